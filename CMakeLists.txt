@@ -1,0 +1,88 @@
+# Builds the extension `_C` against an installed torch, and the unit tests of `core`.
+# python/bucketred/_build.py runs this at install or at first import, and sets the options.
+cmake_minimum_required(VERSION 3.25)
+project(bucketred LANGUAGES CXX)
+
+set(BUCKETRED_TORCH_DIR "" CACHE PATH "torch's package folder; without it only core is built")
+set(BUCKETRED_PYTHON_INCLUDE "" CACHE PATH "The folder that holds Python.h")
+option(BUCKETRED_CUDA "Build the CUDA kernels" OFF)
+option(BUCKETRED_WERROR "Treat compiler warnings as errors" OFF)
+option(BUCKETRED_CORE_TESTS "Build the tests of core, under ASan and UBSan" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${BUCKETRED_WERROR})
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cpp)
+add_library(core STATIC ${core_sources})
+target_include_directories(core PUBLIC csrc)
+
+if(BUCKETRED_CORE_TESTS)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(core PUBLIC ${sanitizers} -O1 -g1 -D_GLIBCXX_ASSERTIONS)
+  target_link_options(core PUBLIC ${sanitizers})
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/core/*.cpp)
+  add_executable(core_tests ${test_sources})
+  find_package(Threads REQUIRED)
+  target_link_libraries(core_tests PRIVATE core Threads::Threads)
+endif()
+
+if(NOT BUCKETRED_TORCH_DIR)
+  return()
+endif()
+
+# torch's own CMake package is not used: for a CUDA build of torch it demands a whole toolkit.
+# Its include folder also has the pybind11 that torch was built with, which is the one we need.
+add_library(torch_headers INTERFACE)
+target_include_directories(torch_headers SYSTEM INTERFACE
+  ${BUCKETRED_TORCH_DIR}/include ${BUCKETRED_PYTHON_INCLUDE})
+target_include_directories(torch_headers INTERFACE csrc)
+target_compile_definitions(torch_headers INTERFACE AT_PER_OPERATOR_HEADERS USE_DISTRIBUTED)
+
+file(GLOB sources CONFIGURE_DEPENDS
+  csrc/autograd/*.cpp csrc/bindings/*.cpp csrc/kernels/*.cpp csrc/reducer/*.cpp
+  csrc/transport/*.cpp)
+set(loop_sources ${PROJECT_SOURCE_DIR}/csrc/kernels/cpu.cpp
+  ${PROJECT_SOURCE_DIR}/csrc/kernels/tiles_on_cpu.cpp)
+list(REMOVE_ITEM sources ${loop_sources})
+
+# No fused multiply-add: ranks on different processors must round alike.
+add_library(loops OBJECT ${loop_sources})
+target_link_libraries(loops PRIVATE torch_headers)
+target_compile_options(loops PRIVATE -ffp-contract=off -fno-trapping-math -fno-strict-aliasing)
+set_source_files_properties(csrc/kernels/cpu.cpp PROPERTIES COMPILE_OPTIONS -O3)
+
+add_library(_C MODULE ${sources})
+set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ".so" SKIP_BUILD_RPATH ON)
+target_precompile_headers(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<ATen/core/Tensor.h$<ANGLE-R>>")
+target_link_directories(_C PRIVATE ${BUCKETRED_TORCH_DIR}/lib)
+target_link_libraries(_C PRIVATE core loops torch_headers c10 torch_cpu torch_python)
+
+# at::parallel_for is inline OpenMP. Only GCC's runtime is the one that torch has loaded.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  target_compile_options(loops PRIVATE -fopenmp)
+  target_link_options(_C PRIVATE $<HOST_LINK:-fopenmp>)
+endif()
+
+if(BUCKETRED_CUDA)
+  # A100 and H100, with PTX for later cards.
+  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "")
+  set(CMAKE_CUDA_STANDARD 20)
+  enable_language(CUDA)
+  add_library(cuda_kernels OBJECT csrc/kernels/cuda.cu)
+  target_link_libraries(cuda_kernels PRIVATE torch_headers)
+  target_compile_options(cuda_kernels PRIVATE --fmad=false --expt-relaxed-constexpr)
+  target_compile_definitions(_C PRIVATE BUCKETRED_CUDA)
+
+  # Link the CUDA runtime that torch has loaded. A toolkit from pip has only the versioned file.
+  string(REGEX MATCH "^[0-9]+" cuda_major ${CMAKE_CUDA_COMPILER_VERSION})
+  find_library(BUCKETRED_CUDART NAMES libcudart.so.${cuda_major} REQUIRED
+    HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib64
+          ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib)
+  set_target_properties(_C cuda_kernels PROPERTIES CUDA_RUNTIME_LIBRARY None)
+  target_link_libraries(_C PRIVATE cuda_kernels c10_cuda ${BUCKETRED_CUDART})
+endif()

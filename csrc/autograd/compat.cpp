@@ -1,0 +1,70 @@
+#include "autograd/compat.h"
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <cstddef>
+
+namespace bucketred::autograd {
+
+using torch::autograd::GraphTask;
+
+Node* current_node() { return torch::autograd::get_current_node().get(); }
+
+Node* accumulator_of(const at::Tensor& leaf) {
+  return torch::autograd::impl::try_get_grad_accumulator(leaf).get();
+}
+
+// Torch exports the address of a member of the current task, but not the task. Nothing else tells
+// an outermost backward from an inner one before it ends. The extension is always compiled against
+// the headers of the torch that it runs with, so the offset is right.
+std::optional<Task> Task::current() {
+  const auto* member = torch::autograd::get_current_graph_task_nodes_in_graph();
+  if (!member) return std::nullopt;
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+  const char* start = reinterpret_cast<const char*>(member) - offsetof(GraphTask, nodes_in_graph_);
+#pragma GCC diagnostic pop
+  return Task(reinterpret_cast<GraphTask*>(const_cast<char*>(start))->shared_from_this());
+}
+
+std::optional<Task> Task::lock(const std::weak_ptr<GraphTask>& handle) {
+  std::shared_ptr<GraphTask> task = handle.lock();
+  return task ? std::optional(Task(std::move(task))) : std::nullopt;
+}
+
+uint64_t Task::id() const { return task_->id_; }
+
+bool Task::is_outermost() const { return task_->reentrant_depth_ == 0; }
+
+bool Task::has_failed() const { return task_->has_error_; }
+
+bool Task::runs_whole_graph() const { return task_->exec_info_.empty(); }
+
+bool Task::will_run(Node* node) const {
+  if (runs_whole_graph()) {
+    return task_->nodes_in_graph_.contains(node) ||
+           std::ranges::find(task_->graph_roots_, node) != task_->graph_roots_.end();
+  }
+  const auto info = task_->exec_info_.find(node);
+  return info != task_->exec_info_.end() && info->second.needed_;
+}
+
+bool Task::will_accumulate(const at::Tensor& leaf) const {
+  Node* accumulator = accumulator_of(leaf);
+  return accumulator && will_run(accumulator);
+}
+
+std::function<std::string()> Task::error_reader() const {
+  return [result = task_->future_result_] {
+    const std::string message = result->hasError() ? result->tryRetrieveErrorMessage() : "";
+    return message.substr(0, message.find('\n'));
+  };
+}
+
+void Task::queue_callback(std::function<void()> callback) {
+  torch::autograd::Engine::get_default_engine().queue_callback(std::move(callback));
+}
+
+}  // namespace bucketred::autograd

@@ -1,0 +1,60 @@
+// Every use of autograd's private parts, and all that differs between torch 2.11 and 2.14.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace torch::autograd {
+struct GraphTask;
+struct Node;
+}  // namespace torch::autograd
+
+namespace bucketred::autograd {
+
+// Nodes are held by shared_ptr in torch 2.11 and by intrusive_ptr from 2.13, so only plain
+// pointers cross this header.
+using Node = torch::autograd::Node;
+
+// The node that this thread is running, or null. In a backward's final callback it is the node
+// that started that backward, if there is one.
+Node* current_node();
+
+// Null unless a live graph leads to the tensor.
+Node* accumulator_of(const at::Tensor& leaf);
+
+// One run of autograd's engine. Reentrant checkpointing nests them.
+class Task {
+ public:
+  // The task that this thread is working for.
+  static std::optional<Task> current();
+
+  // A task that is alive, so that its callbacks are too. Holding it delays their destruction.
+  static std::optional<Task> lock(const std::weak_ptr<torch::autograd::GraphTask>& handle);
+  std::weak_ptr<torch::autograd::GraphTask> handle() const { return task_; }
+
+  uint64_t id() const;
+  bool is_outermost() const;
+  bool has_failed() const;
+  bool will_run(Node* node) const;
+  bool will_accumulate(const at::Tensor& leaf) const;
+
+  // False for torch.autograd.grad, and for a backward that was given `inputs`.
+  bool runs_whole_graph() const;
+
+  // Gives the first line of the task's error, or nothing. It outlives the task.
+  std::function<std::string()> error_reader() const;
+
+  // Calls `callback` when the current task has succeeded. If it fails, the callback is destroyed.
+  static void queue_callback(std::function<void()> callback);
+
+ private:
+  explicit Task(std::shared_ptr<torch::autograd::GraphTask> task) : task_(std::move(task)) {}
+
+  std::shared_ptr<torch::autograd::GraphTask> task_;
+};
+
+}  // namespace bucketred::autograd

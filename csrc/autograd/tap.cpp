@@ -1,0 +1,116 @@
+#include "autograd/tap.h"
+
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "autograd/compat.h"
+
+namespace bucketred::autograd {
+
+using torch::autograd::variable_list;
+namespace impl = torch::autograd::impl;
+
+struct Tap::State {
+  at::Tensor parameter;
+  bool claims;
+  Listener listener;
+  std::atomic<bool> active = true;
+  bool cleared = false;
+  torch::autograd::Edge held = {};  // The accumulator, while the tensor's hook is cleared.
+};
+
+namespace {
+
+struct AfterAccumulate final : torch::autograd::FunctionPostHook {
+  explicit AfterAccumulate(std::shared_ptr<Tap::State> state) : state(std::move(state)) {}
+
+  variable_list operator()(const variable_list& outputs, const variable_list& inputs) override {
+    if (state->active && !inputs.empty()) state->listener(inputs.front());
+    return outputs;
+  }
+
+  std::shared_ptr<Tap::State> state;
+};
+
+// An accumulator outlives a step if the user keeps the loss, so it may have the hook already.
+void hook_accumulator(Node& accumulator, const std::shared_ptr<Tap::State>& state) {
+  for (const auto& hook : accumulator.post_hooks()) {
+    const auto* ours = dynamic_cast<const AfterAccumulate*>(hook.get());
+    if (ours && ours->state == state) return;
+  }
+  accumulator.add_post_hook(std::make_unique<AfterAccumulate>(state));
+}
+
+struct BeforeAccumulate final : torch::autograd::FunctionPreHook {
+  explicit BeforeAccumulate(std::shared_ptr<Tap::State> state) : state(std::move(state)) {}
+
+  ~BeforeAccumulate() override {
+    if (!state->active) return;
+    state->cleared = true;
+    if (!state->parameter.requires_grad() || !state->parameter.is_leaf()) return;
+    state->held = impl::gradient_edge(state->parameter);
+    hook_accumulator(*state->held.function, state);
+  }
+
+  // This also runs for torch.autograd.grad, which then skips the accumulator and its post hooks.
+  variable_list operator()(const variable_list& gradients) override {
+    if (Node* accumulator = current_node()) hook_accumulator(*accumulator, state);
+    return gradients;
+  }
+
+  std::shared_ptr<Tap::State> state;
+};
+
+// Not `impl::add_hook`, which insists on being the first.
+void hook_tensor(const std::shared_ptr<Tap::State>& state) {
+  impl::materialize_autograd_meta(state->parameter);
+  impl::hooks(state->parameter).push_back(std::make_unique<BeforeAccumulate>(state));
+}
+
+const Tap::State* state_of(const std::unique_ptr<torch::autograd::FunctionPreHook>& hook) {
+  const auto* ours = dynamic_cast<const BeforeAccumulate*>(hook.get());
+  return ours ? ours->state.get() : nullptr;
+}
+
+}  // namespace
+
+Tap::Tap(at::Tensor parameter, bool claims, Listener listener)
+    : state_(new State{std::move(parameter), claims, std::move(listener)}) {
+  hook_tensor(state_);
+}
+
+// The post hooks stay on their accumulators, inactive: one of them may be running right now.
+Tap::~Tap() {
+  state_->active = false;
+  std::erase_if(impl::hooks(state_->parameter),
+                [&](const auto& hook) { return state_of(hook) == state_.get(); });
+  state_->held = {};
+  state_->parameter.reset();
+}
+
+void Tap::repair() {
+  if (!state_->cleared) return;
+  hook_tensor(state_);
+  state_->cleared = false;
+  state_->held = {};
+}
+
+bool Tap::is_shared() const {
+  const auto claims_too = [&](const State* other) {
+    return other && other != state_.get() && other->claims && other->active;
+  };
+  const auto& hooks = impl::hooks(state_->parameter);
+  if (hooks.size() == 1) return false;
+  if (std::ranges::any_of(hooks, claims_too, state_of)) return true;
+  // Another tap may have been cleared, and not yet repaired.
+  const Node* accumulator = accumulator_of(state_->parameter);
+  return accumulator && std::ranges::any_of(accumulator->post_hooks(), [&](const auto& hook) {
+           const auto* ours = dynamic_cast<const AfterAccumulate*>(hook.get());
+           return ours && claims_too(ours->state.get());
+         });
+}
+
+}  // namespace bucketred::autograd

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+
+namespace bucketred::autograd {
+
+// Reports each arrival of a parameter's gradient, right after autograd has added it to `.grad`, on
+// the thread and stream that did so.
+//
+// [Note: no accumulator is held]
+// A held AccumulateGrad node goes stale: after `param.data = ...` a new dtype silently replaces it,
+// a new shape makes autograd raise, and it pins the stream that it was made on. So a tap is a pre
+// hook of the tensor itself, which autograd runs for whichever accumulator the graph has, and which
+// puts a post hook on that accumulator. The post-accumulate-grad slot is left to users.
+//
+// Python's first `register_hook` on a tensor clears its C++ hooks. A tap that is cleared holds the
+// accumulator after all, until its next `repair`.
+class Tap {
+ public:
+  // Receives the gradient that autograd was given, which is undefined if there was none.
+  using Listener = std::function<void(const at::Tensor& incoming)>;
+
+  // A tap `claims` the tensor if its owner will take the gradient, and does not merely watch.
+  Tap(at::Tensor parameter, bool claims, Listener listener);
+  ~Tap();
+
+  Tap(const Tap&) = delete;
+  Tap& operator=(const Tap&) = delete;
+
+  void repair();
+
+  // Whether another wrapper claims this tensor too.
+  bool is_shared() const;
+
+  struct State;
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace bucketred::autograd

@@ -1,0 +1,133 @@
+#include "bindings/python.h"
+#include "bindings/snapshot.h"
+#include "kernels/pack.h"
+
+namespace bucketred {
+namespace {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+py::dict to_dict(const Counts& counts) {
+  py::dict dict;
+  for (const Counter& counter : kCounters) dict[counter.name] = counts.*counter.field;
+  return dict;
+}
+
+py::dict to_dict(const Stats& stats) {
+  using namespace py::literals;
+  py::list recent;
+  for (const RoundRecord& round : stats.recent) {
+    recent.append(py::dict("aborted"_a = round.aborted,
+                           "backward_seconds"_a = round.backward_seconds,
+                           "exposed_seconds"_a = round.exposed_seconds, **to_dict(round.counts)));
+  }
+  return py::dict("rounds"_a = stats.rounds, "aborted_rounds"_a = stats.aborted_rounds,
+                  "plans"_a = stats.plans, "buckets"_a = stats.buckets,
+                  "bucket_bytes"_a = stats.bucket_bytes, **to_dict(stats.totals),
+                  "recent"_a = recent);
+}
+
+void bind_group(py::module_& module) {
+  py::enum_<Role>(module, "Role")
+      .value("parameter", Role::parameter)
+      .value("buffer", Role::buffer)
+      .value("cache", Role::cache)
+      .value("sharded", Role::sharded);
+
+  py::class_<Options>(module, "Options")
+      .def(py::init<Caps, bool, bool, bool>(), py::arg("caps"), py::arg("overlap"),
+           py::arg("sync_at_start"), py::arg("protect_kept_gradients"));
+
+  py::class_<autograd::Sinks, std::shared_ptr<autograd::Sinks>>(module, "Sinks")
+      .def("set_no_sync", [](autograd::Sinks& sinks, bool value) { sinks.no_sync = value; })
+      .def("add", &autograd::Sinks::add);
+
+  py::class_<Group, std::shared_ptr<Group>>(module, "Group")
+      .def(py::init([](const py::object& communicators) {
+        return std::make_shared<Group>(wrap_transport(communicators), wrap_process());
+      }))
+      .def("add",
+           [](Group& group, const py::object& owner, Options options) {
+             std::unique_ptr<Owner> wrapped = wrap_owner(owner);
+             const py::gil_scoped_release release;
+             return group.add(std::move(wrapped), std::move(options));
+           })
+      .def(
+          "poll",
+          [](Group& group, const std::string& mine) {
+            std::vector<std::pair<std::string, std::vector<int>>> answers;
+            for (Answer& each : group.poll(mine)) answers.emplace_back(each.text, each.ranks);
+            return answers;
+          },
+          WithoutGil())
+      .def("stats",
+           [](Group& group, WrapperId id) {
+             std::optional<py::gil_scoped_release> release(std::in_place);
+             const Stats stats = group.stats(id);
+             release.reset();
+             return to_dict(stats);
+           })
+      .def("close", &Group::close, WithoutGil())
+      .def("sinks", &Group::sinks, WithoutGil())
+      .def("anticipate", &Group::anticipate, WithoutGil())
+      .def("await_abort", py::overload_cast<>(&Group::await_abort), WithoutGil())
+      .def("begin_forward", &Group::begin_forward, WithoutGil())
+      .def("take_voided", &Group::take_voided, WithoutGil())
+      .def("reduce", &Group::reduce, WithoutGil())
+      .def("abort_step", &Group::abort_step, WithoutGil());
+
+  module.def("name_ranks", [](const std::vector<int>& ranks) { return name_ranks(ranks); });
+}
+
+void bind_snapshot(py::module_& module) {
+  py::class_<Snapshot>(module, "Snapshot")
+      .def(py::init<>())
+      .def("add_dict", [](Snapshot& self, const py::dict& dict) { self.add_dict(dict.ptr()); })
+      .def("add_item", [](Snapshot& self, const py::dict& dict,
+                          const py::str& key) { self.add_item(dict.ptr(), key.ptr()); })
+      .def("is_current", &Snapshot::is_current);
+}
+
+// For tests and benchmarks.
+void bind_kernels(py::module_& module) {
+  using namespace kernels;
+  py::enum_<Mode>(module, "Mode")
+      .value("pack", Mode::pack)
+      .value("unpack", Mode::unpack)
+      .value("add", Mode::add);
+  py::enum_<Launcher>(module, "Launcher")
+      .value("automatic", Launcher::automatic)
+      .value("tiles_on_cpu", Launcher::tiles_on_cpu)
+      .value("foreach", Launcher::foreach);
+
+  using PieceTuple = std::tuple<std::optional<at::Tensor>, int64_t, int64_t, std::vector<int64_t>>;
+  module.def(
+      "move",
+      [](Mode mode, const std::vector<PieceTuple>& tuples, const at::Tensor& bucket, double scale,
+         Launcher launcher) {
+        std::vector<Piece> pieces;
+        for (const auto& [tensor, offset, numel, order] : tuples) {
+          TORCH_CHECK(offset >= 0 && offset + numel <= bucket.numel(), "piece outside the bucket");
+          pieces.push_back({tensor ? &*tensor : nullptr, offset, numel, order});
+        }
+        move(mode, pieces, bucket, scale, launcher);
+      },
+      WithoutGil());
+  module.def("is_fused", &is_fused);
+}
+
+}  // namespace
+}  // namespace bucketred
+
+PYBIND11_MODULE(_C, module) {
+  pybind11::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const bucketred::Error& error) {
+      bucketred::set_python_error(error);
+    }
+  });
+  bucketred::bind_group(module);
+  bucketred::bind_snapshot(module);
+  bucketred::bind_kernels(module);
+}

@@ -1,0 +1,23 @@
+// Python objects behind the reducer's interfaces. Any thread may call these: they take the GIL.
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+
+#include "reducer/group.h"
+
+namespace bucketred {
+
+namespace py = pybind11;
+
+// `owner` is a bucketred._owner.Owner, which is held weakly: a reference from C++ would hide any
+// cycle through the user's module from the garbage collector.
+std::unique_ptr<Owner> wrap_owner(const py::object& owner);
+
+// `communicators` is a bucketred._communicators.Communicators.
+std::unique_ptr<Transport> wrap_transport(const py::object& communicators);
+std::unique_ptr<Process> wrap_process();
+
+// Sets the Python exception of the error's kind.
+void set_python_error(const Error& error);
+
+}  // namespace bucketred

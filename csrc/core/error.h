@@ -1,0 +1,21 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace bucketred {
+
+// All that the reducer throws. The bindings turn each kind into its Python class.
+class Error : public std::runtime_error {
+ public:
+  enum class Kind { usage, mismatch, step_aborted, peer_lost };
+
+  Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+
+  Kind kind() const { return kind_; }
+
+ private:
+  Kind kind_;
+};
+
+}  // namespace bucketred

@@ -1,0 +1,30 @@
+#include "core/ledger.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace bucketred {
+
+bool Section::any(Mark mark) const {
+  for (size_t at = word(mark, 0); at < words_.size(); at += kMarks) {
+    if (words_[at] != 0) return true;
+  }
+  return false;
+}
+
+void Section::set_turn(size_t turn) { words_[1] |= uint64_t{1} << std::min<size_t>(turn, 63); }
+
+int Section::turn() const { return static_cast<int>(std::bit_width(words_[1] >> 1)); }
+
+Ledger::Ledger(std::span<const size_t> sizes) : starts_{1} {
+  for (size_t size : sizes) {
+    starts_.push_back(starts_.back() + Section::kHeader + (size + 63) / 64 * Section::kMarks);
+  }
+  words_.resize(starts_.back());
+}
+
+Section Ledger::section(size_t number) {
+  return Section(std::span(words_).subspan(starts_[number], starts_[number + 1] - starts_[number]));
+}
+
+}  // namespace bucketred

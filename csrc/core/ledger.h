@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/channel.h"
+#include "core/descriptor.h"
+
+namespace bucketred {
+
+// One wrapper's part of the ledger: a view, valid for as long as the ledger is. Before the
+// exchange a bit means "on this rank", and after it "on some rank".
+class Section {
+ public:
+  enum class Flag {
+    touched,             // The round reduces this wrapper.
+    absent,              // The rank did not know that, so its marks are missing.
+    closed,              // The wrapper was deleted.
+    changed,             // Its descriptors are no longer those that the roster was drawn from.
+    parameters_changed,  // ... and a parameter's is among them, so the plan is void.
+    disordered,          // Gradients arrived far from plan order.
+  };
+
+  enum class Mark {
+    packed,  // The parameter's gradient went into its bucket.
+    dense,   // A dense gradient is left over: it came late, or is outside the plan.
+    sparse,  // A sparse one is.
+  };
+
+  void set(Flag flag, bool value = true) { words_[0] |= uint64_t{value} << static_cast<int>(flag); }
+  bool has(Flag flag) const { return words_[0] >> static_cast<int>(flag) & 1; }
+
+  void set(Mark mark, Index index) { words_[word(mark, index)] |= uint64_t{1} << index % 64; }
+  bool has(Mark mark, Index index) const { return words_[word(mark, index)] >> index % 64 & 1; }
+  bool any(Mark mark) const;
+
+  // How many other wrappers had their last arrival before this one's. Merges to the maximum.
+  void set_turn(size_t turn);
+  int turn() const;
+
+ private:
+  friend class Ledger;
+  static constexpr size_t kHeader = 2, kMarks = 3;
+
+  explicit Section(std::span<uint64_t> words) : words_(words) {}
+
+  static size_t word(Mark mark, Index index) {
+    return kHeader + index / 64 * kMarks + static_cast<size_t>(mark);
+  }
+
+  std::span<uint64_t> words_;
+};
+
+// The record that ranks exchange at the end of a round: three bits a parameter and a few flags.
+// It merges by OR, so its size does not grow with the number of ranks.
+class Ledger {
+ public:
+  enum class Flag {
+    failed,   // Backward raised, or the user voided the step.
+    crowded,  // Another communicator was used during backward.
+  };
+
+  // Takes the number of parameters of each wrapper.
+  explicit Ledger(std::span<const size_t> sizes);
+
+  void set(Flag flag, bool value = true) { words_[0] |= uint64_t{value} << static_cast<int>(flag); }
+  bool has(Flag flag) const { return words_[0] >> static_cast<int>(flag) & 1; }
+
+  Section section(size_t number);
+
+  void exchange(Channel& channel) { channel.merge(words_); }
+
+ private:
+  std::vector<size_t> starts_;
+  std::vector<uint64_t> words_;
+};
+
+}  // namespace bucketred

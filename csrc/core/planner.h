@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/channel.h"
+#include "core/ledger.h"
+#include "core/plan.h"
+
+namespace bucketred {
+
+// Keeps the plan of one wrapper in step with its habits. It decides from merged ledgers alone, so
+// every rank makes the same plan in the same round.
+//
+// The plan must not flap, so each cause of a new plan gets harder to meet every time: a parameter
+// that wakes must idle twice as long to leave again, one that was moved to the end stays there,
+// and the pause between two plans doubles.
+class Planner {
+ public:
+  // The first plan guesses that gradients arrive in reverse order of registration.
+  Planner(std::vector<Agreed> parameters, Caps caps);
+
+  const Plan& plan() const { return plan_; }
+
+  // Learns from a completed round, and returns whether the plan changed. `arrivals` are this
+  // rank's, by last arrival. Collective: it may use the channel.
+  bool review(const Section& section, std::span<const Index> arrivals, Channel& channel);
+
+ private:
+  enum class Place { early, at_end, outside };
+
+  struct Habit {
+    Place place = Place::outside;
+    uint16_t used = 0;      // One bit for each of the last 16 rounds.
+    uint16_t late = 0;      // Likewise.
+    uint32_t idle = 0;      // Rounds since a rank had a dense gradient.
+    uint32_t patience = 8;  // The idle rounds after which it leaves the plan.
+  };
+
+  void observe(const Section& section);
+  Place wanted_place(Index index) const;
+  bool adopt_order(std::span<const Index> arrivals, Channel& channel);
+  Plan draw() const;
+
+  std::vector<Agreed> parameters_;
+  Caps caps_;
+  std::vector<Habit> habits_;
+  std::vector<Index> order_;
+  Plan plan_;
+
+  bool order_observed_ = false;
+  uint64_t disordered_rounds_ = 0;
+  uint64_t disorder_patience_ = 8;
+  uint64_t rounds_since_plan_ = 0;
+  uint64_t pause_ = 1;
+};
+
+}  // namespace bucketred

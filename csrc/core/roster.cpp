@@ -1,0 +1,153 @@
+#include "core/roster.h"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "core/error.h"
+
+namespace bucketred {
+namespace {
+
+// One name's descriptor in each answer, or null where those ranks do not have it.
+using Views = std::vector<const Descriptor*>;
+
+struct Trait {
+  std::string (*describe)(const Descriptor&);
+  const char* fix;
+};
+
+const Trait kTraits[] = {
+    {[](const Descriptor& d) { return "shape " + name_shape(d.shape); }, "Resize it"},
+    {[](const Descriptor& d) { return "dtype " + d.dtype; }, "Cast it"},
+    {[](const Descriptor& d) { return "layout " + d.layout; }, "Convert it"},
+    {[](const Descriptor& d) { return "device " + d.device; }, "Move it"},
+    {[](const Descriptor& d) { return "the module's device #" + std::to_string(d.device_slot); },
+     "Place it alike"},
+};
+
+std::string name_sorted(std::vector<int> ranks) {
+  std::sort(ranks.begin(), ranks.end());
+  return name_ranks(ranks);
+}
+
+void append(std::vector<int>& ranks, const Answer& answer) {
+  ranks.insert(ranks.end(), answer.ranks.begin(), answer.ranks.end());
+}
+
+std::string explain_absence(const std::string& name, const Views& views,
+                            const std::vector<Answer>& answers) {
+  std::vector<int> with, without;
+  for (size_t i = 0; i < views.size(); ++i) append(views[i] ? with : without, answers[i]);
+  if (without.empty()) return "";
+  return name + " is a parameter on " + name_sorted(with) + " but not on " + name_sorted(without) +
+         ". Add or remove it on every rank before the next forward.";
+}
+
+std::string explain_difference(const std::string& name, const Views& views,
+                               const std::vector<Answer>& answers) {
+  constexpr size_t kShown = 6;
+  for (const Trait& trait : kTraits) {
+    std::vector<Answer> kinds;
+    for (size_t i = 0; i < views.size(); ++i) {
+      if (views[i]->lazy) continue;
+      const std::string text = trait.describe(*views[i]);
+      auto kind = std::ranges::find(kinds, text, &Answer::text);
+      if (kind == kinds.end()) kind = kinds.insert(kind, {text, {}});
+      append(kind->ranks, answers[i]);
+    }
+    if (kinds.size() < 2) continue;
+    std::string message = name + " has ";
+    for (size_t i = 0; i < std::min(kinds.size(), kShown); ++i) {
+      if (i > 0) message += i + 1 == kinds.size() ? " and " : ", ";
+      message += kinds[i].text + " on " + name_sorted(kinds[i].ranks);
+    }
+    if (kinds.size() > kShown) message += " and others elsewhere";
+    return message + ". " + trait.fix + " on every rank before the next forward.";
+  }
+  return "";
+}
+
+// Empty if the ranks agree.
+std::string explain(const std::string& name, const Views& views,
+                    const std::vector<Answer>& answers) {
+  const Descriptor* first = views.front();
+  const auto fits = [&](const Descriptor* view) { return view && view->fits(*first); };
+  if (first && std::ranges::all_of(views, fits)) return "";
+  std::string absence = explain_absence(name, views, answers);
+  return absence.empty() ? explain_difference(name, views, answers) : absence;
+}
+
+Agreed combine(const Views& views, const std::vector<Answer>& answers) {
+  const auto real = std::ranges::find(views, false, &Descriptor::lazy);
+  const size_t source = real == views.end() ? 0 : real - views.begin();
+  Agreed agreed{*views[source], answers[source].ranks.front()};
+  for (const Descriptor* view : views) {
+    agreed.trainable |= view->trainable;
+    agreed.fresh |= view->fresh;
+    agreed.aside |= view->aside;
+    if (view->role == Role::cache) agreed.role = Role::cache;
+  }
+  return agreed;
+}
+
+// The descriptors of all answers by name, in order of first appearance.
+class Table {
+ public:
+  explicit Table(size_t answers) : answers_(answers) {}
+
+  void add(size_t answer, const Descriptor& descriptor) {
+    auto [place, is_new] = places_.try_emplace(descriptor.name, rows.size());
+    if (is_new) rows.emplace_back(descriptor.name, Views(answers_));
+    rows[place->second].second[answer] = &descriptor;
+  }
+
+  std::vector<std::pair<std::string, Views>> rows;
+
+ private:
+  size_t answers_;
+  std::unordered_map<std::string, size_t> places_;
+};
+
+}  // namespace
+
+Roster agree(const std::vector<Answer>& answers) {
+  std::vector<std::vector<Descriptor>> lists;
+  for (const Answer& answer : answers) lists.push_back(decode(answer.text));
+  Table parameters(answers.size()), buffers(answers.size());
+  for (size_t answer = 0; answer < lists.size(); ++answer) {
+    for (const Descriptor& descriptor : lists[answer]) {
+      if (descriptor.role == Role::sharded) continue;
+      (descriptor.role == Role::parameter ? parameters : buffers).add(answer, descriptor);
+    }
+  }
+
+  Roster roster;
+  std::vector<std::string> faults;
+  for (const auto& [name, views] : parameters.rows) {
+    if (std::string fault = explain(name, views, answers); !fault.empty()) {
+      faults.push_back(std::move(fault));
+    } else {
+      roster.parameters.push_back(combine(views, answers));
+    }
+  }
+  if (!faults.empty()) {
+    constexpr size_t kShown = 4;
+    std::string message = faults.front();
+    for (size_t i = 1; i < std::min(faults.size(), kShown); ++i) message += '\n' + faults[i];
+    if (faults.size() > kShown) {
+      message += '\n' + std::to_string(faults.size()) + " parameters differ in all.";
+    }
+    throw Error(Error::Kind::mismatch, message);
+  }
+  for (const auto& [name, views] : buffers.rows) {
+    if (explain(name, views, answers).empty()) {
+      roster.buffers.push_back(combine(views, answers));
+    } else {
+      roster.uneven.push_back(name);
+    }
+  }
+  return roster;
+}
+
+}  // namespace bucketred

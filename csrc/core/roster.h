@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/channel.h"
+#include "core/descriptor.h"
+
+namespace bucketred {
+
+// A tensor that all ranks hold. The element order is that of `source`, and each flag is set if any
+// rank set it, except `lazy`, which needs all of them.
+struct Agreed : Descriptor {
+  int source = 0;  // The lowest rank that has a value for it.
+};
+
+// The tensors of a module as all ranks know them, by qualified name, in rank 0's order.
+struct Roster {
+  std::vector<Agreed> parameters;
+  std::vector<Agreed> buffers;
+  std::vector<std::string> uneven;  // Buffers that differ between ranks: caches, to be left alone.
+};
+
+// Draws up the roster from a poll of encoded descriptors. Where parameters differ it throws, with
+// the same message on every rank.
+Roster agree(const std::vector<Answer>& answers);
+
+}  // namespace bucketred

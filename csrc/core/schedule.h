@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <utility>
+#include <vector>
+
+namespace bucketred {
+
+// A wrapper's number in its group, in order of construction: the same on every rank.
+using WrapperId = uint32_t;
+
+// The order in which the wrappers of a group launch their buckets on their one communicator.
+//
+// Until the ledger, no rank knows which wrappers a round covers. So all hold the same prediction,
+// and a rank launches along it only as far as it has touched every wrapper itself. What any rank
+// has launched is then a prefix of the prediction with the untouched wrappers struck out, which is
+// the final order. A wrong prediction delays launches, and never sends a byte too many.
+class Schedule {
+ public:
+  void add(WrapperId id);
+  void remove(WrapperId id);
+
+  // Every wrapper, those expected in the next round first.
+  const std::vector<WrapperId>& predicted() const { return predicted_; }
+
+  // Takes the wrappers that the ledger lists, in the order in which they finished backward. Returns
+  // them in this round's launch order, and predicts the next round.
+  std::vector<WrapperId> resolve(const std::vector<WrapperId>& touched);
+
+ private:
+  using Round = std::vector<WrapperId>;
+
+  std::vector<WrapperId> predicted_;
+  std::pair<Round, Round> last_two_;
+  std::map<std::pair<Round, Round>, Round> followed_by_;
+};
+
+}  // namespace bucketred

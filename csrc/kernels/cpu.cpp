@@ -1,0 +1,143 @@
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/element.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace bucketred::kernels {
+namespace {
+
+// A thread is worth waking for this many elements.
+constexpr int64_t kGrain = 1 << 17;
+
+template <typename M>
+C10_ALWAYS_INLINE void move_run(const typename M::From* from, typename M::To* to, int64_t count,
+                                typename M::Math scale) {
+  // The two are the same run or apart, so no iteration depends on another.
+#ifdef __clang__
+#pragma clang loop vectorize(assume_safety)
+#else
+#pragma GCC ivdep
+#endif
+  for (int64_t i = 0; i < count; ++i) M::apply(from[i], to[i], scale);
+}
+
+#ifdef __x86_64__
+#define BUCKETRED_AVX2 __attribute__((target("avx2,f16c")))
+
+// Compilers vectorise the other types unaided, but do not choose the fp16 conversion instructions.
+// So fp16 goes through a block of floats.
+constexpr int kBlock = 64;
+
+BUCKETRED_AVX2 inline const float* widen(const c10::Half* from, float* block) {
+  for (int i = 0; i < kBlock; i += 8) {
+    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
+    _mm256_storeu_ps(block + i, _mm256_cvtph_ps(halves));
+  }
+  return block;
+}
+
+template <typename T>
+const T* widen(const T* from, float*) {
+  return from;
+}
+
+BUCKETRED_AVX2 inline void narrow(const float* block, c10::Half* to) {
+  for (int i = 0; i < kBlock; i += 8) {
+    const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(block + i), _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), halves);
+  }
+}
+
+template <typename T>
+C10_ALWAYS_INLINE void narrow(const float* block, T* to) {
+  for (int i = 0; i < kBlock; ++i) to[i] = static_cast<T>(block[i]);
+}
+
+template <typename M>
+BUCKETRED_AVX2 void move_run_avx2(const typename M::From* from, typename M::To* to, int64_t count,
+                                  typename M::Math scale) {
+  constexpr bool kHasHalf =
+      std::is_same_v<typename M::From, c10::Half> || std::is_same_v<typename M::To, c10::Half>;
+  if constexpr (kHasHalf && std::is_same_v<typename M::Math, float>) {
+    for (; count >= kBlock; from += kBlock, to += kBlock, count -= kBlock) {
+      float from_block[kBlock], old_block[kBlock], result[kBlock];
+      const auto* in = widen(from, from_block);
+      const auto* old = M::kAdds ? widen(to, old_block) : nullptr;
+      for (int i = 0; i < kBlock; ++i) {
+        result[i] = M::compute(in[i], M::kAdds ? static_cast<float>(old[i]) : 0.f, scale);
+      }
+      narrow(result, to);
+    }
+  }
+  move_run<M>(from, to, count, scale);
+}
+#endif
+
+template <typename M>
+void move_dense(typename M::Tensor* tensor, typename M::Bucket* bucket, int64_t count,
+                typename M::Math scale) {
+#ifdef __x86_64__
+  static const bool has_avx2 = __builtin_cpu_supports("avx2");
+  if (has_avx2) {
+    return move_run_avx2<M>(M::from(tensor, bucket), M::to(tensor, bucket), count, scale);
+  }
+#endif
+  move_run<M>(M::from(tensor, bucket), M::to(tensor, bucket), count, scale);
+}
+
+// Moves the elements [begin, end) of a segment.
+template <typename M>
+void move_part(const Job& job, const Segment& segment, int64_t begin, int64_t end) {
+  const auto scale = static_cast<typename M::Math>(job.scale);
+  auto* bucket = static_cast<typename M::Bucket*>(job.bucket) + segment.offset;
+  auto* tensor = static_cast<typename M::Tensor*>(segment.tensor);
+  if (!tensor) {
+    std::memset(static_cast<void*>(bucket + begin), 0, (end - begin) * sizeof(*bucket));
+    return;
+  }
+  if (segment.layout == Segment::kDense) {
+    return move_dense<M>(tensor + begin, bucket + begin, end - begin, scale);
+  }
+  const Layout& layout = job.layouts[segment.layout];
+  const int64_t width = layout.sizes[layout.dims - 1], stride = layout.strides[layout.dims - 1];
+  while (begin < end) {
+    const int64_t count = std::min(end - begin, width - begin % width);
+    auto* row = tensor + locate(layout, begin);
+    if (stride == 1) {
+      move_dense<M>(row, bucket + begin, count, scale);
+    } else {
+      for (int64_t i = 0; i < count; ++i, row += stride) {
+        M::apply(*M::from(row, bucket + begin + i), *M::to(row, bucket + begin + i), scale);
+      }
+    }
+    begin += count;
+  }
+}
+
+}  // namespace
+
+void run_on_cpu(const Job& job) {
+  void (*move)(const Job&, const Segment&, int64_t, int64_t) = nullptr;
+  visit_move(job, [&](auto kind) { move = move_part<decltype(kind)>; });
+  int64_t total = 0;
+  for (const Segment& segment : job.segments) total += segment.numel;
+
+  at::parallel_for(0, total, kGrain, [&](int64_t begin, int64_t end) {
+    for (const Segment& segment : job.segments) {
+      if (end <= 0) return;
+      if (begin < segment.numel) {
+        move(job, segment, std::max<int64_t>(begin, 0), std::min(end, segment.numel));
+      }
+      begin -= segment.numel;
+      end -= segment.numel;
+    }
+  });
+}
+
+}  // namespace bucketred::kernels

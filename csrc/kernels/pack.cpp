@@ -1,0 +1,164 @@
+#include "kernels/pack.h"
+
+#include <array>
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "kernels/foreach.h"
+
+namespace bucketred::kernels {
+namespace {
+
+std::optional<Type> type_of(const at::Tensor& tensor) {
+  switch (c10::toRealValueType(tensor.scalar_type())) {
+    case at::kHalf:
+      return Type::f16;
+    case at::kBFloat16:
+      return Type::bf16;
+    case at::kFloat:
+      return Type::f32;
+    case at::kDouble:
+      return Type::f64;
+    default:
+      return std::nullopt;
+  }
+}
+
+// Merges dimensions where it can. Null if too many remain.
+std::optional<Layout> layout_of(const at::Tensor& tensor, at::IntArrayRef order) {
+  Layout layout{};
+  const auto append = [&](int64_t size, int64_t stride) {
+    if (size == 1) return true;
+    if (layout.dims > 0 && layout.strides[layout.dims - 1] == size * stride) {
+      size *= layout.sizes[--layout.dims];
+    }
+    if (layout.dims == Layout::kMaxDims) return false;
+    layout.sizes[layout.dims] = size;
+    layout.strides[layout.dims++] = stride;
+    return true;
+  };
+  const int64_t parts = tensor.is_complex() ? 2 : 1;
+  for (int64_t dim : order) {
+    if (!append(tensor.size(dim), parts * tensor.stride(dim))) return std::nullopt;
+  }
+  return append(parts, 1) ? std::optional(layout) : std::nullopt;
+}
+
+// Sorts pieces into one job for each tensor type.
+class Jobs {
+ public:
+  Jobs(Mode mode, const at::Tensor& bucket, Type bucket_type, double scale)
+      : bucket_(bucket), bucket_type_(bucket_type) {
+    for (size_t type = 0; type < jobs_.size(); ++type) {
+      jobs_[type] = {mode, static_cast<Type>(type), bucket_type, bucket.data_ptr(), scale, {}, {}};
+    }
+  }
+
+  // Returns false for a piece that the kernels cannot take.
+  bool add(const Piece& piece) {
+    const int64_t parts = bucket_.is_complex() ? 2 : 1;
+    Segment segment{nullptr, piece.offset * parts, piece.numel * parts, Segment::kDense, 0};
+    if (!piece.tensor) {
+      job(bucket_type_).segments.push_back(segment);
+      return true;
+    }
+    const at::Tensor& tensor = *piece.tensor;
+    const std::optional<Type> type = type_of(tensor);
+    if (!type || !is_plain(tensor) || tensor.device() != bucket_.device() ||
+        tensor.is_complex() != bucket_.is_complex()) {
+      return false;
+    }
+    Job& chosen = job(*type);
+    segment.tensor = tensor.data_ptr();
+    if (!is_dense_in(tensor, piece.order)) {
+      const std::optional<Layout> layout = layout_of(tensor, piece.order);
+      if (!layout) return false;
+      segment.layout = static_cast<int32_t>(chosen.layouts.size());
+      chosen.layouts.push_back(*layout);
+    }
+    chosen.segments.push_back(segment);
+    return true;
+  }
+
+  void run(Launcher launcher) const {
+    for (const Job& each : jobs_) {
+      if (each.segments.empty()) continue;
+      if (launcher == Launcher::tiles_on_cpu) {
+        run_tiles_on_cpu(each);
+      } else if (bucket_.is_cpu()) {
+        run_on_cpu(each);
+      } else {
+#ifdef BUCKETRED_CUDA
+        run_on_cuda(each, bucket_.get_device());
+#endif
+      }
+    }
+  }
+
+ private:
+  Job& job(Type type) { return jobs_[static_cast<size_t>(type)]; }
+
+  const at::Tensor& bucket_;
+  Type bucket_type_;
+  std::array<Job, 4> jobs_;
+};
+
+}  // namespace
+
+void move(Mode mode, std::span<const Piece> pieces, const at::Tensor& bucket, double scale,
+          Launcher launcher) {
+  const std::optional<Type> bucket_type = type_of(bucket);
+  if (launcher == Launcher::foreach || !bucket_type || !is_fused(bucket.device())) {
+    return move_with_aten(mode, pieces, bucket, scale);
+  }
+  Jobs jobs(mode, bucket, *bucket_type, scale);
+  std::vector<Piece> others;
+  for (const Piece& piece : pieces) {
+    if (piece.numel > 0 && !jobs.add(piece)) others.push_back(piece);
+  }
+  jobs.run(launcher);
+  if (!others.empty()) move_with_aten(mode, others, bucket, scale);
+}
+
+bool is_fused(c10::Device device) {
+#ifdef BUCKETRED_CUDA
+  if (device.is_cuda()) {
+    static std::mutex mutex;
+    static std::map<int, bool> answers;
+    const std::lock_guard lock(mutex);
+    auto [answer, is_new] = answers.try_emplace(device.index());
+    if (is_new) answer->second = cuda_kernels_run_on(device.index());
+    return answer->second;
+  }
+#endif
+  return device.is_cpu();
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && tensor.has_storage() && !tensor.is_conj() &&
+         !tensor.is_neg() && !tensor._is_zerotensor() && !tensor.is_nested() &&
+         !tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
+bool is_dense_in(const at::Tensor& tensor, at::IntArrayRef order) {
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t expected = 1;
+  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
+    if (sizes[*dim] != 1 && strides[*dim] != expected) return false;
+    expected *= sizes[*dim];
+  }
+  return true;
+}
+
+c10::DimVector dense_strides(at::IntArrayRef sizes, at::IntArrayRef order) {
+  c10::DimVector strides(sizes.size());
+  int64_t stride = 1;
+  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
+    strides[*dim] = stride;
+    stride *= std::max<int64_t>(sizes[*dim], 1);
+  }
+  return strides;
+}
+
+}  // namespace bucketred::kernels

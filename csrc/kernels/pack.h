@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+
+#include "kernels/job.h"
+
+namespace bucketred::kernels {
+
+// A tensor and its place in a bucket.
+struct Piece {
+  const at::Tensor* tensor;  // Null, when packing, for zeros.
+  int64_t offset;
+  int64_t numel;
+  at::IntArrayRef order;  // The element order in the bucket: dimensions from slowest to fastest.
+};
+
+enum class Launcher {
+  automatic,
+  tiles_on_cpu,  // For tests: the CUDA kernel's body on CPU tensors.
+  foreach,       // ATen's operations, as for a device that has no kernel of ours.
+};
+
+// Moves all pieces in one pass, scaling and casting on the way. A tensor may have any strides, and
+// may be its own place in the bucket. On a device, the work goes on the current stream.
+void move(Mode mode, std::span<const Piece> pieces, const at::Tensor& bucket, double scale,
+          Launcher launcher = Launcher::automatic);
+
+// Whether the device has fused kernels in this build.
+bool is_fused(c10::Device device);
+
+// Whether a tensor's memory simply holds its values: not sparse, lazily conjugated or a wrapper.
+bool is_plain(const at::Tensor& tensor);
+
+// Whether a tensor's elements lie in `order` without gaps.
+bool is_dense_in(const at::Tensor& tensor, at::IntArrayRef order);
+
+// The strides that make it so.
+c10::DimVector dense_strides(at::IntArrayRef sizes, at::IntArrayRef order);
+
+}  // namespace bucketred::kernels

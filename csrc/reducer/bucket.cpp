@@ -1,0 +1,163 @@
+#include "reducer/bucket.h"
+
+#include <ATen/ops/empty.h>
+
+namespace bucketred {
+namespace {
+
+void end_lease(void* memory) { delete static_cast<c10::Storage*>(memory); }
+
+c10::Storage make_lease(const at::Tensor& memory, const Member& member) {
+  const auto width = static_cast<int64_t>(memory.element_size());
+  char* start = static_cast<char*>(memory.data_ptr()) + member.offset * width;
+  at::DataPtr data(start, new c10::Storage(memory.storage()), end_lease, memory.device());
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(member.numel * width),
+          std::move(data)};
+}
+
+// Whether nobody would notice if the gradient moved to other memory. A storage that cannot be
+// resized is a lease, or belongs to someone else, such as NumPy.
+bool owns_its_memory(const Slot& slot) {
+  const c10::Storage& storage = slot.taken.storage();
+  if (slot.taken.is_view()) return false;
+  if (!storage.resizable() && storage.data_ptr().get_deleter() != end_lease) return false;
+  return slot.made_by_autograd || storage.use_count() == 1;
+}
+
+}  // namespace
+
+void append_padding(const BucketPlan& plan, std::vector<kernels::Piece>& pieces) {
+  int64_t end = 0;
+  for (const Member& member : plan.members) {
+    if (member.offset > end) pieces.push_back({nullptr, end, member.offset - end, {}});
+    end = member.offset + member.numel;
+  }
+}
+
+Bucket::Bucket(BucketPlan plan, const Context& context)
+    : plan_(std::move(plan)),
+      context_(context),
+      type_(static_cast<at::ScalarType>(slot_of(0)->descriptor.wire_type)),
+      device_(slot_of(0)->tensor.device()),
+      scaling_(type_, context.transport.size()) {
+  for (const Member& member : plan_.members) {
+    orders_.emplace_back(
+        at::IntArrayRef(context.inventory.roster().parameters[member.index].order));
+  }
+}
+
+Slot* Bucket::slot_of(size_t member) const {
+  return context_.inventory.parameter(plan_.members[member].index);
+}
+
+kernels::Piece Bucket::piece(size_t member, const at::Tensor* tensor) const {
+  return {tensor, plan_.members[member].offset, plan_.members[member].numel, orders_[member]};
+}
+
+bool Bucket::can_lend(size_t member, const at::Tensor& like) const {
+  return like.scalar_type() == type_ && like.device() == device_ && kernels::is_plain(like) &&
+         kernels::is_dense_in(like, orders_[member]);
+}
+
+bool Bucket::is_lent(size_t member, const at::Tensor& gradient) const {
+  return can_lend(member, gradient) && gradient.storage().is_alias_of(leases_[member]);
+}
+
+bool Bucket::note_kept_gradients() {
+  bool any = false;
+  for (size_t member = 0; member < leases_.size(); ++member) {
+    if (leases_[member].use_count() == 1) continue;
+    Slot* slot = slot_of(member);
+    // A gradient that is still in `.grad` accumulates in place, as in plain PyTorch.
+    if (slot && slot->can_pack() && is_lent(member, slot->grad())) continue;
+    // gradient_as_bucket_view lets a kept gradient be overwritten, but not one that is being read.
+    const bool is_read = slot && slot->grad().defined() && kernels::is_plain(slot->grad()) &&
+                         slot->grad().storage().is_alias_of(leases_[member]);
+    if (!is_read && !context_.options.protect_kept_gradients) continue;
+    if (slot) slot->user_keeps_gradients = true;
+    any = true;
+  }
+  return any;
+}
+
+void Bucket::release() {
+  leases_.clear();
+  memory_.reset();
+}
+
+void Bucket::allocate() {
+  release();
+  memory_ = context_.transport.allocate(plan_.numel, type_, device_);
+  for (const Member& member : plan_.members) leases_.push_back(make_lease(memory_, member));
+}
+
+void Bucket::pack() {
+  context_.streams.join(device_);
+  std::vector<kernels::Piece> pieces;
+  pieces.reserve(plan_.members.size());
+  if (!memory_.defined() || note_kept_gradients()) {
+    allocate();
+    append_padding(plan_, pieces);
+  }
+  for (size_t member = 0; member < plan_.members.size(); ++member) {
+    Slot* slot = slot_of(member);
+    const bool has_gradient = slot && slot->can_pack();
+    if (has_gradient) {
+      slot->take();
+      Streams::use(slot->taken);
+    }
+    pieces.push_back(piece(member, has_gradient ? &slot->taken : nullptr));
+  }
+  Streams::use(memory_);
+  kernels::move(kernels::Mode::pack, pieces, memory_, scaling_.before);
+  state_ = State::packed;
+
+  for (size_t member = 0; member < plan_.members.size(); ++member) {
+    const Slot* slot = slot_of(member);
+    if (!slot || !slot->taken.defined() || slot->user_keeps_gradients) continue;
+    if (!can_lend(member, slot->taken) || !owns_its_memory(*slot)) continue;
+    c10::TensorImpl* gradient = slot->taken.unsafeGetTensorImpl();
+    gradient->set_storage_keep_dtype(leases_[member]);
+    gradient->set_storage_offset(0);
+  }
+}
+
+void Bucket::launch() {
+  context_.streams.join(device_);
+  flight_ = context_.transport.sum(memory_);
+  state_ = State::in_flight;
+}
+
+void Bucket::wait() {
+  if (state_ != State::in_flight) return;
+  state_ = State::summed;
+  std::exchange(flight_, nullptr)->wait();
+  Streams::use(memory_);
+}
+
+void Bucket::hand_back(const Section& section) {
+  std::vector<kernels::Piece> pieces;
+  for (size_t member = 0; member < plan_.members.size(); ++member) {
+    Slot* slot = slot_of(member);
+    if (!slot || !section.has(Section::Mark::packed, plan_.members[member].index)) continue;
+    at::Tensor mean = std::move(slot->taken);
+    if (!mean.defined()) {
+      const at::Tensor& like = slot->tensor;
+      if (can_lend(member, like) && !slot->user_keeps_gradients) {
+        mean = at::empty({0}, memory_.options());
+        mean.unsafeGetTensorImpl()->set_storage_keep_dtype(leases_[member]);
+        mean.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides());
+      } else {
+        mean = slot->new_gradient();
+      }
+    }
+    slot->give_back(std::move(mean));
+    if (scaling_.after != 1 || !is_lent(member, slot->grad())) {
+      Streams::use(slot->grad());
+      pieces.push_back(piece(member, &slot->grad()));
+    }
+  }
+  if (!pieces.empty()) kernels::move(kernels::Mode::unpack, pieces, memory_, scaling_.after);
+}
+
+}  // namespace bucketred

@@ -1,0 +1,80 @@
+#pragma once
+
+#include "core/ledger.h"
+#include "core/plan.h"
+#include "kernels/pack.h"
+#include "reducer/inventory.h"
+#include "reducer/scaling.h"
+#include "reducer/streams.h"
+#include "transport/transport.h"
+
+namespace bucketred {
+
+// One bucket of the plan: its memory, and its way through a round.
+//
+// [Note: lending]
+// A mean is not copied back. The bucket lends each member's part of its memory to the gradient,
+// as a storage of its own, a *lease*, so that the gradient is no view and saves at its own size.
+// The tensor object that was in `.grad` is pointed at the lease, which frees its old memory.
+//
+// Two cases take a copy instead. If something else shares the gradient's memory, such as a flat
+// buffer of the user's, the mean is written there. And if a lease is still in use when the bucket
+// is packed again, the user has kept a gradient: the bucket leaves it that memory and takes fresh.
+// That parameter gets copies from then on, or each kept gradient would pin a whole bucket.
+class Bucket {
+ public:
+  enum class State { empty, packed, in_flight, summed };
+
+  // All that a bucket works with. It must outlive the bucket.
+  struct Context {
+    const Inventory& inventory;
+    const Options& options;
+    Transport& transport;
+    Streams& streams;
+  };
+
+  Bucket(BucketPlan plan, const Context& context);
+
+  State state() const { return state_; }
+  c10::Device device() const { return device_; }
+  int64_t bytes() const { return plan_.numel * static_cast<int64_t>(c10::elementSize(type_)); }
+
+  // Takes its members' gradients, with zeros for those that have none.
+  void pack();
+
+  void launch();
+  void wait();
+
+  // Puts the mean into `.grad` of every member that some rank packed.
+  void hand_back(const Section& section);
+
+  void end_round() { state_ = State::empty; }
+
+  // Gives up its memory, which lives on for as long as gradients are lent from it.
+  void release();
+
+ private:
+  Slot* slot_of(size_t member) const;
+  kernels::Piece piece(size_t member, const at::Tensor* tensor) const;
+  bool can_lend(size_t member, const at::Tensor& like) const;
+  bool is_lent(size_t member, const at::Tensor& gradient) const;
+  bool note_kept_gradients();
+  void allocate();
+
+  BucketPlan plan_;
+  const Context& context_;
+  std::vector<c10::DimVector> orders_;
+  at::ScalarType type_;
+  c10::Device device_;
+  Scaling scaling_;
+
+  State state_ = State::empty;
+  at::Tensor memory_;
+  std::vector<c10::Storage> leases_;
+  std::unique_ptr<Flight> flight_;
+};
+
+// Zeros for the gaps between a bucket's members, which would otherwise carry garbage into the sum.
+void append_padding(const BucketPlan& plan, std::vector<kernels::Piece>& pieces);
+
+}  // namespace bucketred

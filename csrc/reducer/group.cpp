@@ -1,0 +1,338 @@
+#include "reducer/group.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <thread>
+
+namespace bucketred {
+
+using autograd::Sinks;
+using autograd::Task;
+using autograd::Watch;
+using Part = Wrapper::Part;
+
+namespace {
+
+std::atomic<uint64_t> groups_made = 0;
+std::atomic<int> groups_alive = 0;
+
+bool is_synced(const Wrappers::value_type& pair) { return pair.second.part == Part::synced; }
+
+}  // namespace
+
+Group::Group(std::unique_ptr<Transport> transport, std::unique_ptr<Process> process)
+    : number_(groups_made++), process_(std::move(process)), transport_(std::move(transport)) {
+  ++groups_alive;
+}
+
+Group::~Group() { --groups_alive; }
+
+// Calls from the user.
+
+Group::Lock Group::lock_for_user(const char* call) {
+  Lock lock(mutex_);
+  await_abort(lock);
+  if (state_ == State::broken) throw Error(Error::Kind::peer_lost, why_broken_);
+  if (state_ != State::idle) {
+    throw Error(Error::Kind::usage, std::string(call) +
+                                        " cannot run during backward. Call it "
+                                        "after backward() has returned.");
+  }
+  return lock;
+}
+
+// With CUDA, a failed backward may be torn down on the device's thread, racing the user's handler.
+void Group::await_abort(Lock& lock) {
+  if (Task::current()) return;
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+  while (const std::shared_ptr<Watch> watch = watch_) {
+    const Watch::Status status = watch->status();
+    if (status == Watch::Status::running) return;
+    if (status == Watch::Status::gone || std::chrono::steady_clock::now() > deadline) {
+      return on_backward_end(*watch, "");
+    }
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+    lock.lock();
+  }
+}
+
+void Group::await_abort() {
+  Lock lock(mutex_);
+  await_abort(lock);
+}
+
+// Runs a collective action. Only a mismatch is thrown by all ranks alike. After any other error
+// this rank is out of step, and hangs up so that the others do not wait for it.
+template <typename Action>
+auto Group::while_busy(const Action& action) {
+  state_ = State::busy;
+  const auto done = c10::make_scope_exit([&] { become_idle(); });
+  const c10::InferenceMode normal_tensors(false);
+  const c10::NoGradGuard no_grad;
+  try {
+    return action();
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::mismatch) break_off(error.what());
+    throw;
+  } catch (const std::exception& error) {
+    break_off(std::string("This rank left its group after an error in a round: ") + error.what());
+    throw;
+  }
+}
+
+WrapperId Group::add(std::unique_ptr<Owner> owner, Options options) {
+  const Lock lock = lock_for_user("bucketred.DDP(...)");
+  const WrapperId id = next_id_++;
+  const std::weak_ptr<Group> weak = weak_from_this();
+  while_busy([&] {
+    Wrapper wrapper;
+    wrapper.sinks = std::make_shared<Sinks>([weak, id](Sinks::Forward forward) {
+      if (const auto group = weak.lock()) group->on_sink(id, forward);
+    });
+    wrapper.reducer = std::make_unique<Reducer>(std::move(owner), std::move(options), *transport_,
+                                                [weak, id](Slot& slot, const at::Tensor& incoming) {
+                                                  if (const auto group = weak.lock())
+                                                    group->on_arrival(id, slot, incoming);
+                                                });
+    wrapper.reducer->start();
+    wrappers_.emplace(id, std::move(wrapper));
+    schedule_.add(id);
+  });
+  voided_ = false;
+  try {
+    wrappers_.at(id).reducer->notify_owner();
+  } catch (...) {
+    close(id);
+    throw;
+  }
+  return id;
+}
+
+std::vector<Answer> Group::poll(const std::string& answer) {
+  const Lock lock = lock_for_user("bucketred.DDP(...)");
+  return while_busy([&] { return bucketred::poll(transport_->channel(), answer); });
+}
+
+void Group::close(WrapperId id) {
+  const Lock lock(mutex_);
+  if (state_ == State::in_backward || state_ == State::busy) {
+    closing_.push_back(id);
+  } else if (Wrapper* wrapper = find(id)) {
+    wrapper->reducer->close();
+  }
+}
+
+Wrapper* Group::find(WrapperId id) {
+  const auto found = wrappers_.find(id);
+  return found == wrappers_.end() || found->second.reducer->is_closed() ? nullptr : &found->second;
+}
+
+std::shared_ptr<Sinks> Group::sinks(WrapperId id) {
+  const Lock lock(mutex_);
+  const Wrapper* wrapper = find(id);
+  return wrapper ? wrapper->sinks : nullptr;
+}
+
+Stats Group::stats(WrapperId id) {
+  Lock lock(mutex_);
+  await_abort(lock);
+  const auto found = wrappers_.find(id);
+  return found == wrappers_.end() ? Stats() : found->second.reducer->stats();
+}
+
+void Group::anticipate(WrapperId id, const std::string& place,
+                       const std::vector<at::Tensor>& parameters) {
+  const Lock lock(mutex_);
+  if (Wrapper* wrapper = find(id)) wrapper->reducer->inventory().anticipate(place, parameters);
+}
+
+bool Group::begin_forward(WrapperId id) {
+  Lock lock(mutex_);
+  await_abort(lock);
+  voided_ = false;
+  return find(id) != nullptr;
+}
+
+bool Group::take_voided() {
+  Lock lock(mutex_);
+  await_abort(lock);
+  return std::exchange(voided_, false);
+}
+
+void Group::reduce(WrapperId id) {
+  const Lock lock = lock_for_user("reduce()");
+  if (!find(id)) {
+    throw Error(Error::Kind::usage,
+                "This bucketred.DDP no longer reduces: its module was wrapped again, or another "
+                "rank deleted it. Call reduce() on the current wrapper.");
+  }
+  find(id)->part = Part::synced;
+  run_round(std::nullopt);
+}
+
+void Group::abort_step() {
+  const Lock lock = lock_for_user("abort_step()");
+  run_round(Failure{Failure::Cause::user, ""});
+  voided_ = false;
+}
+
+// Calls from autograd.
+
+template <typename Action>
+void Group::as_hook(const Action& action) {
+  const Lock lock(mutex_);
+  try {
+    action();
+  } catch (const Error& error) {
+    if (error.kind() == Error::Kind::peer_lost) break_off(error.what());
+    process_->raise(error);
+  }
+}
+
+void Group::on_arrival(WrapperId id, Slot& slot, const at::Tensor& incoming) {
+  as_hook([&] {
+    Wrapper* wrapper = find(id);
+    const std::optional<Task> task = Task::current();
+    if (!wrapper || !task) return;
+    if (!enter(*wrapper, *task, std::nullopt)) return wrapper->reducer->note_local_arrival(slot);
+    wrapper->reducer->arrive(slot, incoming, !task->is_outermost());
+    advance(*wrapper, slot.tensor.device());
+  });
+}
+
+void Group::on_sink(WrapperId id, Sinks::Forward forward) {
+  as_hook([&] {
+    Wrapper* wrapper = find(id);
+    const std::optional<Task> task = Task::current();
+    if (!wrapper || !task) return;
+    if (task->runs_whole_graph() || wrapper->reducer->will_accumulate(*task)) {
+      enter(*wrapper, *task, forward);
+    }
+  });
+}
+
+// Returns whether the backward is a round for this wrapper.
+bool Group::enter(Wrapper& wrapper, const Task& task, std::optional<Sinks::Forward> forward) {
+  watch_backward(task);
+  wrapper.last_event = ++events_;
+  if (wrapper.part == Part::synced) return true;
+  wrapper.decide(*watch_, forward);
+  if (wrapper.part != Part::synced) return false;
+  begin_round(wrapper);
+  return true;
+}
+
+void Group::watch_backward(const Task& task) {
+  if (state_ == State::broken) throw Error(Error::Kind::peer_lost, why_broken_);
+  if (watch_ && task.is_outermost() && watch_->belongs_to_another(task)) {
+    if (watch_->status() == Watch::Status::running) {
+      throw Error(
+          Error::Kind::usage,
+          "Two threads run backward at once through wrappers of one process group, so "
+          "their rounds have no order. Give each thread's model a process group of its own.");
+    }
+    on_backward_end(*std::shared_ptr(watch_), "");
+  }
+  if (!watch_) {
+    watch_ = std::make_shared<Watch>(
+        number_, [weak = weak_from_this()](const Watch& watch, std::optional<std::string> failure) {
+          if (const auto group = weak.lock()) {
+            group->as_hook([&] { group->on_backward_end(watch, std::move(failure)); });
+          }
+        });
+    self_ = shared_from_this();
+    state_ = State::in_backward;
+  }
+  watch_->follow(task);
+}
+
+void Group::begin_round(Wrapper& wrapper) {
+  Reducer& reducer = *wrapper.reducer;
+  if (reducer.is_on_device() && process_->is_capturing()) {
+    wrapper.part = Part::local;  // Not even a failed round can run now.
+    throw Error(
+        Error::Kind::usage,
+        "A backward that reduces gradients cannot be captured in a CUDA graph, because the "
+        "ranks settle each round on the host. Capture submodules with "
+        "torch.cuda.make_graphed_callables, or capture inside no_sync() and call reduce().");
+  }
+  reducer.begin_round();
+  if (reducer.inventory().has_sharded()) watch_->go_last();
+  if (reducer.is_ordered() && !crowded_ && !foreign_at_start_) {
+    foreign_at_start_ = process_->foreign_collectives();
+  }
+}
+
+// Where collectives are ordered, a bucket that left during backward could be queued ahead of a
+// user's collective on one rank and behind it on another, and both would wait for ever.
+bool Group::may_overlap(const Reducer& reducer) const {
+  if (!reducer.options().overlap) return false;
+  if (!reducer.is_ordered()) return true;
+  const auto communicates = [](const auto& pair) {
+    return pair.second.reducer->inventory().communicates();
+  };
+  return !crowded_ && groups_alive == 1 && std::ranges::none_of(wrappers_, communicates);
+}
+
+void Group::advance(Wrapper& wrapper, c10::Device device) {
+  if (!wrapper.surveyed) {
+    const std::optional<Task> outermost = watch_->outermost();
+    if (!outermost) return;
+    wrapper.surveyed = true;
+    wrapper.reducer->survey(*outermost);
+  }
+  if (!wrapper.reducer->pack_ready(device)) return;
+  launch_as_predicted(wrappers_, schedule_, [&](Reducer& reducer) {
+    return may_overlap(reducer) && reducer.launch_packed();
+  });
+}
+
+void Group::on_backward_end(const Watch& watch, std::optional<std::string> failure) {
+  if (&watch != watch_.get()) return;
+  for (auto& [id, wrapper] : wrappers_) wrapper.decide_finally(watch);
+  if (std::ranges::none_of(wrappers_, is_synced)) return become_idle();
+  run_round(failure ? std::optional(Failure{Failure::Cause::backward, *failure}) : std::nullopt);
+}
+
+// Rounds.
+
+void Group::run_round(std::optional<Failure> failure) {
+  const RoundEnd::Outcome outcome = while_busy([&] {
+    const bool moved = foreign_at_start_ && *foreign_at_start_ != process_->foreign_collectives();
+    return RoundEnd(wrappers_, schedule_, transport_->channel()).run(std::move(failure), moved);
+  });
+  crowded_ |= outcome.crowded;
+  voided_ = outcome.voided;
+  if (outcome.error) std::rethrow_exception(outcome.error);
+  for (WrapperId id : outcome.completed) {
+    if (Wrapper* wrapper = find(id)) wrapper->reducer->notify_owner();
+  }
+}
+
+void Group::become_idle() {
+  for (auto& [id, wrapper] : wrappers_) {
+    wrapper.part = Part::untouched;
+    wrapper.surveyed = false;
+  }
+  watch_.reset();
+  self_.reset();  // Whoever called in holds the group too.
+  foreign_at_start_.reset();
+  if (state_ != State::broken) state_ = State::idle;
+  for (WrapperId id : std::exchange(closing_, {})) close(id);
+}
+
+// Closing the communicators is what tells the ranks that wait for this one.
+void Group::break_off(const std::string& reason) {
+  if (state_ == State::broken) return;
+  state_ = State::busy;
+  why_broken_ = reason;
+  for (auto& [id, wrapper] : wrappers_) wrapper.reducer->break_off();
+  transport_.reset();
+  state_ = State::broken;
+  become_idle();
+}
+
+}  // namespace bucketred

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <mutex>
+
+#include "reducer/round.h"
+
+namespace bucketred {
+
+// What a group needs from the process around it.
+class Process {
+ public:
+  virtual ~Process() = default;
+
+  // A number that moves whenever a collective is launched on an ordered communicator of the user's.
+  virtual uint64_t foreign_collectives() = 0;
+
+  // Whether the current stream is being captured in a CUDA graph.
+  virtual bool is_capturing() = 0;
+
+  // Throws `error` in a form that autograd's engine hands to the user with its class intact.
+  [[noreturn]] virtual void raise(const Error& error) = 0;
+};
+
+// All wrappers of one process group. They share a transport, and one backward is one round for all
+// of them. The group turns the events of a backward into that round.
+//
+// The user's thread and autograd's threads call it, and one lock covers all that it owns. Nobody
+// may hold the GIL while taking that lock, because its holder calls into Python.
+class Group : public std::enable_shared_from_this<Group> {
+ public:
+  Group(std::unique_ptr<Transport> transport, std::unique_ptr<Process> process);
+  ~Group();
+
+  // Collective.
+  WrapperId add(std::unique_ptr<Owner> owner, Options options);
+  std::vector<Answer> poll(const std::string& answer);
+
+  // Not collective, and safe at any moment: the garbage collector calls it.
+  void close(WrapperId id);
+
+  // Null if the wrapper has left the group, because some rank closed it.
+  std::shared_ptr<autograd::Sinks> sinks(WrapperId id);
+  Stats stats(WrapperId id);
+  void anticipate(WrapperId id, const std::string& place,
+                  const std::vector<at::Tensor>& parameters);
+
+  // Waits until a backward that has raised is dealt with.
+  void await_abort();
+
+  // Notes that a step has begun. Returns false if the wrapper has left the group.
+  bool begin_forward(WrapperId id);
+
+  // Whether the last round was voided, with no forward since. Asking resets it.
+  bool take_voided();
+
+  void reduce(WrapperId id);
+  void abort_step();
+
+ private:
+  enum class State { idle, in_backward, busy, broken };
+  using Lock = std::unique_lock<std::recursive_mutex>;
+
+  // Inside backward.
+  void on_arrival(WrapperId id, Slot& slot, const at::Tensor& incoming);
+  void on_sink(WrapperId id, autograd::Sinks::Forward forward);
+  bool enter(Wrapper& wrapper, const autograd::Task& task,
+             std::optional<autograd::Sinks::Forward> forward);
+  void watch_backward(const autograd::Task& task);
+  void begin_round(Wrapper& wrapper);
+  void advance(Wrapper& wrapper, c10::Device device);
+  void on_backward_end(const autograd::Watch& watch, std::optional<std::string> failure);
+  template <typename Action>
+  void as_hook(const Action& action);
+
+  Lock lock_for_user(const char* call);
+  void await_abort(Lock& lock);
+  Wrapper* find(WrapperId id);
+  bool may_overlap(const Reducer& reducer) const;
+  void run_round(std::optional<Failure> failure);
+  template <typename Action>
+  auto while_busy(const Action& action);
+  void become_idle();
+  void break_off(const std::string& reason);
+
+  const uint64_t number_;
+  const std::unique_ptr<Process> process_;
+  std::unique_ptr<Transport> transport_;
+
+  std::recursive_mutex mutex_;
+  State state_ = State::idle;
+  std::string why_broken_;
+  Wrappers wrappers_;
+  WrapperId next_id_ = 0;
+  Schedule schedule_;
+  std::vector<WrapperId> closing_;
+  bool voided_ = false;
+
+  // Another communicator has been seen at work during backward. See Transport::is_ordered.
+  bool crowded_ = false;
+
+  // While a backward runs.
+  std::shared_ptr<autograd::Watch> watch_;
+  std::shared_ptr<Group> self_;  // The other ranks count on this round, whatever the user deletes.
+  std::optional<uint64_t> foreign_at_start_;
+  uint64_t events_ = 0;
+};
+
+}  // namespace bucketred

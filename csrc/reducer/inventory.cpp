@@ -1,0 +1,175 @@
+#include "reducer/inventory.h"
+
+#include <algorithm>
+#include <string_view>
+#include <unordered_map>
+
+namespace bucketred {
+
+Inventory::Inventory(std::unique_ptr<Owner> owner, Listener listener)
+    : owner_(std::move(owner)), listener_(std::move(listener)) {}
+
+std::shared_ptr<Slot> Inventory::make_slot(Entry entry) const {
+  auto slot = std::make_shared<Slot>(std::move(entry));
+  const bool can_arrive = slot->is_parameter() || slot->descriptor.role == Role::sharded;
+  if (can_arrive && slot->tensor.defined()) {
+    // The listener may refresh this inventory, and so drop the very slot that it was called for.
+    slot->tap.emplace(slot->tensor, slot->is_parameter(),
+                      [listener = listener_, weak = std::weak_ptr(slot)](const at::Tensor& grad) {
+                        if (const auto alive = weak.lock()) listener(*alive, grad);
+                      });
+  }
+  return slot;
+}
+
+void Inventory::anticipate(const std::string& place, const std::vector<at::Tensor>& parameters) {
+  auto& slots = anticipated_[place];
+  slots.clear();
+  for (const at::Tensor& parameter : parameters) {
+    slots.push_back(make_slot({"", Role::sharded, parameter, false, false}));
+  }
+}
+
+void Inventory::refresh() {
+  if (!owner_) return;
+  anticipated_.clear();
+  std::optional<Listing> listing = owner_->scan();
+  if (listing) relist(std::move(*listing));
+  if (inspect() || listing) line_up();
+}
+
+// A parameter keeps its slot while it is the same tensor, and a buffer while it has the same name.
+void Inventory::relist(Listing listing) {
+  std::unordered_map<const void*, std::shared_ptr<Slot>> by_tensor;
+  std::unordered_map<std::string, std::shared_ptr<Slot>> by_name;
+  for (const auto& slot : slots_) {
+    if (slot->is_parameter()) {
+      by_tensor.emplace(slot->tensor.unsafeGetTensorImpl(), slot);
+    } else {
+      by_name.emplace(slot->name(), slot);
+    }
+  }
+
+  std::vector<std::shared_ptr<Slot>> slots;
+  has_sharded_ = false;
+  for (Entry& entry : listing.entries) {
+    const bool is_parameter = entry.role == Role::parameter;
+    if (!is_parameter && caches_.contains(entry.name)) continue;
+    has_sharded_ |= entry.role == Role::sharded;
+    auto slot = is_parameter ? std::move(by_tensor[entry.tensor.unsafeGetTensorImpl()])
+                             : std::move(by_name[entry.name]);
+    const bool is_same = slot && slot->descriptor.role == entry.role &&
+                         (entry.role != Role::sharded || slot->tensor.is_same(entry.tensor));
+    // Parameters come first, and their order is that of the roster.
+    const size_t position = slots.size();
+    const bool is_news = !is_same || slot->name() != entry.name || position >= slots_.size() ||
+                         slots_[position] != slot;
+    changed_ |= is_news;
+    parameters_changed_ |= is_news && is_parameter;
+    if (is_same) {
+      slot->descriptor.name = std::move(entry.name);
+      slot->tensor = std::move(entry.tensor);
+      slot->lazy = entry.lazy;
+      slot->expects_sparse = entry.expects_sparse;
+    } else {
+      slot = make_slot(std::move(entry));
+    }
+    slots.push_back(std::move(slot));
+  }
+
+  const auto is_left = [](const auto& pair) { return pair.second != nullptr; };
+  parameters_changed_ |= std::ranges::any_of(by_tensor, is_left);
+  changed_ |= parameters_changed_ || std::ranges::any_of(by_name, is_left);
+  for (const auto& slot : slots_) slot->index.reset();
+  slots_ = std::move(slots);
+  communicates_ = listing.communicates;
+}
+
+bool Inventory::inspect() {
+  bool any = false;
+  for (const auto& slot : slots_) {
+    if (!slot->inspect()) continue;
+    any = changed_ = true;
+    parameters_changed_ |= slot->is_parameter();
+  }
+  return any;
+}
+
+void Inventory::line_up() {
+  std::vector<c10::Device> devices;
+  std::unordered_map<std::string_view, Slot*> parameters, buffers;
+  for (const auto& slot : slots_) {
+    slot->index.reset();
+    if (slot->descriptor.role == Role::sharded) continue;
+    const c10::Device device = slot->tensor.device();
+    auto known = std::ranges::find(devices, device);
+    if (known == devices.end()) known = devices.insert(known, device);
+    slot->descriptor.device_slot = static_cast<int32_t>(
+        std::ranges::count(devices.begin(), known, device.type(), &c10::Device::type));
+    (slot->is_parameter() ? parameters : buffers).emplace(slot->name(), slot.get());
+  }
+
+  const auto match = [](auto& by_name, const std::vector<Agreed>& listed) {
+    std::vector<Slot*> matched;
+    for (const Agreed& agreed : listed) {
+      Slot* slot = by_name[agreed.name];
+      matched.push_back(slot && slot->descriptor.fits(agreed) ? slot : nullptr);
+    }
+    return matched;
+  };
+  parameters_ = match(parameters, roster_.parameters);
+  buffers_ = match(buffers, roster_.buffers);
+  for (Index index = 0; index < parameters_.size(); ++index) {
+    if (parameters_[index]) parameters_[index]->index = index;
+  }
+}
+
+void Inventory::agree(Channel& channel) {
+  std::vector<Descriptor> descriptors;
+  for (const auto& slot : slots_) {
+    slot->descriptor.trainable = slot->is_parameter() && slot->tensor.requires_grad();
+    descriptors.push_back(slot->descriptor);
+  }
+  roster_ = bucketred::agree(poll(channel, encode(descriptors)));
+  caches_.insert(roster_.uneven.begin(), roster_.uneven.end());
+  std::erase_if(slots_, [&](const auto& slot) {
+    return !slot->is_parameter() && caches_.contains(slot->name());
+  });
+
+  // Another rank's forward has made what is still lazy here.
+  std::unordered_map<std::string_view, Slot*> lazy;
+  for (const auto& slot : slots_) {
+    if (slot->lazy) lazy.emplace(slot->name(), slot.get());
+  }
+  for (const auto* listed : {&roster_.parameters, &roster_.buffers}) {
+    for (const Agreed& agreed : *listed) {
+      const auto found = lazy.find(agreed.name);
+      if (agreed.lazy || found == lazy.end()) continue;
+      owner_->materialize(agreed.name, agreed.shape);
+      found->second->lazy = false;
+      found->second->inspect();
+      found->second->is_blank = true;
+    }
+  }
+  line_up();
+}
+
+void Inventory::mark_synced() {
+  changed_ = parameters_changed_ = false;
+  for (const auto& slot : slots_) slot->descriptor.fresh = false;
+  const auto is_cache = [](const Descriptor& tensor) { return tensor.role == Role::cache; };
+  const size_t dropped =
+      std::erase_if(slots_, [&](const auto& slot) { return is_cache(slot->descriptor); }) +
+      std::erase_if(roster_.buffers, is_cache);
+  if (dropped > 0) line_up();
+}
+
+void Inventory::close() {
+  for (const auto& slot : slots_) slot->index.reset();
+  slots_.clear();
+  anticipated_.clear();
+  line_up();
+  owner_.reset();
+}
+
+}  // namespace bucketred

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "core/channel.h"
+#include "core/roster.h"
+#include "reducer/slot.h"
+
+namespace bucketred {
+
+// The tensors of one module on this rank, and how they line up with the roster of all ranks.
+class Inventory {
+ public:
+  using Listener = std::function<void(Slot&, const at::Tensor& incoming)>;
+
+  Inventory(std::unique_ptr<Owner> owner, Listener listener);
+
+  // Catches up with the module. A parameter that no longer fits the roster loses its place there
+  // until the next `agree`.
+  void refresh();
+
+  // Reports the arrivals of parameters that the next `refresh` will find, so that a backward
+  // through those alone starts a round.
+  // They replace any that were announced for the same `place`.
+  void anticipate(const std::string& place, const std::vector<at::Tensor>& parameters);
+
+  bool changed() const { return changed_; }
+  bool parameters_changed() const { return parameters_changed_; }
+
+  // Draws up a new roster with the other ranks, or throws on all of them. Collective.
+  void agree(Channel& channel);
+
+  // Call when fresh tensors have their values.
+  void mark_synced();
+
+  // Lets go of the module. The roster stays.
+  void close();
+
+  const Roster& roster() const { return roster_; }
+  Slot* parameter(Index index) const { return parameters_[index]; }  // Null if it does not fit.
+  Slot& buffer(size_t number) const { return *buffers_[number]; }
+  const std::vector<std::shared_ptr<Slot>>& slots() const { return slots_; }
+
+  Owner* owner() const { return owner_.get(); }  // Null once closed.
+  bool communicates() const { return communicates_; }
+  bool has_sharded() const { return has_sharded_; }
+
+ private:
+  std::shared_ptr<Slot> make_slot(Entry entry) const;
+  void relist(Listing listing);
+  bool inspect();
+  void line_up();
+
+  std::unique_ptr<Owner> owner_;
+  Listener listener_;
+  std::vector<std::shared_ptr<Slot>> slots_;
+  std::unordered_map<std::string, std::vector<std::shared_ptr<Slot>>> anticipated_;
+  bool communicates_ = false;
+  bool has_sharded_ = false;
+  bool changed_ = true;
+  bool parameters_changed_ = true;
+
+  Roster roster_;
+  std::vector<Slot*> parameters_, buffers_;
+
+  // Buffers that have ever differed between ranks. Equal shapes later on are a coincidence.
+  std::unordered_set<std::string> caches_;
+};
+
+}  // namespace bucketred

@@ -1,0 +1,305 @@
+#include "reducer/reducer.h"
+
+#include <atomic>
+
+#include "core/error.h"
+#include "reducer/settle.h"
+#include "reducer/values.h"
+
+namespace bucketred {
+
+using Flag = Section::Flag;
+using Mark = Section::Mark;
+
+namespace {
+
+std::vector<ValueSync::Item> buffers_of(const Inventory& inventory) {
+  std::vector<ValueSync::Item> items;
+  const std::vector<Agreed>& buffers = inventory.roster().buffers;
+  for (size_t number = 0; number < buffers.size(); ++number) {
+    items.push_back({&inventory.buffer(number), &buffers[number]});
+  }
+  return items;
+}
+
+}  // namespace
+
+Reducer::Reducer(std::unique_ptr<Owner> owner, Options options, Transport& transport,
+                 Inventory::Listener listener)
+    : options_(std::move(options)),
+      transport_(transport),
+      inventory_(std::move(owner), std::move(listener)),
+      context_{inventory_, options_, transport, streams_} {}
+
+void Reducer::start() {
+  inventory_.refresh();
+  inventory_.agree(transport_.channel());
+  adopt_roster();
+  if (options_.sync_at_start) {
+    std::vector<ValueSync::Item> items = buffers_of(inventory_);
+    for (Index index = 0; index < size(); ++index) {
+      items.push_back({inventory_.parameter(index), &inventory_.roster().parameters[index]});
+    }
+    ValueSync(std::move(items), transport_).finish();
+  }
+  inventory_.mark_synced();
+  roster_changed_ = true;
+}
+
+void Reducer::close() {
+  inventory_.close();
+  for (Bucket& bucket : buckets_) bucket.release();
+}
+
+void Reducer::adopt_roster() {
+  std::vector<c10::Device> devices;
+  for (Index index = 0; index < size(); ++index) {
+    const c10::Device device = inventory_.parameter(index)->tensor.device();
+    if (std::ranges::find(devices, device) == devices.end()) devices.push_back(device);
+  }
+  ordered_ = on_device_ = false;
+  for (const c10::Device device : devices) {
+    // NCCL connects at its first collective, and blocks for that. Not in the middle of backward.
+    transport_.sum(transport_.allocate(1, at::kFloat, device).zero_())->wait();
+    ordered_ |= transport_.is_ordered(device);
+    on_device_ |= !device.is_cpu();
+    static std::atomic<bool> warned = false;
+    if (!kernels::is_fused(device) && !warned.exchange(true)) {
+      warnings_.push_back("This build of bucketred has no kernels for " + device.str() +
+                          ", so it packs gradients with ATen's foreach operations, which is "
+                          "slower. For CUDA, put an nvcc of torch's major CUDA version on PATH: "
+                          "the next import then builds the kernels.");
+    }
+  }
+  planner_.emplace(inventory_.roster().parameters, options_.caps);
+  forecast_.emplace(planner_->plan());
+  adopt_plan();
+}
+
+void Reducer::adopt_plan() {
+  buckets_.clear();
+  stats_.bucket_bytes = 0;
+  for (const BucketPlan& plan : planner_->plan().buckets) {
+    stats_.bucket_bytes += buckets_.emplace_back(plan, context_).bytes();
+  }
+  stats_.buckets = std::ssize(buckets_);
+  ++stats_.plans;
+}
+
+bool Reducer::will_accumulate(const autograd::Task& task) const {
+  return std::ranges::any_of(inventory_.slots(), [&](const auto& slot) {
+    return slot->tap && task.will_accumulate(slot->tensor);
+  });
+}
+
+void Reducer::note_local_arrival(const Slot& slot) { streams_.note(slot.tensor.device()); }
+
+void Reducer::begin_round() {
+  if (began_) return;
+  began_ = Clock::now();
+  forecast_->begin_round();
+  inventory_.refresh();
+}
+
+void Reducer::survey(const autograd::Task& outermost) {
+  forecast_->survey([&](Index index) {
+    const Slot* slot = inventory_.parameter(index);
+    if (!slot || !slot->tensor.requires_grad()) return Forecast::Prospect::none;
+    return outermost.will_accumulate(slot->tensor) ? Forecast::Prospect::direct
+                                                   : Forecast::Prospect::unlisted;
+  });
+}
+
+void Reducer::arrive(Slot& slot, const at::Tensor& incoming, bool nested) {
+  if (!slot.is_parameter()) return;
+  streams_.note(slot.tensor.device());
+  if (slot.taken.defined()) streams_.join(slot.tensor.device());
+  slot.on_arrival(incoming);
+  ++record_.counts.arrivals;
+  if (slot.index) record_.counts.repeated_arrivals += forecast_->arrive(*slot.index, nested);
+}
+
+bool Reducer::pack_ready(c10::Device device) {
+  return 0 < std::erase_if(forecast_->ready(), [&](int32_t number) {
+           if (buckets_[number].device() != device) return false;
+           buckets_[number].pack();
+           return true;
+         });
+}
+
+bool Reducer::launch_packed() {
+  for (; launched_ < buckets_.size(); ++launched_) {
+    Bucket& bucket = buckets_[launched_];
+    if (bucket.state() != Bucket::State::packed) return false;
+    bucket.launch();
+    record_.counts.bytes_sent += bucket.bytes();
+    record_.counts.early_launches += !backward_ended_;
+  }
+  return true;
+}
+
+void Reducer::end_backward() {
+  if (!backward_ended_) backward_ended_ = Clock::now();
+}
+
+void Reducer::launch_all() {
+  while (!launch_packed()) buckets_[launched_].pack();
+}
+
+void Reducer::report(Section section) {
+  for (Bucket& bucket : buckets_) {
+    if (bucket.state() == Bucket::State::empty) bucket.pack();
+  }
+  for (const auto& slot : inventory_.slots()) {
+    if (!slot->is_parameter() || !slot->grad().defined()) continue;
+    if (slot->grad().sizes() == slot->descriptor.shape) continue;
+    throw Error(Error::Kind::mismatch,
+                slot->name() + " has shape " + name_shape(slot->descriptor.shape) +
+                    ", but its .grad has shape " + name_shape(slot->grad().sizes().vec()) +
+                    ". Set .grad to None when you resize a parameter");
+  }
+  mark_gradients(section);
+  section.set(Flag::changed, inventory_.changed());
+  section.set(Flag::parameters_changed, inventory_.parameters_changed());
+  section.set(Flag::disordered, buckets_.size() > 1 && forecast_->disordered());
+}
+
+void Reducer::mark_gradients(Section section) const {
+  for (Index index = 0; index < size(); ++index) {
+    const Slot* slot = inventory_.parameter(index);
+    if (!slot) continue;
+    if (slot->taken.defined() || slot->holds_mean) section.set(Mark::packed, index);
+    if (const at::Tensor& leftover = slot->leftover(); leftover.defined()) {
+      section.set(leftover.layout() == at::kStrided ? Mark::dense : Mark::sparse, index);
+    }
+  }
+}
+
+void Reducer::count_gradients(const Section& section) {
+  const Plan& plan = planner_->plan();
+  for (Index index = 0; index < size(); ++index) {
+    const Slot* slot = inventory_.parameter(index);
+    if (!slot) continue;
+    const bool has_leftover = slot->leftover().defined();
+    record_.counts.late_gradients += has_leftover && plan.bucket_of[index] != Plan::kOutside;
+    if (has_leftover || slot->taken.defined()) continue;
+    if (section.has(Mark::packed, index) || section.has(Mark::dense, index) ||
+        section.has(Mark::sparse, index)) {
+      ++record_.counts.missing_gradients;
+    } else {
+      record_.counts.unused_gradients += slot->tensor.requires_grad();
+    }
+  }
+}
+
+void Reducer::hand_back(const Section& section) {
+  for (Bucket& bucket : buckets_) {
+    bucket.wait();
+    streams_.join(bucket.device());
+    bucket.hand_back(section);
+  }
+}
+
+void Reducer::complete(const Section& section) {
+  count_gradients(section);
+  if (section.has(Flag::changed)) {
+    hand_back(section);  // While the old roster still says whose gradients the buckets hold.
+    inventory_.agree(transport_.channel());
+    roster_changed_ = true;
+    ValueSync(buffers_of(inventory_), transport_).finish();
+  } else {
+    ValueSync buffers(buffers_of(inventory_), transport_);
+    hand_back(section);
+    buffers.finish();
+  }
+
+  if (section.has(Flag::parameters_changed)) {
+    settle_new_roster();
+    sync_new_values();
+    adopt_roster();
+  } else {
+    settle(section, context_, record_.counts);
+    forecast_->learn();
+    if (planner_->review(section, forecast_->last_arrivals(), transport_.channel())) {
+      forecast_->adopt(planner_->plan());
+      adopt_plan();
+    }
+  }
+  if (section.has(Flag::changed)) inventory_.mark_synced();
+  end_round(false);
+}
+
+// The ledger spoke of the old roster, so the ranks say again what they have.
+void Reducer::settle_new_roster() {
+  const size_t count = size();
+  Ledger ledger({&count, 1});
+  const Section section = ledger.section(0);
+  mark_gradients(section);
+  ledger.exchange(transport_.channel());
+  settle(section, context_, record_.counts);
+}
+
+void Reducer::sync_new_values() {
+  std::vector<ValueSync::Item> items;
+  for (Index index = 0; index < size(); ++index) {
+    Slot* slot = inventory_.parameter(index);
+    const Agreed& agreed = inventory_.roster().parameters[index];
+    if (agreed.fresh) items.push_back({slot, &agreed, !std::exchange(slot->is_blank, false)});
+  }
+  std::vector<uint64_t> differed(items.size());
+  for (size_t number : ValueSync(items, transport_).finish()) differed[number] = 1;
+  transport_.channel().merge(differed);
+
+  const auto first = std::ranges::find(differed, 1u);
+  if (first == differed.end()) return;
+  const Agreed& example = *items[first - differed.begin()].agreed;
+  const auto others = std::ranges::count(differed, 1u) - 1;
+  warnings_.push_back(
+      "The new parameter " + example.name +
+      (others > 0 ? " (and " + std::to_string(others) + " more)" : "") +
+      " had different values on different ranks, which this step's gradients come from. All now "
+      "hold rank " +
+      std::to_string(example.source) +
+      "'s. To avoid this, seed all ranks alike before you make a parameter.");
+}
+
+void Reducer::abandon() {
+  for (Bucket& bucket : buckets_) bucket.wait();
+  end_round(true);
+}
+
+void Reducer::end_round(bool aborted) {
+  for (const auto& slot : inventory_.slots()) slot->end_round();
+  for (Bucket& bucket : buckets_) bucket.end_round();
+  streams_.clear();
+  launched_ = 0;
+  const Clock::time_point now = Clock::now(), ended = backward_ended_.value_or(now);
+  const auto seconds = [](auto span) { return std::chrono::duration<double>(span).count(); };
+  record_.aborted = aborted;
+  record_.backward_seconds = seconds(ended - std::min(ended, began_.value_or(ended)));
+  record_.exposed_seconds = seconds(now - ended);
+  stats_.add(std::exchange(record_, {}));
+  began_ = backward_ended_ = std::nullopt;
+}
+
+void Reducer::notify_owner() {
+  const bool changed = std::exchange(roster_changed_, false);
+  if (is_closed() || !(changed || inventory_.has_sharded())) return;
+  inventory_.owner()->finish_round(changed, std::exchange(warnings_, {}));
+}
+
+void Reducer::break_off() {
+  clear_gradients();
+  buckets_.clear();
+}
+
+void Reducer::clear_gradients() {
+  if (is_closed()) return;
+  inventory_.owner()->clear_gradients();
+  for (const auto& slot : inventory_.slots()) {
+    slot->end_round();
+    if (slot->is_parameter()) slot->grad().reset();
+  }
+}
+
+}  // namespace bucketred

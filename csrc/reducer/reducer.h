@@ -1,0 +1,113 @@
+#pragma once
+
+#include <chrono>
+
+#include "autograd/compat.h"
+#include "core/forecast.h"
+#include "core/planner.h"
+#include "reducer/bucket.h"
+#include "reducer/stats.h"
+
+namespace bucketred {
+
+// One wrapper's share of a round, carried out on tensors. Its group decides what happens when, and
+// calls it under the group's lock.
+class Reducer {
+ public:
+  Reducer(std::unique_ptr<Owner> owner, Options options, Transport& transport,
+          Inventory::Listener listener);
+
+  // Agrees on the first roster and plan, and takes rank 0's values. Collective.
+  void start();
+
+  // Lets go of the module and its memory. It can still match the collectives of a rank that has
+  // not closed its wrapper yet.
+  void close();
+
+  Inventory& inventory() { return inventory_; }
+  const Options& options() const { return options_; }
+  bool is_closed() const { return !inventory_.owner(); }
+  bool is_ordered() const { return ordered_; }
+  bool is_on_device() const { return on_device_; }
+  size_t size() const { return inventory_.roster().parameters.size(); }
+  const Stats& stats() const { return stats_; }
+
+  // During backward.
+
+  // Whether a task that runs part of its graph will add to any `.grad` of this wrapper.
+  bool will_accumulate(const autograd::Task& task) const;
+
+  // A local backward leaves gradients that a later round will take.
+  void note_local_arrival(const Slot& slot);
+
+  void begin_round();
+  void survey(const autograd::Task& outermost);
+  void arrive(Slot& slot, const at::Tensor& incoming, bool nested);
+
+  // Packs the buckets that the forecast calls ready, if they are on `device`: another device's
+  // thread may be adding to their gradients right now.
+  // Returns whether it packed any.
+  bool pack_ready(c10::Device device);
+
+  // Launches packed buckets, as far as plan order allows. Returns whether all are launched.
+  bool launch_packed();
+
+  // After backward, in this order.
+
+  void end_backward();
+  void launch_all();
+
+  // Packs the rest, and says what this rank has. Throws for a gradient that can have no mean.
+  void report(Section section);
+
+  // Puts every mean into its `.grad`, and prepares the next round. If the ranks' parameters differ
+  // it throws, on all of them.
+  void complete(const Section& section);
+
+  // Or, instead of `complete`: waits for what is in flight, and discards it.
+  void abandon();
+
+  // After either. It calls into Python, which may raise.
+  void notify_owner();
+
+  // Drops all gradients. Buckets that are packed later carry zeros.
+  void clear_gradients();
+
+  // The transport is about to go. Drops the gradients, and all that refers to it.
+  void break_off();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void mark_gradients(Section section) const;
+  void count_gradients(const Section& section);
+  void hand_back(const Section& section);
+  void adopt_roster();
+  void adopt_plan();
+  void sync_new_values();
+  void settle_new_roster();
+  void end_round(bool aborted);
+
+  const Options options_;
+  Transport& transport_;
+  Inventory inventory_;
+  Streams streams_;
+  const Bucket::Context context_;
+
+  std::optional<Planner> planner_;
+  std::optional<Forecast> forecast_;
+  std::vector<Bucket> buckets_;
+  bool ordered_ = false;
+  bool on_device_ = false;
+
+  size_t launched_ = 0;
+  std::optional<Clock::time_point> began_, backward_ended_;
+  RoundRecord record_;
+  Stats stats_;
+
+  // For the owner, at the end of the round.
+  bool roster_changed_ = false;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace bucketred

@@ -1,0 +1,181 @@
+#include "reducer/round.h"
+
+#include <algorithm>
+
+namespace bucketred {
+
+using Flag = Section::Flag;
+using Part = Wrapper::Part;
+
+// 1. Each rank launches the buckets that the schedule lets it, and packs the rest of the wrappers
+//    that its backward touched. A rank that has failed clears its gradients, so it sends zeros.
+// 2. The ranks exchange the ledger while those buckets travel. If a rank finds there a wrapper that
+//    its own backward did not touch, it packs that too, and all exchange the ledger again.
+// 3. Each rank launches what is left. By now every rank has launched every bucket of every touched
+//    wrapper, once, in one order, whatever went wrong anywhere.
+// 4. If the ledger shows a failure, all ranks discard the sums. Otherwise each wrapper completes:
+//    it hands back the means, and settles whatever else the ledger asks for.
+RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, bool crowded) {
+  outcome_.crowded = crowded;
+  if (failure) fail(std::move(*failure), nullptr);
+
+  Ledger ledger = write_ledger();
+  ledger.exchange(channel_);
+  const std::vector<WrapperId> order = launch_order(ledger);
+  outcome_.crowded = ledger.has(Ledger::Flag::crowded);
+  if (!ledger.has(Ledger::Flag::failed) && enlist_absent(ledger)) ledger.exchange(channel_);
+  if (ledger.has(Ledger::Flag::failed)) clear_gradients();
+  for (WrapperId id : order) wrappers_.at(id).reducer->launch_all();
+
+  auto next = order.begin();
+  try {
+    if (ledger.has(Ledger::Flag::failed)) throw explain_failure();
+    for (; next != order.end(); ++next) {
+      const Section section = section_of(ledger, *next);
+      Reducer& reducer = *wrappers_.at(*next).reducer;
+      if (!section.has(Flag::closed)) {
+        reducer.complete(section);
+        outcome_.completed.push_back(*next);
+      } else if (section.any(Section::Mark::packed)) {
+        throw Error(Error::Kind::mismatch,
+                    "This backward reaches a bucketred.DDP that some ranks have deleted. Keep the "
+                    "wrapper on every rank for as long as any rank trains its module.");
+      } else {
+        reducer.abandon();
+      }
+    }
+  } catch (const Error& error) {
+    if (error.kind() == Error::Kind::peer_lost) throw;
+    for (; next != order.end(); ++next) wrappers_.at(*next).reducer->abandon();
+    clear_gradients();
+    outcome_.voided = true;
+    outcome_.completed.clear();
+    if (!failure_ || failure_->cause == Failure::Cause::mismatch) {
+      outcome_.error = std::current_exception();
+    }
+  }
+
+  // Garbage collection frees a wrapper at a different time on each rank. It leaves all at once.
+  std::vector<WrapperId> closed;
+  for (const auto& [id, wrapper] : wrappers_) {
+    if (section_of(ledger, id).has(Flag::closed)) closed.push_back(id);
+  }
+  for (WrapperId id : closed) {
+    schedule_.remove(id);
+    wrappers_.extract(id).mapped().reducer->close();
+  }
+  return std::move(outcome_);
+}
+
+Ledger RoundEnd::write_ledger() {
+  std::vector<size_t> sizes;
+  for (const auto& [id, wrapper] : wrappers_) sizes.push_back(wrapper.reducer->size());
+  Ledger ledger(sizes);
+  report_to(ledger, /*launch=*/true);
+  for (const auto& [id, wrapper] : wrappers_) {
+    Section section = section_of(ledger, id);
+    section.set(Flag::closed, wrapper.reducer->is_closed());
+    section.set(wrapper.part == Part::synced ? Flag::touched : Flag::absent);
+    if (wrapper.part != Part::synced) continue;
+    section.set_turn(std::ranges::count_if(wrappers_, [&](const auto& other) {
+      return other.second.part == Part::synced && other.second.last_event < wrapper.last_event;
+    }));
+  }
+  ledger.set(Ledger::Flag::crowded, outcome_.crowded);
+  return ledger;
+}
+
+void RoundEnd::report_to(Ledger& ledger, bool launch) {
+  std::vector<std::pair<Reducer*, Section>> synced;
+  for (const auto& [id, wrapper] : wrappers_) {
+    if (wrapper.part != Part::synced) continue;
+    wrapper.reducer->end_backward();
+    synced.emplace_back(wrapper.reducer.get(), section_of(ledger, id));
+  }
+  try {
+    if (!failure_) {
+      for (auto& [reducer, section] : synced) reducer->begin_round();
+      launch_as_predicted(wrappers_, schedule_, [&](Reducer& reducer) {
+        if (launch) reducer.launch_all();
+        return launch;
+      });
+      for (auto& [reducer, section] : synced) reducer->report(section);
+    }
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::mismatch) throw;
+    fail({Failure::Cause::mismatch, error.what()}, nullptr);
+  } catch (const std::exception& error) {
+    // Most likely there was no memory for a bucket, and clearing the gradients makes room.
+    const std::string text = error.what();
+    fail({Failure::Cause::backward, text.substr(0, text.find('\n'))}, std::current_exception());
+  }
+  ledger.set(Ledger::Flag::failed, failure_.has_value());
+}
+
+void RoundEnd::fail(Failure failure, std::exception_ptr error) {
+  failure_ = std::move(failure);
+  outcome_.error = std::move(error);
+  clear_gradients();
+}
+
+// Returns whether any rank was absent from a touched wrapper. Reporting twice does no harm.
+bool RoundEnd::enlist_absent(Ledger& ledger) {
+  bool any = false;
+  for (auto& [id, wrapper] : wrappers_) {
+    const Section section = section_of(ledger, id);
+    if (!section.has(Flag::touched)) continue;
+    any |= section.has(Flag::absent);
+    wrapper.part = Part::synced;
+  }
+  if (any) report_to(ledger, /*launch=*/false);
+  return any;
+}
+
+std::vector<WrapperId> RoundEnd::launch_order(Ledger& ledger) {
+  std::vector<WrapperId> touched;
+  for (const auto& [id, wrapper] : wrappers_) {
+    if (section_of(ledger, id).has(Flag::touched)) touched.push_back(id);
+  }
+  std::ranges::stable_sort(touched, {},
+                           [&](WrapperId id) { return section_of(ledger, id).turn(); });
+  return schedule_.resolve(touched);
+}
+
+Section RoundEnd::section_of(Ledger& ledger, WrapperId id) const {
+  return ledger.section(std::distance(wrappers_.begin(), wrappers_.find(id)));
+}
+
+Error RoundEnd::explain_failure() {
+  constexpr size_t kLongestDetail = 400, kShown = 4;
+  const std::string mine =
+      failure_ ? static_cast<char>(failure_->cause) + failure_->detail.substr(0, kLongestDetail)
+               : "";
+  Error::Kind kind = Error::Kind::step_aborted;
+  std::string message;
+  size_t shown = 0;
+  for (const Answer& answer : poll(channel_, mine)) {
+    if (answer.text.empty() || ++shown > kShown) continue;
+    const std::string ranks = name_ranks(answer.ranks), detail = answer.text.substr(1);
+    switch (static_cast<Failure::Cause>(answer.text.front())) {
+      case Failure::Cause::backward:
+        message += "Backward raised on " + ranks + (detail.empty() ? ". " : " (" + detail + "). ");
+        break;
+      case Failure::Cause::user:
+        message += "abort_step() was called on " + ranks + ". ";
+        break;
+      case Failure::Cause::mismatch:
+        message += "On " + ranks + ", " + detail + ". ";
+        kind = Error::Kind::mismatch;
+        break;
+    }
+  }
+  return {kind, message +
+                    "This step's gradients are cleared on every rank: skip the optimizer "
+                    "step and go on with the next batch."};
+}
+
+void RoundEnd::clear_gradients() {
+  for (const auto& [id, wrapper] : wrappers_) wrapper.reducer->clear_gradients();
+}
+
+}  // namespace bucketred

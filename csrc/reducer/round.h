@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+
+#include "core/error.h"
+#include "core/schedule.h"
+#include "reducer/wrapper.h"
+
+namespace bucketred {
+
+using Wrappers = std::map<WrapperId, Wrapper>;
+
+// Why a rank voids a round.
+struct Failure {
+  enum class Cause : char { backward = 'b', user = 'u', mismatch = 'm' };
+
+  Cause cause;
+  std::string detail;
+};
+
+// The end of one round of a group: the steps that all ranks take together once backward is over.
+class RoundEnd {
+ public:
+  struct Outcome {
+    bool voided = false;
+    bool crowded = false;
+    std::exception_ptr error;  // For the user. A rank whose own backward raised has its error.
+    std::vector<WrapperId> completed;
+  };
+
+  RoundEnd(Wrappers& wrappers, Schedule& schedule, Channel& channel)
+      : wrappers_(wrappers), schedule_(schedule), channel_(channel) {}
+
+  // It throws only if this rank can no longer keep in step with the others.
+  Outcome run(std::optional<Failure> failure, bool crowded);
+
+ private:
+  Ledger write_ledger();
+  void report_to(Ledger& ledger, bool launch);
+  void fail(Failure failure, std::exception_ptr error);
+  bool enlist_absent(Ledger& ledger);
+  std::vector<WrapperId> launch_order(Ledger& ledger);
+  Section section_of(Ledger& ledger, WrapperId id) const;
+  Error explain_failure();
+  void clear_gradients();
+
+  Wrappers& wrappers_;
+  Schedule& schedule_;
+  Channel& channel_;
+  std::optional<Failure> failure_;
+  Outcome outcome_;
+};
+
+// Launches what may leave before the ledger. See Schedule. `launch` does it for one wrapper, and
+// returns whether it has launched all of its buckets.
+template <typename Launch>
+void launch_as_predicted(Wrappers& wrappers, const Schedule& schedule, const Launch& launch) {
+  for (WrapperId id : schedule.predicted()) {
+    Wrapper& wrapper = wrappers.at(id);
+    if (wrapper.part != Wrapper::Part::synced || !launch(*wrapper.reducer)) return;
+  }
+}
+
+}  // namespace bucketred

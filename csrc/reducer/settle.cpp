@@ -1,0 +1,140 @@
+#include "reducer/settle.h"
+
+#include <deque>
+
+#include "reducer/sparse.h"
+
+namespace bucketred {
+namespace {
+
+using Mark = Section::Mark;
+
+// Parameters whose gradient is sparse on every rank that has one. Returns those that have no sparse
+// sum after all.
+std::vector<Index> settle_sparse(const std::vector<Index>& indices, const Bucket::Context& context,
+                                 Counts& counts) {
+  std::vector<SparseTerm> terms;
+  for (Index index : indices) {
+    const Slot& slot = *context.inventory.parameter(index);
+    context.streams.join(slot.tensor.device());
+    terms.push_back({slot.grad(), slot.descriptor.shape,
+                     static_cast<at::ScalarType>(slot.descriptor.wire_type), slot.tensor.device()});
+  }
+  const std::vector<at::Tensor> means =
+      sum_sparse(terms, 1.0 / context.transport.size(), context.transport, counts.bytes_sent);
+  std::vector<Index> rest;
+  for (size_t i = 0; i < indices.size(); ++i) {
+    if (means[i].defined()) {
+      assign_sparse(context.inventory.parameter(indices[i])->grad(), means[i]);
+    } else {
+      rest.push_back(indices[i]);
+    }
+  }
+  return rest;
+}
+
+// A bucket that is used once. It sums leftovers, then adds them to `.grad` or puts them there.
+class Parcel {
+ public:
+  Parcel(const BucketPlan& plan, kernels::Mode mode, const Bucket::Context& context)
+      : plan_(plan),
+        mode_(mode),
+        context_(context),
+        memory_(allocate()),
+        scaling_(memory_.scalar_type(), context.transport.size()) {
+    std::vector<at::Tensor> densified;
+    densified.reserve(plan.members.size());
+    std::vector<kernels::Piece> pieces;
+    append_padding(plan, pieces);
+    for (const Member& member : plan.members) {
+      const Slot& slot = slot_of(member);
+      const at::Tensor* source = &slot.leftover();
+      Streams::use(*source);
+      if (source->defined() && source->layout() != at::kStrided) {
+        source = &densified.emplace_back(source->to_dense());
+      }
+      pieces.push_back(piece(member, source->defined() ? source : nullptr));
+    }
+    kernels::move(kernels::Mode::pack, pieces, memory_, scaling_.before);
+    flight_ = context.transport.sum(memory_);
+  }
+
+  int64_t bytes() const { return static_cast<int64_t>(memory_.nbytes()); }
+
+  void deliver() {
+    flight_->wait();
+    std::vector<kernels::Piece> pieces;
+    for (const Member& member : plan_.members) {
+      Slot& slot = slot_of(member);
+      at::Tensor& gradient = slot.grad();
+      if (!Slot::can_receive(gradient)) gradient = slot.new_gradient();
+      slot.residual.reset();
+      pieces.push_back(piece(member, &gradient));
+    }
+    kernels::move(mode_, pieces, memory_, scaling_.after);
+  }
+
+ private:
+  Slot& slot_of(const Member& member) const { return *context_.inventory.parameter(member.index); }
+
+  kernels::Piece piece(const Member& member, const at::Tensor* tensor) const {
+    return {tensor, member.offset, member.numel,
+            context_.inventory.roster().parameters[member.index].order};
+  }
+
+  at::Tensor allocate() const {
+    const Slot& first = slot_of(plan_.members.front());
+    auto type = static_cast<at::ScalarType>(first.descriptor.wire_type);
+    // A residual is only part of a gradient, and may be beyond fp16 where the whole is not.
+    if (mode_ == kernels::Mode::add && type == at::kHalf) type = at::kFloat;
+    context_.streams.join(first.tensor.device());
+    return context_.transport.allocate(plan_.numel, type, first.tensor.device());
+  }
+
+  const BucketPlan& plan_;
+  kernels::Mode mode_;
+  const Bucket::Context& context_;
+  at::Tensor memory_;
+  Scaling scaling_;
+  std::unique_ptr<Flight> flight_;
+};
+
+// Returns the bytes sent. Two parcels are under way at most, which bounds the extra memory.
+int64_t settle_dense(const std::vector<Index>& indices, kernels::Mode mode,
+                     const Bucket::Context& context) {
+  if (indices.empty()) return 0;
+  // Nothing is left to overlap with, so small buckets would only add latency.
+  constexpr int64_t kSmallestCap = 4 << 20;
+  const Caps caps{std::max(kSmallestCap, std::ranges::max(context.options.caps))};
+  const Plan plan = make_plan(context.inventory.roster().parameters, indices, {}, caps);
+  int64_t bytes = 0;
+  std::deque<Parcel> parcels;
+  for (const BucketPlan& bucket : plan.buckets) {
+    bytes += parcels.emplace_back(bucket, mode, context).bytes();
+    if (parcels.size() < 2) continue;
+    parcels.front().deliver();
+    parcels.pop_front();
+  }
+  parcels.front().deliver();
+  return bytes;
+}
+
+}  // namespace
+
+void settle(const Section& section, const Bucket::Context& context, Counts& counts) {
+  if (!section.any(Mark::dense) && !section.any(Mark::sparse)) return;
+  std::vector<Index> residuals, whole, sparse;
+  for (Index index = 0; index < context.inventory.roster().parameters.size(); ++index) {
+    const bool is_dense = section.has(Mark::dense, index);
+    if (!is_dense && !section.has(Mark::sparse, index)) continue;
+    (section.has(Mark::packed, index) ? residuals : is_dense ? whole : sparse).push_back(index);
+  }
+  if (!sparse.empty()) {
+    for (Index index : settle_sparse(sparse, context, counts)) whole.push_back(index);
+  }
+  const int64_t resent = settle_dense(residuals, kernels::Mode::add, context);
+  counts.bytes_resent += resent;
+  counts.bytes_sent += resent + settle_dense(whole, kernels::Mode::unpack, context);
+}
+
+}  // namespace bucketred

@@ -1,0 +1,148 @@
+#include "reducer/slot.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/OpMathType.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/GradMode.h>
+
+#include <numeric>
+
+#include "kernels/pack.h"
+
+namespace bucketred {
+namespace {
+
+// A parameter may ask for gradients of another dtype than its own, or accept any.
+at::ScalarType gradient_type(const at::Tensor& tensor) {
+  const at::ScalarType type = tensor.scalar_type();
+  if (!tensor.is_leaf() || !(tensor.is_floating_point() || tensor.is_complex())) return type;
+  return tensor.grad_dtype().value_or(at::toOpMathType(type));
+}
+
+at::ScalarType wire_type(at::ScalarType gradient) {
+  const bool can_sum = c10::isComplexType(gradient) ||
+                       (c10::isFloatingType(gradient) && c10::elementSize(gradient) > 1);
+  return can_sum ? gradient : at::kFloat;
+}
+
+std::string name_of(at::ScalarType type) { return std::string(c10::getDtypeNames(type).first); }
+
+// Autograd gives a gradient the strides of its parameter if those have no gaps or overlaps.
+bool dictates_strides(const at::Tensor& parameter) {
+  return parameter.layout() == at::kStrided && parameter.is_non_overlapping_and_dense();
+}
+
+std::vector<int64_t> element_order(const at::Tensor& tensor) {
+  std::vector<int64_t> order(tensor.dim());
+  std::iota(order.begin(), order.end(), 0);
+  if (dictates_strides(tensor) && !tensor.is_contiguous()) {
+    std::ranges::stable_sort(order, std::greater<>(),
+                             [&](int64_t dim) { return tensor.stride(dim); });
+  }
+  return order;
+}
+
+}  // namespace
+
+Slot::Slot(Entry entry)
+    : tensor(std::move(entry.tensor)), lazy(entry.lazy), expects_sparse(entry.expects_sparse) {
+  descriptor.name = std::move(entry.name);
+  descriptor.role = entry.role;
+  descriptor.fresh = entry.role == Role::parameter;
+}
+
+bool Slot::inspect() {
+  if (tap) tap->repair();
+  if (descriptor.role == Role::sharded) return false;
+
+  const c10::Layout layout = tensor.layout();
+  const bool strided = layout == at::kStrided;
+  const at::IntArrayRef sizes = tensor.sizes();
+  const at::IntArrayRef strides = strided ? tensor.strides() : at::IntArrayRef();
+  const at::ScalarType type = tensor.scalar_type();
+  const at::ScalarType gradient = is_parameter() ? gradient_type(tensor) : type;
+  // Two wrappers cannot both take a gradient, so each settles it in turn: a mean of means.
+  const bool aside = expects_sparse || !strided || (tap && tap->is_shared());
+  if (seen_ && sizes == descriptor.shape && strides == seen_->strides && type == seen_->type &&
+      gradient == seen_->gradient_type && tensor.device() == seen_->device &&
+      layout == seen_->layout && aside == descriptor.aside && lazy == descriptor.lazy) {
+    return false;
+  }
+
+  // A resized parameter has new values, which each rank may have drawn for itself.
+  const bool resized = is_parameter() && sizes != descriptor.shape;
+  descriptor.fresh |= seen_ && (resized || descriptor.lazy);
+  seen_ = Seen{c10::DimVector(strides), type, gradient, tensor.device(), layout};
+  descriptor.shape = sizes.vec();
+  descriptor.dtype = name_of(type);
+  if (gradient != type) descriptor.dtype += " with " + name_of(gradient) + " gradients";
+  descriptor.layout = c10::str(layout);
+  descriptor.device = c10::DeviceTypeName(tensor.device().type(), /*lower_case=*/true);
+  descriptor.wire_type = static_cast<int32_t>(wire_type(gradient));
+  descriptor.wire_bytes = static_cast<int32_t>(c10::elementSize(wire_type(gradient)));
+  descriptor.order = element_order(tensor);
+  descriptor.lazy = lazy;
+  descriptor.aside = aside;
+  return true;
+}
+
+bool Slot::can_pack() const {
+  const at::Tensor& gradient = grad();
+  return gradient.defined() && !descriptor.aside && gradient.layout() == at::kStrided &&
+         gradient.sizes() == descriptor.shape;
+}
+
+void Slot::take() {
+  taken = std::exchange(grad(), at::Tensor());
+  if (!can_receive(taken)) taken = new_gradient().copy_(taken.detach());
+}
+
+bool Slot::can_receive(const at::Tensor& gradient) {
+  return gradient.defined() && gradient.layout() == at::kStrided && !gradient._is_zerotensor() &&
+         at::has_internal_overlap(gradient) != at::MemOverlap::Yes;
+}
+
+void Slot::on_arrival(const at::Tensor& incoming) {
+  const at::Tensor& gradient = grad();
+  if (!gradient.defined()) return;
+  if (!taken.defined()) {
+    made_by_autograd |= incoming.defined() && kernels::is_plain(gradient) &&
+                        kernels::is_plain(incoming) &&
+                        gradient.storage().is_alias_of(incoming.storage());
+  } else if (gradient.scalar_type() == at::kHalf) {
+    // Late arrivals alone could overflow fp16 where the whole gradient does not.
+    gather_residual();
+  }
+}
+
+void Slot::gather_residual() {
+  const at::Tensor late = std::exchange(grad(), at::Tensor());
+  if (!late.defined()) return;
+  if (!residual.defined()) {
+    residual = late;
+    return;
+  }
+  const c10::NoGradGuard no_grad;
+  residual = residual.to_dense().to(at::toOpMathType(late.scalar_type())).add(late.to_dense());
+}
+
+void Slot::give_back(at::Tensor mean) {
+  gather_residual();
+  grad() = std::move(mean);
+  holds_mean = true;
+}
+
+at::Tensor Slot::new_gradient() const {
+  const auto options = at::TensorOptions(tensor.device()).dtype(gradient_type(tensor));
+  return dictates_strides(tensor) ? at::empty_strided(tensor.sizes(), tensor.strides(), options)
+                                  : at::empty(tensor.sizes(), options);
+}
+
+void Slot::end_round() {
+  taken.reset();
+  residual.reset();
+  holds_mean = made_by_autograd = false;
+}
+
+}  // namespace bucketred

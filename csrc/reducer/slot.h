@@ -1,0 +1,80 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "autograd/tap.h"
+#include "reducer/owner.h"
+
+namespace bucketred {
+
+// One tensor of the module on this rank and, for a parameter, its gradient during a round.
+class Slot {
+ public:
+  explicit Slot(Entry entry);
+
+  const std::string& name() const { return descriptor.name; }
+  bool is_parameter() const { return descriptor.role == Role::parameter; }
+
+  // Brings the descriptor up to date, and returns whether it changed. `requires_grad` is left out:
+  // GANs toggle it in every step, and the plan follows use anyway.
+  bool inspect();
+
+  at::Tensor& grad() const { return tensor.mutable_grad(); }
+
+  // Whether `.grad` is a dense tensor that may go into the parameter's bucket.
+  bool can_pack() const;
+
+  // Empties `.grad` into `taken`, so that autograd starts a residual there.
+  void take();
+
+  // Whether a dense mean can be written to a gradient. Some derivatives are a zero without memory.
+  static bool can_receive(const at::Tensor& gradient);
+
+  void on_arrival(const at::Tensor& incoming);
+
+  // The gradient that no bucket took, which may be undefined.
+  const at::Tensor& leftover() const {
+    return holds_mean || residual.defined() ? residual : grad();
+  }
+
+  // Ends the loan of `.grad`: what has gathered there becomes the residual.
+  void give_back(at::Tensor mean);
+
+  // Uninitialised, and laid out as autograd would.
+  at::Tensor new_gradient() const;
+
+  void end_round();
+
+  at::Tensor tensor;
+  Descriptor descriptor;
+  std::optional<autograd::Tap> tap;
+  std::optional<Index> index;  // Its place in the roster, as long as it fits there.
+  bool lazy;
+  bool expects_sparse;
+  bool is_blank = false;  // Materialised for another rank's sake, and without a value so far.
+
+  // The user has kept one of its gradients beyond a step. See [Note: lending].
+  bool user_keeps_gradients = false;
+
+  at::Tensor taken;
+  at::Tensor residual;
+  bool holds_mean = false;  // `give_back` has been called.
+
+  // `.grad` is memory that autograd made in this round, though the engine may still refer to it.
+  bool made_by_autograd = false;
+
+ private:
+  void gather_residual();
+
+  struct Seen {
+    c10::DimVector strides;
+    at::ScalarType type, gradient_type;
+    c10::Device device;
+    c10::Layout layout;
+  };
+  std::optional<Seen> seen_;
+};
+
+}  // namespace bucketred

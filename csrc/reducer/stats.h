@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+
+namespace bucketred {
+
+// What happened to one wrapper on this rank, in one round or summed over all.
+struct Counts {
+  int64_t arrivals = 0;
+  int64_t repeated_arrivals = 0;
+  int64_t late_gradients = 0;
+  int64_t missing_gradients = 0;
+  int64_t unused_gradients = 0;
+  int64_t early_launches = 0;
+  int64_t bytes_sent = 0;
+  int64_t bytes_resent = 0;
+};
+
+struct Counter {
+  const char* name;
+  int64_t Counts::* field;
+};
+
+inline constexpr Counter kCounters[] = {
+    {"arrivals", &Counts::arrivals},
+    {"repeated_arrivals", &Counts::repeated_arrivals},
+    {"late_gradients", &Counts::late_gradients},
+    {"missing_gradients", &Counts::missing_gradients},
+    {"unused_gradients", &Counts::unused_gradients},
+    {"early_launches", &Counts::early_launches},
+    {"bytes_sent", &Counts::bytes_sent},
+    {"bytes_resent", &Counts::bytes_resent},
+};
+
+struct RoundRecord {
+  Counts counts;
+  bool aborted = false;
+  double backward_seconds = 0;  // From the round's first event to backward's last node.
+  double exposed_seconds = 0;   // From there until the gradients were back.
+};
+
+struct Stats {
+  static constexpr size_t kRecent = 64;
+
+  int64_t rounds = 0;
+  int64_t aborted_rounds = 0;
+  int64_t plans = 0;
+  int64_t buckets = 0;
+  int64_t bucket_bytes = 0;
+  Counts totals;
+  std::deque<RoundRecord> recent;
+
+  void add(const RoundRecord& round) {
+    ++rounds;
+    aborted_rounds += round.aborted;
+    for (const Counter& counter : kCounters) totals.*counter.field += round.counts.*counter.field;
+    if (recent.size() == kRecent) recent.pop_front();
+    recent.push_back(round);
+  }
+};
+
+}  // namespace bucketred

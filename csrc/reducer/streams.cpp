@@ -1,0 +1,45 @@
+#include "reducer/streams.h"
+
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+
+namespace bucketred {
+namespace {
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+}  // namespace
+
+void Streams::note_stream(c10::Device device) {
+  const c10::Stream stream = current_stream(device);
+  if (std::ranges::find(noted_, stream) == noted_.end()) noted_.push_back(stream);
+}
+
+void Streams::join(c10::Device device) {
+  if (device.is_cpu()) return;
+  const c10::Stream current = current_stream(device);
+  for (const c10::Stream& other : noted_) {
+    if (other == current || other.device() != device) continue;
+    c10::Event event(device.type());
+    event.record(other);
+    event.block(current);
+  }
+  note_stream(device);
+}
+
+void Streams::use(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.is_cpu()) return;
+  if (tensor.is_sparse()) {
+    use(tensor._indices());
+    use(tensor._values());
+  } else if (tensor.has_storage()) {
+    c10::impl::VirtualGuardImpl(tensor.device().type())
+        .recordDataPtrOnStream(tensor.storage().data_ptr(), current_stream(tensor.device()));
+  }
+}
+
+}  // namespace bucketred

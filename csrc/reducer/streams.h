@@ -1,0 +1,34 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Stream.h>
+
+#include <vector>
+
+namespace bucketred {
+
+// Orders a round's device work. Gradients arrive on the streams of their forwards, and the reducer
+// works on whichever stream is current when it is called. Nothing here blocks the host, and all of
+// it is free for CPU tensors.
+class Streams {
+ public:
+  // Remembers that the device's current stream has work that the round depends on.
+  void note(c10::Device device) {
+    if (!device.is_cpu()) note_stream(device);
+  }
+
+  // Makes the device's current stream wait for all that was noted, and notes it in turn.
+  void join(c10::Device device);
+
+  void clear() { noted_.clear(); }
+
+  // Keeps the allocator from reusing a tensor's memory before the current stream is done with it.
+  static void use(const at::Tensor& tensor);
+
+ private:
+  void note_stream(c10::Device device);
+
+  std::vector<c10::Stream> noted_;
+};
+
+}  // namespace bucketred

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "autograd/sinks.h"
+#include "autograd/watch.h"
+#include "reducer/reducer.h"
+
+namespace bucketred {
+
+// One wrapped module, as its group sees it.
+struct Wrapper {
+  // What the running backward means for it. A backward stays local if it runs inside `no_sync()`,
+  // or if every forward that it passes through did.
+  enum class Part {
+    untouched,
+    undecided,  // Local forwards exist, and the outermost graph is not known yet.
+    local,      // Unless a synced forward turns up in an inner backward.
+    synced,     // Final: buckets may have left.
+  };
+
+  // Updates `part` at an event of backward: an arrival, or a sink with its `forward`.
+  void decide(const autograd::Watch& watch, std::optional<autograd::Sinks::Forward> forward);
+
+  // Settles the question when backward is over.
+  void decide_finally(const autograd::Watch& watch);
+
+  std::unique_ptr<Reducer> reducer;
+  std::shared_ptr<autograd::Sinks> sinks;
+
+  Part part = Part::untouched;
+  bool surveyed = false;
+  uint64_t last_event = 0;
+};
+
+}  // namespace bucketred

@@ -1,0 +1,130 @@
+#include "transport/c10d.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/view_as_real.h>
+
+#include <cstring>
+#include <map>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "core/error.h"
+
+namespace bucketred {
+namespace {
+
+template <typename Action>
+auto or_peer_lost(const Action& action) {
+  try {
+    return action();
+  } catch (const std::exception& error) {
+    const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+    throw Error(Error::Kind::peer_lost,
+                std::string("A rank has died, or did not reach this round before the process "
+                            "group's timeout. A rank that runs no backward in a step must call "
+                            "model.reduce() or model.abort_step(). The back end said: ") +
+                    (from_torch ? from_torch->what_without_backtrace() : error.what()));
+  }
+}
+
+class C10dFlight final : public Flight {
+ public:
+  explicit C10dFlight(c10::intrusive_ptr<c10d::Work> work) : work_(std::move(work)) {}
+
+  void wait() override {
+    if (work_) or_peer_lost([&] { return work_->wait(); });
+  }
+
+ private:
+  c10::intrusive_ptr<c10d::Work> work_;
+};
+
+class C10dChannel final : public Channel {
+ public:
+  explicit C10dChannel(c10::intrusive_ptr<c10d::ProcessGroup> group)
+      : group_(std::move(group)), rank_(group_->getRank()), size_(group_->getSize()) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+
+  void merge(std::span<uint64_t> words) override {
+    if (words.empty() || size_ == 1) return;
+    // A copy, because a collective that failed may still write to its tensor.
+    std::vector<at::Tensor> tensors{at::empty({std::ssize(words)}, at::kLong)};
+    std::memcpy(tensors[0].data_ptr(), words.data(), words.size_bytes());
+    c10d::AllreduceOptions options;
+    options.reduceOp = c10d::ReduceOp::BOR;
+    or_peer_lost([&] { return group_->allreduce(tensors, options)->wait(); });
+    std::memcpy(words.data(), tensors[0].data_ptr(), words.size_bytes());
+  }
+
+ private:
+  c10::intrusive_ptr<c10d::ProcessGroup> group_;
+  int rank_, size_;
+};
+
+class C10dTransport final : public Transport {
+ public:
+  C10dTransport(c10::intrusive_ptr<c10d::ProcessGroup> host,
+                std::function<Communicator(c10::Device)> connect)
+      : connect_(std::move(connect)), channel_(std::move(host)) {}
+
+  Channel& channel() override { return channel_; }
+
+  at::Tensor allocate(int64_t numel, at::ScalarType type, c10::Device device) override {
+    return at::empty({numel}, at::TensorOptions(device).dtype(type));
+  }
+
+  bool is_ordered(c10::Device device) override { return communicator(device).ordered; }
+
+  std::unique_ptr<Flight> sum(const at::Tensor& tensor) override {
+    std::vector<at::Tensor> tensors{tensor.is_complex() ? at::view_as_real(tensor) : tensor};
+    return launch(tensor, [&](c10d::ProcessGroup& group) { return group.allreduce(tensors); });
+  }
+
+  // Moving bytes spares the back end from knowing every dtype.
+  std::unique_ptr<Flight> broadcast(const at::Tensor& tensor, int source) override {
+    return launch(tensor, [&](c10d::ProcessGroup& group) {
+      std::vector<at::Tensor> tensors{tensor.view(at::kByte)};
+      c10d::BroadcastOptions options;
+      options.rootRank = source;
+      return group.broadcast(tensors, options);
+    });
+  }
+
+  std::unique_ptr<Flight> gather(const at::Tensor& mine, const at::Tensor& all) override {
+    return launch(mine, [&](c10d::ProcessGroup& group) {
+      std::vector<at::Tensor> inputs{mine.view(at::kByte)};
+      std::vector<std::vector<at::Tensor>> outputs{all.view(at::kByte).chunk(size())};
+      return group.allgather(outputs, inputs);
+    });
+  }
+
+ private:
+  const Communicator& communicator(c10::Device device) {
+    auto known = communicators_.find(device.type());
+    if (known != communicators_.end()) return known->second;
+    return communicators_.emplace(device.type(), connect_(device)).first->second;
+  }
+
+  template <typename Collective>
+  std::unique_ptr<Flight> launch(const at::Tensor& tensor, const Collective& collective) {
+    if (tensor.numel() == 0) return std::make_unique<C10dFlight>(nullptr);
+    c10d::ProcessGroup& group = *communicator(tensor.device()).group;
+    const c10::DeviceGuard guard(tensor.device());
+    return std::make_unique<C10dFlight>(or_peer_lost([&] { return collective(group); }));
+  }
+
+  // First, so that it goes last: it keeps the owners of the communicators alive.
+  std::function<Communicator(c10::Device)> connect_;
+  C10dChannel channel_;
+  std::map<c10::DeviceType, Communicator> communicators_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_c10d_transport(c10::intrusive_ptr<c10d::ProcessGroup> host,
+                                               std::function<Communicator(c10::Device)> connect) {
+  return std::make_unique<C10dTransport>(std::move(host), std::move(connect));
+}
+
+}  // namespace bucketred

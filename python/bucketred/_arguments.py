@@ -1,0 +1,85 @@
+"""Checks the arguments of `DDP`, and turns them into what the reducer needs."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from bucketred._errors import Error
+
+_MIB = 1 << 20
+_DEFAULT_CAPS = [1 * _MIB, 25 * _MIB]  # A small first bucket gets the network going early.
+_LARGEST_CAP = 1 << 60
+
+
+def resolve_group(process_group: Any, device_mesh: Any) -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        raise Error(
+            "bucketred.DDP needs a process group. Call torch.distributed.init_process_group() "
+            "first, in a script that is started with torchrun."
+        )
+    if device_mesh is not None:
+        if process_group is not None:
+            raise Error("Pass either process_group or device_mesh, not both.")
+        if device_mesh.ndim != 1:
+            raise Error(
+                f"device_mesh has {device_mesh.ndim} dimensions. Pass the data-parallel one alone, "
+                'such as mesh["dp"].'
+            )
+        process_group = device_mesh.get_group(0)
+    group = dist.group.WORLD if process_group is None else process_group
+    if not isinstance(group, dist.ProcessGroup):
+        raise Error(
+            f"Rank {dist.get_rank()} is not a member of process_group, or that is not a group made "
+            "by torch.distributed. Wrap the module on the group's members only."
+        )
+    return group
+
+
+def first_device(module: object) -> torch.device:
+    parameters = module.parameters() if isinstance(module, nn.Module) else ()
+    return next((parameter.device for parameter in parameters), torch.device("cpu"))
+
+
+def check_module(module: object, ignored: set[str]) -> set[torch.device]:
+    """Returns the devices of its parameters."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"bucketred.DDP wraps a torch.nn.Module, not a {type(module).__name__}.")
+    parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
+    if not parameters:
+        raise Error("The module has no parameters to reduce. Use it without bucketred.DDP.")
+    for name, parameter in parameters.items():
+        if parameter.is_meta:
+            raise Error(f"{name} is on the meta device. Give it real values before wrapping.")
+    return {parameter.device for parameter in parameters.values()}
+
+
+def check_device_ids(device_ids: Any, output_device: Any, devices: set[torch.device]) -> None:
+    if device_ids is not None and (not isinstance(device_ids, Sequence) or len(device_ids) > 1):
+        raise ValueError(
+            f"device_ids is {device_ids!r}. Pass a list of this process's one device, or None."
+        )
+    is_on_one_accelerator = len(devices) == 1 and next(iter(devices)).type != "cpu"
+    if (device_ids or output_device) and not is_on_one_accelerator:
+        raise ValueError(
+            "device_ids and output_device are for a module on one accelerator, and this one is on "
+            f"{', '.join(sorted(map(str, devices)))}. Move the module first, or leave them out."
+        )
+
+
+def bucket_caps(cap_mb: Any, cap_mb_list: Any) -> list[int]:
+    """In bytes. The last one holds for all further buckets."""
+    if cap_mb is None and not cap_mb_list:
+        return _DEFAULT_CAPS
+    name, caps = ("bucket_cap_mb_list", cap_mb_list) if cap_mb_list else ("bucket_cap_mb", [cap_mb])
+    if not isinstance(caps, Sequence) or not all(_is_size(cap) for cap in caps):
+        raise ValueError(f"{name} is {cap_mb_list or cap_mb!r}. Give sizes in MiB, none negative.")
+    return [int(min(cap * _MIB, _LARGEST_CAP)) for cap in caps]
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, Real) and not math.isnan(value) and float(value) >= 0

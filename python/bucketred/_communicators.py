@@ -1,0 +1,117 @@
+"""The reducer's own communicators, so that its traffic is never mistaken for the user's."""
+
+import dataclasses
+import time
+import weakref
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from bucketred import _compat
+from bucketred._errors import Error, PeerLost
+
+_DRAIN_SECONDS = 30
+
+
+def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+    """The name of the group's back end for each type of device."""
+    pairs = (item.split(":") for item in str(dist.get_backend_config(group)).split(","))
+    return {device_type: backend for device_type, backend in pairs}
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Where and how a set of ranks meets."""
+
+    store: dist.Store
+    name: str  # Never used before in this store.
+    ranks: list[int]  # Global.
+    backends: dict[str, str]
+    timeout: timedelta
+    high_priority: bool
+
+    @staticmethod
+    def beside(group: dist.ProcessGroup, name: str) -> "Site":
+        return Site(
+            _compat.group_store(group),
+            name,
+            dist.get_process_group_ranks(group),
+            backends_of(group),
+            _compat.group_timeout(group),
+            _compat.has_high_priority(group),
+        )
+
+    def within(self, name: str, members: list[int]) -> "Site":
+        ranks = [self.ranks[member] for member in members]
+        return dataclasses.replace(self, name=f"{self.name}/{name}", ranks=ranks)
+
+
+class Communicators:
+    """One for the ledger, and one for each type of device. The native transport owns this."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._groups: list[dist.ProcessGroup] = []
+        self.host = self._construct("gloo", "cpu", "host")
+
+    def connect(self, device: torch.device) -> tuple[dist.ProcessGroup, bool]:
+        """Returns the communicator, and whether it needs one launch order with all others."""
+        backend = self._site.backends.get(device.type, "gloo")
+        if not _compat.can_construct(backend):
+            raise Error(
+                f"bucketred cannot open a communicator of its own on the {backend} back end. "
+                "Use a process group on nccl or gloo."
+            )
+        group = self._construct(backend, device.type, device.type)
+        if backend == "nccl":
+            weakref.finalize(self, _close_nccl, group, device)
+        return group, backend != "gloo"
+
+    def _construct(self, backend: str, device_type: str, purpose: str) -> dist.ProcessGroup:
+        site = self._site
+        name = f"{site.name}/{purpose}"
+        try:
+            group = _compat.construct_group(
+                backend, device_type, site.store, name, site.ranks, site.timeout, site.high_priority
+            )
+        except RuntimeError as error:
+            raise PeerLost(
+                f"bucketred could not connect the ranks over {backend}. If they are on several "
+                "hosts, set GLOO_SOCKET_IFNAME to the network interface that joins them: the "
+                f"ledger travels over Gloo, also beside NCCL. The back end said: {error}"
+            ) from error
+        self._groups.append(group)
+        return group
+
+
+def _close_nccl(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Lets the last round finish, and aborts.
+
+    An orderly shutdown waits for the other ranks, whose wrappers may be collected much later.
+    """
+    try:
+        done = torch.cuda.current_stream(device).record_event()
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while not done.query() and time.monotonic() < deadline:
+            time.sleep(0.001)
+    except RuntimeError:
+        return  # CUDA is unusable: after a device error, or in a forked child.
+    group.abort()
+
+
+def foreign_collectives() -> int:
+    """Moves whenever the user launches a collective on a back end that keeps them in order."""
+    try:
+        return sum(
+            _compat.collectives_launched(group, device_type)
+            for group in _compat.listed_groups()
+            for device_type, backend in backends_of(group).items()
+            if backend != "gloo"
+        )
+    except RuntimeError:
+        return time.monotonic_ns()  # A back end that does not count may be in use at any time.
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,157 @@
+"""The module's side of a round: what the native reducer asks of Python, a few times a step."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from bucketred import _C, _compat
+from bucketred._shards import Node, walk
+
+
+class Entry(NamedTuple):
+    name: str
+    role: _C.Role
+    tensor: torch.Tensor | None
+    lazy: bool = False
+    expects_sparse: bool = False
+
+
+@dataclass
+class Listing:
+    entries: list[Entry]
+    communicates: bool
+
+
+class ShardReducer(Protocol):
+    def regroup(self) -> None: ...
+    def reduce(self) -> None: ...
+
+
+class Owner:
+    """Mirrors the native `Owner`. Autograd's threads may call it."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        ignored: set[str],
+        *,
+        buffers_at_start: bool = False,
+        buffers_in_rounds: bool = False,
+        shards: ShardReducer | None = None,
+    ) -> None:
+        self.module = module
+        self._ignored = ignored
+        self._buffers_at_start, self._buffers_in_rounds = buffers_at_start, buffers_in_rounds
+        self._shards = shards
+        self._has_scanned = self._has_started = False
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._lazy: list[torch.Tensor] = []
+        self._module_ids: set[int] = set()
+        self._tensor_ids: set[int] = set()
+        self._snapshot: _C.Snapshot | None = None
+        self._watched: list[object] = []  # Keeps alive all that the snapshot points at.
+
+    def scan(self) -> Listing | None:
+        if self._snapshot and self._snapshot.is_current() and all(map(is_lazy, self._lazy)):
+            return None
+        nodes = list(walk(self.module))
+        seen: set[int] = set()
+        parameters = list(self._parameters(nodes, seen))
+        entries = [entry for entry in parameters if entry.role == _C.Role.parameter]
+        sharded = [entry for entry in parameters if entry.role == _C.Role.sharded]
+        sharded += [Entry(node.prefix, _C.Role.sharded, None) for node in nodes if node.is_unit]
+        entries += [*sharded, *self._buffers(nodes, seen)]
+
+        self._has_scanned = True
+        self._tensors = {each.name: each.tensor for each in entries if each.tensor is not None}
+        self._lazy = [tensor for tensor in self._tensors.values() if is_lazy(tensor)]
+        self._module_ids = {id(node.module) for node in nodes if not node.is_managed}
+        self._tensor_ids = set(map(id, self._tensors.values()))
+        self._watch(nodes)
+        has_sync_norm = any(isinstance(node.module, nn.SyncBatchNorm) for node in nodes)
+        return Listing(entries, communicates=bool(sharded) or has_sync_norm)
+
+    def _parameters(self, nodes: list[Node], seen: set[int]) -> Iterator[Entry]:
+        for node in nodes:
+            for key, tensor in _compat.own_parameters(node.module).items():
+                name = node.prefix + key
+                if tensor is None or self._is_ignored(name) or node.manages(tensor):
+                    continue
+                if not isinstance(tensor, nn.Parameter):
+                    # `functional_call` has swapped it in, or the module is TorchScript.
+                    tensor = self._tensors.get(name, tensor)
+                if id(tensor) in seen or not tensor.is_leaf:
+                    continue
+                seen.add(id(tensor))
+                role = _C.Role.sharded if _compat.is_dtensor(tensor) else _C.Role.parameter
+                is_table = isinstance(node.module, nn.Embedding | nn.EmbeddingBag)
+                sparse = is_table and key == "weight" and bool(node.module.sparse)
+                yield Entry(name, role, tensor, is_lazy(tensor), sparse)
+
+    def _buffers(self, nodes: list[Node], seen: set[int]) -> Iterator[Entry]:
+        wants_caches = self._buffers_at_start and not self._has_scanned
+        for node in nodes:
+            for key, tensor in _compat.own_buffers(node.module).items():
+                name = node.prefix + key
+                if tensor is None or id(tensor) in seen or self._is_ignored(name):
+                    continue
+                if tensor.layout != torch.strided or tensor.is_meta or _compat.is_dtensor(tensor):
+                    continue
+                seen.add(id(tensor))
+                if self._buffers_in_rounds and _compat.is_persistent(node.module, key):
+                    yield Entry(name, _C.Role.buffer, tensor, is_lazy(tensor))
+                elif wants_caches:
+                    yield Entry(name, _C.Role.cache, tensor, is_lazy(tensor))
+
+    def _is_ignored(self, name: str) -> bool:
+        # Torch spells a parameter of the root module with a leading dot.
+        return name in self._ignored or f".{name}" in self._ignored
+
+    def _watch(self, nodes: list[Node]) -> None:
+        self._snapshot, snapshot = None, _C.Snapshot()
+        self._watched = []
+        for node in nodes:
+            attributes = vars(node.module)
+            for key in _compat.MODULE_DICTS:
+                parts: Any = attributes.get(key)
+                if not isinstance(parts, dict):
+                    return  # TorchScript keeps them in C++, so every round has to look.
+                if parts is _compat.own_parameters(node.module) and node.is_managed:
+                    continue  # FSDP swaps these in every step.
+                snapshot.add_item(attributes, key)
+                snapshot.add_dict(parts)
+                self._watched += [attributes, parts, *parts, *parts.values()]
+        self._snapshot = snapshot
+
+    def adopt(self, parent: nn.Module, child: nn.Module | nn.Parameter) -> list[torch.Tensor]:
+        """The new parameters that join the module if `child` is registered in `parent`."""
+        if id(parent) not in self._module_ids:
+            return []
+        parameters = list(child.parameters()) if isinstance(child, nn.Module) else [child]
+        if isinstance(child, nn.Module):
+            self._module_ids.update(map(id, child.modules()))
+        return [parameter for parameter in parameters if id(parameter) not in self._tensor_ids]
+
+    def materialize(self, name: str, shape: list[int]) -> None:
+        lazy: Any = self._tensors[name]
+        lazy.materialize(shape)
+
+    def clear_gradients(self) -> None:
+        for node in walk(self.module):
+            for tensor in _compat.own_parameters(node.module).values():
+                if tensor is not None and tensor.is_leaf:
+                    tensor.grad = None
+
+    def finish_round(self, roster_changed: bool, messages: list[str]) -> None:
+        if self._shards and roster_changed:
+            self._shards.regroup()
+        if self._shards and self._has_started:
+            self._shards.reduce()
+        self._has_started = True
+        for message in messages:
+            warnings.warn(message, stacklevel=1)

@@ -1,0 +1,85 @@
+"""Averages each shard over the ranks that hold the same slice, and over no others.
+
+With FSDP or tensor parallelism across the whole group there are none. With a group that spans two
+copies of a sharded model, or runs across them, each set of such ranks gets a reducer of its own.
+"""
+
+import json
+import weakref
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from bucketred import _C, _compat
+from bucketred._handle import Handle
+from bucketred._link import Link
+from bucketred._owner import Owner
+from bucketred._shards import Shard, find_shards
+
+
+@dataclass
+class _Team:
+    """The ranks that hold the same slices, each slice standing in as a plain parameter."""
+
+    stand_ins: dict[str, nn.Parameter]
+    handle: Handle
+
+
+class ShardReplicas:
+    def __init__(
+        self, module: nn.Module, ignored: set[str], link: Link, options: _C.Options
+    ) -> None:
+        self._module, self._ignored, self._options = module, ignored, options
+        self._link = weakref.ref(link)  # The wrapper's handle decides when the link goes.
+        self._places: list[tuple[str, list[int]]] = []
+        self._teams: list[_Team] = []
+
+    @torch.no_grad()
+    def regroup(self) -> None:
+        """Collective over the wrapper's group."""
+        link = self._link()
+        assert link is not None
+        shards = find_shards(self._module, self._ignored)
+        polled = link.native.poll(json.dumps({shard.name: shard.place for shard in shards}))
+        if polled == self._places:
+            return
+        self._places = polled
+        places = [(json.loads(text), ranks) for text, ranks in polled]
+
+        # Sorted by name, the teams come in one order on all ranks, so none waits in a circle.
+        teams: dict[tuple[int, ...], list[Shard]] = {}
+        for shard in sorted(shards, key=lambda shard: shard.name):
+            alike = (ranks for held, ranks in places if held.get(shard.name) == shard.place)
+            members = tuple(sorted(rank for ranks in alike for rank in ranks))
+            if len(members) > 1:
+                teams.setdefault(members, []).append(shard)
+        generation = link.next_generation()
+        self._teams = [
+            self._form(link, f"{generation}/{held[0].name}/{members[0]}", list(members), held)
+            for members, held in teams.items()
+        ]
+
+    def _form(self, link: Link, name: str, members: list[int], shards: list[Shard]) -> _Team:
+        stand_ins = {
+            shard.name: nn.Parameter(shard.local(), shard.parameter.requires_grad)
+            for shard in shards
+        }
+        owner = Owner(_compat.holder_of(stand_ins), set())
+        return _Team(stand_ins, Handle(Link(link.site.within(name, members)), owner, self._options))
+
+    @torch.no_grad()
+    def reduce(self) -> None:
+        if not self._teams:
+            return
+        shards = {shard.name: shard for shard in find_shards(self._module, self._ignored)}
+        for team in self._teams:
+            # Each gradient shares its memory with its shard's, so the mean is written there.
+            for name, stand_in in team.stand_ins.items():
+                stand_in.data = shards[name].local()
+                stand_in.grad = shards[name].local_gradient()
+            team.handle.reduce()
+            for name, stand_in in team.stand_ins.items():
+                if stand_in.grad is not None and shards[name].parameter.grad is None:
+                    shards[name].set_gradient(stand_in.grad.clone())
+                stand_in.grad = None
