@@ -39,6 +39,12 @@ class Forecast {
   // Returns whether the parameter has arrived before in this round.
   bool arrive(Index index, bool nested);
 
+  // Whether a parameter in an early bucket is thought to have had its last arrival.
+  bool is_final(Index index) const {
+    const Parameter& p = parameters_[index];
+    return guessing_ && p.bucket != Plan::kOutside && !p.awaits_direct && !p.awaits_nested;
+  }
+
   // Buckets that have become ready, each listed once a round. The caller removes those it packs.
   std::vector<int32_t>& ready() { return ready_; }
 

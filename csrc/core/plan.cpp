@@ -38,7 +38,9 @@ void append_buckets(Plan& plan, std::span<const Agreed> parameters, std::span<co
   // A bucket is ready when its last member is, and it holds back all that follow it.
   std::ranges::sort(drafts, {}, &Draft::last_position);
   for (Draft& draft : drafts) {
+    uint32_t number = 0;
     for (const Member& member : draft.bucket.members) {
+      plan.member_of[member.index] = number++;
       plan.bucket_of[member.index] = static_cast<int32_t>(plan.buckets.size());
     }
     plan.buckets.push_back(std::move(draft.bucket));
@@ -51,6 +53,7 @@ Plan make_plan(std::span<const Agreed> parameters, std::span<const Index> early,
                std::span<const Index> late, const Caps& caps) {
   Plan plan;
   plan.bucket_of.assign(parameters.size(), Plan::kOutside);
+  plan.member_of.resize(parameters.size());
   append_buckets(plan, parameters, early, caps, false);
   append_buckets(plan, parameters, late, caps, true);
   return plan;

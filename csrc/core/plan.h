@@ -36,7 +36,8 @@ struct Plan {
   static constexpr int32_t kOutside = -1;
 
   std::vector<BucketPlan> buckets;
-  std::vector<int32_t> bucket_of;  // By Index, or kOutside.
+  std::vector<int32_t> bucket_of;   // By Index, or kOutside.
+  std::vector<uint32_t> member_of;  // By Index: its number within that bucket.
 
   bool operator==(const Plan&) const = default;
 };

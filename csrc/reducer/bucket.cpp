@@ -39,7 +39,8 @@ Bucket::Bucket(BucketPlan plan, const Context& context)
       context_(context),
       type_(static_cast<at::ScalarType>(slot_of(0)->descriptor.wire_type)),
       device_(slot_of(0)->tensor.device()),
-      scaling_(type_, context.transport.size()) {
+      scaling_(type_, context.transport.size()),
+      is_offered_(plan_.members.size()) {
   for (const Member& member : plan_.members) {
     orders_.emplace_back(
         at::IntArrayRef(context.inventory.roster().parameters[member.index].order));
@@ -85,21 +86,46 @@ void Bucket::release() {
   memory_.reset();
 }
 
-void Bucket::allocate() {
-  release();
-  memory_ = context_.transport.allocate(plan_.numel, type_, device_);
-  for (const Member& member : plan_.members) leases_.push_back(make_lease(memory_, member));
+void Bucket::begin_filling() {
+  if (!memory_.defined() || note_kept_gradients()) {
+    release();
+    at::Tensor memory = context_.transport.allocate(plan_.numel, type_, device_);
+    for (const Member& member : plan_.members) leases_.push_back(make_lease(memory, member));
+    std::vector<kernels::Piece> padding;
+    append_padding(plan_, padding);
+    kernels::move(kernels::Mode::pack, padding, memory, 1);
+    memory_ = std::move(memory);
+  }
+  state_ = State::filling;
+}
+
+void Bucket::offer(size_t member) {
+  // A device needs far more work than a core does to hide a launch.
+  const int64_t worthwhile_bytes = device_.is_cpu() ? 64 << 10 : 4 << 20;
+  if (is_offered_[member]) return;
+  is_offered_[member] = true;
+  waiting_.push_back(member);
+  waiting_numel_ += plan_.members[member].numel;
+  if (waiting_numel_ * static_cast<int64_t>(c10::elementSize(type_)) >= worthwhile_bytes) {
+    pack_offered();
+  }
 }
 
 void Bucket::pack() {
-  context_.streams.join(device_);
-  std::vector<kernels::Piece> pieces;
-  pieces.reserve(plan_.members.size());
-  if (!memory_.defined() || note_kept_gradients()) {
-    allocate();
-    append_padding(plan_, pieces);
-  }
   for (size_t member = 0; member < plan_.members.size(); ++member) {
+    if (!is_offered_[member]) waiting_.push_back(member);
+    is_offered_[member] = true;
+  }
+  pack_offered();
+  state_ = State::packed;
+}
+
+void Bucket::pack_offered() {
+  context_.streams.join(device_);
+  if (state_ == State::empty) begin_filling();
+  std::vector<kernels::Piece> pieces;
+  pieces.reserve(waiting_.size());
+  for (size_t member : waiting_) {
     Slot* slot = slot_of(member);
     const bool has_gradient = slot && slot->can_pack();
     if (has_gradient) {
@@ -110,9 +136,8 @@ void Bucket::pack() {
   }
   Streams::use(memory_);
   kernels::move(kernels::Mode::pack, pieces, memory_, scaling_.before);
-  state_ = State::packed;
 
-  for (size_t member = 0; member < plan_.members.size(); ++member) {
+  for (size_t member : waiting_) {
     const Slot* slot = slot_of(member);
     if (!slot || !slot->taken.defined() || slot->user_keeps_gradients) continue;
     if (!can_lend(member, slot->taken) || !owns_its_memory(*slot)) continue;
@@ -120,6 +145,15 @@ void Bucket::pack() {
     gradient->set_storage_keep_dtype(leases_[member]);
     gradient->set_storage_offset(0);
   }
+  waiting_.clear();
+  waiting_numel_ = 0;
+}
+
+void Bucket::end_round() {
+  state_ = State::empty;
+  is_offered_.assign(is_offered_.size(), false);
+  waiting_.clear();
+  waiting_numel_ = 0;
 }
 
 void Bucket::launch() {

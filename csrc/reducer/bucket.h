@@ -23,7 +23,7 @@ namespace bucketred {
 // That parameter gets copies from then on, or each kept gradient would pin a whole bucket.
 class Bucket {
  public:
-  enum class State { empty, packed, in_flight, summed };
+  enum class State { empty, filling, packed, in_flight, summed };
 
   // All that a bucket works with. It must outlive the bucket.
   struct Context {
@@ -36,10 +36,15 @@ class Bucket {
   Bucket(BucketPlan plan, const Context& context);
 
   State state() const { return state_; }
+  bool is_open() const { return state_ == State::empty || state_ == State::filling; }
   c10::Device device() const { return device_; }
   int64_t bytes() const { return plan_.numel * static_cast<int64_t>(c10::elementSize(type_)); }
 
-  // Takes its members' gradients, with zeros for those that have none.
+  // Takes a member's gradient ahead of the others, once enough are waiting to be worth a pass. It
+  // is then still in the cache, and the next gradient can have its memory.
+  void offer(size_t member);
+
+  // Takes the remaining gradients, with zeros for members that have none.
   void pack();
 
   void launch();
@@ -48,7 +53,7 @@ class Bucket {
   // Puts the mean into `.grad` of every member that some rank packed.
   void hand_back(const Section& section);
 
-  void end_round() { state_ = State::empty; }
+  void end_round();
 
   // Gives up its memory, which lives on for as long as gradients are lent from it.
   void release();
@@ -59,7 +64,8 @@ class Bucket {
   bool can_lend(size_t member, const at::Tensor& like) const;
   bool is_lent(size_t member, const at::Tensor& gradient) const;
   bool note_kept_gradients();
-  void allocate();
+  void begin_filling();
+  void pack_offered();
 
   BucketPlan plan_;
   const Context& context_;
@@ -72,6 +78,9 @@ class Bucket {
   at::Tensor memory_;
   std::vector<c10::Storage> leases_;
   std::unique_ptr<Flight> flight_;
+  std::vector<bool> is_offered_;
+  std::vector<size_t> waiting_;  // Offered, and not packed yet.
+  int64_t waiting_numel_ = 0;
 };
 
 // Zeros for the gaps between a bucket's members, which would otherwise carry garbage into the sum.

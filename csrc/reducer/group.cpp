@@ -199,7 +199,7 @@ void Group::on_arrival(WrapperId id, Slot& slot, const at::Tensor& incoming) {
     if (!wrapper || !task) return;
     if (!enter(*wrapper, *task, std::nullopt)) return wrapper->reducer->note_local_arrival(slot);
     wrapper->reducer->arrive(slot, incoming, !task->is_outermost());
-    advance(*wrapper, slot.tensor.device());
+    advance(*wrapper, slot);
   });
 }
 
@@ -277,14 +277,14 @@ bool Group::may_overlap(const Reducer& reducer) const {
   return !crowded_ && groups_alive == 1 && std::ranges::none_of(wrappers_, communicates);
 }
 
-void Group::advance(Wrapper& wrapper, c10::Device device) {
+void Group::advance(Wrapper& wrapper, const Slot& arrived) {
   if (!wrapper.surveyed) {
     const std::optional<Task> outermost = watch_->outermost();
     if (!outermost) return;
     wrapper.surveyed = true;
     wrapper.reducer->survey(*outermost);
   }
-  if (!wrapper.reducer->pack_ready(device)) return;
+  if (!wrapper.reducer->pack_ready(arrived)) return;
   launch_as_predicted(wrappers_, schedule_, [&](Reducer& reducer) {
     return may_overlap(reducer) && reducer.launch_packed();
   });

@@ -67,7 +67,7 @@ class Group : public std::enable_shared_from_this<Group> {
              std::optional<autograd::Sinks::Forward> forward);
   void watch_backward(const autograd::Task& task);
   void begin_round(Wrapper& wrapper);
-  void advance(Wrapper& wrapper, c10::Device device);
+  void advance(Wrapper& wrapper, const Slot& arrived);
   void on_backward_end(const autograd::Watch& watch, std::optional<std::string> failure);
   template <typename Action>
   void as_hook(const Action& action);

@@ -119,7 +119,13 @@ void Reducer::arrive(Slot& slot, const at::Tensor& incoming, bool nested) {
   if (slot.index) record_.counts.repeated_arrivals += forecast_->arrive(*slot.index, nested);
 }
 
-bool Reducer::pack_ready(c10::Device device) {
+bool Reducer::pack_ready(const Slot& arrived) {
+  const c10::Device device = arrived.tensor.device();
+  if (arrived.index && forecast_->is_final(*arrived.index)) {
+    const Plan& plan = planner_->plan();
+    Bucket& bucket = buckets_[plan.bucket_of[*arrived.index]];
+    if (bucket.is_open() && bucket.device() == device) bucket.offer(plan.member_of[*arrived.index]);
+  }
   return 0 < std::erase_if(forecast_->ready(), [&](int32_t number) {
            if (buckets_[number].device() != device) return false;
            buckets_[number].pack();
@@ -148,7 +154,7 @@ void Reducer::launch_all() {
 
 void Reducer::report(Section section) {
   for (Bucket& bucket : buckets_) {
-    if (bucket.state() == Bucket::State::empty) bucket.pack();
+    if (bucket.is_open()) bucket.pack();
   }
   for (const auto& slot : inventory_.slots()) {
     if (!slot->is_parameter() || !slot->grad().defined()) continue;

@@ -44,10 +44,9 @@ class Reducer {
   void survey(const autograd::Task& outermost);
   void arrive(Slot& slot, const at::Tensor& incoming, bool nested);
 
-  // Packs the buckets that the forecast calls ready, if they are on `device`: another device's
-  // thread may be adding to their gradients right now.
-  // Returns whether it packed any.
-  bool pack_ready(c10::Device device);
+  // Packs what the forecast calls final, and returns whether that completed a bucket. It keeps to
+  // the device of the last arrival: another device's thread may be adding to a gradient right now.
+  bool pack_ready(const Slot& arrived);
 
   // Launches packed buckets, as far as plan order allows. Returns whether all are launched.
   bool launch_packed();

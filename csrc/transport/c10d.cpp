@@ -49,15 +49,34 @@ class C10dChannel final : public Channel {
   void merge(std::span<uint64_t> words) override {
     if (words.empty() || size_ == 1) return;
     // A copy, because a collective that failed may still write to its tensor.
-    std::vector<at::Tensor> tensors{at::empty({std::ssize(words)}, at::kLong)};
-    std::memcpy(tensors[0].data_ptr(), words.data(), words.size_bytes());
-    c10d::AllreduceOptions options;
-    options.reduceOp = c10d::ReduceOp::BOR;
-    or_peer_lost([&] { return group_->allreduce(tensors, options)->wait(); });
-    std::memcpy(words.data(), tensors[0].data_ptr(), words.size_bytes());
+    std::vector<at::Tensor> mine{at::empty({std::ssize(words)}, at::kLong)};
+    std::memcpy(mine[0].data_ptr(), words.data(), words.size_bytes());
+    const bool is_small = words.size_bytes() * size_ <= kGatherBytes;
+    const at::Tensor result = or_peer_lost([&] { return is_small ? gather(mine) : reduce(mine); });
+    const auto* merged = static_cast<const uint64_t*>(result.const_data_ptr());
+    for (int64_t row = 0; row < (is_small ? size_ : 1); ++row) {
+      for (uint64_t& word : words) word |= *merged++;
+    }
   }
 
  private:
+  // Gloo gathers in half the hops that it needs to reduce, and a ledger's cost is all in hops.
+  static constexpr size_t kGatherBytes = 256 << 10;
+
+  at::Tensor gather(std::vector<at::Tensor>& mine) {
+    at::Tensor all = at::empty({size_ * mine[0].numel()}, at::kLong);
+    std::vector<std::vector<at::Tensor>> rows{all.chunk(size_)};
+    group_->allgather(rows, mine)->wait();
+    return all;
+  }
+
+  at::Tensor reduce(std::vector<at::Tensor>& mine) {
+    c10d::AllreduceOptions options;
+    options.reduceOp = c10d::ReduceOp::BOR;
+    group_->allreduce(mine, options)->wait();
+    return mine[0];
+  }
+
   c10::intrusive_ptr<c10d::ProcessGroup> group_;
   int rank_, size_;
 };
