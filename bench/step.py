@@ -25,7 +25,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 import bucketred
 from models import WORKLOADS, Workload
 
-Wrap = Callable[[nn.Module], nn.Module]
+Wrap = Callable[..., nn.Module]
 
 WARM_UP_STEPS = 12
 MIB = 2**20
@@ -33,7 +33,7 @@ MIB = 2**20
 
 def contenders(workload: Workload) -> dict[str, Wrap]:
     stock = partial(DistributedDataParallel, gradient_as_bucket_view=True, **workload.stock_needs)
-    wraps: dict[str, Wrap] = {"bare": lambda module: module, "stock, views": stock}
+    wraps: dict[str, Wrap] = {"bare": lambda module, **_: module, "stock, views": stock}
     if "batched_grad_copy" in inspect.signature(DistributedDataParallel).parameters:
         wraps["stock, views + batched copy"] = partial(stock, batched_grad_copy=True)
     return {**wraps, "bucketred": bucketred.DDP}
@@ -83,7 +83,8 @@ def measure_memory(workload: Workload, wrap: Wrap, device: torch.device) -> tupl
     """MiB of tensors beyond the weights: after the last steps, and at their peak."""
     module, steady = build(workload, device), 4
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        model = wrap(module)
+        # The profiler misses frees on Gloo's threads, which is where a broadcast's memory goes.
+        model = wrap(module, init_sync=False)
         for number in range(steady):
             step(model, number, device)
         with record_function("steady"):
@@ -159,6 +160,7 @@ def main() -> None:
     if args.device == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(device)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it announces every recording.
     dist.init_process_group(args.backend)
     if dist.get_rank() == 0:
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"

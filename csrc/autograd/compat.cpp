@@ -16,6 +16,16 @@ Node* accumulator_of(const at::Tensor& leaf) {
   return torch::autograd::impl::try_get_grad_accumulator(leaf).get();
 }
 
+bool is_only_reference(const at::Tensor& tensor) {
+  const size_t count = tensor.use_count();
+  return count == 1 ||
+         (count == 2 && tensor.unsafeGetTensorImpl()->pyobj_slot()->has_unique_reference());
+}
+
+size_t count_references(const c10::Storage& storage) {
+  return storage.use_count() - storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference();
+}
+
 // Torch exports the address of a member of the current task, but not the task. Nothing else tells
 // an outermost backward from an inner one before it ends. The extension is always compiled against
 // the headers of the torch that it runs with, so the offset is right.

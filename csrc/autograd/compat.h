@@ -26,6 +26,11 @@ Node* current_node();
 // Null unless a live graph leads to the tensor.
 Node* accumulator_of(const at::Tensor& leaf);
 
+// These leave out the reference from an object's own Python wrapper, if nobody holds that wrapper.
+// Torch keeps it for as long as the object lives.
+bool is_only_reference(const at::Tensor& tensor);
+size_t count_references(const c10::Storage& storage);
+
 // One run of autograd's engine. Reentrant checkpointing nests them.
 class Task {
  public:

@@ -16,7 +16,7 @@ namespace impl = torch::autograd::impl;
 struct Tap::State {
   at::Tensor parameter;
   bool claims;
-  Listener listener;
+  std::weak_ptr<Listener> listener;
   std::atomic<bool> active = true;
   bool cleared = false;
   torch::autograd::Edge held = {};  // The accumulator, while the tensor's hook is cleared.
@@ -28,7 +28,9 @@ struct AfterAccumulate final : torch::autograd::FunctionPostHook {
   explicit AfterAccumulate(std::shared_ptr<Tap::State> state) : state(std::move(state)) {}
 
   variable_list operator()(const variable_list& outputs, const variable_list& inputs) override {
-    if (state->active && !inputs.empty()) state->listener(inputs.front());
+    // The listener may drop its last other reference, and with it the tap.
+    const std::shared_ptr<Tap::Listener> listener = state->listener.lock();
+    if (listener && !inputs.empty()) listener->on_tap(inputs.front());
     return outputs;
   }
 
@@ -77,7 +79,7 @@ const Tap::State* state_of(const std::unique_ptr<torch::autograd::FunctionPreHoo
 
 }  // namespace
 
-Tap::Tap(at::Tensor parameter, bool claims, Listener listener)
+Tap::Tap(at::Tensor parameter, bool claims, std::weak_ptr<Listener> listener)
     : state_(new State{std::move(parameter), claims, std::move(listener)}) {
   hook_tensor(state_);
 }

@@ -2,7 +2,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <functional>
 #include <memory>
 
 namespace bucketred::autograd {
@@ -20,11 +19,17 @@ namespace bucketred::autograd {
 // accumulator after all, until its next `repair`.
 class Tap {
  public:
-  // Receives the gradient that autograd was given, which is undefined if there was none.
-  using Listener = std::function<void(const at::Tensor& incoming)>;
+  class Listener {
+   public:
+    // Receives the gradient that autograd was given, which is undefined if there was none.
+    virtual void on_tap(const at::Tensor& incoming) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
 
   // A tap `claims` the tensor if its owner will take the gradient, and does not merely watch.
-  Tap(at::Tensor parameter, bool claims, Listener listener);
+  Tap(at::Tensor parameter, bool claims, std::weak_ptr<Listener> listener);
   ~Tap();
 
   Tap(const Tap&) = delete;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "kernels/element.h"
 
@@ -77,18 +78,55 @@ BUCKETRED_AVX2 void move_run_avx2(const typename M::From* from, typename M::To* 
   }
   move_run<M>(from, to, count, scale);
 }
+
+// A bucket is too large for the cache and is not read until it is sent, so a long run is written
+// past the cache. That spares reading the old contents first, which is half of a plain store's
+// time.
+constexpr int64_t kStreamBytes = 128 << 10;
+constexpr int kLine = 64;
+
+// `from` is null for zeros.
+template <typename M>
+BUCKETRED_AVX2 void stream_run(const typename M::From* from, typename M::To* to, int64_t count,
+                               typename M::Math scale) {
+  using To = typename M::To;
+  constexpr int kCount = 8 * kLine / sizeof(To);
+  alignas(kLine) To block[kCount] = {};
+  const auto edge = [&](int64_t length) {
+    if (from) move_run<M>(std::exchange(from, from + length), block, length, scale);
+    to = std::copy_n(block, length, to);
+    count -= length;
+  };
+  edge(static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % kLine / sizeof(To)));
+  for (; count >= kCount; to += kCount, count -= kCount) {
+    if (from) move_run_avx2<M>(std::exchange(from, from + kCount), block, kCount, scale);
+    for (size_t i = 0; i < sizeof(block) / sizeof(__m256i); ++i) {
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + i, reinterpret_cast<__m256i*>(block)[i]);
+    }
+  }
+  edge(count);
+  _mm_sfence();
+}
 #endif
 
+// `tensor` is null for zeros.
 template <typename M>
 void move_dense(typename M::Tensor* tensor, typename M::Bucket* bucket, int64_t count,
                 typename M::Math scale) {
+  const auto* from = M::from(tensor, bucket);
+  auto* to = M::to(tensor, bucket);
 #ifdef __x86_64__
   static const bool has_avx2 = __builtin_cpu_supports("avx2");
-  if (has_avx2) {
-    return move_run_avx2<M>(M::from(tensor, bucket), M::to(tensor, bucket), count, scale);
+  if constexpr (M::kPacks) {
+    const bool is_long = count * static_cast<int64_t>(sizeof(*to)) >= kStreamBytes;
+    if (has_avx2 && is_long && static_cast<const void*>(from) != to) {
+      return stream_run<M>(from, to, count, scale);
+    }
   }
+  if (has_avx2 && from) return move_run_avx2<M>(from, to, count, scale);
 #endif
-  move_run<M>(M::from(tensor, bucket), M::to(tensor, bucket), count, scale);
+  if (from) return move_run<M>(from, to, count, scale);
+  std::memset(static_cast<void*>(to), 0, count * sizeof(*to));
 }
 
 // Moves the elements [begin, end) of a segment.
@@ -97,12 +135,8 @@ void move_part(const Job& job, const Segment& segment, int64_t begin, int64_t en
   const auto scale = static_cast<typename M::Math>(job.scale);
   auto* bucket = static_cast<typename M::Bucket*>(job.bucket) + segment.offset;
   auto* tensor = static_cast<typename M::Tensor*>(segment.tensor);
-  if (!tensor) {
-    std::memset(static_cast<void*>(bucket + begin), 0, (end - begin) * sizeof(*bucket));
-    return;
-  }
   if (segment.layout == Segment::kDense) {
-    return move_dense<M>(tensor + begin, bucket + begin, end - begin, scale);
+    return move_dense<M>(tensor ? tensor + begin : nullptr, bucket + begin, end - begin, scale);
   }
   const Layout& layout = job.layouts[segment.layout];
   const int64_t width = layout.sizes[layout.dims - 1], stride = layout.strides[layout.dims - 1];

@@ -1,27 +1,17 @@
 #include "reducer/bucket.h"
 
-#include <ATen/ops/empty.h>
+#include "autograd/compat.h"
 
 namespace bucketred {
 namespace {
-
-void end_lease(void* memory) { delete static_cast<c10::Storage*>(memory); }
-
-c10::Storage make_lease(const at::Tensor& memory, const Member& member) {
-  const auto width = static_cast<int64_t>(memory.element_size());
-  char* start = static_cast<char*>(memory.data_ptr()) + member.offset * width;
-  at::DataPtr data(start, new c10::Storage(memory.storage()), end_lease, memory.device());
-  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(member.numel * width),
-          std::move(data)};
-}
 
 // Whether nobody would notice if the gradient moved to other memory. A storage that cannot be
 // resized is a lease, or belongs to someone else, such as NumPy.
 bool owns_its_memory(const Slot& slot) {
   const c10::Storage& storage = slot.taken.storage();
   if (slot.taken.is_view()) return false;
-  if (!storage.resizable() && storage.data_ptr().get_deleter() != end_lease) return false;
-  return slot.made_by_autograd || storage.use_count() == 1;
+  if (!storage.resizable() && !Lease::is_one(storage)) return false;
+  return slot.made_by_autograd || autograd::count_references(storage) == 1;
 }
 
 }  // namespace
@@ -40,7 +30,8 @@ Bucket::Bucket(BucketPlan plan, const Context& context)
       type_(static_cast<at::ScalarType>(slot_of(0)->descriptor.wire_type)),
       device_(slot_of(0)->tensor.device()),
       scaling_(type_, context.transport.size()),
-      is_offered_(plan_.members.size()) {
+      is_offered_(plan_.members.size()),
+      is_lent_(plan_.members.size()) {
   for (const Member& member : plan_.members) {
     orders_.emplace_back(
         at::IntArrayRef(context.inventory.roster().parameters[member.index].order));
@@ -60,20 +51,15 @@ bool Bucket::can_lend(size_t member, const at::Tensor& like) const {
          kernels::is_dense_in(like, orders_[member]);
 }
 
-bool Bucket::is_lent(size_t member, const at::Tensor& gradient) const {
-  return can_lend(member, gradient) && gradient.storage().is_alias_of(leases_[member]);
-}
-
 bool Bucket::note_kept_gradients() {
   bool any = false;
   for (size_t member = 0; member < leases_.size(); ++member) {
-    if (leases_[member].use_count() == 1) continue;
+    if (!leases_[member].is_in_use()) continue;
     Slot* slot = slot_of(member);
+    const bool is_read = slot && leases_[member].holds(slot->grad());
     // A gradient that is still in `.grad` accumulates in place, as in plain PyTorch.
-    if (slot && slot->can_pack() && is_lent(member, slot->grad())) continue;
+    if (is_read && slot->can_pack() && can_lend(member, slot->grad())) continue;
     // gradient_as_bucket_view lets a kept gradient be overwritten, but not one that is being read.
-    const bool is_read = slot && slot->grad().defined() && kernels::is_plain(slot->grad()) &&
-                         slot->grad().storage().is_alias_of(leases_[member]);
     if (!is_read && !context_.options.protect_kept_gradients) continue;
     if (slot) slot->user_keeps_gradients = true;
     any = true;
@@ -90,7 +76,7 @@ void Bucket::begin_filling() {
   if (!memory_.defined() || note_kept_gradients()) {
     release();
     at::Tensor memory = context_.transport.allocate(plan_.numel, type_, device_);
-    for (const Member& member : plan_.members) leases_.push_back(make_lease(memory, member));
+    for (const Member& member : plan_.members) leases_.emplace_back(memory, member);
     std::vector<kernels::Piece> padding;
     append_padding(plan_, padding);
     kernels::move(kernels::Mode::pack, padding, memory, 1);
@@ -138,12 +124,12 @@ void Bucket::pack_offered() {
   kernels::move(kernels::Mode::pack, pieces, memory_, scaling_.before);
 
   for (size_t member : waiting_) {
-    const Slot* slot = slot_of(member);
-    if (!slot || !slot->taken.defined() || slot->user_keeps_gradients) continue;
-    if (!can_lend(member, slot->taken) || !owns_its_memory(*slot)) continue;
-    c10::TensorImpl* gradient = slot->taken.unsafeGetTensorImpl();
-    gradient->set_storage_keep_dtype(leases_[member]);
-    gradient->set_storage_offset(0);
+    Slot* slot = slot_of(member);
+    if (!slot || !slot->taken.defined() || !can_lend(member, slot->taken)) continue;
+    is_lent_[member] = leases_[member].holds(slot->taken);
+    if (is_lent_[member] || slot->user_keeps_gradients || !owns_its_memory(*slot)) continue;
+    leases_[member].move_in(slot->taken);
+    is_lent_[member] = true;
   }
   waiting_.clear();
   waiting_numel_ = 0;
@@ -152,6 +138,7 @@ void Bucket::pack_offered() {
 void Bucket::end_round() {
   state_ = State::empty;
   is_offered_.assign(is_offered_.size(), false);
+  is_lent_.assign(is_lent_.size(), false);
   waiting_.clear();
   waiting_numel_ = 0;
 }
@@ -176,17 +163,11 @@ void Bucket::hand_back(const Section& section) {
     if (!slot || !section.has(Section::Mark::packed, plan_.members[member].index)) continue;
     at::Tensor mean = std::move(slot->taken);
     if (!mean.defined()) {
-      const at::Tensor& like = slot->tensor;
-      if (can_lend(member, like) && !slot->user_keeps_gradients) {
-        mean = at::empty({0}, memory_.options());
-        mean.unsafeGetTensorImpl()->set_storage_keep_dtype(leases_[member]);
-        mean.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides());
-      } else {
-        mean = slot->new_gradient();
-      }
+      is_lent_[member] = can_lend(member, slot->tensor) && !slot->user_keeps_gradients;
+      mean = is_lent_[member] ? leases_[member].tensor_like(slot->tensor) : slot->new_gradient();
     }
     slot->give_back(std::move(mean));
-    if (scaling_.after != 1 || !is_lent(member, slot->grad())) {
+    if (scaling_.after != 1 || !is_lent_[member]) {
       Streams::use(slot->grad());
       pieces.push_back(piece(member, &slot->grad()));
     }

@@ -4,6 +4,7 @@
 #include "core/plan.h"
 #include "kernels/pack.h"
 #include "reducer/inventory.h"
+#include "reducer/lease.h"
 #include "reducer/scaling.h"
 #include "reducer/streams.h"
 #include "transport/transport.h"
@@ -13,9 +14,8 @@ namespace bucketred {
 // One bucket of the plan: its memory, and its way through a round.
 //
 // [Note: lending]
-// A mean is not copied back. The bucket lends each member's part of its memory to the gradient,
-// as a storage of its own, a *lease*, so that the gradient is no view and saves at its own size.
-// The tensor object that was in `.grad` is pointed at the lease, which frees its old memory.
+// A mean is not copied back. The bucket lends each member's part of its memory to the gradient: the
+// tensor that was in `.grad` is pointed at that Lease, which frees its old memory.
 //
 // Two cases take a copy instead. If something else shares the gradient's memory, such as a flat
 // buffer of the user's, the mean is written there. And if a lease is still in use when the bucket
@@ -62,7 +62,6 @@ class Bucket {
   Slot* slot_of(size_t member) const;
   kernels::Piece piece(size_t member, const at::Tensor* tensor) const;
   bool can_lend(size_t member, const at::Tensor& like) const;
-  bool is_lent(size_t member, const at::Tensor& gradient) const;
   bool note_kept_gradients();
   void begin_filling();
   void pack_offered();
@@ -76,10 +75,10 @@ class Bucket {
 
   State state_ = State::empty;
   at::Tensor memory_;
-  std::vector<c10::Storage> leases_;
+  std::vector<Lease> leases_;
   std::unique_ptr<Flight> flight_;
-  std::vector<bool> is_offered_;
-  std::vector<size_t> waiting_;  // Offered, and not packed yet.
+  std::vector<bool> is_offered_, is_lent_;  // By member, for this round.
+  std::vector<size_t> waiting_;             // Offered, and not packed yet.
   int64_t waiting_numel_ = 0;
 };
 

@@ -6,18 +6,15 @@
 
 namespace bucketred {
 
-Inventory::Inventory(std::unique_ptr<Owner> owner, Listener listener)
-    : owner_(std::move(owner)), listener_(std::move(listener)) {}
+Inventory::Inventory(std::unique_ptr<Owner> owner, Slot::OnArrival on_arrival)
+    : owner_(std::move(owner)),
+      on_arrival_(std::make_shared<Slot::OnArrival>(std::move(on_arrival))) {}
 
 std::shared_ptr<Slot> Inventory::make_slot(Entry entry) const {
-  auto slot = std::make_shared<Slot>(std::move(entry));
+  auto slot = std::make_shared<Slot>(std::move(entry), on_arrival_);
   const bool can_arrive = slot->is_parameter() || slot->descriptor.role == Role::sharded;
   if (can_arrive && slot->tensor.defined()) {
-    // The listener may refresh this inventory, and so drop the very slot that it was called for.
-    slot->tap.emplace(slot->tensor, slot->is_parameter(),
-                      [listener = listener_, weak = std::weak_ptr(slot)](const at::Tensor& grad) {
-                        if (const auto alive = weak.lock()) listener(*alive, grad);
-                      });
+    slot->tap.emplace(slot->tensor, slot->is_parameter(), slot);
   }
   return slot;
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <unordered_map>
 #include <unordered_set>
@@ -14,9 +13,7 @@ namespace bucketred {
 // The tensors of one module on this rank, and how they line up with the roster of all ranks.
 class Inventory {
  public:
-  using Listener = std::function<void(Slot&, const at::Tensor& incoming)>;
-
-  Inventory(std::unique_ptr<Owner> owner, Listener listener);
+  Inventory(std::unique_ptr<Owner> owner, Slot::OnArrival on_arrival);
 
   // Catches up with the module. A parameter that no longer fits the roster loses its place there
   // until the next `agree`.
@@ -55,7 +52,7 @@ class Inventory {
   void line_up();
 
   std::unique_ptr<Owner> owner_;
-  Listener listener_;
+  std::shared_ptr<const Slot::OnArrival> on_arrival_;
   std::vector<std::shared_ptr<Slot>> slots_;
   std::unordered_map<std::string, std::vector<std::shared_ptr<Slot>>> anticipated_;
   bool communicates_ = false;

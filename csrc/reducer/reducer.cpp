@@ -25,10 +25,10 @@ std::vector<ValueSync::Item> buffers_of(const Inventory& inventory) {
 }  // namespace
 
 Reducer::Reducer(std::unique_ptr<Owner> owner, Options options, Transport& transport,
-                 Inventory::Listener listener)
+                 Slot::OnArrival on_arrival)
     : options_(std::move(options)),
       transport_(transport),
-      inventory_(std::move(owner), std::move(listener)),
+      inventory_(std::move(owner), std::move(on_arrival)),
       context_{inventory_, options_, transport, streams_} {}
 
 void Reducer::start() {
@@ -114,7 +114,7 @@ void Reducer::arrive(Slot& slot, const at::Tensor& incoming, bool nested) {
   if (!slot.is_parameter()) return;
   streams_.note(slot.tensor.device());
   if (slot.taken.defined()) streams_.join(slot.tensor.device());
-  slot.on_arrival(incoming);
+  slot.note_arrival(incoming);
   ++record_.counts.arrivals;
   if (slot.index) record_.counts.repeated_arrivals += forecast_->arrive(*slot.index, nested);
 }

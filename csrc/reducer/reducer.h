@@ -15,7 +15,7 @@ namespace bucketred {
 class Reducer {
  public:
   Reducer(std::unique_ptr<Owner> owner, Options options, Transport& transport,
-          Inventory::Listener listener);
+          Slot::OnArrival on_arrival);
 
   // Agrees on the first roster and plan, and takes rank 0's values. Collective.
   void start();

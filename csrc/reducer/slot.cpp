@@ -45,8 +45,11 @@ std::vector<int64_t> element_order(const at::Tensor& tensor) {
 
 }  // namespace
 
-Slot::Slot(Entry entry)
-    : tensor(std::move(entry.tensor)), lazy(entry.lazy), expects_sparse(entry.expects_sparse) {
+Slot::Slot(Entry entry, std::shared_ptr<const OnArrival> on_arrival)
+    : tensor(std::move(entry.tensor)),
+      lazy(entry.lazy),
+      expects_sparse(entry.expects_sparse),
+      on_arrival_(std::move(on_arrival)) {
   descriptor.name = std::move(entry.name);
   descriptor.role = entry.role;
   descriptor.fresh = entry.role == Role::parameter;
@@ -103,7 +106,7 @@ bool Slot::can_receive(const at::Tensor& gradient) {
          at::has_internal_overlap(gradient) != at::MemOverlap::Yes;
 }
 
-void Slot::on_arrival(const at::Tensor& incoming) {
+void Slot::note_arrival(const at::Tensor& incoming) {
   const at::Tensor& gradient = grad();
   if (!gradient.defined()) return;
   if (!taken.defined()) {

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <optional>
 
 #include "autograd/tap.h"
@@ -10,9 +11,11 @@
 namespace bucketred {
 
 // One tensor of the module on this rank and, for a parameter, its gradient during a round.
-class Slot {
+class Slot final : public autograd::Tap::Listener {
  public:
-  explicit Slot(Entry entry);
+  using OnArrival = std::function<void(Slot&, const at::Tensor& incoming)>;
+
+  Slot(Entry entry, std::shared_ptr<const OnArrival> on_arrival);
 
   const std::string& name() const { return descriptor.name; }
   bool is_parameter() const { return descriptor.role == Role::parameter; }
@@ -32,7 +35,7 @@ class Slot {
   // Whether a dense mean can be written to a gradient. Some derivatives are a zero without memory.
   static bool can_receive(const at::Tensor& gradient);
 
-  void on_arrival(const at::Tensor& incoming);
+  void note_arrival(const at::Tensor& incoming);
 
   // The gradient that no bucket took, which may be undefined.
   const at::Tensor& leftover() const {
@@ -66,7 +69,10 @@ class Slot {
   bool made_by_autograd = false;
 
  private:
+  void on_tap(const at::Tensor& incoming) override { (*on_arrival_)(*this, incoming); }
   void gather_residual();
+
+  std::shared_ptr<const OnArrival> on_arrival_;
 
   struct Seen {
     c10::DimVector strides;

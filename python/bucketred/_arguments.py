@@ -12,7 +12,7 @@ from torch import nn
 from bucketred._errors import Error
 
 _MIB = 1 << 20
-_DEFAULT_CAPS = [1 * _MIB, 25 * _MIB]  # A small first bucket gets the network going early.
+_DEFAULT_CAP = 25 * _MIB
 _LARGEST_CAP = 1 << 60
 
 
@@ -71,10 +71,12 @@ def check_device_ids(device_ids: Any, output_device: Any, devices: set[torch.dev
         )
 
 
-def bucket_caps(cap_mb: Any, cap_mb_list: Any) -> list[int]:
+def bucket_caps(cap_mb: Any, cap_mb_list: Any, device: torch.device) -> list[int]:
     """In bytes. The last one holds for all further buckets."""
     if cap_mb is None and not cap_mb_list:
-        return _DEFAULT_CAPS
+        # A small first bucket gets a device's network going early. On a CPU, the same cores run
+        # backward and the collective, so it would only be one collective more.
+        return [_DEFAULT_CAP] if device.type == "cpu" else [_MIB, _DEFAULT_CAP]
     name, caps = ("bucket_cap_mb_list", cap_mb_list) if cap_mb_list else ("bucket_cap_mb", [cap_mb])
     if not isinstance(caps, Sequence) or not all(_is_size(cap) for cap in caps):
         raise ValueError(f"{name} is {cap_mb_list or cap_mb!r}. Give sizes in MiB, none negative.")

@@ -76,7 +76,7 @@ class DDP(DistributedDataParallel):
             devices = _arguments.check_module(module, self.parameters_to_ignore)
             _arguments.check_device_ids(device_ids, output_device, devices)
             self.device_ids = [_compat.device_index(device_ids[0])] if device_ids else None
-            caps = _arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list)
+            caps = _arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list, self.device)
             if mixed_precision is not None:
                 _refuse("mixed_precision", "Use torch.autocast.")
         except (Error, TypeError, ValueError) as error:

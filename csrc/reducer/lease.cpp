@@ -1,0 +1,61 @@
+#include "reducer/lease.h"
+
+#include <ATen/ops/empty.h>
+
+#include "autograd/compat.h"
+#include "kernels/pack.h"
+
+namespace bucketred {
+namespace {
+
+void end_lease(void* memory) { delete static_cast<c10::Storage*>(memory); }
+
+}  // namespace
+
+Lease::Lease(const at::Tensor& memory, const Member& member) {
+  const auto width = static_cast<int64_t>(memory.element_size());
+  char* start = static_cast<char*>(memory.data_ptr()) + member.offset * width;
+  at::DataPtr data(start, new c10::Storage(memory.storage()), end_lease, memory.device());
+  storage_ = c10::Storage(c10::Storage::use_byte_size_t(), member.numel * width, std::move(data));
+}
+
+bool Lease::is_one(const c10::Storage& storage) {
+  return storage.data_ptr().get_deleter() == end_lease;
+}
+
+bool Lease::holds(const at::Tensor& tensor) const {
+  return tensor.defined() && kernels::is_plain(tensor) && tensor.storage().is_alias_of(storage_);
+}
+
+bool Lease::is_in_use() {
+  if (last_.defined() && (!holds(last_) || last_.requires_grad())) last_.reset();
+  if (last_.defined() && !autograd::is_only_reference(last_)) return true;
+  return autograd::count_references(storage_) > (last_.defined() ? 2u : 1u);
+}
+
+bool Lease::can_reuse_for(const at::Tensor& like) const {
+  return last_.defined() && last_.sizes() == like.sizes() && last_.strides() == like.strides() &&
+         last_.dtype() == like.dtype() && autograd::is_only_reference(last_);
+}
+
+void Lease::move_in(at::Tensor& gradient) {
+  const bool has_graph = gradient.requires_grad();
+  if (!has_graph && gradient.use_count() == 1 && can_reuse_for(gradient)) {
+    gradient = last_;
+    return;
+  }
+  gradient.unsafeGetTensorImpl()->set_storage_keep_dtype(storage_);
+  gradient.unsafeGetTensorImpl()->set_storage_offset(0);
+  last_ = has_graph ? at::Tensor() : gradient;
+}
+
+at::Tensor Lease::tensor_like(const at::Tensor& like) {
+  if (!can_reuse_for(like)) {
+    last_ = at::empty({0}, like.options());
+    last_.unsafeGetTensorImpl()->set_storage_keep_dtype(storage_);
+    last_.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides());
+  }
+  return last_;
+}
+
+}  // namespace bucketred

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "core/plan.h"
+
+namespace bucketred {
+
+// One member's part of a bucket's memory, as a storage of its own. A gradient on a lease is no
+// view: `detach_()` works, and it saves at its own size. It keeps the bucket's memory alive.
+class Lease {
+ public:
+  Lease(const at::Tensor& memory, const Member& member);
+
+  // Whether a storage is that of any lease.
+  static bool is_one(const c10::Storage& storage);
+
+  bool holds(const at::Tensor& tensor) const;
+
+  // Whether anyone else can still see this memory.
+  bool is_in_use();
+
+  // Makes `gradient`, whose values are here already, a tensor on this memory, and so frees its own.
+  // It stays the same object if anyone could tell.
+  void move_in(at::Tensor& gradient);
+
+  // A tensor on this memory with the sizes and strides of `like`.
+  at::Tensor tensor_like(const at::Tensor& like);
+
+ private:
+  bool can_reuse_for(const at::Tensor& like) const;
+
+  c10::Storage storage_;
+
+  // The tensor last lent. Lending it again spares making and freeing its Python object every step.
+  at::Tensor last_;
+};
+
+}  // namespace bucketred
