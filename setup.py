@@ -53,7 +53,9 @@ class BuildWithSources(build_py):
                 self.warn(f"{error}\nThe first import will compile instead.")
                 return
             folder.mkdir()
-            shutil.copy(binary, folder / builder.binary_name(builder.binary_stem(torch), bool(nvcc)))
+            shutil.copy(
+                binary, folder / builder.binary_name(builder.binary_stem(torch), bool(nvcc))
+            )
 
 
 class MaybeBinary(Distribution):

@@ -16,13 +16,14 @@ import time
 from dataclasses import dataclass
 from statistics import fmean
 
-import common
 import torch
 import torch.distributed as dist
-from digits_model import END, MAX_IMAGES, DigitReader
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+import common
+from digits_model import END, MAX_IMAGES, DigitReader
 
 STEPS = 800
 BATCH_SIZE = 32

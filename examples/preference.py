@@ -14,14 +14,15 @@ The first run downloads the model from the Hugging Face Hub, unless --model name
 import time
 from statistics import fmean
 
-import common
 import torch
 import torch.distributed as dist
-from preference_data import HELD_OUT, TRAINING, Pair
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
+
+import common
+from preference_data import HELD_OUT, TRAINING, Pair
 
 STEPS = 20
 BATCH_SIZE = 4  # Pairs on each rank.

@@ -70,6 +70,7 @@ void bind_group(py::module_& module) {
       .def("close", &Group::close, WithoutGil())
       .def("sinks", &Group::sinks, WithoutGil())
       .def("anticipate", &Group::anticipate, WithoutGil())
+      .def("is_broken", &Group::is_broken, WithoutGil())
       .def("await_abort", py::overload_cast<>(&Group::await_abort), WithoutGil())
       .def("begin_forward", &Group::begin_forward, WithoutGil())
       .def("take_voided", &Group::take_voided, WithoutGil())
@@ -88,7 +89,7 @@ void bind_snapshot(py::module_& module) {
       .def("is_current", &Snapshot::is_current);
 }
 
-// For tests and benchmarks.
+// For tests and benchmarks, which are trusted to describe their pieces truly.
 void bind_kernels(py::module_& module) {
   using namespace kernels;
   py::enum_<Mode>(module, "Mode")

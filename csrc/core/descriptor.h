@@ -28,7 +28,9 @@ struct Descriptor {
   std::string layout;
   std::string device;       // The device's type.
   int32_t device_slot = 0;  // Which of this rank's devices of that type, in order of appearance.
-  int32_t wire_type = 0;    // Opaque here: the element type in which its gradient travels.
+
+  // These follow from `dtype`.
+  int32_t wire_type = 0;  // Opaque here: the element type in which its gradient travels.
   int32_t wire_bytes = 0;
 
   // Ranks may differ in these.

@@ -11,7 +11,8 @@ namespace bucketred {
 // Every member of a bucket starts on a multiple of this many bytes.
 constexpr int64_t kAlignment = 16;
 
-// The size in bytes at which each bucket is closed. The last one holds for all further buckets.
+// The size in bytes at which each bucket is closed. The last one holds for all further buckets, so
+// there must be one.
 using Caps = std::vector<int64_t>;
 
 struct Member {

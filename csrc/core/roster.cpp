@@ -13,17 +13,18 @@ namespace {
 using Views = std::vector<const Descriptor*>;
 
 struct Trait {
+  const char* label;
   std::string (*describe)(const Descriptor&);
   const char* fix;
 };
 
 const Trait kTraits[] = {
-    {[](const Descriptor& d) { return "shape " + name_shape(d.shape); }, "Resize it"},
-    {[](const Descriptor& d) { return "dtype " + d.dtype; }, "Cast it"},
-    {[](const Descriptor& d) { return "layout " + d.layout; }, "Convert it"},
-    {[](const Descriptor& d) { return "device " + d.device; }, "Move it"},
-    {[](const Descriptor& d) { return "the module's device #" + std::to_string(d.device_slot); },
-     "Place it alike"},
+    {"shape", [](const Descriptor& d) { return name_shape(d.shape); }, "Resize it"},
+    {"dtype", [](const Descriptor& d) { return d.dtype; }, "Cast it"},
+    {"layout", [](const Descriptor& d) { return d.layout; }, "Convert it"},
+    {"device", [](const Descriptor& d) { return d.device; }, "Move it"},
+    {"the module's device number",
+     [](const Descriptor& d) { return std::to_string(d.device_slot); }, "Place it alike"},
 };
 
 std::string name_sorted(std::vector<int> ranks) {
@@ -57,7 +58,7 @@ std::string explain_difference(const std::string& name, const Views& views,
       append(kind->ranks, answers[i]);
     }
     if (kinds.size() < 2) continue;
-    std::string message = name + " has ";
+    std::string message = name + " has " + trait.label + " ";
     for (size_t i = 0; i < std::min(kinds.size(), kShown); ++i) {
       if (i > 0) message += i + 1 == kinds.size() ? " and " : ", ";
       message += kinds[i].text + " on " + name_sorted(kinds[i].ranks);

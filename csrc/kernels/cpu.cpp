@@ -90,7 +90,7 @@ template <typename M>
 BUCKETRED_AVX2 void stream_run(const typename M::From* from, typename M::To* to, int64_t count,
                                typename M::Math scale) {
   using To = typename M::To;
-  constexpr int kCount = 8 * kLine / sizeof(To);
+  constexpr int kBytes = 8 * kLine, kCount = kBytes / sizeof(To);
   alignas(kLine) To block[kCount] = {};
   const auto edge = [&](int64_t length) {
     if (from) move_run<M>(std::exchange(from, from + length), block, length, scale);
@@ -100,7 +100,7 @@ BUCKETRED_AVX2 void stream_run(const typename M::From* from, typename M::To* to,
   edge(static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % kLine / sizeof(To)));
   for (; count >= kCount; to += kCount, count -= kCount) {
     if (from) move_run_avx2<M>(std::exchange(from, from + kCount), block, kCount, scale);
-    for (size_t i = 0; i < sizeof(block) / sizeof(__m256i); ++i) {
+    for (size_t i = 0; i < kBytes / sizeof(__m256i); ++i) {
       _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + i, reinterpret_cast<__m256i*>(block)[i]);
     }
   }

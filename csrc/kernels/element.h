@@ -12,9 +12,10 @@
 namespace bucketred::kernels {
 
 // [Note: fp16 means]
-// fp16 gradients are scaled by a power of two before the sum, which is exact and cannot overflow,
-// and the rest of the division is done in fp32 while unpacking. Rounding in the sum can still put
-// the mean of finite inputs just above the largest fp16 value. Such a result becomes that value.
+// fp16 gradients are scaled by a power of two before the sum, which then cannot overflow, and the
+// rest of the division is done in fp32 while unpacking. The scaling is exact unless it makes a
+// value subnormal, which loss scaling is there to prevent. Rounding in the sum can still put the
+// mean of finite inputs just above the largest fp16 value. Such a result becomes that value.
 // Infinities, and sums that are truly too large, stay infinite, for GradScaler to see.
 constexpr float kHalfMax = 65504.f;
 constexpr float kHalfSlack = kHalfMax * (1.f + 1.f / 64);

@@ -50,7 +50,9 @@ void move_with_aten(Mode mode, std::span<const Piece> pieces, const at::Tensor& 
     const at::Tensor& to = mode == Mode::pack ? place : *piece.tensor;
     const bool alike = from.options().type_equal(to.options()) && from.device() == to.device() &&
                        is_plain(*piece.tensor) && !from.is_complex();
-    if (alike && (mode == Mode::pack || (mode == Mode::unpack && scale == 1))) {
+    // On a CPU, foreach would round the scale itself to a 16-bit type.
+    const bool can_scale = mode == Mode::pack && (to.element_size() > 2 || !to.is_cpu());
+    if (alike && mode != Mode::add && (scale == 1 || can_scale)) {
       sources.push_back(from);
       targets.push_back(to);
     } else {

@@ -21,6 +21,8 @@ struct Layout {
   int dims;
   int64_t sizes[kMaxDims];  // Slowest first.
   int64_t strides[kMaxDims];
+
+  bool operator==(const Layout&) const = default;
 };
 
 // A run of bucket elements and its tensor, which may be that very run, but no other part of it.

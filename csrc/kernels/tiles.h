@@ -114,14 +114,19 @@ struct Tiling {
     int layouts = 0;
     for (Segment segment : job.segments) {
       const bool strided = segment.layout != Segment::kDense;
-      if (batch.count == Batch::kMaxSegments || (strided && layouts == Batch::kMaxLayouts)) {
+      int place = 0;
+      while (strided && place < layouts && batch.layouts[place] != job.layouts[segment.layout]) {
+        ++place;
+      }
+      if (batch.count == Batch::kMaxSegments || place == Batch::kMaxLayouts) {
         launch(batch);
-        batch.count = layouts = 0;
+        batch.count = layouts = place = 0;
         batch.tiles = 0;
       }
       if (strided) {
-        batch.layouts[layouts] = job.layouts[segment.layout];
-        segment.layout = layouts++;
+        batch.layouts[place] = job.layouts[segment.layout];
+        layouts += place == layouts;
+        segment.layout = place;
       }
       segment.first_tile = batch.tiles;
       batch.tiles += static_cast<uint32_t>((segment.numel + kTile - 1) / kTile);

@@ -59,6 +59,11 @@ void Group::await_abort(Lock& lock) {
   }
 }
 
+bool Group::is_broken() {
+  const Lock lock(mutex_);
+  return state_ == State::broken;
+}
+
 void Group::await_abort() {
   Lock lock(mutex_);
   await_abort(lock);

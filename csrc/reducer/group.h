@@ -44,6 +44,9 @@ class Group : public std::enable_shared_from_this<Group> {
   void anticipate(WrapperId id, const std::string& place,
                   const std::vector<at::Tensor>& parameters);
 
+  // Whether it has lost a rank, or left the others after an error of its own.
+  bool is_broken();
+
   // Waits until a backward that has raised is dealt with.
   void await_abort();
 

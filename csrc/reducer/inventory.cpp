@@ -23,6 +23,7 @@ void Inventory::anticipate(const std::string& place, const std::vector<at::Tenso
   auto& slots = anticipated_[place];
   slots.clear();
   for (const at::Tensor& parameter : parameters) {
+    // In this role a slot reports arrivals, and leaves the gradient alone.
     slots.push_back(make_slot({"", Role::sharded, parameter, false, false}));
   }
 }

@@ -16,8 +16,7 @@ _DRAIN_SECONDS = 30
 
 def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
     """The name of the group's back end for each type of device."""
-    pairs = (item.split(":") for item in str(dist.get_backend_config(group)).split(","))
-    return {device_type: backend for device_type, backend in pairs}
+    return dict(item.split(":") for item in str(dist.get_backend_config(group)).split(","))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -172,7 +172,7 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def flat_fsdp_place(module: Any) -> list[int] | None:
-    """For a FairScale or torch FSDP wrapper, this rank's number in each group that it reduces in."""
+    """For a FairScale or torch FSDP wrapper, this rank's number in each group that it uses."""
     if _is_a(module, "fairscale.nn.data_parallel", "FullyShardedDataParallel"):
         return [module.rank]
     if _is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):

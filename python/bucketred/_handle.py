@@ -22,7 +22,7 @@ class Handle:
         for other in list(_open):
             if other._owner.module is owner.module:
                 other.close()
-        self._owner = owner
+        self._owner: Owner = owner
         self._link: Link | None = link
         self._id = link.native.add(owner, options)
         self.sinks = link.native.sinks(self._id)
@@ -58,10 +58,12 @@ class Handle:
     def stats(self) -> dict[str, Any]:
         return self.link.native.stats(self._id)
 
-    def on_registration(self, parent: nn.Module, name: str, child: nn.Module | nn.Parameter) -> None:
-        if self._link and not self._link.is_inherited:
-            if parameters := self._owner.adopt(parent, child):
-                self._link.native.anticipate(self._id, f"{id(parent)}.{name}", parameters)
+    def on_registration(
+        self, parent: nn.Module, name: str, child: nn.Module | nn.Parameter
+    ) -> None:
+        link = self._link
+        if link and not link.is_inherited and (parameters := self._owner.adopt(parent, child)):
+            link.native.anticipate(self._id, f"{id(parent)}.{name}", parameters)
 
 
 def _leave(link: Link, wrapper: int) -> None:

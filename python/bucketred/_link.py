@@ -41,6 +41,8 @@ class Link:
         keys of a run that was restarted.
         """
         link = _by_group.get(group)
+        if link and link.native.is_broken():
+            link = None
         backends = backends_of(group)
         if "cpu" in backends:
             device = torch.device("cpu")

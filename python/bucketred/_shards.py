@@ -67,7 +67,12 @@ class Shard:
         p = self.parameter
         if _compat.is_dtensor(p):
             local = type(p).from_local(
-                local, p.device_mesh, p.placements, run_check=False, shape=p.shape, stride=p.stride()
+                local,
+                p.device_mesh,
+                p.placements,
+                run_check=False,
+                shape=p.shape,
+                stride=p.stride(),
             )
         p.grad = local
 

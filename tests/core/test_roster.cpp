@@ -79,9 +79,9 @@ TEST(each_kind_of_mismatch_has_its_own_remedy) {
               {"w has layout strided on rank 0 and ", "sparse on rank 1. Convert it" + ending});
   check_reads(complaint({{w}, {with(w, &Descriptor::device, "cuda")}}),
               {"w has device cpu on rank 0 and ", "cuda on rank 1. Move it" + ending});
-  check_reads(
-      complaint({{w}, {with(w, &Descriptor::device_slot, 1)}}),
-      {"w has the module's device #0 on rank 0 and ", "#1 on rank 1. Place it alike" + ending});
+  check_reads(complaint({{w}, {with(w, &Descriptor::device_slot, 1)}}),
+              {"w has the module's device number 0 on rank 0 and ",
+               "1 on rank 1. Place it alike" + ending});
 }
 
 TEST(equal_element_counts_do_not_excuse_different_shapes) {
