@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -79,7 +80,7 @@ class Tower(nn.Module):
 @dataclass(frozen=True)
 class Workload:
     build: Callable[[], nn.Module]
-    stock_needs: dict[str, bool] = field(default_factory=dict)  # Or stock DDP raises.
+    stock_needs: dict[str, Any] = field(default_factory=dict)  # Or stock DDP raises.
 
 
 WORKLOADS = {

@@ -111,7 +111,9 @@ def run(name: str, repetitions: int, with_memory: bool, device: torch.device) ->
     workload = WORKLOADS[name]
     wraps = contenders(workload)
     memory = {
-        label: measure_memory(workload, wrap, device) for label, wrap in wraps.items() if with_memory
+        label: measure_memory(workload, wrap, device)
+        for label, wrap in wraps.items()
+        if with_memory
     }
     models = {label: wrap(build(workload, device)) for label, wrap in wraps.items()}
     for number in range(WARM_UP_STEPS):
@@ -138,7 +140,9 @@ def run(name: str, repetitions: int, with_memory: bool, device: torch.device) ->
     ratios = [a / b for a, b in zip(times["bucketred"], times[best], strict=True)]
     sent, resent = (ours.stats()[key] - before[key] for key in ("bytes_sent", "bytes_resent"))
     print(f"  bucketred / {best}: {spread(ratios, 2)}")
-    print(f"  sent {sent / repetitions / MIB:.1f} MiB a step; {resent} bytes again in all", flush=True)
+    print(
+        f"  sent {sent / repetitions / MIB:.1f} MiB a step; {resent} bytes again in all", flush=True
+    )
 
 
 def main() -> None:

@@ -1,0 +1,67 @@
+# Each target sets up all that it needs, in a virtual environment inside the checkout.
+PYTHON ?= python3
+TORCH ?= 2.13.0
+CUDA_TORCH ?= 2.14.1
+
+VENV := .venv-$(TORCH)
+BIN := $(VENV)/bin
+LAUNCH := $(BIN)/torchrun --standalone --nproc-per-node 2
+CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+
+.PHONY: demo preference test bench lint format cuda-build gpu-check clean
+.PRECIOUS: $(VENV)/.has-%
+
+demo: $(VENV)/.has-demo compiled
+	$(LAUNCH) examples/digits.py $(ARGS)
+
+preference: $(VENV)/.has-examples compiled
+	$(LAUNCH) examples/preference.py $(ARGS)
+
+test: $(VENV)/.has-test compiled
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: $(VENV)/.has-demo compiled
+	$(BIN)/python bench/kernels.py
+	$(LAUNCH) bench/step.py $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: $(VENV)/.has-lint
+	$(BIN)/ruff check --fix --quiet .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
+
+# Compiles all C++ and CUDA with warnings as errors. It needs nvcc and no GPU, and of a CUDA build
+# of torch only the headers and libraries.
+cuda-build: $(VENV)/.has-demo build/torch-$(CUDA_TORCH)/.installed
+	PYTHONPATH=build/torch-$(CUDA_TORCH) $(BIN)/python python/bucketred/_build.py build/cuda-$(CUDA_TORCH)
+
+# Installs nothing: it uses $(PYTHON) and the torch that is there.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py
+
+clean:
+	rm -rf .venv-* build dist python/*.egg-info
+
+# Once, before any rank starts, so that nobody's timeout runs meanwhile.
+.PHONY: compiled
+compiled: | $(VENV)/.has-demo
+	$(BIN)/python -c 'import bucketred'
+
+# torch goes first and pinned, or pip would choose its newest and largest build.
+$(VENV)/.ready:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	touch $@
+
+$(VENV)/.has-%: $(VENV)/.ready pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+build/torch-%/.installed: | $(VENV)/.ready
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) torch==$*
+	touch $@

@@ -1,0 +1,67 @@
+"""`make gpu-check`: all that only a GPU can check, offline, on one card or many.
+
+It installs nothing. It needs a CUDA build of torch, nvcc, g++, cmake, ninja and pytest.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# These files have no use for a GPU, and some need the network.
+NOT_ON_A_GPU = ["test_core.py", "test_examples.py", "test_install.py", "test_kernels.py"]
+
+HAS_KERNELS = """
+import bucketred, torch
+assert bucketred._C.is_fused(torch.device("cuda", 0)), "the CUDA kernels are not in this build"
+"""
+
+
+def count_cards():
+    try:
+        import torch
+    except ImportError:
+        sys.exit(f"gpu-check: {sys.executable} has no torch, so no GPU can be used. Set PYTHON=...")
+    if not torch.cuda.is_available():
+        sys.exit(f"gpu-check: torch {torch.__version__} finds no GPU, so nothing was checked.")
+    cards = torch.cuda.device_count()
+    print(f"gpu-check: torch {torch.__version__}, {cards} x {torch.cuda.get_device_name()}")
+    return cards
+
+
+def stages(cards):
+    pytest = ["-m", "pytest", "-q"]
+    on_cuda = [*pytest, "--device", "cuda", *(f"--ignore=tests/{name}" for name in NOT_ON_A_GPU)]
+    launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(cards)]
+    one_card = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    return [
+        ("kernels against the CPU's", [*pytest, "tests/test_kernels.py"], {}),
+        ("two ranks on one card, over Gloo", [*on_cuda, "--ranks", "2"], one_card),
+        ("a rank a card, over NCCL", [*on_cuda, "--backend", "nccl", "--ranks", str(cards)], {}),
+        ("kernel benchmark", ["bench/kernels.py", "--device", "cuda"], {}),
+        ("step benchmark", [*launch, "bench/step.py", "--device", "cuda", "--backend", "nccl"], {}),
+    ]
+
+
+def passes(name, arguments, variables):
+    print(f"\ngpu-check: {name}", flush=True)
+    path = os.pathsep.join(filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, **variables}
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment).returncode == 0
+
+
+def main():
+    cards = count_cards()
+    if not passes("build", ["-c", HAS_KERNELS], {}):
+        sys.exit("gpu-check: the CUDA build failed. It needs nvcc of torch's CUDA major version.")
+    results = {stage[0]: passes(*stage) for stage in stages(cards)}
+    print()
+    for name, passed in results.items():
+        print(f"gpu-check: {'passed' if passed else 'FAILED'}  {name}")
+    sys.exit(not all(results.values()))
+
+
+if __name__ == "__main__":
+    main()

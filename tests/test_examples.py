@@ -1,0 +1,79 @@
+"""The examples, the benchmark and the GPU check, started as a user starts them."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+
+
+def run(*arguments):
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=300)
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGTERM)  # torchrun then ends its workers.
+            raise
+    return process.returncode, output
+
+
+def test_the_demo_learns_and_says_what_was_absorbed():
+    pytest.importorskip("sklearn")
+    status, output = run(*TORCHRUN, "examples/digits.py", "--steps", "200")
+    assert status == 0, output
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 60  # Chance is 10.
+    assert "Weights are bit-identical on all 2 ranks." in output
+    assert re.search(r"[1-9][\d,]* had arrived before", output)
+    assert re.search(r"[1-9][\d,]* were missing on a rank", output)
+
+
+def test_stock_ddp_cannot_train_the_demo():
+    pytest.importorskip("sklearn")
+    status, output = run(*TORCHRUN, "examples/digits.py", "--stock")
+    assert status != 0
+    assert "Expected to mark a variable ready only once" in output
+
+
+def test_the_preference_example_lowers_its_held_out_loss():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("distilbert/distilgpt2", "config.json")
+    except OSError as error:
+        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
+    status, output = run(*TORCHRUN, "examples/preference.py", "--steps", "4")
+    assert status == 0, output
+    before, after = map(float, re.findall(r"Held-out (?:before|after): +loss ([\d.]+)", output))
+    assert after < before
+    assert "Weights are bit-identical on all 2 ranks." in output
+
+
+def test_the_benchmark_finds_stocks_memory_and_nothing_sent_twice():
+    status, output = run(*TORCHRUN, "bench/step.py", "tower", "--repetitions", "2")
+    assert status == 0, output
+    stock, ours = (
+        [float(size) for size in re.search(rf"{name}  .*\) +([\d.]+), ([\d.]+)", output).groups()]
+        for name in ("stock, views", "bucketred")
+    )
+    assert 60 < ours[0] <= stock[0] + 0.1
+    assert ours[1] <= stock[1] + 0.1
+    assert "; 0 bytes again" in output
+
+
+def test_the_gpu_check_fails_without_a_gpu():
+    status, output = run("tests/gpu_check.py")
+    assert status != 0
+    assert "finds no GPU" in output
