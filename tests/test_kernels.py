@@ -310,6 +310,7 @@ def test_more_segments_and_layouts_than_one_launch_holds_are_all_moved(target, m
         check(target, mode, lay_out([noise(n if n % 54 else 5000) for n in range(count)]))
     for count in (4, 5, 9):
         check(target, mode, lay_out([strided(n) for n in range(count)]))
+        check(target, mode, lay_out([strided(n % count) for n in range(3 * count)]))
     check(target, mode, lay_out([noise(n + 1) if n % 36 else strided(n) for n in range(260)]))
 
 

@@ -1,5 +1,7 @@
 #include "reducer/bucket.h"
 
+#include <unordered_set>
+
 #include "autograd/compat.h"
 
 namespace bucketred {
@@ -12,6 +14,18 @@ bool owns_its_memory(const Slot& slot) {
   if (slot.taken.is_view()) return false;
   if (!storage.resizable() && !Lease::is_one(storage)) return false;
   return slot.made_by_autograd || autograd::count_references(storage) == 1;
+}
+
+std::unordered_set<const c10::StorageImpl*> storages_of_gradients(const Inventory& inventory) {
+  std::unordered_set<const c10::StorageImpl*> storages{nullptr};
+  for (const auto& slot : inventory.slots()) {
+    if (!slot->is_parameter()) continue;
+    for (const at::Tensor* gradient : {&slot->grad(), &slot->taken}) {
+      if (!gradient->defined() || !kernels::is_plain(*gradient)) continue;
+      storages.insert(gradient->storage().unsafeGetStorageImpl());
+    }
+  }
+  return storages;
 }
 
 }  // namespace
@@ -52,15 +66,21 @@ bool Bucket::can_lend(size_t member, const at::Tensor& like) const {
 }
 
 bool Bucket::note_kept_gradients() {
+  std::unordered_set<const c10::StorageImpl*> gradients;
   bool any = false;
   for (size_t member = 0; member < leases_.size(); ++member) {
-    if (!leases_[member].is_in_use()) continue;
+    Lease& lease = leases_[member];
+    if (!lease.is_in_use()) continue;
     Slot* slot = slot_of(member);
-    const bool is_read = slot && leases_[member].holds(slot->grad());
-    // A gradient that is still in `.grad` accumulates in place, as in plain PyTorch.
-    if (is_read && slot->can_pack() && can_lend(member, slot->grad())) continue;
-    // gradient_as_bucket_view lets a kept gradient be overwritten, but not one that is being read.
-    if (!is_read && !context_.options.protect_kept_gradients) continue;
+    // A gradient that is still in its `.grad` accumulates in place, as in plain PyTorch.
+    if (slot && slot->can_pack() && lease.holds(slot->grad()) && can_lend(member, slot->grad())) {
+      continue;
+    }
+    // gradient_as_bucket_view lets a kept gradient be overwritten, unless it is in some `.grad`.
+    if (!context_.options.protect_kept_gradients) {
+      if (gradients.empty()) gradients = storages_of_gradients(context_.inventory);
+      if (!gradients.contains(lease.storage())) continue;
+    }
     if (slot) slot->user_keeps_gradients = true;
     any = true;
   }

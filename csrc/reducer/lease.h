@@ -15,6 +15,7 @@ class Lease {
   // Whether a storage is that of any lease.
   static bool is_one(const c10::Storage& storage);
 
+  const c10::StorageImpl* storage() const { return storage_.unsafeGetStorageImpl(); }
   bool holds(const at::Tensor& tensor) const;
 
   // Whether anyone else can still see this memory.

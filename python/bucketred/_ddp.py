@@ -103,7 +103,7 @@ class DDP(DistributedDataParallel):
         self.find_unused_parameters = find_unused_parameters
         self.static_graph = static_graph
         self.gradient_as_bucket_view = gradient_as_bucket_view
-        self.bucket_bytes_cap = max(caps)
+        self.bucket_bytes_cap = max(*caps, 2**20)  # For torch.compile, which needs a MiB.
         self.require_forward_param_sync = True
 
         def options(protect_kept_gradients: bool) -> _C.Options:
