@@ -1,0 +1,62 @@
+"""What a test sees of the rank that it runs on."""
+
+import dataclasses
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from support import strict
+
+TIMEOUT = timedelta(seconds=300)  # Longer than a test's deadline, which shows the stacks.
+
+
+@dataclasses.dataclass(frozen=True)
+class World:
+    size: int
+    backend: str = "gloo"
+    device_type: str = "cpu"
+
+
+_device = torch.device("cpu")
+_side_group = None
+
+
+def join(world, rank, store_path):
+    global _device, _side_group
+    torch.set_num_threads(1)
+    if world.device_type == "cuda":
+        _device = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(_device)
+        torch.backends.cudnn.allow_tf32 = False
+    store = dist.FileStore(store_path, world.size)
+    if world.backend == "strict":
+        strict.install(store, rank, world.size, TIMEOUT)
+    dist.init_process_group(
+        world.backend, store=store, rank=rank, world_size=world.size, timeout=TIMEOUT
+    )
+    _side_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+
+
+def device():
+    return _device
+
+
+def rank():
+    return dist.get_rank()
+
+
+def size():
+    return dist.get_world_size()
+
+
+def is_last():
+    return rank() == size() - 1
+
+
+def gather(value, group=None):
+    """Every rank's value. It travels over a Gloo group that nothing under test uses."""
+    group = group or _side_group
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
