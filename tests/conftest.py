@@ -29,7 +29,9 @@ class _Ranks:
 def pytest_addoption(parser):
     group = parser.getgroup("bucketred")
     group.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where models live")
-    group.addoption("--backend", choices=["gloo", "nccl", "strict"], default="gloo")
+    group.addoption(
+        "--backend", choices=["gloo", "nccl", "strict"], default="gloo", help="of the groups"
+    )
     group.addoption("--ranks", type=int, help="the world size, in place of each test's own")
 
 

@@ -1,0 +1,136 @@
+"""On a back end that behaves as NCCL may, buckets overlap backward only while that is safe."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support import world
+from support.models import SMALL_BUCKETS, Chain, along, batch, in_backward, loss_of, reentrant
+from support.oracle import Twins, run_together
+
+pytestmark = pytest.mark.ranks(2, 3, least=2, backend="strict")
+
+
+def chain(**options):
+    return Twins(Chain(6), bucket_cap_mb=SMALL_BUCKETS, **options)
+
+
+def own_collective():
+    ones = torch.ones(3)
+    dist.all_reduce(ones)
+    assert ones.tolist() == [world.size()] * 3
+
+
+def test_the_strict_back_end_catches_launches_in_different_orders():
+    groups = [dist.group.WORLD, dist.new_group()]
+    order = groups[::-1] if world.is_last() else groups
+    works = [dist.all_reduce(torch.ones(3), group=group, async_op=True) for group in order]
+    for work in works:
+        with pytest.raises(RuntimeError, match="deadlock"):
+            work.wait()
+
+
+def test_the_strict_back_end_catches_a_write_to_a_buffer_in_flight():
+    buffer = torch.ones(3)
+    work = dist.all_reduce(buffer, async_op=True)
+    buffer[1] = 0
+    with pytest.raises(RuntimeError, match="in flight"):
+        work.wait()
+
+
+def test_the_strict_back_end_shows_poison_until_the_wait():
+    buffer = torch.ones(3)
+    work = dist.all_reduce(buffer, async_op=True)
+    own_collective()  # The first collective is over by now.
+    assert buffer.isnan().all()
+    work.wait()
+    assert buffer.tolist() == [world.size()] * 3
+
+
+def test_buckets_overlap_backward_from_the_second_round():
+    twins = chain()
+    assert twins.step()["early_launches"] == 0
+    for _ in range(3):
+        assert twins.step()["early_launches"] > 1
+
+
+def test_a_collective_between_steps_does_not_stop_the_overlap():
+    twins = chain()
+    for _ in range(3):
+        counts = twins.step()
+        own_collective()
+    assert counts["early_launches"] > 1
+
+
+def test_buckets_wait_for_the_end_when_backward_runs_the_users_collective():
+    twins = chain()
+    route = list(range(6))
+    route.insert(1 + 2 * (world.rank() % 3), in_backward(own_collective))
+    twins.steps(5, along(*route))
+    assert twins.model.stats()["early_launches"] == 0
+
+
+def test_a_collective_of_the_user_is_seen_before_the_first_arrival_of_a_bare_call():
+    twins = chain()
+    route = list(range(6))
+    route.insert(6 if world.rank() == 0 else 1, in_backward(own_collective))
+    twins.steps(4, lambda model: along(*route)(model.module))
+    assert twins.model.stats()["early_launches"] == 0
+
+
+def test_overlap_ends_for_good_once_a_collective_has_been_seen_in_backward():
+    twins = chain()
+    twins.steps(3)
+    twins.step(along(0, 1, 2, 3, 4, 5, in_backward(own_collective)))
+    assert twins.steps(3)["early_launches"] == 0
+
+
+def test_overlap_false_allows_a_collective_that_first_appears_in_a_later_step():
+    twins = chain(overlap=False)
+    twins.steps(3)
+    route = list(range(6))
+    route.insert(1 + 2 * (world.rank() % 3), in_backward(own_collective))
+    twins.steps(2, along(*route))
+    assert twins.model.stats()["early_launches"] == 0
+
+
+def test_two_wrappers_may_be_touched_in_a_different_order_on_each_rank():
+    pair = [chain(), chain()]
+
+    def program(first, second):
+        if (world.rank() + step // 4) % 2:
+            first, second = second, first
+        loss_of(second(first(batch()))).backward()
+
+    for step in range(10):
+        run_together(pair, program, step)
+        for twins in pair:
+            twins.check()
+            twins.zero_grad()
+
+
+def test_two_wrappers_that_keep_their_order_both_overlap():
+    pair = [chain(), chain()]
+    for step in range(6):
+        run_together(pair, lambda first, second: loss_of(second(first(batch()))).backward(), step)
+        for twins in pair:
+            twins.check()
+            twins.zero_grad()
+    assert all(twins.model.stats()["recent"][-1]["early_launches"] > 0 for twins in pair)
+
+
+def test_each_rank_may_touch_another_wrapper():
+    pair = [chain(), chain()]
+    for step in range(8):
+        chosen = (world.rank() + step // 3) % 2
+        run_together(pair, lambda *both, at=chosen: loss_of(both[at](batch())).backward(), step)
+        for twins in pair:
+            twins.check()
+            twins.zero_grad()
+
+
+def test_a_late_arrival_leaves_the_bucket_in_flight_alone():
+    twins = chain()
+    twins.steps(3)
+    counts = twins.step(along(reentrant(5), 0, 1, 2, 3, 4, 5))
+    assert counts["late_gradients"] == 2

@@ -1,0 +1,41 @@
+"""The contract holds for random programs. BUCKETRED_TEST_SEEDS=n runs a longer search."""
+
+import collections
+import os
+
+import pytest
+import torch
+
+from support import world
+from support.programs import Run
+
+SEEDS = range(0, int(os.environ.get("BUCKETRED_TEST_SEEDS", 4)), 4)
+STEPS = 60
+
+
+def play(first_seed):
+    totals = collections.Counter()
+    for seed in range(first_seed, first_seed + 4):
+        print(f"seed {seed}", flush=True)
+        torch.manual_seed(seed)
+        totals.update(Run(seed).play(STEPS))
+    totals = sum(world.gather(totals), collections.Counter())
+
+    # A run that never guessed, or never guessed wrong, would prove little.
+    for counter in ["early_launches", "repeated_arrivals", "unused_gradients", "aborted_rounds"]:
+        assert totals[counter] > 0, counter
+    assert totals["late_gradients"] > 0 and totals["bytes_resent"] > 0
+    assert totals["plans"] > 3 * totals["wrappers"]
+    assert totals["missing_gradients"] > 0 or world.size() == 1
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("first_seed", SEEDS)
+def test_random_programs_get_the_mean_of_plain_autograd(first_seed):
+    play(first_seed + 1000 * world.size())
+
+
+@pytest.mark.ranks(2, 3, backend="strict")
+@pytest.mark.parametrize("first_seed", SEEDS)
+def test_random_programs_keep_the_rules_of_nccl(first_seed):
+    play(first_seed + 1000 * world.size() + 500)

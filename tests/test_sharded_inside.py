@@ -1,0 +1,174 @@
+"""Slices that an inner wrapper keeps are averaged over their replicas, and over no other rank."""
+
+import copy
+import functools
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import bucketred
+from support import world
+from support.models import WIDTH, batch, linear, loss_of, randn
+from support.oracle import assert_close, assert_same_on_all_ranks, exact
+
+KINDS = ["fairscale", "torch_fsdp", "fsdp2"]
+
+
+@functools.cache
+def mesh_of(*shape):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    needed = "nccl" if world.device().type == "cuda" else "gloo"
+    if dist.get_backend() != needed:
+        pytest.skip(f"sharding on this device needs --backend {needed}")
+    names = ("copies", "slices")[-len(shape) :]
+    return init_device_mesh(world.device().type, shape, mesh_dim_names=names)
+
+
+def shard(kind, module, mesh):
+    if kind == "fairscale":
+        return fairscale_fsdp(module, mesh.get_group())
+    if kind == "torch_fsdp":
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        return FullyShardedDataParallel(module, mesh.get_group(), device_id=world.device())
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(module, mesh=mesh)
+
+
+class _TorchWithIdleStreams:
+    """FairScale orders its work on CUDA streams even where the tensors are on the CPU."""
+
+    cuda = mock.MagicMock()
+    cuda.Stream = cuda.current_stream
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+
+def fairscale_fsdp(module, group):
+    # These ranks end with this file, and the patches with them.
+    os.environ["ENABLE_NCCL_BASE_COLLECTIVES"] = "0"  # Gloo refuses the shapes that those use.
+    fsdp = pytest.importorskip("fairscale.nn.data_parallel.fully_sharded_data_parallel")
+    if world.device().type == "cpu":
+        fsdp.torch = _TorchWithIdleStreams()
+        torch.Tensor.record_stream = lambda tensor, stream: None
+    return fsdp.FullyShardedDataParallel(
+        module, group, process_group_reduce_scatter=group, compute_device=world.device()
+    )
+
+
+def local(tensor):
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def model_around(inner):
+    torch.manual_seed(1)
+    return nn.Sequential(linear(), nn.Tanh(), inner, nn.Tanh(), linear())
+
+
+def train_beside_a_plain_twin(make_inner, group=None, replicated_over=None):
+    """Trains on SGD, so that a slice averaged with the wrong ranks shows in the next output.
+
+    The twin averages the inner layer over all ranks, and the outer ones over `replicated_over`.
+    """
+    torch.manual_seed(0)
+    inner = linear()
+    plain = model_around(copy.deepcopy(inner))
+    module = model_around(make_inner(inner))
+    model = bucketred.DDP(module, process_group=group)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
+    torch.manual_seed(world.rank())
+    for _ in range(4):
+        x = batch()
+        output, expected = model(x), plain(x)
+        assert_close("the output", output, [exact(expected)])
+        loss_of(output).backward()
+        loss_of(expected).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        by_rank = world.gather({name: exact(p.grad) for name, p in plain.named_parameters()})
+        for name, parameter in plain.named_parameters():
+            is_outer = replicated_over and not name.startswith("2.")
+            ranks = replicated_over if is_outer else range(world.size())
+            mean = sum(by_rank[rank][name] for rank in ranks) / len(ranks)
+            parameter.data -= 0.5 * torch.from_numpy(mean).to(parameter)
+            parameter.grad = None
+    return model
+
+
+@pytest.mark.ranks(2, 3, least=2)
+@pytest.mark.parametrize("kind", KINDS)
+def test_slices_over_the_whole_group_are_never_averaged(kind):
+    model = train_beside_a_plain_twin(lambda inner: shard(kind, inner, mesh_of(world.size())))
+    assert model.stats()["bytes_resent"] == 0
+
+
+@pytest.mark.ranks(4, exact=True)
+@pytest.mark.parametrize("kind", KINDS)
+def test_slices_over_pairs_are_averaged_with_their_replicas_under_a_wrapper_on_the_world(kind):
+    train_beside_a_plain_twin(lambda inner: shard(kind, inner, mesh_of(2, 2)["slices"]))
+
+
+@pytest.mark.ranks(4, exact=True)
+@pytest.mark.parametrize("kind", KINDS)
+def test_slices_over_pairs_are_averaged_under_a_wrapper_across_the_pairs(kind):
+    across = mesh_of(2, 2).get_group("copies")
+    train_beside_a_plain_twin(
+        lambda inner: shard(kind, inner, mesh_of(2, 2)["slices"]),
+        across,
+        dist.get_process_group_ranks(across),
+    )
+
+
+@pytest.mark.ranks(4, exact=True)
+def test_slices_that_fsdp2_replicates_itself_stay_right():
+    train_beside_a_plain_twin(lambda inner: shard("fsdp2", inner, mesh_of(2, 2)))
+
+
+class Sliced(nn.Module):
+    """A bare DTensor whose slice is this rank's number, beside a plain parameter."""
+
+    def __init__(self, mesh):
+        from torch.distributed.tensor import DTensor, Shard
+
+        super().__init__()
+        mine = torch.full((WIDTH,), float(world.rank()), device=world.device())
+        self.slices = nn.Parameter(DTensor.from_local(mine, mesh, [Shard(0)]))
+        self.plain = nn.Parameter(randn(WIDTH))
+
+    def forward(self, x, with_slices=True):
+        return ((self.slices.to_local() if with_slices else 0) * x + self.plain * x).sum()
+
+
+def check_dtensor(mesh, replicas, group=None):
+    model = bucketred.DDP(Sliced(mesh), process_group=group)
+    slices = model.module.slices
+    assert (local(slices) == replicas[0]).all()
+    torch.manual_seed(world.rank())
+    for users in [range(world.size()), range(world.size()), [world.size() - 1], []]:
+        model.zero_grad()
+        x, is_user = randn(WIDTH), world.rank() in users
+        model(x, is_user).backward()
+        by_rank = world.gather(exact(x) if is_user else None)
+        assert_close("slices", local(slices.grad), [by_rank[rank] for rank in replicas])
+        if group is None:
+            assert_same_on_all_ranks({"plain": model.module.plain.grad})
+
+
+@pytest.mark.ranks(2, 3, least=2)
+def test_a_dtensor_over_the_whole_group_keeps_its_values_and_gradients():
+    check_dtensor(mesh_of(world.size()), [world.rank()])
+
+
+@pytest.mark.ranks(4, exact=True)
+@pytest.mark.parametrize("wrapper_on", ["world", "copies"])
+def test_a_dtensor_over_pairs_is_averaged_with_its_replicas(wrapper_on):
+    across = mesh_of(2, 2).get_group("copies")
+    replicas = dist.get_process_group_ranks(across)
+    check_dtensor(mesh_of(2, 2)["slices"], replicas, across if wrapper_on == "copies" else None)
