@@ -32,7 +32,7 @@ def test_a_kept_gradient_is_never_overwritten(way):
     twins = chain()
     kept = []
     for step in range(6):
-        twins.step(along(0, 2) if step == 3 and world.is_last() else train)
+        twins.step(along(1, 2) if step == 3 and world.is_last() else train)
         if step > 0:
             value = WAYS_TO_KEEP[way](twins.module.layers[step % 2].weight.grad)
             kept.append((value, exact(torch.as_tensor(value))))
