@@ -12,10 +12,6 @@ using torch::autograd::GraphTask;
 
 Node* current_node() { return torch::autograd::get_current_node().get(); }
 
-Node* accumulator_of(const at::Tensor& leaf) {
-  return torch::autograd::impl::try_get_grad_accumulator(leaf).get();
-}
-
 bool is_only_reference(const at::Tensor& tensor) {
   const size_t count = tensor.use_count();
   return count == 1 ||
@@ -62,8 +58,8 @@ bool Task::will_run(Node* node) const {
 }
 
 bool Task::will_accumulate(const at::Tensor& leaf) const {
-  Node* accumulator = accumulator_of(leaf);
-  return accumulator && will_run(accumulator);
+  const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(leaf);
+  return accumulator && will_run(accumulator.get());
 }
 
 std::function<std::string()> Task::error_reader() const {

@@ -23,9 +23,6 @@ using Node = torch::autograd::Node;
 // that started that backward, if there is one.
 Node* current_node();
 
-// Null unless a live graph leads to the tensor.
-Node* accumulator_of(const at::Tensor& leaf);
-
 // These leave out the reference from an object's own Python wrapper, if nobody holds that wrapper.
 // Torch keeps it for as long as the object lives.
 bool is_only_reference(const at::Tensor& tensor);

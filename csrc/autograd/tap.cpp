@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <mutex>
 
 #include "autograd/compat.h"
 
@@ -18,11 +19,22 @@ struct Tap::State {
   bool claims;
   std::weak_ptr<Listener> listener;
   std::atomic<bool> active = true;
-  bool cleared = false;
   torch::autograd::Edge held = {};  // The accumulator, while the tensor's hook is cleared.
 };
 
 namespace {
+
+struct Cleared {
+  std::mutex mutex;
+  std::vector<std::shared_ptr<Tap::State>> taps;
+  void (*ask_for_repair)() = nullptr;
+};
+
+// Never destroyed: its tensors must not be freed after the interpreter.
+Cleared& cleared() {
+  static auto* instance = new Cleared;
+  return *instance;
+}
 
 struct AfterAccumulate final : torch::autograd::FunctionPostHook {
   explicit AfterAccumulate(std::shared_ptr<Tap::State> state) : state(std::move(state)) {}
@@ -51,10 +63,13 @@ struct BeforeAccumulate final : torch::autograd::FunctionPreHook {
 
   ~BeforeAccumulate() override {
     if (!state->active) return;
-    state->cleared = true;
-    if (!state->parameter.requires_grad() || !state->parameter.is_leaf()) return;
-    state->held = impl::gradient_edge(state->parameter);
-    hook_accumulator(*state->held.function, state);
+    if (state->parameter.requires_grad() && state->parameter.is_leaf()) {
+      state->held = impl::gradient_edge(state->parameter);
+      hook_accumulator(*state->held.function, state);
+    }
+    const std::lock_guard lock(cleared().mutex);
+    cleared().taps.push_back(state);
+    if (cleared().taps.size() == 1 && cleared().ask_for_repair) cleared().ask_for_repair();
   }
 
   // This also runs for torch.autograd.grad, which then skips the accumulator and its post hooks.
@@ -93,26 +108,25 @@ Tap::~Tap() {
   state_->parameter.reset();
 }
 
-void Tap::repair() {
-  if (!state_->cleared) return;
-  hook_tensor(state_);
-  state_->cleared = false;
-  state_->held = {};
+void Tap::repair_all() {
+  std::unique_lock lock(cleared().mutex);
+  const auto taps = std::exchange(cleared().taps, {});
+  lock.unlock();
+  for (const auto& state : taps) {
+    if (!state->active) continue;
+    hook_tensor(state);
+    state->held = {};
+  }
 }
+
+void Tap::on_cleared(void (*ask_for_repair)()) { cleared().ask_for_repair = ask_for_repair; }
 
 bool Tap::is_shared() const {
   const auto claims_too = [&](const State* other) {
-    return other && other != state_.get() && other->claims && other->active;
+    return other && other != state_.get() && other->claims;
   };
   const auto& hooks = impl::hooks(state_->parameter);
-  if (hooks.size() == 1) return false;
-  if (std::ranges::any_of(hooks, claims_too, state_of)) return true;
-  // Another tap may have been cleared, and not yet repaired.
-  const Node* accumulator = accumulator_of(state_->parameter);
-  return accumulator && std::ranges::any_of(accumulator->post_hooks(), [&](const auto& hook) {
-           const auto* ours = dynamic_cast<const AfterAccumulate*>(hook.get());
-           return ours && claims_too(ours->state.get());
-         });
+  return hooks.size() > 1 && std::ranges::any_of(hooks, claims_too, state_of);
 }
 
 }  // namespace bucketred::autograd

@@ -16,7 +16,7 @@ namespace bucketred::autograd {
 // puts a post hook on that accumulator. The post-accumulate-grad slot is left to users.
 //
 // Python's first `register_hook` on a tensor clears its C++ hooks. A tap that is cleared holds the
-// accumulator after all, until its next `repair`.
+// accumulator after all, until `repair_all`, which it asks for.
 class Tap {
  public:
   class Listener {
@@ -35,7 +35,12 @@ class Tap {
   Tap(const Tap&) = delete;
   Tap& operator=(const Tap&) = delete;
 
-  void repair();
+  // Hooks every cleared tap to its tensor again.
+  static void repair_all();
+
+  // Sets the function by which a cleared tap asks for `repair_all` as soon as may be. It is called
+  // in the midst of the clearing, when no hook can be added.
+  static void on_cleared(void (*ask_for_repair)());
 
   // Whether another wrapper claims this tensor too.
   bool is_shared() const;

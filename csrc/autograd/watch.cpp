@@ -140,12 +140,11 @@ std::optional<Task> Watch::outermost() const {
   return anchored_ ? Task::lock(task_) : std::nullopt;
 }
 
-Watch::Status Watch::status() const {
+bool Watch::is_running() const {
   std::unique_lock lock(mutex_);
   const std::optional<Task> task = Task::lock(task_);
   lock.unlock();
-  if (!task) return Status::gone;
-  return task->has_failed() ? Status::failing : Status::running;
+  return task && !task->has_failed();
 }
 
 }  // namespace bucketred::autograd

@@ -26,12 +26,6 @@ class Watch : public std::enable_shared_from_this<Watch> {
   // Receives why backward failed, if it did. It may throw after a success, which fails backward.
   using Listener = std::function<void(const Watch&, std::optional<std::string> failure)>;
 
-  enum class Status {
-    running,
-    failing,  // It has raised, and some engine thread is about to report that.
-    gone,
-  };
-
   // The watches of one backward are told in order of `priority`, lowest first.
   Watch(uint64_t priority, Listener listener)
       : priority_(priority), listener_(std::move(listener)) {}
@@ -49,7 +43,8 @@ class Watch : public std::enable_shared_from_this<Watch> {
     return anchored_ && task_id_ != outermost.id();
   }
 
-  Status status() const;
+  // If not, an engine thread is about to report the end, or to carry the watch to an outer task.
+  bool is_running() const;
 
  private:
   class Ending;

@@ -34,6 +34,11 @@ void bind_group(py::module_& module) {
       .value("cache", Role::cache)
       .value("sharded", Role::sharded);
 
+  py::enum_<Voided>(module, "Voided")
+      .value("no", Voided::no)
+      .value("here", Voided::here)
+      .value("announced", Voided::announced);
+
   py::class_<Options>(module, "Options")
       .def(py::init<Caps, bool, bool, bool>(), py::arg("caps"), py::arg("overlap"),
            py::arg("sync_at_start"), py::arg("protect_kept_gradients"));
@@ -127,6 +132,15 @@ PYBIND11_MODULE(_C, module) {
     } catch (const bucketred::Error& error) {
       bucketred::set_python_error(error);
     }
+  });
+  // Python runs a pending call between two instructions, so right after `register_hook`.
+  bucketred::autograd::Tap::on_cleared([] {
+    Py_AddPendingCall(
+        [](void*) {
+          bucketred::autograd::Tap::repair_all();
+          return 0;
+        },
+        nullptr);
   });
   bucketred::bind_group(module);
   bucketred::bind_snapshot(module);

@@ -8,7 +8,7 @@ namespace bucketred {
 namespace {
 
 // Whether nobody would notice if the gradient moved to other memory. A storage that cannot be
-// resized is a lease, or belongs to someone else, such as NumPy.
+// resized belongs to someone else, such as NumPy, unless it is a lease.
 bool owns_its_memory(const Slot& slot) {
   const c10::Storage& storage = slot.taken.storage();
   if (slot.taken.is_view()) return false;

@@ -23,8 +23,6 @@ namespace bucketred {
 // That parameter gets copies from then on, or each kept gradient would pin a whole bucket.
 class Bucket {
  public:
-  enum class State { empty, filling, packed, in_flight, summed };
-
   // All that a bucket works with. It must outlive the bucket.
   struct Context {
     const Inventory& inventory;
@@ -35,7 +33,7 @@ class Bucket {
 
   Bucket(BucketPlan plan, const Context& context);
 
-  State state() const { return state_; }
+  bool has_memory() const { return memory_.defined(); }
   bool is_open() const { return state_ == State::empty || state_ == State::filling; }
   c10::Device device() const { return device_; }
   int64_t bytes() const { return plan_.numel * static_cast<int64_t>(c10::elementSize(type_)); }
@@ -59,6 +57,8 @@ class Bucket {
   void release();
 
  private:
+  enum class State { empty, filling, packed, in_flight, summed };
+
   Slot* slot_of(size_t member) const;
   kernels::Piece piece(size_t member, const at::Tensor* tensor) const;
   bool can_lend(size_t member, const at::Tensor& like) const;

@@ -18,6 +18,11 @@ namespace {
 std::atomic<uint64_t> groups_made = 0;
 std::atomic<int> groups_alive = 0;
 
+constexpr char kCannotCapture[] =
+    "A backward that reduces gradients cannot be captured in a CUDA graph, because the ranks "
+    "settle each round on the host. Capture submodules with torch.cuda.make_graphed_callables, or "
+    "capture inside no_sync() and call reduce() after each replay.";
+
 bool is_synced(const Wrappers::value_type& pair) { return pair.second.part == Part::synced; }
 
 }  // namespace
@@ -48,11 +53,9 @@ void Group::await_abort(Lock& lock) {
   if (Task::current()) return;
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
   while (const std::shared_ptr<Watch> watch = watch_) {
-    const Watch::Status status = watch->status();
-    if (status == Watch::Status::running) return;
-    if (status == Watch::Status::gone || std::chrono::steady_clock::now() > deadline) {
-      return on_backward_end(*watch, "");
-    }
+    if (watch->is_running()) return;
+    // A watch that has not reported by now has lost its backward between two threads.
+    if (std::chrono::steady_clock::now() > deadline) return on_backward_end(*watch, "");
     lock.unlock();
     std::this_thread::sleep_for(std::chrono::microseconds(100));
     lock.lock();
@@ -106,7 +109,7 @@ WrapperId Group::add(std::unique_ptr<Owner> owner, Options options) {
     wrappers_.emplace(id, std::move(wrapper));
     schedule_.add(id);
   });
-  voided_ = false;
+  voided_ = Voided::no;
   try {
     wrappers_.at(id).reducer->notify_owner();
   } catch (...) {
@@ -157,14 +160,14 @@ void Group::anticipate(WrapperId id, const std::string& place,
 bool Group::begin_forward(WrapperId id) {
   Lock lock(mutex_);
   await_abort(lock);
-  voided_ = false;
+  voided_ = Voided::no;
   return find(id) != nullptr;
 }
 
-bool Group::take_voided() {
+Voided Group::take_voided() {
   Lock lock(mutex_);
   await_abort(lock);
-  return std::exchange(voided_, false);
+  return std::exchange(voided_, Voided::no);
 }
 
 void Group::reduce(WrapperId id) {
@@ -178,10 +181,11 @@ void Group::reduce(WrapperId id) {
   run_round(std::nullopt);
 }
 
-void Group::abort_step() {
+void Group::abort_step(WrapperId id) {
   const Lock lock = lock_for_user("abort_step()");
+  if (Wrapper* wrapper = find(id)) wrapper->part = Part::synced;
   run_round(Failure{Failure::Cause::user, ""});
-  voided_ = false;
+  voided_ = Voided::no;
 }
 
 // Calls from autograd.
@@ -224,16 +228,22 @@ bool Group::enter(Wrapper& wrapper, const Task& task, std::optional<Sinks::Forwa
   watch_backward(task);
   wrapper.last_event = ++events_;
   if (wrapper.part == Part::synced) return true;
+  const bool is_first = wrapper.part == Part::untouched;
   wrapper.decide(*watch_, forward);
-  if (wrapper.part != Part::synced) return false;
-  begin_round(wrapper);
-  return true;
+  const bool is_round = wrapper.part == Part::synced;
+  if ((is_first || is_round) && wrapper.reducer->is_on_device() && process_->is_capturing()) {
+    wrapper.part = Part::local;  // Not even a failed round can run now.
+    if (is_round) throw Error(Error::Kind::usage, kCannotCapture);
+    wrapper.reducer->pin_gradients();
+  }
+  if (is_round) begin_round(wrapper);
+  return is_round;
 }
 
 void Group::watch_backward(const Task& task) {
   if (state_ == State::broken) throw Error(Error::Kind::peer_lost, why_broken_);
   if (watch_ && task.is_outermost() && watch_->belongs_to_another(task)) {
-    if (watch_->status() == Watch::Status::running) {
+    if (watch_->is_running()) {
       throw Error(
           Error::Kind::usage,
           "Two threads run backward at once through wrappers of one process group, so "
@@ -256,14 +266,6 @@ void Group::watch_backward(const Task& task) {
 
 void Group::begin_round(Wrapper& wrapper) {
   Reducer& reducer = *wrapper.reducer;
-  if (reducer.is_on_device() && process_->is_capturing()) {
-    wrapper.part = Part::local;  // Not even a failed round can run now.
-    throw Error(
-        Error::Kind::usage,
-        "A backward that reduces gradients cannot be captured in a CUDA graph, because the "
-        "ranks settle each round on the host. Capture submodules with "
-        "torch.cuda.make_graphed_callables, or capture inside no_sync() and call reduce().");
-  }
   reducer.begin_round();
   if (reducer.inventory().has_sharded()) watch_->go_last();
   if (reducer.is_ordered() && !crowded_ && !foreign_at_start_) {

@@ -54,10 +54,10 @@ class Group : public std::enable_shared_from_this<Group> {
   bool begin_forward(WrapperId id);
 
   // Whether the last round was voided, with no forward since. Asking resets it.
-  bool take_voided();
+  Voided take_voided();
 
   void reduce(WrapperId id);
-  void abort_step();
+  void abort_step(WrapperId id);
 
  private:
   enum class State { idle, in_backward, busy, broken };
@@ -96,7 +96,7 @@ class Group : public std::enable_shared_from_this<Group> {
   WrapperId next_id_ = 0;
   Schedule schedule_;
   std::vector<WrapperId> closing_;
-  bool voided_ = false;
+  Voided voided_ = Voided::no;
 
   // Another communicator has been seen at work during backward. See Transport::is_ordered.
   bool crowded_ = false;

@@ -31,9 +31,34 @@ void Inventory::anticipate(const std::string& place, const std::vector<at::Tenso
 void Inventory::refresh() {
   if (!owner_) return;
   anticipated_.clear();
+  autograd::Tap::repair_all();
   std::optional<Listing> listing = owner_->scan();
+  if (!listing) listing = std::move(unread_);
+  unread_.reset();
   if (listing) relist(std::move(*listing));
   if (inspect() || listing) line_up();
+}
+
+void Inventory::refresh_buffers() {
+  const auto is_buffer = [](const auto& slot) { return slot->descriptor.role == Role::buffer; };
+  if (!owner_ || (roster_.buffers.empty() && !changed_)) return;
+  std::unordered_map<std::string_view, at::Tensor> current;
+  if (std::optional<Listing> listing = owner_->scan()) {
+    unread_ = std::move(listing);
+    for (const Entry& entry : unread_->entries) {
+      if (entry.role == Role::buffer) current.emplace(entry.name, entry.tensor);
+    }
+  }
+  bool any = false;
+  for (const auto& slot : slots_) {
+    if (!is_buffer(slot)) continue;
+    if (const auto found = current.find(slot->name()); found != current.end()) {
+      slot->tensor = found->second;
+    }
+    any |= slot->inspect();
+  }
+  changed_ |= any;
+  if (any) line_up();
 }
 
 // A parameter keeps its slot while it is the same tensor, and a buffer while it has the same name.
@@ -122,24 +147,20 @@ void Inventory::line_up() {
   }
 }
 
-void Inventory::agree(Channel& channel) {
+Roster Inventory::negotiate(Channel& channel) {
   std::vector<Descriptor> descriptors;
   for (const auto& slot : slots_) {
     slot->descriptor.trainable = slot->is_parameter() && slot->tensor.requires_grad();
     descriptors.push_back(slot->descriptor);
   }
-  roster_ = bucketred::agree(poll(channel, encode(descriptors)));
-  caches_.insert(roster_.uneven.begin(), roster_.uneven.end());
-  std::erase_if(slots_, [&](const auto& slot) {
-    return !slot->is_parameter() && caches_.contains(slot->name());
-  });
+  Roster roster = agree(poll(channel, encode(descriptors)));
 
   // Another rank's forward has made what is still lazy here.
   std::unordered_map<std::string_view, Slot*> lazy;
   for (const auto& slot : slots_) {
     if (slot->lazy) lazy.emplace(slot->name(), slot.get());
   }
-  for (const auto* listed : {&roster_.parameters, &roster_.buffers}) {
+  for (const auto* listed : {&roster.parameters, &roster.buffers}) {
     for (const Agreed& agreed : *listed) {
       const auto found = lazy.find(agreed.name);
       if (agreed.lazy || found == lazy.end()) continue;
@@ -149,13 +170,24 @@ void Inventory::agree(Channel& channel) {
       found->second->is_blank = true;
     }
   }
+  if (!lazy.empty()) line_up();
+  return roster;
+}
+
+void Inventory::adopt(Roster roster) {
+  roster_ = std::move(roster);
+  caches_.insert(roster_.uneven.begin(), roster_.uneven.end());
+  std::erase_if(slots_, [&](const auto& slot) {
+    return !slot->is_parameter() && caches_.contains(slot->name());
+  });
   line_up();
 }
 
 void Inventory::mark_synced() {
   changed_ = parameters_changed_ = false;
   for (const auto& slot : slots_) slot->descriptor.fresh = false;
-  const auto is_cache = [](const Descriptor& tensor) { return tensor.role == Role::cache; };
+  // A lazy cache is yet to be constructed.
+  const auto is_cache = [](const Descriptor& d) { return d.role == Role::cache && !d.lazy; };
   const size_t dropped =
       std::erase_if(slots_, [&](const auto& slot) { return is_cache(slot->descriptor); }) +
       std::erase_if(roster_.buffers, is_cache);
@@ -166,6 +198,7 @@ void Inventory::close() {
   for (const auto& slot : slots_) slot->index.reset();
   slots_.clear();
   anticipated_.clear();
+  unread_.reset();
   line_up();
   owner_.reset();
 }

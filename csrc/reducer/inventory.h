@@ -16,8 +16,11 @@ class Inventory {
   Inventory(std::unique_ptr<Owner> owner, Slot::OnArrival on_arrival);
 
   // Catches up with the module. A parameter that no longer fits the roster loses its place there
-  // until the next `agree`.
+  // until the next `adopt`.
   void refresh();
+
+  // Catches up with the buffers alone, which a checkpoint's second forward may have replaced.
+  void refresh_buffers();
 
   // Reports the arrivals of parameters that the next `refresh` will find, so that a backward
   // through those alone starts a round.
@@ -27,8 +30,10 @@ class Inventory {
   bool changed() const { return changed_; }
   bool parameters_changed() const { return parameters_changed_; }
 
-  // Draws up a new roster with the other ranks, or throws on all of them. Collective.
-  void agree(Channel& channel);
+  // Draws up a new roster with the other ranks, or throws on all of them. Collective. A tensor that
+  // is lazy here and not elsewhere gets its shape, and with it perhaps a place in the old roster.
+  Roster negotiate(Channel& channel);
+  void adopt(Roster roster);
 
   // Call when fresh tensors have their values.
   void mark_synced();
@@ -55,6 +60,7 @@ class Inventory {
   std::shared_ptr<const Slot::OnArrival> on_arrival_;
   std::vector<std::shared_ptr<Slot>> slots_;
   std::unordered_map<std::string, std::vector<std::shared_ptr<Slot>>> anticipated_;
+  std::optional<Listing> unread_;  // Scanned in the middle of a round.
   bool communicates_ = false;
   bool has_sharded_ = false;
   bool changed_ = true;

@@ -12,11 +12,17 @@ void end_lease(void* memory) { delete static_cast<c10::Storage*>(memory); }
 
 }  // namespace
 
-Lease::Lease(const at::Tensor& memory, const Member& member) {
-  const auto width = static_cast<int64_t>(memory.element_size());
-  char* start = static_cast<char*>(memory.data_ptr()) + member.offset * width;
-  at::DataPtr data(start, new c10::Storage(memory.storage()), end_lease, memory.device());
-  storage_ = c10::Storage(c10::Storage::use_byte_size_t(), member.numel * width, std::move(data));
+Lease::Lease(const at::Tensor& memory, const Member& member)
+    : memory_(memory.storage()),
+      start_(static_cast<char*>(memory.data_ptr()) + member.offset * memory.element_size()),
+      bytes_(member.numel * memory.element_size()) {
+  renew();
+}
+
+void Lease::renew() {
+  at::DataPtr data(start_, new c10::Storage(memory_), end_lease, memory_.device());
+  storage_ = c10::Storage(c10::Storage::use_byte_size_t(), bytes_, std::move(data),
+                          memory_.allocator(), memory_.resizable());
 }
 
 bool Lease::is_one(const c10::Storage& storage) {
@@ -28,6 +34,7 @@ bool Lease::holds(const at::Tensor& tensor) const {
 }
 
 bool Lease::is_in_use() {
+  if (!is_one(storage_)) renew();  // `share_memory_()` or `resize_()` has moved it elsewhere.
   if (last_.defined() && (!holds(last_) || last_.requires_grad())) last_.reset();
   if (last_.defined() && !autograd::is_only_reference(last_)) return true;
   return autograd::count_references(storage_) > (last_.defined() ? 2u : 1u);

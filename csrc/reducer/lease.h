@@ -18,7 +18,7 @@ class Lease {
   const c10::StorageImpl* storage() const { return storage_.unsafeGetStorageImpl(); }
   bool holds(const at::Tensor& tensor) const;
 
-  // Whether anyone else can still see this memory.
+  // Whether anyone else can still see this memory. Call it before each use of the lease.
   bool is_in_use();
 
   // Makes `gradient`, whose values are here already, a tensor on this memory, and so frees its own.
@@ -31,6 +31,11 @@ class Lease {
  private:
   bool can_reuse_for(const at::Tensor& like) const;
 
+  void renew();
+
+  c10::Storage memory_;
+  void* start_;
+  size_t bytes_;
   c10::Storage storage_;
 
   // The tensor last lent. Lending it again spares making and freeing its Python object every step.

@@ -1,6 +1,7 @@
 #include "reducer/reducer.h"
 
 #include <atomic>
+#include <unordered_set>
 
 #include "core/error.h"
 #include "reducer/settle.h"
@@ -33,7 +34,7 @@ Reducer::Reducer(std::unique_ptr<Owner> owner, Options options, Transport& trans
 
 void Reducer::start() {
   inventory_.refresh();
-  inventory_.agree(transport_.channel());
+  inventory_.adopt(inventory_.negotiate(transport_.channel()));
   adopt_roster();
   if (options_.sync_at_start) {
     std::vector<ValueSync::Item> items = buffers_of(inventory_);
@@ -94,6 +95,10 @@ bool Reducer::will_accumulate(const autograd::Task& task) const {
 
 void Reducer::note_local_arrival(const Slot& slot) { streams_.note(slot.tensor.device()); }
 
+void Reducer::pin_gradients() {
+  for (const auto& slot : inventory_.slots()) slot->user_keeps_gradients = true;
+}
+
 void Reducer::begin_round() {
   if (began_) return;
   began_ = Clock::now();
@@ -133,15 +138,18 @@ bool Reducer::pack_ready(const Slot& arrived) {
          });
 }
 
+void Reducer::launch_next() {
+  Bucket& bucket = buckets_[launched_];
+  if (bucket.is_open()) bucket.pack();
+  bucket.launch();
+  ++launched_;
+  record_.counts.bytes_sent += bucket.bytes();
+  record_.counts.early_launches += !backward_ended_;
+}
+
 bool Reducer::launch_packed() {
-  for (; launched_ < buckets_.size(); ++launched_) {
-    Bucket& bucket = buckets_[launched_];
-    if (bucket.state() != Bucket::State::packed) return false;
-    bucket.launch();
-    record_.counts.bytes_sent += bucket.bytes();
-    record_.counts.early_launches += !backward_ended_;
-  }
-  return true;
+  while (launched_ < buckets_.size() && !buckets_[launched_].is_open()) launch_next();
+  return launched_ == buckets_.size();
 }
 
 void Reducer::end_backward() {
@@ -149,25 +157,56 @@ void Reducer::end_backward() {
 }
 
 void Reducer::launch_all() {
-  while (!launch_packed()) buckets_[launched_].pack();
+  while (launched_ < buckets_.size()) launch_next();
+}
+
+bool Reducer::launch_without_allocating() {
+  while (launched_ < buckets_.size() && buckets_[launched_].has_memory()) launch_next();
+  return launched_ == buckets_.size();
+}
+
+void Reducer::launch_all_frugally() {
+  while (!launch_without_allocating()) {
+    Bucket& bucket = buckets_[launched_];
+    launch_next();
+    bucket.wait();
+    bucket.release();
+  }
 }
 
 void Reducer::report(Section section) {
   for (Bucket& bucket : buckets_) {
     if (bucket.is_open()) bucket.pack();
   }
-  for (const auto& slot : inventory_.slots()) {
-    if (!slot->is_parameter() || !slot->grad().defined()) continue;
-    if (slot->grad().sizes() == slot->descriptor.shape) continue;
-    throw Error(Error::Kind::mismatch,
-                slot->name() + " has shape " + name_shape(slot->descriptor.shape) +
-                    ", but its .grad has shape " + name_shape(slot->grad().sizes().vec()) +
-                    ". Set .grad to None when you resize a parameter");
-  }
+  check_gradients();
+  inventory_.refresh_buffers();
   mark_gradients(section);
   section.set(Flag::changed, inventory_.changed());
   section.set(Flag::parameters_changed, inventory_.parameters_changed());
   section.set(Flag::disordered, buckets_.size() > 1 && forecast_->disordered());
+}
+
+// Autograd may leave two parameters with one gradient's memory, as for `a[None] + b[None]`. Their
+// means may differ, so the second gets a copy.
+void Reducer::check_gradients() {
+  std::unordered_set<const void*> addresses;
+  for (const auto& slot : inventory_.slots()) {
+    if (!slot->is_parameter()) continue;
+    for (at::Tensor* gradient : {&slot->taken, &slot->grad()}) {
+      if (!gradient->defined()) continue;
+      if (gradient->sizes() != slot->descriptor.shape) {
+        throw Error(Error::Kind::mismatch,
+                    slot->name() + " has shape " + name_shape(slot->descriptor.shape) +
+                        ", but its .grad has shape " + name_shape(gradient->sizes().vec()) +
+                        ". Set .grad to None when you resize a parameter");
+      }
+      if (!kernels::is_plain(*gradient) || Lease::is_one(gradient->storage())) continue;
+      if (gradient->numel() > 0 && !addresses.insert(gradient->const_data_ptr()).second) {
+        streams_.join(gradient->device());
+        *gradient = gradient->clone();
+      }
+    }
+  }
 }
 
 void Reducer::mark_gradients(Section section) const {
@@ -209,8 +248,9 @@ void Reducer::hand_back(const Section& section) {
 void Reducer::complete(const Section& section) {
   count_gradients(section);
   if (section.has(Flag::changed)) {
+    Roster roster = inventory_.negotiate(transport_.channel());
     hand_back(section);  // While the old roster still says whose gradients the buckets hold.
-    inventory_.agree(transport_.channel());
+    inventory_.adopt(std::move(roster));
     roster_changed_ = true;
     ValueSync(buffers_of(inventory_), transport_).finish();
   } else {
@@ -272,6 +312,8 @@ void Reducer::sync_new_values() {
 void Reducer::abandon() {
   for (Bucket& bucket : buckets_) bucket.wait();
   end_round(true);
+  // This may be autograd's thread, whose stream is not the user's. The next round waits for it.
+  for (const Bucket& bucket : buckets_) streams_.note(bucket.device());
 }
 
 void Reducer::end_round(bool aborted) {

@@ -40,6 +40,9 @@ class Reducer {
   // A local backward leaves gradients that a later round will take.
   void note_local_arrival(const Slot& slot);
 
+  // A CUDA graph has recorded the addresses of the gradients, so they must stay where they are.
+  void pin_gradients();
+
   void begin_round();
   void survey(const autograd::Task& outermost);
   void arrive(Slot& slot, const at::Tensor& incoming, bool nested);
@@ -55,6 +58,11 @@ class Reducer {
 
   void end_backward();
   void launch_all();
+
+  // For a void round, which may be void for want of memory. The first returns whether all are
+  // launched. The second holds one new bucket at a time, so all ranks must be launching by then.
+  bool launch_without_allocating();
+  void launch_all_frugally();
 
   // Packs the rest, and says what this rank has. Throws for a gradient that can have no mean.
   void report(Section section);
@@ -78,6 +86,8 @@ class Reducer {
  private:
   using Clock = std::chrono::steady_clock;
 
+  void launch_next();
+  void check_gradients();
   void mark_gradients(Section section) const;
   void count_gradients(const Section& section);
   void hand_back(const Section& section);

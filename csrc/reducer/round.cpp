@@ -1,6 +1,7 @@
 #include "reducer/round.h"
 
 #include <algorithm>
+#include <functional>
 
 namespace bucketred {
 
@@ -24,12 +25,16 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, bool crowded) {
   const std::vector<WrapperId> order = launch_order(ledger);
   outcome_.crowded = ledger.has(Ledger::Flag::crowded);
   if (!ledger.has(Ledger::Flag::failed) && enlist_absent(ledger)) ledger.exchange(channel_);
-  if (ledger.has(Ledger::Flag::failed)) clear_gradients();
-  for (WrapperId id : order) wrappers_.at(id).reducer->launch_all();
+  const bool is_void = ledger.has(Ledger::Flag::failed);
+  if (is_void) clear_gradients();
+  for (WrapperId id : order) {
+    Reducer& reducer = *wrappers_.at(id).reducer;
+    is_void ? reducer.launch_all_frugally() : reducer.launch_all();
+  }
 
   auto next = order.begin();
   try {
-    if (ledger.has(Ledger::Flag::failed)) throw explain_failure();
+    if (is_void) throw explain_failure();
     for (; next != order.end(); ++next) {
       const Section section = section_of(ledger, *next);
       Reducer& reducer = *wrappers_.at(*next).reducer;
@@ -48,9 +53,10 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, bool crowded) {
     if (error.kind() == Error::Kind::peer_lost) throw;
     for (; next != order.end(); ++next) wrappers_.at(*next).reducer->abandon();
     clear_gradients();
-    outcome_.voided = true;
+    outcome_.voided = Voided::here;
     outcome_.completed.clear();
     if (!failure_ || failure_->cause == Failure::Cause::mismatch) {
+      outcome_.voided = Voided::announced;
       outcome_.error = std::current_exception();
     }
   }
@@ -110,6 +116,10 @@ void RoundEnd::report_to(Ledger& ledger, bool launch) {
     fail({Failure::Cause::backward, text.substr(0, text.find('\n'))}, std::current_exception());
   }
   ledger.set(Ledger::Flag::failed, failure_.has_value());
+  // A peer that syncs its device with a bucket in flight cannot reach the ledger until we match it.
+  if (failure_ && launch) {
+    launch_as_predicted(wrappers_, schedule_, std::mem_fn(&Reducer::launch_without_allocating));
+  }
 }
 
 void RoundEnd::fail(Failure failure, std::exception_ptr error) {

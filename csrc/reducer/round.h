@@ -18,11 +18,17 @@ struct Failure {
   std::string detail;
 };
 
+enum class Voided {
+  no,
+  here,       // By this rank's own failure.
+  announced,  // The user gets an Error that says so.
+};
+
 // The end of one round of a group: the steps that all ranks take together once backward is over.
 class RoundEnd {
  public:
   struct Outcome {
-    bool voided = false;
+    Voided voided = Voided::no;
     bool crowded = false;
     std::exception_ptr error;  // For the user. A rank whose own backward raised has its error.
     std::vector<WrapperId> completed;

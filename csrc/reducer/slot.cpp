@@ -56,7 +56,6 @@ Slot::Slot(Entry entry, std::shared_ptr<const OnArrival> on_arrival)
 }
 
 bool Slot::inspect() {
-  if (tap) tap->repair();
   if (descriptor.role == Role::sharded) return false;
 
   const c10::Layout layout = tensor.layout();

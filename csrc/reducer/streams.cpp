@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "reducer/lease.h"
+
 namespace bucketred {
 namespace {
 
@@ -36,7 +38,8 @@ void Streams::use(const at::Tensor& tensor) {
   if (tensor.is_sparse()) {
     use(tensor._indices());
     use(tensor._values());
-  } else if (tensor.has_storage()) {
+  } else if (tensor.has_storage() && !Lease::is_one(tensor.storage())) {
+    // A lease is not the allocator's. Its bucket records the memory that it is part of.
     c10::impl::VirtualGuardImpl(tensor.device().type())
         .recordDataPtrOnStream(tensor.storage().data_ptr(), current_stream(tensor.device()));
   }

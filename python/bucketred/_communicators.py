@@ -63,7 +63,7 @@ class Communicators:
                 "Use a process group on nccl or gloo."
             )
         group = self._construct(backend, device.type, device.type)
-        if backend == "nccl":
+        if backend.startswith("nccl"):
             weakref.finalize(self, _close_nccl, group, device)
         return group, backend != "gloo"
 

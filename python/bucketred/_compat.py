@@ -46,6 +46,11 @@ def ignored_names(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def steps_in_backward(module: nn.Module) -> bool:
+    """The mark of torch's `_apply_optimizer_in_backward`, which expects DDP to run the step."""
+    return any(hasattr(parameter, "_in_backward_optimizers") for parameter in module.parameters())
+
+
 # The wrapper
 
 
@@ -146,6 +151,7 @@ def construct_group(
     group = dist.ProcessGroup(store, rank, size)
     group._register_backend(torch.device(device_type), kind, made)
     group._set_default_backend(kind)
+    group._set_group_name(cast(Any, name))
     return group
 
 

@@ -79,6 +79,8 @@ class DDP(DistributedDataParallel):
             caps = _arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list, self.device)
             if mixed_precision is not None:
                 _refuse("mixed_precision", "Use torch.autocast.")
+            if _compat.steps_in_backward(module):
+                _refuse("optimizers that run in backward", "Step the optimizer after backward.")
         except (Error, TypeError, ValueError) as error:
             link.agree(error)
         link.agree(
@@ -132,7 +134,9 @@ class DDP(DistributedDataParallel):
 
     @_compat.not_compiled
     def _after_forward(self, output: Any) -> Any:
-        return add_sinks(output, self._handle.sinks) if torch.is_grad_enabled() else output
+        if torch.is_grad_enabled():
+            add_sinks(output, self._handle.sinks)
+        return output
 
     @property
     def require_backward_grad_sync(self) -> bool:
@@ -167,7 +171,7 @@ class DDP(DistributedDataParallel):
         Call it in the `except` block around a step. The other ranks raise `StepAborted` from their
         `backward()`, and the gradients of all wrappers of this process group are cleared.
         """
-        self._handle.link.abort_step()
+        self._handle.abort_step()
 
     def stats(self) -> dict[str, Any]:
         """This rank's counters since construction, and under "recent" those of the last rounds."""
@@ -176,6 +180,9 @@ class DDP(DistributedDataParallel):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._handle.await_abort()
         super().zero_grad(set_to_none)
+
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
         _refuse("register_comm_hook", "Remove the hook to get the exact mean.")

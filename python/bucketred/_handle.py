@@ -55,6 +55,9 @@ class Handle:
     def reduce(self) -> None:
         self.link.native.reduce(self._id)
 
+    def abort_step(self) -> None:
+        self.link.abort_step(self._id)
+
     def stats(self) -> dict[str, Any]:
         return self.link.native.stats(self._id)
 

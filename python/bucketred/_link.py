@@ -80,7 +80,7 @@ class Link:
         self._step = object()
         return self.native.begin_forward(wrapper)
 
-    def abort_step(self) -> None:
+    def abort_step(self, wrapper: int) -> None:
         """Voids the step, unless the error being handled has done so already.
 
         A step can fail before its forward, right after a voided one. Only the error tells the two
@@ -89,11 +89,13 @@ class Link:
         errors = list(_errors_being_handled())
         if any(id(self._step) in vars(error).get("_bucketred_steps", {}) for error in errors):
             return
-        is_same_step = not errors or any(
-            isinstance(error, Error) or _compat.is_in_backward(error) for error in errors
+        voided = self.native.take_voided()
+        causes = (
+            _compat.is_in_backward(error) if voided == _C.Voided.here else isinstance(error, Error)
+            for error in errors
         )
-        if not (self.native.take_voided() and is_same_step):
-            self.native.abort_step()
+        if voided == _C.Voided.no or (errors and not any(causes)):
+            self.native.abort_step(wrapper)
         if errors:
             vars(errors[0]).setdefault("_bucketred_steps", {})[id(self._step)] = self._step
 

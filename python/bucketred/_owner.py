@@ -95,6 +95,7 @@ class Owner:
 
     def _buffers(self, nodes: list[Node], seen: set[int]) -> Iterator[Entry]:
         wants_caches = self._buffers_at_start and not self._has_scanned
+        were_lazy = set(map(id, self._lazy))  # A rank that has not made them needs their shape.
         for node in nodes:
             for key, tensor in _compat.own_buffers(node.module).items():
                 name = node.prefix + key
@@ -105,7 +106,7 @@ class Owner:
                 seen.add(id(tensor))
                 if self._buffers_in_rounds and _compat.is_persistent(node.module, key):
                     yield Entry(name, _C.Role.buffer, tensor, is_lazy(tensor))
-                elif wants_caches:
+                elif wants_caches or is_lazy(tensor) or id(tensor) in were_lazy:
                     yield Entry(name, _C.Role.cache, tensor, is_lazy(tensor))
 
     def _is_ignored(self, name: str) -> bool:
