@@ -81,10 +81,11 @@ class Tower(nn.Module):
 class Workload:
     build: Callable[[], nn.Module]
     stock_needs: dict[str, Any] = field(default_factory=dict)  # Or stock DDP raises.
+    repetitions: int = 40
 
 
 WORKLOADS = {
-    "small": Workload(SmallTensors),
+    "small": Workload(SmallTensors, repetitions=200),
     "transformer": Workload(Transformer),
     "moe": Workload(Experts, {"find_unused_parameters": True}),
     "tower": Workload(Tower, {"static_graph": True}),

@@ -150,14 +150,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)} (default: all)")
-    parser.add_argument("--repetitions", type=int, default=40)
+    parser.add_argument("--repetitions", type=int, help="default: 200 for small, 40 for the others")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
     parser.add_argument("--no-memory", action="store_true", help="skip the memory measurement")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
-    if args.repetitions < 2 or "LOCAL_RANK" not in os.environ:
+    if (args.repetitions is not None and args.repetitions < 2) or "LOCAL_RANK" not in os.environ:
         parser.error("start this with torchrun, and with at least 2 repetitions")
 
     device = torch.device("cpu")
@@ -170,7 +170,7 @@ def main() -> None:
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         print(f"torch {torch.__version__}, {dist.get_world_size()} ranks, {args.backend}, {where}")
     for name in args.workloads or WORKLOADS:
-        run(name, args.repetitions, not args.no_memory, device)
+        run(name, args.repetitions or WORKLOADS[name].repetitions, not args.no_memory, device)
     dist.barrier()
     dist.destroy_process_group()
 

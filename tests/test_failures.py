@@ -159,8 +159,8 @@ def test_abort_step_in_every_handler_voids_the_step_once(place, times):
     assert twins.model.stats()["aborted_rounds"] <= 1
 
 
-@pytest.mark.parametrize("around", [False, True], ids=["through", "around"])
-@pytest.mark.parametrize("everyone_calls", [False, True])
+# Around the wrapper no forward marks a new step, so there every handler has to make the call.
+@pytest.mark.parametrize("everyone_calls, around", [(False, False), (True, False), (True, True)])
 def test_abort_step_works_in_consecutive_steps(everyone_calls, around):
     twins = trained_chain()
     for first in PLACES:

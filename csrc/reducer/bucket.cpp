@@ -44,8 +44,7 @@ Bucket::Bucket(BucketPlan plan, const Context& context)
       type_(static_cast<at::ScalarType>(slot_of(0)->descriptor.wire_type)),
       device_(slot_of(0)->tensor.device()),
       scaling_(type_, context.transport.size()),
-      is_offered_(plan_.members.size()),
-      is_lent_(plan_.members.size()) {
+      is_offered_(plan_.members.size()) {
   for (const Member& member : plan_.members) {
     orders_.emplace_back(
         at::IntArrayRef(context.inventory.roster().parameters[member.index].order));
@@ -146,10 +145,10 @@ void Bucket::pack_offered() {
   for (size_t member : waiting_) {
     Slot* slot = slot_of(member);
     if (!slot || !slot->taken.defined() || !can_lend(member, slot->taken)) continue;
-    is_lent_[member] = leases_[member].holds(slot->taken);
-    if (is_lent_[member] || slot->user_keeps_gradients || !owns_its_memory(*slot)) continue;
+    slot->is_lent = leases_[member].holds(slot->taken);
+    if (slot->is_lent || slot->user_keeps_gradients || !owns_its_memory(*slot)) continue;
     leases_[member].move_in(slot->taken);
-    is_lent_[member] = true;
+    slot->is_lent = true;
   }
   waiting_.clear();
   waiting_numel_ = 0;
@@ -158,7 +157,6 @@ void Bucket::pack_offered() {
 void Bucket::end_round() {
   state_ = State::empty;
   is_offered_.assign(is_offered_.size(), false);
-  is_lent_.assign(is_lent_.size(), false);
   waiting_.clear();
   waiting_numel_ = 0;
 }
@@ -183,11 +181,11 @@ void Bucket::hand_back(const Section& section) {
     if (!slot || !section.has(Section::Mark::packed, plan_.members[member].index)) continue;
     at::Tensor mean = std::move(slot->taken);
     if (!mean.defined()) {
-      is_lent_[member] = can_lend(member, slot->tensor) && !slot->user_keeps_gradients;
-      mean = is_lent_[member] ? leases_[member].tensor_like(slot->tensor) : slot->new_gradient();
+      slot->is_lent = can_lend(member, slot->tensor) && !slot->user_keeps_gradients;
+      mean = slot->is_lent ? leases_[member].tensor_like(slot->tensor) : slot->new_gradient();
     }
     slot->give_back(std::move(mean));
-    if (scaling_.after != 1 || !is_lent_[member]) {
+    if (scaling_.after != 1 || !slot->is_lent) {
       Streams::use(slot->grad());
       pieces.push_back(piece(member, &slot->grad()));
     }

@@ -77,8 +77,8 @@ class Bucket {
   at::Tensor memory_;
   std::vector<Lease> leases_;
   std::unique_ptr<Flight> flight_;
-  std::vector<bool> is_offered_, is_lent_;  // By member, for this round.
-  std::vector<size_t> waiting_;             // Offered, and not packed yet.
+  std::vector<bool> is_offered_;  // By member, for this round.
+  std::vector<size_t> waiting_;   // Offered, and not packed yet.
   int64_t waiting_numel_ = 0;
 };
 

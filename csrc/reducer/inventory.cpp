@@ -186,8 +186,7 @@ void Inventory::adopt(Roster roster) {
 void Inventory::mark_synced() {
   changed_ = parameters_changed_ = false;
   for (const auto& slot : slots_) slot->descriptor.fresh = false;
-  // A lazy cache is yet to be constructed.
-  const auto is_cache = [](const Descriptor& d) { return d.role == Role::cache && !d.lazy; };
+  const auto is_cache = [](const Descriptor& d) { return d.role == Role::cache; };
   const size_t dropped =
       std::erase_if(slots_, [&](const auto& slot) { return is_cache(slot->descriptor); }) +
       std::erase_if(roster_.buffers, is_cache);

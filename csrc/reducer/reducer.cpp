@@ -193,7 +193,7 @@ void Reducer::check_gradients() {
   for (const auto& slot : inventory_.slots()) {
     if (!slot->is_parameter()) continue;
     for (at::Tensor* gradient : {&slot->taken, &slot->grad()}) {
-      if (!gradient->defined()) continue;
+      if (!gradient->defined() || (slot->is_lent && gradient == &slot->taken)) continue;
       if (gradient->sizes() != slot->descriptor.shape) {
         throw Error(Error::Kind::mismatch,
                     slot->name() + " has shape " + name_shape(slot->descriptor.shape) +

@@ -52,7 +52,8 @@ Slot::Slot(Entry entry, std::shared_ptr<const OnArrival> on_arrival)
       on_arrival_(std::move(on_arrival)) {
   descriptor.name = std::move(entry.name);
   descriptor.role = entry.role;
-  descriptor.fresh = entry.role == Role::parameter;
+  descriptor.fresh = is_parameter();
+  if (is_parameter()) grad_ = &tensor.mutable_grad();
 }
 
 bool Slot::inspect() {
@@ -144,7 +145,7 @@ at::Tensor Slot::new_gradient() const {
 void Slot::end_round() {
   taken.reset();
   residual.reset();
-  holds_mean = made_by_autograd = false;
+  is_lent = holds_mean = made_by_autograd = false;
 }
 
 }  // namespace bucketred

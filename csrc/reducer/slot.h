@@ -24,7 +24,7 @@ class Slot final : public autograd::Tap::Listener {
   // GANs toggle it in every step, and the plan follows use anyway.
   bool inspect();
 
-  at::Tensor& grad() const { return tensor.mutable_grad(); }
+  at::Tensor& grad() const { return *grad_; }  // Of a parameter only.
 
   // Whether `.grad` is a dense tensor that may go into the parameter's bucket.
   bool can_pack() const;
@@ -63,6 +63,7 @@ class Slot final : public autograd::Tap::Listener {
 
   at::Tensor taken;
   at::Tensor residual;
+  bool is_lent = false;     // `taken` is on its lease, so the mean will appear in it.
   bool holds_mean = false;  // `give_back` has been called.
 
   // `.grad` is memory that autograd made in this round, though the engine may still refer to it.
@@ -72,6 +73,7 @@ class Slot final : public autograd::Tap::Listener {
   void on_tap(const at::Tensor& incoming) override { (*on_arrival_)(*this, incoming); }
   void gather_residual();
 
+  at::Tensor* grad_ = nullptr;  // Looking it up in every pass is two cache misses a parameter.
   std::shared_ptr<const OnArrival> on_arrival_;
 
   struct Seen {

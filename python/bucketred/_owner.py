@@ -95,7 +95,6 @@ class Owner:
 
     def _buffers(self, nodes: list[Node], seen: set[int]) -> Iterator[Entry]:
         wants_caches = self._buffers_at_start and not self._has_scanned
-        were_lazy = set(map(id, self._lazy))  # A rank that has not made them needs their shape.
         for node in nodes:
             for key, tensor in _compat.own_buffers(node.module).items():
                 name = node.prefix + key
@@ -106,7 +105,7 @@ class Owner:
                 seen.add(id(tensor))
                 if self._buffers_in_rounds and _compat.is_persistent(node.module, key):
                     yield Entry(name, _C.Role.buffer, tensor, is_lazy(tensor))
-                elif wants_caches or is_lazy(tensor) or id(tensor) in were_lazy:
+                elif wants_caches:
                     yield Entry(name, _C.Role.cache, tensor, is_lazy(tensor))
 
     def _is_ignored(self, name: str) -> bool:
@@ -140,7 +139,15 @@ class Owner:
 
     def materialize(self, name: str, shape: list[int]) -> None:
         lazy: Any = self._tensors[name]
+        if not is_lazy(lazy):
+            return
         lazy.materialize(shape)
+        # A lazy norm makes all its tensors or none, and its statistics may not be synchronised.
+        layer: Any = self.module.get_submodule(name.rpartition(".")[0])
+        if isinstance(lazy, nn.Parameter) and is_lazy(getattr(layer, "running_mean", None)):
+            layer.running_mean.materialize(shape)
+            layer.running_var.materialize(shape)
+            layer.reset_running_stats()
 
     def clear_gradients(self) -> None:
         for node in walk(self.module):
