@@ -139,12 +139,13 @@ class Owner:
 
     def materialize(self, name: str, shape: list[int]) -> None:
         lazy: Any = self._tensors[name]
-        if not is_lazy(lazy):
+        if not isinstance(lazy, nn.UninitializedParameter | nn.UninitializedBuffer):
             return
-        lazy.materialize(shape)
+        lazy.materialize(tuple(shape))
         # A lazy norm makes all its tensors or none, and its statistics may not be synchronised.
         layer: Any = self.module.get_submodule(name.rpartition(".")[0])
-        if isinstance(lazy, nn.Parameter) and is_lazy(getattr(layer, "running_mean", None)):
+        statistic = getattr(layer, "running_mean", None)
+        if isinstance(lazy, nn.Parameter) and isinstance(statistic, nn.UninitializedBuffer):
             layer.running_mean.materialize(shape)
             layer.running_var.materialize(shape)
             layer.reset_running_stats()
