@@ -5,6 +5,7 @@
 A step is zero_grad, forward and backward, and takes as long as its slowest rank. Each repetition
 runs every contender once, on the same data, in a shuffled order. The ratio is the median over
 repetitions of bucketred's time divided by that of the stock setting with the lowest median.
+Figures in brackets are quartiles.
 """
 
 import argparse
@@ -107,14 +108,21 @@ def spread(values: list[float], digits: int) -> str:
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def run(name: str, repetitions: int, with_memory: bool, device: torch.device) -> None:
+def report_memory(name: str, device: torch.device) -> None:
+    workload = WORKLOADS[name]
+    sizes = {
+        label: measure_memory(workload, wrap, device)
+        for label, wrap in contenders(workload).items()
+    }
+    if dist.get_rank() == 0:
+        print(f"\n{name}: MiB of tensors beyond the weights, after a step and at its peak")
+        for label, (held, peak) in sizes.items():
+            print(f"  {label:28}{held:.1f}, {peak:.1f}", flush=True)
+
+
+def report_time(name: str, repetitions: int, device: torch.device) -> None:
     workload = WORKLOADS[name]
     wraps = contenders(workload)
-    memory = {
-        label: measure_memory(workload, wrap, device)
-        for label, wrap in wraps.items()
-        if with_memory
-    }
     models = {label: wrap(build(workload, device)) for label, wrap in wraps.items()}
     for number in range(WARM_UP_STEPS):
         for model in models.values():
@@ -129,10 +137,8 @@ def run(name: str, repetitions: int, with_memory: bool, device: torch.device) ->
 
     parameters = list(ours.parameters())
     print(f"\n{name}: {sum(p.numel() for p in parameters) / 1e6:.1f}M in {len(parameters)} tensors")
-    print(f"  {'':28}{'ms, median (quartiles)':26}{'MiB held, peak' if memory else ''}")
     for label, values in times.items():
-        sizes = "{:.1f}, {:.1f}".format(*memory[label]) if memory else ""
-        print(f"  {label:28}{spread(values, 1):26}{sizes}")
+        print(f"  {label:28}{spread(values, 1)} ms")
     best = min(
         (label for label in times if label.startswith("stock")),
         key=lambda label: statistics.median(times[label]),
@@ -170,7 +176,10 @@ def main() -> None:
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         print(f"torch {torch.__version__}, {dist.get_world_size()} ranks, {args.backend}, {where}")
     for name in args.workloads or WORKLOADS:
-        run(name, args.repetitions or WORKLOADS[name].repetitions, not args.no_memory, device)
+        report_time(name, args.repetitions or WORKLOADS[name].repetitions, device)
+    # Last, because the profiler leaves the heap in a state that slows the steps after it.
+    for name in [] if args.no_memory else args.workloads or WORKLOADS:
+        report_memory(name, device)
     dist.barrier()
     dist.destroy_process_group()
 

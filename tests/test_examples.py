@@ -65,7 +65,7 @@ def test_the_benchmark_finds_stocks_memory_and_nothing_sent_twice():
     status, output = run(*TORCHRUN, "bench/step.py", "tower", "--repetitions", "2")
     assert status == 0, output
     stock, ours = (
-        [float(size) for size in re.search(rf"{name}  .*\) +([\d.]+), ([\d.]+)", output).groups()]
+        [float(size) for size in re.search(rf"{name}  +([\d.]+), ([\d.]+)", output).groups()]
         for name in ("stock, views", "bucketred")
     )
     assert 60 < ours[0] <= stock[0] + 0.1

@@ -19,8 +19,8 @@ std::atomic<uint64_t> groups_made = 0;
 std::atomic<int> groups_alive = 0;
 
 constexpr char kCannotCapture[] =
-    "A backward that reduces gradients cannot be captured in a CUDA graph, because the ranks "
-    "settle each round on the host. Capture submodules with torch.cuda.make_graphed_callables, or "
+    "A round of gradient reduction cannot be captured in a CUDA graph, because the ranks "
+    "settle it on the host. Capture submodules with torch.cuda.make_graphed_callables, or "
     "capture inside no_sync() and call reduce() after each replay.";
 
 bool is_synced(const Wrappers::value_type& pair) { return pair.second.part == Part::synced; }
@@ -100,11 +100,11 @@ WrapperId Group::add(std::unique_ptr<Owner> owner, Options options) {
     wrapper.sinks = std::make_shared<Sinks>([weak, id](Sinks::Forward forward) {
       if (const auto group = weak.lock()) group->on_sink(id, forward);
     });
-    wrapper.reducer = std::make_unique<Reducer>(std::move(owner), std::move(options), *transport_,
-                                                [weak, id](Slot& slot, const at::Tensor& incoming) {
-                                                  if (const auto group = weak.lock())
-                                                    group->on_arrival(id, slot, incoming);
-                                                });
+    const auto on_arrival = [weak, id](Slot& slot, const at::Tensor& incoming) {
+      if (const auto group = weak.lock()) group->on_arrival(id, slot, incoming);
+    };
+    wrapper.reducer =
+        std::make_unique<Reducer>(std::move(owner), std::move(options), *transport_, on_arrival);
     wrapper.reducer->start();
     wrappers_.emplace(id, std::move(wrapper));
     schedule_.add(id);
@@ -176,6 +176,9 @@ void Group::reduce(WrapperId id) {
     throw Error(Error::Kind::usage,
                 "This bucketred.DDP no longer reduces: its module was wrapped again, or another "
                 "rank deleted it. Call reduce() on the current wrapper.");
+  }
+  if (find(id)->reducer->is_on_device() && process_->is_capturing()) {
+    throw Error(Error::Kind::usage, kCannotCapture);
   }
   find(id)->part = Part::synced;
   run_round(std::nullopt);
