@@ -1,12 +1,15 @@
 """Whole processes: a script that uses the wrapper starts, and ends cleanly."""
 
+import contextvars
 import subprocess
 import sys
+import threading
 
 import pytest
 from torch import nn
 
 import bucketred
+from support.models import Chain, train
 from support.pool import DEADLINE_SECONDS
 
 SCRIPT = """
@@ -49,6 +52,22 @@ def test_a_script_ends_cleanly_with_its_wrapper_and_graphs_alive(ending, tmp_pat
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0, 0], outputs
     assert all("done" in output and "Traceback" not in output for output in outputs), outputs
+
+
+@pytest.mark.ranks(2, device="cpu", backend="gloo")
+def test_no_python_object_of_backward_is_left_for_a_gloo_thread_to_free():
+    """Such a thread takes the GIL, and aborts a process that is exiting."""
+    freed_by, variable = set(), contextvars.ContextVar("witness")
+
+    class Witness:
+        def __del__(self):
+            freed_by.add(threading.get_ident())
+
+    model = bucketred.DDP(Chain())
+    for _ in range(300):
+        variable.set(Witness())
+        train(model)
+    assert freed_by == {threading.get_ident()}
 
 
 def test_wrapping_without_a_process_group_says_what_to_call():

@@ -1,7 +1,9 @@
 #include "transport/c10d.h"
 
+#include <ATen/ThreadLocalPythonObjects.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_real.h>
+#include <c10/util/ScopeExit.h>
 
 #include <cstring>
 #include <map>
@@ -12,8 +14,15 @@
 namespace bucketred {
 namespace {
 
+// A Gloo collective keeps a copy of the launching thread's state, where backward has put a Python
+// object. Gloo's thread would need the GIL to free it, and aborts the process if the interpreter is
+// exiting by then. So the object is hidden from the back end.
 template <typename Action>
-auto or_peer_lost(const Action& action) {
+auto call_back_end(const Action& action) {
+  using Objects = at::impl::ThreadLocalPythonObjects;
+  const auto restore =
+      c10::make_scope_exit([saved = Objects::get_state()] { Objects::set_state(saved); });
+  Objects::set_state({});
   try {
     return action();
   } catch (const std::exception& error) {
@@ -31,7 +40,7 @@ class C10dFlight final : public Flight {
   explicit C10dFlight(c10::intrusive_ptr<c10d::Work> work) : work_(std::move(work)) {}
 
   void wait() override {
-    if (work_) or_peer_lost([&] { return work_->wait(); });
+    if (work_) call_back_end([&] { return work_->wait(); });
   }
 
  private:
@@ -52,7 +61,7 @@ class C10dChannel final : public Channel {
     std::vector<at::Tensor> mine{at::empty({std::ssize(words)}, at::kLong)};
     std::memcpy(mine[0].data_ptr(), words.data(), words.size_bytes());
     const bool is_small = words.size_bytes() * size_ <= kGatherBytes;
-    const at::Tensor result = or_peer_lost([&] { return is_small ? gather(mine) : reduce(mine); });
+    const at::Tensor result = call_back_end([&] { return is_small ? gather(mine) : reduce(mine); });
     const auto* merged = static_cast<const uint64_t*>(result.const_data_ptr());
     for (int64_t row = 0; row < (is_small ? size_ : 1); ++row) {
       for (uint64_t& word : words) word |= *merged++;
@@ -130,7 +139,7 @@ class C10dTransport final : public Transport {
     if (tensor.numel() == 0) return std::make_unique<C10dFlight>(nullptr);
     c10d::ProcessGroup& group = *communicator(tensor.device()).group;
     const c10::DeviceGuard guard(tensor.device());
-    return std::make_unique<C10dFlight>(or_peer_lost([&] { return collective(group); }));
+    return std::make_unique<C10dFlight>(call_back_end([&] { return collective(group); }));
   }
 
   // First, so that it goes last: it keeps the owners of the communicators alive.
