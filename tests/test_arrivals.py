@@ -7,26 +7,21 @@ from torch.utils.checkpoint import checkpoint
 from support import world
 from support.models import (
     LAYER_BYTES,
-    SMALL_BUCKETS,
-    Chain,
     along,
     batch,
+    both_ways,
     loss_of,
     recomputed,
     reentrant,
     train,
 )
-from support.oracle import Twins
+from support.oracle import chain
 
 pytestmark = pytest.mark.ranks(2, 3)
 
 
-def chain(depth=6):
-    return Twins(Chain(depth), bucket_cap_mb=SMALL_BUCKETS)
-
-
 def test_buckets_leave_during_backward_and_each_is_sent_once():
-    twins = chain()
+    twins = chain(6)
     counts = twins.steps(3)
     stats = twins.model.stats()
     assert counts["early_launches"] >= stats["buckets"] - 1 > 0
@@ -35,12 +30,12 @@ def test_buckets_leave_during_backward_and_each_is_sent_once():
 
 
 def test_overlap_false_keeps_every_bucket_to_the_end():
-    twins = Twins(Chain(), bucket_cap_mb=SMALL_BUCKETS, overlap=False)
+    twins = chain(overlap=False)
     assert twins.steps(3)["early_launches"] == 0
 
 
 def test_several_arrivals_in_a_steady_state_send_no_byte_twice():
-    twins = chain()
+    twins = chain(6)
     visits = 2 + world.rank()
     counts = twins.steps(6, along(0, 1, *[reentrant(2, 3)] * visits, 4, 5))
     assert counts["repeated_arrivals"] == 4 * (visits - 1)
@@ -49,7 +44,7 @@ def test_several_arrivals_in_a_steady_state_send_no_byte_twice():
 
 
 def test_a_surprise_arrival_on_one_rank_is_settled_and_counted():
-    twins = chain()
+    twins = chain(6)
     twins.steps(3)
     counts = twins.step(along(reentrant(5), *range(6)) if world.is_last() else train)
     assert counts["late_gradients"] == (2 if world.is_last() else 0)
@@ -58,7 +53,7 @@ def test_a_surprise_arrival_on_one_rank_is_settled_and_counted():
 
 
 def test_a_count_of_arrivals_that_keeps_changing_soon_stops_costing_bytes():
-    twins = chain()
+    twins = chain(6)
     resent = [
         twins.step(along(*[reentrant(5)] * ((step + world.rank()) % 3), *range(6)))["bytes_resent"]
         for step in range(24)
@@ -67,16 +62,16 @@ def test_a_count_of_arrivals_that_keeps_changing_soon_stops_costing_bytes():
 
 
 def test_layers_may_run_in_another_order_on_each_rank_and_step():
-    twins = chain()
+    twins = chain(6)
     twins.steps(6, lambda model: train(model, torch.randperm(6).tolist()))
 
 
 def test_both_kinds_of_checkpoint_may_nest_in_each_other():
-    twins = chain()
+    twins = chain(6)
     twins.steps(4, along(recomputed(0, reentrant(1, 0)), 2, reentrant(recomputed(1, 3), 2)))
 
 
-@pytest.mark.parametrize("around", [False, True], ids=["through", "around"])
+@both_ways
 def test_a_model_that_is_wholly_inside_checkpoints_takes_one_round(around):
     program = along(reentrant(0, 1), reentrant(2), reentrant(0, 3))
     twins = chain(4)
@@ -91,7 +86,7 @@ def test_the_wrapper_itself_may_be_called_inside_checkpoints():
             x = checkpoint(model, x, use_reentrant=True)
         loss_of(x).backward()
 
-    twins = chain()
+    twins = chain(6)
     for _ in range(3):
         assert twins.step(program)["rounds"] == 1
 
@@ -113,7 +108,7 @@ def test_two_backwards_of_one_forward_are_two_rounds():
         loss_of(output).backward(retain_graph=True)
         output.sum().backward()
 
-    assert chain().steps(3, program)["rounds"] == 2
+    assert chain(6).steps(3, program)["rounds"] == 2
 
 
 def test_several_forwards_in_one_backward_are_one_round():
@@ -152,7 +147,7 @@ def test_an_output_that_the_loss_leaves_out_gives_no_gradient():
 
 
 def test_a_backward_that_reaches_no_parameter_on_one_rank_still_takes_part():
-    twins = chain()
+    twins = chain(6)
     twins.steps(3, along(lambda _, x: 2 * x) if world.is_last() else train)
 
 
@@ -167,7 +162,7 @@ def test_a_function_that_returns_no_gradient_for_a_parameter_leaves_it_none():
 
 
 def test_idle_parameters_stop_costing_bytes_and_can_wake():
-    twins = chain()
+    twins = chain(6)
     busy = twins.steps(2)["bytes_sent"]
     assert twins.steps(16, along(0, 1))["bytes_sent"] <= busy / 2
     twins.step(train if world.is_last() else along(0, 1))
@@ -187,7 +182,7 @@ def test_the_plan_does_not_flap_when_a_branch_comes_and_goes(period):
 
 
 def test_the_plan_follows_the_order_of_arrival_and_not_of_registration():
-    twins = chain()
+    twins = chain(6)
     counts = twins.steps(4, along(5, 4, 3, 2, 1, 0))
     assert counts["plans"] == 0 and counts["early_launches"] > 3
     assert twins.model.stats()["plans"] == 2

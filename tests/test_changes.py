@@ -16,6 +16,8 @@ from support.models import (
     Chain,
     along,
     batch,
+    both_ways,
+    called,
     linear,
     loss_of,
     randn,
@@ -26,24 +28,20 @@ from support.oracle import (
     Twins,
     assert_mean,
     assert_same_on_all_ranks,
+    chain,
     exact,
     gradients,
     new_parameter_warnings,
 )
 
 pytestmark = pytest.mark.ranks(2)
-both_ways = pytest.mark.parametrize("around", [False, True], ids=["through", "around"])
 
 
 def trained_chain():
-    twins = Twins(Chain(), bucket_cap_mb=SMALL_BUCKETS)
+    twins = chain()
     twins.steps(3)
     twins.zero_grad()
     return twins
-
-
-def called(around):
-    return lambda model: train(model.module if around else model)
 
 
 @pytest.mark.parametrize("as_view", [False, True])

@@ -6,15 +6,11 @@ import torch
 import bucketred
 from support import world
 from support.models import SMALL_BUCKETS, WIDTH, Chain, along, batch, loss_of, reentrant
-from support.oracle import Twins
+from support.oracle import chain
 
 pytestmark = pytest.mark.ranks(2, device="cuda")
 
 _BUSY_CYCLES = 20_000_000
-
-
-def chain():
-    return Twins(Chain(), bucket_cap_mb=SMALL_BUCKETS)
 
 
 def delayed(_, x):

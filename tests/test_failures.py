@@ -11,9 +11,7 @@ import torch.distributed as dist
 import bucketred
 from support import world
 from support.models import (
-    SMALL_BUCKETS,
     Boom,
-    Chain,
     batch,
     bomb,
     in_backward,
@@ -22,7 +20,7 @@ from support.models import (
     reentrant,
     train,
 )
-from support.oracle import Twins
+from support.oracle import chain
 
 pytestmark = pytest.mark.ranks(2, 3)
 
@@ -37,7 +35,7 @@ FAILING_ROUTES = {
 
 
 def trained_chain():
-    twins = Twins(Chain(), bucket_cap_mb=SMALL_BUCKETS)
+    twins = chain()
     twins.steps(3)
     return twins
 
@@ -93,7 +91,7 @@ def test_a_backward_that_raises_on_one_rank_aborts_the_step_on_the_others(route)
 
 @pytest.mark.parametrize("route", ["buckets_in_flight", "nested"])
 def test_it_does_so_around_the_wrapper_and_in_the_first_step(route):
-    twins = Twins(Chain(), bucket_cap_mb=SMALL_BUCKETS)
+    twins = chain()
     with fails_on_last_rank():
         train(twins.module, FAILING_ROUTES[route] if world.is_last() else None)
     assert_void_and_recovers(twins)

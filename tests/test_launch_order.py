@@ -5,14 +5,10 @@ import torch
 import torch.distributed as dist
 
 from support import world
-from support.models import SMALL_BUCKETS, Chain, along, batch, in_backward, loss_of, reentrant
-from support.oracle import Twins, run_together
+from support.models import along, batch, in_backward, loss_of, reentrant
+from support.oracle import chain, run_together
 
 pytestmark = pytest.mark.ranks(2, 3, least=2, backend="strict")
-
-
-def chain(**options):
-    return Twins(Chain(6), bucket_cap_mb=SMALL_BUCKETS, **options)
 
 
 def own_collective():
@@ -48,14 +44,14 @@ def test_the_strict_back_end_shows_poison_until_the_wait():
 
 
 def test_buckets_overlap_backward_from_the_second_round():
-    twins = chain()
+    twins = chain(6)
     assert twins.step()["early_launches"] == 0
     for _ in range(3):
         assert twins.step()["early_launches"] > 1
 
 
 def test_a_collective_between_steps_does_not_stop_the_overlap():
-    twins = chain()
+    twins = chain(6)
     for _ in range(3):
         counts = twins.step()
         own_collective()
@@ -63,7 +59,7 @@ def test_a_collective_between_steps_does_not_stop_the_overlap():
 
 
 def test_buckets_wait_for_the_end_when_backward_runs_the_users_collective():
-    twins = chain()
+    twins = chain(6)
     route = list(range(6))
     route.insert(1 + 2 * (world.rank() % 3), in_backward(own_collective))
     twins.steps(5, along(*route))
@@ -71,7 +67,7 @@ def test_buckets_wait_for_the_end_when_backward_runs_the_users_collective():
 
 
 def test_a_collective_of_the_user_is_seen_before_the_first_arrival_of_a_bare_call():
-    twins = chain()
+    twins = chain(6)
     route = list(range(6))
     route.insert(6 if world.rank() == 0 else 1, in_backward(own_collective))
     twins.steps(4, lambda model: along(*route)(model.module))
@@ -79,14 +75,14 @@ def test_a_collective_of_the_user_is_seen_before_the_first_arrival_of_a_bare_cal
 
 
 def test_overlap_ends_for_good_once_a_collective_has_been_seen_in_backward():
-    twins = chain()
+    twins = chain(6)
     twins.steps(3)
     twins.step(along(0, 1, 2, 3, 4, 5, in_backward(own_collective)))
     assert twins.steps(3)["early_launches"] == 0
 
 
 def test_overlap_false_allows_a_collective_that_first_appears_in_a_later_step():
-    twins = chain(overlap=False)
+    twins = chain(6, overlap=False)
     twins.steps(3)
     route = list(range(6))
     route.insert(1 + 2 * (world.rank() % 3), in_backward(own_collective))
@@ -95,7 +91,7 @@ def test_overlap_false_allows_a_collective_that_first_appears_in_a_later_step():
 
 
 def test_two_wrappers_may_be_touched_in_a_different_order_on_each_rank():
-    pair = [chain(), chain()]
+    pair = [chain(6), chain(6)]
 
     def program(first, second):
         if (world.rank() + step // 4) % 2:
@@ -110,7 +106,7 @@ def test_two_wrappers_may_be_touched_in_a_different_order_on_each_rank():
 
 
 def test_two_wrappers_that_keep_their_order_both_overlap():
-    pair = [chain(), chain()]
+    pair = [chain(6), chain(6)]
     for step in range(6):
         run_together(pair, lambda first, second: loss_of(second(first(batch()))).backward(), step)
         for twins in pair:
@@ -120,7 +116,7 @@ def test_two_wrappers_that_keep_their_order_both_overlap():
 
 
 def test_each_rank_may_touch_another_wrapper():
-    pair = [chain(), chain()]
+    pair = [chain(6), chain(6)]
     for step in range(8):
         chosen = (world.rank() + step // 3) % 2
         run_together(pair, lambda *both, at=chosen: loss_of(both[at](batch())).backward(), step)
@@ -130,7 +126,7 @@ def test_each_rank_may_touch_another_wrapper():
 
 
 def test_a_late_arrival_leaves_the_bucket_in_flight_alone():
-    twins = chain()
+    twins = chain(6)
     twins.steps(3)
     counts = twins.step(along(reentrant(5), 0, 1, 2, 3, 4, 5))
     assert counts["late_gradients"] == 2

@@ -10,19 +10,16 @@ from support.models import (
     Chain,
     along,
     batch,
+    both_ways,
+    called,
     in_backward,
     loss_of,
     reentrant,
     train,
 )
-from support.oracle import Twins, exact
+from support.oracle import Twins, chain, exact
 
 pytestmark = pytest.mark.ranks(2)
-both_ways = pytest.mark.parametrize("around", [False, True], ids=["through", "around"])
-
-
-def chain():
-    return Twins(Chain(), bucket_cap_mb=SMALL_BUCKETS)
 
 
 def assert_stays_local(twins, program):
@@ -210,9 +207,6 @@ def test_backward_with_create_graph_gets_the_mean(set_to_none):
 
 @both_ways
 def test_tensor_hooks_registered_after_wrapping_change_what_is_averaged(around):
-    def program(model):
-        train(model.module if around else model)
-
     def scale_gradients(module):
         for parameter in module.parameters():
             parameter.register_hook(lambda gradient: gradient * (2 + world.rank()))
@@ -220,7 +214,7 @@ def test_tensor_hooks_registered_after_wrapping_change_what_is_averaged(around):
     twins = chain()
     for _ in range(3):
         twins.change(scale_gradients)
-        assert twins.steps(2, program)["arrivals"] == 8
+        assert twins.steps(2, called(around))["arrivals"] == 8
 
 
 @both_ways
@@ -245,7 +239,7 @@ def test_post_accumulate_hooks_see_the_local_gradient_and_may_change_it(around, 
         register(module)
     for _ in range(3):
         seen.clear()
-        twins.step(lambda model: train(model.module if around else model))
+        twins.step(called(around))
         assert len(seen) == 16
         for plain, wrapped in zip(seen[:8], seen[8:], strict=True):
             assert wrapped == pytest.approx(plain, rel=1e-4, abs=1e-6)

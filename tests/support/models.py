@@ -1,5 +1,6 @@
 """Small models and programs. All of them live on this rank's device."""
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -9,6 +10,8 @@ from support import world
 WIDTH = 8
 LAYER_BYTES = (WIDTH * WIDTH + WIDTH) * 4
 SMALL_BUCKETS = LAYER_BYTES / 2**20  # A `bucket_cap_mb` of about one layer.
+
+both_ways = pytest.mark.parametrize("around", [False, True], ids=["through", "around"])
 
 
 def linear(inputs=WIDTH, outputs=WIDTH, **options):
@@ -30,6 +33,11 @@ def loss_of(output):
 
 def train(model, *args):
     loss_of(model(batch(), *args)).backward()
+
+
+def called(around):
+    """The program of one step, through the wrapper or around it."""
+    return lambda model: train(model.module if around else model)
 
 
 def along(*route):

@@ -10,7 +10,7 @@ from torch import nn
 
 import bucketred
 from support import world
-from support.models import train
+from support.models import SMALL_BUCKETS, Chain, train
 
 # Relative to the largest gradient element on any rank.
 _TOLERANCES = {
@@ -144,6 +144,11 @@ class Twins:
         for twin in (self.plain, self.model):
             torch.manual_seed(seed)
             program(twin)
+
+
+def chain(depth=4, **options):
+    """The twins of a `Chain`, with about one layer to a bucket."""
+    return Twins(Chain(depth), bucket_cap_mb=SMALL_BUCKETS, **options)
 
 
 def run_together(all_twins, program, seed=0):
