@@ -172,15 +172,16 @@ Voided Group::take_voided() {
 
 void Group::reduce(WrapperId id) {
   const Lock lock = lock_for_user("reduce()");
-  if (!find(id)) {
+  Wrapper* wrapper = find(id);
+  if (!wrapper) {
     throw Error(Error::Kind::usage,
                 "This bucketred.DDP no longer reduces: its module was wrapped again, or another "
                 "rank deleted it. Call reduce() on the current wrapper.");
   }
-  if (find(id)->reducer->is_on_device() && process_->is_capturing()) {
+  if (wrapper->reducer->is_on_device() && process_->is_capturing()) {
     throw Error(Error::Kind::usage, kCannotCapture);
   }
-  find(id)->part = Part::synced;
+  wrapper->part = Part::synced;
   run_round(std::nullopt);
 }
 

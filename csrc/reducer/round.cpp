@@ -101,10 +101,12 @@ void RoundEnd::report_to(Ledger& ledger, bool launch) {
   try {
     if (!failure_) {
       for (auto& [reducer, section] : synced) reducer->begin_round();
-      launch_as_predicted(wrappers_, schedule_, [&](Reducer& reducer) {
-        if (launch) reducer.launch_all();
-        return launch;
-      });
+      if (launch) {
+        launch_as_predicted(wrappers_, schedule_, [](Reducer& reducer) {
+          reducer.launch_all();
+          return true;
+        });
+      }
       for (auto& [reducer, section] : synced) reducer->report(section);
     }
   } catch (const Error& error) {
