@@ -26,6 +26,9 @@ class Sinks : public std::enable_shared_from_this<Sinks> {
   // Whether the user is inside `no_sync()` now.
   std::atomic<bool> no_sync = false;
 
+  // The user wants the next backward to be a round, whichever forwards it passes through.
+  std::atomic<bool> round_is_due = false;
+
   void add(const at::Tensor& output);
 
   // Whether any live graph has a local forward.

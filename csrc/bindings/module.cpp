@@ -1,6 +1,7 @@
 #include "bindings/python.h"
 #include "bindings/snapshot.h"
 #include "kernels/pack.h"
+#include "transport/solo.h"
 
 namespace bucketred {
 namespace {
@@ -27,7 +28,7 @@ py::dict to_dict(const Stats& stats) {
                   "recent"_a = recent);
 }
 
-void bind_group(py::module_& module) {
+void bind_values(py::module_& module) {
   py::enum_<Role>(module, "Role")
       .value("parameter", Role::parameter)
       .value("buffer", Role::buffer)
@@ -39,23 +40,59 @@ void bind_group(py::module_& module) {
       .value("here", Voided::here)
       .value("announced", Voided::announced);
 
+  py::enum_<Owner::Event>(module, "Event")
+      .value("values_synced", Owner::Event::values_synced)
+      .value("round_completed", Owner::Event::round_completed)
+      .value("round_voided", Owner::Event::round_voided);
+
+  py::enum_<Failure::Cause>(module, "Cause")
+      .value("backward", Failure::Cause::backward)
+      .value("user", Failure::Cause::user);
+
+  py::class_<Route>(module, "Route")
+      .def(py::init<std::optional<at::ScalarType>, bool>(), py::arg("wire"), py::arg("hooked"));
+
+  py::class_<Attendance>(module, "Attendance")
+      .def(py::init<std::optional<int>, std::optional<int>>(), py::arg("divisor"),
+           py::arg("buffer_source"));
+
   py::class_<Options>(module, "Options")
       .def(py::init<Caps, bool, bool, bool>(), py::arg("caps"), py::arg("overlap"),
            py::arg("sync_at_start"), py::arg("protect_kept_gradients"));
+}
 
+void bind_group(py::module_& module) {
   py::class_<autograd::Sinks, std::shared_ptr<autograd::Sinks>>(module, "Sinks")
-      .def("set_no_sync", [](autograd::Sinks& sinks, bool value) { sinks.no_sync = value; })
+      .def("set_no_sync",
+           [](autograd::Sinks& sinks, bool value) {
+             sinks.no_sync = value;
+             if (value) sinks.round_is_due = false;
+           })
+      .def("expect_round", [](autograd::Sinks& sinks) { sinks.round_is_due = true; })
       .def("add", &autograd::Sinks::add);
 
   py::class_<Group, std::shared_ptr<Group>>(module, "Group")
       .def(py::init([](const py::object& communicators) {
-        return std::make_shared<Group>(wrap_transport(communicators), wrap_process());
+        return std::make_shared<Group>(wrap_transport(communicators), wrap_process(), false);
       }))
+      // When its round ends it hands its wrapper over to another group, which must be idle by then.
+      .def_static(
+          "solo",
+          [] { return std::make_shared<Group>(make_solo_transport(), wrap_process(), true); })
+      .def("set_roll_call",
+           [](Group& group, const py::object& caller) {
+             auto roll_call = caller.is_none() ? nullptr : wrap_roll_call(caller);
+             const py::gil_scoped_release release;
+             group.set_roll_call(std::move(roll_call));
+           })
+      .def("serve", &Group::serve, WithoutGil())
+      .def("sync_values", &Group::sync_values, WithoutGil())
+      .def("set_route", &Group::set_route, WithoutGil())
       .def("add",
-           [](Group& group, const py::object& owner, Options options) {
+           [](Group& group, const py::object& owner, Options options, Route route) {
              std::unique_ptr<Owner> wrapped = wrap_owner(owner);
              const py::gil_scoped_release release;
-             return group.add(std::move(wrapped), std::move(options));
+             return group.add(std::move(wrapped), std::move(options), route);
            })
       .def(
           "poll",
@@ -83,6 +120,21 @@ void bind_group(py::module_& module) {
       .def("abort_step", &Group::abort_step, WithoutGil());
 
   module.def("name_ranks", [](const std::vector<int>& ranks) { return name_ranks(ranks); });
+  module.def("is_lent", [](const at::Tensor& tensor) {
+    return kernels::is_plain(tensor) && Lease::is_one(tensor.storage());
+  });
+}
+
+void bind_stock_hook(py::module_& module) {
+  py::class_<StockHook, std::shared_ptr<StockHook>>(module, "StockHook")
+      .def(py::init([](const py::object& communicators, std::optional<at::ScalarType> wire) {
+        return std::shared_ptr<StockHook>(new StockHook(wrap_transport(communicators), wire),
+                                          [](StockHook* hook) {
+                                            const py::gil_scoped_release release;
+                                            delete hook;
+                                          });
+      }))
+      .def("submit", &submit_bucket);
 }
 
 void bind_snapshot(py::module_& module) {
@@ -142,7 +194,9 @@ PYBIND11_MODULE(_C, module) {
         },
         nullptr);
   });
+  bucketred::bind_values(module);
   bucketred::bind_group(module);
+  bucketred::bind_stock_hook(module);
   bucketred::bind_snapshot(module);
   bucketred::bind_kernels(module);
 }

@@ -1,8 +1,14 @@
 #include "bindings/python.h"
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/distributed/c10d/comm.hpp>
 
 #include "transport/c10d.h"
+
+// From torch/csrc/jit/python/pybind_utils.h, which alone takes half a minute to compile.
+namespace torch::jit {
+TORCH_PYTHON_API pybind11::object toPyObject(c10::IValue value);
+}
 
 namespace bucketred {
 namespace {
@@ -16,6 +22,40 @@ std::shared_ptr<py::object> hold(py::object object) {
             const py::gil_scoped_acquire gil;
             delete held;
           }};
+}
+
+// A GradBucket only refers to the shapes of its gradients, and a hook may keep it.
+py::object to_grad_bucket(HookBucket bucket, size_t index, size_t count) {
+  struct Held {
+    std::vector<std::vector<int64_t>> shapes;
+    std::optional<c10d::GradBucket> bucket;
+  };
+  const auto held = std::make_shared<Held>();
+  std::vector<size_t> offsets, lengths;
+  for (const at::Tensor& parameter : bucket.parameters) {
+    if (bucket.buffer.is_sparse()) break;
+    held->shapes.push_back(parameter.sizes().vec());
+    offsets.push_back(offsets.empty() ? 0 : offsets.back() + lengths.back());
+    lengths.push_back(parameter.numel());
+  }
+  held->bucket.emplace(index, count, std::move(bucket.buffer), std::move(offsets),
+                       std::move(lengths),
+                       std::vector<c10::IntArrayRef>(held->shapes.begin(), held->shapes.end()),
+                       std::move(bucket.parameters), std::nullopt);
+  return py::cast(std::shared_ptr<c10d::GradBucket>(held, &*held->bucket));
+}
+
+// Our errors keep their Python class on the way through a future and autograd's engine.
+std::exception_ptr for_python(const std::exception_ptr& thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const py::gil_scoped_acquire gil;
+    set_python_error(error);
+    return std::make_exception_ptr(py::error_already_set());
+  } catch (...) {
+    return thrown;
+  }
 }
 
 class PythonOwner final : public Owner {
@@ -46,9 +86,19 @@ class PythonOwner final : public Owner {
     call("clear_gradients");
   }
 
-  void finish_round(bool roster_changed, const std::vector<std::string>& warnings) override {
+  std::vector<at::Tensor> run_hook(std::vector<HookBucket> buckets, bool layout_changed) override {
     const py::gil_scoped_acquire gil;
-    call("finish_round", roster_changed, warnings);
+    py::list converted;
+    for (size_t index = 0; index < buckets.size(); ++index) {
+      converted.append(to_grad_bucket(std::move(buckets[index]), index, buckets.size()));
+    }
+    const py::object results = call("run_hook", converted, layout_changed);
+    return results.is_none() ? std::vector<at::Tensor>() : results.cast<std::vector<at::Tensor>>();
+  }
+
+  void notify(Event event, bool roster_changed, const std::vector<std::string>& warnings) override {
+    const py::gil_scoped_acquire gil;
+    call("notify", event, roster_changed, warnings);
   }
 
  private:
@@ -111,6 +161,30 @@ std::unique_ptr<Transport> wrap_transport(const py::object& communicators) {
 }
 
 std::unique_ptr<Process> wrap_process() { return std::make_unique<PythonProcess>(); }
+
+std::function<Attendance()> wrap_roll_call(const py::object& caller) {
+  return [weak = hold(py::weakref(caller))] {
+    const py::gil_scoped_acquire gil;
+    const py::object alive = (*weak)();
+    return alive.is_none() ? Attendance() : alive.attr("before_round")().cast<Attendance>();
+  };
+}
+
+py::object submit_bucket(StockHook& hook, const py::object& bucket, bool is_uncounted) {
+  const auto& source = bucket.cast<const c10d::GradBucket&>();
+  std::vector<c10::Device> devices;
+  if (!source.getBuffer().is_cpu()) devices.push_back(source.getBuffer().device());
+  const auto future = c10::make_intrusive<c10::ivalue::Future>(c10::TensorType::get(), devices);
+  const auto done = [future](const at::Tensor& mean, const std::exception_ptr& error) {
+    error ? future->setError(for_python(error)) : future->markCompleted(mean);
+  };
+  {
+    const py::gil_scoped_release release;
+    hook.submit({source.getBuffer(), source.getParameters(), source.getIndex(), source.isLast(),
+                 is_uncounted, done});
+  }
+  return torch::jit::toPyObject(future);
+}
 
 void set_python_error(const Error& error) {
   // The text may hold another rank's message, cut in the middle of a character.

@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "reducer/group.h"
+#include "reducer/stock_hook.h"
 
 namespace bucketred {
 
@@ -16,6 +17,12 @@ std::unique_ptr<Owner> wrap_owner(const py::object& owner);
 // `communicators` is a bucketred._communicators.Communicators.
 std::unique_ptr<Transport> wrap_transport(const py::object& communicators);
 std::unique_ptr<Process> wrap_process();
+
+// Calls `before_round` of an object that is held weakly.
+std::function<Attendance()> wrap_roll_call(const py::object& caller);
+
+// Hands a torch.distributed.GradBucket to the hook, and returns a torch.Future of its mean.
+py::object submit_bucket(StockHook& hook, const py::object& bucket, bool is_uncounted);
 
 // Sets the Python exception of the error's kind.
 void set_python_error(const Error& error);

@@ -8,7 +8,7 @@
 namespace bucketred {
 namespace {
 
-constexpr uint64_t kFormat = 1;
+constexpr uint64_t kFormat = 2;
 
 // Every number is a LEB128 varint, and every sequence starts with its length.
 class Writer {
@@ -79,6 +79,7 @@ void visit(Archive& archive, D& descriptor) {
   archive.sequence(descriptor.layout);
   archive.sequence(descriptor.device);
   archive.number(descriptor.device_slot);
+  archive.sequence(descriptor.route);
   archive.number(descriptor.wire_type);
   archive.number(descriptor.wire_bytes);
   archive.sequence(descriptor.order);
@@ -96,7 +97,8 @@ int64_t Descriptor::numel() const {
 
 bool Descriptor::fits(const Descriptor& other) const {
   return shape == other.shape && dtype == other.dtype && layout == other.layout &&
-         device == other.device && device_slot == other.device_slot && lazy == other.lazy;
+         device == other.device && device_slot == other.device_slot && route == other.route &&
+         lazy == other.lazy;
 }
 
 std::string encode(std::span<const Descriptor> descriptors) {

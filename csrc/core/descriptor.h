@@ -28,8 +28,9 @@ struct Descriptor {
   std::string layout;
   std::string device;       // The device's type.
   int32_t device_slot = 0;  // Which of this rank's devices of that type, in order of appearance.
+  std::string route;        // How its gradient is reduced: "in bfloat16", "by a comm hook".
 
-  // These follow from `dtype`.
+  // These follow from `dtype` and `route`.
   int32_t wire_type = 0;  // Opaque here: the element type in which its gradient travels.
   int32_t wire_bytes = 0;
 

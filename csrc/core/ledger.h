@@ -34,6 +34,9 @@ class Section {
   void set(Mark mark, Index index) { words_[word(mark, index)] |= uint64_t{1} << index % 64; }
   bool has(Mark mark, Index index) const { return words_[word(mark, index)] >> index % 64 & 1; }
   bool any(Mark mark) const;
+  bool is_used(Index index) const {
+    return has(Mark::packed, index) || has(Mark::dense, index) || has(Mark::sparse, index);
+  }
 
   // How many other wrappers had their last arrival before this one's. Merges to the maximum.
   void set_turn(size_t turn);

@@ -25,6 +25,8 @@ const Trait kTraits[] = {
     {"device", [](const Descriptor& d) { return d.device; }, "Move it"},
     {"the module's device number",
      [](const Descriptor& d) { return std::to_string(d.device_slot); }, "Place it alike"},
+    {"its gradient reduced", [](const Descriptor& d) { return d.route; },
+     "Register the same comm hook"},
 };
 
 std::string name_sorted(std::vector<int> ranks) {

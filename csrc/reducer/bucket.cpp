@@ -43,7 +43,6 @@ Bucket::Bucket(BucketPlan plan, const Context& context)
       context_(context),
       type_(static_cast<at::ScalarType>(slot_of(0)->descriptor.wire_type)),
       device_(slot_of(0)->tensor.device()),
-      scaling_(type_, context.transport.size()),
       is_offered_(plan_.members.size()) {
   for (const Member& member : plan_.members) {
     orders_.emplace_back(
@@ -140,7 +139,7 @@ void Bucket::pack_offered() {
     pieces.push_back(piece(member, has_gradient ? &slot->taken : nullptr));
   }
   Streams::use(memory_);
-  kernels::move(kernels::Mode::pack, pieces, memory_, scaling_.before);
+  kernels::move(kernels::Mode::pack, pieces, memory_, scaling().before);
 
   for (size_t member : waiting_) {
     Slot* slot = slot_of(member);
@@ -175,22 +174,24 @@ void Bucket::wait() {
 }
 
 void Bucket::hand_back(const Section& section) {
+  const double scale = scaling().after;
   std::vector<kernels::Piece> pieces;
   for (size_t member = 0; member < plan_.members.size(); ++member) {
     Slot* slot = slot_of(member);
     if (!slot || !section.has(Section::Mark::packed, plan_.members[member].index)) continue;
     at::Tensor mean = std::move(slot->taken);
     if (!mean.defined()) {
-      slot->is_lent = can_lend(member, slot->tensor) && !slot->user_keeps_gradients;
+      slot->is_lent = can_lend(member, slot->tensor) && slot->gradient_type() == type_ &&
+                      !slot->user_keeps_gradients;
       mean = slot->is_lent ? leases_[member].tensor_like(slot->tensor) : slot->new_gradient();
     }
     slot->give_back(std::move(mean));
-    if (scaling_.after != 1 || !slot->is_lent) {
+    if (scale != 1 || !slot->is_lent) {
       Streams::use(slot->grad());
       pieces.push_back(piece(member, &slot->grad()));
     }
   }
-  if (!pieces.empty()) kernels::move(kernels::Mode::unpack, pieces, memory_, scaling_.after);
+  if (!pieces.empty()) kernels::move(kernels::Mode::unpack, pieces, memory_, scale);
 }
 
 }  // namespace bucketred

@@ -29,6 +29,9 @@ class Bucket {
     const Options& options;
     Transport& transport;
     Streams& streams;
+    const Attendance& attendance;
+
+    int divisor() const { return attendance.divisor.value_or(transport.size()); }
   };
 
   Bucket(BucketPlan plan, const Context& context);
@@ -60,6 +63,7 @@ class Bucket {
   enum class State { empty, filling, packed, in_flight, summed };
 
   Slot* slot_of(size_t member) const;
+  Scaling scaling() const { return {type_, context_.divisor()}; }
   kernels::Piece piece(size_t member, const at::Tensor* tensor) const;
   bool can_lend(size_t member, const at::Tensor& like) const;
   bool note_kept_gradients();
@@ -71,7 +75,6 @@ class Bucket {
   std::vector<c10::DimVector> orders_;
   at::ScalarType type_;
   c10::Device device_;
-  Scaling scaling_;
 
   State state_ = State::empty;
   at::Tensor memory_;

@@ -16,7 +16,6 @@ using Part = Wrapper::Part;
 namespace {
 
 std::atomic<uint64_t> groups_made = 0;
-std::atomic<int> groups_alive = 0;
 
 constexpr char kCannotCapture[] =
     "A round of gradient reduction cannot be captured in a CUDA graph, because the ranks "
@@ -27,18 +26,17 @@ bool is_synced(const Wrappers::value_type& pair) { return pair.second.part == Pa
 
 }  // namespace
 
-Group::Group(std::unique_ptr<Transport> transport, std::unique_ptr<Process> process)
-    : number_(groups_made++), process_(std::move(process)), transport_(std::move(transport)) {
-  ++groups_alive;
-}
-
-Group::~Group() { --groups_alive; }
+Group::Group(std::unique_ptr<Transport> transport, std::unique_ptr<Process> process, bool ends_last)
+    : number_(groups_made++ | uint64_t{ends_last} << 63),
+      process_(std::move(process)),
+      transport_(std::move(transport)) {}
 
 // Calls from the user.
 
 Group::Lock Group::lock_for_user(const char* call) {
   Lock lock(mutex_);
   await_abort(lock);
+  close_pending();
   if (state_ == State::broken) throw Error(Error::Kind::peer_lost, why_broken_);
   if (state_ != State::idle) {
     throw Error(Error::Kind::usage, std::string(call) +
@@ -91,7 +89,7 @@ auto Group::while_busy(const Action& action) {
   }
 }
 
-WrapperId Group::add(std::unique_ptr<Owner> owner, Options options) {
+WrapperId Group::add(std::unique_ptr<Owner> owner, Options options, Route route) {
   const Lock lock = lock_for_user("bucketred.DDP(...)");
   const WrapperId id = next_id_++;
   const std::weak_ptr<Group> weak = weak_from_this();
@@ -103,15 +101,16 @@ WrapperId Group::add(std::unique_ptr<Owner> owner, Options options) {
     const auto on_arrival = [weak, id](Slot& slot, const at::Tensor& incoming) {
       if (const auto group = weak.lock()) group->on_arrival(id, slot, incoming);
     };
-    wrapper.reducer =
-        std::make_unique<Reducer>(std::move(owner), std::move(options), *transport_, on_arrival);
+    wrapper.reducer = std::make_unique<Reducer>(std::move(owner), std::move(options), *transport_,
+                                                attendance_, on_arrival);
+    wrapper.reducer->inventory().set_route(route);
     wrapper.reducer->start();
     wrappers_.emplace(id, std::move(wrapper));
     schedule_.add(id);
   });
   voided_ = Voided::no;
   try {
-    wrappers_.at(id).reducer->notify_owner();
+    wrappers_.at(id).reducer->notify_owner(Owner::Event::values_synced);
   } catch (...) {
     close(id);
     throw;
@@ -120,17 +119,45 @@ WrapperId Group::add(std::unique_ptr<Owner> owner, Options options) {
 }
 
 std::vector<Answer> Group::poll(const std::string& answer) {
+  const auto ask = [&] { return bucketred::poll(transport_->channel(), answer); };
+  if (const Lock lock(mutex_); roll_call_state_ == RollCall::under_way) return ask();
   const Lock lock = lock_for_user("bucketred.DDP(...)");
-  return while_busy([&] { return bucketred::poll(transport_->channel(), answer); });
+  return while_busy(ask);
 }
 
+void Group::sync_values(WrapperId id, int source) {
+  const Lock lock = lock_for_user("join()");
+  Reducer& reducer = *require(id, "join()").reducer;
+  while_busy([&] { reducer.sync_values(source); });
+  if (find(id)) reducer.notify_owner(Owner::Event::values_synced);
+}
+
+// It must not wait for the lock: the holder may be waiting for a comm hook's callback, on whose
+// thread the collector has just run.
 void Group::close(WrapperId id) {
-  const Lock lock(mutex_);
-  if (state_ == State::in_backward || state_ == State::busy) {
+  {
+    const std::lock_guard guard(closing_mutex_);
     closing_.push_back(id);
-  } else if (Wrapper* wrapper = find(id)) {
-    wrapper->reducer->close();
   }
+  if (const Lock lock(mutex_, std::try_to_lock); lock) close_pending();
+}
+
+void Group::close_pending() {
+  if (state_ == State::in_backward || state_ == State::busy) return;
+  std::unique_lock guard(closing_mutex_);
+  const std::vector<WrapperId> ids = std::exchange(closing_, {});
+  guard.unlock();
+  for (WrapperId id : ids) {
+    if (Wrapper* wrapper = find(id)) wrapper->reducer->close();
+  }
+}
+
+Wrapper& Group::require(WrapperId id, const char* call) {
+  if (Wrapper* wrapper = find(id)) return *wrapper;
+  throw Error(Error::Kind::usage,
+              std::string("This bucketred.DDP no longer reduces: its module was wrapped again, or "
+                          "another rank deleted it. Call ") +
+                  call + " on the current wrapper.");
 }
 
 Wrapper* Group::find(WrapperId id) {
@@ -151,6 +178,11 @@ Stats Group::stats(WrapperId id) {
   return found == wrappers_.end() ? Stats() : found->second.reducer->stats();
 }
 
+void Group::set_route(WrapperId id, Route route) {
+  const Lock lock = lock_for_user("register_comm_hook()");
+  require(id, "register_comm_hook()").reducer->inventory().set_route(route);
+}
+
 void Group::anticipate(WrapperId id, const std::string& place,
                        const std::vector<at::Tensor>& parameters) {
   const Lock lock(mutex_);
@@ -160,6 +192,7 @@ void Group::anticipate(WrapperId id, const std::string& place,
 bool Group::begin_forward(WrapperId id) {
   Lock lock(mutex_);
   await_abort(lock);
+  close_pending();
   voided_ = Voided::no;
   return find(id) != nullptr;
 }
@@ -172,24 +205,32 @@ Voided Group::take_voided() {
 
 void Group::reduce(WrapperId id) {
   const Lock lock = lock_for_user("reduce()");
-  Wrapper* wrapper = find(id);
-  if (!wrapper) {
-    throw Error(Error::Kind::usage,
-                "This bucketred.DDP no longer reduces: its module was wrapped again, or another "
-                "rank deleted it. Call reduce() on the current wrapper.");
-  }
-  if (wrapper->reducer->is_on_device() && process_->is_capturing()) {
+  Wrapper& wrapper = require(id, "reduce()");
+  if (wrapper.reducer->is_on_device() && process_->is_capturing()) {
     throw Error(Error::Kind::usage, kCannotCapture);
   }
-  wrapper->part = Part::synced;
+  wrapper.part = Part::synced;
   run_round(std::nullopt);
 }
 
-void Group::abort_step(WrapperId id) {
+void Group::abort_step(WrapperId id, Failure::Cause cause) {
   const Lock lock = lock_for_user("abort_step()");
   if (Wrapper* wrapper = find(id)) wrapper->part = Part::synced;
-  run_round(Failure{Failure::Cause::user, ""});
-  voided_ = Voided::no;
+  run_round(Failure{cause, ""});
+  if (cause == Failure::Cause::user) voided_ = Voided::no;
+}
+
+void Group::set_roll_call(std::function<Attendance()> roll_call) {
+  const Lock lock(mutex_);
+  roll_call_ = std::move(roll_call);
+}
+
+void Group::serve(Attendance attendance) {
+  const Lock lock = lock_for_user("join()");
+  for (const auto& [id, wrapper] : wrappers_) wrapper.reducer->clear_gradients();
+  attendance_ = attendance;
+  roll_call_state_ = RollCall::passed;
+  run_round(std::nullopt);
 }
 
 // Calls from autograd.
@@ -240,8 +281,12 @@ bool Group::enter(Wrapper& wrapper, const Task& task, std::optional<Sinks::Forwa
     if (is_round) throw Error(Error::Kind::usage, kCannotCapture);
     wrapper.reducer->pin_gradients();
   }
-  if (is_round) begin_round(wrapper);
-  return is_round;
+  if (!is_round) return false;
+  wrapper.part = Part::local;
+  if (!call_roll()) return false;
+  wrapper.part = Part::synced;
+  begin_round(wrapper);
+  return true;
 }
 
 void Group::watch_backward(const Task& task) {
@@ -285,7 +330,9 @@ bool Group::may_overlap(const Reducer& reducer) const {
   const auto communicates = [](const auto& pair) {
     return pair.second.reducer->inventory().communicates();
   };
-  return !crowded_ && groups_alive == 1 && std::ranges::none_of(wrappers_, communicates);
+  // A rank that has joined launches only after the ledger, which a device sync here would hold up.
+  if (attendance_.buffer_source) return false;
+  return !crowded_ && !transport_->has_company() && std::ranges::none_of(wrappers_, communicates);
 }
 
 void Group::advance(Wrapper& wrapper, const Slot& arrived) {
@@ -310,16 +357,52 @@ void Group::on_backward_end(const Watch& watch, std::optional<std::string> failu
 
 // Rounds.
 
+// Returns false if it has thrown before, for the same backward.
+bool Group::call_roll() {
+  if (roll_call_ && roll_call_state_ == RollCall::due) {
+    roll_call_state_ = RollCall::under_way;
+    try {
+      attendance_ = roll_call_();
+    } catch (...) {
+      roll_call_state_ = RollCall::refused;
+      throw;
+    }
+    roll_call_state_ = RollCall::passed;
+  }
+  return roll_call_state_ != RollCall::refused;
+}
+
 void Group::run_round(std::optional<Failure> failure) {
+  try {
+    if (!call_roll()) return become_idle();
+  } catch (...) {
+    become_idle();
+    throw;
+  }
   const RoundEnd::Outcome outcome = while_busy([&] {
     const bool moved = foreign_at_start_ && *foreign_at_start_ != process_->foreign_collectives();
     return RoundEnd(wrappers_, schedule_, transport_->channel()).run(std::move(failure), moved);
   });
   crowded_ |= outcome.crowded;
   voided_ = outcome.voided;
+  const bool is_void = outcome.voided != Voided::no;
+  if (!is_void) run_hooks(outcome.touched);
+  for (WrapperId id : outcome.touched) {
+    const auto event = is_void ? Owner::Event::round_voided : Owner::Event::round_completed;
+    if (Wrapper* wrapper = find(id)) wrapper->reducer->notify_owner(event);
+  }
   if (outcome.error) std::rethrow_exception(outcome.error);
-  for (WrapperId id : outcome.completed) {
-    if (Wrapper* wrapper = find(id)) wrapper->reducer->notify_owner();
+}
+
+// Busy, so that no wrapper is closed meanwhile. An error here is the hook's own, and breaks
+// nothing.
+void Group::run_hooks(const std::vector<WrapperId>& ids) {
+  state_ = State::busy;
+  const auto done = c10::make_scope_exit([&] { become_idle(); });
+  const c10::InferenceMode normal_tensors(false);
+  const c10::NoGradGuard no_grad;
+  for (WrapperId id : ids) {
+    if (Wrapper* wrapper = find(id)) wrapper->reducer->run_hook();
   }
 }
 
@@ -331,8 +414,10 @@ void Group::become_idle() {
   watch_.reset();
   self_.reset();  // Whoever called in holds the group too.
   foreign_at_start_.reset();
+  roll_call_state_ = RollCall::due;
+  attendance_ = {};
   if (state_ != State::broken) state_ = State::idle;
-  for (WrapperId id : std::exchange(closing_, {})) close(id);
+  close_pending();
 }
 
 // Closing the communicators is what tells the ranks that wait for this one.

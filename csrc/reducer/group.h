@@ -28,12 +28,13 @@ class Process {
 // may hold the GIL while taking that lock, because its holder calls into Python.
 class Group : public std::enable_shared_from_this<Group> {
  public:
-  Group(std::unique_ptr<Transport> transport, std::unique_ptr<Process> process);
-  ~Group();
+  // The groups of one backward end their rounds in order of construction, but for `ends_last`.
+  Group(std::unique_ptr<Transport> transport, std::unique_ptr<Process> process, bool ends_last);
 
   // Collective.
-  WrapperId add(std::unique_ptr<Owner> owner, Options options);
+  WrapperId add(std::unique_ptr<Owner> owner, Options options, Route route);
   std::vector<Answer> poll(const std::string& answer);
+  void sync_values(WrapperId id, int source);
 
   // Not collective, and safe at any moment: the garbage collector calls it.
   void close(WrapperId id);
@@ -41,6 +42,7 @@ class Group : public std::enable_shared_from_this<Group> {
   // Null if the wrapper has left the group, because some rank closed it.
   std::shared_ptr<autograd::Sinks> sinks(WrapperId id);
   Stats stats(WrapperId id);
+  void set_route(WrapperId id, Route route);
   void anticipate(WrapperId id, const std::string& place,
                   const std::vector<at::Tensor>& parameters);
 
@@ -57,10 +59,18 @@ class Group : public std::enable_shared_from_this<Group> {
   Voided take_voided();
 
   void reduce(WrapperId id);
-  void abort_step(WrapperId id);
+  void abort_step(WrapperId id, Failure::Cause cause);
+
+  // Inside `join()`, each round begins with a roll call, before anything is launched. It may use
+  // `poll`. If it throws, there is no round.
+  void set_roll_call(std::function<Attendance()> roll_call);
+
+  // On a rank that has joined: gives zeros to the round that the others have called.
+  void serve(Attendance attendance);
 
  private:
   enum class State { idle, in_backward, busy, broken };
+  enum class RollCall { due, under_way, passed, refused };
   using Lock = std::unique_lock<std::recursive_mutex>;
 
   // Inside backward.
@@ -78,11 +88,15 @@ class Group : public std::enable_shared_from_this<Group> {
   Lock lock_for_user(const char* call);
   void await_abort(Lock& lock);
   Wrapper* find(WrapperId id);
+  Wrapper& require(WrapperId id, const char* call);
+  bool call_roll();
   bool may_overlap(const Reducer& reducer) const;
   void run_round(std::optional<Failure> failure);
+  void run_hooks(const std::vector<WrapperId>& ids);
   template <typename Action>
   auto while_busy(const Action& action);
   void become_idle();
+  void close_pending();
   void break_off(const std::string& reason);
 
   const uint64_t number_;
@@ -95,8 +109,14 @@ class Group : public std::enable_shared_from_this<Group> {
   Wrappers wrappers_;
   WrapperId next_id_ = 0;
   Schedule schedule_;
-  std::vector<WrapperId> closing_;
   Voided voided_ = Voided::no;
+
+  std::mutex closing_mutex_;
+  std::vector<WrapperId> closing_;
+
+  std::function<Attendance()> roll_call_;
+  RollCall roll_call_state_ = RollCall::due;
+  Attendance attendance_;
 
   // Another communicator has been seen at work during backward. See Transport::is_ordered.
   bool crowded_ = false;

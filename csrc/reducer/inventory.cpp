@@ -55,7 +55,7 @@ void Inventory::refresh_buffers() {
     if (const auto found = current.find(slot->name()); found != current.end()) {
       slot->tensor = found->second;
     }
-    any |= slot->inspect();
+    any |= slot->inspect(route_);
   }
   changed_ |= any;
   if (any) line_up();
@@ -111,7 +111,7 @@ void Inventory::relist(Listing listing) {
 bool Inventory::inspect() {
   bool any = false;
   for (const auto& slot : slots_) {
-    if (!slot->inspect()) continue;
+    if (!slot->inspect(route_)) continue;
     any = changed_ = true;
     parameters_changed_ |= slot->is_parameter();
   }
@@ -166,7 +166,7 @@ Roster Inventory::negotiate(Channel& channel) {
       if (agreed.lazy || found == lazy.end()) continue;
       owner_->materialize(agreed.name, agreed.shape);
       found->second->lazy = false;
-      found->second->inspect();
+      found->second->inspect(route_);
       found->second->is_blank = true;
     }
   }

@@ -27,6 +27,10 @@ class Inventory {
   // They replace any that were announced for the same `place`.
   void anticipate(const std::string& place, const std::vector<at::Tensor>& parameters);
 
+  // The next `refresh` finds the parameters changed by it, so the ranks check that they agree.
+  void set_route(Route route) { route_ = route; }
+  const Route& route() const { return route_; }
+
   bool changed() const { return changed_; }
   bool parameters_changed() const { return parameters_changed_; }
 
@@ -61,6 +65,7 @@ class Inventory {
   std::vector<std::shared_ptr<Slot>> slots_;
   std::unordered_map<std::string, std::vector<std::shared_ptr<Slot>>> anticipated_;
   std::optional<Listing> unread_;  // Scanned in the middle of a round.
+  Route route_;
   bool communicates_ = false;
   bool has_sharded_ = false;
   bool changed_ = true;

@@ -32,6 +32,26 @@ struct Options {
   bool protect_kept_gradients;  // False for gradient_as_bucket_view.
 };
 
+// How a wrapper's gradients travel, where that is not as they are.
+struct Route {
+  std::optional<at::ScalarType> wire;  // For real, dense gradients.
+  bool hooked = false;                 // See [Note: comm hooks].
+
+  bool operator==(const Route&) const = default;
+};
+
+// Who takes part in a round inside `join()`. A rank that has joined gives zeros.
+struct Attendance {
+  std::optional<int> divisor;        // In place of the number of ranks.
+  std::optional<int> buffer_source;  // Set if any rank has joined: one that has not.
+};
+
+// The gradients of `parameters`, each row-major, end to end. Or a sparse one as it is.
+struct HookBucket {
+  at::Tensor buffer;
+  std::vector<at::Tensor> parameters;
+};
+
 // The Python side of a wrapper. It is called a few times a round, and never for a gradient.
 class Owner {
  public:
@@ -46,8 +66,15 @@ class Owner {
   // Sets every `.grad` to None, also those that the reducer leaves alone.
   virtual void clear_gradients() = 0;
 
-  // All ranks call this together, after a round that changed the roster or has sharded parameters.
-  virtual void finish_round(bool roster_changed, const std::vector<std::string>& warnings) = 0;
+  // Runs the user's comm hook. Each result has its bucket's type, size and device, and is flat and
+  // contiguous unless the bucket was sparse.
+  virtual std::vector<at::Tensor> run_hook(std::vector<HookBucket> buckets,
+                                           bool layout_changed) = 0;
+
+  // All ranks call this together, when the group is idle again.
+  enum class Event { values_synced, round_completed, round_voided };
+  virtual void notify(Event event, bool roster_changed,
+                      const std::vector<std::string>& warnings) = 0;
 };
 
 }  // namespace bucketred

@@ -14,11 +14,23 @@ using Mark = Section::Mark;
 
 namespace {
 
-std::vector<ValueSync::Item> buffers_of(const Inventory& inventory) {
+// Without a `source`, each tensor has that of the roster.
+std::vector<ValueSync::Item> buffers_of(const Inventory& inventory, std::optional<int> source) {
   std::vector<ValueSync::Item> items;
   const std::vector<Agreed>& buffers = inventory.roster().buffers;
   for (size_t number = 0; number < buffers.size(); ++number) {
-    items.push_back({&inventory.buffer(number), &buffers[number]});
+    items.push_back(
+        {&inventory.buffer(number), &buffers[number], source.value_or(buffers[number].source)});
+  }
+  return items;
+}
+
+std::vector<ValueSync::Item> tensors_of(const Inventory& inventory, std::optional<int> source) {
+  std::vector<ValueSync::Item> items = buffers_of(inventory, source);
+  const std::vector<Agreed>& parameters = inventory.roster().parameters;
+  for (Index index = 0; index < parameters.size(); ++index) {
+    const Agreed& agreed = parameters[index];
+    items.push_back({inventory.parameter(index), &agreed, source.value_or(agreed.source)});
   }
   return items;
 }
@@ -26,33 +38,53 @@ std::vector<ValueSync::Item> buffers_of(const Inventory& inventory) {
 }  // namespace
 
 Reducer::Reducer(std::unique_ptr<Owner> owner, Options options, Transport& transport,
-                 Slot::OnArrival on_arrival)
+                 const Attendance& attendance, Slot::OnArrival on_arrival)
     : options_(std::move(options)),
       transport_(transport),
       inventory_(std::move(owner), std::move(on_arrival)),
-      context_{inventory_, options_, transport, streams_} {}
+      context_{inventory_, options_, transport, streams_, attendance} {}
 
 void Reducer::start() {
   inventory_.refresh();
-  inventory_.adopt(inventory_.negotiate(transport_.channel()));
-  adopt_roster();
-  if (options_.sync_at_start) {
-    std::vector<ValueSync::Item> items = buffers_of(inventory_);
-    for (Index index = 0; index < size(); ++index) {
-      items.push_back({inventory_.parameter(index), &inventory_.roster().parameters[index]});
-    }
-    ValueSync(std::move(items), transport_).finish();
-  }
+  adopt(inventory_.negotiate(transport_.channel()));
+  plan_afresh();
+  if (options_.sync_at_start) ValueSync(tensors_of(inventory_, std::nullopt), transport_).finish();
   inventory_.mark_synced();
-  roster_changed_ = true;
+}
+
+void Reducer::sync_values(int source) {
+  inventory_.refresh();
+  uint64_t changed[] = {inventory_.changed(), inventory_.parameters_changed()};
+  transport_.channel().merge(changed);
+  if (changed[0]) adopt(inventory_.negotiate(transport_.channel()));
+  if (changed[1]) plan_afresh();
+  std::vector<ValueSync::Item> items = tensors_of(inventory_, source);
+  // A tensor that `source` has just been given a shape for has no value there.
+  std::vector<uint64_t> is_blank(changed[0] ? items.size() : 0);
+  for (size_t number = 0; number < is_blank.size(); ++number) {
+    is_blank[number] = std::exchange(items[number].slot->is_blank, false);
+  }
+  transport_.channel().merge(is_blank);
+  for (size_t number = 0; number < is_blank.size(); ++number) {
+    if (is_blank[number]) items[number].source = items[number].agreed->source;
+  }
+  ValueSync(std::move(items), transport_).finish();
+  inventory_.mark_synced();
 }
 
 void Reducer::close() {
   inventory_.close();
   for (Bucket& bucket : buckets_) bucket.release();
+  hook_buckets_.discard();
 }
 
-void Reducer::adopt_roster() {
+void Reducer::adopt(Roster roster) {
+  inventory_.adopt(std::move(roster));
+  hook_buckets_.invalidate();
+  roster_changed_ = true;
+}
+
+void Reducer::plan_afresh() {
   std::vector<c10::Device> devices;
   for (Index index = 0; index < size(); ++index) {
     const c10::Device device = inventory_.parameter(index)->tensor.device();
@@ -72,19 +104,25 @@ void Reducer::adopt_roster() {
                           "the next import then builds the kernels.");
     }
   }
-  planner_.emplace(inventory_.roster().parameters, options_.caps);
+  std::vector<Agreed> parameters = inventory_.roster().parameters;
+  for (Agreed& parameter : parameters) parameter.aside |= inventory_.route().hooked;
+  planner_.emplace(std::move(parameters), options_.caps);
   forecast_.emplace(planner_->plan());
   adopt_plan();
 }
 
 void Reducer::adopt_plan() {
   buckets_.clear();
-  stats_.bucket_bytes = 0;
-  for (const BucketPlan& plan : planner_->plan().buckets) {
-    stats_.bucket_bytes += buckets_.emplace_back(plan, context_).bytes();
-  }
-  stats_.buckets = std::ssize(buckets_);
+  for (const BucketPlan& plan : planner_->plan().buckets) buckets_.emplace_back(plan, context_);
   ++stats_.plans;
+}
+
+Stats Reducer::stats() const {
+  Stats stats = stats_;
+  stats.buckets = std::ssize(buckets_) + hook_buckets_.count();
+  stats.bucket_bytes = hook_buckets_.bytes();
+  for (const Bucket& bucket : buckets_) stats.bucket_bytes += bucket.bytes();
+  return stats;
 }
 
 bool Reducer::will_accumulate(const autograd::Task& task) const {
@@ -228,8 +266,7 @@ void Reducer::count_gradients(const Section& section) {
     const bool has_leftover = slot->leftover().defined();
     record_.counts.late_gradients += has_leftover && plan.bucket_of[index] != Plan::kOutside;
     if (has_leftover || slot->taken.defined()) continue;
-    if (section.has(Mark::packed, index) || section.has(Mark::dense, index) ||
-        section.has(Mark::sparse, index)) {
+    if (section.is_used(index)) {
       ++record_.counts.missing_gradients;
     } else {
       record_.counts.unused_gradients += slot->tensor.requires_grad();
@@ -247,14 +284,14 @@ void Reducer::hand_back(const Section& section) {
 
 void Reducer::complete(const Section& section) {
   count_gradients(section);
+  const std::optional<int> source = context_.attendance.buffer_source;
   if (section.has(Flag::changed)) {
     Roster roster = inventory_.negotiate(transport_.channel());
     hand_back(section);  // While the old roster still says whose gradients the buckets hold.
-    inventory_.adopt(std::move(roster));
-    roster_changed_ = true;
-    ValueSync(buffers_of(inventory_), transport_).finish();
+    adopt(std::move(roster));
+    ValueSync(buffers_of(inventory_, source), transport_).finish();
   } else {
-    ValueSync buffers(buffers_of(inventory_), transport_);
+    ValueSync buffers(buffers_of(inventory_, source), transport_);
     hand_back(section);
     buffers.finish();
   }
@@ -262,9 +299,9 @@ void Reducer::complete(const Section& section) {
   if (section.has(Flag::parameters_changed)) {
     settle_new_roster();
     sync_new_values();
-    adopt_roster();
+    plan_afresh();
   } else {
-    settle(section, context_, record_.counts);
+    reduce_leftovers(section);
     forecast_->learn();
     if (planner_->review(section, forecast_->last_arrivals(), transport_.channel())) {
       forecast_->adopt(planner_->plan());
@@ -275,6 +312,14 @@ void Reducer::complete(const Section& section) {
   end_round(false);
 }
 
+void Reducer::reduce_leftovers(const Section& section) {
+  if (inventory_.route().hooked) {
+    hook_buckets_.pack(section, record_.counts);
+  } else {
+    settle(section, context_, record_.counts);
+  }
+}
+
 // The ledger spoke of the old roster, so the ranks say again what they have.
 void Reducer::settle_new_roster() {
   const size_t count = size();
@@ -282,7 +327,7 @@ void Reducer::settle_new_roster() {
   const Section section = ledger.section(0);
   mark_gradients(section);
   ledger.exchange(transport_.channel());
-  settle(section, context_, record_.counts);
+  reduce_leftovers(section);
 }
 
 void Reducer::sync_new_values() {
@@ -290,7 +335,8 @@ void Reducer::sync_new_values() {
   for (Index index = 0; index < size(); ++index) {
     Slot* slot = inventory_.parameter(index);
     const Agreed& agreed = inventory_.roster().parameters[index];
-    if (agreed.fresh) items.push_back({slot, &agreed, !std::exchange(slot->is_blank, false)});
+    if (!agreed.fresh) continue;
+    items.push_back({slot, &agreed, agreed.source, !std::exchange(slot->is_blank, false)});
   }
   std::vector<uint64_t> differed(items.size());
   for (size_t number : ValueSync(items, transport_).finish()) differed[number] = 1;
@@ -330,10 +376,15 @@ void Reducer::end_round(bool aborted) {
   began_ = backward_ended_ = std::nullopt;
 }
 
-void Reducer::notify_owner() {
+void Reducer::run_hook() {
+  if (!is_closed()) hook_buckets_.run(*inventory_.owner());
+}
+
+void Reducer::notify_owner(Owner::Event event) {
+  if (is_closed()) return;
+  if (event == Owner::Event::round_voided) return inventory_.owner()->notify(event, false, {});
   const bool changed = std::exchange(roster_changed_, false);
-  if (is_closed() || !(changed || inventory_.has_sharded())) return;
-  inventory_.owner()->finish_round(changed, std::exchange(warnings_, {}));
+  inventory_.owner()->notify(event, changed, std::exchange(warnings_, {}));
 }
 
 void Reducer::break_off() {
@@ -344,6 +395,7 @@ void Reducer::break_off() {
 void Reducer::clear_gradients() {
   if (is_closed()) return;
   inventory_.owner()->clear_gradients();
+  hook_buckets_.discard();
   for (const auto& slot : inventory_.slots()) {
     slot->end_round();
     if (slot->is_parameter()) slot->grad().reset();

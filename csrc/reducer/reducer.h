@@ -6,6 +6,7 @@
 #include "core/forecast.h"
 #include "core/planner.h"
 #include "reducer/bucket.h"
+#include "reducer/hook_buckets.h"
 #include "reducer/stats.h"
 
 namespace bucketred {
@@ -15,10 +16,13 @@ namespace bucketred {
 class Reducer {
  public:
   Reducer(std::unique_ptr<Owner> owner, Options options, Transport& transport,
-          Slot::OnArrival on_arrival);
+          const Attendance& attendance, Slot::OnArrival on_arrival);
 
   // Agrees on the first roster and plan, and takes rank 0's values. Collective.
   void start();
+
+  // Gives every rank the parameters and buffers of `source`, between rounds. Collective.
+  void sync_values(int source);
 
   // Lets go of the module and its memory. It can still match the collectives of a rank that has
   // not closed its wrapper yet.
@@ -30,7 +34,7 @@ class Reducer {
   bool is_ordered() const { return ordered_; }
   bool is_on_device() const { return on_device_; }
   size_t size() const { return inventory_.roster().parameters.size(); }
-  const Stats& stats() const { return stats_; }
+  Stats stats() const;
 
   // During backward.
 
@@ -74,8 +78,9 @@ class Reducer {
   // Or, instead of `complete`: waits for what is in flight, and discards it.
   void abandon();
 
-  // After either. It calls into Python, which may raise.
-  void notify_owner();
+  // These call into Python, which may raise. The first follows `complete`.
+  void run_hook();
+  void notify_owner(Owner::Event event);
 
   // Drops all gradients. Buckets that are packed later carry zeros.
   void clear_gradients();
@@ -91,9 +96,11 @@ class Reducer {
   void mark_gradients(Section section) const;
   void count_gradients(const Section& section);
   void hand_back(const Section& section);
-  void adopt_roster();
+  void adopt(Roster roster);
+  void plan_afresh();
   void adopt_plan();
   void sync_new_values();
+  void reduce_leftovers(const Section& section);
   void settle_new_roster();
   void end_round(bool aborted);
 
@@ -106,6 +113,7 @@ class Reducer {
   std::optional<Planner> planner_;
   std::optional<Forecast> forecast_;
   std::vector<Bucket> buckets_;
+  HookBuckets hook_buckets_{context_};
   bool ordered_ = false;
   bool on_device_ = false;
 

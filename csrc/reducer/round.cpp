@@ -23,6 +23,7 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, bool crowded) {
   Ledger ledger = write_ledger();
   ledger.exchange(channel_);
   const std::vector<WrapperId> order = launch_order(ledger);
+  outcome_.touched = order;
   outcome_.crowded = ledger.has(Ledger::Flag::crowded);
   if (!ledger.has(Ledger::Flag::failed) && enlist_absent(ledger)) ledger.exchange(channel_);
   const bool is_void = ledger.has(Ledger::Flag::failed);
@@ -40,7 +41,6 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, bool crowded) {
       Reducer& reducer = *wrappers_.at(*next).reducer;
       if (!section.has(Flag::closed)) {
         reducer.complete(section);
-        outcome_.completed.push_back(*next);
       } else if (section.any(Section::Mark::packed)) {
         throw Error(Error::Kind::mismatch,
                     "This backward reaches a bucketred.DDP that some ranks have deleted. Keep the "
@@ -54,7 +54,6 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, bool crowded) {
     for (; next != order.end(); ++next) wrappers_.at(*next).reducer->abandon();
     clear_gradients();
     outcome_.voided = Voided::here;
-    outcome_.completed.clear();
     if (!failure_ || failure_->cause == Failure::Cause::mismatch) {
       outcome_.voided = Voided::announced;
       outcome_.error = std::current_exception();

@@ -31,7 +31,7 @@ class RoundEnd {
     Voided voided = Voided::no;
     bool crowded = false;
     std::exception_ptr error;  // For the user. A rank whose own backward raised has its error.
-    std::vector<WrapperId> completed;
+    std::vector<WrapperId> touched;
   };
 
   RoundEnd(Wrappers& wrappers, Schedule& schedule, Channel& channel)

@@ -17,11 +17,10 @@ std::vector<Index> settle_sparse(const std::vector<Index>& indices, const Bucket
   for (Index index : indices) {
     const Slot& slot = *context.inventory.parameter(index);
     context.streams.join(slot.tensor.device());
-    terms.push_back({slot.grad(), slot.descriptor.shape,
-                     static_cast<at::ScalarType>(slot.descriptor.wire_type), slot.tensor.device()});
+    terms.push_back({slot.grad(), slot.descriptor.shape, slot.exact_type(), slot.tensor.device()});
   }
   const std::vector<at::Tensor> means =
-      sum_sparse(terms, 1.0 / context.transport.size(), context.transport, counts.bytes_sent);
+      sum_sparse(terms, 1.0 / context.divisor(), context.transport, counts.bytes_sent);
   std::vector<Index> rest;
   for (size_t i = 0; i < indices.size(); ++i) {
     if (means[i].defined()) {
@@ -41,7 +40,7 @@ class Parcel {
         mode_(mode),
         context_(context),
         memory_(allocate()),
-        scaling_(memory_.scalar_type(), context.transport.size()) {
+        scaling_(memory_.scalar_type(), context.divisor()) {
     std::vector<at::Tensor> densified;
     densified.reserve(plan.members.size());
     std::vector<kernels::Piece> pieces;

@@ -13,19 +13,6 @@
 namespace bucketred {
 namespace {
 
-// A parameter may ask for gradients of another dtype than its own, or accept any.
-at::ScalarType gradient_type(const at::Tensor& tensor) {
-  const at::ScalarType type = tensor.scalar_type();
-  if (!tensor.is_leaf() || !(tensor.is_floating_point() || tensor.is_complex())) return type;
-  return tensor.grad_dtype().value_or(at::toOpMathType(type));
-}
-
-at::ScalarType wire_type(at::ScalarType gradient) {
-  const bool can_sum = c10::isComplexType(gradient) ||
-                       (c10::isFloatingType(gradient) && c10::elementSize(gradient) > 1);
-  return can_sum ? gradient : at::kFloat;
-}
-
 std::string name_of(at::ScalarType type) { return std::string(c10::getDtypeNames(type).first); }
 
 // Autograd gives a gradient the strides of its parameter if those have no gaps or overlaps.
@@ -56,7 +43,21 @@ Slot::Slot(Entry entry, std::shared_ptr<const OnArrival> on_arrival)
   if (is_parameter()) grad_ = &tensor.mutable_grad();
 }
 
-bool Slot::inspect() {
+// A parameter may ask for gradients of another dtype than its own, or accept any.
+at::ScalarType Slot::gradient_type() const {
+  const at::ScalarType type = tensor.scalar_type();
+  if (!tensor.is_leaf() || !(tensor.is_floating_point() || tensor.is_complex())) return type;
+  return tensor.grad_dtype().value_or(at::toOpMathType(type));
+}
+
+at::ScalarType Slot::exact_type() const {
+  const at::ScalarType type = gradient_type();
+  const bool can_sum =
+      c10::isComplexType(type) || (c10::isFloatingType(type) && c10::elementSize(type) > 1);
+  return can_sum ? type : at::kFloat;
+}
+
+bool Slot::inspect(const Route& route) {
   if (descriptor.role == Role::sharded) return false;
 
   const c10::Layout layout = tensor.layout();
@@ -64,26 +65,31 @@ bool Slot::inspect() {
   const at::IntArrayRef sizes = tensor.sizes();
   const at::IntArrayRef strides = strided ? tensor.strides() : at::IntArrayRef();
   const at::ScalarType type = tensor.scalar_type();
-  const at::ScalarType gradient = is_parameter() ? gradient_type(tensor) : type;
+  const at::ScalarType gradient = is_parameter() ? gradient_type() : type;
   // Two wrappers cannot both take a gradient, so each settles it in turn: a mean of means.
   const bool aside = expects_sparse || !strided || (tap && tap->is_shared());
   if (seen_ && sizes == descriptor.shape && strides == seen_->strides && type == seen_->type &&
       gradient == seen_->gradient_type && tensor.device() == seen_->device &&
-      layout == seen_->layout && aside == descriptor.aside && lazy == descriptor.lazy) {
+      layout == seen_->layout && aside == descriptor.aside && lazy == descriptor.lazy &&
+      (route == seen_->route || !is_parameter())) {
     return false;
   }
 
   // A resized parameter has new values, which each rank may have drawn for itself.
   const bool resized = is_parameter() && sizes != descriptor.shape;
   descriptor.fresh |= seen_ && (resized || descriptor.lazy);
-  seen_ = Seen{c10::DimVector(strides), type, gradient, tensor.device(), layout};
+  seen_ = Seen{c10::DimVector(strides), type, gradient, tensor.device(), layout, route};
   descriptor.shape = sizes.vec();
   descriptor.dtype = name_of(type);
   if (gradient != type) descriptor.dtype += " with " + name_of(gradient) + " gradients";
   descriptor.layout = c10::str(layout);
   descriptor.device = c10::DeviceTypeName(tensor.device().type(), /*lower_case=*/true);
-  descriptor.wire_type = static_cast<int32_t>(wire_type(gradient));
-  descriptor.wire_bytes = static_cast<int32_t>(c10::elementSize(wire_type(gradient)));
+  if (is_parameter()) {
+    const at::ScalarType wire = route.wire && !tensor.is_complex() ? *route.wire : exact_type();
+    descriptor.route = route.hooked ? "by a comm hook" : "in " + name_of(wire);
+    descriptor.wire_type = static_cast<int32_t>(wire);
+    descriptor.wire_bytes = static_cast<int32_t>(c10::elementSize(wire));
+  }
   descriptor.order = element_order(tensor);
   descriptor.lazy = lazy;
   descriptor.aside = aside;
@@ -137,7 +143,7 @@ void Slot::give_back(at::Tensor mean) {
 }
 
 at::Tensor Slot::new_gradient() const {
-  const auto options = at::TensorOptions(tensor.device()).dtype(gradient_type(tensor));
+  const auto options = at::TensorOptions(tensor.device()).dtype(gradient_type());
   return dictates_strides(tensor) ? at::empty_strided(tensor.sizes(), tensor.strides(), options)
                                   : at::empty(tensor.sizes(), options);
 }

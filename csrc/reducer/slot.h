@@ -22,9 +22,14 @@ class Slot final : public autograd::Tap::Listener {
 
   // Brings the descriptor up to date, and returns whether it changed. `requires_grad` is left out:
   // GANs toggle it in every step, and the plan follows use anyway.
-  bool inspect();
+  bool inspect(const Route& route);
 
   at::Tensor& grad() const { return *grad_; }  // Of a parameter only.
+
+  at::ScalarType gradient_type() const;
+
+  // The type in which its gradient can be summed without loss, whatever the route.
+  at::ScalarType exact_type() const;
 
   // Whether `.grad` is a dense tensor that may go into the parameter's bucket.
   bool can_pack() const;
@@ -81,6 +86,7 @@ class Slot final : public autograd::Tap::Listener {
     at::ScalarType type, gradient_type;
     c10::Device device;
     c10::Layout layout;
+    Route route;
   };
   std::optional<Seen> seen_;
 };

@@ -46,7 +46,7 @@ ValueSync::ValueSync(std::vector<Item> items, Transport& transport)
       sync_sparse(number);
       continue;
     }
-    Chunk& chunk = open[{agreed.dtype, agreed.device, agreed.device_slot, agreed.source}];
+    Chunk& chunk = open[{agreed.dtype, agreed.device, agreed.device_slot, items_[number].source}];
     chunk.items.push_back(number);
     chunk.numel += tensor.numel();
     if (chunk.numel * tensor.element_size() >= kChunkBytes) launch(std::exchange(chunk, {}));
@@ -81,7 +81,7 @@ void ValueSync::launch(Chunk chunk) {
     for (size_t number : chunk.items) values.push_back(items_[number].slot->tensor);
     at::_foreach_copy_(places(chunk), values);
   }
-  chunk.flight = transport_.broadcast(chunk.memory, first.agreed->source);
+  chunk.flight = transport_.broadcast(chunk.memory, first.source);
   in_flight_.push_back(std::move(chunk));
 }
 

@@ -16,6 +16,7 @@ class ValueSync {
   struct Item {
     Slot* slot;
     const Agreed* agreed;
+    int source;
     bool compare = false;  // Find out whether this rank's value differed. It syncs the device.
   };
 
@@ -32,7 +33,7 @@ class ValueSync {
     std::unique_ptr<Flight> flight;
   };
 
-  bool is_source(const Item& item) const { return item.agreed->source == transport_.rank(); }
+  bool is_source(const Item& item) const { return item.source == transport_.rank(); }
   std::vector<at::Tensor> places(const Chunk& chunk) const;
   void launch(Chunk chunk);
   void land_oldest();

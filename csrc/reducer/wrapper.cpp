@@ -6,7 +6,9 @@ using Forward = autograd::Sinks::Forward;
 
 void Wrapper::decide(const autograd::Watch& watch, std::optional<Forward> forward) {
   if (part == Part::synced) return;
-  if (sinks->no_sync) {
+  if (sinks->round_is_due.exchange(false)) {
+    part = Part::synced;
+  } else if (sinks->no_sync) {
     part = Part::local;
   } else if (forward == Forward::synced || !sinks->any_local()) {
     part = part == Part::local && !forward ? Part::local : Part::synced;

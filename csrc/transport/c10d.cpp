@@ -5,6 +5,7 @@
 #include <ATen/ops/view_as_real.h>
 #include <c10/util/ScopeExit.h>
 
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -94,7 +95,11 @@ class C10dTransport final : public Transport {
  public:
   C10dTransport(c10::intrusive_ptr<c10d::ProcessGroup> host,
                 std::function<Communicator(c10::Device)> connect)
-      : connect_(std::move(connect)), channel_(std::move(host)) {}
+      : connect_(std::move(connect)), channel_(std::move(host)) {
+    ++alive_;
+  }
+
+  ~C10dTransport() override { --alive_; }
 
   Channel& channel() override { return channel_; }
 
@@ -103,6 +108,7 @@ class C10dTransport final : public Transport {
   }
 
   bool is_ordered(c10::Device device) override { return communicator(device).ordered; }
+  bool has_company() const override { return alive_ > 1; }
 
   std::unique_ptr<Flight> sum(const at::Tensor& tensor) override {
     std::vector<at::Tensor> tensors{tensor.is_complex() ? at::view_as_real(tensor) : tensor};
@@ -141,6 +147,8 @@ class C10dTransport final : public Transport {
     const c10::DeviceGuard guard(tensor.device());
     return std::make_unique<C10dFlight>(call_back_end([&] { return collective(group); }));
   }
+
+  static inline std::atomic<int> alive_ = 0;
 
   // First, so that it goes last: it keeps the owners of the communicators alive.
   std::function<Communicator(c10::Device)> connect_;

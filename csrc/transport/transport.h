@@ -35,6 +35,9 @@ class Transport {
   // NCCL's may. Ranks must then launch all of them, ours and the user's, in one order.
   virtual bool is_ordered(c10::Device device) = 0;
 
+  // Whether this process has communicators of another transport too.
+  virtual bool has_company() const = 0;
+
   // These take flat tensors from `allocate`.
   virtual std::unique_ptr<Flight> sum(const at::Tensor& tensor) = 0;
   virtual std::unique_ptr<Flight> broadcast(const at::Tensor& tensor, int source) = 0;

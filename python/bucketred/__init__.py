@@ -4,7 +4,18 @@ from bucketred import _loader
 
 _loader.load()
 
+from bucketred._attach import attach  # noqa: E402
 from bucketred._ddp import DDP  # noqa: E402
 from bucketred._errors import Error, MismatchError, PeerLost, StepAborted  # noqa: E402
+from bucketred._hook import HookState, allreduce_hook  # noqa: E402
 
-__all__ = ["DDP", "Error", "MismatchError", "PeerLost", "StepAborted"]
+__all__ = [
+    "DDP",
+    "Error",
+    "HookState",
+    "MismatchError",
+    "PeerLost",
+    "StepAborted",
+    "allreduce_hook",
+    "attach",
+]

@@ -1,6 +1,7 @@
 """Checks the arguments of `DDP`, and turns them into what the reducer needs."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from bucketred import _compat
 from bucketred._errors import Error
 
 _MIB = 1 << 20
@@ -19,16 +21,17 @@ _LARGEST_CAP = 1 << 60
 def resolve_group(process_group: Any, device_mesh: Any) -> dist.ProcessGroup:
     if not dist.is_initialized():
         raise Error(
-            "bucketred.DDP needs a process group. Call torch.distributed.init_process_group() "
+            "bucketred needs a process group. Call torch.distributed.init_process_group() "
             "first, in a script that is started with torchrun."
         )
     if device_mesh is not None:
         if process_group is not None:
-            raise Error("Pass either process_group or device_mesh, not both.")
+            objection = _compat.objection_to(process_group, device_mesh)
+            raise Error(f"Pass either process_group or device_mesh, not both. {objection}")
         if device_mesh.ndim != 1:
             raise Error(
                 f"device_mesh has {device_mesh.ndim} dimensions. Pass the data-parallel one alone, "
-                'such as mesh["dp"].'
+                f'such as mesh["dp"]. {_compat.objection_to(None, device_mesh)}'
             )
         process_group = device_mesh.get_group(0)
     group = dist.group.WORLD if process_group is None else process_group
@@ -49,6 +52,7 @@ def check_module(module: object, ignored: set[str]) -> set[torch.device]:
     """Returns the devices of its parameters."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"bucketred.DDP wraps a torch.nn.Module, not a {type(module).__name__}.")
+    ignored = _compat.ignored_names(ignored)
     parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
     if not parameters:
         raise Error("The module has no parameters to reduce. Use it without bucketred.DDP.")
@@ -69,6 +73,28 @@ def check_device_ids(device_ids: Any, output_device: Any, devices: set[torch.dev
             "device_ids and output_device are for a module on one accelerator, and this one is on "
             f"{', '.join(sorted(map(str, devices)))}. Move the module first, or leave them out."
         )
+
+
+def check_delay(named_parameters: Any, trigger: Any) -> None:
+    """These parameters are reduced like all others: the plan finds out when they are ready."""
+    if (named_parameters is None) != (trigger is None):
+        raise ValueError(
+            "Pass delay_all_reduce_named_params and param_to_hook_all_reduce together, or neither."
+        )
+
+
+def warn_of_deprecated(broadcast_buffers: bool | None, check_reduction: bool) -> None:
+    """Of those arguments that the installed torch warns of."""
+    messages = []
+    if broadcast_buffers is not None and _compat.deprecates_broadcast_buffers():
+        messages.append(
+            "torch has deprecated broadcast_buffers. Its successor, forward_sync_buffers, wins if "
+            "both are given, and always lets buffers take rank 0's value at construction."
+        )
+    if check_reduction:
+        messages.append("torch has deprecated check_reduction, which does nothing. Leave it out.")
+    for message in messages:
+        warnings.warn(message, FutureWarning, stacklevel=3)
 
 
 def bucket_caps(cap_mb: Any, cap_mb_list: Any, device: torch.device) -> list[int]:

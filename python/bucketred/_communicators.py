@@ -1,6 +1,7 @@
 """The reducer's own communicators, so that its traffic is never mistaken for the user's."""
 
 import dataclasses
+import secrets
 import time
 import weakref
 from datetime import timedelta
@@ -17,6 +18,24 @@ _DRAIN_SECONDS = 30
 def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
     """The name of the group's back end for each type of device."""
     return dict(item.split(":") for item in str(dist.get_backend_config(group)).split(","))
+
+
+def meet(group: dist.ProcessGroup, device: torch.device, token: int = 0) -> tuple[int, bool]:
+    """Returns a new number to name a site by, and whether all ranks brought the same token.
+
+    Collective, and outside `join()` the only use that is made of the user's group. The number is
+    random, since a store may still hold the keys of a run that was restarted.
+    """
+    backends = backends_of(group)
+    if "cpu" in backends:
+        device = torch.device("cpu")
+    elif device.type not in backends:
+        device = torch.device(next(iter(backends)))
+    mine = torch.tensor([token, secrets.randbits(62) + 1], device=device)
+    gathered = [torch.empty_like(mine) for _ in range(group.size())]
+    dist.all_gather(gathered, mine, group=group)
+    tokens, proposals = torch.stack(gathered).t().tolist()
+    return proposals[0], len(set(tokens)) == 1
 
 
 @dataclasses.dataclass(frozen=True)

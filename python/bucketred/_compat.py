@@ -1,18 +1,25 @@
 """Every use of a private torch name from Python, each with its reason. Checked on 2.11 to 2.14."""
 
+import contextlib
+import inspect
+import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import distributed_c10d as c10d
-from torch.distributed.utils import _to_kwargs
+from torch.distributed.algorithms import join
+from torch.distributed.utils import _cast_forward_inputs
 from torch.nn.parallel import DistributedDataParallel
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 # Modules
 
@@ -21,7 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 MODULE_DICTS = ("_parameters", "_buffers", "_modules")
 
 
-def own_parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
+def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
@@ -41,14 +48,43 @@ def holder_of(parameters: Mapping[str, nn.Parameter]) -> nn.Module:
     return holder
 
 
-def ignored_names(module: nn.Module) -> set[str]:
+def uncompiled(module: nn.Module) -> nn.Module:
+    """What `torch.compile` was given."""
+    is_compiled = _is_a(module, "torch._dynamo", "OptimizedModule")
+    return cast(nn.Module, module._orig_mod) if is_compiled else module
+
+
+def marked_as_ignored(module: nn.Module) -> set[str]:
     """What torch's `_set_params_and_buffers_to_ignore_for_model` has marked."""
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def steps_in_backward(module: nn.Module) -> bool:
-    """The mark of torch's `_apply_optimizer_in_backward`, which expects DDP to run the step."""
-    return any(hasattr(parameter, "_in_backward_optimizers") for parameter in module.parameters())
+def ignored_names(marked: Iterable[str]) -> set[str]:
+    """Torch spells a parameter of the root module with a leading dot."""
+    return {name.removeprefix(".") for name in marked}
+
+
+def unignored(named: Iterable[tuple[str, T]], wrapper: DistributedDataParallel) -> dict[str, T]:
+    ignored = ignored_names(wrapper.parameters_to_ignore)
+    return {name: tensor for name, tensor in named if name not in ignored}
+
+
+def take_over_optimizers_in_backward(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+    """Those that torch's `_apply_optimizer_in_backward` has marked, which expect DDP to step them.
+
+    It has also hooked them, to step on the local gradient when there is no DDP.
+    """
+    marked = [p for p in parameters if hasattr(p, "_in_backward_optimizers")]
+    applier = sys.modules.get("torch.distributed.optim.apply_optimizer_in_backward")
+    for parameter in marked if applier else []:
+        for hook in vars(applier)["param_to_optim_hook_handle_map"].get(parameter, []):
+            hook.remove()
+    return marked
+
+
+def step_in_backward(parameter: Any) -> None:
+    for optimizer in parameter._in_backward_optimizers:
+        optimizer.step()
 
 
 # The wrapper
@@ -59,26 +95,226 @@ def not_compiled(function: F) -> F:
     return cast(F, torch._disable_dynamo(function))
 
 
-def run_module(wrapper: DistributedDataParallel, args: Any, kwargs: Any) -> Any:
-    """Calls the module as torch's wrapper does, which tells the compiler to split at buckets."""
-    return wrapper._run_ddp_forward(*args, **kwargs)
+def own_frame_not_compiled(function: F) -> F:
+    """The same, but what the function calls is compiled."""
+    return cast(F, torch._disable_dynamo(function, recursive=False))
+
+
+def _inert_attributes() -> dict[str, Any]:
+    """What the inherited methods read, set so that they keep out of stock's reducer."""
+    return {
+        "_use_python_reducer": False,
+        "_accum_grad_hooks": [],
+        "_delay_all_reduce_params": [],
+        "_delay_all_reduce_all_params": False,
+        "_delay_grad_buffer": None,
+        "_delay_grad_views": [],
+        "_lazy_init_ran": True,
+        "_static_graph_delay_allreduce_enqueued": True,
+        "_has_rebuilt_buckets": True,  # ZeRO's hooks wait for the buckets to hold still.
+    }
 
 
 def init_without_reducer(wrapper: DistributedDataParallel) -> None:
-    """Initialises the base classes of torch's wrapper, and what `run_module` reads."""
+    """Initialises the base classes of torch's wrapper, and what no argument decides."""
     nn.Module.__init__(wrapper)
-    dist.algorithms.join.Joinable.__init__(wrapper)
-    wrapper._use_python_reducer = False
+    join.Joinable.__init__(wrapper)
+    vars(wrapper).update(
+        _inert_attributes(),
+        _comm_hooks=[],
+        _ddp_sink_clone=True,
+        require_backward_grad_sync=True,
+        require_forward_param_sync=True,
+        broadcast_bucket_size=250 << 20,
+        use_side_stream_for_tensor_copies=os.environ.get("PYTORCH_DDP_USE_SIDE_STREAM", "1") == "1",
+    )
 
 
-def move_inputs(args: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
+def objection_to(process_group: Any, device_mesh: Any) -> str:
+    """Programs match torch's error for these arguments, which it raises before it does anything."""
+    try:
+        DistributedDataParallel(nn.Module(), process_group=process_group, device_mesh=device_mesh)
+    except RuntimeError as error:
+        return f"In torch's words: {error}"
+    return ""
+
+
+def deprecates_broadcast_buffers() -> bool:
+    return "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
+
+
+def logger_of(wrapper: DistributedDataParallel) -> Any:
+    return wrapper.logger
+
+
+def comm_hooks_of(wrapper: DistributedDataParallel) -> list[tuple[Any, Any]]:
+    """Pairs of hook and state."""
+    return wrapper._comm_hooks
+
+
+def check_comm_hook(wrapper: DistributedDataParallel, hook: Any) -> None:
+    """Torch's checks, less its demands that bf16 have NCCL, and that a hook be a function."""
+    if not str(getattr(hook, "__name__", "")).startswith("bf16_compress"):
+        with contextlib.suppress(KeyError, AttributeError):
+            wrapper._check_comm_hook(hook)
+
+
+def move_inputs(wrapper: DistributedDataParallel, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Torch's own rules for moving nested inputs, which users rely on."""
-    moved_args, moved_kwargs = _to_kwargs(args, kwargs, device, True)
+    assert wrapper.device_ids
+    moved_args, moved_kwargs = wrapper.to_kwargs(args, kwargs, wrapper.device_ids[0])
     return (moved_args[0], moved_kwargs[0]) if moved_args else ((), {})
+
+
+def cast_inputs(dtype: torch.dtype, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Likewise for casting them."""
+    return _cast_forward_inputs(dtype, *args, **kwargs)
 
 
 def device_index(device: int | str | torch.device) -> int:
     return int(torch._utils._get_device_index(device, optional=True))
+
+
+# Taking over from a stock wrapper
+
+# Stock registers these itself, for `mixed_precision` and for optimizers in backward.
+_INTERNAL_COMM_HOOKS = ("_reducer_allreduce_and_upcast_hook", "apply_optim_in_backward_hook")
+_REDUCERS_OWN = (
+    *("reducer", "logger", "broadcast_buffers", "_mp_stream", "_submodule_to_event"),
+    *("_module_parameters", "modules_buffers", "named_module_buffers"),
+)
+
+
+def without_reducer(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes of a stock wrapper, less all that belongs to its reducer."""
+    kept = {key: value for key, value in attributes.items() if key not in _REDUCERS_OWN}
+    kept.setdefault("forward_sync_buffers", attributes.get("broadcast_buffers", True))
+    kept["_comm_hooks"] = [
+        (hook, state)
+        for hook, state in attributes.get("_comm_hooks", [])
+        if getattr(hook, "__name__", "") not in _INTERNAL_COMM_HOOKS
+    ]
+    # It lists delayed parameters as ignored, and reduces them apart.
+    delayed = set(attributes["_delay_all_reduce_params"])
+    named = attributes["_modules"]["module"].named_parameters(remove_duplicate=False)
+    names = {name for name, parameter in named if parameter in delayed}
+    marked = attributes["parameters_to_ignore"]
+    kept["parameters_to_ignore"] = {name for name in marked if name.removeprefix(".") not in names}
+    return kept | _inert_attributes()
+
+
+def builtin_comm_hook_of(stock: DistributedDataParallel) -> str | None:
+    """Only its log knows of a hook that was registered in C++."""
+    name = stock._get_ddp_logging_data().get("comm_hook", "") if stock.logger else ""
+    return name if name.startswith("BuiltinCommHookType") else None
+
+
+def leave_low_precision(stock: DistributedDataParallel) -> None:
+    """After a forward with no backward, `mixed_precision` leaves its casts in the parameters."""
+    parameter: Any
+    for parameter in stock.module.parameters():
+        if hasattr(parameter, "_fp_param"):
+            parameter.data = parameter._fp_param
+
+
+def retire_reducer(stock: DistributedDataParallel) -> None:
+    if "reducer" in vars(stock):  # There is none if all parameters are delayed.
+        stock._remove_autograd_hooks()
+    for hook in vars(stock).get("_accum_grad_hooks", []):
+        hook.remove()
+    remove_stock_hooks(stock.module, stock)
+
+
+def remove_stock_hooks(module: nn.Module, stock: DistributedDataParallel) -> None:
+    """It keeps no handles for the methods that it has made hooks of modules and parameters."""
+    tables = [each._forward_pre_hooks for each in module.modules()]
+    tables += [parameter._backward_hooks or {} for parameter in module.parameters()]
+    for table in tables:
+        for key, hook in list(table.items()):
+            is_stocks = getattr(hook, "__module__", "") == DistributedDataParallel.__module__
+            if is_stocks and getattr(hook, "__self__", None) is stock:
+                del table[key]
+    for parameter in module.parameters():
+        for name in ("_mp_param", "_fp_param"):
+            vars(parameter).pop(name, None)
+        if held := vars(parameter).pop("_ddp_mp_hook_state", None):
+            held[1].remove()
+
+
+# Join. Its hooks are given neither their context nor its settings.
+
+
+def _callers(function: str) -> Iterator[Any]:
+    """The `self` of each running method of this name, from the innermost."""
+    frame: FrameType | None = sys._getframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == function:
+            yield frame.f_locals.get("self")
+
+
+def join_under_construction() -> join.Join | None:
+    return next((each for each in _callers("__init__") if isinstance(each, join.Join)), None)
+
+
+def join_hooks_of(context: join.Join) -> list[join.JoinHook]:
+    return context._join_hooks
+
+
+def join_config(wrapper: DistributedDataParallel) -> Any:
+    return wrapper._join_config
+
+
+def outside_join() -> dict[str, Any]:
+    return {"_join_config": join._JoinConfig.construct_disabled_join_config()}
+
+
+def note_authoritative_rank(wrapper: DistributedDataParallel, rank: int) -> None:
+    wrapper._authoritative_rank = rank
+
+
+def is_zero_join_hook(hook: join.JoinHook) -> bool:
+    return _is_a(hook, "torch.distributed.optim.zero_redundancy_optimizer", "_ZeROJoinHook")
+
+
+def has_joined_and_is_uncounted() -> bool:
+    """Whether a stock wrapper is giving zeros, under `divide_by_initial_world_size=False`.
+
+    It tells its comm hook nothing of this.
+    """
+    if is_backward_running():
+        return False
+    shadowing = _callers("_match_all_reduce_for_bwd_pass")
+    return any(not stock._divide_by_initial_world_size for stock in shadowing)
+
+
+# Autograd
+
+
+def is_backward_running() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def nodes_of(tensor: torch.Tensor) -> list[Any]:
+    """Changing a view in place takes its node out of the graph, but not that of its base."""
+    tensors = [tensor] if tensor._base is None else [tensor, tensor._base]
+    return [each.grad_fn for each in tensors if each.grad_fn is not None]
+
+
+def differentiate_at_once(tensor: torch.Tensor) -> torch.Tensor:
+    """The engine runs the newest node first, so one made before a forward would run last."""
+    if tensor.grad_fn is not None:
+        cast(Any, tensor.grad_fn)._set_sequence_nr(2**64 - 2)
+    return tensor
+
+
+def at_end_of_backward(action: Callable[[], None]) -> None:
+    """Also if it fails: the engine then drops its callbacks without calling them."""
+
+    def callback() -> None:
+        once()
+
+    once = weakref.finalize(callback, action)
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_in_backward(error: BaseException) -> bool:

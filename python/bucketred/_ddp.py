@@ -1,19 +1,22 @@
-"""The wrapper."""
+"""The wrapper: the surface of torch's, over a `Runtime`."""
 
+import copy
+import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
-from bucketred import _C, _arguments, _compat
+from bucketred import _arguments, _comm_hooks, _compat, _copies, _precision
 from bucketred._errors import Error
-from bucketred._handle import Handle
+from bucketred._join import WrapperJoinHook
 from bucketred._link import Link
-from bucketred._outputs import add_sinks
-from bucketred._owner import Owner
-from bucketred._replicas import ShardReplicas
+from bucketred._runtime import Runtime, Settings
+from bucketred._stand_ins import LoggerStandIn, ReducerStandIn
 
 Device = int | str | torch.device
 
@@ -64,33 +67,19 @@ class DDP(DistributedDataParallel):
         _compat.init_without_reducer(self)
         self.process_group = _arguments.resolve_group(process_group, device_mesh)
         self.device = _arguments.first_device(module)
-        self.parameters_to_ignore = _compat.ignored_names(module)
-        buffers_at_start = forward_sync_buffers is not None or broadcast_buffers is not False
-        self.forward_sync_buffers = bool(
-            buffers_at_start if forward_sync_buffers is None else forward_sync_buffers
-        )
+        self.parameters_to_ignore = _compat.marked_as_ignored(module)
 
         # A rank with a bad argument meets the others all the same, so that all of them raise.
         link = Link.of(self.process_group, self.device)
         try:
             devices = _arguments.check_module(module, self.parameters_to_ignore)
             _arguments.check_device_ids(device_ids, output_device, devices)
+            _arguments.check_delay(delay_all_reduce_named_params, param_to_hook_all_reduce)
+            _precision.check(mixed_precision)
             self.device_ids = [_compat.device_index(device_ids[0])] if device_ids else None
-            caps = _arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list, self.device)
-            if mixed_precision is not None:
-                _refuse("mixed_precision", "Use torch.autocast.")
-            if _compat.steps_in_backward(module):
-                _refuse("optimizers that run in backward", "Step the optimizer after backward.")
+            self._caps = _arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list, self.device)
         except (Error, TypeError, ValueError) as error:
             link.agree(error)
-        link.agree(
-            {
-                "bucket_cap_mb": [cap / 2**20 for cap in caps],
-                "init_sync": bool(init_sync),
-                "broadcast_buffers": buffers_at_start,
-                "forward_sync_buffers": self.forward_sync_buffers,
-            }
-        )
 
         self.module = module
         self.device_type = self.device.type
@@ -105,57 +94,77 @@ class DDP(DistributedDataParallel):
         self.find_unused_parameters = find_unused_parameters
         self.static_graph = static_graph
         self.gradient_as_bucket_view = gradient_as_bucket_view
-        self.bucket_bytes_cap = max(*caps, 2**20)  # For torch.compile, which needs a MiB.
-        self.require_forward_param_sync = True
-
-        def options(protect_kept_gradients: bool) -> _C.Options:
-            return _C.Options(caps, bool(overlap), bool(init_sync), protect_kept_gradients)
-
-        owner = Owner(
-            module,
-            self.parameters_to_ignore,
-            buffers_at_start=buffers_at_start,
-            buffers_in_rounds=self.forward_sync_buffers,
-            shards=ShardReplicas(module, self.parameters_to_ignore, link, options(True)),
+        self.mixed_precision = mixed_precision
+        self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
+        self.batched_grad_copy = batched_grad_copy
+        self.bucket_bytes_cap_list = list(self._caps) if bucket_cap_mb_list else []
+        self.bucket_bytes_cap_default = bucket_cap_mb is None and not bucket_cap_mb_list
+        self._overlap = bool(overlap)
+        buffers_at_start = forward_sync_buffers is not None or broadcast_buffers is not False
+        vars(self)["forward_sync_buffers"] = bool(
+            buffers_at_start if forward_sync_buffers is None else forward_sync_buffers
         )
-        self._handle = Handle(link, owner, options(not gradient_as_bucket_view))
-        self._syncs = True
 
-    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        self._before_forward()
+        runtime = self._make_runtime()
+        runtime.connect(link, sync_values=bool(init_sync), sync_buffers=buffers_at_start)
+        self._install(runtime)
+        _precision.cast_buffers(self)
+        _arguments.warn_of_deprecated(broadcast_buffers, check_reduction)
+
+    def _make_runtime(self) -> Runtime:
+        settings = Settings(
+            self._caps,
+            self._overlap,
+            protect_kept_gradients=not self.gradient_as_bucket_view,
+            ignored=self.parameters_to_ignore,
+            mixed_precision=self.mixed_precision,
+        )
+        runtime = Runtime(self.module, self.process_group, settings)
+        runtime.set_no_sync(not self.require_backward_grad_sync)
+        runtime.set_buffer_sync(self.forward_sync_buffers and "buffer_hook" not in vars(self))
+        for hook, state in self._comm_hooks:
+            runtime.set_comm_hook(state, hook)
+        return runtime
+
+    def _install(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.bucket_bytes_cap = max(*self._caps, 2**20)  # For torch.compile, which needs a MiB.
+        vars(self).update(reducer=ReducerStandIn(runtime), logger=LoggerStandIn(self))
+
+    # Forward is torch's own, which calls these three.
+
+    @_compat.not_compiled
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self._runtime.begin_forward()
+        if "buffer_hook" in vars(self) and self._check_sync_bufs_pre_fwd():
+            self._sync_buffers()
         if self.device_ids:
-            device = torch.device(self.device_type, self.device_ids[0])
-            inputs, kwargs = _compat.move_inputs(inputs, kwargs, device)
-        return self._after_forward(_compat.run_module(self, inputs, kwargs))
+            inputs, kwargs = _compat.move_inputs(self, inputs, kwargs)
+        return self._runtime.precision.cast_inputs(inputs, kwargs)
 
-    @_compat.not_compiled
-    def _before_forward(self) -> None:
-        self._handle.begin_forward(needs_round=torch.is_grad_enabled())
-
-    @_compat.not_compiled
-    def _after_forward(self, output: Any) -> Any:
-        if torch.is_grad_enabled():
-            add_sinks(output, self._handle.sinks)
+    @_compat.own_frame_not_compiled
+    def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        casts = self._runtime.precision.cast_parameters()
+        try:
+            output = super()._run_ddp_forward(*inputs, **kwargs)
+        finally:
+            if casts:
+                casts.swap_out()
+        if casts:
+            casts.return_in_backward(output)
         return output
 
-    @property
-    def require_backward_grad_sync(self) -> bool:
-        """False inside `no_sync()`, which torch's wrapper implements by setting this."""
-        return self._syncs
+    @_compat.not_compiled
+    def _post_forward(self, output: Any) -> Any:
+        if "buffer_hook" in vars(self):
+            if self._check_sync_bufs_post_fwd():
+                self._sync_buffers()
+            syncs = torch.is_grad_enabled() and self.require_backward_grad_sync
+            self.require_forward_param_sync = syncs
+        self._runtime.end_forward(output)
+        return output
 
-    @require_backward_grad_sync.setter
-    def require_backward_grad_sync(self, value: bool) -> None:
-        self._syncs = bool(value)
-        self._handle.sinks.set_no_sync(not value)
-
-    @property
-    def broadcast_buffers(self) -> bool:
-        """The name of `forward_sync_buffers` up to torch 2.12."""
-        return self.forward_sync_buffers
-
-    @broadcast_buffers.setter
-    def broadcast_buffers(self, value: bool) -> None:
-        self.forward_sync_buffers = value
+    # What this wrapper adds.
 
     def reduce(self) -> None:
         """Runs one round now, with whatever is in `.grad`.
@@ -163,7 +172,7 @@ class DDP(DistributedDataParallel):
         Call it in place of `backward()` on a rank that has no batch this step, or on all ranks
         after backwards that ran inside `no_sync()`.
         """
-        self._handle.reduce()
+        self._runtime.connected().reduce()
 
     def abort_step(self) -> None:
         """Voids this step on all ranks, unless that has already happened.
@@ -171,28 +180,117 @@ class DDP(DistributedDataParallel):
         Call it in the `except` block around a step. The other ranks raise `StepAborted` from their
         `backward()`, and the gradients of all wrappers of this process group are cleared.
         """
-        self._handle.abort_step()
+        self._runtime.connected().abort_step()
 
     def stats(self) -> dict[str, Any]:
         """This rank's counters since construction, and under "recent" those of the last rounds."""
-        return self._handle.stats()
+        return self._runtime.handle.stats()
+
+    # Torch's attributes. Their values stay in `__dict__`, where torch's wrapper has them.
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """False inside `no_sync()`, which torch's wrapper implements by setting this."""
+        return bool(vars(self)["require_backward_grad_sync"])
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, value: bool) -> None:
+        vars(self)["require_backward_grad_sync"] = value
+        self._runtime.set_no_sync(not value)
+
+    @property
+    def forward_sync_buffers(self) -> bool:
+        return bool(vars(self)["forward_sync_buffers"])
+
+    @forward_sync_buffers.setter
+    def forward_sync_buffers(self, value: bool) -> None:
+        vars(self)["forward_sync_buffers"] = value
+        self._runtime.set_buffer_sync(bool(value) and "buffer_hook" not in vars(self))
+
+    broadcast_buffers = forward_sync_buffers  # Its name up to torch 2.12.
+
+    # Torch's wrapper stores these lists. Here they would go stale, and pin replaced tensors.
+
+    @property
+    def _module_parameters(self) -> list[nn.Parameter]:  # type: ignore[override]
+        return list(_compat.unignored(self.module.named_parameters(), self).values())
+
+    @property
+    def named_module_buffers(self) -> dict[str, torch.Tensor]:  # type: ignore[override]
+        return _compat.unignored(self.module.named_buffers(), self)
+
+    @property
+    def modules_buffers(self) -> list[torch.Tensor]:  # type: ignore[override]
+        return list(self.named_module_buffers.values())
+
+    def _assign_modules_buffers(self) -> None:
+        pass
+
+    # Torch's methods.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._handle.await_abort()
+        self._runtime.handle.await_abort()
         super().zero_grad(set_to_none)
 
+    def register_comm_hook(self, state: object, hook: Any) -> None:
+        """As in torch. Call it once, on every rank, between steps.
+
+        Torch's all-reduce, fp16 and bf16 hooks, and `bucketred.allreduce_hook`, become part of the
+        round. Any other runs when backward is over, once a bucket, on whole gradients.
+        """
+        _comm_hooks.check(self, state, hook)
+        self._runtime.set_comm_hook(state, hook)
+        self._comm_hooks.append((hook, state))
+
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        self.register_comm_hook(*_comm_hooks.builtin(str(comm_hook_type), self.process_group))
+        _compat.logger_of(self)._set_comm_hook_name(str(comm_hook_type))
+
+    def _register_buffer_comm_hook(self, *args: Any, **kwargs: Any) -> None:
+        super()._register_buffer_comm_hook(*args, **kwargs)
+        self._runtime.set_buffer_sync(False)
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        if "buffer_hook" in vars(self):
+            raise Error("join() cannot shadow a buffer comm hook. Use one or the other.")
+        _compat.logger_of(self)._set_uneven_input_join()
+        divides_by_all = bool(kwargs.get("divide_by_initial_world_size", True))
+        return WrapperJoinHook(self, self._runtime, divides_by_all)
+
     def _set_static_graph(self) -> None:
+        if self.static_graph:
+            warnings.warn("static_graph is set already, and changes nothing here.", stacklevel=2)
         self.static_graph = True
 
-    def register_comm_hook(self, state: object, hook: Any) -> None:
-        _refuse("register_comm_hook", "Remove the hook to get the exact mean.")
+    def _update_process_group(self, new_process_group: Any) -> None:
+        if isinstance(new_process_group, dist.ProcessGroup):  # Or this rank is not in it.
+            self.process_group = new_process_group
+            self._runtime = self._make_runtime()
+            self._runtime.wait_for_first_round()
+            self._install(self._runtime)
 
-    def join_hook(self, **kwargs: Any) -> Any:
-        _refuse("join()", "Call reduce() in each step on a rank that has run out of inputs.")
+    def __getstate__(self) -> dict[str, Any]:
+        _copies.check_group(self)
+        return _copies.state_of(self)
 
-    def __getstate__(self) -> Any:
-        _refuse("pickling or copying the wrapper", "Save or copy its .module or state_dict().")
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._restore(state, _copies.default_group())
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _copies.reduce(self, super().__reduce_ex__(protocol))
 
-def _refuse(feature: str, advice: str) -> NoReturn:
-    raise Error(f"bucketred.DDP does not support {feature}. {advice}")
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DDP":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin._restore(_copies.deep_state_of(self, memo), self.process_group)
+        return twin
+
+    def __copy__(self) -> "DDP":
+        twin = object.__new__(type(self))
+        vars(twin).update(copy.copy(vars(self)))
+        return twin
+
+    def _restore(self, state: dict[str, Any], group: dist.ProcessGroup) -> None:
+        _copies.restore(self, state, group)
+        runtime = self._make_runtime()
+        runtime.wait_for_first_round()
+        self._install(runtime)

@@ -7,26 +7,29 @@ from typing import Any
 import torch
 from torch import nn
 
-from bucketred import _C
+from bucketred import _C, _compat
 from bucketred._errors import Error
 from bucketred._link import Link
 from bucketred._owner import Owner
 
 _open: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+_AS_IS = _C.Route(None, hooked=False)
 
 
 class Handle:
     """While it lives, the module's gradients are reduced. Making one is collective."""
 
-    def __init__(self, link: Link, owner: Owner, options: _C.Options) -> None:
+    def __init__(
+        self, link: Link, owner: Owner, options: _C.Options, route: _C.Route = _AS_IS
+    ) -> None:
         for other in list(_open):
-            if other._owner.module is owner.module:
+            if other.owner.module is owner.module:
                 other.close()
-        self._owner: Owner = owner
+        self.owner: Owner = owner
         self._link: Link | None = link
-        self._id = link.native.add(owner, options)
-        self.sinks = link.native.sinks(self._id)
-        self._leave = weakref.finalize(self, _leave, link, self._id)
+        self.number = link.native.add(owner, options, route)
+        self.sinks = link.native.sinks(self.number)
+        self._leave = weakref.finalize(self, _leave, link, self.number)
         _listen_for_registrations()
         _open.add(self)
 
@@ -35,38 +38,64 @@ class Handle:
         self._leave()
         self._link = None
 
-    @property
-    def link(self) -> Link:
+    def check_open(self) -> Link:
         if self._link is None:
-            raise Error("This module has been wrapped again. Use the newer bucketred.DDP.")
+            raise Error(
+                "This module has been wrapped again, or the wrapper's hooks were removed. Use a "
+                "newer bucketred.DDP."
+            )
         return self._link
 
-    def begin_forward(self, needs_round: bool) -> None:
-        if self._link and not self._link.begin_forward(self._id) and needs_round:
+    @property
+    def link(self) -> Link:
+        return self.check_open()
+
+    def begin_forward(self, needs_round: bool, is_local: bool) -> None:
+        link = self._link
+        if link is None:
+            return
+        if not link.begin_forward(self.number) and needs_round:
             raise Error(
                 "Another rank has deleted this bucketred.DDP, so it no longer reduces. Keep the "
                 "wrapper on every rank, or wrap the module again on all of them."
             )
+        trains = needs_round or self.owner.module.training
+        if link.roll_call.is_open and trains and not _compat.is_backward_running():
+            link.roll_call.before_forward(self.number, is_local and needs_round)
 
     def await_abort(self) -> None:
         if self._link and not self._link.is_inherited:
             self._link.native.await_abort()
 
     def reduce(self) -> None:
-        self.link.native.reduce(self._id)
+        self.link.native.reduce(self.number)
 
     def abort_step(self) -> None:
-        self.link.abort_step(self._id)
+        self.link.abort_step(self.number)
+
+    def fail_round(self) -> None:
+        """Runs the round of a backward that has raised on this rank."""
+        self.link.native.abort_step(self.number, _C.Cause.backward)
+
+    def set_route(self, route: _C.Route) -> None:
+        self.link.native.set_route(self.number, route)
+
+    def sync_values(self, source: int) -> None:
+        self.link.native.sync_values(self.number, source)
 
     def stats(self) -> dict[str, Any]:
-        return self.link.native.stats(self._id)
+        return self.link.native.stats(self.number)
 
     def on_registration(
         self, parent: nn.Module, name: str, child: nn.Module | nn.Parameter
     ) -> None:
         link = self._link
-        if link and not link.is_inherited and (parameters := self._owner.adopt(parent, child)):
-            link.native.anticipate(self._id, f"{id(parent)}.{name}", parameters)
+        if link and not link.is_inherited and (parameters := self.owner.adopt(parent, child)):
+            link.native.anticipate(self.number, f"{id(parent)}.{name}", parameters)
+
+
+def handles_of(link: Link) -> list[Handle]:
+    return [handle for handle in _open if handle._link is link]
 
 
 def _leave(link: Link, wrapper: int) -> None:

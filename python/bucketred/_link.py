@@ -1,10 +1,7 @@
 """The native group that all wrappers of one process group share."""
 
-import ctypes
 import itertools
 import json
-import os
-import secrets
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
@@ -12,49 +9,41 @@ from collections.abc import Iterator, Mapping
 import torch
 import torch.distributed as dist
 
-from bucketred import _C, _compat
-from bucketred._communicators import Communicators, Site, backends_of
+from bucketred import _C, _compat, _forks
+from bucketred._communicators import Communicators, Site, meet
 from bucketred._errors import Error, MismatchError
+from bucketred._roll_call import RollCall
 
 _by_group: "weakref.WeakValueDictionary[dist.ProcessGroup, Link]" = weakref.WeakValueDictionary()
-_alive: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
 
 class Link:
     """Lives, with its communicators and their threads, for as long as one of its wrappers does."""
 
-    def __init__(self, site: Site, token: int = 0) -> None:
+    def __init__(self, site: Site | None, token: int = 0) -> None:
+        """Without a site, it is for this rank alone."""
         self.site = site
-        self.native = _C.Group(Communicators(site))
-        self.is_inherited = False  # By a forked child, which has none of the threads.
+        self.native = _C.Group(Communicators(site)) if site else _C.Group.solo()
+        self.roll_call = RollCall(self.native)
         self._token = token
         self._step = object()
         self._generations = itertools.count()
-        _alive.add(self)
+        _forks.never_destroy_in_child(self)
+
+    @property
+    def is_inherited(self) -> bool:
+        return _forks.is_inherited(self)
 
     @staticmethod
     def of(group: dist.ProcessGroup, device: torch.device) -> "Link":
-        """Collective, and the only use that is ever made of the user's group.
-
-        The last wrapper may have been collected on some ranks only, so the ranks must agree on
-        whether there is a link. A new one gets a random name, since a store may still hold the
-        keys of a run that was restarted.
-        """
+        """Collective. The last wrapper may have been collected on some ranks only, so the ranks
+        must agree on whether there is a link."""
         link = _by_group.get(group)
-        if link and link.native.is_broken():
+        if link and (link.is_inherited or link.native.is_broken()):
             link = None
-        backends = backends_of(group)
-        if "cpu" in backends:
-            device = torch.device("cpu")
-        elif device.type not in backends:
-            device = torch.device(next(iter(backends)))
-        mine = torch.tensor([link._token if link else 0, secrets.randbits(62) + 1], device=device)
-        gathered = [torch.empty_like(mine) for _ in range(group.size())]
-        dist.all_gather(gathered, mine, group=group)
-        tokens, proposals = torch.stack(gathered).t().tolist()
-        if link is None or len(set(tokens)) > 1:
-            link = Link(Site.beside(group, f"bucketred/{proposals[0]:x}"), proposals[0])
-            _by_group[group] = link
+        name, is_same = meet(group, device, link._token if link else 0)
+        if link is None or not is_same:
+            link = _by_group[group] = Link(Site.beside(group, f"bucketred/{name:x}"), name)
         return link
 
     def agree(self, settings: Mapping[str, object] | Exception) -> None:
@@ -95,7 +84,7 @@ class Link:
             for error in errors
         )
         if voided == _C.Voided.no or (errors and not any(causes)):
-            self.native.abort_step(wrapper)
+            self.native.abort_step(wrapper, _C.Cause.user)
         if errors:
             vars(errors[0]).setdefault("_bucketred_steps", {})[id(self._step)] = self._step
 
@@ -106,14 +95,3 @@ def _errors_being_handled() -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
-
-
-def _disown_after_fork() -> None:
-    """Destroying a link in a child would wait for threads that were not forked, so none ever is."""
-    for link in _alive:
-        link.is_inherited = True
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(link))
-    _by_group.clear()
-
-
-os.register_at_fork(after_in_child=_disown_after_fork)

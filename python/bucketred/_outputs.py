@@ -1,32 +1,31 @@
-"""Finds the tensors in whatever a forward returns, and makes them sinks."""
+"""Finds the tensors in whatever a forward returns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
-from bucketred import _C
-
 _MAX_DEPTH = 8
 _OPAQUE = (str, bytes, int, float, type(None), type, ModuleType, FunctionType, nn.Module)
 
 
-def add_sinks(output: Any, sinks: _C.Sinks) -> None:
-    _search(output, sinks, set(), _MAX_DEPTH)
+def tensors_in(output: Any) -> Iterator[torch.Tensor]:
+    """Each once, and no parameter: that has a tap, and outlives this forward."""
+    return _search(output, set(), _MAX_DEPTH)
 
 
-def _search(value: Any, sinks: _C.Sinks, seen: set[int], depth: int) -> None:
+def _search(value: Any, seen: set[int], depth: int) -> Iterator[torch.Tensor]:
     if isinstance(value, _OPAQUE) or id(value) in seen:
         return
     seen.add(id(value))
     if isinstance(value, torch.Tensor):
-        if not isinstance(value, nn.Parameter):  # It has a tap, and outlives this forward.
-            sinks.add(value)
+        if not isinstance(value, nn.Parameter):
+            yield value
     elif depth > 0:
         for part in _parts(value):
-            _search(part, sinks, seen, depth - 1)
+            yield from _search(part, seen, depth - 1)
 
 
 def _parts(value: Any) -> Iterable[Any]:

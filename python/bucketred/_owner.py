@@ -1,11 +1,13 @@
 """The module's side of a round: what the native reducer asks of Python, a few times a step."""
 
+import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -27,9 +29,10 @@ class Listing:
     communicates: bool
 
 
-class ShardReducer(Protocol):
-    def regroup(self) -> None: ...
-    def reduce(self) -> None: ...
+class Listener(Protocol):
+    def uncast(self) -> contextlib.AbstractContextManager[None]: ...
+    def notify(self, event: _C.Event, roster_changed: bool) -> None: ...
+    def run_hook(self, buckets: list[dist.GradBucket], changed: bool, /) -> list[torch.Tensor]: ...
 
 
 class Owner:
@@ -42,13 +45,13 @@ class Owner:
         *,
         buffers_at_start: bool = False,
         buffers_in_rounds: bool = False,
-        shards: ShardReducer | None = None,
+        listener: Callable[[], Listener | None] = lambda: None,
     ) -> None:
         self.module = module
         self._ignored = ignored
         self._buffers_at_start, self._buffers_in_rounds = buffers_at_start, buffers_in_rounds
-        self._shards = shards
-        self._has_scanned = self._has_started = False
+        self._listener = listener  # A weak reference: it owns this object.
+        self._has_scanned = False
         self._tensors: dict[str, torch.Tensor] = {}
         self._lazy: list[torch.Tensor] = []
         self._module_ids: set[int] = set()
@@ -56,7 +59,18 @@ class Owner:
         self._snapshot: _C.Snapshot | None = None
         self._watched: list[object] = []  # Keeps alive all that the snapshot points at.
 
+    def set_buffers_in_rounds(self, value: bool) -> None:
+        self._buffers_in_rounds, self._snapshot = value, None
+
+    def _uncast(self) -> contextlib.AbstractContextManager[None]:
+        listener = self._listener()
+        return listener.uncast() if listener else contextlib.nullcontext()
+
     def scan(self) -> Listing | None:
+        with self._uncast():
+            return self._scan()
+
+    def _scan(self) -> Listing | None:
         if self._snapshot and self._snapshot.is_current() and all(map(is_lazy, self._lazy)):
             return None
         nodes = list(walk(self.module))
@@ -80,7 +94,7 @@ class Owner:
         for node in nodes:
             for key, tensor in _compat.own_parameters(node.module).items():
                 name = node.prefix + key
-                if tensor is None or self._is_ignored(name) or node.manages(tensor):
+                if tensor is None or name in self._ignored or node.manages(tensor):
                     continue
                 if not isinstance(tensor, nn.Parameter):
                     # `functional_call` has swapped it in, or the module is TorchScript.
@@ -98,7 +112,7 @@ class Owner:
         for node in nodes:
             for key, tensor in _compat.own_buffers(node.module).items():
                 name = node.prefix + key
-                if tensor is None or id(tensor) in seen or self._is_ignored(name):
+                if tensor is None or id(tensor) in seen or name in self._ignored:
                     continue
                 if tensor.layout != torch.strided or tensor.is_meta or _compat.is_dtensor(tensor):
                     continue
@@ -107,10 +121,6 @@ class Owner:
                     yield Entry(name, _C.Role.buffer, tensor, is_lazy(tensor))
                 elif wants_caches:
                     yield Entry(name, _C.Role.cache, tensor, is_lazy(tensor))
-
-    def _is_ignored(self, name: str) -> bool:
-        # Torch spells a parameter of the root module with a leading dot.
-        return name in self._ignored or f".{name}" in self._ignored
 
     def _watch(self, nodes: list[Node]) -> None:
         self._snapshot, snapshot = None, _C.Snapshot()
@@ -151,16 +161,20 @@ class Owner:
             layer.reset_running_stats()
 
     def clear_gradients(self) -> None:
-        for node in walk(self.module):
-            for tensor in _compat.own_parameters(node.module).values():
-                if tensor is not None and tensor.is_leaf:
-                    tensor.grad = None
+        with self._uncast():
+            for node in walk(self.module):
+                for tensor in _compat.own_parameters(node.module).values():
+                    if tensor is not None and tensor.is_leaf:
+                        tensor.grad = None
 
-    def finish_round(self, roster_changed: bool, messages: list[str]) -> None:
-        if self._shards and roster_changed:
-            self._shards.regroup()
-        if self._shards and self._has_started:
-            self._shards.reduce()
-        self._has_started = True
+    def run_hook(self, buckets: list[dist.GradBucket], layout_changed: bool) -> list[torch.Tensor]:
+        listener = self._listener()
+        with self._uncast():
+            return listener.run_hook(buckets, layout_changed) if listener else []
+
+    def notify(self, event: _C.Event, roster_changed: bool, messages: list[str]) -> None:
+        if listener := self._listener():
+            with listener.uncast():
+                listener.notify(event, roster_changed)
         for message in messages:
             warnings.warn(message, stacklevel=1)

@@ -66,6 +66,7 @@ class ShardReplicas:
             for shard in shards
         }
         owner = Owner(_compat.holder_of(stand_ins), set())
+        assert link.site is not None
         return _Team(stand_ins, Handle(Link(link.site.within(name, members)), owner, self._options))
 
     @torch.no_grad()

@@ -1,0 +1,49 @@
+#include "transport/solo.h"
+
+#include <ATen/ops/empty.h>
+
+namespace bucketred {
+namespace {
+
+struct Landed final : Flight {
+  void wait() override {}
+};
+
+class SoloChannel final : public Channel {
+ public:
+  int rank() const override { return 0; }
+  int size() const override { return 1; }
+  void merge(std::span<uint64_t>) override {}
+};
+
+class SoloTransport final : public Transport {
+ public:
+  Channel& channel() override { return channel_; }
+
+  at::Tensor allocate(int64_t numel, at::ScalarType type, c10::Device device) override {
+    return at::empty({numel}, at::TensorOptions(device).dtype(type));
+  }
+
+  bool is_ordered(c10::Device) override { return false; }
+  bool has_company() const override { return false; }
+
+  std::unique_ptr<Flight> sum(const at::Tensor&) override { return std::make_unique<Landed>(); }
+
+  std::unique_ptr<Flight> broadcast(const at::Tensor&, int) override {
+    return std::make_unique<Landed>();
+  }
+
+  std::unique_ptr<Flight> gather(const at::Tensor& mine, const at::Tensor& all) override {
+    all.copy_(mine);
+    return std::make_unique<Landed>();
+  }
+
+ private:
+  SoloChannel channel_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_solo_transport() { return std::make_unique<SoloTransport>(); }
+
+}  // namespace bucketred

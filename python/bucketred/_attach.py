@@ -1,0 +1,51 @@
+"""Gives a stock wrapper our reducer."""
+
+from typing import TypeVar
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from bucketred import _comm_hooks, _compat, _copies
+from bucketred._ddp import DDP
+from bucketred._link import Link
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def attach(ddp: M) -> M:
+    """Turns a stock `DistributedDataParallel` into a `bucketred.DDP`, in place, and returns it.
+
+    It keeps its options, its comm hook, its weights and its gradients, and a subclass keeps its
+    overrides. Call it on every rank, between steps. If it raises, the wrapper is as it was.
+    """
+    stock = _compat.uncompiled(ddp)
+    if isinstance(stock, DDP):
+        return ddp
+    if not isinstance(stock, DistributedDataParallel):
+        raise TypeError(
+            f"bucketred.attach takes a DistributedDataParallel, not a {type(stock).__name__}. "
+            "Wrap a plain module with bucketred.DDP(module)."
+        )
+
+    # All that can fail happens on a scratch object, whose attributes the wrapper then takes.
+    scratch = object.__new__(DDP)
+    vars(scratch).update(_copies.from_stock(vars(stock)))
+    if name := _compat.builtin_comm_hook_of(stock):
+        state, hook = _comm_hooks.builtin(name, stock.process_group)
+        _compat.comm_hooks_of(scratch).append((hook, state))
+    _compat.leave_low_precision(stock)
+    runtime = scratch._make_runtime()
+    if runtime.comm_hook:
+        runtime.comm_hook.is_from_stock = True
+    runtime.connect(Link.of(stock.process_group, stock.device))
+
+    _compat.retire_reducer(stock)
+    vars(stock).clear()
+    vars(stock).update(vars(scratch))
+    theirs = type(stock)
+    stock.__class__ = DDP if theirs is DistributedDataParallel else _copies.combined(theirs, DDP)
+    DDP._install(stock, runtime)  # type: ignore[arg-type]
+    return ddp
+
+
+attach.__module__ = "bucketred"

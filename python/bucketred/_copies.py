@@ -1,0 +1,86 @@
+"""A wrapper's attributes, as they are pickled, copied, or taken over from a stock wrapper."""
+
+import copy
+import functools
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+
+from bucketred import _arguments, _compat
+from bucketred._errors import Error
+
+# Of a pickled wrapper. A state without one is that of a stock wrapper.
+FORMAT = 1
+_FORMAT_KEY = "_bucketred_format"
+_LIVE = ("_runtime", "reducer", "logger", "process_group")
+
+
+def default_group() -> dist.ProcessGroup:
+    return _arguments.resolve_group(None, None)
+
+
+def check_group(wrapper: Any) -> None:
+    if wrapper.process_group is not dist.group.WORLD:
+        raise Error(
+            "Only a wrapper on the default process group can be pickled, because it is loaded onto "
+            "that group. Save its .module or its state_dict()."
+        )
+
+
+def state_of(wrapper: nn.Module) -> dict[str, Any]:
+    state = nn.Module.__getstate__(wrapper)
+    return {**{key: state[key] for key in state if key not in _LIVE}, _FORMAT_KEY: FORMAT}
+
+
+def deep_state_of(wrapper: Any, memo: dict[int, Any]) -> dict[str, Any]:
+    """A copy stays on the process groups of its original."""
+    for shared in (*_compat.listed_groups(), vars(wrapper).get("device_mesh")):
+        memo[id(shared)] = shared
+    state = copy.deepcopy(state_of(wrapper), memo)
+    for _, hook_state in _compat.comm_hooks_of(wrapper):
+        if isinstance(hook_state, PowerSGDState):  # It resets its own to the default.
+            memo[id(hook_state)].process_group = hook_state.process_group
+    return state
+
+
+def restore(wrapper: Any, state: dict[str, Any], group: dist.ProcessGroup) -> None:
+    state = dict(state)
+    found = state.pop(_FORMAT_KEY, None)
+    if found not in (None, FORMAT):
+        raise Error(
+            f"This wrapper was pickled in format {found}, and this version of bucketred reads "
+            f"format {FORMAT}. Upgrade bucketred."
+        )
+    nn.Module.__setstate__(wrapper, state if found else from_stock(state))
+    vars(wrapper).update(process_group=group, **_compat.outside_join())
+    if not found:
+        _compat.remove_stock_hooks(wrapper.module, wrapper)
+
+
+def from_stock(state: dict[str, Any]) -> dict[str, Any]:
+    """The attributes that give our wrapper the options of a stock one."""
+    state = _compat.without_reducer(state)
+    cap_mb = None if state["bucket_bytes_cap_default"] else state["bucket_bytes_cap"] / 2**20
+    cap_mb_list = [cap / 2**20 for cap in state.get("bucket_bytes_cap_list") or []]
+    caps = _arguments.bucket_caps(cap_mb, cap_mb_list, state["device"])
+    return {**state, "_caps": caps, "_overlap": True}
+
+
+@functools.cache
+def combined(theirs: Any, ours: Any) -> Any:
+    """A class with the overrides of a user's subclass of the stock wrapper, over ours."""
+    names = {"__module__": theirs.__module__, "_combines": (theirs, ours)}
+    return type(theirs.__name__, (theirs, ours), names)
+
+
+def reduce(wrapper: Any, default: Any) -> Any:
+    """Pickle cannot find a combined class by its name."""
+    bases = vars(type(wrapper)).get("_combines")
+    return (new_combined, bases, *default[2:]) if bases else default
+
+
+def new_combined(theirs: Any, ours: Any) -> Any:
+    """Pickles refer to this function by name."""
+    return object.__new__(combined(theirs, ours))

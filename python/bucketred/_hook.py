@@ -1,0 +1,73 @@
+"""The comm hook for a stock DDP."""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from bucketred import _C, _arguments, _compat, _forks
+from bucketred._communicators import Communicators, Site, meet
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class HookState:
+    """The state for `allreduce_hook`. It connects the ranks when it gets its first bucket.
+
+    Args:
+        group: The ranks to average over, or None for all. It should be the wrapper's group.
+        reduce_dtype: The type in which dense buckets travel and are summed, if not their own.
+    """
+
+    __module__ = "bucketred"
+
+    def __init__(
+        self, group: dist.ProcessGroup | None = None, reduce_dtype: torch.dtype | None = None
+    ) -> None:
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                f"group is {group!r}. Pass a process group that this rank is a member of, or None."
+            )
+        if reduce_dtype is not None and reduce_dtype not in _DTYPES:
+            raise ValueError(
+                f"reduce_dtype is {reduce_dtype!r}. Pass {', '.join(map(str, _DTYPES))} or None."
+            )
+        self.process_group, self.reduce_dtype = group, reduce_dtype
+        self._native: list[_C.StockHook] = []
+
+    def _connected(self, device: torch.device) -> _C.StockHook:
+        if not self._native:
+            group = _arguments.resolve_group(self.process_group, None)
+            name, _ = meet(group, device)
+            communicators = Communicators(Site.beside(group, f"bucketred/{name:x}"))
+            self._native.append(_C.StockHook(communicators, self.reduce_dtype))
+            _forks.never_destroy_in_child(self._native[0])
+            # Its thread may need the GIL, so it has to end before the interpreter does.
+            weakref.finalize(self, self._native.clear)
+        return self._native[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        group = None if self.process_group is dist.group.WORLD else self.process_group
+        return HookState, (group, self.reduce_dtype)
+
+
+def check_state(state: object) -> None:
+    if not isinstance(state, HookState):
+        raise TypeError(
+            f"bucketred.allreduce_hook was given a {type(state).__name__} as its state. Call "
+            "register_comm_hook(bucketred.HookState(group), bucketred.allreduce_hook)."
+        )
+
+
+def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Averages a bucket of a stock DDP. Buckets that differ between ranks are a `MismatchError`.
+
+    It runs after stock's reducer, so it cannot cure that reducer's errors. `attach` can.
+    """
+    check_state(state)
+    native = state._connected(bucket.buffer().device)
+    return native.submit(bucket, _compat.has_joined_and_is_uncounted())
+
+
+allreduce_hook.__module__ = "bucketred"

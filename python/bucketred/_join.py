@@ -1,0 +1,112 @@
+"""A wrapper's part in torch's `Join`, the context for uneven inputs. See [Note: roll call]."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.algorithms.join import Join, JoinHook
+from torch.nn.parallel import DistributedDataParallel
+
+from bucketred import _C, _compat
+from bucketred._errors import Error, StepAborted
+from bucketred._handle import Handle, handles_of
+from bucketred._roll_call import Terms
+from bucketred._runtime import Runtime
+
+
+class WrapperJoinHook(JoinHook):
+    """One round covers all wrappers, so the first in a context leads, and serves for all."""
+
+    def __init__(
+        self, wrapper: DistributedDataParallel, runtime: Runtime, divides_by_all: bool
+    ) -> None:
+        self._wrapper, self._runtime, self._divides_by_all = wrapper, runtime, divides_by_all
+        self._handle: Handle | None = None
+        self._leads = False
+        self._set_aside: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
+        context: Any = _compat.join_under_construction()
+        if context is not None and not isinstance(context, _ReportingJoin):
+            context.__class__ = _reporting(type(context))
+
+    @contextlib.contextmanager
+    def inside(self, hooks: list[JoinHook]) -> Iterator[None]:
+        """Spans one use of the context that has these hooks."""
+        config = _compat.join_config(self._wrapper)
+        with contextlib.ExitStack() as stack:
+            if config.enable:
+                self._handle = handle = self._runtime.connected()
+                stack.callback(self._leave)
+                self._leads = self is next(h for h in hooks if isinstance(h, WrapperJoinHook))
+            if config.enable and self._leads:
+                terms = Terms(
+                    functools.partial(Join.notify_join_context, self._wrapper),
+                    self._divides_by_all,
+                    config.throw_on_early_termination,
+                    None if all(map(_acts_once_a_round, hooks)) else handle.number,
+                )
+                handle.link.roll_call.open(terms, self._wrapper.process_group.size())
+                stack.callback(handle.link.roll_call.close)
+            yield
+
+    def main_hook(self) -> None:
+        link = self._entered().link
+        if self._leads and (attendance := link.roll_call.answer_as_joined()):
+            if self._set_aside is None:
+                owners = [handle.owner for handle in handles_of(link)]
+                parameters = {p: None for owner in owners for p in owner.module.parameters()}
+                self._set_aside = [(p, _off_its_bucket(p.grad)) for p in parameters]
+            with contextlib.suppress(StepAborted):  # That is for the ranks that had a step.
+                link.native.serve(attendance)
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        handle = self._entered()
+        source = max(handle.link.roll_call.last_active)
+        _compat.note_authoritative_rank(self._wrapper, source)
+        handle.sync_values(source)
+
+    def _entered(self) -> Handle:
+        if self._handle is None:
+            raise Error("This hook works only inside `with model.join():` or `with Join([...]):`.")
+        return self._handle
+
+    def _leave(self) -> None:
+        """The means were for a sharded optimizer's hook. The user's loop never saw them."""
+        for parameter, gradient in self._set_aside or []:
+            parameter.grad = gradient
+        self._handle = self._set_aside = None
+
+
+def _off_its_bucket(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is not None and _C.is_lent(gradient):
+        gradient.data = gradient.detach().clone()
+    return gradient
+
+
+def _acts_once_a_round(hook: JoinHook) -> bool:
+    return isinstance(hook, WrapperJoinHook) or _compat.is_zero_join_hook(hook)
+
+
+class _ReportingJoin(Join):
+    """Torch's context tells its hooks neither that it begins, nor that it has ended in an error,
+    so stock DDP goes on with its collectives in forward for ever. This one tells ours."""
+
+    def __enter__(self) -> Any:
+        hooks = _compat.join_hooks_of(self)
+        with contextlib.ExitStack() as stack:
+            for hook in hooks:
+                if isinstance(hook, WrapperJoinHook):
+                    stack.enter_context(hook.inside(hooks))
+            entered = super().__enter__()
+            self._inside = stack.pop_all()
+        return entered
+
+    def __exit__(self, *error: Any) -> Any:
+        with self._inside:
+            return super().__exit__(*error)
+
+
+@functools.cache
+def _reporting(base: Any) -> Any:
+    return _ReportingJoin if base is Join else type(base.__name__, (_ReportingJoin, base), {})

@@ -1,0 +1,169 @@
+"""All that a wrapper holds beyond plain attributes: hooks, communicators, what follows a round."""
+
+import weakref
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from bucketred import _C, _arguments, _compat
+from bucketred._comm_hooks import CommHook, route_of
+from bucketred._errors import Error
+from bucketred._handle import Handle
+from bucketred._link import Link
+from bucketred._outputs import tensors_in
+from bucketred._owner import Owner
+from bucketred._precision import Precision
+from bucketred._replicas import ShardReplicas
+
+
+@dataclass(frozen=True)
+class Settings:
+    caps: list[int]
+    overlap: bool
+    protect_kept_gradients: bool
+    ignored: set[str]
+    mixed_precision: Any
+
+
+class Runtime:
+    """It is started by `connect` or by `wait_for_first_round`, and ends with its last reference.
+
+    [Note: copies]
+    One rank alone may copy or load a wrapper, for an average of the weights or to evaluate. So a
+    copy begins on a link of its own with no other rank. That tells it when a backward has been a
+    round for it. Only then does it connect, and run that round again with the others.
+    """
+
+    handle: Handle
+
+    def __init__(self, module: nn.Module, group: dist.ProcessGroup, settings: Settings) -> None:
+        self._module, self._group, self._settings = module, group, settings
+        self._ignored = _compat.ignored_names(settings.ignored)
+        self.precision = Precision(module, self._ignored, settings.mixed_precision)
+        self.comm_hook: CommHook | None = None
+        self.futures: list[torch.futures.Future[Any]] = []  # The next round waits for these.
+        self._route = _C.Route(self.precision.reduce_dtype, hooked=False)
+        self._no_sync = self._syncs_buffers = False
+        self._is_connected = self._has_run = False
+        self._shards: ShardReplicas | None = None
+        self._stepped_in_backward: list[nn.Parameter] = []
+
+    def connect(self, link: Link, *, sync_values: bool = False, sync_buffers: bool = False) -> None:
+        """Collective."""
+        link.agree(
+            {
+                "bucket_cap_mb": [cap / 2**20 for cap in self._settings.caps],
+                "init_sync": sync_values,
+                "broadcast_buffers": sync_buffers,
+                "forward_sync_buffers": self._syncs_buffers,
+                "mixed_precision": str(self._settings.mixed_precision),
+            }
+        )
+        options = self._options(sync_values, protect_kept_gradients=True)
+        self._shards = ShardReplicas(self._module, self._ignored, link, options)
+        self._open(link, sync_values, sync_buffers, self._route)
+        self._is_connected = True
+
+    def wait_for_first_round(self) -> None:
+        """See [Note: copies]."""
+        self._shards = None
+        self._open(Link(None), False, False, _C.Route(None, hooked=False))
+
+    def connected(self) -> Handle:
+        """Collective if it is not connected yet."""
+        if not self._is_connected:
+            self.handle.check_open()
+            try:
+                self.connect(Link.of(self._group, _arguments.first_device(self._module)))
+            except Error:
+                self.wait_for_first_round()
+                self.handle.owner.clear_gradients()
+                raise
+        return self.handle
+
+    def _options(self, sync_values: bool, protect_kept_gradients: bool) -> _C.Options:
+        settings = self._settings
+        return _C.Options(settings.caps, settings.overlap, sync_values, protect_kept_gradients)
+
+    def _open(self, link: Link, sync_values: bool, sync_buffers: bool, route: _C.Route) -> None:
+        owner = Owner(
+            self._module,
+            self._ignored,
+            buffers_at_start=sync_buffers,
+            buffers_in_rounds=self._syncs_buffers,
+            listener=weakref.ref(self),
+        )
+        options = self._options(sync_values, self._settings.protect_kept_gradients)
+        self.handle = Handle(link, owner, options, route)
+        self.handle.sinks.set_no_sync(self._no_sync)
+        self._take_over_optimizers()
+
+    def _take_over_optimizers(self) -> None:
+        named = self._module.named_parameters()
+        ours = [parameter for name, parameter in named if name not in self._ignored]
+        self._stepped_in_backward = _compat.take_over_optimizers_in_backward(ours)
+
+    # Settings that may change. Before the start they are only noted.
+
+    def set_no_sync(self, value: bool) -> None:
+        self._no_sync = value
+        if "handle" in vars(self):
+            self.handle.sinks.set_no_sync(value)
+
+    def set_buffer_sync(self, value: bool) -> None:
+        self._syncs_buffers = value
+        if "handle" in vars(self):
+            self.handle.owner.set_buffers_in_rounds(value)
+
+    def set_comm_hook(self, state: object, hook: Any) -> None:
+        route = route_of(state, hook, self._group, self.precision.reduce_dtype)
+        if self._is_connected:
+            self.handle.set_route(route)
+        self._route, self.comm_hook = route, CommHook(state, hook)
+
+    # Around the module's forward.
+
+    def begin_forward(self) -> None:
+        if not self._has_run:
+            self._has_run = True
+            self._take_over_optimizers()  # They may be applied to a module that is wrapped already.
+        self.handle.begin_forward(needs_round=torch.is_grad_enabled(), is_local=self._no_sync)
+
+    def end_forward(self, output: Any) -> None:
+        if torch.is_grad_enabled():
+            for tensor in tensors_in(output):
+                self.handle.sinks.add(tensor)
+
+    # For the owner.
+
+    def uncast(self) -> AbstractContextManager[None]:
+        return self.precision.uncast()
+
+    def run_hook(self, buckets: list[dist.GradBucket], layout_changed: bool) -> list[torch.Tensor]:
+        assert self.comm_hook is not None
+        return self.comm_hook.run(buckets, layout_changed)
+
+    def notify(self, event: _C.Event, roster_changed: bool) -> None:
+        if self._shards and roster_changed:
+            self._shards.regroup()
+        if event == _C.Event.values_synced:
+            return
+        is_void = event == _C.Event.round_voided
+        if not self._is_connected:
+            self.connected().fail_round() if is_void else self.connected().reduce()
+        elif not is_void:
+            self._finish_round()
+
+    def _finish_round(self) -> None:
+        if self._shards:
+            self._shards.reduce()
+        while self.futures:
+            self.futures.pop().wait()
+        for parameter in self._stepped_in_backward:
+            if parameter.grad is not None:
+                _compat.step_in_backward(parameter)
+                parameter.grad = None
