@@ -63,9 +63,9 @@ def time_steps(
             dist.all_reduce(torch.zeros(1, device=device))
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-            start = time.perf_counter()
+            began = time.perf_counter()
             step(models[name], number, device)
-            times[name].append(1000 * (time.perf_counter() - start))
+            times[name].append(1000 * (time.perf_counter() - began))
     slowest = torch.tensor(list(times.values()), device=device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     return dict(zip(times, slowest.tolist(), strict=True))
@@ -151,9 +151,10 @@ def report_time(name: str, repetitions: int, device: torch.device) -> None:
     )
 
 
-def main() -> None:
+def start(description: str) -> tuple[argparse.Namespace, torch.device]:
+    """Reads the command line, and joins the process group."""
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)} (default: all)")
     parser.add_argument("--repetitions", type=int, help="default: 200 for small, 40 for the others")
@@ -175,6 +176,11 @@ def main() -> None:
     if dist.get_rank() == 0:
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         print(f"torch {torch.__version__}, {dist.get_world_size()} ranks, {args.backend}, {where}")
+    return args, device
+
+
+def main() -> None:
+    args, device = start(__doc__)
     for name in args.workloads or WORKLOADS:
         report_time(name, args.repetitions or WORKLOADS[name].repetitions, device)
     # Last, because the profiler leaves the heap in a state that slows the steps after it.

@@ -85,6 +85,7 @@ void bind_group(py::module_& module) {
              const py::gil_scoped_release release;
              group.set_roll_call(std::move(roll_call));
            })
+      .def("last_arrived", &Group::last_arrived, WithoutGil())
       .def("serve", &Group::serve, WithoutGil())
       .def("sync_values", &Group::sync_values, WithoutGil())
       .def("set_route", &Group::set_route, WithoutGil())

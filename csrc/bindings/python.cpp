@@ -8,7 +8,9 @@
 // From torch/csrc/jit/python/pybind_utils.h, which alone takes half a minute to compile.
 namespace torch::jit {
 TORCH_PYTHON_API pybind11::object toPyObject(c10::IValue value);
-}
+TORCH_PYTHON_API c10::IValue toIValue(pybind11::handle object, const c10::TypePtr& type,
+                                      std::optional<int32_t> length);
+}  // namespace torch::jit
 
 namespace bucketred {
 namespace {
@@ -56,6 +58,12 @@ std::exception_ptr for_python(const std::exception_ptr& thrown) {
   } catch (...) {
     return thrown;
   }
+}
+
+// Stock's reducer takes no other kind of value from the future of a hook in Python.
+c10::IValue as_python_object(const at::Tensor& tensor) {
+  const py::gil_scoped_acquire gil;
+  return torch::jit::toIValue(py::cast(tensor), c10::PyObjectType::get(), std::nullopt);
 }
 
 class PythonOwner final : public Owner {
@@ -174,9 +182,9 @@ py::object submit_bucket(StockHook& hook, const py::object& bucket, bool is_unco
   const auto& source = bucket.cast<const c10d::GradBucket&>();
   std::vector<c10::Device> devices;
   if (!source.getBuffer().is_cpu()) devices.push_back(source.getBuffer().device());
-  const auto future = c10::make_intrusive<c10::ivalue::Future>(c10::TensorType::get(), devices);
+  const auto future = c10::make_intrusive<c10::ivalue::Future>(c10::PyObjectType::get(), devices);
   const auto done = [future](const at::Tensor& mean, const std::exception_ptr& error) {
-    error ? future->setError(for_python(error)) : future->markCompleted(mean);
+    error ? future->setError(for_python(error)) : future->markCompleted(as_python_object(mean));
   };
   {
     const py::gil_scoped_release release;

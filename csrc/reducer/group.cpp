@@ -178,6 +178,15 @@ Stats Group::stats(WrapperId id) {
   return found == wrappers_.end() ? Stats() : found->second.reducer->stats();
 }
 
+std::vector<std::string> Group::last_arrived(WrapperId id) {
+  const Lock lock = lock_for_user("_get_local_used_map()");
+  std::vector<std::string> names;
+  for (const auto& slot : require(id, "it").reducer->inventory().slots()) {
+    if (slot->had_arrived) names.push_back(slot->name());
+  }
+  return names;
+}
+
 void Group::set_route(WrapperId id, Route route) {
   const Lock lock = lock_for_user("register_comm_hook()");
   require(id, "register_comm_hook()").reducer->inventory().set_route(route);

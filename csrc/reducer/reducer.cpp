@@ -131,7 +131,10 @@ bool Reducer::will_accumulate(const autograd::Task& task) const {
   });
 }
 
-void Reducer::note_local_arrival(const Slot& slot) { streams_.note(slot.tensor.device()); }
+void Reducer::note_local_arrival(Slot& slot) {
+  slot.has_arrived = true;
+  streams_.note(slot.tensor.device());
+}
 
 void Reducer::pin_gradients() {
   for (const auto& slot : inventory_.slots()) slot->user_keeps_gradients = true;
@@ -155,7 +158,7 @@ void Reducer::survey(const autograd::Task& outermost) {
 
 void Reducer::arrive(Slot& slot, const at::Tensor& incoming, bool nested) {
   if (!slot.is_parameter()) return;
-  streams_.note(slot.tensor.device());
+  note_local_arrival(slot);
   if (slot.taken.defined()) streams_.join(slot.tensor.device());
   slot.note_arrival(incoming);
   ++record_.counts.arrivals;
@@ -363,7 +366,10 @@ void Reducer::abandon() {
 }
 
 void Reducer::end_round(bool aborted) {
-  for (const auto& slot : inventory_.slots()) slot->end_round();
+  for (const auto& slot : inventory_.slots()) {
+    slot->end_round();
+    slot->had_arrived = std::exchange(slot->has_arrived, false);
+  }
   for (Bucket& bucket : buckets_) bucket.end_round();
   streams_.clear();
   launched_ = 0;

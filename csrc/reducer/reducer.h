@@ -42,7 +42,7 @@ class Reducer {
   bool will_accumulate(const autograd::Task& task) const;
 
   // A local backward leaves gradients that a later round will take.
-  void note_local_arrival(const Slot& slot);
+  void note_local_arrival(Slot& slot);
 
   // A CUDA graph has recorded the addresses of the gradients, so they must stay where they are.
   void pin_gradients();

@@ -66,6 +66,10 @@ class Slot final : public autograd::Tap::Listener {
   // The user has kept one of its gradients beyond a step. See [Note: lending].
   bool user_keeps_gradients = false;
 
+  // Since the last round, local backwards included, and in the span that that round ended.
+  bool has_arrived = false;
+  bool had_arrived = false;
+
   at::Tensor taken;
   at::Tensor residual;
   bool is_lent = false;     // `taken` is on its lease, so the mean will appear in it.

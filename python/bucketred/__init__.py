@@ -4,10 +4,13 @@ from bucketred import _loader
 
 _loader.load()
 
+from bucketred import _stock_shards  # noqa: E402
 from bucketred._attach import attach  # noqa: E402
 from bucketred._ddp import DDP  # noqa: E402
 from bucketred._errors import Error, MismatchError, PeerLost, StepAborted  # noqa: E402
 from bucketred._hook import HookState, allreduce_hook  # noqa: E402
+
+_stock_shards.protect()
 
 __all__ = [
     "DDP",

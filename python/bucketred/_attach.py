@@ -5,7 +5,7 @@ from typing import TypeVar
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from bucketred import _comm_hooks, _compat, _copies
+from bucketred import _comm_hooks, _compat, _copies, _stock_shards
 from bucketred._ddp import DDP
 from bucketred._link import Link
 
@@ -33,11 +33,12 @@ def attach(ddp: M) -> M:
     if name := _compat.builtin_comm_hook_of(stock):
         state, hook = _comm_hooks.builtin(name, stock.process_group)
         _compat.comm_hooks_of(scratch).append((hook, state))
+    _stock_shards.check_intact(stock.module, stock.process_group, scratch.parameters_to_ignore)
     _compat.leave_low_precision(stock)
     runtime = scratch._make_runtime()
     if runtime.comm_hook:
         runtime.comm_hook.is_from_stock = True
-    runtime.connect(Link.of(stock.process_group, stock.device))
+    runtime.connect(Link.of(stock.process_group, stock.device), sync_shards=True)
 
     _compat.retire_reducer(stock)
     vars(stock).clear()

@@ -20,21 +20,27 @@ def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
     return dict(item.split(":") for item in str(dist.get_backend_config(group)).split(","))
 
 
-def meet(group: dist.ProcessGroup, device: torch.device, token: int = 0) -> tuple[int, bool]:
-    """Returns a new number to name a site by, and whether all ranks brought the same token.
-
-    Collective, and outside `join()` the only use that is made of the user's group. The number is
-    random, since a store may still hold the keys of a run that was restarted.
-    """
+def gather_numbers(
+    group: dist.ProcessGroup, device: torch.device, mine: list[int]
+) -> list[list[int]]:
+    """For each of the numbers, every rank's. It uses the user's group, on the host if that can."""
     backends = backends_of(group)
     if "cpu" in backends:
         device = torch.device("cpu")
     elif device.type not in backends:
         device = torch.device(next(iter(backends)))
-    mine = torch.tensor([token, secrets.randbits(62) + 1], device=device)
-    gathered = [torch.empty_like(mine) for _ in range(group.size())]
-    dist.all_gather(gathered, mine, group=group)
-    tokens, proposals = torch.stack(gathered).t().tolist()
+    sent = torch.tensor(mine, device=device)
+    gathered = [torch.empty_like(sent) for _ in range(group.size())]
+    dist.all_gather(gathered, sent, group=group)
+    return torch.stack(gathered).t().tolist()
+
+
+def meet(group: dist.ProcessGroup, device: torch.device, token: int = 0) -> tuple[int, bool]:
+    """Returns a new number to name a site by, and whether all ranks brought the same token.
+
+    Collective. The number is random, since a store may still hold the keys of a restarted run.
+    """
+    tokens, proposals = gather_numbers(group, device, [token, secrets.randbits(62) + 1])
     return proposals[0], len(set(tokens)) == 1
 
 

@@ -69,7 +69,7 @@ def unignored(named: Iterable[tuple[str, T]], wrapper: DistributedDataParallel) 
     return {name: tensor for name, tensor in named if name not in ignored}
 
 
-def take_over_optimizers_in_backward(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+def take_over_optimizers_in_backward(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
     """Those that torch's `_apply_optimizer_in_backward` has marked, which expect DDP to step them.
 
     It has also hooked them, to step on the local gradient when there is no DDP.
@@ -183,6 +183,12 @@ _REDUCERS_OWN = (
     *("reducer", "logger", "broadcast_buffers", "_mp_stream", "_submodule_to_event"),
     *("_module_parameters", "modules_buffers", "named_module_buffers"),
 )
+
+
+def wrap_stock_broadcast(wrap: Callable[[Any], Any]) -> None:
+    """The function by which it gives all ranks one rank's parameters and buffers."""
+    names = vars(sys.modules["torch.nn.parallel.distributed"])
+    names["_sync_module_states"] = wrap(names["_sync_module_states"])
 
 
 def without_reducer(attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -83,6 +83,9 @@ class Handle:
     def sync_values(self, source: int) -> None:
         self.link.native.sync_values(self.number, source)
 
+    def last_arrived(self) -> list[str]:
+        return self.link.native.last_arrived(self.number)
+
     def stats(self) -> dict[str, Any]:
         return self.link.native.stats(self.number)
 

@@ -28,7 +28,7 @@ class WrapperJoinHook(JoinHook):
         self._set_aside: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
         context: Any = _compat.join_under_construction()
         if context is not None and not isinstance(context, _ReportingJoin):
-            context.__class__ = _reporting(type(context))
+            context.__class__ = _reporting(context.__class__)
 
     @contextlib.contextmanager
     def inside(self, hooks: list[JoinHook]) -> Iterator[None]:

@@ -52,8 +52,15 @@ class Runtime:
         self._shards: ShardReplicas | None = None
         self._stepped_in_backward: list[nn.Parameter] = []
 
-    def connect(self, link: Link, *, sync_values: bool = False, sync_buffers: bool = False) -> None:
-        """Collective."""
+    def connect(
+        self,
+        link: Link,
+        *,
+        sync_values: bool = False,
+        sync_buffers: bool = False,
+        sync_shards: bool = False,
+    ) -> None:
+        """Collective. The options say what takes rank 0's value: `sync_values` covers shards."""
         link.agree(
             {
                 "bucket_cap_mb": [cap / 2**20 for cap in self._settings.caps],
@@ -63,7 +70,7 @@ class Runtime:
                 "mixed_precision": str(self._settings.mixed_precision),
             }
         )
-        options = self._options(sync_values, protect_kept_gradients=True)
+        options = self._options(sync_values or sync_shards, protect_kept_gradients=True)
         self._shards = ShardReplicas(self._module, self._ignored, link, options)
         self._open(link, sync_values, sync_buffers, self._route)
         self._is_connected = True
@@ -102,9 +109,11 @@ class Runtime:
         self.handle.sinks.set_no_sync(self._no_sync)
         self._take_over_optimizers()
 
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self._module.named_parameters() if name not in self._ignored}
+
     def _take_over_optimizers(self) -> None:
-        named = self._module.named_parameters()
-        ours = [parameter for name, parameter in named if name not in self._ignored]
+        ours = self.parameters().values()
         self._stepped_in_backward = _compat.take_over_optimizers_in_backward(ours)
 
     # Settings that may change. Before the start they are only noted.

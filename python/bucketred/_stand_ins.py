@@ -1,5 +1,7 @@
 """Stand-ins for the `reducer` and `logger` of torch's wrapper, which frameworks reach for."""
 
+import collections
+import json
 import weakref
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -26,6 +28,19 @@ class ReducerStandIn:
 
     def _rebuild_buckets(self) -> bool:
         return False
+
+    def _get_local_used_map(self) -> torch.Tensor:
+        """For each trainable parameter, on how many ranks it arrived for the last round.
+
+        Unlike stock's this is collective, because a round only learns whether there was any.
+        """
+        handle = self._runtime.connected()
+        counts: collections.Counter[str] = collections.Counter()
+        for text, ranks in handle.link.native.poll(json.dumps(handle.last_arrived())):
+            counts.update(dict.fromkeys(json.loads(text), len(ranks)))
+        trainable = {name: p for name, p in self._runtime.parameters().items() if p.requires_grad}
+        device = next((p.device for p in trainable.values()), None)
+        return torch.tensor([counts[name] for name in trainable], dtype=torch.int32, device=device)
 
     def _install_post_backward_futures(self, futures: Iterable[torch.futures.Future[Any]]) -> None:
         self._runtime.futures.extend(futures)
