@@ -1,7 +1,5 @@
 """Where no mean exists, or a call makes no sense, every rank gets a clear error."""
 
-import copy
-
 import pytest
 from torch import nn
 
@@ -140,12 +138,6 @@ def test_a_wrapper_that_one_rank_has_deleted_is_a_clear_error():
         with pytest.raises(bucketred.Error, match="deleted"):
             train(leaving.model)
     staying.step()
-
-
-@pytest.mark.ranks(2)
-def test_copying_the_wrapper_says_what_to_copy_instead():
-    with pytest.raises(bucketred.Error, match=r"\.module"):
-        copy.deepcopy(bucketred.DDP(Chain()))
 
 
 @pytest.mark.ranks(2)

@@ -1,21 +1,31 @@
 """Whole processes: a script that uses the wrapper starts, and ends cleanly."""
 
 import contextvars
+import copy
+import gc
+import os
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
+import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _MixedPrecision
 
 import bucketred
+from support import world
 from support.models import Chain, train
 from support.pool import DEADLINE_SECONDS
 
 SCRIPT = """
+import copy
 import sys
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 import bucketred
 
 rank, store, backend, device, ending = int(sys.argv[1]), *sys.argv[2:]
@@ -23,9 +33,14 @@ if device == "cuda":
     torch.cuda.set_device(rank % torch.cuda.device_count())
 dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=2)
 model = bucketred.DDP(torch.nn.Linear(4, 4).to(device))
+unused_copy = copy.deepcopy(model)
+attached, hooked = (DistributedDataParallel(torch.nn.Linear(4, 4).to(device)) for _ in range(2))
+bucketred.attach(attached)
+hooked.register_comm_hook(bucketred.HookState(None), bucketred.allreduce_hook)
 for _ in range(3):
-    loss = model(torch.randn(2, 4, device=device)).sum()
-    loss.backward()
+    for each in (model, attached, hooked):
+        loss = each(torch.randn(2, 4, device=device)).sum()
+        loss.backward()
 pending = model(torch.randn(2, 4, device=device))
 if ending == "destroy":
     dist.destroy_process_group()
@@ -68,6 +83,51 @@ def test_no_python_object_of_backward_is_left_for_a_gloo_thread_to_free():
         variable.set(Witness())
         train(model)
     assert freed_by == {threading.get_ident()}
+
+
+def resources():
+    return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")]
+
+
+def wrapped_by(route):
+    if route in ("attach", "hook"):
+        model = DistributedDataParallel(Chain())
+    else:
+        model = bucketred.DDP(Chain(), mixed_precision=_MixedPrecision(torch.bfloat16))
+    if route == "hook":
+        model.register_comm_hook(bucketred.HookState(None), bucketred.allreduce_hook)
+    return {"attach": bucketred.attach, "copy": copy.deepcopy}.get(route, lambda same: same)(model)
+
+
+@pytest.mark.ranks(2, device="cpu", backend="gloo")
+@pytest.mark.parametrize("route", ["wrapper", "attach", "copy", "hook"])
+def test_a_deleted_wrapper_leaves_no_hook_thread_or_communicator(route):
+    def use_and_delete():
+        model = wrapped_by(route)
+        with model.join():
+            for _ in range(2 + world.rank()):
+                train(model)
+        assert resources() > before
+        return model.module
+
+    before = [0, 0]
+    use_and_delete()  # Torch starts threads of its own at first use.
+    gc.collect()
+    before = resources()
+    gc.disable()  # Frameworks count on the last reference, not on the collector.
+    try:
+        module = use_and_delete()
+        if route == "hook":
+            gc.collect()  # Torch's own context is a cycle.
+        deadline = time.monotonic() + 10  # A thread is listed for a moment after its join.
+        while resources() > before and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert all(now <= then for now, then in zip(resources(), before, strict=True))
+    finally:
+        gc.enable()
+    if world.is_last():
+        train(module)  # It would wait for ever if it were a round.
+    world.gather(None)
 
 
 def test_wrapping_without_a_process_group_says_what_to_call():

@@ -5,7 +5,10 @@ import os
 
 import pytest
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
 
+import bucketred
 from support import world
 from support.programs import Run
 
@@ -33,6 +36,34 @@ def play(first_seed):
 @pytest.mark.parametrize("first_seed", SEEDS)
 def test_random_programs_get_the_mean_of_plain_autograd(first_seed):
     play(first_seed + 1000 * world.size())
+
+
+def hooked(module, **options):
+    model = bucketred.DDP(module, **options)
+    model.register_comm_hook(None, lambda _, bucket: default_hooks.allreduce_hook(None, bucket))
+    return model
+
+
+def attached(module, overlap, **options):
+    options["bucket_cap_mb"] += 1e-6  # Stock refuses zero.
+    return bucketred.attach(DistributedDataParallel(module, **options))
+
+
+def copied(module, **options):
+    model = object.__new__(bucketred.DDP)
+    model.__setstate__(bucketred.DDP(module, **options).__getstate__())
+    model.reduce()  # A wrapper that only some ranks reach must have met the others.
+    return model
+
+
+@pytest.mark.ranks(2, device="cpu", backend="gloo")
+@pytest.mark.parametrize("wrap", [hooked, attached, copied])
+@pytest.mark.parametrize("first_seed", SEEDS)
+def test_random_programs_get_the_mean_by_every_route(first_seed, wrap):
+    for seed in range(first_seed + 7000, first_seed + 7002):
+        print(f"seed {seed}", flush=True)
+        torch.manual_seed(seed)
+        assert Run(seed, wrap).play(STEPS)["rounds"] >= STEPS
 
 
 @pytest.mark.ranks(2, 3, backend="strict")

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel, distributed
 
 import bucketred
 from support import world
@@ -72,7 +73,7 @@ def model_around(inner):
     return nn.Sequential(linear(), nn.Tanh(), inner, nn.Tanh(), linear())
 
 
-def train_beside_a_plain_twin(make_inner, group=None, replicated_over=None):
+def train_beside_a_plain_twin(make_inner, group=None, replicated_over=None, wrap=bucketred.DDP):
     """Trains on SGD, so that a slice averaged with the wrong ranks shows in the next output.
 
     The twin averages the inner layer over all ranks, and the outer ones over `replicated_over`.
@@ -81,7 +82,7 @@ def train_beside_a_plain_twin(make_inner, group=None, replicated_over=None):
     inner = linear()
     plain = model_around(copy.deepcopy(inner))
     module = model_around(make_inner(inner))
-    model = bucketred.DDP(module, process_group=group)
+    model = wrap(module, process_group=group)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
     torch.manual_seed(world.rank())
     for _ in range(4):
@@ -131,6 +132,38 @@ def test_slices_that_fsdp2_replicates_itself_stay_right():
     train_beside_a_plain_twin(lambda inner: shard("fsdp2", inner, mesh_of(2, 2)))
 
 
+def attached(module, **options):
+    with pytest.warns(UserWarning, match=r"another slice of 2\..*attach"):
+        return bucketred.attach(DistributedDataParallel(module, **options))
+
+
+@pytest.mark.ranks(2, 4, exact=True)
+@pytest.mark.parametrize("kind", KINDS)
+def test_slices_survive_stocks_constructor_and_are_right_after_attach(kind):
+    mesh = mesh_of(2) if world.size() == 2 else mesh_of(2, 2)["slices"]
+    train_beside_a_plain_twin(lambda inner: shard(kind, inner, mesh), wrap=attached)
+
+
+@pytest.mark.ranks(2, exact=True)
+def test_attach_refuses_slices_that_stock_overwrote_before_the_import():
+    module = model_around(shard("fairscale", linear(), mesh_of(2)))
+    unprotected = distributed._sync_module_states.__wrapped__
+    with mock.patch.object(distributed, "_sync_module_states", unprotected):
+        stock = DistributedDataParallel(module)
+    with pytest.raises(bucketred.Error, match="overwritten.*Import bucketred before"):
+        bucketred.attach(stock)
+
+
+@pytest.mark.ranks(4, exact=True)
+def test_stock_ddp_still_broadcasts_slices_that_are_replicas_in_its_group():
+    across = mesh_of(2, 2).get_group("copies")
+    torch.manual_seed(world.rank())
+    module = nn.Sequential(shard("fairscale", linear(), mesh_of(2, 2)["slices"]))
+    DistributedDataParallel(module, process_group=across)
+    held = world.gather(exact(next(module.parameters())).tolist())
+    assert held[0] == held[2] != held[1] == held[3]
+
+
 class Sliced(nn.Module):
     """A bare DTensor whose slice is this rank's number, beside a plain parameter."""
 
@@ -159,6 +192,14 @@ def check_dtensor(mesh, replicas, group=None):
         assert_close("slices", local(slices.grad), [by_rank[rank] for rank in replicas])
         if group is None:
             assert_same_on_all_ranks({"plain": model.module.plain.grad})
+
+
+@pytest.mark.ranks(4, exact=True)
+def test_a_dtensor_of_the_root_that_is_ignored_in_torchs_spelling_keeps_its_value():
+    module = Sliced(mesh_of(2, 2)["slices"])
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, [".slices"])
+    bucketred.DDP(module)
+    assert (local(module.slices) == world.rank()).all()
 
 
 @pytest.mark.ranks(2, 3, least=2)

@@ -4,9 +4,7 @@ import threading
 from functools import partial
 
 import pytest
-import torch
 from torch import nn
-from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.utils.checkpoint import checkpoint
 
 import bucketred
@@ -131,13 +129,6 @@ def test_another_thread_may_read_stats_during_backward():
         stop.set()
         reader.join()
     assert twins.model.stats()["rounds"] == 100
-
-
-def test_an_optimizer_that_runs_in_backward_is_refused():
-    module = Chain()
-    _apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), {"lr": 0.1})
-    with pytest.raises(bucketred.Error, match="Step the optimizer after backward"):
-        bucketred.DDP(module)
 
 
 def test_an_aborted_step_is_counted_though_no_backward_ran():

@@ -1,6 +1,5 @@
 """A user's comm hook on `bucketred.DDP`. See [Note: comm hooks]."""
 
-import math
 import warnings
 from typing import Any
 
@@ -116,14 +115,11 @@ class _Form:
 
 
 def _fits(state: PowerSGDState, forms: list[_Form]) -> bool:
-    """A state from a checkpoint may be for other buckets. The batched hook pads to a square."""
+    """A state from a checkpoint may be for other buckets."""
     sizes = [form.shape.numel() for form in forms]
     if any(index >= len(sizes) for index in (*state.error_dict, *state.p_memory_dict)):
         return False
-    return all(
-        error.numel() in (sizes[index], math.ceil(math.sqrt(sizes[index])) ** 2)
-        for index, error in state.error_dict.items()
-    )
+    return all(error.numel() == sizes[index] for index, error in state.error_dict.items())
 
 
 def _reset(state: PowerSGDState) -> None:

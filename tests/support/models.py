@@ -102,6 +102,11 @@ def _residual(layer, x):
     return x + layer(x.to(dtype)).tanh().to(x.dtype)
 
 
+def unruly(model):
+    """A step of a `Chain` of 4 that stock DDP cannot reduce. No rank uses layer 3."""
+    train(model, [0, *[reentrant(1)] * (1 + world.rank()), *([2] if world.is_last() else [])])
+
+
 class Bag(nn.Module):
     """Loose parameters. Forward is the function that it is given."""
 

@@ -97,9 +97,9 @@ class Plain(nn.Module):
 class Twins:
     """A wrapped module, and a plain copy of it that goes through the same programs."""
 
-    def __init__(self, module, **options):
+    def __init__(self, module, wrap=bucketred.DDP, **options):
         self.module = module.to(world.device())
-        self.model = bucketred.DDP(module, **options)
+        self.model = wrap(module, **options)
         self.plain = Plain(copy.deepcopy(module))
         self._group = options.get("process_group")
         self._runs = 0
@@ -149,6 +149,19 @@ class Twins:
 def chain(depth=4, **options):
     """The twins of a `Chain`, with about one layer to a bucket."""
     return Twins(Chain(depth), bucket_cap_mb=SMALL_BUCKETS, **options)
+
+
+def assert_rounded_mean(twins, dtype):
+    """The gradients are the mean to within `dtype`, and are values of it: they travelled in it."""
+    local = {name: exact(each) for name, each in gradients(twins.plain.module).items()}
+    by_rank = world.gather(local)
+    for name, gradient in gradients(twins.module).items():
+        assert gradient.dtype == twins.module.get_parameter(name).dtype
+        assert_close(name, gradient.to(dtype), [each[name] for each in by_rank])
+        assert world.size() & (world.size() - 1) or torch.equal(
+            gradient, gradient.to(dtype).float()
+        )
+    assert_same_on_all_ranks(gradients(twins.module))
 
 
 def run_together(all_twins, program, seed=0):

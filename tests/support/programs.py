@@ -129,7 +129,8 @@ _CHANGES = [_resize, _cast, _replace, _toggle_frozen, _toggle_frozen, _restride_
 
 
 class Run:
-    def __init__(self, seed):
+    def __init__(self, seed, wrap=bucketred.DDP):
+        self._wrapper = wrap
         strict.seed(seed)
         self._shared = random.Random(seed)
         self._own = random.Random(f"{seed}/{world.rank()}")
@@ -156,6 +157,7 @@ class Run:
     def _wrap(self):
         return Twins(
             _Net(),
+            self._wrapper,
             bucket_cap_mb=self._shared.choice([0, 200, 500, 1500, 10**6]) / 2**20,
             gradient_as_bucket_view=self._shared.random() < 0.3,
             overlap=self._shared.random() < 0.9,

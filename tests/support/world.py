@@ -3,6 +3,7 @@
 import dataclasses
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -52,6 +53,12 @@ def size():
 
 def is_last():
     return rank() == size() - 1
+
+
+def needs_futures():
+    """For a test whose comm hook runs collectives itself."""
+    if dist.get_backend() == "strict":
+        pytest.skip("the strict back end has no futures")
 
 
 def gather(value, group=None):
