@@ -17,7 +17,7 @@ demo: $(VENV)/.has-demo compiled
 preference: $(VENV)/.has-examples compiled
 	$(LAUNCH) examples/preference.py $(ARGS)
 
-test: $(VENV)/.has-test compiled
+test: $(VENV)/.has-test $(VENV)/transformers4/.installed compiled
 	$(BIN)/python -m pytest $(ARGS)
 
 bench: $(VENV)/.has-demo compiled
@@ -60,6 +60,14 @@ $(VENV)/.ready:
 
 $(VENV)/.has-%: $(VENV)/.ready pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+# The last transformers 4 and an Accelerate of its time, for tests/test_transformers4.py to put first
+# on the path. With their dependencies, pip would fetch another torch.
+$(VENV)/transformers4/.installed: | $(VENV)/.ready
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
+		transformers==4.57.6 accelerate==1.10.1 huggingface_hub==0.36.2 tokenizers==0.22.2
+	$(BIN)/pip install --quiet requests
 	touch $@
 
 build/torch-%/.installed: | $(VENV)/.ready

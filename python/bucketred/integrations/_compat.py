@@ -1,0 +1,35 @@
+"""Every use of a framework's private name, each with its reason."""
+
+from typing import Any
+
+from torch import nn
+
+# Accelerate
+
+
+def is_prepared(model: nn.Module) -> bool:
+    return getattr(model, "_is_accelerate_prepared", False)
+
+
+def set_prepared(model: nn.Module, prepared: bool) -> None:
+    """Accelerate returns a module with this mark untouched, so it belongs on the outermost one."""
+    untyped: Any = model
+    untyped._is_accelerate_prepared = prepared
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """What was given to `torch.compile`. Accelerate's `unwrap_model` takes off a wrapper too."""
+    return getattr(model, "_orig_mod", model)
+
+
+# Lightning. A strategy has no public way to read what its constructor was given.
+
+
+def wrapper_options(strategy: Any) -> dict[str, Any]:
+    return dict(strategy._ddp_kwargs)
+
+
+def comm_hook(strategy: Any) -> tuple[object, Any]:
+    """The state and the hook, which is None if there is none."""
+    hook, decorate = strategy._ddp_comm_hook, strategy._ddp_comm_wrapper
+    return strategy._ddp_comm_state, decorate(hook) if hook and decorate else hook

@@ -1,0 +1,112 @@
+"""`from bucketred.integrations.accelerate import Accelerator`"""
+
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import bucketred
+from bucketred.integrations import _compat, _extras
+
+_extras.require("accelerate", extra="accelerate")
+
+import accelerate  # noqa: E402
+from accelerate.utils import DistributedType, DynamoBackend, compile_regions  # noqa: E402
+
+__all__ = ["Accelerator"]
+
+
+class Accelerator(accelerate.Accelerator):
+    """Accelerate's `Accelerator`, whose `prepare` wraps models in `bucketred.DDP`."""
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        _refuse_other_parallelism(self)
+        return super().prepare(*args, **kwargs)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        _refuse_other_parallelism(self)
+        is_alone = self.distributed_type == DistributedType.NO
+        if is_alone and not evaluation_mode:
+            _warn_of_separate_ranks()
+        # Accelerate leaves a frozen model bare, and scripts call its methods directly.
+        is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
+        if is_alone or evaluation_mode or is_frozen:
+            return super().prepare_model(model, device_placement, evaluation_mode=True)
+        if isinstance(wrapper := _compat.uncompiled(model), DistributedDataParallel):
+            bucketred.attach(wrapper)
+            return super().prepare_model(model, device_placement, evaluation_mode=True)
+
+        module = _place_and_autocast(self, model, device_placement)
+        prepared = _compile(self, _wrap(self, module))
+        _compat.set_prepared(prepared, True)
+        return prepared
+
+
+def _refuse_other_parallelism(accelerator: Accelerator) -> None:
+    kind = accelerator.distributed_type
+    layout = getattr(accelerator, "parallelism_config", None)
+    if kind != DistributedType.NO and not kind.value.startswith("MULTI_"):
+        setting = f"distributed_type {kind.value}"
+    elif layout and layout.total_size != layout.dp_replicate_size:
+        setting = "a parallelism_config that splits the model or the sequence"
+    else:
+        return
+    raise bucketred.Error(
+        f"Accelerate is set up with {setting}, which does not use DDP, so bucketred would do "
+        "nothing. Remove that setting, or use the framework's own class."
+    )
+
+
+def _warn_of_separate_ranks() -> None:
+    if (size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
+        warnings.warn(
+            f"WORLD_SIZE is {size}, but Accelerate runs this process alone, so no gradient is "
+            "averaged. On CPUs, pass cpu=True to Accelerator, or use_cpu=True to "
+            "TrainingArguments.",
+            stacklevel=3,
+        )
+
+
+def _place_and_autocast(
+    accelerator: Accelerator, model: nn.Module, device_placement: bool | None
+) -> nn.Module:
+    """All that Accelerate does before it wraps.
+
+    Evaluation mode leaves out only the wrapper. Compiling has to wait too, because Accelerate can
+    unwrap a compiled wrapper and not a wrapper of something compiled.
+    """
+    plugin, was_prepared = accelerator.state.dynamo_plugin, _compat.is_prepared(model)
+    backend, plugin.backend = plugin.backend, DynamoBackend.NO
+    try:
+        module = accelerate.Accelerator.prepare_model(
+            accelerator, model, device_placement, evaluation_mode=True
+        )
+    finally:
+        plugin.backend = backend
+    _compat.set_prepared(module, was_prepared)
+    return module
+
+
+def _wrap(accelerator: Accelerator, module: nn.Module) -> bucketred.DDP:
+    handler, device = accelerator.ddp_handler, accelerator.device
+    options = handler.to_kwargs() if handler else {}
+    # A module that is spread over several devices moves its own inputs.
+    if device.type != "cpu" and {parameter.device for parameter in module.parameters()} == {device}:
+        options["device_ids"] = [device]
+    wrapper = bucketred.DDP(module, **options)
+    if handler:
+        handler.register_comm_hook(wrapper)
+    return wrapper
+
+
+def _compile(accelerator: Accelerator, wrapper: nn.Module) -> nn.Module:
+    plugin = accelerator.state.dynamo_plugin
+    if plugin.backend == DynamoBackend.NO:
+        return wrapper
+    compiler: Any = compile_regions if plugin.use_regional_compilation else torch.compile
+    return compiler(wrapper, **plugin.to_kwargs())

@@ -1,0 +1,16 @@
+"""`from bucketred.integrations.lightning import DDPStrategy`"""
+
+from bucketred.integrations import _extras, _strategy
+
+_extras.require("lightning", extra="lightning")
+
+from lightning.pytorch import strategies  # noqa: E402
+
+__all__ = ["DDPStrategy"]
+
+
+class DDPStrategy(strategies.DDPStrategy):
+    """The `DDPStrategy` of `lightning.pytorch`, which trains with `bucketred.DDP`."""
+
+    def configure_ddp(self) -> None:
+        _strategy.configure_ddp(self)

@@ -1,0 +1,16 @@
+"""`from bucketred.integrations.pytorch_lightning import DDPStrategy`"""
+
+from bucketred.integrations import _extras, _strategy
+
+_extras.require("pytorch_lightning", extra="lightning")
+
+from pytorch_lightning import strategies  # noqa: E402
+
+__all__ = ["DDPStrategy"]
+
+
+class DDPStrategy(strategies.DDPStrategy):
+    """The `DDPStrategy` of `pytorch_lightning`, which trains with `bucketred.DDP`."""
+
+    def configure_ddp(self) -> None:
+        _strategy.configure_ddp(self)

@@ -1,0 +1,78 @@
+"""`from bucketred.integrations.transformers import Trainer, Seq2SeqTrainer`"""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import bucketred
+from bucketred.integrations import _compat, _extras
+
+_extras.require("transformers", "accelerate", extra="transformers")
+
+import accelerate  # noqa: E402
+import transformers  # noqa: E402
+
+from bucketred.integrations.accelerate import Accelerator  # noqa: E402
+
+__all__ = ["Seq2SeqTrainer", "Trainer"]
+
+
+# It has no constructor, so that it also mixes into subclasses that have arguments of their own.
+class Trainer(transformers.Trainer):
+    """The `Trainer` of transformers, which trains with `bucketred.DDP`.
+
+    To convert a subclass that you cannot edit, put this first among the bases:
+    `class Mine(Trainer, SFTTrainer)`.
+    """
+
+    model: Any
+    model_wrapped: Any
+
+    def create_accelerator_and_postprocess(self) -> None:
+        for name in ("deepspeed", "fsdp"):
+            if getattr(self.args, name):
+                raise bucketred.Error(
+                    f"The training argument {name} is set, which does not use DDP, so bucketred "
+                    "would do nothing. Remove it, or use transformers.Trainer."
+                )
+        super().create_accelerator_and_postprocess()
+        # The base class names the accelerator's class in the middle of a long method.
+        if type(self.accelerator) is accelerate.Accelerator:
+            self.accelerator.__class__ = Accelerator
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # An earlier evaluate() may have left the compiled model here. The base class takes that
+        # for a wrapper, and would train each rank alone.
+        if _compat.uncompiled(self.model_wrapped) is self.model:
+            self.model_wrapped = self.model
+        check = _CheckWrapper(self)
+        self.add_callback(check)
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self.pop_callback(check)
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """The `Seq2SeqTrainer` of transformers, which trains with `bucketred.DDP`."""
+
+
+class _CheckWrapper(transformers.TrainerCallback):
+    """A subclass may bring its own accelerator or wrapper, and so go around ours."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        outermost: nn.Module = _compat.uncompiled(self._trainer.model_wrapped)
+        if isinstance(outermost, bucketred.DDP):
+            return
+        if isinstance(outermost, DistributedDataParallel):
+            bucketred.attach(outermost)
+        elif self._trainer.accelerator.num_processes > 1:
+            raise bucketred.Error(
+                f"{type(self._trainer).__name__} is about to train a {type(outermost).__name__} "
+                "with no DDP around it, so bucketred would do nothing. The model is frozen, or is "
+                "parallelised in another way. For the latter, use transformers.Trainer."
+            )
