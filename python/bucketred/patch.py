@@ -1,0 +1,81 @@
+"""Runs an unchanged script with `bucketred.DDP` in place of torch's DistributedDataParallel.
+
+usage: python -m bucketred.patch script.py [argument ...]
+       python -m bucketred.patch -m module [argument ...]
+       torchrun --nproc-per-node 2 -m bucketred.patch script.py [argument ...]
+
+The Python processes that the script starts are patched too.
+"""
+
+# This process becomes a plain `python script.py`, so argv, sys.path, __main__, tracebacks and exit
+# codes need no imitation, and the script may set variables that torch reads on import. The patch
+# travels in the environment, which is also how it reaches children: see _startup/sitecustomize.py.
+
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn
+
+__all__: list[str] = []
+
+_STARTUP = Path(__file__).resolve().parent / "_startup"
+# How torchrun, Slurm, Open MPI and MPICH number their processes.
+_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"bucketred.patch: {message} See python -m bucketred.patch --help.", file=sys.stderr)
+    sys.exit(2)
+
+
+def _command(arguments: list[str]) -> list[str]:
+    """What would follow `python` without the patch."""
+    # torch.distributed.launch puts this first, and means it for the script.
+    count = 1 if arguments and re.match("--local[-_]rank=", arguments[0]) else 0
+    for_script, arguments = arguments[:count], arguments[count:]
+    if arguments in ([], ["-m"]):
+        _fail("Name a script, or a module after -m.")
+    first = arguments[0]
+    if first in ("-h", "--help"):
+        print(__doc__, end="")
+        sys.exit(0)
+    if first.startswith("-") and first != "-m":
+        _fail(f"Unknown option {first}. Python's go before -m, and the script's after its name.")
+    if first != "-m" and not os.path.exists(first):
+        _fail(f"There is no script {os.path.abspath(first)}.")
+    end = 2 if first == "-m" else 1
+    return [*arguments[:end], *for_script, *arguments[end:]]
+
+
+def _interpreter_options() -> list[str]:
+    """Such as the -u of torchrun. The last of them may be joined to the -m."""
+    before = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    if before[-1:] == ["bucketred.patch"]:
+        before[-2:] = ["".join(before[-2:])]
+    last = re.fullmatch(r"-([a-zA-Z]*)mbucketred\.patch", before[-1]) if before else None
+    if last is None:
+        return []
+    return [*before[:-1], *([f"-{last[1]}"] if last[1] else [])]
+
+
+def _is_first_rank() -> bool:
+    return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") == "0"
+
+
+def _main() -> NoReturn:
+    command = _command(sys.argv[1:])
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        _fail("Python's options -E, -I and -S would keep the patch from loading. Leave them out.")
+    paths = [str(_STARTUP), os.environ.get("PYTHONPATH", "")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if _is_first_rank() and "_BUCKETRED_PATCH_TOKEN" not in os.environ:
+        descriptor, token = tempfile.mkstemp(prefix="bucketred-patch-")
+        os.close(descriptor)
+        os.environ["_BUCKETRED_PATCH_TOKEN"] = f"{os.getpid()}:{token}"
+    os.execv(sys.executable, [sys.executable, *_interpreter_options(), *command])
+
+
+if __name__ == "__main__":
+    _main()

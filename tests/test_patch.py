@@ -1,0 +1,184 @@
+"""`python -m bucketred.patch`, on scripts that never name bucketred."""
+
+import os
+
+import pytest
+
+from support.commands import python
+
+PATCH = ["-m", "bucketred.patch"]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+IN_USE = "bucketred: this run uses bucketred.DDP"
+UNUSED = "bucketred: the script built no DistributedDataParallel"
+
+# Stock DDP raises "marked as ready twice" in `train`.
+TRAIN = """
+import sys
+import torch
+import torch.distributed as dist
+import torch.nn.parallel.distributed as defining
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
+
+class Twice(torch.nn.Linear):
+    def forward(self, x):
+        return sum(checkpoint(super(Twice, self).forward, x, use_reentrant=True) for _ in "12")
+
+class Subclass(DDP):
+    def __init__(self, module):
+        DDP.__init__(self, module)
+
+def train(wrap=DDP):
+    model = wrap(Twice(1, 1))
+    assert isinstance(model, torch.nn.parallel.DistributedDataParallel)
+    assert wrap is Subclass or type(model) is DistributedDataParallel
+    model(torch.tensor([[1.0 + dist.get_rank()]], requires_grad=True)).sum().backward()
+    sys.stdout.write(f"gradient {model.module.weight.grad.item()}\\n")
+"""
+
+EVERY_SPELLING = """
+dist.init_process_group("gloo")
+for wrap in (
+    torch.nn.parallel.DistributedDataParallel,
+    defining.DistributedDataParallel,
+    DistributedDataParallel,
+    DDP,
+    Subclass,
+):
+    train(wrap)
+
+class Three(torch.nn.Sequential):
+    def forward(self, x):  # The compiler skips torch's own.
+        return self[2](self[1](self[0](x)))
+
+graphs = []
+model = DDP(Three(*(torch.nn.Linear(600, 600) for _ in range(3))), bucket_cap_mb=1)
+backend = lambda graph, inputs: graphs.append(graph) or graph
+torch.compile(model, backend=backend)(torch.ones(1, 600)).sum().backward()
+sys.stdout.write(f"{len(graphs)} graphs\\n")
+"""
+
+SPAWN = """
+def main(rank, store):
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+    train()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, (sys.argv[1],), nprocs=2)
+"""
+
+LIGHTNING = """
+import lightning
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.twice = Twice(1, 1)
+
+    def training_step(self, batch):
+        return self.twice(batch.requires_grad_()).sum()
+
+    def on_after_backward(self):
+        sys.stdout.write(f"gradient {self.twice.weight.grad.item()}\\n")
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+trainer = lightning.Trainer(accelerator="cpu", devices=2, max_steps=1, barebones=True)
+trainer.fit(Module(), torch.utils.data.DataLoader(torch.tensor([[1.0], [2.0]])))
+"""
+
+DESCRIBE = """
+import sys
+print(sys.argv, sys.path, sys.flags, sys.warnoptions, "torch" in sys.modules)
+print(__name__, __file__, __spec__ and __spec__.name, sys.modules["sitecustomize"].OWN)
+"""
+
+
+def write(folder, text, name="train.py"):
+    (folder / name).write_text(text)
+    return folder / name
+
+
+def assert_trained(result, gradients=2):
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("gradient 3.0\n") == gradients, result.stdout
+    assert result.stderr.count(IN_USE) == result.stderr.count("bucketred: ") == 1, result.stderr
+
+
+def test_under_torchrun_every_spelling_is_ours_and_compiled_graphs_split_at_buckets(tmp_path):
+    result = python(*TORCHRUN, *PATCH, write(tmp_path, TRAIN + EVERY_SPELLING))
+    assert_trained(result, gradients=10)
+    assert result.stdout.count("3 graphs") == 2
+
+
+def test_spawned_children_are_patched(tmp_path):
+    script = write(tmp_path, TRAIN + SPAWN)
+    assert_trained(python(*PATCH, script, (tmp_path / "store").as_uri()))
+
+
+def test_the_ranks_that_lightning_launches_are_patched(tmp_path):
+    pytest.importorskip("lightning")
+    assert_trained(python(*PATCH, write(tmp_path, TRAIN + LIGHTNING), cwd=tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("target", "ending", "status"),
+    [(["folder/job.py"], "raise KeyError('mine')", 1), (["-m", "folder.job"], "sys.exit(7)", 7)],
+    ids=["script", "module"],
+)
+def test_a_script_sees_and_leaves_what_plain_python_would(target, ending, status, tmp_path):
+    for name in ("folder", "site", "temporary"):
+        (tmp_path / name).mkdir()
+    write(tmp_path / "folder", DESCRIBE + ending, "job.py")
+    write(tmp_path / "site", "OWN = 'the hidden sitecustomize ran'", "sitecustomize.py")
+    path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
+    options = {"cwd": tmp_path, "PYTHONPATH": path, "TMPDIR": str(tmp_path / "temporary")}
+    flags, arguments = ["-s", "-W", "ignore"], [*target, "--help", "two words", "-m"]
+
+    plain = python(*flags, *arguments, **options)
+    patched = python(*flags, *PATCH, *arguments, **options)
+    assert patched.returncode == plain.returncode == status
+    assert patched.stdout == plain.stdout and "sitecustomize ran" in plain.stdout
+    if status == 1:
+        assert patched.stderr == plain.stderr and "KeyError" in plain.stderr
+    else:
+        assert patched.stderr.startswith(UNUSED)
+    assert not list((tmp_path / "temporary").iterdir())
+
+
+def test_training_on_several_ranks_without_a_wrapper_is_reported_at_the_first_step(tmp_path):
+    script = """
+import sys, bucketred, torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
+assert torch.nn.parallel.DistributedDataParallel is bucketred.DDP is not bucketred.DDP.__base__
+assert sys.argv[1:] == ["--local-rank=0", "x"]
+torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+for _ in range(2):
+    optimizer.step()
+    print("stepped", file=sys.stderr)
+"""
+    # As torch.distributed.launch would call it.
+    result = python(*PATCH, "--local-rank=0", write(tmp_path, script), "x")
+    assert result.returncode == 0, result.stderr
+    notice, rest = result.stderr.split("stepped", 1)
+    assert "DeepSpeed and FSDP are not taken over" in notice
+    assert "DeepSpeed" not in rest and UNUSED in rest
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "text"),
+    [
+        ([*PATCH, "--help"], 0, "usage: python -m bucketred.patch script.py"),
+        (PATCH, 2, "Name a script"),
+        ([*PATCH, "missing.py"], 2, "There is no script"),
+        (["-E", *PATCH, __file__], 2, "would keep the patch from loading"),
+    ],
+    ids=["help", "nothing", "missing", "no environment"],
+)
+def test_a_command_that_runs_nothing_says_why(command, status, text):
+    result = python(*command)
+    assert result.returncode == status
+    assert text in (result.stderr if status else result.stdout)
