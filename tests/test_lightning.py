@@ -107,7 +107,7 @@ class Manual(Automatic):
 
     def training_step(self, batch, index):
         for optimizer, steps in zip(self.optimizers(), [True, index % 2 == 1], strict=True):
-            with optimizer.toggled_model(sync_grad=steps):
+            with optimizer.toggle_model(sync_grad=steps):
                 # A reentrant checkpoint needs an input with a gradient, and the stem may be frozen.
                 loss = self.net(**{**batch, "x": batch["x"].requires_grad_()})["loss"]
                 self.manual_backward(loss)

@@ -54,9 +54,9 @@ def _apply() -> None:
     if importlib.util.find_spec("bucketred") is None:
         _say(f"{sys.executable} has no bucketred, so it keeps torch's DistributedDataParallel.")
         return
-    from bucketred import _stand_in
+    from bucketred import _rebinding
 
-    _stand_in.install(_on_wrapper, _on_step_without_wrapper)
+    _rebinding.install(_on_wrapper, _on_step_without_wrapper)
 
 
 class _AfterImport:

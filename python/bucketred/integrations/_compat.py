@@ -18,7 +18,7 @@ def set_prepared(model: nn.Module, prepared: bool) -> None:
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
-    """What was given to `torch.compile`. Accelerate's `unwrap_model` takes off a wrapper too."""
+    """What was compiled, whole or by regions. Accelerate's `unwrap_model` takes off DDP too."""
     return getattr(model, "_orig_mod", model)
 
 

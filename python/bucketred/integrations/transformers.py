@@ -66,8 +66,6 @@ class _CheckWrapper(transformers.TrainerCallback):
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         outermost: nn.Module = _compat.uncompiled(self._trainer.model_wrapped)
-        if isinstance(outermost, bucketred.DDP):
-            return
         if isinstance(outermost, DistributedDataParallel):
             bucketred.attach(outermost)
         elif self._trainer.accelerator.num_processes > 1:
