@@ -117,6 +117,8 @@ def launched():
             MASTER_PORT="0",  # Never opened: the process group is there already.
             TORCHELASTIC_RUN_ID="test",
             OMP_NUM_THREADS="1",
+            # Older releases choose "cpu:0", to which torch.load cannot map a checkpoint.
+            ACCELERATE_TORCH_DEVICE="cpu",
         ),
     ):
         yield world.gather(folder)[0]
