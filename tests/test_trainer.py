@@ -200,6 +200,8 @@ def test_one_process_trains_as_with_the_stock_class():
 
 T5, GPT2 = "google-t5/t5-small", "distilbert/distilgpt2"
 WORDS = ["river", "garden", "window", "market", "forest", "bridge", "castle", "island"]
+# It moves weights in proportion to gradients, so a wrong mean shows in full.
+SGD = {"optim": "sgd", "learning_rate": 0.1, "weight_decay": 0, "max_grad_norm": 1, "max_steps": 3}
 
 
 def download(name):
@@ -225,13 +227,12 @@ def gpt2():
 
 
 def assert_fine_tuned_as(trainer, reference, start):
-    """SGD moves weights in proportion to gradients, so a wrong mean would show in full."""
     losses = logged(trainer, "loss")
     assert losses[-1] < 0.9 * losses[0]
     assert losses == pytest.approx(logged(reference, "loss"), abs=1e-3)
+    assert logged(trainer, "grad_norm") == pytest.approx(logged(reference, "grad_norm"), rel=1e-3)
     moved = assert_same_weights(trainer.model, start, tolerance=float("inf"))
-    difference = assert_same_weights(trainer.model, reference.model, tolerance=moved / 1000)
-    print(f"Losses {losses}. Weights moved by {moved}, and differ by {difference}.")
+    assert_same_weights(trainer.model, reference.model, tolerance=moved / 1000)
     sums = [parameter.double().sum().item() for parameter in trainer.model.parameters()]
     assert world.gather(sums) == [sums, sums]
 
@@ -246,8 +247,7 @@ def test_t5_is_fine_tuned_and_generates_as_in_one_process():
         return transformers.AutoModelForSeq2SeqLM.from_pretrained(T5, dropout_rate=0.0)
 
     def fine_tune(kind, folder, batch):
-        options = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 1.0, "max_steps": 3}
-        options |= {"predict_with_generate": True, "generation_max_length": 6}
+        options = SGD | {"predict_with_generate": True, "generation_max_length": 6}
         # T5 ignores the count of tokens, and the Trainer would still scale its loss by the ranks.
         options |= {"average_tokens_across_devices": False}
         trainer = kind(
@@ -296,8 +296,7 @@ def test_gpt2_with_lora_and_reentrant_checkpoints_is_called_twice_a_step_as_in_o
                 chosen, rejected = (log_likelihood(model, inputs[key]) for key in pairs[0])
                 return -nn.functional.logsigmoid(chosen - rejected).mean()
 
-        options = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 1.0, "max_steps": 3}
-        args = arguments(folder, batch, remove_unused_columns=False, **options)
+        args = arguments(folder, batch, remove_unused_columns=False, **SGD)
         trainer = Prefers(model=load(), args=args, train_dataset=pairs)
         trainer.train()
         return trainer
