@@ -44,7 +44,7 @@ target_include_directories(torch_headers INTERFACE csrc)
 target_compile_definitions(torch_headers INTERFACE AT_PER_OPERATOR_HEADERS USE_DISTRIBUTED)
 
 file(GLOB sources CONFIGURE_DEPENDS
-  csrc/autograd/*.cpp csrc/bindings/*.cpp csrc/kernels/*.cpp csrc/reducer/*.cpp
+  csrc/autograd/*.cpp csrc/bindings/*.cpp csrc/hook/*.cpp csrc/kernels/*.cpp csrc/reducer/*.cpp
   csrc/transport/*.cpp)
 set(loop_sources ${PROJECT_SOURCE_DIR}/csrc/kernels/cpu.cpp
   ${PROJECT_SOURCE_DIR}/csrc/kernels/tiles_on_cpu.cpp)

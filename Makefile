@@ -23,6 +23,7 @@ test: $(VENV)/.has-test $(VENV)/transformers4/.installed compiled
 bench: $(VENV)/.has-demo compiled
 	$(BIN)/python bench/kernels.py
 	$(LAUNCH) bench/step.py $(ARGS)
+	$(LAUNCH) bench/hook.py $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -217,3 +217,17 @@ def test_a_state_can_be_copied_and_says_what_is_wrong_with_it():
     stock.register_comm_hook(None, bucketred.allreduce_hook)
     with pytest.raises(TypeError, match=r"HookState\(group\)"):
         train(stock)
+
+
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float64], ids=str)
+def test_long_stretches_of_zeros_on_some_ranks_or_on_all_give_the_mean(reduce_dtype):
+    def program(model):
+        gradient = torch.zeros(3_000_001, device=world.device())
+        for start in [*torch.randint(len(gradient), (2,)).tolist(), 1_500_000]:
+            gradient[start : start + 70_000 * world.rank() + 1].normal_()
+        gradient[-1] = world.is_last()
+        model(lambda bag: bag.w * 1).backward(gradient)
+
+    twins = Twins(Bag(w=randn(3_000_001)), hooked, reduce_dtype=reduce_dtype)
+    check_steps(twins, 3, program)
+    check_steps(twins, 1, lambda model: model(lambda bag: bag.w.sum() * 0).backward())

@@ -189,7 +189,8 @@ py::object submit_bucket(StockHook& hook, const py::object& bucket, bool is_unco
   {
     const py::gil_scoped_release release;
     hook.submit({source.getBuffer(), source.getParameters(), source.getIndex(), source.isLast(),
-                 is_uncounted, done});
+                 is_uncounted},
+                done);
   }
   return torch::jit::toPyObject(future);
 }

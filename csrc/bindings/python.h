@@ -3,8 +3,8 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include "hook/stock_hook.h"
 #include "reducer/group.h"
-#include "reducer/stock_hook.h"
 
 namespace bucketred {
 
