@@ -1,5 +1,6 @@
 """Whole processes: a script that uses the wrapper starts, and ends cleanly."""
 
+import contextlib
 import contextvars
 import copy
 import gc
@@ -128,6 +129,21 @@ def test_a_deleted_wrapper_leaves_no_hook_thread_or_communicator(route):
     if world.is_last():
         train(module)  # It would wait for ever if it were a round.
     world.gather(None)
+
+
+@pytest.mark.ranks(2, device="cpu", backend="gloo")
+@pytest.mark.parametrize("route", ["wrapper", "hook"])
+def test_only_the_reducers_own_threads_are_batch_threads(route):
+    before = {int(thread) for thread in os.listdir("/proc/self/task")}
+    model = wrapped_by(route)
+    train(model)
+    batch = set()
+    for thread in map(int, os.listdir("/proc/self/task")):
+        with contextlib.suppress(ProcessLookupError):
+            if os.sched_getscheduler(thread) == os.SCHED_BATCH:
+                batch.add(thread)
+    assert batch - before
+    assert threading.get_native_id() not in batch
 
 
 def test_wrapping_without_a_process_group_says_what_to_call():

@@ -1,9 +1,12 @@
 """The reducer's own communicators, so that its traffic is never mistaken for the user's."""
 
+import contextlib
 import dataclasses
+import os
 import secrets
 import time
 import weakref
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch
@@ -87,7 +90,8 @@ class Communicators:
                 f"bucketred cannot open a communicator of its own on the {backend} back end. "
                 "Use a process group on nccl or gloo."
             )
-        group = self._construct(backend, device.type, device.type)
+        with _starting_batch_threads() if backend == "gloo" else contextlib.nullcontext():
+            group = self._construct(backend, device.type, device.type)
         if backend.startswith("nccl"):
             weakref.finalize(self, _close_nccl, group, device)
         return group, backend != "gloo"
@@ -107,6 +111,21 @@ class Communicators:
             ) from error
         self._groups.append(group)
         return group
+
+
+@contextlib.contextmanager
+def _starting_batch_threads() -> Iterator[None]:
+    """Threads that are started inside get their share of a core, and do not preempt on waking.
+
+    Gloo's socket thread otherwise preempts the worker that holds the socket's lock, and spins on
+    that lock for the rest of its time slice. With a core to spare, this changes nothing.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _close_nccl(group: dist.ProcessGroup, device: torch.device) -> None:
