@@ -13,10 +13,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
 from support import world
-from support.models import LAYER_BYTES, SMALL_BUCKETS, Chain, batch, loss_of, train, unruly
+from support.hooks import averaging, power_sgd
+from support.models import (
+    LAYER_BYTES,
+    SMALL_BUCKETS,
+    Chain,
+    batch,
+    loss_of,
+    marked_by_rank,
+    marks,
+    train,
+    unruly,
+)
 from support.oracle import Twins, assert_rounded_mean, assert_same_on_all_ranks, gradients
-from test_comm_hooks import averaging, power_sgd
-from test_wrapper import marked_by_rank, marks
 
 pytestmark = pytest.mark.ranks(2, backend="gloo")
 

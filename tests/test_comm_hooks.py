@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
 from support import world
+from support.hooks import averaging, done, power_sgd
 from support.models import (
     WIDTH,
     Bag,
@@ -42,20 +43,6 @@ from support.oracle import (
 )
 
 pytestmark = pytest.mark.ranks(2)
-
-
-def done(value):
-    future = torch.futures.Future()
-    future.set_result(value)
-    return future
-
-
-def averaging(calls, bucket):
-    """Notes each bucket's parameters."""
-    calls.append([id(parameter) for parameter in bucket.parameters()])
-    buffer = bucket.buffer()
-    dist.all_reduce(buffer)
-    return done(buffer / world.size())
 
 
 def hooked(twins, state, hook):
@@ -196,11 +183,6 @@ def test_a_sparse_gradient_is_a_sparse_bucket_unless_a_rank_has_it_dense():
     assert twins.module.weight.grad.is_sparse
     twins.step(lambda model: program(model, tied=True))
     assert layouts == [torch.sparse_coo, torch.strided]
-
-
-def power_sgd(**options):
-    world.needs_futures()
-    return powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, **options)
 
 
 def test_power_sgd_gives_what_it_gives_on_stock_ddp():

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
 from support import world
+from support.hooks import power_sgd
 from support.models import (
     SMALL_BUCKETS,
     Boom,
@@ -25,7 +26,6 @@ from support.models import (
     unruly,
 )
 from support.oracle import Twins, chain, gradients, run_together
-from test_comm_hooks import power_sgd
 
 pytestmark = pytest.mark.ranks(2)
 

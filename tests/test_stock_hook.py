@@ -24,7 +24,7 @@ from support.models import (
     weigh_all,
 )
 from support.oracle import Twins, assert_rounded_mean, assert_same_on_all_ranks
-from test_join import assert_trained_like, in_one_process, ordinary, sgd, train_unevenly
+from support.uneven import assert_trained_like, in_one_process, ordinary, sgd, train_unevenly
 
 pytestmark = pytest.mark.ranks(2, 3)
 

@@ -17,9 +17,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
 from support import world
-from support.models import WIDTH, Chain, batch, linear, loss_of, randn, train, unruly
+from support.models import (
+    WIDTH,
+    Chain,
+    batch,
+    linear,
+    loss_of,
+    marked_by_rank,
+    marks,
+    randn,
+    train,
+    unruly,
+)
 from support.oracle import Twins, assert_mean, assert_same_on_all_ranks, chain, gradients
-from test_wrapper import marked_by_rank, marks
 
 pytestmark = pytest.mark.ranks(2)
 

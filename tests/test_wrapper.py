@@ -14,27 +14,23 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
 from support import world
-from support.models import WIDTH, Bag, Chain, batch, linear, loss_of, randn, reentrant, train
+from support.models import (
+    WIDTH,
+    Bag,
+    Chain,
+    batch,
+    linear,
+    loss_of,
+    marked_by_rank,
+    marks,
+    randn,
+    ranked,
+    reentrant,
+    train,
+)
 from support.oracle import Twins, assert_mean, exact, gradients, run_together
 
 pytestmark = pytest.mark.ranks(2)
-
-
-def ranked(size=3):
-    return torch.full((size,), float(world.rank()), device=world.device())
-
-
-def marked_by_rank():
-    module = Chain(1)
-    module.mark = nn.Parameter(ranked())
-    module.frozen = nn.Parameter(ranked(), requires_grad=False)
-    module.register_buffer("state", ranked())
-    module.register_buffer("cache", ranked(), persistent=False)
-    return module
-
-
-def marks(module):
-    return [int(each[0]) for each in (module.mark, module.frozen, module.state, module.cache)]
 
 
 @pytest.mark.ranks(2, 3)

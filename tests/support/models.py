@@ -126,3 +126,20 @@ def weigh_all(model):
         return sum(loss_of(p * randn(*p.shape, dtype=p.dtype)) for p in bag.parameters())
 
     model(loss).backward()
+
+
+def ranked(size=3):
+    return torch.full((size,), float(world.rank()), device=world.device())
+
+
+def marked_by_rank():
+    module = Chain(1)
+    module.mark = nn.Parameter(ranked())
+    module.frozen = nn.Parameter(ranked(), requires_grad=False)
+    module.register_buffer("state", ranked())
+    module.register_buffer("cache", ranked(), persistent=False)
+    return module
+
+
+def marks(module):
+    return [int(each[0]) for each in (module.mark, module.frozen, module.state, module.cache)]
