@@ -105,6 +105,19 @@ def test_ddp_options_and_the_comm_hook_reach_the_wrapper():
 
 
 @on_two_ranks
+def test_a_model_that_is_unfrozen_after_prepare_warns_until_it_is_prepared_again():
+    with launched():
+        accelerator = Accelerator(cpu=True)
+        module = accelerator.prepare(nn.Linear(1, 1).requires_grad_(False)).requires_grad_()
+        with pytest.warns(UserWarning, match="not averaged. Prepare it again"):
+            accelerator.backward(module(ranks_input()).sum())
+        model = accelerator.prepare(module)
+        model.zero_grad()
+        accelerator.backward(model(ranks_input()).sum())
+    assert module.weight.grad.item() == pytest.approx(0.5)
+
+
+@on_two_ranks
 def test_ranks_with_uneven_inputs_join():
     with launched():
         accelerator = Accelerator(cpu=True)

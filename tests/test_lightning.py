@@ -20,6 +20,7 @@ from support.frameworks import (
     on_two_ranks,
     samples,
 )
+from support.hooks import averaging
 
 pl = pytest.importorskip("lightning.pytorch")
 
@@ -128,6 +129,42 @@ def test_manual_optimisation_reduces_each_backward_that_asks_for_it(static_graph
         fit(module, folder, DDPStrategy(static_graph=static_graph))
     assert_trained_as(module.net, reference.net)
     assert module.rounds == 16 + 8
+
+
+@on_two_ranks
+def test_a_constant_loss_on_one_rank_counts_as_zero_in_manual_optimisation():
+    seen = []
+
+    class Skips(Manual):
+        def training_step(self, batch, index):
+            self.zero_grad()
+            constant = torch.tensor(0.0, requires_grad=True)
+            self.manual_backward(constant if world.is_last() else self.net.stem.bias.sum())
+            seen.append(self.net.stem.bias.grad.mean().item())
+
+    with launched() as folder:
+        fit(Skips(), folder, DDPStrategy(), max_epochs=1, limit_train_batches=2)
+    assert seen == [0.5, 0.5]
+
+
+@on_two_ranks
+def test_a_subclass_may_build_its_own_wrapper_and_register_its_own_hook():
+    calls = []
+
+    class Own(DDPStrategy):
+        def _setup_model(self, model):
+            return torch.nn.parallel.DistributedDataParallel(model)
+
+        def _register_ddp_hooks(self):
+            self.model.register_comm_hook(calls, averaging)
+
+    reference, module = Automatic(), Automatic()
+    with alone() as folder:
+        fit(reference, folder)
+    with launched() as folder:
+        fit(module, folder, Own())
+    assert len(calls) == module.rounds == 16
+    assert_trained_as(module.net, reference.net)
 
 
 @on_two_ranks

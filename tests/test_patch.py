@@ -13,6 +13,7 @@ UNUSED = "bucketred: the script built no DistributedDataParallel"
 
 # Stock DDP raises "marked as ready twice" in `train`.
 TRAIN = """
+import pickle
 import sys
 import torch
 import torch.distributed as dist
@@ -33,6 +34,8 @@ def train(wrap=DDP):
     model = wrap(Twice(1, 1))
     assert isinstance(model, torch.nn.parallel.DistributedDataParallel)
     assert wrap is Subclass or type(model) is DistributedDataParallel
+    assert wrap is Subclass or type(model).__name__ == "DistributedDataParallel"
+    assert type(pickle.loads(pickle.dumps(model))) is type(model)
     model(torch.tensor([[1.0 + dist.get_rank()]], requires_grad=True)).sum().backward()
     sys.stdout.write(f"gradient {model.module.weight.grad.item()}\\n")
 """

@@ -147,6 +147,70 @@ def test_training_twice_goes_on_with_the_same_wrapper():
 
 
 @on_two_ranks
+def test_a_trainer_goes_on_after_another_has_trained_its_model():
+    def take_turns(kind, folder, batch):
+        first = make(kind, folder, batch, max_steps=2)
+        first.train()
+        make(kind, folder, batch, model=first.model, max_steps=2).train()
+        first.train()
+        return first
+
+    with alone() as folder:
+        reference = take_turns(transformers.Trainer, folder, 4)
+    with launched() as folder:
+        trainer = take_turns(Trainer, folder, 2)
+    assert_trained_as(trainer.model, reference.model)
+    assert trainer.model_wrapped.stats()["rounds"] == 2
+
+
+@on_two_ranks
+def test_a_callback_may_unwrap_a_compiled_model():
+    class Unwraps(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            trainer.accelerator.unwrap_model(trainer.model_wrapped)
+
+    reference = one_process()
+    with launched() as folder, torch.compiler.set_stance("force_eager"):
+        trainer = make(Trainer, folder, torch_compile_backend="eager")
+        trainer.add_callback(Unwraps())
+        trainer.train()
+    assert_trained_as(trainer.model, reference.model)
+
+
+@on_two_ranks
+def test_seq2seq_accumulates_clips_evaluates_saves_and_resumes_as_one_process():
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 16}
+    config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    tokens = torch.randint(2, 16, (32, 2, 4), generator=torch.Generator().manual_seed(0))
+    pairs = [{"input_ids": source, "labels": target} for source, target in tokens]
+    options = {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "steps", "save_steps": 3}
+    options |= {"optim": "sgd", "learning_rate": 0.5, "average_tokens_across_devices": False}
+
+    def run(kind, folder, batch, seed=0, resume=None):
+        torch.manual_seed(seed)
+        trainer = kind(
+            model=transformers.T5ForConditionalGeneration(config),
+            args=arguments(folder, batch, transformers.Seq2SeqTrainingArguments, **options),
+            train_dataset=pairs,
+            eval_dataset=pairs[:8],
+        )
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer
+
+    with alone() as folder:
+        reference = run(transformers.Seq2SeqTrainer, folder, 4)
+    with launched() as folder:
+        trainer = run(Seq2SeqTrainer, folder, 2)
+        resumed = run(Seq2SeqTrainer, folder, 2, seed=1, resume=f"{folder}/checkpoint-3")
+    assert min(logged(trainer, "grad_norm")) > MAX_NORM
+    for key in ("grad_norm", "eval_loss"):
+        assert logged(trainer, key) == pytest.approx(logged(reference, key), rel=1e-3)
+    assert resumed.model_wrapped.stats()["rounds"] == STEPS - 3
+    for each in (trainer, resumed):
+        assert_same_weights(each.model, reference.model, tolerance=1e-5)
+
+
+@on_two_ranks
 def test_the_ddp_arguments_reach_the_wrapper():
     options = {"ddp_bucket_cap_mb": 3, "ddp_broadcast_buffers": False}
     with launched() as folder:
@@ -194,6 +258,14 @@ def test_deepspeed_and_fsdp_are_refused(name):
 
 def test_one_process_trains_as_with_the_stock_class():
     assert_same_weights(one_process(Trainer).model, one_process().model, tolerance=0)
+
+
+def test_one_process_stays_compiled_after_an_evaluation():
+    with alone() as folder, torch.compiler.set_stance("force_eager"):
+        trainer = make(Trainer, folder, max_steps=1, torch_compile_backend="eager")
+        trainer.evaluate()
+        trainer.train()
+    assert hasattr(trainer.model_wrapped, "_orig_mod")
 
 
 # Pretrained models

@@ -236,6 +236,25 @@ def test_wrapping_a_module_again_retires_the_old_wrapper():
         old.reduce()
 
 
+def test_a_replaced_wrapper_works_through_its_successor_and_raises_without_one():
+    twins = Twins(Chain())
+    newer = bucketred.DDP(twins.module)
+    for _ in range(2):
+        twins.run()
+        twins.check()
+        twins.zero_grad()
+    if world.is_last():
+        with twins.model.no_sync():
+            loss = loss_of(twins.model(batch()))
+        loss.backward()
+    assert newer.stats()["rounds"] == 2
+    del newer
+    with torch.no_grad():
+        twins.model(batch())
+    with pytest.raises(bucketred.Error, match="newer wrapper deleted"):
+        twins.model(batch())
+
+
 def test_stats_keep_a_bounded_list_of_recent_rounds():
     model = bucketred.DDP(Chain(1))
     for _ in range(70):

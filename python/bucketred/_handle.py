@@ -22,13 +22,14 @@ class Handle:
     def __init__(
         self, link: Link, owner: Owner, options: _C.Options, route: _C.Route = _AS_IS
     ) -> None:
-        for other in list(_open):
-            if other.owner.module is owner.module:
-                other.close()
+        if other := _handle_of(owner.module):
+            other.close()
+            other.is_replaced = True
         self.owner: Owner = owner
+        self.is_replaced: bool = False
         self._link: Link | None = link
         self.number = link.native.add(owner, options, route)
-        self.sinks = link.native.sinks(self.number)
+        self._sinks = link.native.sinks(self.number)
         self._leave = weakref.finalize(self, _leave, link, self.number)
         _listen_for_registrations()
         _open.add(self)
@@ -50,9 +51,24 @@ class Handle:
     def link(self) -> Link:
         return self.check_open()
 
+    @property
+    def sinks(self) -> _C.Sinks:
+        return (self._successor() or self)._sinks
+
+    def _successor(self) -> "Handle | None":
+        """A replaced wrapper may still be called. Its forwards then count for the newer one."""
+        return _handle_of(self.owner.module) if self.is_replaced else None
+
     def begin_forward(self, needs_round: bool, is_local: bool) -> None:
         link = self._link
         if link is None:
+            if successor := self._successor():
+                successor.begin_forward(needs_round, is_local)
+            elif self.is_replaced and needs_round and not is_local:
+                raise Error(
+                    "This module has been wrapped again, and the newer wrapper deleted, so nothing "
+                    "would reduce its gradients. Keep the newer wrapper, or wrap the module again."
+                )
             return
         if not link.begin_forward(self.number) and needs_round:
             raise Error(
@@ -95,6 +111,10 @@ class Handle:
         link = self._link
         if link and not link.is_inherited and (parameters := self.owner.adopt(parent, child)):
             link.native.anticipate(self.number, f"{id(parent)}.{name}", parameters)
+
+
+def _handle_of(module: nn.Module) -> Handle | None:
+    return next((handle for handle in _open if handle.owner.module is module), None)
 
 
 def handles_of(link: Link) -> list[Handle]:

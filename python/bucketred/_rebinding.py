@@ -17,6 +17,7 @@ from bucketred._ddp import DDP
 def install(on_wrapper: Callable[[], None], on_step_without_wrapper: Callable[[], None]) -> None:
     """The callbacks tell whether it is of use. The second comes at most once, on several ranks."""
     _rebind()
+    DDP.__name__ = DistributedDataParallel.__name__  # Scripts unwrap by it. Pickle does not use it.
     is_waiting = True
 
     def after_step(*_: Any) -> None:

@@ -25,6 +25,7 @@ class ReducerStandIn:
     def prepare_for_backward(self, outputs: object) -> None:
         """Makes the next backward a round, even if its forward ran inside `no_sync()`."""
         self._runtime.handle.sinks.expect_round()
+        self._runtime.end_forward(outputs)  # They need not depend on any parameter.
 
     def _rebuild_buckets(self) -> bool:
         return False

@@ -1,12 +1,14 @@
 """Python runs this at start-up in every process under `bucketred.patch`, by way of PYTHONPATH.
 
 It imports nothing heavy: the patch is applied when the process itself imports torch. The process
-may even be another Python, which has no bucketred.
+may even be another Python, which is older or has no bucketred.
 
 A run reports once, however many processes it has. The launcher leaves a token, an empty file, and
 only the process that manages to delete it may report: the first to build a wrapper, or else the
 script's own process when it exits.
 """
+
+from __future__ import annotations
 
 import atexit
 import importlib.util
@@ -40,7 +42,8 @@ def _on_step_without_wrapper() -> None:
     if os.path.exists(_TOKEN):
         _say(
             "training has begun on several ranks with no DistributedDataParallel to replace. "
-            "DeepSpeed and FSDP are not taken over."
+            "DeepSpeed and FSDP are not taken over. Without those, gradients may not be averaged "
+            "at all, as with a Trainer that evaluates before it trains."
         )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import weakref
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ import accelerate  # noqa: E402
 from accelerate.utils import DistributedType, DynamoBackend, compile_regions  # noqa: E402
 
 __all__ = ["Accelerator"]
+
+_left_bare: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # The models that were frozen.
 
 
 class Accelerator(accelerate.Accelerator):
@@ -35,6 +38,8 @@ class Accelerator(accelerate.Accelerator):
             _warn_of_separate_ranks()
         # Accelerate leaves a frozen model bare, and scripts call its methods directly.
         is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
+        if not is_alone and not evaluation_mode:
+            _left_bare.add(model) if is_frozen else _left_bare.discard(model)
         if is_alone or evaluation_mode or is_frozen:
             return super().prepare_model(model, device_placement, evaluation_mode=True)
         if isinstance(wrapper := _compat.uncompiled(model), DistributedDataParallel):
@@ -45,6 +50,18 @@ class Accelerator(accelerate.Accelerator):
         prepared = _compile(self, _wrap(self, module))
         _compat.set_prepared(prepared, True)
         return prepared
+
+    def backward(self, loss: Any, **kwargs: Any) -> None:
+        super().backward(loss, **kwargs)
+        for model in list(_left_bare):
+            if any(each.requires_grad and each.grad is not None for each in model.parameters()):
+                _left_bare.discard(model)
+                warnings.warn(
+                    f"This {type(model).__name__} was frozen when it was prepared, so it has no "
+                    "wrapper and its gradients are not averaged. Prepare it again after "
+                    "unfreezing it.",
+                    stacklevel=2,
+                )
 
 
 def _refuse_other_parallelism(accelerator: Accelerator) -> None:

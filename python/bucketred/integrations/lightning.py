@@ -9,8 +9,5 @@ from lightning.pytorch import strategies  # noqa: E402
 __all__ = ["DDPStrategy"]
 
 
-class DDPStrategy(strategies.DDPStrategy):
+class DDPStrategy(_strategy.UsesBucketred, strategies.DDPStrategy):
     """The `DDPStrategy` of `lightning.pytorch`, which trains with `bucketred.DDP`."""
-
-    def configure_ddp(self) -> None:
-        _strategy.configure_ddp(self)

@@ -9,8 +9,5 @@ from pytorch_lightning import strategies  # noqa: E402
 __all__ = ["DDPStrategy"]
 
 
-class DDPStrategy(strategies.DDPStrategy):
+class DDPStrategy(_strategy.UsesBucketred, strategies.DDPStrategy):
     """The `DDPStrategy` of `pytorch_lightning`, which trains with `bucketred.DDP`."""
-
-    def configure_ddp(self) -> None:
-        _strategy.configure_ddp(self)

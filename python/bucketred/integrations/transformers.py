@@ -42,12 +42,15 @@ class Trainer(transformers.Trainer):
             self.accelerator.__class__ = Accelerator
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        # An earlier evaluate() may have left the compiled model here. The base class takes that
-        # for a wrapper, and would train each rank alone.
-        if _compat.uncompiled(self.model_wrapped) is self.model:
+        # An earlier evaluate() may have left the compiled model here, or another Trainer may have
+        # wrapped the model since. The base class takes either for a wrapper that works.
+        outermost = _compat.uncompiled(self.model_wrapped)
+        is_replaced = isinstance(outermost, bucketred.DDP) and outermost._runtime.handle.is_replaced
+        if self.accelerator.num_processes > 1 and (outermost is self.model or is_replaced):
             self.model_wrapped = self.model
+        # First, because unwrap_model, which a callback may call, hides a compiled wrapper.
         check = _CheckWrapper(self)
-        self.add_callback(check)
+        self.callback_handler.callbacks.insert(0, check)
         try:
             return super().train(*args, **kwargs)
         finally:
