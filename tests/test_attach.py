@@ -4,11 +4,16 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks.ddp_zero_hook import hook_with_zero_step
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
@@ -19,13 +24,20 @@ from support.models import (
     SMALL_BUCKETS,
     Chain,
     batch,
+    linear,
     loss_of,
     marked_by_rank,
     marks,
     train,
     unruly,
 )
-from support.oracle import Twins, assert_rounded_mean, assert_same_on_all_ranks, gradients
+from support.oracle import (
+    Twins,
+    assert_mean,
+    assert_rounded_mean,
+    assert_same_on_all_ranks,
+    gradients,
+)
 
 pytestmark = pytest.mark.ranks(2, backend="gloo")
 
@@ -165,3 +177,76 @@ def test_a_refused_attach_leaves_the_stock_wrapper_working():
     twins.check()
     with pytest.raises(TypeError, match=r"bucketred.DDP\(module\)"):
         bucketred.attach(twins.module)
+
+
+@pytest.mark.ranks(2, exact=True, device="cpu", backend="gloo")
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_it_reduces_the_slices_of_stocks_recipe_for_tensor_parallelism(steps_before):
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("dp", "tp"))
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(linear(), linear(), linear())
+    module = copy.deepcopy(plain)
+    parallelize_module(module, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    stock = DistributedDataParallel(module, device_mesh=mesh["dp"])
+    held = dict(module.named_parameters())  # As by an optimizer. Forward unregisters most of them.
+    for step in range(steps_before + 3):
+        if step == steps_before:
+            bucketred.attach(stock)
+        for parameter in (*held.values(), *plain.parameters()):
+            parameter.grad = None
+        x = batch().detach() * (1 + world.rank())
+        for model in (stock, plain):
+            loss_of(model(x)).backward()
+        assert_mean({name: each.grad for name, each in held.items()}, gradients(plain))
+
+
+def test_it_is_refused_while_a_join_context_of_stocks_exists():
+    stock = DistributedDataParallel(Chain())
+    with stock.join():
+        train(stock)
+        with pytest.raises(bucketred.Error, match=r"attach before join\(\)"):
+            bucketred.attach(stock)
+    Twins(stock.module, lambda _: bucketred.attach(stock)).steps(2, unruly)
+
+
+def test_it_is_refused_once_an_overlapping_zero_has_noted_stocks_buckets():
+    def overlapped():
+        stock = DistributedDataParallel(Chain())
+        zero = ZeroRedundancyOptimizer(
+            stock.parameters(), torch.optim.SGD, lr=0.1, overlap_with_ddp=True
+        )
+        with mock.patch.object(dist, "get_backend", return_value="nccl"):  # It runs on Gloo too.
+            hook = hook_with_zero_step(default_hooks.allreduce_hook, stock, zero)
+        stock.register_comm_hook(None, hook)
+        return stock
+
+    early, late = bucketred.attach(overlapped()), overlapped()
+    before = early.module.layers[0].weight.clone()
+    for _ in range(4):
+        train(early), train(late)
+    assert not torch.equal(early.module.layers[0].weight, before)
+    assert_same_on_all_ranks(early.state_dict())
+    with pytest.raises(bucketred.Error, match="before the first step"):
+        bucketred.attach(late)
+
+
+@pytest.mark.parametrize("outside", ["delayed", "trigger"])
+def test_it_is_refused_if_the_delay_involves_a_parameter_outside_the_module(outside):
+    module, other = Chain(), linear()
+    delayed = [("bias", other.bias)] if outside == "delayed" else [*module.named_parameters()][:1]
+    trigger = other.bias if outside == "trigger" else module.layers[0].bias
+    stock = DistributedDataParallel(
+        module, delay_all_reduce_named_params=delayed, param_to_hook_all_reduce=trigger
+    )
+    with pytest.raises(bucketred.Error, match="not the module's"):
+        bucketred.attach(stock)
+
+
+def test_it_closes_the_communicators_of_our_own_hook():
+    twins, state = Twins(Chain(), DistributedDataParallel), bucketred.HookState()
+    twins.model.register_comm_hook(state, bucketred.allreduce_hook)
+    twins.run()
+    native = weakref.ref(state._native[0])
+    bucketred.attach(twins.model)
+    assert native() is None
+    twins.steps(2, unruly)

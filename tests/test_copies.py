@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import threading
 
 import pytest
 import torch
@@ -15,17 +16,21 @@ from support import world
 from support.hooks import power_sgd
 from support.models import (
     SMALL_BUCKETS,
+    WIDTH,
     Boom,
     Chain,
     batch,
     bomb,
     both_ways,
+    linear,
     loss_of,
+    marked_by_rank,
+    marks,
     randn,
     train,
     unruly,
 )
-from support.oracle import Twins, chain, gradients, run_together
+from support.oracle import Twins, assert_same_on_all_ranks, chain, gradients, run_together
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -147,3 +152,42 @@ def test_a_pickle_of_a_later_format_is_refused():
     assert state["_bucketred_format"] == 1
     with pytest.raises(bucketred.Error, match="format 2.*Upgrade"):
         object.__new__(bucketred.DDP).__setstate__({**state, "_bucketred_format": 2})
+
+
+@pytest.mark.ranks(2, least=2)
+@each_way
+def test_a_parameter_that_is_new_before_a_copys_first_round_takes_rank_zeros_value(duplicate):
+    model = duplicate(bucketred.DDP(marked_by_rank(), init_sync=False))
+    torch.manual_seed(world.rank())
+    model.module.layers[0] = linear()
+    with pytest.warns(UserWarning, match="new parameter layers.0"):
+        train(model)
+    assert_same_on_all_ranks(model.module.layers.state_dict())
+    assert marks(model.module)[:2] == [world.rank()] * 2
+
+
+def test_a_lazy_layer_of_a_copy_takes_its_value_from_the_rank_that_made_it():
+    module = Chain(1)
+    module.lazy = torch.nn.LazyLinear(WIDTH, device=world.device())
+    model = copy.deepcopy(bucketred.DDP(module))
+    train(model, [0, *[lambda chain, x: chain.lazy(x)] * world.is_last()])
+    assert_same_on_all_ranks(model.state_dict())
+    assert 0 < model.module.lazy.weight.abs().max() < 1
+
+
+class Locked(bucketred.DDP):
+    def __getstate__(self):
+        return {key: value for key, value in super().__getstate__().items() if key != "lock"}
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self.lock = threading.Lock()
+
+
+@each_way
+def test_a_subclass_decides_what_is_copied(duplicate):
+    original = Locked(Chain())
+    original.lock = threading.Lock()
+    model = duplicate(original)
+    assert model.lock is not original.lock
+    twins_of(model).steps(2)

@@ -30,6 +30,7 @@ from support.uneven import (
     assert_trained_like,
     in_one_process,
     ordinary,
+    seeded,
     sgd,
     steps_of,
     train_unevenly,
@@ -227,3 +228,32 @@ def test_ranks_that_divide_differently_all_raise():
         model.join(divide_by_initial_world_size=world.rank() == 0),
     ):
         train(model)
+
+
+def test_a_sharded_optimizer_on_a_joined_rank_sits_out_a_void_step():
+    model = bucketred.DDP(Chain())
+    expected = in_one_process(model.module, ordinary)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1, momentum=0.5)
+
+    def fails_first(model, rank, step):
+        if step == 3:  # Rank 1 is alone by now.
+            model.abort_step()
+        seeded(ordinary, model, rank, step)
+
+    train_unevenly(model, optimizer, Join([model, optimizer]), fails_first)
+    assert_trained_like(model.module, expected)
+
+
+def test_the_final_weights_are_those_of_the_rank_whose_local_steps_went_on_longest():
+    model = bucketred.DDP(Chain())
+    optimizer = sgd(model.parameters())
+    with model.join():
+        train(model)
+        for _ in range(3 if world.rank() == 0 else 1):
+            with model.no_sync():
+                train(model)
+            optimizer.step()
+        newest = copy.deepcopy(model.module)
+    assert_same_on_all_ranks(model.state_dict())
+    if world.rank() == 0:
+        torch.testing.assert_close(model.module.state_dict(), newest.state_dict(), rtol=0, atol=0)

@@ -105,3 +105,22 @@ def test_a_config_that_is_wrong_on_one_rank_raises_on_all():
         bucketred.DDP(Chain(), mixed_precision="bf16" if world.is_last() else None)
     with pytest.raises(bucketred.MismatchError, match="mixed_precision"):
         mixed(param_dtype=LOW if world.is_last() else torch.float16)
+
+
+def test_a_sparse_embedding_gets_a_sparse_mean_in_full_precision():
+    model = mixed(torch.nn.Embedding(world.size(), 2, sparse=True, device=world.device()))
+    output = model(torch.tensor([world.rank()], device=world.device()))
+    output.sum().backward()
+    gradient = model.module.weight.grad
+    assert output.dtype == LOW and gradient.is_sparse and gradient.dtype == torch.float32
+    assert (gradient.to_dense() == 1 / world.size()).all()
+
+
+def test_a_scripted_module_is_cast_too():
+    model = mixed(torch.jit.script(torch.nn.Linear(2, 1, device=world.device())))
+    for _ in range(2):
+        model.zero_grad()
+        output = model(torch.full((1, 2), 2.0 * world.rank(), device=world.device()))
+        output.sum().backward()
+        assert output.dtype == LOW and model.module.weight.dtype == torch.float32
+        assert (model.module.weight.grad == world.size() - 1).all()

@@ -49,12 +49,31 @@ print("done")
 """
 
 
-@pytest.mark.parametrize("ending", ["destroy", "return"])
-def test_a_script_ends_cleanly_with_its_wrapper_and_graphs_alive(ending, tmp_path, pytestconfig):
-    command = [str(tmp_path / "store"), "gloo", pytestconfig.getoption("device"), ending]
+# Rank 1 never comes to the last step, and stays until the test ends it.
+CRASH = """
+import sys, time
+import torch
+import torch.distributed as dist
+import bucketred
+
+rank = int(sys.argv[1])
+dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=rank, world_size=2)
+module = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(4)))
+model = torch.nn.parallel.DistributedDataParallel(module, bucket_cap_mb=1)
+model.register_comm_hook(bucketred.HookState(None), bucketred.allreduce_hook)
+for _ in range(3):
+    model(torch.ones(1, 600)).sum().backward()
+time.sleep(3600 * rank)
+module[0].weight.register_hook(lambda _: 1 / 0)
+model(torch.ones(1, 600)).sum().backward()
+"""
+
+
+@contextlib.contextmanager
+def two_ranks(script, *arguments):
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-X", "faulthandler", "-c", SCRIPT, str(rank), *command],
+            [sys.executable, "-X", "faulthandler", "-c", script, str(rank), *map(str, arguments)],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -62,12 +81,27 @@ def test_a_script_ends_cleanly_with_its_wrapper_and_graphs_alive(ending, tmp_pat
         for rank in range(2)
     ]
     try:
-        outputs = [rank.communicate(timeout=DEADLINE_SECONDS)[0] for rank in ranks]
+        yield ranks
     finally:
         for rank in ranks:
             rank.kill()
+            rank.wait()
+
+
+@pytest.mark.parametrize("ending", ["destroy", "return"])
+def test_a_script_ends_cleanly_with_its_wrapper_and_graphs_alive(ending, tmp_path, pytestconfig):
+    device = pytestconfig.getoption("device")
+    with two_ranks(SCRIPT, tmp_path / "store", "gloo", device, ending) as ranks:
+        outputs = [rank.communicate(timeout=DEADLINE_SECONDS)[0] for rank in ranks]
     assert [rank.returncode for rank in ranks] == [0, 0], outputs
     assert all("done" in output and "Traceback" not in output for output in outputs), outputs
+
+
+def test_a_rank_whose_backward_raised_exits_while_the_hook_waits_for_another(tmp_path):
+    with two_ranks(CRASH, tmp_path / "store") as ranks:
+        output = ranks[0].communicate(timeout=DEADLINE_SECONDS)[0]
+        assert ranks[1].poll() is None
+    assert ranks[0].returncode == 1 and "ZeroDivisionError" in output, output
 
 
 @pytest.mark.ranks(2, device="cpu", backend="gloo")

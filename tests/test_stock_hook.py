@@ -211,6 +211,8 @@ def test_a_state_can_be_copied_and_says_what_is_wrong_with_it():
     assert copy.deepcopy(state).reduce_dtype == torch.bfloat16
     with pytest.raises(ValueError, match="reduce_dtype is torch.int8"):
         bucketred.HookState(None, torch.int8)
+    with pytest.raises(TypeError, match="python_reducer"):
+        bucketred.allreduce_hook(state, (randn(3), randn(3)))
     with pytest.raises(TypeError, match="process group"):
         bucketred.HookState(torch.float16)
     stock = DistributedDataParallel(Chain(), init_sync=False)
@@ -231,3 +233,29 @@ def test_long_stretches_of_zeros_on_some_ranks_or_on_all_give_the_mean(reduce_dt
     twins = Twins(Bag(w=randn(3_000_001)), hooked, reduce_dtype=reduce_dtype)
     check_steps(twins, 3, program)
     check_steps(twins, 1, lambda model: model(lambda bag: bag.w.sum() * 0).backward())
+
+
+@pytest.mark.ranks(2, least=2, backend="gloo")
+def test_a_failed_future_may_be_read_more_than_once():
+    seen = []
+
+    def note(future):
+        with pytest.raises(bucketred.MismatchError):
+            future.value()
+        seen.append(future)
+
+    def logging(state, bucket):
+        future = bucketred.allreduce_hook(state, bucket)
+        future.add_done_callback(note)
+        return future
+
+    with pytest.raises(bucketred.MismatchError):
+        weigh_all(hooked(Bag(w=randn(3 + world.rank())), hook=logging, init_sync=False))
+    assert len(seen) == 1
+
+
+@pytest.mark.ranks(2, backend="gloo", dying=(1,))
+def test_a_rank_that_dies_before_the_first_bucket_is_peer_lost_too():
+    stock = hooked(Chain())
+    with pytest.raises(bucketred.PeerLost):
+        train(stock, [0, 1, 2, 3, in_backward(lambda: world.is_last() and os._exit(0))])

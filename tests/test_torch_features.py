@@ -76,6 +76,9 @@ def test_delayed_parameters_are_reduced_like_the_others():
     with pytest.raises(ValueError, match="together"):
         bucketred.DDP(module, delay_all_reduce_named_params=named)
     delay = {"delay_all_reduce_named_params": named, "param_to_hook_all_reduce": named[0][1]}
+    with pytest.raises(ValueError, match="layers.0.weight, which is not a parameter of the module"):
+        bucketred.DDP(Chain(), **delay)
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, [named[0][0]])
     Twins(module, **delay).steps(2, unruly)
 
 

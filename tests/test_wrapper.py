@@ -255,6 +255,17 @@ def test_a_replaced_wrapper_works_through_its_successor_and_raises_without_one()
         twins.model(batch())
 
 
+@pytest.mark.ranks(2, least=2)
+def test_a_wrapper_goes_on_if_wrapping_its_module_again_fails():
+    twins = Twins(Chain())
+    twins.steps(2)
+    twins.module.extra = nn.Parameter(randn(1 + world.rank()))
+    with pytest.raises(bucketred.MismatchError, match="extra"):
+        bucketred.DDP(twins.module)
+    del twins.module.extra
+    twins.steps(2)
+
+
 def test_stats_keep_a_bounded_list_of_recent_rounds():
     model = bucketred.DDP(Chain(1))
     for _ in range(70):

@@ -57,8 +57,9 @@ void bind_values(py::module_& module) {
            py::arg("buffer_source"));
 
   py::class_<Options>(module, "Options")
-      .def(py::init<Caps, bool, bool, bool>(), py::arg("caps"), py::arg("overlap"),
-           py::arg("sync_at_start"), py::arg("protect_kept_gradients"));
+      .def(py::init<Caps, bool, bool, bool, std::unordered_set<std::string>>(), py::arg("caps"),
+           py::arg("overlap"), py::arg("sync_at_start"), py::arg("protect_kept_gradients"),
+           py::arg("fresh"));
 }
 
 void bind_group(py::module_& module) {
@@ -135,7 +136,8 @@ void bind_stock_hook(py::module_& module) {
                                             delete hook;
                                           });
       }))
-      .def("submit", &submit_bucket);
+      .def("submit", &submit_bucket)
+      .def("finish_or_abandon", &StockHook::finish_or_abandon, WithoutGil());
 }
 
 void bind_snapshot(py::module_& module) {

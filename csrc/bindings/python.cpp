@@ -1,5 +1,7 @@
 #include "bindings/python.h"
 
+#include <torch/csrc/Exceptions.h>
+
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
@@ -54,7 +56,9 @@ std::exception_ptr for_python(const std::exception_ptr& thrown) {
   } catch (const Error& error) {
     const py::gil_scoped_acquire gil;
     set_python_error(error);
-    return std::make_exception_ptr(py::error_already_set());
+    python_error persisted;  // Unlike pybind's, it can be raised more than once.
+    persisted.persist();
+    return std::make_exception_ptr(std::move(persisted));
   } catch (...) {
     return thrown;
   }

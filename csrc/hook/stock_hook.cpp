@@ -67,14 +67,21 @@ void StockHook::submit(StockBucket bucket, Done done) {
   if (known != is_ordered_.end() && !known->second) {
     return launcher_.post([this, passage = std::move(passage)]() mutable {
       launch(*passage);
-      lander_.post([passage = std::move(passage)] { land(*passage); });
+      lander_.post([passage = std::move(passage), mutex = reporting_] { land(*passage, *mutex); });
     });
   }
   // The first bucket on a type of device opens its communicator, so it goes this way too.
   launcher_.wait_until_idle();
   launch(*passage);
   if (!passage->error) is_ordered_[device.type()] = transport_->is_ordered(device);
-  land(*passage);
+  land(*passage, *reporting_);
+}
+
+bool StockHook::finish_or_abandon() {
+  constexpr std::chrono::seconds kPatience(1);
+  if (launcher_.becomes_idle(kPatience) && lander_.becomes_idle(kPatience)) return true;
+  std::ignore = reporting_->try_lock_for(kPatience);
+  return false;
 }
 
 std::shared_ptr<StockHook::Passage> StockHook::scale(StockBucket bucket, Done done) {
@@ -148,7 +155,7 @@ void StockHook::launch(Passage& passage) {
   }
 }
 
-void StockHook::land(Passage& passage) {
+void StockHook::land(Passage& passage, std::timed_mutex& reporting) {
   const c10::NoGradGuard no_grad;
   const c10::OptionalStreamGuard on_side_stream(passage.stream);
   const at::Tensor& buffer = passage.bucket.buffer;
@@ -161,6 +168,7 @@ void StockHook::land(Passage& passage) {
   } catch (const std::exception&) {
     passage.error = std::current_exception();
   }
+  const std::lock_guard lock(reporting);
   passage.done(passage.blocks ? buffer : passage.wire, passage.error);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 
 #include "hook/stock_bucket.h"
 #include "hook/worker.h"
@@ -31,13 +32,18 @@ class StockHook {
   // One thread at a time may call it.
   void submit(StockBucket bucket, Done done);
 
+  // For the end of the process. A backward that has raised may leave buckets that wait for other
+  // ranks. If they do not come at once, it returns false: no `Done` is called or destroyed from
+  // then on, and this object must be leaked.
+  bool finish_or_abandon();
+
  private:
   struct Passage;
 
   std::shared_ptr<Passage> scale(StockBucket bucket, Done done);
   void launch(Passage& passage);
   void compare(Passage& passage);
-  static void land(Passage& passage);
+  static void land(Passage& passage, std::timed_mutex& reporting);
 
   const std::unique_ptr<Transport> transport_;
   const std::optional<at::ScalarType> wire_;
@@ -46,6 +52,10 @@ class StockHook {
   // Of step 2.
   std::exception_ptr error_;
   bool can_recover_ = false;
+
+  // Held while a `Done` runs, and for good once abandoned. Shared, because the lander outlives this
+  // object if one of its own tasks destroys it.
+  const std::shared_ptr<std::timed_mutex> reporting_ = std::make_shared<std::timed_mutex>();
 
   Worker lander_, launcher_;  // Last, so that they end first, and the launcher before the lander.
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -30,6 +31,11 @@ class Worker {
   void wait_until_idle() {
     std::unique_lock lock(queue_->mutex);
     queue_->changed.wait(lock, [&] { return queue_->tasks.empty(); });
+  }
+
+  bool becomes_idle(std::chrono::seconds patience) {
+    std::unique_lock lock(queue_->mutex);
+    return queue_->changed.wait_for(lock, patience, [&] { return queue_->tasks.empty(); });
   }
 
  private:

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "core/descriptor.h"
@@ -29,7 +30,8 @@ struct Options {
   Caps caps;
   bool overlap;
   bool sync_at_start;
-  bool protect_kept_gradients;  // False for gradient_as_bucket_view.
+  bool protect_kept_gradients;            // False for gradient_as_bucket_view.
+  std::unordered_set<std::string> fresh;  // Without `sync_at_start`, these are synced all the same.
 };
 
 // How a wrapper's gradients travel, where that is not as they are.

@@ -46,9 +46,16 @@ Reducer::Reducer(std::unique_ptr<Owner> owner, Options options, Transport& trans
 
 void Reducer::start() {
   inventory_.refresh();
+  for (const auto& slot : inventory_.slots()) {
+    slot->descriptor.fresh = options_.fresh.contains(slot->name());
+  }
   adopt(inventory_.negotiate(transport_.channel()));
   plan_afresh();
-  if (options_.sync_at_start) ValueSync(tensors_of(inventory_, std::nullopt), transport_).finish();
+  if (options_.sync_at_start) {
+    ValueSync(tensors_of(inventory_, std::nullopt), transport_).finish();
+  } else {
+    sync_new_values();
+  }
   inventory_.mark_synced();
 }
 

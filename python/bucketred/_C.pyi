@@ -37,7 +37,12 @@ class Attendance:
 
 class Options:
     def __init__(
-        self, caps: Sequence[int], overlap: bool, sync_at_start: bool, protect_kept_gradients: bool
+        self,
+        caps: Sequence[int],
+        overlap: bool,
+        sync_at_start: bool,
+        protect_kept_gradients: bool,
+        fresh: set[str],
     ) -> None: ...
 
 class Sinks:
@@ -74,6 +79,7 @@ class StockHook:
     def submit(
         self, bucket: dist.GradBucket, is_uncounted: bool, /
     ) -> torch.futures.Future[torch.Tensor]: ...
+    def finish_or_abandon(self) -> bool: ...
 
 def name_ranks(ranks: Sequence[int], /) -> str: ...
 def is_lent(tensor: torch.Tensor, /) -> bool: ...

@@ -48,10 +48,13 @@ def first_device(module: object) -> torch.device:
     return next((parameter.device for parameter in parameters), torch.device("cpu"))
 
 
-def check_module(module: object, ignored: set[str]) -> set[torch.device]:
-    """Returns the devices of its parameters."""
+def check_is_module(module: object) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"bucketred.DDP wraps a torch.nn.Module, not a {type(module).__name__}.")
+
+
+def check_parameters(module: nn.Module, ignored: set[str]) -> set[torch.device]:
+    """Returns their devices."""
     ignored = _compat.ignored_names(ignored)
     parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
     if not parameters:
@@ -75,12 +78,20 @@ def check_device_ids(device_ids: Any, output_device: Any, devices: set[torch.dev
         )
 
 
-def check_delay(named_parameters: Any, trigger: Any) -> None:
-    """These parameters are reduced like all others: the plan finds out when they are ready."""
+def check_delay(module: nn.Module, named_parameters: Any, trigger: Any) -> list[nn.Parameter]:
+    """Returns them. They are reduced like all others: the plan finds out when they are ready."""
     if (named_parameters is None) != (trigger is None):
         raise ValueError(
             "Pass delay_all_reduce_named_params and param_to_hook_all_reduce together, or neither."
         )
+    own, named = set(module.parameters()), list(named_parameters or [])
+    for name, parameter in named:
+        if parameter not in own:
+            raise ValueError(
+                f"delay_all_reduce_named_params has {name}, which is not a parameter of the "
+                "module. Wrap a module that contains it."
+            )
+    return [parameter for _, parameter in named]
 
 
 def warn_of_deprecated(broadcast_buffers: bool | None, check_reduction: bool) -> None:

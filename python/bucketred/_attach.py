@@ -5,8 +5,9 @@ from typing import TypeVar
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from bucketred import _comm_hooks, _compat, _copies, _stock_shards
+from bucketred import _comm_hooks, _compat, _copies, _hook, _stock_shards
 from bucketred._ddp import DDP
+from bucketred._errors import Error
 from bucketred._link import Link
 
 M = TypeVar("M", bound=nn.Module)
@@ -26,6 +27,7 @@ def attach(ddp: M) -> M:
             f"bucketred.attach takes a DistributedDataParallel, not a {type(stock).__name__}. "
             "Wrap a plain module with bucketred.DDP(module)."
         )
+    _check_can_take_over(stock)
 
     # All that can fail happens on a scratch object, whose attributes the wrapper then takes.
     scratch = object.__new__(DDP)
@@ -41,6 +43,8 @@ def attach(ddp: M) -> M:
     runtime.connect(Link.of(stock.process_group, stock.device), sync_shards=True)
 
     _compat.retire_reducer(stock)
+    for _, state in _compat.comm_hooks_of(stock):
+        _hook.disconnect(state)
     vars(stock).clear()
     vars(stock).update(vars(scratch))
     theirs = type(stock)
@@ -50,3 +54,21 @@ def attach(ddp: M) -> M:
 
 
 attach.__module__ = "bucketred"
+
+
+def _check_can_take_over(stock: DistributedDataParallel) -> None:
+    if _compat.has_join_context(stock):
+        raise Error(
+            "A join() context of this wrapper exists, and is made for stock's reducer. Call attach "
+            "before join(), or once that context has been left and dropped."
+        )
+    if _compat.zero_knows_the_buckets(stock):
+        raise Error(
+            "ZeroRedundancyOptimizer's comm hook has noted stock's buckets, and cannot follow "
+            "others. Call attach before the first step."
+        )
+    if _compat.delays_outside_its_module(stock):
+        raise Error(
+            "delay_all_reduce_named_params or param_to_hook_all_reduce has a parameter that is not "
+            "the module's. Wrap a module that contains it."
+        )

@@ -1,5 +1,6 @@
 """A user's comm hook on `bucketred.DDP`. See [Note: comm hooks]."""
 
+import math
 import warnings
 from typing import Any
 
@@ -119,7 +120,9 @@ def _fits(state: PowerSGDState, forms: list[_Form]) -> bool:
     sizes = [form.shape.numel() for form in forms]
     if any(index >= len(sizes) for index in (*state.error_dict, *state.p_memory_dict)):
         return False
-    return all(error.numel() == sizes[index] for index, error in state.error_dict.items())
+    squares = [math.ceil(math.sqrt(size)) ** 2 for size in sizes]  # The batched hook pads.
+    errors = state.error_dict.items()
+    return all(error.numel() in (sizes[index], squares[index]) for index, error in errors)
 
 
 def _reset(state: PowerSGDState) -> None:

@@ -1,6 +1,7 @@
 """Every use of a private torch name from Python, each with its reason. Checked on 2.11 to 2.14."""
 
 import contextlib
+import gc
 import inspect
 import os
 import sys
@@ -30,6 +31,24 @@ MODULE_DICTS = ("_parameters", "_buffers", "_modules")
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+def is_localized(tensor: torch.Tensor) -> bool:
+    """Stock DDP's recipe for tensor parallelism makes each DTensor's slice a plain parameter."""
+    return hasattr(tensor, "_st_info")
+
+
+def displaced_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """At the first forward, that recipe unregisters the slices and leaves DTensors made of them."""
+    if "torch.distributed.tensor.parallel.ddp" not in sys.modules:
+        return {}
+    found = {}
+    for key, value in vars(module).items():
+        if is_dtensor(value) and value.grad_fn is not None:
+            leaf: Any = getattr(value.grad_fn.next_functions[0][0], "variable", None)
+            if is_localized(leaf):
+                found[key] = leaf
+    return found
 
 
 def own_buffers(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
@@ -148,8 +167,8 @@ def logger_of(wrapper: DistributedDataParallel) -> Any:
 
 
 def comm_hooks_of(wrapper: DistributedDataParallel) -> list[tuple[Any, Any]]:
-    """Pairs of hook and state."""
-    return wrapper._comm_hooks
+    """Pairs of hook and state. A stock wrapper that delays all parameters has no list."""
+    return getattr(wrapper, "_comm_hooks", [])
 
 
 def check_comm_hook(wrapper: DistributedDataParallel, hook: Any) -> None:
@@ -201,12 +220,38 @@ def without_reducer(attributes: Mapping[str, Any]) -> dict[str, Any]:
         if getattr(hook, "__name__", "") not in _INTERNAL_COMM_HOOKS
     ]
     # It lists delayed parameters as ignored, and reduces them apart.
-    delayed = set(attributes["_delay_all_reduce_params"])
-    named = attributes["_modules"]["module"].named_parameters(remove_duplicate=False)
-    names = {name for name, parameter in named if parameter in delayed}
-    marked = attributes["parameters_to_ignore"]
-    kept["parameters_to_ignore"] = {name for name in marked if name.removeprefix(".") not in names}
+    module, delayed = attributes["_modules"]["module"], attributes["_delay_all_reduce_params"]
+    kept["parameters_to_ignore"] = not_delayed(attributes["parameters_to_ignore"], module, delayed)
     return kept | _inert_attributes()
+
+
+def not_delayed(marked: set[str], module: nn.Module, delayed: Iterable[nn.Parameter]) -> set[str]:
+    ids = set(map(id, delayed))
+    names = {name for name, p in module.named_parameters(remove_duplicate=False) if id(p) in ids}
+    return {name for name in marked if name.removeprefix(".") not in names}
+
+
+def delays_outside_its_module(stock: DistributedDataParallel) -> bool:
+    """Whether a delayed parameter, or the one whose hook reduces them, is not the module's."""
+    delayed, own = stock._delay_all_reduce_params, set(stock.module.parameters())
+    hooks = (hook for parameter in own for hook in (parameter._backward_hooks or {}).values())
+    has_trigger = any(getattr(hook, "__self__", None) is stock for hook in hooks)
+    return bool(delayed) and not (has_trigger and own.issuperset(delayed))
+
+
+def has_join_context(stock: DistributedDataParallel) -> bool:
+    """The wrapper notes that a `Join` was made for it, and not that it has gone."""
+    kind = vars(sys.modules["torch.nn.parallel.distributed"])["_DDPJoinHook"]
+    objects = gc.get_objects() if stock._join_config.enable else []
+    return any(type(each) is kind and each.ddp is stock for each in objects)
+
+
+def zero_knows_the_buckets(stock: DistributedDataParallel) -> bool:
+    """`hook_with_zero_step` and its kin hold their optimizer, which notes each bucket once."""
+    hooks = [hook for hook, _ in comm_hooks_of(stock)]
+    zeros = [hook for hook in hooks if getattr(hook, "__module__", "").endswith(".ddp_zero_hook")]
+    held = (inspect.getclosurevars(hook).nonlocals["zero"] for hook in zeros)
+    return any(optimizer._overlap_info.params_per_bucket for optimizer in held)
 
 
 def builtin_comm_hook_of(stock: DistributedDataParallel) -> str | None:

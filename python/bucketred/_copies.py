@@ -1,12 +1,14 @@
 """A wrapper's attributes, as they are pickled, copied, or taken over from a stock wrapper."""
 
+import contextvars
 import copy
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+from torch.nn.parallel import DistributedDataParallel
 
 from bucketred import _arguments, _compat
 from bucketred._errors import Error
@@ -16,13 +18,14 @@ FORMAT = 1
 _FORMAT_KEY = "_bucketred_format"
 _LIVE = ("_runtime", "reducer", "logger", "process_group")
 
+W = TypeVar("W", bound=DistributedDataParallel)
 
-def default_group() -> dist.ProcessGroup:
-    return _arguments.resolve_group(None, None)
+# Set during a deep copy, which goes through `__getstate__` and `__setstate__` for subclasses' sake.
+_kept_group: contextvars.ContextVar[dist.ProcessGroup] = contextvars.ContextVar("kept_group")
 
 
 def check_group(wrapper: Any) -> None:
-    if wrapper.process_group is not dist.group.WORLD:
+    if wrapper.process_group is not _kept_group.get(dist.group.WORLD):
         raise Error(
             "Only a wrapper on the default process group can be pickled, because it is loaded onto "
             "that group. Save its .module or its state_dict()."
@@ -34,18 +37,29 @@ def state_of(wrapper: nn.Module) -> dict[str, Any]:
     return {**{key: state[key] for key in state if key not in _LIVE}, _FORMAT_KEY: FORMAT}
 
 
-def deep_state_of(wrapper: Any, memo: dict[int, Any]) -> dict[str, Any]:
+def deep_copy(wrapper: W, memo: dict[int, Any]) -> W:
     """A copy stays on the process groups of its original."""
     for shared in (*_compat.listed_groups(), vars(wrapper).get("device_mesh")):
         memo[id(shared)] = shared
-    state = copy.deepcopy(state_of(wrapper), memo)
+    twin = memo[id(wrapper)] = object.__new__(type(wrapper))
+    token = _kept_group.set(wrapper.process_group)
+    try:
+        state = copy.deepcopy(wrapper.__getstate__(), memo)
+        _keep_hooks_groups(wrapper, memo)
+        twin.__setstate__(state)
+    finally:
+        _kept_group.reset(token)
+    return twin
+
+
+def _keep_hooks_groups(wrapper: DistributedDataParallel, memo: dict[int, Any]) -> None:
     for _, hook_state in _compat.comm_hooks_of(wrapper):
-        if isinstance(hook_state, PowerSGDState):  # It resets its own to the default.
-            memo[id(hook_state)].process_group = hook_state.process_group
-    return state
+        if isinstance(hook_state, PowerSGDState) and id(hook_state) in memo:
+            memo[id(hook_state)].process_group = hook_state.process_group  # It had been reset.
 
 
-def restore(wrapper: Any, state: dict[str, Any], group: dist.ProcessGroup) -> None:
+def restore(wrapper: Any, state: dict[str, Any]) -> None:
+    group = _arguments.resolve_group(_kept_group.get(None), None)
     state = dict(state)
     found = state.pop(_FORMAT_KEY, None)
     if found not in (None, FORMAT):

@@ -67,14 +67,18 @@ class DDP(DistributedDataParallel):
         _compat.init_without_reducer(self)
         self.process_group = _arguments.resolve_group(process_group, device_mesh)
         self.device = _arguments.first_device(module)
-        self.parameters_to_ignore = _compat.marked_as_ignored(module)
 
         # A rank with a bad argument meets the others all the same, so that all of them raise.
         link = Link.of(self.process_group, self.device)
         try:
-            devices = _arguments.check_module(module, self.parameters_to_ignore)
+            _arguments.check_is_module(module)
+            delayed = _arguments.check_delay(
+                module, delay_all_reduce_named_params, param_to_hook_all_reduce
+            )
+            marked = _compat.marked_as_ignored(module)
+            self.parameters_to_ignore = _compat.not_delayed(marked, module, delayed)
+            devices = _arguments.check_parameters(module, self.parameters_to_ignore)
             _arguments.check_device_ids(device_ids, output_device, devices)
-            _arguments.check_delay(delay_all_reduce_named_params, param_to_hook_all_reduce)
             _precision.check(mixed_precision)
             self.device_ids = [_compat.device_index(device_ids[0])] if device_ids else None
             self._caps = _arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list, self.device)
@@ -274,23 +278,18 @@ class DDP(DistributedDataParallel):
         return _copies.state_of(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._restore(state, _copies.default_group())
+        _copies.restore(self, state)
+        runtime = self._make_runtime()
+        runtime.wait_for_first_round()
+        self._install(runtime)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _copies.reduce(self, super().__reduce_ex__(protocol))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DDP":
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin._restore(_copies.deep_state_of(self, memo), self.process_group)
-        return twin
+        return _copies.deep_copy(self, memo)
 
     def __copy__(self) -> "DDP":
         twin = object.__new__(type(self))
         vars(twin).update(copy.copy(vars(self)))
         return twin
-
-    def _restore(self, state: dict[str, Any], group: dist.ProcessGroup) -> None:
-        _copies.restore(self, state, group)
-        runtime = self._make_runtime()
-        runtime.wait_for_first_round()
-        self._install(runtime)

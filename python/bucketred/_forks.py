@@ -16,10 +16,14 @@ def is_inherited(owner: object) -> bool:
     return id(owner) in _inherited
 
 
+def leak(owner: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
 def _keep_for_ever() -> None:
     for owner in _alive:
         _inherited.add(id(owner))
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+        leak(owner)
 
 
 os.register_at_fork(after_in_child=_keep_for_ever)

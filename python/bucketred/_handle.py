@@ -28,7 +28,12 @@ class Handle:
         self.owner: Owner = owner
         self.is_replaced: bool = False
         self._link: Link | None = link
-        self.number = link.native.add(owner, options, route)
+        try:
+            self.number = link.native.add(owner, options, route)
+        except Error:
+            if other:
+                other.owner.start_over()
+            raise
         self._sinks = link.native.sinks(self.number)
         self._leave = weakref.finalize(self, _leave, link, self.number)
         _listen_for_registrations()

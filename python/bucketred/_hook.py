@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from bucketred import _C, _arguments, _compat, _forks
 from bucketred._communicators import Communicators, Site, meet
+from bucketred._errors import PeerLost
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -39,17 +40,37 @@ class HookState:
     def _connected(self, device: torch.device) -> _C.StockHook:
         if not self._native:
             group = _arguments.resolve_group(self.process_group, None)
-            name, _ = meet(group, device)
+            try:
+                name, _ = meet(group, device)
+            except RuntimeError as error:
+                raise PeerLost(
+                    "A rank has died, or did not reach its first bucket before the process "
+                    f"group's timeout. The back end said: {error}"
+                ) from error
             communicators = Communicators(Site.beside(group, f"bucketred/{name:x}"))
             self._native.append(_C.StockHook(communicators, self.reduce_dtype))
             _forks.never_destroy_in_child(self._native[0])
-            # Its thread may need the GIL, so it has to end before the interpreter does.
-            weakref.finalize(self, self._native.clear)
+            weakref.finalize(self, _close, self._native, weakref.ref(self))
         return self._native[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         group = None if self.process_group is dist.group.WORLD else self.process_group
         return HookState, (group, self.reduce_dtype)
+
+
+def _close(natives: list[_C.StockHook], state: "weakref.ref[HookState]") -> None:
+    """Its threads may need the GIL, so they have to end, or stop, before the interpreter does."""
+    is_exiting = state() is not None
+    for native in natives:
+        if is_exiting and not _forks.is_inherited(native) and not native.finish_or_abandon():
+            _forks.leak(native)
+    natives.clear()
+
+
+def disconnect(state: object) -> None:
+    """For a state that its wrapper calls no more. Another's bucket would connect it anew."""
+    if isinstance(state, HookState):
+        state._native.clear()
 
 
 def check_state(state: object) -> None:
@@ -66,6 +87,11 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
     It runs after stock's reducer, so it cannot cure that reducer's errors. `attach` can.
     """
     check_state(state)
+    if not isinstance(bucket, dist.GradBucket):
+        raise TypeError(
+            f"bucketred.allreduce_hook was given a {type(bucket).__name__}, not a GradBucket. If "
+            'torch._dynamo.config.optimize_ddp is "python_reducer", leave it at its default.'
+        )
     native = state._connected(bucket.buffer().device)
     return native.submit(bucket, _compat.has_joined_and_is_uncounted())
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ class WrapperJoinHook(JoinHook):
     ) -> None:
         self._wrapper, self._runtime, self._divides_by_all = wrapper, runtime, divides_by_all
         self._handle: Handle | None = None
-        self._leads = False
+        self._leads = self._was_void = False
         self._set_aside: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
         context: Any = _compat.join_under_construction()
         if context is not None and not isinstance(context, _ReportingJoin):
@@ -48,21 +48,31 @@ class WrapperJoinHook(JoinHook):
                 )
                 handle.link.roll_call.open(terms, self._wrapper.process_group.size())
                 stack.callback(handle.link.roll_call.close)
+                for hook in filter(_compat.is_zero_join_hook, hooks):
+                    vars(hook)["main_hook"] = functools.partial(self._unless_void, hook.main_hook)
+                    stack.callback(vars(hook).pop, "main_hook")
             yield
 
+    def _unless_void(self, step: Callable[[], None]) -> None:
+        """The other ranks do not step their optimizer after a void round."""
+        if not self._was_void:
+            step()
+
     def main_hook(self) -> None:
-        link = self._entered().link
+        link, self._was_void = self._entered().link, False
         if self._leads and (attendance := link.roll_call.answer_as_joined()):
             if self._set_aside is None:
                 owners = [handle.owner for handle in handles_of(link)]
                 parameters = {p: None for owner in owners for p in owner.module.parameters()}
                 self._set_aside = [(p, _off_its_bucket(p.grad)) for p in parameters]
-            with contextlib.suppress(StepAborted):  # That is for the ranks that had a step.
+            try:
                 link.native.serve(attendance)
+            except StepAborted:  # That is for the ranks that had a step.
+                self._was_void = True
 
     def post_hook(self, is_last_joiner: bool) -> None:
         handle = self._entered()
-        source = max(handle.link.roll_call.last_active)
+        source = handle.link.roll_call.last_joiner()
         _compat.note_authoritative_rank(self._wrapper, source)
         handle.sync_values(source)
 

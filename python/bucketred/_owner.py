@@ -31,8 +31,14 @@ class Listing:
 
 class Listener(Protocol):
     def uncast(self) -> contextlib.AbstractContextManager[None]: ...
+    def wait_for_first_round(self) -> None: ...
     def notify(self, event: _C.Event, roster_changed: bool) -> None: ...
     def run_hook(self, buckets: list[dist.GradBucket], changed: bool, /) -> list[torch.Tensor]: ...
+
+
+def _parameters_of(module: nn.Module) -> dict[str, Any]:
+    own, displaced = _compat.own_parameters(module), _compat.displaced_parameters(module)
+    return {**own, **displaced} if displaced else own
 
 
 class Owner:
@@ -66,6 +72,11 @@ class Owner:
         listener = self._listener()
         return listener.uncast() if listener else contextlib.nullcontext()
 
+    def start_over(self) -> None:
+        """Its handle was closed for a successor that has failed, on all ranks."""
+        if listener := self._listener():
+            listener.wait_for_first_round()
+
     def scan(self) -> Listing | None:
         with self._uncast():
             return self._scan()
@@ -88,11 +99,12 @@ class Owner:
         self._tensor_ids = set(map(id, self._tensors.values()))
         self._watch(nodes)
         has_sync_norm = any(isinstance(node.module, nn.SyncBatchNorm) for node in nodes)
-        return Listing(entries, communicates=bool(sharded) or has_sync_norm)
+        is_split = bool(sharded) or any(map(_compat.is_localized, self._tensors.values()))
+        return Listing(entries, communicates=is_split or has_sync_norm)
 
     def _parameters(self, nodes: list[Node], seen: set[int]) -> Iterator[Entry]:
         for node in nodes:
-            for key, tensor in _compat.own_parameters(node.module).items():
+            for key, tensor in _parameters_of(node.module).items():
                 name = node.prefix + key
                 if tensor is None or name in self._ignored or node.manages(tensor):
                     continue
@@ -103,8 +115,7 @@ class Owner:
                     continue
                 seen.add(id(tensor))
                 role = _C.Role.sharded if _compat.is_dtensor(tensor) else _C.Role.parameter
-                is_table = isinstance(node.module, nn.Embedding | nn.EmbeddingBag)
-                sparse = is_table and key == "weight" and bool(node.module.sparse)
+                sparse = node.is_sparse_table and key == "weight"
                 yield Entry(name, role, tensor, is_lazy(tensor), sparse)
 
     def _buffers(self, nodes: list[Node], seen: set[int]) -> Iterator[Entry]:
@@ -163,7 +174,7 @@ class Owner:
     def clear_gradients(self) -> None:
         with self._uncast():
             for node in walk(self.module):
-                for tensor in _compat.own_parameters(node.module).values():
+                for tensor in _parameters_of(node.module).values():
                     if tensor is not None and tensor.is_leaf:
                         tensor.grad = None
 

@@ -65,16 +65,18 @@ class Precision:
         """Returns the casts, swapped in, unless there is nothing to cast."""
         if self._dtype is None:
             return None
+        nodes = list(walk(self._module))
+        sparse = {id(node.module.weight) for node in nodes if node.is_sparse_table}
         places = [
             (slots, key, tensor)
-            for node in walk(self._module)
+            for node in nodes
             for slots in [_compat.own_parameters(node.module)]
             for key, tensor in slots.items()
             if tensor is not None and not is_lazy(tensor) and not node.manages(tensor)
             if tensor.is_floating_point() and tensor.dtype != self._dtype
             if node.prefix + key not in self._ignored
         ]
-        return Casts(self, places, self._dtype).swap_in() if places else None
+        return Casts(self, places, self._dtype, sparse).swap_in() if places else None
 
     def uncast(self) -> contextlib.AbstractContextManager[None]:
         """In this context the module holds its own parameters."""
@@ -90,6 +92,19 @@ class Precision:
                 casts.swap_in()
 
 
+class _SparseCast(torch.autograd.Function):
+    """The backward of `Tensor.to` refuses a sparse gradient."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        context.dtype = tensor.dtype
+        return tensor.to(dtype)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        return gradients[0].to(context.dtype), None
+
+
 class Casts:
     """Those of one forward."""
 
@@ -98,24 +113,31 @@ class Casts:
         precision: Precision,
         places: list[tuple[dict[str, Any], str, torch.Tensor]],
         dtype: torch.dtype,
+        sparse: set[int],
     ) -> None:
+        self._sparse = sparse  # The ids of those whose gradients are.
         self._precision, self._places, self._dtype = precision, places, dtype
         self._casts: dict[int, torch.Tensor] = {}
 
     def swap_in(self) -> "Casts":
         self._precision.swapped_in.append(self)
         for slots, key, tensor in self._places:
-            if slots.get(key) is tensor:
+            if key in slots and slots[key] is tensor:
                 if id(tensor) not in self._casts:
-                    self._casts[id(tensor)] = _compat.differentiate_at_once(tensor.to(self._dtype))
+                    self._casts[id(tensor)] = _compat.differentiate_at_once(self._cast(tensor))
                 slots[key] = self._casts[id(tensor)]
         return self
+
+    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in self._sparse:
+            return _SparseCast.apply(tensor, self._dtype)
+        return tensor.to(self._dtype)
 
     @_compat.not_compiled
     def swap_out(self) -> "Casts":
         self._precision.swapped_in.remove(self)
         for slots, key, tensor in self._places:
-            if id(tensor) in self._casts and slots.get(key) is self._casts[id(tensor)]:
+            if id(tensor) in self._casts and key in slots and slots[key] is self._casts[id(tensor)]:
                 slots[key] = tensor
         return self
 

@@ -34,7 +34,8 @@ class RollCall:
     def __init__(self, native: _C.Group) -> None:
         self._native = native
         self._contexts: list[Terms] = []
-        self.last_active: list[int] = []  # Their weights are the newest.
+        self._last_active: list[int] = []
+        self._forwards = 0  # Since the last round.
 
     @property
     def is_open(self) -> bool:
@@ -42,7 +43,7 @@ class RollCall:
 
     def open(self, terms: Terms, size: int) -> None:
         if not self._contexts:
-            self.last_active = list(range(size))
+            self._last_active, self._forwards = list(range(size)), 0
             self._native.set_roll_call(self)
         self._contexts.append(terms)
 
@@ -53,6 +54,7 @@ class RollCall:
 
     def before_forward(self, wrapper: int, is_local: bool) -> None:
         terms = self._contexts[-1]
+        self._forwards += 1
         if terms.throws or (is_local and terms.calls_local_forwards_of == wrapper):
             terms.match_count()
             self._poll("forward")
@@ -65,6 +67,12 @@ class RollCall:
 
     def answer_as_joined(self) -> _C.Attendance | None:
         return self._poll("joined")
+
+    def last_joiner(self) -> int:
+        """Its weights are the newest. Collective, once all have joined."""
+        polled = self._native.poll(str(self._forwards))
+        forwards = {rank: int(text) for text, ranks in polled for rank in ranks}
+        return max(self._last_active, key=lambda rank: (forwards[rank], rank))
 
     def _poll(self, intent: str) -> _C.Attendance | None:
         """Returns who takes part, if a round is next."""
@@ -81,9 +89,10 @@ class RollCall:
         active = sorted(
             rank for intent, _, ranks in answers if intent != "joined" for rank in ranks
         )
-        self.last_active = active or self.last_active
+        self._last_active = active or self._last_active
         if "forward" in intents or not active:
             return None
+        self._forwards = 0
         return _C.Attendance(
             divisor=None if divides_by_all else len(active),
             buffer_source=active[0] if "joined" in intents else None,

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdRef
 
 from bucketred import _C, _arguments, _compat
 from bucketred._comm_hooks import CommHook, route_of
@@ -18,6 +20,8 @@ from bucketred._outputs import tensors_in
 from bucketred._owner import Owner
 from bucketred._precision import Precision
 from bucketred._replicas import ShardReplicas
+
+_Form = tuple[WeakIdRef, torch.Size | None]  # Which tensor, and its shape unless it is lazy.
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Runtime:
         self._is_connected = self._has_run = False
         self._shards: ShardReplicas | None = None
         self._stepped_in_backward: list[nn.Parameter] = []
+        self._copied: dict[str, _Form] | None = None  # The parameters when it began to wait.
 
     def connect(
         self,
@@ -73,11 +78,12 @@ class Runtime:
         options = self._options(sync_values or sync_shards, protect_kept_gradients=True)
         self._shards = ShardReplicas(self._module, self._ignored, link, options)
         self._open(link, sync_values, sync_buffers, self._route)
-        self._is_connected = True
+        self._is_connected, self._copied = True, None
 
     def wait_for_first_round(self) -> None:
         """See [Note: copies]."""
-        self._shards = None
+        self._is_connected, self._shards = False, None
+        self._copied = self._copied or self._forms()
         self._open(Link(None), False, False, _C.Route(None, hooked=False))
 
     def connected(self) -> Handle:
@@ -92,9 +98,15 @@ class Runtime:
                 raise
         return self.handle
 
+    def _forms(self) -> dict[str, _Form]:
+        named = self.parameters().items()
+        return {name: (WeakIdRef(p), None if is_lazy(p) else p.shape) for name, p in named}
+
     def _options(self, sync_values: bool, protect_kept_gradients: bool) -> _C.Options:
-        settings = self._settings
-        return _C.Options(settings.caps, settings.overlap, sync_values, protect_kept_gradients)
+        """What has changed while it waited is new, and takes rank 0's value as in any round."""
+        caps, overlap, copied = self._settings.caps, self._settings.overlap, self._copied
+        fresh = {name for name, _ in self._forms().items() - copied.items()} if copied else set()
+        return _C.Options(caps, overlap, sync_values, protect_kept_gradients, fresh)
 
     def _open(self, link: Link, sync_values: bool, sync_buffers: bool, route: _C.Route) -> None:
         owner = Owner(

@@ -24,6 +24,10 @@ class Node:
     def is_managed(self) -> bool:
         return self.flat_place is not None or self.fsdp2_ids is not None
 
+    @property
+    def is_sparse_table(self) -> bool:
+        return isinstance(self.module, nn.Embedding | nn.EmbeddingBag) and bool(self.module.sparse)
+
     def manages(self, tensor: torch.Tensor) -> bool:
         if self.fsdp2_ids is not None and id(tensor) in self.fsdp2_ids:
             return True
