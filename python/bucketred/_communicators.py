@@ -77,10 +77,11 @@ class Site:
 class Communicators:
     """One for the ledger, and one for each type of device. The native transport owns this."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, *, host_is_in_background: bool = False) -> None:
         self._site = site
         self._groups: list[dist.ProcessGroup] = []
-        self.host = self._construct("gloo", "cpu", "host")
+        with _starting_batch_threads() if host_is_in_background else contextlib.nullcontext():
+            self.host = self._construct("gloo", "cpu", "host")
 
     def connect(self, device: torch.device) -> tuple[dist.ProcessGroup, bool]:
         """Returns the communicator, and whether it needs one launch order with all others."""

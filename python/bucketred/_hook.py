@@ -47,7 +47,8 @@ class HookState:
                     "A rank has died, or did not reach its first bucket before the process "
                     f"group's timeout. The back end said: {error}"
                 ) from error
-            communicators = Communicators(Site.beside(group, f"bucketred/{name:x}"))
+            site = Site.beside(group, f"bucketred/{name:x}")
+            communicators = Communicators(site, host_is_in_background=device.type == "cpu")
             self._native.append(_C.StockHook(communicators, self.reduce_dtype))
             _forks.never_destroy_in_child(self._native[0])
             weakref.finalize(self, _close, self._native, weakref.ref(self))
