@@ -1,6 +1,7 @@
 """Torch's `mixed_precision` argument, against a module that was cast by hand."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -94,7 +95,10 @@ def test_buffers_are_cast_and_ignored_tensors_are_not():
 @pytest.mark.ranks(2, backend="gloo")
 def test_attach_takes_it_over_from_stock():
     config = _MixedPrecision(LOW, LOW, LOW)
-    model = bucketred.attach(DistributedDataParallel(Chain(), mixed_precision=config))
+    # Stock makes a stream on the default accelerator, which a CUDA build assumes to be there.
+    with mock.patch.object(torch, "Stream", return_value=torch.Stream(world.device())):
+        stock = DistributedDataParallel(Chain(), mixed_precision=config)
+    model = bucketred.attach(stock)
     assert not any(each._forward_pre_hooks for each in model.modules())
     for _ in range(2):
         check_step(model, [0, bare_weight])
