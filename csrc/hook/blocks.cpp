@@ -1,5 +1,7 @@
 #include "hook/blocks.h"
 
+#include <ATen/ceil_div.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -11,8 +13,6 @@ constexpr int64_t kUnit = 1 << 16;  // Elements.
 // Gloo moves about this much in the time that it takes to start a collective.
 constexpr int64_t kWorthwhileGapBytes = 2 << 20;
 
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 bool is_zero(const char* bytes, int64_t count) {
   return bytes[0] == 0 && std::memcmp(bytes, bytes + 1, count - 1) == 0;
 }
@@ -22,9 +22,9 @@ bool is_zero(const char* bytes, int64_t count) {
 Blocks::Blocks(const at::Tensor& buffer)
     : numel_(buffer.numel()),
       element_bytes_(buffer.element_size()),
-      block_numel_(kUnit *
-                   std::max<int64_t>(1, divide_up(numel_, kUnit * (buffer.is_cpu() ? kMost : 1)))),
-      count_(divide_up(numel_, block_numel_)) {
+      block_numel_(kUnit * std::max<int64_t>(
+                               1, at::ceil_div(numel_, kUnit * (buffer.is_cpu() ? kMost : 1)))),
+      count_(at::ceil_div(numel_, block_numel_)) {
   const auto* bytes = buffer.is_cpu() ? static_cast<const char*>(buffer.const_data_ptr()) : nullptr;
   for (int64_t block = 0; block < count_; ++block) {
     const auto [offset, numel] = range(block);
@@ -35,14 +35,6 @@ Blocks::Blocks(const at::Tensor& buffer)
 
 Blocks::Range Blocks::range(int64_t block) const {
   return {block * block_numel_, std::min(block_numel_, numel_ - block * block_numel_)};
-}
-
-std::vector<Blocks::Range> Blocks::backwards() const {
-  std::vector<Range> ranges;
-  for (int64_t block = count_; block-- > 0;) {
-    if (is_set(block)) ranges.push_back(range(block));
-  }
-  return ranges;
 }
 
 std::vector<Blocks::Range> Blocks::spans() const {

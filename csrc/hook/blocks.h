@@ -24,10 +24,6 @@ class Blocks {
   // their sizes agree.
   std::array<uint64_t, 4> bits = {};
 
-  // The blocks that are set, last first: the end of a bucket is the part that is still in the
-  // cache.
-  std::vector<Range> backwards() const;
-
   // Ranges that cover all set blocks. A gap is left only where it is worth a further collective.
   std::vector<Range> spans() const;
 

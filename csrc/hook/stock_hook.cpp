@@ -89,7 +89,7 @@ std::shared_ptr<StockHook::Passage> StockHook::scale(StockBucket bucket, Done do
   auto passage = std::make_shared<Passage>();
   const at::Tensor buffer = passage->wire = bucket.buffer;
   if (!buffer.is_sparse()) {
-    std::vector<Blocks::Range> ranges = passage->blocks.emplace(buffer).backwards();
+    std::vector<Blocks::Range> ranges = passage->blocks.emplace(buffer).spans();
     if (wire_ && buffer.is_floating_point() && *wire_ != buffer.scalar_type()) {
       passage->wire = transport_->allocate(buffer.numel(), *wire_, buffer.device());
       ranges = {{0, buffer.numel()}};
