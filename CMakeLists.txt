@@ -45,9 +45,9 @@ target_compile_definitions(torch_headers INTERFACE AT_PER_OPERATOR_HEADERS USE_D
 
 file(GLOB sources CONFIGURE_DEPENDS
   csrc/autograd/*.cpp csrc/bindings/*.cpp csrc/hook/*.cpp csrc/kernels/*.cpp csrc/reducer/*.cpp
-  csrc/transport/*.cpp)
-set(loop_sources csrc/bench/floor.cpp csrc/kernels/cpu.cpp csrc/kernels/sum.cpp
-  csrc/kernels/tiles_on_cpu.cpp)
+  csrc/transport/*.cpp csrc/zero/*.cpp)
+set(loop_sources csrc/bench/floor.cpp csrc/kernels/cpu.cpp csrc/kernels/slices.cpp
+  csrc/kernels/sum.cpp csrc/kernels/tiles_on_cpu.cpp)
 list(TRANSFORM loop_sources PREPEND ${PROJECT_SOURCE_DIR}/)
 list(REMOVE_ITEM sources ${loop_sources})
 
@@ -55,8 +55,8 @@ list(REMOVE_ITEM sources ${loop_sources})
 add_library(loops OBJECT ${loop_sources})
 target_link_libraries(loops PRIVATE torch_headers)
 target_compile_options(loops PRIVATE -ffp-contract=off -fno-trapping-math -fno-strict-aliasing)
-set_source_files_properties(csrc/bench/floor.cpp csrc/kernels/cpu.cpp csrc/kernels/sum.cpp
-  PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(csrc/bench/floor.cpp csrc/kernels/cpu.cpp csrc/kernels/slices.cpp
+  csrc/kernels/sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 # Shared memory's protocol has no tensors in it, and compiles much faster without their header.
 file(GLOB shm_sources CONFIGURE_DEPENDS csrc/transport/shm/*.cpp)

@@ -23,6 +23,7 @@ struct Tap::State {
   bool claims;
   std::weak_ptr<Listener> listener;
   std::atomic<bool> active = true;
+  std::atomic<bool> gives_notice = false;
   torch::autograd::Edge held = {};  // The accumulator, while the tensor's hook is cleared.
 };
 
@@ -53,13 +54,34 @@ struct AfterAccumulate final : torch::autograd::FunctionPostHook {
   std::shared_ptr<Tap::State> state;
 };
 
-// An accumulator outlives a step if the user keeps the loss, so it may have the hook already.
-void hook_accumulator(Node& accumulator, const std::shared_ptr<Tap::State>& state) {
-  for (const auto& hook : accumulator.post_hooks()) {
-    const auto* ours = dynamic_cast<const AfterAccumulate*>(hook.get());
-    if (ours && ours->state == state) return;
+// Unlike a hook of the tensor, it runs only if the accumulator does, and after the user's hooks.
+struct Notice final : torch::autograd::FunctionPreHook {
+  explicit Notice(std::shared_ptr<Tap::State> state) : state(std::move(state)) {}
+
+  variable_list operator()(const variable_list& gradients) override {
+    if (const auto listener = state->listener.lock()) listener->before_tap();
+    return gradients;
   }
-  accumulator.add_post_hook(std::make_unique<AfterAccumulate>(state));
+
+  std::shared_ptr<Tap::State> state;
+};
+
+template <typename Hook, typename Hooks>
+bool has_hook(const Hooks& hooks, const std::shared_ptr<Tap::State>& state) {
+  return std::ranges::any_of(hooks, [&](const auto& hook) {
+    const auto* ours = dynamic_cast<const Hook*>(hook.get());
+    return ours && ours->state == state;
+  });
+}
+
+// An accumulator outlives a step if the user keeps the loss, so it may have the hooks already.
+void hook_accumulator(Node& accumulator, const std::shared_ptr<Tap::State>& state) {
+  if (!has_hook<AfterAccumulate>(accumulator.post_hooks(), state)) {
+    accumulator.add_post_hook(std::make_unique<AfterAccumulate>(state));
+  }
+  if (state->gives_notice && !has_hook<Notice>(accumulator.pre_hooks(), state)) {
+    accumulator.add_pre_hook(std::make_unique<Notice>(state));
+  }
 }
 
 struct BeforeAccumulate final : torch::autograd::FunctionPreHook {
@@ -113,6 +135,8 @@ Tap::~Tap() {
   state_->held = {};
   state_->parameter.reset();
 }
+
+void Tap::give_notice() { state_->gives_notice = true; }
 
 void Tap::repair_all() {
   std::unique_lock lock(cleared().mutex);

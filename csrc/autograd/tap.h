@@ -24,6 +24,9 @@ class Tap {
     // Receives the gradient that autograd was given, which is undefined if there was none.
     virtual void on_tap(const at::Tensor& incoming) = 0;
 
+    // Autograd is about to add to `.grad`. Only after `give_notice`.
+    virtual void before_tap() = 0;
+
    protected:
     ~Listener() = default;
   };
@@ -34,6 +37,8 @@ class Tap {
 
   Tap(const Tap&) = delete;
   Tap& operator=(const Tap&) = delete;
+
+  void give_notice();
 
   // Hooks every cleared tap to its tensor again.
   static void repair_all();

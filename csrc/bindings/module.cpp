@@ -1,6 +1,9 @@
+#include <pybind11/functional.h>
+
 #include "bindings/python.h"
 #include "bindings/snapshot.h"
 #include "kernels/pack.h"
+#include "kernels/slices.h"
 #include "transport/solo.h"
 
 namespace bucketred {
@@ -56,9 +59,9 @@ void bind_values(py::module_& module) {
            py::arg("buffer_source"));
 
   py::class_<Options>(module, "Options")
-      .def(py::init<Caps, bool, bool, bool, bool, std::unordered_set<std::string>>(),
+      .def(py::init<Caps, bool, bool, bool, bool, std::unordered_set<std::string>, int>(),
            py::arg("caps"), py::arg("overlap"), py::arg("shared_memory"), py::arg("sync_at_start"),
-           py::arg("protect_kept_gradients"), py::arg("fresh"));
+           py::arg("protect_kept_gradients"), py::arg("fresh"), py::arg("stage") = 0);
 }
 
 void bind_group(py::module_& module) {
@@ -113,6 +116,9 @@ void bind_group(py::module_& module) {
       .def("await_abort", py::overload_cast<>(&Group::await_abort), WithoutGil())
       .def("begin_forward", &Group::begin_forward, WithoutGil())
       .def("take_voided", &Group::take_voided, WithoutGil())
+      .def("assemble", &Group::assemble, WithoutGil())
+      .def("shards", &Group::shards, WithoutGil())
+      .def("update", &Group::update, WithoutGil())
       .def("reduce", &Group::reduce, WithoutGil())
       .def("abort_step", &Group::abort_step, WithoutGil());
 
@@ -120,6 +126,31 @@ void bind_group(py::module_& module) {
   module.def("is_lent", [](const at::Tensor& tensor) {
     return kernels::is_plain(tensor) && Lease::is_one(tensor.storage());
   });
+}
+
+void bind_shard(py::module_& module) {
+  py::class_<Shard, std::shared_ptr<Shard>>(module, "Shard")
+      .def_property_readonly("parameter", &Shard::parameter)
+      .def_property_readonly("start", &Shard::start)
+      .def_property_readonly("stop", &Shard::stop)
+      .def_readonly("index", &Shard::index)
+      .def_readonly("edition", &Shard::edition)
+      .def_readwrite("factor", &Shard::factor)
+      .def("is_current", &Shard::is_current)
+      .def("is_in_grad", &Shard::is_in_grad)
+      .def("gradient", &Shard::gradient)
+      .def("gradient_as", &Shard::gradient_as)
+      .def("edit", &Shard::edit);
+
+  module.def(
+      "sums_of_squares",
+      [](const std::vector<at::Tensor>& slices) {
+        std::vector<double> sums;
+        for (const at::Tensor& slice : slices) sums.push_back(kernels::sum_of_squares(slice));
+        return sums;
+      },
+      WithoutGil());
+  module.def("follow", &kernels::follow);
 }
 
 void bind_stock_hook(py::module_& module) {
@@ -167,6 +198,7 @@ PYBIND11_MODULE(_C, module) {
   });
   bucketred::bind_values(module);
   bucketred::bind_transport(module);
+  bucketred::bind_shard(module);
   bucketred::bind_group(module);
   bucketred::bind_stock_hook(module);
   bucketred::bind_snapshot(module);

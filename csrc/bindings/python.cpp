@@ -108,6 +108,12 @@ class PythonOwner final : public Owner {
     return results.is_none() ? std::vector<at::Tensor>() : results.cast<std::vector<at::Tensor>>();
   }
 
+  at::Tensor make_stand_in(const at::Tensor& parameter, std::shared_ptr<Shard> shard) override {
+    const py::gil_scoped_acquire gil;
+    const py::object made = call("make_stand_in", parameter, shard);
+    return made.is_none() ? at::Tensor() : made.cast<at::Tensor>();
+  }
+
   void notify(Event event, bool roster_changed, const std::vector<std::string>& warnings) override {
     const py::gil_scoped_acquire gil;
     call("notify", event, roster_changed, warnings);

@@ -26,6 +26,10 @@ class Section {
     packed,  // The parameter's gradient went into its bucket.
     dense,   // A dense gradient is left over: it came late, or is outside the plan.
     sparse,  // A sparse one is.
+
+    // Sharding has no leftovers. It says whether a slice of an earlier mean was there to add to.
+    kept = dense,
+    cleared = sparse,
   };
 
   void set(Flag flag, bool value = true) { words_[0] |= uint64_t{value} << static_cast<int>(flag); }
@@ -60,8 +64,10 @@ class Section {
 class Ledger {
  public:
   enum class Flag {
-    failed,   // Backward raised, or the user voided the step.
-    crowded,  // Another communicator was used during backward.
+    failed,        // Backward raised, or the user voided the step.
+    crowded,       // Another communicator was used during backward.
+    accumulating,  // These two are the rank's Progress.
+    final,
   };
 
   // Takes the number of parameters of each wrapper.

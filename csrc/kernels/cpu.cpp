@@ -29,7 +29,7 @@ C10_ALWAYS_INLINE void move_run(const typename M::From* from, typename M::To* to
 template <typename M>
 BUCKETRED_AVX2 void move_run_avx2(const typename M::From* from, typename M::To* to, int64_t count,
                                   typename M::Math scale) {
-  if constexpr (M::kPacks && std::is_same_v<typename M::From, typename M::To> && sizeof(*to) == 2) {
+  if constexpr (!M::kAdds && std::is_same_v<typename M::From, typename M::To> && sizeof(*to) == 2) {
     // Shared memory scales as it sums, and converting for nothing would halve the speed.
     if (scale == 1) return void(std::memmove(static_cast<void*>(to), from, count * sizeof(*to)));
   }

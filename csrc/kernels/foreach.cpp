@@ -13,7 +13,7 @@ namespace bucketred::kernels {
 namespace {
 
 at::Tensor place_of(const Piece& piece, const at::Tensor& bucket) {
-  if (!piece.tensor) return bucket.narrow(0, piece.offset, piece.numel);
+  if (!piece.tensor || piece.start) return bucket.narrow(0, piece.offset, piece.numel);
   const at::IntArrayRef sizes = piece.tensor->sizes();
   return bucket.as_strided(sizes, dense_strides(sizes, piece.order),
                            bucket.storage_offset() + piece.offset);
@@ -46,8 +46,10 @@ void move_with_aten(Mode mode, std::span<const Piece> pieces, const at::Tensor& 
       zeros.push_back(std::move(place));
       continue;
     }
-    const at::Tensor& from = mode == Mode::pack ? *piece.tensor : place;
-    const at::Tensor& to = mode == Mode::pack ? place : *piece.tensor;
+    const at::Tensor tensor =
+        piece.start ? piece.tensor->view(-1).narrow(0, *piece.start, piece.numel) : *piece.tensor;
+    const at::Tensor& from = mode == Mode::pack ? tensor : place;
+    const at::Tensor& to = mode == Mode::pack ? place : tensor;
     const bool alike = from.options().type_equal(to.options()) && from.device() == to.device() &&
                        is_plain(*piece.tensor) && !from.is_complex();
     // On a CPU, foreach would round the scale itself to a 16-bit type.

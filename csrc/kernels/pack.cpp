@@ -56,7 +56,8 @@ class Jobs {
       return false;
     }
     Job& chosen = job(*type);
-    segment.tensor = tensor.data_ptr();
+    segment.tensor =
+        static_cast<char*>(tensor.data_ptr()) + piece.start.value_or(0) * tensor.element_size();
     if (!is_dense_in(tensor, piece.order)) {
       const std::optional<Layout> layout = layout_of(tensor, piece.order);
       if (!layout) return false;

@@ -16,6 +16,9 @@ struct Piece {
   int64_t offset;
   int64_t numel;
   at::IntArrayRef order;  // The element order in the bucket: dimensions from slowest to fastest.
+
+  // If set, the piece is only the elements from here on of a contiguous tensor, and has no order.
+  std::optional<int64_t> start = {};
 };
 
 enum class Launcher {

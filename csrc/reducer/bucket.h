@@ -34,10 +34,9 @@ class Bucket {
 
     int divisor() const { return attendance.divisor.value_or(transport.size()); }
 
-    // A gradient that is cast may fit its new type only once it is divided.
     Scaling scaling(at::ScalarType wire, c10::Device device) const {
-      const bool in_sum = transport.takes_terms(device) && !inventory.route().wire;
-      return in_sum ? Scaling::in_sum(divisor()) : Scaling::around_sum(wire, divisor());
+      const bool is_cast = inventory.route().wire.has_value();
+      return Scaling::of(transport.takes_terms(device), is_cast, wire, divisor());
     }
   };
 

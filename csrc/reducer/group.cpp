@@ -7,6 +7,8 @@
 
 #include <thread>
 
+#include "zero/sharding.h"
+
 namespace bucketred {
 
 using autograd::Sinks;
@@ -24,6 +26,11 @@ constexpr char kCannotCapture[] =
     "capture inside no_sync() and call reduce() after each replay.";
 
 bool is_synced(const Wrappers::value_type& pair) { return pair.second.part == Part::synced; }
+bool is_in_round(const Wrappers::value_type& pair) { return pair.second.in_round; }
+
+Sharding& sharding_of(Wrapper& wrapper) {
+  return dynamic_cast<Sharding&>(wrapper.reducer->policy());
+}
 
 }  // namespace
 
@@ -120,12 +127,13 @@ WrapperId Group::add(std::unique_ptr<Owner> owner, Options options, Route route)
     TORCH_CHECK(shared_memory_ || !options.shared_memory, "The group has no shared memory.");
     Transport& transport = options.shared_memory ? *shared_memory_ : *transport_;
     wrapper.reducer = std::make_unique<Reducer>(std::move(owner), std::move(options), transport,
-                                                attendance_, on_arrival);
+                                                courier_, attendance_, on_arrival);
     wrapper.reducer->inventory().set_route(route);
     wrapper.reducer->start();
     wrappers_.emplace(id, std::move(wrapper));
     schedule_.add(id);
   });
+  has_watched_ = false;
   voided_ = Voided::no;
   try {
     wrappers_.at(id).reducer->notify_owner(Owner::Event::values_synced);
@@ -236,15 +244,39 @@ void Group::reduce(WrapperId id) {
   if (wrapper.reducer->is_on_device() && process_->is_capturing()) {
     throw Error(Error::Kind::usage, kCannotCapture);
   }
-  wrapper.part = Part::synced;
-  run_round(std::nullopt);
+  wrapper.enlist();
+  run_rounds(std::nullopt);
 }
 
 void Group::abort_step(WrapperId id, Failure::Cause cause) {
   const Lock lock = lock_for_user("abort_step()");
-  if (Wrapper* wrapper = find(id)) wrapper->part = Part::synced;
-  run_round(Failure{cause, ""});
+  if (Wrapper* wrapper = find(id)) wrapper->enlist();
+  run_rounds(Failure{cause, ""});
   if (cause == Failure::Cause::user) voided_ = Voided::no;
+}
+
+void Group::assemble(WrapperId id) {
+  const Lock lock = lock_for_user("A sharded optimizer");
+  Wrapper& wrapper = require(id, "bucketred.shard() again, or the optimizer");
+  if (roll_call_) {
+    throw Error(Error::Kind::usage,
+                "A sharded optimizer cannot step inside join(), because it needs all ranks. Let a "
+                "rank without a batch skip only its forward and backward.");
+  }
+  if (wrapper.reducer->needs_round()) wrapper.enlist();
+  run_rounds(std::nullopt, Progress::stepping);
+}
+
+std::vector<std::shared_ptr<Shard>> Group::shards(WrapperId id) {
+  const Lock lock(mutex_);
+  return sharding_of(require(id, "it")).lane().shards;
+}
+
+void Group::update(WrapperId id, const std::vector<std::shared_ptr<Shard>>& shards,
+                   const StepSlices& step) {
+  const Lock lock = lock_for_user("optimizer.step()");
+  const Lane& lane = sharding_of(require(id, "it")).lane();
+  while_busy([&] { update_weights(shards, lane, step); });
 }
 
 void Group::set_roll_call(std::function<Attendance()> roll_call) {
@@ -257,7 +289,7 @@ void Group::serve(Attendance attendance) {
   for (const auto& [id, wrapper] : wrappers_) wrapper.reducer->clear_gradients();
   attendance_ = attendance;
   roll_call_state_ = RollCall::passed;
-  run_round(std::nullopt);
+  run_round(std::nullopt, Progress::final);
 }
 
 // Calls from autograd.
@@ -283,6 +315,7 @@ void Group::on_arrival(WrapperId id, Slot& slot, const at::Tensor& incoming) {
     }
     wrapper->reducer->arrive(slot, incoming, !task->is_outermost());
     advance(*wrapper, slot);
+    if (courier_.is_full()) flush();
   });
 }
 
@@ -304,16 +337,18 @@ bool Group::enter(Wrapper& wrapper, const Task& task, std::optional<Sinks::Forwa
   if (wrapper.part == Part::synced) return true;
   const bool is_first = wrapper.part == Part::untouched;
   wrapper.decide(*watch_, forward);
-  const bool is_round = wrapper.part == Part::synced;
+  if (wrapper.in_round) return true;
+  const bool is_round = wrapper.part == Part::synced || wrapper.reducer->policy().reduces_always();
   if ((is_first || is_round) && wrapper.reducer->is_on_device() && process_->is_capturing()) {
     wrapper.part = Part::local;  // Not even a failed round can run now.
     if (is_round) throw Error(Error::Kind::usage, kCannotCapture);
     wrapper.reducer->pin_gradients();
   }
   if (!is_round) return false;
-  wrapper.part = Part::local;
+  const Part part = std::exchange(wrapper.part, Part::local);
   if (!call_roll()) return false;
-  wrapper.part = Part::synced;
+  wrapper.part = part;
+  wrapper.in_round = true;
   begin_round(wrapper);
   return true;
 }
@@ -344,9 +379,10 @@ void Group::watch_backward(const Task& task) {
 
 void Group::begin_round(Wrapper& wrapper) {
   Reducer& reducer = *wrapper.reducer;
+  courier_.announce(channel());
   reducer.begin_round();
   if (reducer.inventory().has_sharded()) watch_->go_last();
-  if (reducer.is_ordered() && !crowded_ && !foreign_at_start_) {
+  if (reducer.is_ordered() && (!crowded_ || courier_.has_lanes()) && !foreign_at_start_) {
     foreign_at_start_ = process_->foreign_collectives();
   }
 }
@@ -354,14 +390,39 @@ void Group::begin_round(Wrapper& wrapper) {
 // Where collectives are ordered, a bucket that left during backward could be queued ahead of a
 // user's collective on one rank and behind it on another, and both would wait for ever.
 bool Group::may_overlap(const Reducer& reducer) const {
-  if (!reducer.options().overlap) return false;
+  // The courier's launches fall at other points of backward on each rank, so these follow them all.
+  if (!reducer.options().overlap || courier_.has_lanes()) return false;
   if (!reducer.is_ordered()) return true;
-  const auto communicates = [](const auto& pair) {
-    return pair.second.reducer->inventory().communicates();
-  };
   // A rank that has joined launches only after the ledger, which a device sync here would hold up.
   if (attendance_.buffer_source) return false;
-  return !crowded_ && !transport_->has_company() && std::ranges::none_of(wrappers_, communicates);
+  return !crowded_ && !transport_->has_company() && !communicates();
+}
+
+uint64_t Group::foreign_in_backward() const {
+  return foreign_at_start_ ? process_->foreign_collectives() - *foreign_at_start_ : 0;
+}
+
+bool Group::communicates() const {
+  return std::ranges::any_of(
+      wrappers_, [](const auto& pair) { return pair.second.reducer->inventory().communicates(); });
+}
+
+// The same rules, but that sharding cannot afford to hold all gradients until the end of backward.
+void Group::flush() {
+  bool is_ordered = false, may_leave = true;
+  for (const auto& [id, wrapper] : wrappers_) {
+    if (wrapper.reducer->options().stage == 0) continue;
+    is_ordered |= wrapper.reducer->is_ordered();
+    may_leave &= wrapper.reducer->options().overlap;
+  }
+  Courier::Traffic traffic{Courier::Pace::free, transport_->has_company()};
+  if (!may_leave || (is_ordered && (traffic.has_company || !foreign_at_start_))) {
+    traffic.pace = Courier::Pace::at_end;
+  } else if (is_ordered && (!has_watched_ || crowded_ || communicates())) {
+    traffic.pace = Courier::Pace::lock_step;
+    traffic.foreign = foreign_in_backward();
+  }
+  courier_.flush(channel(), traffic);
 }
 
 void Group::advance(Wrapper& wrapper, const Slot& arrived) {
@@ -369,19 +430,20 @@ void Group::advance(Wrapper& wrapper, const Slot& arrived) {
     const std::optional<Task> outermost = watch_->outermost();
     if (!outermost) return;
     wrapper.surveyed = true;
-    wrapper.reducer->survey(*outermost);
+    wrapper.reducer->policy().survey(*outermost);
   }
-  if (!wrapper.reducer->pack_ready(arrived)) return;
+  if (!wrapper.reducer->policy().pack_ready(arrived)) return;
   launch_as_predicted(wrappers_, schedule_, [&](Reducer& reducer) {
-    return may_overlap(reducer) && reducer.launch_packed();
+    return may_overlap(reducer) && reducer.policy().launch_packed();
   });
 }
 
 void Group::on_backward_end(const Watch& watch, std::optional<std::string> failure) {
   if (&watch != watch_.get()) return;
   for (auto& [id, wrapper] : wrappers_) wrapper.decide_finally(watch);
-  if (std::ranges::none_of(wrappers_, is_synced)) return become_idle();
-  run_round(failure ? std::optional(Failure{Failure::Cause::backward, *failure}) : std::nullopt);
+  if (std::ranges::none_of(wrappers_, is_in_round)) return become_idle();
+  run_rounds(failure ? std::optional(Failure{Failure::Cause::backward, *failure}) : std::nullopt,
+             std::ranges::any_of(wrappers_, is_synced) ? Progress::final : Progress::accumulating);
 }
 
 // Rounds.
@@ -402,26 +464,31 @@ bool Group::call_roll() {
   return roll_call_state_ != RollCall::refused;
 }
 
-void Group::run_round(std::optional<Failure> failure) {
-  try {
-    if (!call_roll()) return become_idle();
-  } catch (...) {
-    become_idle();
-    throw;
+void Group::run_rounds(std::optional<Failure> failure, Progress progress) {
+  while (run_round(std::exchange(failure, std::nullopt), progress)) {
   }
+}
+
+// Returns whether some rank is behind this one, and will run another.
+bool Group::run_round(std::optional<Failure> failure, Progress progress) {
+  auto not_run = c10::make_scope_exit([&] { become_idle(); });
+  if (!call_roll()) return false;
+  not_run.release();
   const RoundEnd::Outcome outcome = while_busy([&] {
-    const bool moved = foreign_at_start_ && *foreign_at_start_ != process_->foreign_collectives();
-    return RoundEnd(wrappers_, schedule_, channel()).run(std::move(failure), moved);
+    return RoundEnd(wrappers_, schedule_, courier_, channel())
+        .run(std::move(failure), progress, foreign_in_backward());
   });
   crowded_ |= outcome.crowded;
   voided_ = outcome.voided;
   const bool is_void = outcome.voided != Voided::no;
+  has_watched_ |= !is_void && outcome.least != Progress::stepping;
   if (!is_void) run_hooks(outcome.touched);
   for (WrapperId id : outcome.touched) {
     const auto event = is_void ? Owner::Event::round_voided : Owner::Event::round_completed;
     if (Wrapper* wrapper = find(id)) wrapper->reducer->notify_owner(event);
   }
   if (outcome.error) std::rethrow_exception(outcome.error);
+  return !is_void && outcome.least < progress;
 }
 
 // Busy, so that no wrapper is closed meanwhile. An error here is the hook's own, and breaks
@@ -439,7 +506,7 @@ void Group::run_hooks(const std::vector<WrapperId>& ids) {
 void Group::become_idle() {
   for (auto& [id, wrapper] : wrappers_) {
     wrapper.part = Part::untouched;
-    wrapper.surveyed = false;
+    wrapper.in_round = wrapper.surveyed = false;
   }
   watch_.reset();
   self_.reset();  // Whoever called in holds the group too.
@@ -455,6 +522,7 @@ void Group::break_off(const std::string& reason) {
   if (state_ == State::broken) return;
   state_ = State::busy;
   why_broken_ = reason;
+  courier_.break_off();
   for (auto& [id, wrapper] : wrappers_) wrapper.reducer->break_off();
   shared_memory_.reset();
   transport_.reset();

@@ -4,6 +4,7 @@
 
 #include "reducer/round.h"
 #include "transport/shm.h"
+#include "zero/weights.h"
 
 namespace bucketred {
 
@@ -67,6 +68,13 @@ class Group : public std::enable_shared_from_this<Group> {
   void reduce(WrapperId id);
   void abort_step(WrapperId id, Failure::Cause cause);
 
+  // For a sharded wrapper's optimizer. `assemble` is collective: it returns once all ranks are in
+  // it, and rounds have seen all that there is. The other two follow it. See `update_weights`.
+  void assemble(WrapperId id);
+  std::vector<std::shared_ptr<Shard>> shards(WrapperId id);
+  void update(WrapperId id, const std::vector<std::shared_ptr<Shard>>& shards,
+              const StepSlices& step);
+
   // Inside `join()`, each round begins with a roll call, before anything is launched. It may use
   // `poll`. If it throws, there is no round.
   void set_roll_call(std::function<Attendance()> roll_call);
@@ -99,7 +107,11 @@ class Group : public std::enable_shared_from_this<Group> {
   void check_not_forked() const;
   bool call_roll();
   bool may_overlap(const Reducer& reducer) const;
-  void run_round(std::optional<Failure> failure);
+  uint64_t foreign_in_backward() const;
+  bool communicates() const;
+  void flush();
+  void run_rounds(std::optional<Failure> failure, Progress progress = Progress::final);
+  bool run_round(std::optional<Failure> failure, Progress progress);
   void run_hooks(const std::vector<WrapperId>& ids);
   template <typename Action>
   auto while_busy(const Action& action);
@@ -116,6 +128,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::recursive_mutex mutex_;
   State state_ = State::idle;
   std::string why_broken_;
+  Courier courier_;
   Wrappers wrappers_;
   WrapperId next_id_ = 0;
   Schedule schedule_;
@@ -130,6 +143,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // Another communicator has been seen at work during backward. See Transport::is_ordered.
   bool crowded_ = false;
+  bool has_watched_ = false;  // A backward has been a round since the last wrapper came.
 
   // While a backward runs.
   std::shared_ptr<autograd::Watch> watch_;

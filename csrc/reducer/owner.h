@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_set>
@@ -11,6 +12,8 @@
 #include "core/plan.h"
 
 namespace bucketred {
+
+class Shard;
 
 // One named tensor of a module.
 struct Entry {
@@ -33,6 +36,7 @@ struct Options {
   bool sync_at_start;
   bool protect_kept_gradients;            // False for gradient_as_bucket_view.
   std::unordered_set<std::string> fresh;  // Without `sync_at_start`, these are synced all the same.
+  int stage = 0;                          // Of ZeRO.
 };
 
 // How a wrapper's gradients travel, where that is not as they are.
@@ -73,6 +77,9 @@ class Owner {
   // contiguous unless the bucket was sparse.
   virtual std::vector<at::Tensor> run_hook(std::vector<HookBucket> buckets,
                                            bool layout_changed) = 0;
+
+  // Makes what `.grad` holds for a gradient that is sharded, once. See [Note: stand-ins].
+  virtual at::Tensor make_stand_in(const at::Tensor& parameter, std::shared_ptr<Shard> shard) = 0;
 
   // All ranks call this together, when the group is idle again.
   enum class Event { values_synced, round_completed, round_voided };

@@ -1,16 +1,15 @@
 #include "reducer/reducer.h"
 
 #include <atomic>
-#include <unordered_set>
 
 #include "core/error.h"
-#include "reducer/settle.h"
+#include "reducer/replication.h"
 #include "reducer/values.h"
+#include "zero/sharding.h"
 
 namespace bucketred {
 
 using Flag = Section::Flag;
-using Mark = Section::Mark;
 
 namespace {
 
@@ -39,12 +38,26 @@ std::vector<ValueSync::Item> tensors_of(const Inventory& inventory, std::optiona
 
 }  // namespace
 
+void check_shape(const Slot& slot, const at::Tensor& gradient) {
+  if (gradient.sizes() == slot.descriptor.shape) return;
+  throw Error(Error::Kind::mismatch,
+              slot.name() + " has shape " + name_shape(slot.descriptor.shape) +
+                  ", but its .grad has shape " + name_shape(gradient.sizes().vec()) +
+                  ". Set .grad to None when you resize a parameter");
+}
+
 Reducer::Reducer(std::unique_ptr<Owner> owner, Options options, Transport& transport,
-                 const Attendance& attendance, Slot::OnArrival on_arrival)
+                 Courier& courier, const Attendance& attendance, Slot::OnArrival on_arrival)
     : options_(std::move(options)),
       transport_(transport),
       inventory_(std::move(owner), std::move(on_arrival)),
-      context_{inventory_, options_, transport, streams_, attendance} {}
+      context_{inventory_, options_, transport, streams_, attendance} {
+  if (options_.stage == 0) {
+    policy_ = std::make_unique<Replication>(context_, record_.counts);
+  } else {
+    policy_ = std::make_unique<Sharding>(context_, courier, record_.counts, warnings_);
+  }
+}
 
 void Reducer::start() {
   inventory_.refresh();
@@ -83,24 +96,23 @@ void Reducer::sync_values(int source) {
 
 void Reducer::close() {
   inventory_.close();
-  for (Bucket& bucket : buckets_) bucket.release();
-  hook_buckets_.discard();
+  policy_->close();
 }
 
 void Reducer::adopt(Roster roster) {
   inventory_.adopt(std::move(roster));
-  hook_buckets_.invalidate();
+  policy_->note_roster();
   roster_changed_ = true;
 }
 
 void Reducer::plan_afresh() {
-  std::vector<c10::Device> devices;
+  devices_.clear();
   for (Index index = 0; index < size(); ++index) {
     const c10::Device device = inventory_.parameter(index)->tensor.device();
-    if (std::ranges::find(devices, device) == devices.end()) devices.push_back(device);
+    if (std::ranges::find(devices_, device) == devices_.end()) devices_.push_back(device);
   }
   ordered_ = on_device_ = false;
-  for (const c10::Device device : devices) {
+  for (const c10::Device device : devices_) {
     // NCCL connects at its first collective, and blocks for that. Not in the middle of backward.
     transport_.sum(transport_.allocate(1, at::kFloat, device).zero_())->wait();
     ordered_ |= transport_.is_ordered(device);
@@ -113,26 +125,19 @@ void Reducer::plan_afresh() {
                           "the next import then builds the kernels.");
     }
   }
-  std::vector<Agreed> parameters = inventory_.roster().parameters;
-  for (Agreed& parameter : parameters) parameter.aside |= inventory_.route().hooked;
-  planner_.emplace(std::move(parameters), options_.caps);
-  forecast_.emplace(planner_->plan());
-  adopt_plan();
-}
-
-void Reducer::adopt_plan() {
-  buckets_.clear();
-  for (const BucketPlan& plan : planner_->plan().buckets) buckets_.emplace_back(plan, context_);
-  ++stats_.plans;
+  policy_->plan_afresh();
 }
 
 Stats Reducer::stats() const {
   Stats stats = stats_;
   stats.shared_memory = options_.shared_memory;
-  stats.buckets = std::ssize(buckets_) + hook_buckets_.count();
-  stats.bucket_bytes = hook_buckets_.bytes();
-  for (const Bucket& bucket : buckets_) stats.bucket_bytes += bucket.bytes();
+  policy_->describe(stats);
   return stats;
+}
+
+bool Reducer::needs_round() {
+  inventory_.refresh();
+  return inventory_.changed() || policy_->needs_round();
 }
 
 bool Reducer::will_accumulate(const autograd::Task& task) const {
@@ -151,10 +156,7 @@ void Reducer::note_arrival(Slot& slot, const at::Tensor& incoming) {
 void Reducer::arrive_locally(Slot& slot, const at::Tensor& incoming) {
   if (!slot.is_parameter()) return;
   note_arrival(slot, incoming);
-  const Plan& plan = planner_->plan();
-  if (slot.index && plan.bucket_of[*slot.index] != Plan::kOutside) {
-    buckets_[plan.bucket_of[*slot.index]].shelter(plan.member_of[*slot.index]);
-  }
+  policy_->arrive_locally(slot);
   slot.made_by_autograd = false;  // By the next round, the user may have taken a view of it.
 }
 
@@ -167,193 +169,52 @@ void Reducer::begin_round() {
   began_ = Clock::now();
   inventory_.refresh();
   record_.check_seconds = seconds(Clock::now() - *began_);
-  forecast_->begin_round();
-}
-
-void Reducer::survey(const autograd::Task& outermost) {
-  forecast_->survey([&](Index index) {
-    prefetch_beyond(inventory_.parameters(), index);
-    const Slot* slot = inventory_.parameter(index);
-    if (!slot || !slot->tensor.requires_grad()) return Forecast::Prospect::none;
-    return outermost.will_accumulate(slot->tensor) ? Forecast::Prospect::direct
-                                                   : Forecast::Prospect::unlisted;
-  });
+  policy_->begin_round();
 }
 
 void Reducer::arrive(Slot& slot, const at::Tensor& incoming, bool nested) {
   if (!slot.is_parameter()) return;
   note_arrival(slot, incoming);
   ++record_.counts.arrivals;
-  if (slot.index) record_.counts.repeated_arrivals += forecast_->arrive(*slot.index, nested);
-}
-
-bool Reducer::pack_ready(const Slot& arrived) {
-  const c10::Device device = arrived.tensor.device();
-  if (arrived.index && forecast_->is_final(*arrived.index)) {
-    const Plan& plan = planner_->plan();
-    Bucket& bucket = buckets_[plan.bucket_of[*arrived.index]];
-    bucket.expect_next(plan.member_of[*arrived.index]);
-    if (bucket.is_open() && bucket.device() == device) bucket.offer(plan.member_of[*arrived.index]);
-  }
-  return 0 < std::erase_if(forecast_->ready(), [&](int32_t number) {
-           if (buckets_[number].device() != device) return false;
-           buckets_[number].pack();
-           return true;
-         });
-}
-
-void Reducer::launch_next() {
-  Bucket& bucket = buckets_[launched_];
-  if (bucket.is_open()) bucket.pack();
-  bucket.launch();
-  ++launched_;
-  record_.counts.bytes_sent += bucket.bytes();
-  record_.counts.early_launches += !backward_ended_;
-}
-
-bool Reducer::launch_packed() {
-  while (launched_ < buckets_.size() && !buckets_[launched_].is_open()) launch_next();
-  return launched_ == buckets_.size();
+  policy_->arrive(slot, nested);
 }
 
 void Reducer::end_backward() {
   if (!backward_ended_) backward_ended_ = Clock::now();
-}
-
-void Reducer::launch_all() {
-  while (launched_ < buckets_.size()) launch_next();
-}
-
-bool Reducer::launch_without_allocating() {
-  while (launched_ < buckets_.size() && buckets_[launched_].has_memory()) launch_next();
-  return launched_ == buckets_.size();
-}
-
-void Reducer::launch_all_frugally() {
-  while (!launch_without_allocating()) {
-    Bucket& bucket = buckets_[launched_];
-    launch_next();
-    bucket.wait();
-    bucket.release();
-  }
+  policy_->end_backward();
 }
 
 void Reducer::report(Section section) {
-  for (Bucket& bucket : buckets_) {
-    if (bucket.is_open()) bucket.pack();
-  }
-  check_gradients();
+  policy_->report(section);
   inventory_.refresh_buffers();
-  mark_gradients(section);
   section.set(Flag::changed, inventory_.changed());
   section.set(Flag::parameters_changed, inventory_.parameters_changed());
-  section.set(Flag::disordered, buckets_.size() > 1 && forecast_->disordered());
 }
 
-// Autograd may leave two parameters with one gradient's memory, as for `a[None] + b[None]`. Their
-// means may differ, so the second gets a copy.
-void Reducer::check_gradients() {
-  std::unordered_set<const void*> addresses;
-  for (const auto& slot : inventory_.slots()) {
-    if (!slot->is_parameter()) continue;
-    for (at::Tensor* gradient : {&slot->taken, &slot->grad()}) {
-      if (!gradient->defined() || (slot->is_lent && gradient == &slot->taken)) continue;
-      if (gradient->sizes() != slot->descriptor.shape) {
-        throw Error(Error::Kind::mismatch,
-                    slot->name() + " has shape " + name_shape(slot->descriptor.shape) +
-                        ", but its .grad has shape " + name_shape(gradient->sizes().vec()) +
-                        ". Set .grad to None when you resize a parameter");
-      }
-      if (!kernels::is_plain(*gradient) || Lease::is_one(gradient->storage())) continue;
-      if (gradient->numel() > 0 && !addresses.insert(gradient->const_data_ptr()).second) {
-        streams_.join(gradient->device());
-        *gradient = gradient->clone();
-      }
-    }
-  }
-}
-
-void Reducer::mark_gradients(Section section) const {
-  for (Index index = 0; index < size(); ++index) {
-    const Slot* slot = inventory_.parameter(index);
-    if (!slot) continue;
-    if (slot->taken.defined() || slot->holds_mean) section.set(Mark::packed, index);
-    if (const at::Tensor& leftover = slot->leftover(); leftover.defined()) {
-      section.set(leftover.layout() == at::kStrided ? Mark::dense : Mark::sparse, index);
-    }
-  }
-}
-
-void Reducer::count_gradients(const Section& section) {
-  const Plan& plan = planner_->plan();
-  for (Index index = 0; index < size(); ++index) {
-    const Slot* slot = inventory_.parameter(index);
-    if (!slot) continue;
-    const bool has_leftover = slot->leftover().defined();
-    record_.counts.late_gradients += has_leftover && plan.bucket_of[index] != Plan::kOutside;
-    if (has_leftover || slot->taken.defined()) continue;
-    if (section.is_used(index)) {
-      ++record_.counts.missing_gradients;
-    } else {
-      record_.counts.unused_gradients += slot->tensor.requires_grad();
-    }
-  }
-}
-
-void Reducer::hand_back(const Section& section) {
-  for (Bucket& bucket : buckets_) {
-    bucket.wait();
-    streams_.join(bucket.device());
-    bucket.hand_back(section);
-  }
-}
-
-void Reducer::complete(const Section& section) {
-  count_gradients(section);
+void Reducer::complete(const Section& section, bool is_final) {
+  policy_->review(section);
   const std::optional<int> source = context_.attendance.buffer_source;
   if (section.has(Flag::changed)) {
     Roster roster = inventory_.negotiate(transport_.channel());
-    hand_back(section);  // While the old roster still says whose gradients the buckets hold.
+    policy_->hand_back(section);  // While the old roster says whose gradients the buckets hold.
     adopt(std::move(roster));
     ValueSync(buffers_of(inventory_, source), transport_).finish();
   } else {
-    ValueSync buffers(buffers_of(inventory_, source), transport_);
-    hand_back(section);
+    ValueSync buffers(is_final ? buffers_of(inventory_, source) : std::vector<ValueSync::Item>(),
+                      transport_);
+    policy_->hand_back(section);
     buffers.finish();
   }
 
   if (section.has(Flag::parameters_changed)) {
-    settle_new_roster();
+    policy_->settle_new_roster();
     sync_new_values();
     plan_afresh();
   } else {
-    reduce_leftovers(section);
-    forecast_->learn();
-    if (planner_->review(section, forecast_->last_arrivals(), transport_.channel())) {
-      forecast_->adopt(planner_->plan());
-      adopt_plan();
-    }
+    policy_->settle(section);
   }
   if (section.has(Flag::changed)) inventory_.mark_synced();
   end_round(false);
-}
-
-void Reducer::reduce_leftovers(const Section& section) {
-  if (inventory_.route().hooked) {
-    hook_buckets_.pack(section, record_.counts);
-  } else {
-    settle(section, context_, record_.counts);
-  }
-}
-
-// The ledger spoke of the old roster, so the ranks say again what they have.
-void Reducer::settle_new_roster() {
-  const size_t count = size();
-  Ledger ledger({&count, 1});
-  const Section section = ledger.section(0);
-  mark_gradients(section);
-  ledger.exchange(transport_.channel());
-  reduce_leftovers(section);
 }
 
 void Reducer::sync_new_values() {
@@ -382,10 +243,10 @@ void Reducer::sync_new_values() {
 }
 
 void Reducer::abandon() {
-  for (Bucket& bucket : buckets_) bucket.wait();
+  policy_->abandon();
   end_round(true);
   // This may be autograd's thread, whose stream is not the user's. The next round waits for it.
-  for (const Bucket& bucket : buckets_) streams_.note(bucket.device());
+  for (const c10::Device device : devices_) streams_.note(device);
 }
 
 void Reducer::end_round(bool aborted) {
@@ -393,9 +254,8 @@ void Reducer::end_round(bool aborted) {
     slot->end_round();
     slot->had_arrived = std::exchange(slot->has_arrived, false);
   }
-  for (Bucket& bucket : buckets_) bucket.end_round();
+  policy_->end_round();
   streams_.clear();
-  launched_ = 0;
   const Clock::time_point now = Clock::now(), ended = backward_ended_.value_or(now);
   record_.aborted = aborted;
   record_.backward_seconds = seconds(ended - std::min(ended, began_.value_or(ended)));
@@ -405,7 +265,7 @@ void Reducer::end_round(bool aborted) {
 }
 
 void Reducer::run_hook() {
-  if (!is_closed()) hook_buckets_.run(*inventory_.owner());
+  if (!is_closed()) policy_->run_hook(*inventory_.owner());
 }
 
 void Reducer::notify_owner(Owner::Event event) {
@@ -417,13 +277,13 @@ void Reducer::notify_owner(Owner::Event event) {
 
 void Reducer::break_off() {
   clear_gradients();
-  buckets_.clear();
+  policy_->break_off();
 }
 
 void Reducer::clear_gradients() {
   if (is_closed()) return;
   inventory_.owner()->clear_gradients();
-  hook_buckets_.discard();
+  policy_->clear_gradients();
   for (const auto& slot : inventory_.slots()) {
     slot->end_round();
     if (slot->is_parameter()) slot->grad().reset();

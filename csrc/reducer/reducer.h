@@ -2,20 +2,17 @@
 
 #include <chrono>
 
-#include "autograd/compat.h"
-#include "core/forecast.h"
-#include "core/planner.h"
-#include "reducer/bucket.h"
-#include "reducer/hook_buckets.h"
-#include "reducer/stats.h"
+#include "reducer/policy.h"
 
 namespace bucketred {
+
+class Courier;
 
 // One wrapper's share of a round, carried out on tensors. Its group decides what happens when, and
 // calls it under the group's lock.
 class Reducer {
  public:
-  Reducer(std::unique_ptr<Owner> owner, Options options, Transport& transport,
+  Reducer(std::unique_ptr<Owner> owner, Options options, Transport& transport, Courier& courier,
           const Attendance& attendance, Slot::OnArrival on_arrival);
 
   // Agrees on the first roster and plan, and takes rank 0's values. Collective.
@@ -29,12 +26,16 @@ class Reducer {
   void close();
 
   Inventory& inventory() { return inventory_; }
+  Policy& policy() { return *policy_; }
   const Options& options() const { return options_; }
   bool is_closed() const { return !inventory_.owner(); }
   bool is_ordered() const { return ordered_; }
   bool is_on_device() const { return on_device_; }
   size_t size() const { return inventory_.roster().parameters.size(); }
   Stats stats() const;
+
+  // Whether the module has changed, or has gradients, in a way that no round has seen.
+  bool needs_round();
 
   // During backward.
 
@@ -48,32 +49,18 @@ class Reducer {
   void pin_gradients();
 
   void begin_round();
-  void survey(const autograd::Task& outermost);
   void arrive(Slot& slot, const at::Tensor& incoming, bool nested);
-
-  // Packs what the forecast calls final, and returns whether that completed a bucket. It keeps to
-  // the device of the last arrival: another device's thread may be adding to a gradient right now.
-  bool pack_ready(const Slot& arrived);
-
-  // Launches packed buckets, as far as plan order allows. Returns whether all are launched.
-  bool launch_packed();
 
   // After backward, in this order.
 
   void end_backward();
-  void launch_all();
-
-  // For a void round, which may be void for want of memory. The first returns whether all are
-  // launched. The second holds one new bucket at a time, so all ranks must be launching by then.
-  bool launch_without_allocating();
-  void launch_all_frugally();
 
   // Packs the rest, and says what this rank has. Throws for a gradient that can have no mean.
   void report(Section section);
 
-  // Puts every mean into its `.grad`, and prepares the next round. If the ranks' parameters differ
-  // it throws, on all of them.
-  void complete(const Section& section);
+  // Puts every mean in its place, and prepares the next round. If the ranks' parameters differ it
+  // throws, on all of them. Buffers wait for a round that `is_final` on all ranks.
+  void complete(const Section& section, bool is_final);
 
   // Or, instead of `complete`: waits for what is in flight, and discards it.
   void abandon();
@@ -92,17 +79,9 @@ class Reducer {
   using Clock = std::chrono::steady_clock;
 
   void note_arrival(Slot& slot, const at::Tensor& incoming);
-  void launch_next();
-  void check_gradients();
-  void mark_gradients(Section section) const;
-  void count_gradients(const Section& section);
-  void hand_back(const Section& section);
   void adopt(Roster roster);
   void plan_afresh();
-  void adopt_plan();
   void sync_new_values();
-  void reduce_leftovers(const Section& section);
-  void settle_new_roster();
   void end_round(bool aborted);
 
   const Options options_;
@@ -111,14 +90,10 @@ class Reducer {
   Streams streams_;
   const Bucket::Context context_;
 
-  std::optional<Planner> planner_;
-  std::optional<Forecast> forecast_;
-  std::vector<Bucket> buckets_;
-  HookBuckets hook_buckets_{context_};
+  std::vector<c10::Device> devices_;
   bool ordered_ = false;
   bool on_device_ = false;
 
-  size_t launched_ = 0;
   std::optional<Clock::time_point> began_, backward_ended_;
   RoundRecord record_;
   Stats stats_;
@@ -126,6 +101,8 @@ class Reducer {
   // For the owner, at the end of the round.
   bool roster_changed_ = false;
   std::vector<std::string> warnings_;
+
+  std::unique_ptr<Policy> policy_;
 };
 
 }  // namespace bucketred

@@ -1,13 +1,12 @@
 #include "reducer/round.h"
 
 #include <algorithm>
-#include <functional>
 
 namespace bucketred {
 
 using Flag = Section::Flag;
-using Part = Wrapper::Part;
 
+// 0. If the group has sharded wrappers, the courier finishes with their gradients.
 // 1. Each rank launches the buckets that the schedule lets it, and packs the rest of the wrappers
 //    that its backward touched. A rank that has failed clears its gradients, so it sends zeros.
 // 2. The ranks exchange the ledger while those buckets travel. If a rank finds there a wrapper that
@@ -16,12 +15,19 @@ using Part = Wrapper::Part;
 //    wrapper, once, in one order, whatever went wrong anywhere.
 // 4. If the ledger shows a failure, all ranks discard the sums. Otherwise each wrapper completes:
 //    it hands back the means, and settles whatever else the ledger asks for.
-RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, bool crowded) {
-  outcome_.crowded = crowded;
+RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progress,
+                                uint64_t foreign) {
+  foreign_ = foreign;
+  courier_.open();
   if (failure) fail(std::move(*failure), nullptr);
 
   Ledger ledger = write_ledger();
+  ledger.set(Ledger::Flag::accumulating, progress == Progress::accumulating);
+  ledger.set(Ledger::Flag::final, progress == Progress::final);
   ledger.exchange(channel_);
+  outcome_.least = ledger.has(Ledger::Flag::accumulating) ? Progress::accumulating
+                   : ledger.has(Ledger::Flag::final)      ? Progress::final
+                                                          : Progress::stepping;
   const std::vector<WrapperId> order = launch_order(ledger);
   outcome_.touched = order;
   outcome_.crowded = ledger.has(Ledger::Flag::crowded);
@@ -29,8 +35,8 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, bool crowded) {
   const bool is_void = ledger.has(Ledger::Flag::failed);
   if (is_void) clear_gradients();
   for (WrapperId id : order) {
-    Reducer& reducer = *wrappers_.at(id).reducer;
-    is_void ? reducer.launch_all_frugally() : reducer.launch_all();
+    Policy& policy = wrappers_.at(id).reducer->policy();
+    is_void ? policy.launch_all_frugally() : policy.launch_all();
   }
 
   auto next = order.begin();
@@ -40,7 +46,7 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, bool crowded) {
       const Section section = section_of(ledger, *next);
       Reducer& reducer = *wrappers_.at(*next).reducer;
       if (!section.has(Flag::closed)) {
-        reducer.complete(section);
+        reducer.complete(section, outcome_.least != Progress::accumulating);
       } else if (section.any(Section::Mark::packed)) {
         throw Error(Error::Kind::mismatch,
                     "This backward reaches a bucketred.DDP that some ranks have deleted. Keep the "
@@ -59,6 +65,8 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, bool crowded) {
       outcome_.error = std::current_exception();
     }
   }
+
+  courier_.close();
 
   // Garbage collection frees a wrapper at a different time on each rank. It leaves all at once.
   std::vector<WrapperId> closed;
@@ -80,46 +88,68 @@ Ledger RoundEnd::write_ledger() {
   for (const auto& [id, wrapper] : wrappers_) {
     Section section = section_of(ledger, id);
     section.set(Flag::closed, wrapper.reducer->is_closed());
-    section.set(wrapper.part == Part::synced ? Flag::touched : Flag::absent);
-    if (wrapper.part != Part::synced) continue;
+    section.set(wrapper.in_round ? Flag::touched : Flag::absent);
+    if (!wrapper.in_round) continue;
     section.set_turn(std::ranges::count_if(wrappers_, [&](const auto& other) {
-      return other.second.part == Part::synced && other.second.last_event < wrapper.last_event;
+      return other.second.in_round && other.second.last_event < wrapper.last_event;
     }));
   }
-  ledger.set(Ledger::Flag::crowded, outcome_.crowded);
+  ledger.set(Ledger::Flag::crowded, foreign_ != 0);
   return ledger;
 }
 
-void RoundEnd::report_to(Ledger& ledger, bool launch) {
-  std::vector<std::pair<Reducer*, Section>> synced;
-  for (const auto& [id, wrapper] : wrappers_) {
-    if (wrapper.part != Part::synced) continue;
-    wrapper.reducer->end_backward();
-    synced.emplace_back(wrapper.reducer.get(), section_of(ledger, id));
-  }
+template <typename Action>
+void RoundEnd::unless_failed(const Action& action) {
   try {
-    if (!failure_) {
-      for (auto& [reducer, section] : synced) reducer->begin_round();
-      if (launch) {
-        launch_as_predicted(wrappers_, schedule_, [](Reducer& reducer) {
-          reducer.launch_all();
-          return true;
-        });
-      }
-      for (auto& [reducer, section] : synced) reducer->report(section);
+    if (!failure_) action();
+  } catch (const std::exception&) {
+    fail(std::current_exception());
+  }
+}
+
+void RoundEnd::report_to(Ledger& ledger, bool launch) {
+  std::vector<std::pair<Reducer*, Section>> reporting;
+  for (const auto& [id, wrapper] : wrappers_) {
+    if (!wrapper.in_round) continue;
+    wrapper.reducer->end_backward();
+    reporting.emplace_back(wrapper.reducer.get(), section_of(ledger, id));
+  }
+  unless_failed([&] {
+    for (auto& [reducer, section] : reporting) {
+      reducer->begin_round();
+      reducer->policy().hand_in();
     }
+  });
+  const std::exception_ptr error = courier_.finish(channel_, foreign_);
+  if (error && !failure_) fail(error);
+  unless_failed([&] {
+    if (launch) {
+      launch_as_predicted(wrappers_, schedule_, [](Reducer& reducer) {
+        reducer.policy().launch_all();
+        return true;
+      });
+    }
+    for (auto& [reducer, section] : reporting) reducer->report(section);
+  });
+  ledger.set(Ledger::Flag::failed, failure_.has_value());
+  // A peer that syncs its device with a bucket in flight cannot reach the ledger until we match it.
+  if (failure_ && launch) {
+    launch_as_predicted(wrappers_, schedule_, [](Reducer& reducer) {
+      return reducer.policy().launch_without_allocating();
+    });
+  }
+}
+
+void RoundEnd::fail(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::mismatch) throw;
     fail({Failure::Cause::mismatch, error.what()}, nullptr);
   } catch (const std::exception& error) {
     // Most likely there was no memory for a bucket, and clearing the gradients makes room.
     const std::string text = error.what();
-    fail({Failure::Cause::backward, text.substr(0, text.find('\n'))}, std::current_exception());
-  }
-  ledger.set(Ledger::Flag::failed, failure_.has_value());
-  // A peer that syncs its device with a bucket in flight cannot reach the ledger until we match it.
-  if (failure_ && launch) {
-    launch_as_predicted(wrappers_, schedule_, std::mem_fn(&Reducer::launch_without_allocating));
+    fail({Failure::Cause::backward, text.substr(0, text.find('\n'))}, thrown);
   }
 }
 
@@ -136,7 +166,7 @@ bool RoundEnd::enlist_absent(Ledger& ledger) {
     const Section section = section_of(ledger, id);
     if (!section.has(Flag::touched)) continue;
     any |= section.has(Flag::absent);
-    wrapper.part = Part::synced;
+    wrapper.in_round = true;
   }
   if (any) report_to(ledger, /*launch=*/false);
   return any;
@@ -147,6 +177,7 @@ std::vector<WrapperId> RoundEnd::launch_order(Ledger& ledger) {
   for (const auto& [id, wrapper] : wrappers_) {
     if (section_of(ledger, id).has(Flag::touched)) touched.push_back(id);
   }
+  if (touched.empty()) return {};  // An optimizer's step is no part of the schedule's patterns.
   std::ranges::stable_sort(touched, {},
                            [&](WrapperId id) { return section_of(ledger, id).turn(); });
   return schedule_.resolve(touched);
@@ -186,6 +217,7 @@ Error RoundEnd::explain_failure() {
 }
 
 void RoundEnd::clear_gradients() {
+  courier_.void_round();
   for (const auto& [id, wrapper] : wrappers_) wrapper.reducer->clear_gradients();
 }
 

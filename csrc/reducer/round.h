@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/schedule.h"
 #include "reducer/wrapper.h"
+#include "zero/courier.h"
 
 namespace bucketred {
 
@@ -24,25 +25,38 @@ enum class Voided {
   announced,  // The user gets an Error that says so.
 };
 
+// How far a rank has come in a step. It serves the rounds of the ranks that are behind it, so each
+// may take its own number of micro-batches.
+enum class Progress {
+  accumulating,  // Its backward would be local, but for a policy that reduces always.
+  final,
+  stepping,  // It is at a sharded optimizer.
+};
+
 // The end of one round of a group: the steps that all ranks take together once backward is over.
 class RoundEnd {
  public:
   struct Outcome {
     Voided voided = Voided::no;
     bool crowded = false;
+    Progress least = Progress::final;  // Of any rank.
     std::exception_ptr error;  // For the user. A rank whose own backward raised has its error.
     std::vector<WrapperId> touched;
   };
 
-  RoundEnd(Wrappers& wrappers, Schedule& schedule, Channel& channel)
-      : wrappers_(wrappers), schedule_(schedule), channel_(channel) {}
+  RoundEnd(Wrappers& wrappers, Schedule& schedule, Courier& courier, Channel& channel)
+      : wrappers_(wrappers), schedule_(schedule), courier_(courier), channel_(channel) {}
 
-  // It throws only if this rank can no longer keep in step with the others.
-  Outcome run(std::optional<Failure> failure, bool crowded);
+  // `foreign` counts the collectives that the user's backward has launched on ordered
+  // communicators. It throws only if this rank can no longer keep in step with the others.
+  Outcome run(std::optional<Failure> failure, Progress progress, uint64_t foreign);
 
  private:
   Ledger write_ledger();
   void report_to(Ledger& ledger, bool launch);
+  template <typename Action>
+  void unless_failed(const Action& action);
+  void fail(std::exception_ptr error);
   void fail(Failure failure, std::exception_ptr error);
   bool enlist_absent(Ledger& ledger);
   std::vector<WrapperId> launch_order(Ledger& ledger);
@@ -52,8 +66,10 @@ class RoundEnd {
 
   Wrappers& wrappers_;
   Schedule& schedule_;
+  Courier& courier_;
   Channel& channel_;
   std::optional<Failure> failure_;
+  uint64_t foreign_ = 0;
   Outcome outcome_;
 };
 
@@ -63,7 +79,7 @@ template <typename Launch>
 void launch_as_predicted(Wrappers& wrappers, const Schedule& schedule, const Launch& launch) {
   for (WrapperId id : schedule.predicted()) {
     Wrapper& wrapper = wrappers.at(id);
-    if (wrapper.part != Wrapper::Part::synced || !launch(*wrapper.reducer)) return;
+    if (!wrapper.in_round || !launch(*wrapper.reducer)) return;
   }
 }
 

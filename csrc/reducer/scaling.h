@@ -18,6 +18,11 @@ struct Scaling {
   // For a transport that takes terms. It adds in fp32 at least, and rounds the mean once.
   static Scaling in_sum(int ranks) { return {1, 1.0 / ranks, 1}; }
 
+  // A gradient that is cast may fit its new type only once it is divided.
+  static Scaling of(bool takes_terms, bool is_cast, at::ScalarType wire, int ranks) {
+    return takes_terms && !is_cast ? in_sum(ranks) : around_sum(wire, ranks);
+  }
+
   double before;
   double during;
   double after;

@@ -10,6 +10,7 @@
 
 #include "autograd/compat.h"
 #include "kernels/pack.h"
+#include "zero/shard.h"
 
 namespace bucketred {
 namespace {
@@ -125,6 +126,10 @@ void Slot::take() {
 bool Slot::can_receive(const at::Tensor& gradient) {
   return gradient.defined() && gradient.layout() == at::kStrided && !gradient._is_zerotensor() &&
          at::has_internal_overlap(gradient) != at::MemOverlap::Yes;
+}
+
+void Slot::before_tap() {
+  if (shard) shard->reclaim();
 }
 
 void Slot::note_arrival(const at::Tensor& incoming) {

@@ -90,6 +90,7 @@ class Slot final : public autograd::Tap::Listener {
 
  private:
   void on_tap(const at::Tensor& incoming) override { (*on_arrival_)(*this, incoming); }
+  void before_tap() override;
   void gather_residual();
 
   bool user_keeps_gradients_ = false;
@@ -107,7 +108,8 @@ class Slot final : public autograd::Tap::Listener {
   std::optional<Seen> seen_;
 
  public:
-  Descriptor descriptor;  // From here on, a round without changes reads nothing.
+  Descriptor descriptor;         // From here on, a round without changes reads nothing.
+  std::shared_ptr<Shard> shard;  // Under sharding, once it is in the roster.
 
  private:
   Keeping keeping_;

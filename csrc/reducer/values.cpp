@@ -12,8 +12,9 @@
 namespace bucketred {
 namespace {
 
-// Two chunks are under way at most, so a model is never held twice.
-constexpr int64_t kChunkBytes = 64 << 20;
+// Two chunks are under way at most, so a model is never held twice. On a CPU more would be no
+// faster, and shared memory would keep it through the first steps.
+int64_t chunk_bytes(const at::Tensor& like) { return like.is_cpu() ? 2 << 20 : 64 << 20; }
 
 // An expanded tensor cannot be written as a whole, but its one real row can.
 void copy_into_expanded(at::Tensor target, at::Tensor value) {
@@ -49,7 +50,9 @@ ValueSync::ValueSync(std::vector<Item> items, Transport& transport)
     Chunk& chunk = open[{agreed.dtype, agreed.device, agreed.device_slot, items_[number].source}];
     chunk.items.push_back(number);
     chunk.numel += tensor.numel();
-    if (chunk.numel * tensor.element_size() >= kChunkBytes) launch(std::exchange(chunk, {}));
+    if (chunk.numel * tensor.element_size() >= chunk_bytes(tensor)) {
+      launch(std::exchange(chunk, {}));
+    }
   }
   for (auto& [key, chunk] : open) {
     if (!chunk.items.empty()) launch(std::move(chunk));

@@ -29,6 +29,7 @@ void Wrapper::decide(const autograd::Watch& watch, std::optional<Forward> forwar
 void Wrapper::decide_finally(const autograd::Watch& watch) {
   if (part == Part::undecided) decide(watch, std::nullopt);
   if (part == Part::undecided) part = Part::synced;
+  in_round |= part == Part::synced;
 }
 
 }  // namespace bucketred

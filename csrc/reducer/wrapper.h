@@ -26,7 +26,14 @@ struct Wrapper {
   std::unique_ptr<Reducer> reducer;
   std::shared_ptr<autograd::Sinks> sinks;
 
+  // Makes it part of a round that no backward has started.
+  void enlist() {
+    part = Part::synced;
+    in_round = true;
+  }
+
   Part part = Part::untouched;
+  bool in_round = false;  // It is synced, or its policy reduces always.
   bool surveyed = false;
   uint64_t last_event = 0;
 };

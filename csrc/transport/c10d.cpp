@@ -11,6 +11,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "core/error.h"
+#include "kernels/pack.h"
+#include "kernels/sum.h"
 
 namespace bucketred {
 namespace {
@@ -50,6 +52,54 @@ class C10dFlight final : public Flight {
 
  private:
   c10::intrusive_ptr<c10d::Work> work_;
+};
+
+// A list of shares would cost NCCL a copy of them all. Torch 2.13 has renamed these two.
+template <typename Group>
+auto scatter_flat(Group& group, at::Tensor mine, at::Tensor all) {
+  if constexpr (requires { group.reduce_scatter_single(mine, all); }) {
+    return group.reduce_scatter_single(mine, all);
+  } else {
+    return group._reduce_scatter_base(mine, all);
+  }
+}
+
+template <typename Group>
+auto gather_flat(Group& group, at::Tensor all, at::Tensor mine) {
+  if constexpr (requires { group.all_gather_single(all, mine); }) {
+    return group.all_gather_single(all, mine);
+  } else {
+    return group._allgather_base(all, mine);
+  }
+}
+
+// Each rank sends one tensor to each other rank, and receives one. Gloo's own reduce-scatter moves
+// twice the bytes of that, and its all-gather copies the result twice.
+class PairFlight final : public Flight {
+ public:
+  PairFlight(c10d::ProcessGroup& group, at::TensorList sent, at::TensorList received,
+             std::function<void()> then)
+      : then_(std::move(then)) {
+    constexpr int kTag = 0;  // Between two ranks, messages of one tag keep their order.
+    const int rank = group.getRank(), size = group.getSize();
+    call_back_end([&] {
+      for (int distance = 1; distance < size; ++distance) {
+        const int source = (rank + size - distance) % size, target = (rank + distance) % size;
+        std::vector<at::Tensor> in{received[source]}, out{sent[target]};
+        works_.push_back(group.recv(in, source, kTag));
+        works_.push_back(group.send(out, target, kTag));
+      }
+    });
+  }
+
+  void wait() override {
+    for (const auto& work : std::exchange(works_, {})) call_back_end([&] { return work->wait(); });
+    if (then_) std::exchange(then_, nullptr)();
+  }
+
+ private:
+  std::vector<c10::intrusive_ptr<c10d::Work>> works_;
+  std::function<void()> then_;
 };
 
 class C10dChannel final : public Channel {
@@ -112,9 +162,12 @@ class C10dTransport final : public Transport {
     return launch(tensor, [&](c10d::ProcessGroup& group) { return group.allreduce(tensors); });
   }
 
-  std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine) override {
+  std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine,
+                                  const Term&) override {
+    if (goes_in_pairs(mine)) return scatter_in_pairs(all, mine);
     return launch(mine, [&](c10d::ProcessGroup& group) {
       std::vector<at::Tensor> outputs{as_real(mine)};
+      if (is_nccl(mine)) return scatter_flat(group, outputs[0], as_real(all));
       std::vector<std::vector<at::Tensor>> inputs{as_real(all).chunk(size())};
       return group.reduce_scatter(outputs, inputs);
     });
@@ -131,8 +184,10 @@ class C10dTransport final : public Transport {
   }
 
   std::unique_ptr<Flight> gather(const at::Tensor& mine, const at::Tensor& all) override {
+    if (goes_in_pairs(mine)) return gather_in_pairs(mine, all);
     return launch(mine, [&](c10d::ProcessGroup& group) {
       std::vector<at::Tensor> inputs{mine.view(at::kByte)};
+      if (is_nccl(mine)) return gather_flat(group, all.view(at::kByte), inputs[0]);
       std::vector<std::vector<at::Tensor>> outputs{all.view(at::kByte).chunk(size())};
       return group.allgather(outputs, inputs);
     });
@@ -143,6 +198,35 @@ class C10dTransport final : public Transport {
     auto known = communicators_.find(device.type());
     if (known != communicators_.end()) return known->second;
     return communicators_.emplace(device.type(), connect_(device)).first->second;
+  }
+
+  bool is_nccl(const at::Tensor& tensor) { return tensor.is_cuda() && is_ordered(tensor.device()); }
+
+  bool goes_in_pairs(const at::Tensor& mine) {
+    return mine.is_cpu() && mine.numel() > 0 && !is_ordered(mine.device());
+  }
+
+  std::unique_ptr<Flight> scatter_in_pairs(const at::Tensor& all, const at::Tensor& mine) {
+    const std::optional<kernels::Type> type = kernels::type_of(all);
+    TORCH_CHECK(type, "There is no reduce-scatter of ", all.scalar_type(), ".");
+    const std::vector<at::Tensor> shares = all.chunk(size());
+    std::vector<at::Tensor> terms;
+    for (int other = 0; other < size(); ++other) {
+      terms.push_back(other == rank() ? shares[other] : at::empty({mine.numel()}, mine.options()));
+    }
+    const auto add_up = [=] {
+      std::vector<kernels::Addend> addends;
+      for (const at::Tensor& term : terms) addends.push_back({term.const_data_ptr(), 1});
+      void* const target = mine.data_ptr();
+      kernels::sum(*type, addends, {&target, 1}, mine.nbytes());
+    };
+    return std::make_unique<PairFlight>(*communicator(all.device()).group, shares, terms, add_up);
+  }
+
+  std::unique_ptr<Flight> gather_in_pairs(const at::Tensor& mine, const at::Tensor& all) {
+    const std::vector<at::Tensor> shares = all.chunk(size()), copies(size(), mine);
+    if (shares[rank()].data_ptr() != mine.data_ptr()) shares[rank()].copy_(mine);
+    return std::make_unique<PairFlight>(*communicator(all.device()).group, copies, shares, nullptr);
   }
 
   template <typename Collective>

@@ -62,6 +62,12 @@ void leave_out(Call& call, const at::Tensor& tensor, const Extent& blank) {
   }
 }
 
+Call with_term(Call call, const at::Tensor& tensor, const Term& term) {
+  call.scale = term.scale;
+  for (const Extent& blank : term.blanks) leave_out(call, tensor, blank);
+  return call;
+}
+
 class ShmFlight final : public Flight {
  public:
   ShmFlight(std::weak_ptr<shm::Queue> queue, shm::Queue::Ticket ticket, bool is_large)
@@ -127,16 +133,15 @@ class ShmTransport final : public Transport, private Channel {
 
   std::unique_ptr<Flight> sum(const at::Tensor& tensor, const Term& term) override {
     if (!tensor.is_cpu()) return devices_->sum(tensor, term);
-    Call call = call_of(Call::Kind::sum, tensor, tensor);
+    const Call call = call_of(Call::Kind::sum, tensor, tensor);
     if (size() == 1 && term.scale == 1 && term.blanks.empty()) return std::make_unique<Landed>();
-    call.scale = term.scale;
-    for (const Extent& blank : term.blanks) leave_out(call, tensor, blank);
-    return launch(call, tensor, tensor);
+    return launch(with_term(call, tensor, term), tensor, tensor);
   }
 
-  std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine) override {
-    if (!all.is_cpu()) return devices_->scatter(all, mine);
-    return launch(call_of(Call::Kind::scatter, all, mine), all, mine);
+  std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine,
+                                  const Term& term) override {
+    if (!all.is_cpu()) return devices_->scatter(all, mine, term);
+    return launch(with_term(call_of(Call::Kind::scatter, all, mine), all, term), all, mine);
   }
 
   std::unique_ptr<Flight> gather(const at::Tensor& mine, const at::Tensor& all) override {

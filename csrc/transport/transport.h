@@ -54,7 +54,7 @@ class Transport {
   // Whether collectives can use this flat tensor too, wherever it came from.
   virtual bool can_use(const at::Tensor&) const { return true; }
 
-  // Whether `sum` on this device takes a Term. It then costs nothing, and spares a pass.
+  // Whether sums on this device take a Term. It then costs nothing, and spares a pass.
   virtual bool takes_terms(c10::Device) const { return false; }
 
   // Whether collectives on this device run one at a time with those of other communicators, as
@@ -67,7 +67,8 @@ class Transport {
   // These take flat tensors from `allocate`. `all` has an equal share for each rank, of the size of
   // `mine`, which may be this rank's share. `scatter` leaves the sum of that share in `mine`.
   virtual std::unique_ptr<Flight> sum(const at::Tensor& tensor, const Term& term = {}) = 0;
-  virtual std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine) = 0;
+  virtual std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine,
+                                          const Term& term = {}) = 0;
   virtual std::unique_ptr<Flight> broadcast(const at::Tensor& tensor, int source) = 0;
   virtual std::unique_ptr<Flight> gather(const at::Tensor& mine, const at::Tensor& all) = 0;
 

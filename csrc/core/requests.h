@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/channel.h"
+
+namespace bucketred {
+
+// What the ranks tell each other to agree on the next reduce-scatters. See [Note: flushes].
+class Requests {
+ public:
+  // A rank that is not `in_backward` will get no more gradients, so nobody waits for it to.
+  Requests(size_t parameters, bool in_backward, bool is_careful);
+
+  // This rank holds a gradient of the parameter. One that is `overdue` cannot wait for the others'.
+  void offer(size_t number, bool overdue);
+
+  void exchange(Channel& channel) { channel.merge(words_); }
+
+  // After the exchange, the same on all ranks.
+  bool any_in_backward() const { return words_[0] & kInBackward; }
+  bool any_careful() const { return words_[0] & kCareful; }
+
+  // The parameters to reduce now, in ascending order: those that are overdue on any rank, and those
+  // that some rank holds and none awaits.
+  std::vector<size_t> due() const;
+
+ private:
+  static constexpr uint64_t kInBackward = 1, kCareful = 2;
+  enum Row { kHeld, kAwaited, kOverdue, kRows };
+
+  static size_t word(Row row, size_t number) { return 1 + number / 64 * kRows + row; }
+
+  std::vector<uint64_t> words_;
+};
+
+}  // namespace bucketred

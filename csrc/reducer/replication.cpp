@@ -1,0 +1,204 @@
+#include "reducer/replication.h"
+
+#include <unordered_set>
+
+#include "reducer/settle.h"
+
+namespace bucketred {
+
+using Mark = Section::Mark;
+
+void Replication::plan_afresh() {
+  std::vector<Agreed> parameters = inventory_.roster().parameters;
+  for (Agreed& parameter : parameters) parameter.aside |= inventory_.route().hooked;
+  planner_.emplace(std::move(parameters), context_.options.caps);
+  forecast_.emplace(planner_->plan());
+  adopt_plan();
+}
+
+void Replication::adopt_plan() {
+  buckets_.clear();
+  for (const BucketPlan& plan : planner_->plan().buckets) buckets_.emplace_back(plan, context_);
+  ++plans_;
+}
+
+void Replication::describe(Stats& stats) const {
+  stats.plans = plans_;
+  stats.buckets = std::ssize(buckets_) + hook_buckets_.count();
+  stats.bucket_bytes = hook_buckets_.bytes();
+  for (const Bucket& bucket : buckets_) stats.bucket_bytes += bucket.bytes();
+}
+
+void Replication::close() {
+  for (Bucket& bucket : buckets_) bucket.release();
+  hook_buckets_.discard();
+}
+
+void Replication::arrive_locally(Slot& slot) {
+  const Plan& plan = planner_->plan();
+  if (slot.index && plan.bucket_of[*slot.index] != Plan::kOutside) {
+    buckets_[plan.bucket_of[*slot.index]].shelter(plan.member_of[*slot.index]);
+  }
+}
+
+void Replication::arrive(Slot& slot, bool nested) {
+  if (slot.index) counts_.repeated_arrivals += forecast_->arrive(*slot.index, nested);
+}
+
+void Replication::survey(const autograd::Task& outermost) {
+  forecast_->survey([&](Index index) {
+    prefetch_beyond(inventory_.parameters(), index);
+    const Slot* slot = inventory_.parameter(index);
+    if (!slot || !slot->tensor.requires_grad()) return Forecast::Prospect::none;
+    return outermost.will_accumulate(slot->tensor) ? Forecast::Prospect::direct
+                                                   : Forecast::Prospect::unlisted;
+  });
+}
+
+bool Replication::pack_ready(const Slot& arrived) {
+  const c10::Device device = arrived.tensor.device();
+  if (arrived.index && forecast_->is_final(*arrived.index)) {
+    const Plan& plan = planner_->plan();
+    Bucket& bucket = buckets_[plan.bucket_of[*arrived.index]];
+    bucket.expect_next(plan.member_of[*arrived.index]);
+    if (bucket.is_open() && bucket.device() == device) bucket.offer(plan.member_of[*arrived.index]);
+  }
+  return 0 < std::erase_if(forecast_->ready(), [&](int32_t number) {
+           if (buckets_[number].device() != device) return false;
+           buckets_[number].pack();
+           return true;
+         });
+}
+
+void Replication::launch_next() {
+  Bucket& bucket = buckets_[launched_];
+  if (bucket.is_open()) bucket.pack();
+  bucket.launch();
+  ++launched_;
+  counts_.bytes_sent += bucket.bytes();
+  counts_.early_launches += !has_backward_ended_;
+}
+
+bool Replication::launch_packed() {
+  while (launched_ < buckets_.size() && !buckets_[launched_].is_open()) launch_next();
+  return launched_ == buckets_.size();
+}
+
+void Replication::launch_all() {
+  while (launched_ < buckets_.size()) launch_next();
+}
+
+bool Replication::launch_without_allocating() {
+  while (launched_ < buckets_.size() && buckets_[launched_].has_memory()) launch_next();
+  return launched_ == buckets_.size();
+}
+
+void Replication::launch_all_frugally() {
+  while (!launch_without_allocating()) {
+    Bucket& bucket = buckets_[launched_];
+    launch_next();
+    bucket.wait();
+    bucket.release();
+  }
+}
+
+void Replication::report(Section section) {
+  for (Bucket& bucket : buckets_) {
+    if (bucket.is_open()) bucket.pack();
+  }
+  check_gradients();
+  mark_gradients(section);
+  section.set(Section::Flag::disordered, buckets_.size() > 1 && forecast_->disordered());
+}
+
+// Autograd may leave two parameters with one gradient's memory, as for `a[None] + b[None]`. Their
+// means may differ, so the second gets a copy.
+void Replication::check_gradients() {
+  std::unordered_set<const void*> addresses;
+  for (const auto& slot : inventory_.slots()) {
+    if (!slot->is_parameter()) continue;
+    for (at::Tensor* gradient : {&slot->taken, &slot->grad()}) {
+      if (!gradient->defined() || (slot->is_lent && gradient == &slot->taken)) continue;
+      check_shape(*slot, *gradient);
+      if (!kernels::is_plain(*gradient) || Lease::is_one(gradient->storage())) continue;
+      if (gradient->numel() > 0 && !addresses.insert(gradient->const_data_ptr()).second) {
+        context_.streams.join(gradient->device());
+        *gradient = gradient->clone();
+      }
+    }
+  }
+}
+
+void Replication::mark_gradients(Section section) const {
+  for (Index index = 0; index < size(); ++index) {
+    const Slot* slot = inventory_.parameter(index);
+    if (!slot) continue;
+    if (slot->taken.defined() || slot->holds_mean) section.set(Mark::packed, index);
+    if (const at::Tensor& leftover = slot->leftover(); leftover.defined()) {
+      section.set(leftover.layout() == at::kStrided ? Mark::dense : Mark::sparse, index);
+    }
+  }
+}
+
+void Replication::review(const Section& section) {
+  const Plan& plan = planner_->plan();
+  for (Index index = 0; index < size(); ++index) {
+    const Slot* slot = inventory_.parameter(index);
+    if (!slot) continue;
+    const bool has_leftover = slot->leftover().defined();
+    counts_.late_gradients += has_leftover && plan.bucket_of[index] != Plan::kOutside;
+    if (has_leftover || slot->taken.defined()) continue;
+    if (section.is_used(index)) {
+      ++counts_.missing_gradients;
+    } else {
+      counts_.unused_gradients += slot->tensor.requires_grad();
+    }
+  }
+}
+
+void Replication::hand_back(const Section& section) {
+  for (Bucket& bucket : buckets_) {
+    bucket.wait();
+    context_.streams.join(bucket.device());
+    bucket.hand_back(section);
+  }
+}
+
+void Replication::settle(const Section& section) {
+  reduce_leftovers(section);
+  forecast_->learn();
+  if (planner_->review(section, forecast_->last_arrivals(), context_.transport.channel())) {
+    forecast_->adopt(planner_->plan());
+    adopt_plan();
+  }
+}
+
+void Replication::reduce_leftovers(const Section& section) {
+  if (inventory_.route().hooked) {
+    hook_buckets_.pack(section, counts_);
+  } else {
+    bucketred::settle(section, context_, counts_);
+  }
+}
+
+// The ledger spoke of the old roster, so the ranks say again what they have.
+void Replication::settle_new_roster() {
+  const size_t count = size();
+  Ledger ledger({&count, 1});
+  const Section section = ledger.section(0);
+  mark_gradients(section);
+  ledger.exchange(context_.transport.channel());
+  reduce_leftovers(section);
+}
+
+void Replication::abandon() {
+  for (Bucket& bucket : buckets_) bucket.wait();
+}
+
+void Replication::end_round() {
+  for (Bucket& bucket : buckets_) bucket.end_round();
+  launched_ = 0;
+  has_backward_ended_ = false;
+}
+
+}  // namespace bucketred

@@ -1,0 +1,67 @@
+#pragma once
+
+#include "core/forecast.h"
+#include "core/planner.h"
+#include "reducer/hook_buckets.h"
+#include "reducer/policy.h"
+
+namespace bucketred {
+
+// Every rank gets every mean whole, in `.grad`: buckets by plan, and then settling.
+class Replication final : public Policy {
+ public:
+  Replication(const Bucket::Context& context, Counts& counts)
+      : context_(context), inventory_(context.inventory), counts_(counts) {}
+
+  void note_roster() override { hook_buckets_.invalidate(); }
+  void plan_afresh() override;
+  void describe(Stats& stats) const override;
+  void close() override;
+
+  void arrive_locally(Slot& slot) override;
+  void begin_round() override { forecast_->begin_round(); }
+  void arrive(Slot& slot, bool nested) override;
+
+  void survey(const autograd::Task& outermost) override;
+  bool pack_ready(const Slot& arrived) override;
+  bool launch_packed() override;
+  void launch_all() override;
+  bool launch_without_allocating() override;
+  void launch_all_frugally() override;
+
+  void end_backward() override { has_backward_ended_ = true; }
+  void report(Section section) override;
+  void review(const Section& section) override;
+  void hand_back(const Section& section) override;
+  void settle(const Section& section) override;
+  void settle_new_roster() override;
+  void abandon() override;
+  void end_round() override;
+
+  void run_hook(Owner& owner) override { hook_buckets_.run(owner); }
+  void clear_gradients() override { hook_buckets_.discard(); }
+  void break_off() override { buckets_.clear(); }
+
+ private:
+  size_t size() const { return inventory_.roster().parameters.size(); }
+  void adopt_plan();
+  void launch_next();
+  void check_gradients();
+  void mark_gradients(Section section) const;
+  void reduce_leftovers(const Section& section);
+
+  const Bucket::Context& context_;
+  const Inventory& inventory_;
+  Counts& counts_;  // Of the round.
+
+  std::optional<Planner> planner_;
+  std::optional<Forecast> forecast_;
+  std::vector<Bucket> buckets_;
+  HookBuckets hook_buckets_{context_};
+  int64_t plans_ = 0;
+
+  size_t launched_ = 0;
+  bool has_backward_ended_ = false;
+};
+
+}  // namespace bucketred

@@ -1,0 +1,74 @@
+#include "zero/backlog.h"
+
+#include <algorithm>
+
+#include "reducer/streams.h"
+
+namespace bucketred {
+
+void add_gradient(Gradients& gradients, size_t number, at::Tensor gradient) {
+  const auto [place, is_new] = gradients.try_emplace(number, gradient);
+  if (is_new) return;
+  Streams::use(place->second);
+  Streams::use(gradient);
+  place->second = place->second.add(gradient);
+}
+
+void Backlog::add(std::span<Lane* const> lanes, std::span<const size_t> due, Gradients& held) {
+  size_t base = 0;
+  for (Lane* lane : lanes) {
+    // A bucket has one type and one device. They come in order of appearance, as on all ranks.
+    std::vector<std::vector<Scatter::Member>> kinds;
+    for (; !due.empty() && due.front() < base + lane->shards.size(); due = due.subspan(1)) {
+      const std::shared_ptr<Shard>& shard = lane->shards[due.front() - base];
+      auto kind = std::ranges::find_if(kinds, [&](const auto& members) {
+        const Shard& other = *members.front().shard;
+        return other.wire() == shard->wire() && other.device() == shard->device();
+      });
+      if (kind == kinds.end()) kind = kinds.emplace(kind);
+      auto mine = held.extract(due.front());
+      kind->push_back({shard, mine && !is_void_ ? mine.mapped() : at::Tensor(), shard->expect()});
+      lane->was_sent[shard->index] = true;
+    }
+    for (const auto& members : kinds) add_kind(*lane, members);
+    base += lane->shards.size();
+  }
+}
+
+void Backlog::add_kind(Lane& lane, const std::vector<Scatter::Member>& members) {
+  std::vector<Cut> cuts;
+  for (const Scatter::Member& member : members) cuts.push_back(member.shard->cut());
+  for (Shares& shares : lane.lay_out(cuts, members.front().shard->wire())) {
+    const auto theirs = std::span(members).subspan(shares.first_member, shares.members);
+    waiting_.push_back(std::make_unique<Scatter>(lane, std::move(shares), theirs));
+  }
+}
+
+void Backlog::launch(bool is_early) {
+  while (!waiting_.empty()) {
+    Scatter& next = *waiting_.front();
+    // Most likely there was no memory for it, and voiding the round has made room.
+    if (!attempt([&] { next.launch(is_early); })) {
+      land();
+      next.launch(is_early);
+    }
+    land();
+    in_flight_ = std::move(waiting_.front());
+    waiting_.pop_front();
+  }
+  if (in_flight_ && in_flight_->device().is_cpu()) land();
+}
+
+void Backlog::land() {
+  const std::unique_ptr<Scatter> landing = std::move(in_flight_);
+  if (!landing) return;
+  landing->wait();
+  if (!is_void_) attempt([&] { landing->deliver(); });
+}
+
+void Backlog::void_round() {
+  is_void_ = true;
+  for (const auto& scatter : waiting_) scatter->drop_gradients();
+}
+
+}  // namespace bucketred

@@ -1,0 +1,223 @@
+#include "zero/courier.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+
+#include <algorithm>
+
+#include "core/requests.h"
+
+namespace bucketred {
+namespace {
+
+constexpr auto kPatience = std::chrono::seconds(3);
+
+// Less is not worth waiting for.
+constexpr int64_t kSmallestBudget = 1 << 20;
+
+// An exchange of its own, because a rank may have given up waiting since it made its requests, and
+// launched a collective of the user's.
+bool may_launch(Channel& channel, bool stands_still, uint64_t foreign) {
+  uint64_t words[] = {!stands_still, foreign, ~foreign};
+  channel.merge(words);
+  return !words[0] && words[1] == ~words[2];
+}
+
+// Makes these the current streams, after all that was done on those before.
+class OnStreams {
+ public:
+  OnStreams(const std::vector<c10::Stream>& streams, Streams& order) {
+    for (const c10::Stream& stream : streams) {
+      guards_.emplace_back(stream);
+      order.join(stream.device());
+    }
+  }
+
+  ~OnStreams() {
+    while (!guards_.empty()) guards_.pop_back();
+  }
+
+ private:
+  std::deque<c10::StreamGuard> guards_;
+};
+
+}  // namespace
+
+void Courier::open() {
+  if (std::exchange(is_open_, true)) return;
+  for (Lane* lane : lanes_) {
+    lane->was_held.clear();
+    lane->was_sent.assign(lane->shards.size(), false);
+    lane->buckets = lane->early_buckets = lane->bytes = 0;
+    for (const auto& shard : lane->shards) {
+      shard->reclaim();
+      lane->was_held.push_back(shard->is_held());
+    }
+  }
+}
+
+void Courier::announce(Channel& channel) {
+  if (is_open_ || lanes_.empty()) return;
+  open();
+  post(channel, cut_batch());
+}
+
+void Courier::take(const Lane& lane, Index index, at::Tensor gradient) {
+  size_t number = index;
+  for (auto other = lanes_.begin(); *other != &lane; ++other) number += (*other)->shards.size();
+  // Joining makes this stream follow the one on which an earlier arrival of it came.
+  const bool is_new = !filling_.gradients.contains(number);
+  is_new ? arrivals_.note(gradient.device()) : arrivals_.join(gradient.device());
+  filling_.bytes += is_new ? static_cast<int64_t>(gradient.nbytes()) : 0;
+  add_gradient(filling_.gradients, number, std::move(gradient));
+  cap_ = lane.cap;
+  is_full_ = filling_.bytes >= cap_;
+}
+
+Courier::Batch Courier::cut_batch() {
+  Batch batch = std::exchange(filling_, {});
+  is_full_ = false;
+  for (const Lane* lane : lanes_) {
+    for (const c10::Device device : lane->devices) {
+      arrivals_.join(device);
+      batch.streams.push_back(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    }
+  }
+  return batch;
+}
+
+void Courier::flush(Channel& channel, const Traffic& traffic) {
+  Batch batch = cut_batch();
+  batch.traffic = traffic;
+  if (traffic.pace == Pace::lock_step && allowance_.factor() == 1) {
+    const std::lock_guard lock(mutex_);
+    standing_for_ = posted_;
+  }
+  post(channel, std::move(batch));
+  wait_for_room(traffic);
+}
+
+void Courier::post(Channel& channel, Batch batch) {
+  if (!worker_) worker_ = std::make_unique<Worker>();
+  {
+    const std::lock_guard lock(mutex_);
+    ++posted_;
+    unserved_bytes_ += batch.bytes;
+  }
+  // A profiler would otherwise see the gradients allocated, and never freed.
+  auto profiler = c10::ThreadLocalDebugInfo::current();
+  worker_->post([this, &channel, batch = std::move(batch), profiler]() mutable {
+    std::exception_ptr error = fatal_;
+    try {
+      const c10::DebugInfoGuard profiled(profiler);
+      const c10::NoGradGuard no_grad;
+      if (!error) serve(channel, batch);
+    } catch (...) {
+      error = std::current_exception();
+    }
+    const std::lock_guard lock(mutex_);
+    fatal_ = error;
+    ++done_;
+    is_moving_ = false;
+    unserved_bytes_ -= batch.bytes;
+    changed_.notify_all();
+  });
+}
+
+void Courier::wait_for_room(const Traffic& traffic) {
+  std::unique_lock lock(mutex_);
+  const auto has_room = [&] {
+    if (standing_for_) return done_ == posted_;
+    const int64_t budget = std::max(cap_, kSmallestBudget);
+    return traffic.pace != Pace::free || unserved_bytes_ / 2 / allowance_.factor() < budget;
+  };
+  // The first batch is served once all ranks are in the round. One that is late is only slow.
+  if (!traffic.has_company) changed_.wait(lock, [&] { return done_ > 0 || has_room(); });
+  while (!has_room()) {
+    const size_t before = done_;
+    if (changed_.wait_for(lock, kPatience, [&] { return done_ > before; })) continue;
+    if (is_moving_) continue;
+    standing_for_.reset();
+    allowance_.widen();
+    for (Lane* lane : lanes_) lane->has_stalled = true;
+  }
+  standing_for_.reset();
+  if (fatal_) std::rethrow_exception(fatal_);
+}
+
+// Returns whether any rank is still in backward.
+bool Courier::serve(Channel& channel, Batch& batch) {
+  const OnStreams streams(batch.streams, served_);
+  size_t parameters = 0;
+  for (const Lane* lane : lanes_) parameters += lane->shards.size();
+  Requests requests(parameters, batch.in_backward, batch.traffic.pace != Pace::free);
+  if (is_void_) {
+    backlog_.void_round();
+    held_.clear();
+    batch.gradients.clear();
+  }
+  for (const auto& [number, gradient] : held_) requests.offer(number, batch.in_backward);
+  for (auto& [number, gradient] : std::exchange(batch.gradients, {})) {
+    requests.offer(number, false);
+    backlog_.attempt([&] { add_gradient(held_, number, std::move(gradient)); });
+  }
+  requests.exchange(channel);
+
+  // From here on the other couriers need nothing of their ranks' backward.
+  std::unique_lock lock(mutex_);
+  is_moving_ = true;
+  const bool stands_still = !batch.in_backward || standing_for_ == done_;
+  lock.unlock();
+  backlog_.add(lanes_, requests.due(), held_);
+  if (!requests.any_careful() || may_launch(channel, stands_still, batch.traffic.foreign)) {
+    backlog_.launch(batch.in_backward);
+  }
+  if (!requests.any_in_backward()) backlog_.land();
+  return requests.any_in_backward();
+}
+
+std::exception_ptr Courier::finish(Channel& channel, uint64_t foreign) {
+  if (lanes_.empty()) return nullptr;
+  Batch last = cut_batch();
+  last.in_backward = false;
+  last.traffic.foreign = foreign;
+  if (worker_) worker_->wait_until_idle();
+  if (fatal_) std::rethrow_exception(fatal_);
+  while (serve(channel, last)) {
+  }
+  return backlog_.take_error();
+}
+
+void Courier::void_round() {
+  is_void_ = is_open_;
+  filling_ = {};
+  is_full_ = false;
+}
+
+void Courier::reset() {
+  is_open_ = is_void_ = is_full_ = is_moving_ = false;
+  filling_ = {};
+  held_.clear();
+  backlog_.reset();
+  arrivals_.clear();
+  served_.clear();
+  posted_ = done_ = 0;
+}
+
+void Courier::close() {
+  reset();
+  allowance_.end_round();
+  for (const Lane* lane : lanes_) {
+    if (!lane->owner) continue;
+    for (const auto& shard : lane->shards) shard->lend(*lane->owner);
+  }
+}
+
+void Courier::break_off() {
+  worker_.reset();
+  reset();
+}
+
+}  // namespace bucketred

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "reducer/policy.h"
+#include "zero/courier.h"
+
+namespace bucketred {
+
+// Each rank gets its slice of every mean: stages 1 and 2 of ZeRO. They differ in one thing. At
+// stage 1 a backward may stay local and leave whole gradients, and at stage 2 every backward is a
+// round.
+class Sharding final : public Policy {
+ public:
+  Sharding(const Bucket::Context& context, Courier& courier, Counts& counts,
+           std::vector<std::string>& warnings);
+  ~Sharding() override;
+
+  const Lane& lane() const { return lane_; }
+
+  void plan_afresh() override;
+  void describe(Stats& stats) const override;
+  void close() override;
+  bool needs_round() const override;
+
+  bool reduces_always() const override { return context_.options.stage > 1; }
+  void arrive_locally(Slot& slot) override;
+  void begin_round() override;
+  void arrive(Slot& slot, bool nested) override;
+
+  void hand_in() override;
+  void report(Section section) override;
+  void review(const Section& section) override;
+  void settle_new_roster() override;
+  void end_round() override;
+
+  void clear_gradients() override;
+
+ private:
+  void cut_parameters();
+  void take(Slot& slot);
+
+  const Bucket::Context& context_;
+  const Inventory& inventory_;
+  Courier& courier_;
+  Counts& counts_;  // Of the round.
+  std::vector<std::string>& warnings_;
+
+  Lane lane_;
+  std::vector<bool> is_taken_;  // By Index, in this round.
+  bool is_cut_ = false;         // For the roster that `plan_afresh` is about to be told of.
+  bool has_warned_ = false;
+  int64_t plans_ = 0, last_buckets_ = 0, last_bytes_ = 0;
+};
+
+}  // namespace bucketred

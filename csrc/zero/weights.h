@@ -1,0 +1,18 @@
+#pragma once
+
+#include <functional>
+
+#include "zero/shard.h"
+
+namespace bucketred {
+
+// Updates this rank's slices of the parameters of shards [begin, end), in the parameters' own
+// memory. It must not throw, because the other ranks go on.
+using StepSlices = std::function<void(size_t begin, size_t end)>;
+
+// Steps the shards a few at a time, and gives all ranks each one's new slices, in place, while the
+// next few step. All ranks must pass the same shards, in an order that keeps each type together.
+void update_weights(std::span<const std::shared_ptr<Shard>> shards, const Lane& lane,
+                    const StepSlices& step);
+
+}  // namespace bucketred
