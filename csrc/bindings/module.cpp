@@ -52,7 +52,8 @@ void bind_values(py::module_& module) {
       .value("user", Failure::Cause::user);
 
   py::class_<Route>(module, "Route")
-      .def(py::init<std::optional<at::ScalarType>, bool>(), py::arg("wire"), py::arg("hooked"));
+      .def(py::init<std::optional<at::ScalarType>, bool>(), py::arg("wire"), py::arg("hooked"))
+      .def_readonly("hooked", &Route::hooked);
 
   py::class_<Attendance>(module, "Attendance")
       .def(py::init<std::optional<int>, std::optional<int>>(), py::arg("divisor"),
@@ -134,8 +135,9 @@ void bind_shard(py::module_& module) {
       .def_property_readonly("start", &Shard::start)
       .def_property_readonly("stop", &Shard::stop)
       .def_readonly("index", &Shard::index)
-      .def_readonly("edition", &Shard::edition)
-      .def_readwrite("factor", &Shard::factor)
+      .def_readonly("factor", &Shard::factor)
+      .def_readwrite("squares", &Shard::squares)
+      .def("scale", &Shard::scale)
       .def("is_current", &Shard::is_current)
       .def("is_in_grad", &Shard::is_in_grad)
       .def("gradient", &Shard::gradient)

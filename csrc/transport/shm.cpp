@@ -62,7 +62,8 @@ void leave_out(Call& call, const at::Tensor& tensor, const Extent& blank) {
   }
 }
 
-Call with_term(Call call, const at::Tensor& tensor, const Term& term) {
+Call with_term(const Call& bare, const at::Tensor& tensor, const Term& term) {
+  Call call = bare;
   call.scale = term.scale;
   for (const Extent& blank : term.blanks) leave_out(call, tensor, blank);
   return call;

@@ -1,6 +1,7 @@
 #include "zero/shard.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
 #include "kernels/pack.h"
@@ -15,12 +16,12 @@ Shard::Shard(at::Tensor parameter, Cut cut, int rank)
 void Shard::set_types(at::ScalarType gradient, at::ScalarType wire) {
   reclaim();
   const Guard guard(mutex_);
-  type_ = at::promote_types(gradient, wire);
+  type_ = c10::promoteTypes(gradient, wire);
   wire_ = wire;
   device_ = parameter_.device();
   stand_in_.reset();
   slice_ = is_held_ ? storage().to(device_, type_) : at::Tensor();
-  ++edition;
+  squares.reset();
 }
 
 bool Shard::stands_in() const {
@@ -92,7 +93,7 @@ const at::Tensor& Shard::storage() {
 }
 
 void Shard::apply_factor() {
-  ++edition;
+  squares.reset();
   if (factor == 1) return;
   if (slice_.defined()) {
     const kernels::Piece all{&slice_, 0, slice_.numel(), {}, 0};
@@ -119,6 +120,13 @@ at::Tensor Shard::gradient_as(at::ScalarType type, double scale) {
   const kernels::Piece all{&scaled, 0, slice.numel(), {}, 0};
   kernels::move(kernels::Mode::unpack, {&all, 1}, slice, scale * factor);
   return scaled;
+}
+
+void Shard::scale(double by) {
+  const Guard guard(mutex_);
+  factor *= by;
+  const c10::NoGradGuard no_grad;
+  if (whole_.defined()) whole_.mul_(by);
 }
 
 std::pair<at::Tensor, std::optional<at::Tensor>> Shard::edit() {

@@ -64,12 +64,15 @@ class Shard : public std::enable_shared_from_this<Shard> {
   // The mean times `scale`, in one pass. It is the slice itself if that comes to the same.
   at::Tensor gradient_as(at::ScalarType type, double scale);
 
+  // Multiplies the gradient, with no pass over the slice.
+  void scale(double by);
+
   // For changing the gradient: the slice with `factor` applied, and the whole part, if any.
   std::pair<at::Tensor, std::optional<at::Tensor>> edit();
 
   Index index = 0;
   double factor = 1;  // Clipping and unscaling only set this, and the optimizer's cast applies it.
-  uint64_t edition = 0;  // Moves whenever the stored slice may have changed.
+  std::optional<double> squares;  // Their sum over the stored slice, if that is known.
 
  private:
   const at::Tensor& storage();

@@ -1,6 +1,7 @@
 #include "zero/sharding.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
 
 namespace bucketred {
 

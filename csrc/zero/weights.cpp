@@ -15,10 +15,8 @@ struct Rows {
     flat = at::empty(parameter.sizes(), parameter.options()).copy_(parameter);
   }
 
-  // A graph that has saved the parameter must notice, as after any optimizer's step.
   void finish() const {
     if (!flat.is_same(parameter)) parameter.copy_(flat);
-    parameter.unsafeGetTensorImpl()->bump_version();
   }
 
   at::Tensor parameter, flat;
@@ -86,13 +84,16 @@ void update_weights(std::span<const std::shared_ptr<Shard>> shards, const Lane& 
   for (size_t begin = 0, end; begin < shards.size(); begin = end) {
     end = end_of_chunk(shards, begin, lane);
     step(begin, end);
-    if (lane.transport.size() == 1) continue;
     std::vector<Rows> members;
     std::vector<Cut> cuts;
     for (const auto& shard : shards.subspan(begin, end - begin)) {
+      // A graph that has saved the parameter must notice, as after any optimizer's step.
+      shard->parameter().unsafeGetTensorImpl()->bump_version();
+      if (lane.transport.size() == 1) continue;
       members.emplace_back(shard->parameter());
       cuts.push_back(shard->cut());
     }
+    if (members.empty()) continue;
     for (Shares& shares : lane.lay_out(cuts, members.front().parameter.scalar_type())) {
       const auto theirs = std::span(members).subspan(shares.first_member, shares.members);
       auto next = std::make_unique<Gather>(lane.transport, std::move(shares), theirs);

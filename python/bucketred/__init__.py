@@ -9,6 +9,7 @@ from bucketred._attach import attach  # noqa: E402
 from bucketred._ddp import DDP  # noqa: E402
 from bucketred._errors import Error, MismatchError, PeerLost, StepAborted  # noqa: E402
 from bucketred._hook import HookState, allreduce_hook  # noqa: E402
+from bucketred._zero.entry import shard  # noqa: E402
 
 _stock_shards.protect()
 
@@ -21,4 +22,5 @@ __all__ = [
     "StepAborted",
     "allreduce_hook",
     "attach",
+    "shard",
 ]

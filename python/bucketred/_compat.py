@@ -88,12 +88,16 @@ def unignored(named: Iterable[tuple[str, T]], wrapper: DistributedDataParallel) 
     return {name: tensor for name, tensor in named if name not in ignored}
 
 
+def has_optimizer_in_backward(parameter: nn.Parameter) -> bool:
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
 def take_over_optimizers_in_backward(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
     """Those that torch's `_apply_optimizer_in_backward` has marked, which expect DDP to step them.
 
     It has also hooked them, to step on the local gradient when there is no DDP.
     """
-    marked = [p for p in parameters if hasattr(p, "_in_backward_optimizers")]
+    marked = list(filter(has_optimizer_in_backward, parameters))
     applier = sys.modules.get("torch.distributed.optim.apply_optimizer_in_backward")
     for parameter in marked if applier else []:
         for hook in vars(applier)["param_to_optim_hook_handle_map"].get(parameter, []):

@@ -46,6 +46,10 @@ class DDP(DistributedDataParallel):
     _transport = "auto"
     _reduce_dtype: torch.dtype | None = None
 
+    # `shard` sets these before construction. A copy of a sharded wrapper is not sharded.
+    _stage = 0
+    _input_dtype: torch.dtype | None = None
+
     def __init__(
         self,
         module: nn.Module,
@@ -135,6 +139,7 @@ class DDP(DistributedDataParallel):
             mixed_precision=self.mixed_precision,
             transport=self._transport,
             reduce_dtype=self._reduce_dtype,
+            stage=self._stage,
         )
         runtime = Runtime(self.module, self.process_group, settings)
         runtime.set_no_sync(not self.require_backward_grad_sync)
@@ -157,6 +162,8 @@ class DDP(DistributedDataParallel):
             self._sync_buffers()
         if self.device_ids:
             inputs, kwargs = _compat.move_inputs(self, inputs, kwargs)
+        if self._input_dtype:
+            inputs, kwargs = _compat.cast_inputs(self._input_dtype, inputs, kwargs)
         return self._runtime.precision.cast_inputs(inputs, kwargs)
 
     @_compat.own_frame_not_compiled
@@ -275,6 +282,12 @@ class DDP(DistributedDataParallel):
         self._runtime.set_buffer_sync(False)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
+        if self._stage:
+            raise Error(
+                "A sharded model cannot use join(), because every step needs every rank's slice. "
+                "Let a rank that has no batch skip its forward and backward, and still call "
+                "optimizer.step() and zero_grad()."
+            )
         if "buffer_hook" in vars(self):
             raise Error("join() cannot shadow a buffer comm hook. Use one or the other.")
         _compat.logger_of(self)._set_uneven_input_join()
@@ -287,6 +300,11 @@ class DDP(DistributedDataParallel):
         self.static_graph = True
 
     def _update_process_group(self, new_process_group: Any) -> None:
+        if self._stage:
+            raise Error(
+                "A sharded model cannot change its ranks, because each holds a part of the "
+                "optimizer's state. Save a checkpoint, shard again, and load it."
+            )
         if isinstance(new_process_group, dist.ProcessGroup):  # Or this rank is not in it.
             self.process_group = new_process_group
             self._runtime = self._make_runtime()

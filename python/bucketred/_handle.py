@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -97,6 +98,17 @@ class Handle:
     def fail_round(self) -> None:
         """Runs the round of a backward that has raised on this rank."""
         self.link.native.abort_step(self.number, _C.Cause.backward)
+
+    def assemble(self) -> None:
+        """Returns once all ranks are here, and every gradient has been through a round."""
+        self.link.native.assemble(self.number)
+
+    def shards(self) -> list[_C.Shard]:
+        return self.link.native.shards(self.number)
+
+    def update(self, shards: list[_C.Shard], step: Callable[[int, int], None]) -> None:
+        """Calls `step` for a range of the shards at a time, and gathers the weights."""
+        self.link.native.update(self.number, shards, step)
 
     def set_route(self, route: _C.Route) -> None:
         self.link.native.set_route(self.number, route)

@@ -47,7 +47,9 @@ class Link:
             link = _by_group[group] = Link(Site.beside(group, f"bucketred/{name:x}"), name)
         return link
 
-    def agree(self, settings: Mapping[str, object] | Exception) -> None:
+    def agree(
+        self, settings: Mapping[str, object] | Exception, call: str = "bucketred.DDP(...)"
+    ) -> None:
         """Raises on every rank unless all have the same settings, and none has an error instead."""
         failed = isinstance(settings, Exception)
         polled = self.native.poll(json.dumps(str(settings) if failed else settings))
@@ -56,7 +58,12 @@ class Link:
         answers = [(json.loads(text), _C.name_ranks(ranks)) for text, ranks in polled]
         for answer, ranks in answers:
             if isinstance(answer, str):
-                raise Error(f"bucketred.DDP(...) failed on {ranks}: {answer}")
+                raise Error(f"{call} failed on {ranks}: {answer}")
+            if answer.keys() != settings.keys():
+                raise MismatchError(
+                    f"This rank is in {call}, and {ranks} in another call of bucketred's. Wrap the "
+                    "same modules in the same way on every rank."
+                )
         for name in settings:
             if any(answer[name] != answers[0][0][name] for answer, _ in answers):
                 values = " and ".join(f"{answer[name]} on {ranks}" for answer, ranks in answers)

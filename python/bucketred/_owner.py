@@ -33,6 +33,7 @@ class Listener(Protocol):
     def uncast(self) -> contextlib.AbstractContextManager[None]: ...
     def wait_for_first_round(self) -> None: ...
     def notify(self, event: _C.Event, roster_changed: bool) -> None: ...
+    def make_stand_in(self, parameter: torch.Tensor, shard: _C.Shard) -> torch.Tensor: ...
     def run_hook(self, buckets: list[dist.GradBucket], changed: bool, /) -> list[torch.Tensor]: ...
 
 
@@ -182,6 +183,10 @@ class Owner:
         listener = self._listener()
         with self._uncast():
             return listener.run_hook(buckets, layout_changed) if listener else []
+
+    def make_stand_in(self, parameter: torch.Tensor, shard: _C.Shard) -> torch.Tensor | None:
+        listener = self._listener()
+        return listener.make_stand_in(parameter, shard) if listener else None
 
     def notify(self, event: _C.Event, roster_changed: bool, messages: list[str]) -> None:
         if listener := self._listener():

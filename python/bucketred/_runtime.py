@@ -21,6 +21,7 @@ from bucketred._outputs import tensors_in
 from bucketred._owner import Owner
 from bucketred._precision import Precision
 from bucketred._replicas import MakeOptions, ShardReplicas
+from bucketred._zero.stand_in import ShardedGradient
 
 _Form = tuple[WeakIdRef, torch.Size | None]  # Which tensor, and its shape unless it is lazy.
 
@@ -34,6 +35,7 @@ class Settings:
     mixed_precision: Any
     transport: str
     reduce_dtype: torch.dtype | None
+    stage: int = 0
 
 
 class Runtime:
@@ -48,10 +50,11 @@ class Runtime:
     handle: Handle
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup, settings: Settings) -> None:
-        self._module, self._group, self._settings = module, group, settings
+        self._module, self.group, self._settings = module, group, settings
         self._ignored = _compat.ignored_names(settings.ignored)
         self.precision = Precision(module, self._ignored, settings.mixed_precision)
         self.comm_hook: CommHook | None = None
+        self.scales_loss = False  # A sharded optimizer has had an fp16 parameter to train.
         self.futures: list[torch.futures.Future[Any]] = []  # The next round waits for these.
         self._route = _C.Route(settings.reduce_dtype or self.precision.reduce_dtype, hooked=False)
         self._no_sync = self._syncs_buffers = False
@@ -100,7 +103,7 @@ class Runtime:
         if not self._is_connected:
             self.handle.check_open()
             try:
-                self.connect(Link.of(self._group, _arguments.first_device(self._module)))
+                self.connect(Link.of(self.group, _arguments.first_device(self._module)))
             except Error:
                 self.wait_for_first_round()
                 self.handle.owner.clear_gradients()
@@ -111,7 +114,9 @@ class Runtime:
         named = self.parameters().items()
         return {name: (WeakIdRef(p), None if is_lazy(p) else p.shape) for name, p in named}
 
-    def _options(self, sync_values: bool, protect_kept_gradients: bool) -> MakeOptions:
+    def _options(
+        self, sync_values: bool, protect_kept_gradients: bool, stage: int = 0
+    ) -> MakeOptions:
         """What has changed while it waited is new, and takes rank 0's value as in any round."""
         caps, overlap, copied = self._settings.caps, self._settings.overlap, self._copied
         fresh = {name for name, _ in self._forms().items() - copied.items()} if copied else set()
@@ -122,6 +127,7 @@ class Runtime:
             sync_at_start=sync_values,
             protect_kept_gradients=protect_kept_gradients,
             fresh=fresh,
+            stage=stage,
         )
 
     def _open(
@@ -134,7 +140,8 @@ class Runtime:
             buffers_in_rounds=self._syncs_buffers,
             listener=weakref.ref(self),
         )
-        options = self._options(sync_values, self._settings.protect_kept_gradients)
+        stage = self._settings.stage if link.site else 0  # Alone, it only waits for a round.
+        options = self._options(sync_values, self._settings.protect_kept_gradients, stage)
         self.handle = Handle(link, owner, options(link.uses_shared_memory(transport)), route)
         self.handle.sinks.set_no_sync(self._no_sync)
         self._take_over_optimizers()
@@ -160,7 +167,12 @@ class Runtime:
 
     def set_comm_hook(self, state: object, hook: Any) -> None:
         asked, default = self._settings.reduce_dtype, self.precision.reduce_dtype
-        route = route_of(state, hook, self._group, asked, default)
+        route = route_of(state, hook, self.group, asked, default)
+        if route.hooked and self._settings.stage:
+            raise Error(
+                "A comm hook works on whole buckets of an all-reduce, and a sharded model has "
+                "none. To compress its gradients, pass reduce_dtype to bucketred.shard()."
+            )
         if self._is_connected:
             self.handle.set_route(route)
         self._route, self.comm_hook = route, CommHook(state, hook)
@@ -186,6 +198,9 @@ class Runtime:
     def run_hook(self, buckets: list[dist.GradBucket], layout_changed: bool) -> list[torch.Tensor]:
         assert self.comm_hook is not None
         return self.comm_hook.run(buckets, layout_changed)
+
+    def make_stand_in(self, parameter: torch.Tensor, shard: _C.Shard) -> torch.Tensor:
+        return ShardedGradient.of(parameter, shard, weakref.proxy(self))
 
     def notify(self, event: _C.Event, roster_changed: bool) -> None:
         if self._shards and roster_changed:

@@ -1,0 +1,35 @@
+"""`shard(dtype=...)`."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from bucketred import _compat
+from bucketred._zero.slices import Slice, cast_in_place
+
+
+def cast_module(
+    module: nn.Module, slices: Mapping[nn.Parameter, Slice], dtype: torch.dtype
+) -> None:
+    """One parameter at a time, so that the model is never in memory twice."""
+    for parameter in filter(_holds_plain_floats, module.parameters()):
+        if parameter in slices:
+            slices[parameter].cast(dtype)
+        else:
+            cast_in_place(parameter, dtype)
+
+    # Torch wants a norm's statistics in the type of its weights. Other buffers, such as rotary
+    # frequencies and quantisation scales, need the precision that they have.
+    for layer in module.modules():
+        for name in ("running_mean", "running_var"):
+            if (statistic := _compat.own_buffers(layer).get(name)) is not None:
+                statistic.data = statistic.to(dtype)
+
+
+def _holds_plain_floats(parameter: nn.Parameter) -> bool:
+    """Quantising libraries pack bits into frozen parameters of their own class, in any type."""
+    if not parameter.is_floating_point() or parameter.dtype.itemsize < 2:
+        return False
+    is_ordinary = parameter.requires_grad or type(parameter) is nn.Parameter
+    return is_ordinary and not _compat.is_dtensor(parameter)

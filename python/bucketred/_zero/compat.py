@@ -1,0 +1,85 @@
+"""Sharding's uses of private torch names, each with its reason. Checked on 2.11 to 2.14."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.optim import Optimizer
+
+T = TypeVar("T", bound=torch.Tensor)
+
+# Optimizers
+
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
+def unhooked_twin(optimizer: Optimizer) -> Optimizer:
+    """A shallow copy. `copy.copy` would keep only the three attributes that torch pickles."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), **{name: collections.OrderedDict() for name in _STEP_HOOKS})
+    vars(twin).pop("step", None)
+    return twin
+
+
+def unhooked_step(kind: type[Optimizer]) -> Callable[[Optimizer], object]:
+    """Without the wrapper that calls the global hooks and opens a range in the profiler."""
+    step: Any = kind.step
+    return cast(Any, step.__wrapped__ if getattr(step, "hooked", False) else step)
+
+
+def share_step_hooks(original: Optimizer, successor: Optimizer) -> None:
+    vars(successor).update({name: vars(original)[name] for name in _STEP_HOOKS})
+
+
+def before_loading(optimizer: Optimizer, state: Any) -> Any:
+    """Runs the user's hooks. Torch's own loading would round the state to the weights' type."""
+    for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+        state = dict(state)
+        state = hook(optimizer, state) or state
+    return state
+
+
+def after_loading(optimizer: Optimizer) -> None:
+    for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+        hook(optimizer)
+
+
+def is_schedulers_wrapper(step: object) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def note_step_for_schedulers(optimizer: Optimizer) -> None:
+    """Or they would warn of being stepped before their optimizer."""
+    vars(optimizer)["_opt_called"] = True
+
+
+# GradScaler
+
+UNSCALE_OPERATOR = "_amp_foreach_non_finite_check_and_unscale_"
+
+
+class StepsForGradScaler:
+    """GradScaler calls the `step` of such an optimizer also to skip, and leaves it its findings."""
+
+    _step_supports_amp_scaling = True
+
+    def _grad_scalers_findings(self) -> tuple[bool | None, float]:
+        """Whether it has found an overflow, or None without one, and what is left to unscale."""
+        found, scale = vars(self).get("found_inf"), vars(self).get("grad_scale")
+        return None if found is None else bool(found), 1.0 if scale is None else float(scale)
+
+
+# Tensors
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def as_subclass(tensor: torch.Tensor, kind: type[T]) -> T:
+    """The method of this name does not turn on the class's `__torch_dispatch__`."""
+    return torch.Tensor._make_subclass(kind, tensor)
+
+
+def foreach_norm(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> Any:
+    """One launch for all."""
+    return torch._foreach_norm(tensors, order, dtype=dtype)

@@ -1,0 +1,112 @@
+"""The user's optimizer, put to work on slices."""
+
+import collections
+import inspect
+import types
+from typing import Any, NoReturn
+
+import torch
+from torch import optim
+
+from bucketred._errors import Error
+from bucketred._zero import compat
+from bucketred._zero.slices import Slice
+
+# Each element's update depends on that element alone, so a slice steps as it would in the whole.
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
+)
+_NEEDS_WHOLE_TENSORS = (optim.Adafactor, optim.Muon, optim.LBFGS, optim.SparseAdam)
+
+
+def check(optimizer: optim.Optimizer, is_elementwise: bool) -> None:
+    """Raises unless it gives a slice the update that it would give it in the whole tensor."""
+    kind, own_step = type(optimizer), vars(optimizer).get("step")
+    if getattr(own_step, "__name__", "") == _refuse_step.__name__:
+        raise Error("This optimizer has been sharded already. Make a new one.")
+    if isinstance(optimizer, _NEEDS_WHOLE_TENSORS):
+        raise Error(
+            f"{kind.__name__} needs whole tensors, and a slice of one would get another update. "
+            "Use it with bucketred.DDP, or shard an elementwise optimizer such as AdamW."
+        )
+    if own_step and not compat.is_schedulers_wrapper(own_step):
+        raise Error(
+            "This optimizer's step has been replaced, and sharding would pass the replacement by. "
+            "Shard it first, and wrap the optimizer that shard() returns."
+        )
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        raise Error("Autograd cannot go through a sharded step. Leave out differentiable=True.")
+    known_steps = [inspect.unwrap(known.step) for known in _ELEMENTWISE]
+    if not is_elementwise and inspect.unwrap(kind.step) not in known_steps:
+        raise Error(
+            f"bucketred does not know whether {kind.__name__} needs whole tensors. If it updates "
+            "each element on its own, with no norm, trust ratio or factored moment, pass "
+            "elementwise=True. Otherwise use it with bucketred.DDP."
+        )
+
+
+def _refuse_step(self: optim.Optimizer, *args: Any, **kwargs: Any) -> NoReturn:
+    raise Error(
+        "This optimizer has been sharded. Step the one that bucketred.shard() returned: "
+        "model, optimizer = bucketred.shard(module, optimizer)."
+    )
+
+
+class Engine:
+    """Takes the original's place. Its hooks are left to the sharded optimizer, for a whole step."""
+
+    def __init__(self, original: optim.Optimizer) -> None:
+        self._twin = compat.unhooked_twin(original)
+        self._step = compat.unhooked_step(type(original))
+        original.state = collections.defaultdict(dict)
+        vars(original)["step"] = types.MethodType(_refuse_step, original)
+
+    def step(
+        self, work: list[tuple[Slice, dict[str, Any]]], states: dict[Any, Any], unscale: float
+    ) -> None:
+        """Steps each slice with the options of its group. `states` is keyed by parameter."""
+        twin = self._twin
+        stepped: dict[Slice, torch.Tensor] = {}
+        groups: dict[tuple[int, bool], dict[str, Any]] = {}
+        twin.state = collections.defaultdict(dict)
+        try:
+            for each, group in work:
+                tensor = stepped[each] = each.begin_step(unscale)
+                if state := states.get(each.parameter):
+                    twin.state[tensor] = state
+                # Fused SGD cannot take a first step and a later one in one call.
+                if (key := (id(group), bool(state))) not in groups:
+                    groups[key] = _options_of(group, each.is_away)
+                groups[key]["params"].append(tensor)
+            twin.param_groups = [dict(options) for options in groups.values()]
+            self._step(twin)
+            self._check_unchanged(list(groups.values()))
+            for each, tensor in stepped.items():
+                each.end_step(tensor)
+                if state := twin.state.get(tensor):
+                    pinned = each.state_at_home(state, False) if each.is_away else state
+                    states[each.parameter] = pinned
+        finally:
+            for tensor in stepped.values():
+                tensor.grad = None
+            twin.state, twin.param_groups = collections.defaultdict(dict), []
+
+    def _check_unchanged(self, given: list[dict[str, Any]]) -> None:
+        for before, after in zip(given, self._twin.param_groups, strict=True):
+            for key in after:
+                if key not in before or after[key] is not before[key]:
+                    raise Error(
+                        f"{type(self._twin).__name__} keeps {key!r} in its parameter groups, and "
+                        "a sharded step calls it many times. Use it with bucketred.DDP."
+                    )
+
+
+def _options_of(group: dict[str, Any], is_away: bool) -> dict[str, Any]:
+    options = {**group, "params": []}
+    options.pop("param_names", None)
+    if is_away:
+        options = {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in options.items()}
+        if "capturable" in options:
+            options["capturable"] = False
+    return options

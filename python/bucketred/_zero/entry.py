@@ -1,0 +1,149 @@
+"""`shard`, and the checks of its arguments."""
+
+import inspect
+import math
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import nn, optim
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from bucketred import _arguments, _compat
+from bucketred._ddp import DDP
+from bucketred._errors import Error
+from bucketred._link import Link
+from bucketred._shards import find_shards
+from bucketred._zero import casting, engine
+from bucketred._zero.optimizer import ShardedOptimizer
+from bucketred._zero.part import Part
+
+_CALL = "bucketred.shard(...)"
+_DTYPES = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+# A CPU gains nothing from larger buckets, and these stay in its caches.
+_CPU_CAP_MB = 4
+
+
+def shard(
+    module: nn.Module,
+    optimizer: optim.Optimizer,
+    stage: int = 1,
+    *,
+    dtype: torch.dtype | None = None,
+    offload_optimizer: bool = False,
+    initial_loss_scale: float = 2.0**15,
+    elementwise: bool = False,
+    **options: Any,
+) -> tuple[DDP, ShardedOptimizer]:
+    """Wraps the module as `DDP` does, and divides the optimizer's work and memory among the ranks.
+
+    It is collective. Use the two results in place of the two arguments. See docs/sharding.md.
+
+    Args:
+        stage: 1 shards the optimizer's state. 2 also keeps only a shard of the gradients while they
+            accumulate, and so reduces in every backward.
+        dtype: Casts the floating parameters, and the floating inputs of every forward. The fp32
+            masters start from the values before the cast.
+        offload_optimizer: Keeps the masters and the optimizer's state in host memory.
+        initial_loss_scale: Where `optimizer.scale_loss` starts, for fp16.
+        elementwise: Vouches that an optimizer which is not torch's updates each element on its own.
+        options: Those of `DDP`.
+    """
+    group = _arguments.resolve_group(options.get("process_group"), options.get("device_mesh"))
+    device = _arguments.first_device(module)
+    link = Link.of(group, device)
+    try:
+        _check_values(stage, dtype, initial_loss_scale, options)
+        _check_module(module)
+        _check_optimizer(optimizer, module, bool(elementwise))
+    except (Error, TypeError, ValueError) as error:
+        link.agree(error, _CALL)
+    settings = {
+        "stage": stage,
+        "dtype": str(dtype),
+        "initial_loss_scale": float(initial_loss_scale),
+        "The optimizer's class": type(optimizer).__name__,
+    }
+    link.agree(settings, _CALL)
+
+    if device.type == "cpu" and options.get("bucket_cap_mb") is None:
+        options["bucket_cap_mb"] = _CPU_CAP_MB
+    model = DDP.__new__(DDP)
+    vars(model).update(_stage=stage, _input_dtype=dtype)
+    DDP.__init__(model, module, **options)
+    runtime = model._runtime
+    sharded = ShardedOptimizer(optimizer, runtime, offload_optimizer, float(initial_loss_scale))
+    if dtype is not None:
+        casting.cast_module(module, sharded._lineup.slices, dtype)
+        sharded._assemble()  # The ranks agree on the new types.
+    return model, sharded
+
+
+shard.__module__ = "bucketred"
+
+
+def _check_values(stage: Any, dtype: Any, loss_scale: Any, options: dict[str, Any]) -> None:
+    if type(stage) is not int or stage not in (1, 2):
+        raise ValueError(f"stage is {stage!r}. Pass 1 or 2, or use bucketred.DDP to shard nothing.")
+    if dtype not in _DTYPES:
+        raise ValueError(f"dtype is {dtype!r}. Pass one of {', '.join(map(str, _DTYPES))}.")
+    if not (isinstance(loss_scale, Real) and 0 < float(loss_scale) < math.inf):
+        raise ValueError(f"initial_loss_scale is {loss_scale!r}. Pass a positive number.")
+    if unknown := sorted(options.keys() - inspect.signature(DDP).parameters.keys()):
+        raise TypeError(
+            f"bucketred.shard has no argument {unknown[0]!r}. It takes its own, and those of "
+            "bucketred.DDP."
+        )
+
+
+def _check_module(module: nn.Module) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"bucketred.shard takes a torch.nn.Module, not a {type(module).__name__}.")
+    if isinstance(_compat.uncompiled(module), DistributedDataParallel):
+        raise Error("The module is wrapped already. Pass its .module: shard() does the wrapping.")
+    for name, parameter in module.named_parameters():
+        if is_lazy(parameter):
+            raise Error(f"{name} has no shape yet. Run one forward before you shard the module.")
+        if _compat.has_optimizer_in_backward(parameter):
+            raise Error(
+                f"{name} has an optimizer that steps in backward, on whole gradients. Leave that "
+                "out, or use bucketred.DDP."
+            )
+
+
+def _check_optimizer(optimizer: optim.Optimizer, module: nn.Module, is_elementwise: bool) -> None:
+    if not isinstance(optimizer, optim.Optimizer):
+        raise TypeError(
+            f"optimizer is {optimizer!r}. Pass a torch.optim.Optimizer that was made from the "
+            "module's parameters."
+        )
+    if isinstance(optimizer, ShardedOptimizer):
+        raise Error("This optimizer has been sharded already. Make a new one.")
+    engine.check(optimizer, is_elementwise)
+
+    ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
+    apart = ignored | {each.name for each in find_shards(module, ignored)}
+    names = {parameter: name for name, parameter in module.named_parameters()}
+    for number, group in enumerate(optimizer.param_groups):
+        if len(set(group["params"])) < len(group["params"]):
+            raise ValueError(f"Group {number} has a parameter twice. List each one once.")
+        for parameter in group["params"]:
+            if parameter not in names:
+                raise ValueError(
+                    f"Group {number} has a parameter of shape {list(parameter.shape)} that is not "
+                    "in the module. Register it there, or give it an optimizer of its own."
+                )
+            if names[parameter] in apart or _compat.is_flattened(parameter):
+                raise Error(
+                    f"{names[parameter]} is not the same on all ranks: it is sharded already, or "
+                    "marked as ignored. Give it an ordinary optimizer of its own."
+                )
+            try:
+                Part.of_whole(optimizer.state.get(parameter, {}), parameter.shape, 0, 0)
+            except ValueError as error:
+                raise Error(
+                    f"The optimizer's state for {names[parameter]} cannot be sliced: {error}. Make "
+                    "a new optimizer, of an elementwise kind."
+                ) from None

@@ -1,0 +1,44 @@
+"""Dynamic loss scaling. All ranks see the same overflows, so they keep the same scale."""
+
+from typing import Any
+
+import torch
+
+_STEPS_TO_GROW = 2000
+_LARGEST = 2.0**64  # Steps without gradients never overflow.
+
+
+class Scaler:
+    """From the first scaled loss on, gradients are stored multiplied by the current scale."""
+
+    def __init__(self, scale: float) -> None:
+        self.scale = scale
+        self.is_in_use = False
+        self.has_scaled = False  # On this rank, since the last step.
+        self._good_steps = 0
+
+    def apply(self, loss: torch.Tensor) -> torch.Tensor:
+        self.has_scaled = True
+        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.scale
+
+    @property
+    def unscale(self) -> float:
+        return 1 / self.scale if self.is_in_use else 1.0
+
+    def end_step(self, has_overflowed: bool) -> float:
+        """Returns the factor by which the scale has moved."""
+        self.has_scaled, before = False, self.scale
+        if not self.is_in_use:
+            return 1.0
+        self._good_steps = 0 if has_overflowed else self._good_steps + 1
+        if has_overflowed:
+            self.scale = max(self.scale / 2, min(self.scale, 1.0))
+        elif self._good_steps >= _STEPS_TO_GROW:
+            self.scale, self._good_steps = min(self.scale * 2, _LARGEST), 0
+        return self.scale / before
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.scale, "good_steps": self._good_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scale, self._good_steps = float(state["scale"]), int(state["good_steps"])

@@ -1,0 +1,138 @@
+"""One parameter, as this rank's optimizer steps it. See [Note: slices]."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from bucketred import _C
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class Slice:
+    """The optimizer steps the weights where they are, or a *master* that is then copied to them.
+
+    Narrow weights have a master in fp32. Offloaded ones have one in host memory.
+    """
+
+    def __init__(self, shard: _C.Shard, offloads: bool) -> None:
+        self.shard = shard
+        self.parameter: nn.Parameter = shard.parameter
+        self.start, self.stop = shard.start, shard.stop
+        self.master: torch.Tensor | None = None
+        self.is_settled = False  # It has a past, on some rank, that only fits its present form.
+        self._offloads = offloads
+        self.take_form()
+
+    def take_form(self) -> None:
+        """Notes the parameter's shape, type and device as they are now."""
+        self._form = shape, dtype, device = self._present_form()
+        self.is_narrow = dtype.is_floating_point and dtype.itemsize < 4
+        self._dtype = torch.float32 if self.is_narrow else dtype
+        self._home = torch.device("cpu") if self._offloads else device
+        self.is_away = self._home != device
+        self._has_master = self.is_narrow or self._offloads
+
+    def _present_form(self) -> tuple[torch.Size, torch.dtype, torch.device]:
+        return self.parameter.shape, self.parameter.dtype, self.parameter.device
+
+    def catch_up(self) -> str | None:
+        """Follows a change of the parameter if it has no past. Otherwise says what it is."""
+        form, place = self._present_form(), (self.shard.start, self.shard.stop)
+        if form == self._form and place == (self.start, self.stop):
+            return None
+        if not self.is_settled:
+            self.start, self.stop = place
+            self.take_form()
+            return None
+        for old, new in zip(self._form, form, strict=True):
+            if old != new:
+                return f"has changed from {_name(old)} to {_name(new)}"
+        return "has left the model, or been resized, and come back"
+
+    def _weights(self) -> torch.Tensor:
+        """A view if the parameter is contiguous, and a copy otherwise."""
+        return self.parameter.data.contiguous().view(-1)[self.start : self.stop]
+
+    def at_home(self, tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
+        """In the type and the memory of the master."""
+        dtype = self._dtype if tensor.is_floating_point() or tensor.is_complex() else tensor.dtype
+        if not self.is_away:
+            return tensor.to(self._home, dtype, copy=copy)
+        if not copy and tensor.dtype == dtype and tensor.is_pinned():
+            return tensor
+        return torch.empty(tensor.shape, dtype=dtype, pin_memory=True).copy_(tensor)
+
+    def state_at_home(self, state: dict[str, Any], counts_there: bool) -> dict[str, Any]:
+        """Fused and capturable optimizers keep their step count beside the master."""
+
+        def place(key: str, value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            if value.dim() > 0:
+                return self.at_home(value)
+            is_on_host = key in ("step", "mu_product") and not counts_there
+            return value.to("cpu" if is_on_host else self._home)
+
+        return {key: place(key, value) for key, value in state.items()}
+
+    def adopt_master(self, values: torch.Tensor | None) -> None:
+        self.master = self.at_home(values) if self._has_master and values is not None else None
+
+    def cast(self, dtype: torch.dtype) -> None:
+        """Casts the parameter. What that rounds off stays in the master."""
+        values = self._weights()
+        cast_in_place(self.parameter, dtype)
+        self.take_form()
+        if self.is_narrow and self.parameter.requires_grad and values.dtype != dtype:
+            self.master, self.is_settled = self.at_home(values, copy=True), True
+
+    def follow_weights(self) -> None:
+        """Whatever the user has written to the weights since the last step wins over the master."""
+        if self.master is None:
+            return
+        weights = self._weights()
+        if not self.is_narrow:
+            self.master.copy_(weights)
+        elif self.master.is_cpu and weights.dtype in _HALVES:
+            _C.follow(self.master, weights.cpu())
+        else:
+            weights = weights.to(self._home)
+            is_kept = self.master.to(weights.dtype) == weights
+            torch.where(is_kept, self.master, weights.to(self._dtype), out=self.master)
+
+    def begin_step(self, unscale: float) -> torch.Tensor:
+        """The tensor to step, with its gradient."""
+        if self.master is not None:
+            self.follow_weights()
+        elif self._has_master:
+            self.master = self.at_home(self._weights(), copy=True)
+        stepped = self._weights() if self.master is None else self.master
+        if self.is_away:  # It travels while it is narrow.
+            gradient = self.shard.gradient().cpu().to(self._dtype)
+            stepped.grad = gradient.mul_(self.shard.factor * unscale)
+        else:
+            stepped.grad = self.shard.gradient_as(self._dtype, unscale)
+        return stepped
+
+    def end_step(self, stepped: torch.Tensor) -> None:
+        stepped.grad = None
+        weights = self.parameter.data
+        if not weights.is_contiguous():
+            rows = weights.contiguous()
+            rows.view(-1)[self.start : self.stop] = stepped
+            weights.copy_(rows)
+        elif stepped is self.master:
+            self._weights().copy_(stepped, non_blocking=True)
+
+
+def _name(trait: object) -> str:
+    return f"shape {list(trait)}" if isinstance(trait, torch.Size) else str(trait)
+
+
+def cast_in_place(parameter: nn.Parameter, dtype: torch.dtype) -> None:
+    gradient, parameter.grad = parameter.grad, None
+    parameter.data = parameter.data.to(dtype)
+    if gradient is not None:
+        parameter.grad = gradient.to(parameter.grad_dtype or dtype)

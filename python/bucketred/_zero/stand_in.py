@@ -1,0 +1,114 @@
+"""What `.grad` holds while the gradient is sharded. See [Note: stand-ins]."""
+
+import math
+from numbers import Real
+from typing import Any, Protocol
+
+import torch
+
+from bucketred import _C
+from bucketred._errors import Error
+from bucketred._handle import Handle
+from bucketred._zero import compat, norms
+from bucketred._zero.meeting import meet
+
+_SCALINGS = ("mul_", "div_")
+_CLAMPS = ("clamp_", "clamp_min_", "clamp_max_", "nan_to_num_")
+
+
+class Model(Protocol):
+    """What a stand-in needs of its wrapper, which it must not keep alive."""
+
+    scales_loss: bool
+
+    def connected(self) -> Handle: ...
+
+
+class ShardedGradient(torch.Tensor):
+    """Beneath it is one NaN, for native code that reads a tensor's memory without asking."""
+
+    _shard: _C.Shard
+    _model: Model
+
+    __torch_function__ = compat.NO_TORCH_FUNCTION
+
+    @staticmethod
+    def of(parameter: torch.Tensor, shard: _C.Shard, model: Model) -> "ShardedGradient":
+        dtype = parameter.grad_dtype or parameter.dtype
+        blank = torch.full((), math.nan, dtype=dtype, device=parameter.device)
+        made = compat.as_subclass(blank.expand(parameter.shape), ShardedGradient)
+        made._shard, made._model = shard, model
+        return made
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        """GradScaler refuses fp16 gradients, which would underflow. These are unscaled in fp32."""
+        stored = super().dtype
+        return torch.float32 if stored == torch.float16 else stored
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        held = f"{self._shard.start}:{self._shard.stop}"
+        return f"ShardedGradient(shape={list(self.shape)}, elements on this rank={held})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if name == compat.UNSCALE_OPERATOR:
+            return _check_and_unscale(*args)
+        target, *operands = args
+        if name in ("detach", "alias") and target._shard.is_current():
+            return cls.of(target._shard.parameter, target._shard, target._model)
+        if not name.startswith("_foreach_"):
+            _edit(name, target, operands, kwargs)
+            return target
+        for number, each in enumerate(target):
+            own = [x[number] if isinstance(x, list | tuple) else x for x in operands]
+            _edit(name.removeprefix("_foreach_"), each, own, kwargs)
+        return None
+
+
+def _is_number(value: object) -> bool:
+    is_scalar = type(value) is torch.Tensor and value.numel() == 1 and not value.is_complex()
+    return is_scalar or isinstance(value, Real)
+
+
+def _edit(name: str, target: Any, operands: list[Any], options: dict[str, Any]) -> None:
+    """Does in place to this rank's slice what every rank asks for the whole."""
+    values = [value for value in (*operands, *options.values()) if value is not None]
+    if name not in ("zero_", *_SCALINGS, *_CLAMPS) or not all(map(_is_number, values)):
+        raise Error(
+            f"This gradient is sharded: each rank holds a slice of it, so {name} has no whole "
+            "tensor to work on. To clip or to get the norm, call optimizer.clip_grad_norm_"
+            "(max_norm) on every rank. To train the parameter, use the optimizer that "
+            "bucketred.shard() returned. To move or cast the model, call zero_grad() first."
+        )
+    if not isinstance(target, ShardedGradient):
+        getattr(target, name)(*operands, **options)
+    elif name in _SCALINGS:
+        factor = torch.tensor(float(operands[0]), dtype=torch.float64)
+        target._shard.scale(float(factor if name == "mul_" else 1 / factor))
+    elif name in _CLAMPS and target._model.scales_loss:
+        raise Error(
+            f"{name} would work on gradients that are still multiplied by the loss scale, "
+            "and hide an overflow. Clip with optimizer.clip_grad_norm_(max_norm)."
+        )
+    else:
+        for tensor in target._shard.edit():
+            if tensor is not None:
+                getattr(tensor, name)(*operands, **options)
+
+
+def _check_and_unscale(gradients: list[Any], found: torch.Tensor, unscale: torch.Tensor) -> None:
+    """GradScaler's one operation. It is collective, so that all ranks find an overflow or none."""
+    sharded = [each for each in gradients if isinstance(each, ShardedGradient)]
+    shards, handle = [each._shard for each in sharded], sharded[0]._model.connected()
+    handle.assemble()
+    problem = None
+    if len(sharded) < len(gradients):
+        problem = "some gradients are not reduced yet. Call model.reduce() before the GradScaler."
+    terms = meet(handle, "GradScaler's check", norms.term_of(shards), problem)
+    if not math.isfinite(sum(terms)):
+        found.fill_(1)
+    factor = float(unscale)
+    for shard in shards:
+        shard.scale(factor)
