@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from bucketred.bench import _collectives, _hook, _kernels, _machine, _scaling, _steps
+from bucketred.bench import _collectives, _hook, _kernels, _machine, _scaling, _steps, _zero
 from bucketred.bench._models import WORKLOADS
 from bucketred.bench._report import Report
 from bucketred.bench._run import Run, gather
@@ -28,6 +28,7 @@ SECTIONS: dict[str, Callable[[Run], Iterator[Table]]] = {
     "steps": _steps.measure,
     "scaling": _scaling.measure,
     "hook": _hook.measure,
+    "zero": _zero.measure,
     # Last, because the profiler leaves the heap in a state that slows the steps after it.
     "memory": _steps.measure_memory,
 }
@@ -52,7 +53,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--backend", choices=["gloo", "nccl"], help="default: nccl, if each rank has a GPU")
     add("--repetitions", type=int, help="of every measurement, in place of its own number")
     add("--no-memory", action="store_true", help="leave out the memory section")
-    add("--deepspeed", action="store_true", help="add DeepSpeed's CPU all-reduce, if installed")
+    add("--deepspeed", action="store_true", help="add DeepSpeed, which you install")
     args = parser.parse_intermixed_args(arguments)
 
     if unknown := [name for name in args.names if name not in (*SECTIONS, *WORKLOADS)]:

@@ -30,10 +30,14 @@ def workloads(run: Run, usual: list[str] | None = None) -> Iterator[Workload]:
     return (WORKLOADS[name] for name in names)
 
 
+def generator_for(number: int) -> torch.Generator:
+    """This rank's, for this step."""
+    return torch.Generator().manual_seed(number * dist.get_world_size() + dist.get_rank())
+
+
 def step(model: nn.Module, number: int) -> None:
     model.zero_grad()
-    seed = number * dist.get_world_size() + dist.get_rank()
-    model(torch.Generator().manual_seed(seed)).backward()
+    model(generator_for(number)).backward()
 
 
 class Training:

@@ -1,0 +1,169 @@
+"""A whole step with a sharded AdamW: bucketred's stages, torch's optimizer and DeepSpeed's."""
+
+import copy
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import bucketred
+from bucketred.bench._models import Workload
+from bucketred.bench._run import Run, gather, require
+from bucketred.bench._table import Cell, Spread, Table
+from bucketred.bench._training import WARM_UP, Training, generator_for, workloads
+
+_ADAM = {"lr": 1e-5, "eps": 1e-6, "weight_decay": 0.01}
+_TORCHS = "ZeroRedundancyOptimizer"
+
+
+@dataclass
+class _Trainer:
+    module: nn.Module
+    step: Callable[[int], None]
+
+
+def _ordinary(module: nn.Module, model: nn.Module, optimizer: torch.optim.Optimizer) -> _Trainer:
+    def step(number: int) -> None:
+        model(generator_for(number)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return _Trainer(module, step)
+
+
+def _ours(module: nn.Module, adam: dict[str, Any], stage: int, **options: Any) -> _Trainer:
+    optimizer = torch.optim.AdamW(module.parameters(), **adam)
+    return _ordinary(module, *bucketred.shard(module, optimizer, stage, **options))
+
+
+def _torchs(module: nn.Module, adam: dict[str, Any], workload: Workload) -> _Trainer:
+    """With the two settings that spare it copies."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # It takes seconds to import.
+
+    model = DistributedDataParallel(module, gradient_as_bucket_view=True, **workload.stock_needs)
+    optimizer = ZeroRedundancyOptimizer(
+        module.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **adam
+    )
+    return _ordinary(module, model, optimizer)
+
+
+def _deepspeeds(module: nn.Module, adam: dict[str, Any], stage: int) -> _Trainer:
+    weight = next(module.parameters())
+    os.environ.setdefault("DS_ACCELERATOR", weight.device.type)
+    try:
+        deepspeed = importlib.import_module("deepspeed")
+    except ImportError as error:
+        sys.exit(f"--deepspeed needs DeepSpeed: {error}")
+    # Its default buckets have 500M elements, which it would allocate for every model.
+    bucket = sum(map(torch.numel, module.parameters()))
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "steps_per_print": 10**9,
+        "gradient_clipping": 0,
+        "bf16": {"enabled": weight.dtype == torch.bfloat16},
+        "optimizer": {"type": "AdamW", "params": {**adam, "torch_adam": True}},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": min(bucket, 500_000_000)},
+    }
+    engine = deepspeed.initialize(
+        model=module, model_parameters=module.parameters(), config=config
+    )[0]
+
+    def step(number: int) -> None:
+        engine.backward(engine(generator_for(number)))
+        engine.step()
+
+    return _Trainer(module, step)
+
+
+def _contenders(run: Run, workload: Workload) -> dict[str, Callable[..., _Trainer]]:
+    makers: dict[str, Callable[..., _Trainer]] = {_TORCHS: partial(_torchs, workload=workload)}
+    for stage in (1, 2):
+        # Where ranks differ, or a gradient arrives twice, it aborts or trains wrongly.
+        if run.deepspeed and not workload.stock_needs:
+            makers[f"DeepSpeed {stage}"] = partial(_deepspeeds, stage=stage)
+        makers[f"bucketred {stage}"] = partial(_ours, stage=stage)
+        if run.device.type == "cpu":
+            over_gloo = {"process_group": run.second_group, "transport": "c10d"}
+            makers[f"bucketred {stage}, c10d"] = partial(_ours, stage=stage, **over_gloo)
+    return makers
+
+
+def _train_plainly(module: nn.Module, adam: dict[str, Any], steps: int) -> nn.Module:
+    """With fp32 masters, and an all-reduce for each gradient that any rank has."""
+    masters = [each.detach().float().clone() for each in module.parameters()]
+    optimizer = torch.optim.AdamW(masters, **adam)
+    for number in range(steps):
+        module.zero_grad()
+        module(generator_for(number)).backward()
+        used = gather([each.grad is not None for each in module.parameters()])
+        for master, each, *flags in zip(masters, module.parameters(), *used, strict=True):
+            master.grad = None
+            if any(flags):
+                master.grad = torch.zeros_like(master) if each.grad is None else each.grad.float()
+                dist.all_reduce(master.grad.div_(dist.get_world_size()))
+        optimizer.step()
+        for master, each in zip(masters, module.parameters(), strict=True):
+            each.data.copy_(master)
+    return module
+
+
+def _distance(one: nn.Module, other: nn.Module) -> float:
+    pairs = zip(one.parameters(), other.parameters(), strict=True)
+    return float(torch.stack([(a.data.float() - b.data).norm() for a, b in pairs]).norm())
+
+
+def _table(run: Run, workload: Workload, is_fused: bool) -> Table:
+    training = Training(run, workload)
+    adam = {**_ADAM, "fused": True} if is_fused else _ADAM
+    makers = _contenders(run, workload)
+    trainers = {
+        label: make(copy.deepcopy(training.module()), adam) for label, make in makers.items()
+    }
+    for trainer in trainers.values():
+        for number in WARM_UP:
+            trainer.step(number)
+
+    # Adam magnifies the rounding of a gradient near zero, so this goes by the whole way moved.
+    plain = _train_plainly(copy.deepcopy(training.module()), adam, len(WARM_UP))
+    moved = _distance(plain, training.module())
+    tolerance = moved * (0.05 if workload.dtype == torch.float32 else 0.3)
+    errors = {label: _distance(each.module, plain) for label, each in trainers.items()}
+    wrong = set().union(*gather({label for label in errors if not errors[label] <= tolerance}))
+    require(not any(label.startswith("bucketred") for label in wrong), "bucketred's sharded step")
+    del plain
+
+    def seconds(trainer: _Trainer, number: int) -> float:
+        return run.seconds(partial(trainer.step, number))
+
+    numbers = range(WARM_UP.stop, WARM_UP.stop + run.repetitions(min(30, workload.repetitions)))
+    times = run.interleave({key: partial(seconds, each) for key, each in trainers.items()}, numbers)
+    rows = []
+    for label in trainers:
+        row: dict[str, Cell] = {"Trainer": label, "Step, ms": Spread.of(times[label], 1e3)}
+        if label.startswith("bucketred"):
+            stage = label.split()[1][0]
+            for peer, heading in ((_TORCHS, "torch's"), (f"DeepSpeed {stage}", "DeepSpeed's")):
+                if peer in times:
+                    row[f"Times as fast as {heading}"] = Spread.of_ratios(times[peer], times[label])
+        rows.append(row)
+    note = "\n".join(
+        f'"{label}" reaches other weights than plain training.' for label in sorted(wrong)
+    )
+    title = f"Sharded {'fused ' if is_fused else ''}AdamW. {training.title}"
+    return Table(title, rows, note, ["Step, ms"], "ms a step, less is better")
+
+
+def measure(run: Run) -> Iterator[Table]:
+    for workload in workloads(run, ["transformer", "moe", "small"]):
+        for is_fused in (False, True):
+            yield _table(run, workload, is_fused)
+            gc.collect()
