@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import bucketred
 from support import world
 from support.programs import Run
+from support.sharded_programs import ShardedRun
 
 SEEDS = range(0, int(os.environ.get("BUCKETRED_TEST_SEEDS", 4)), 4)
 STEPS = 60
@@ -70,3 +71,26 @@ def test_random_programs_get_the_mean_by_every_route(first_seed, wrap):
 @pytest.mark.parametrize("first_seed", SEEDS)
 def test_random_programs_keep_the_rules_of_nccl(first_seed):
     play(first_seed + 1000 * world.size() + 500)
+
+
+def play_sharded(first_seed):
+    totals = collections.Counter()
+    for seed, stages in enumerate([[1], [2], [2], [1, 2]], first_seed):
+        print(f"seed {seed}", flush=True)
+        torch.manual_seed(seed)
+        totals.update(ShardedRun(seed, stages).play(STEPS // 3))
+    totals = sum(world.gather(totals), collections.Counter())
+    for counter in ["early_launches", "repeated_arrivals", "unused_gradients", "aborted_rounds"]:
+        assert totals[counter] > 0, counter
+
+
+@pytest.mark.ranks(2, 3, transports=("auto", "c10d"))
+@pytest.mark.parametrize("first_seed", SEEDS)
+def test_random_programs_train_sharded_as_they_do_plainly(first_seed):
+    play_sharded(first_seed + 1000 * world.size())
+
+
+@pytest.mark.ranks(2, 3, backend="strict")
+@pytest.mark.parametrize("first_seed", SEEDS)
+def test_random_sharded_programs_keep_the_rules_of_nccl(first_seed):
+    play_sharded(first_seed + 1000 * world.size() + 500)

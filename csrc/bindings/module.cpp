@@ -137,6 +137,7 @@ void bind_shard(py::module_& module) {
       .def_readonly("index", &Shard::index)
       .def_readonly("factor", &Shard::factor)
       .def_readwrite("squares", &Shard::squares)
+      .def("weights", &Shard::weights)
       .def("scale", &Shard::scale)
       .def("is_current", &Shard::is_current)
       .def("is_in_grad", &Shard::is_in_grad)

@@ -122,6 +122,18 @@ at::Tensor Shard::gradient_as(at::ScalarType type, double scale) {
   return scaled;
 }
 
+at::Tensor Shard::weights() const {
+  if (!kernels::is_plain(parameter_) || !parameter_.is_contiguous()) {
+    return parameter_.variable_data().contiguous().view(-1).slice(0, start(), stop());
+  }
+  // The same, without four trips through the dispatcher for each small parameter.
+  const auto view = parameter_.unsafeGetTensorImpl()->shallow_copy_and_detach(
+      /*version_counter=*/0, /*allow_tensor_metadata_change=*/true);
+  view->set_sizes_contiguous({stop() - start()});
+  view->set_storage_offset(parameter_.storage_offset() + start());
+  return at::Tensor(view);
+}
+
 void Shard::scale(double by) {
   const Guard guard(mutex_);
   factor *= by;

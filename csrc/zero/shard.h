@@ -64,6 +64,9 @@ class Shard : public std::enable_shared_from_this<Shard> {
   // The mean times `scale`, in one pass. It is the slice itself if that comes to the same.
   at::Tensor gradient_as(at::ScalarType type, double scale);
 
+  // This rank's slice of the parameter: in its memory if that is contiguous, and a copy otherwise.
+  at::Tensor weights() const;
+
   // Multiplies the gradient, with no pass over the slice.
   void scale(double by);
 

@@ -109,9 +109,11 @@ void Sharding::arrive(Slot& slot, bool /*nested*/) {
   take(slot);
 }
 
-// What does not fit the roster stays in `.grad`, until there is a new one.
+// What does not fit the roster stays in `.grad`, until there is a new one. So does the gradient of
+// a parameter that has taken another's name, and with it a place whose shard is about to go.
 void Sharding::take(Slot& slot) {
-  if (!slot.index || !slot.grad().defined() || slot.grad().sizes() != slot.tensor.sizes()) return;
+  if (!slot.index || slot.shard != lane_.shards[*slot.index]) return;
+  if (!slot.grad().defined() || slot.grad().sizes() != slot.tensor.sizes()) return;
   const c10::NoGradGuard no_grad;
   at::Tensor gradient = std::exchange(slot.grad(), at::Tensor());
   if (gradient.requires_grad()) gradient = gradient.detach();

@@ -55,6 +55,7 @@ class Runtime:
         self.precision = Precision(module, self._ignored, settings.mixed_precision)
         self.comm_hook: CommHook | None = None
         self.scales_loss = False  # A sharded optimizer has had an fp16 parameter to train.
+        self.rosters = 0  # Moves whenever the ranks have agreed on other parameters.
         self.futures: list[torch.futures.Future[Any]] = []  # The next round waits for these.
         self._route = _C.Route(settings.reduce_dtype or self.precision.reduce_dtype, hooked=False)
         self._no_sync = self._syncs_buffers = False
@@ -203,6 +204,7 @@ class Runtime:
         return ShardedGradient.of(parameter, shard, weakref.proxy(self))
 
     def notify(self, event: _C.Event, roster_changed: bool) -> None:
+        self.rosters += roster_changed
         if self._shards and roster_changed:
             self._shards.regroup()
         if event == _C.Event.values_synced:

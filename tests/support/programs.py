@@ -23,14 +23,14 @@ _DEPTH = 6
 _ROWS = 12
 
 
-def _block(hidden):
+def new_block(hidden):
     return nn.Sequential(linear(WIDTH, hidden), nn.Tanh(), linear(hidden, WIDTH))
 
 
-class _Net(Chain):
+class Net(Chain):
     def __init__(self):
         super().__init__(0)
-        self.layers.extend(_block(4 + number) for number in range(_DEPTH))
+        self.layers.extend(new_block(4 + number) for number in range(_DEPTH))
         self.table = nn.Embedding(_ROWS, WIDTH, sparse=True)
         self.shift = nn.Parameter(randn(WIDTH))
 
@@ -71,12 +71,12 @@ def _draw_route(rng, layers, nesting=2):
     return route
 
 
-def _insert(rng, route, stop):
+def insert(rng, route, stop):
     """Puts `stop` anywhere, also inside a checkpoint."""
     at = rng.randrange(len(route))
     part = route[at]
     if not isinstance(part, int) and part[0] in ("reentrant", "recomputed"):
-        return [*route[:at], (part[0], *_insert(rng, part[1:], stop)), *route[at + 1 :]]
+        return [*route[:at], (part[0], *insert(rng, part[1:], stop)), *route[at + 1 :]]
     at += rng.randint(0, 1)
     return [*route[:at], stop, *route[at:]]
 
@@ -88,7 +88,7 @@ class _Call:
     around: bool
 
 
-def _loss(twins, calls):
+def loss_along(twins, calls):
     x = batch()
     for call in calls:
         model = twins[call.wrapper]
@@ -110,22 +110,22 @@ def _cast(rng, net):
 
 
 def _replace(rng, net):
-    net.layers[rng.randrange(_DEPTH)] = _block(rng.randint(2, 40))
+    net.layers[rng.randrange(_DEPTH)] = new_block(rng.randint(2, 40))
 
 
-def _toggle_frozen(rng, net):
+def toggle_frozen(rng, net):
     parameter = rng.choice(list(net.layers.parameters()))
     parameter.requires_grad_(not parameter.requires_grad)
 
 
-def _restride_on_one_rank(rng, net):
+def restride_on_one_rank(rng, net):
     weight = rng.choice(net.layers)[0].weight
     if rng.randrange(world.size()) == world.rank():
         weight.grad = None
         weight.data = weight.data.t().contiguous().t()
 
 
-_CHANGES = [_resize, _cast, _replace, _toggle_frozen, _toggle_frozen, _restride_on_one_rank]
+_CHANGES = [_resize, _cast, _replace, toggle_frozen, toggle_frozen, restride_on_one_rank]
 
 
 class Run:
@@ -156,7 +156,7 @@ class Run:
 
     def _wrap(self):
         return Twins(
-            _Net(),
+            Net(),
             self._wrapper,
             bucket_cap_mb=self._shared.choice([0, 200, 500, 1500, 10**6]) / 2**20,
             gradient_as_bucket_view=self._shared.random() < 0.3,
@@ -176,7 +176,7 @@ class Run:
         return [
             _Call(
                 rng.randrange(len(self._twins)),
-                _insert(rng, _draw_route(rng, self._layers), ("shift",)),
+                insert(rng, _draw_route(rng, self._layers), ("shift",)),
                 around=rng.random() < 0.2,
             )
             for _ in range(rng.randint(1, len(self._twins) + 1))
@@ -236,7 +236,7 @@ class Run:
             with contextlib.ExitStack() as stack:
                 for twin in twins:
                     stack.enter_context(twin.no_sync())
-                loss = _loss(twins, calls)
+                loss = loss_along(twins, calls)
                 if not backward_inside:
                     stack.close()
                 loss.backward()
@@ -251,7 +251,7 @@ class Run:
         self._log.append(("reduce" if is_idle else "backward", count, calls))
 
         def program(*twins):
-            loss = None if is_idle else _loss(twins, calls)
+            loss = None if is_idle else loss_along(twins, calls)
             for left in reversed(range(count)):
                 if is_idle:
                     twins[calls[0].wrapper].reduce()
@@ -269,12 +269,12 @@ class Run:
         calls = list(self._next_calls())
         if world.rank() in failing:
             at = self._own.randrange(len(calls))
-            route = _insert(self._own, calls[at].route, ("bomb",))
+            route = insert(self._own, calls[at].route, ("bomb",))
             calls[at] = dataclasses.replace(calls[at], route=route)
         self._log.append(("fail", failing, calls))
         with pytest.raises(Boom if world.rank() in failing else bucketred.StepAborted):
             try:
-                _loss([twins.model for twins in self._twins], calls).backward()
+                loss_along([twins.model for twins in self._twins], calls).backward()
             except (Boom, bucketred.StepAborted):
                 self._own.choice(self._twins).model.abort_step()
                 raise

@@ -18,7 +18,7 @@ from concurrent.futures import Future
 import torch
 import torch.distributed as dist
 
-_OPERATIONS = ["allreduce", "broadcast", "allgather"]
+_OPERATIONS = ["allreduce", "broadcast", "allgather", "reduce_scatter"]
 _POISON = 0xFF  # NaN in every floating-point type.
 
 _stream = None
@@ -127,6 +127,16 @@ class _Communicator(dist.ProcessGroup):
         snapshot = inputs[0].detach().clone()
         future = self._launch("allgather", snapshot, lambda: _stream.allgather(snapshot))
         return _Work(future, list(inputs), list(outputs[0]))
+
+    def reduce_scatter(self, outputs, inputs, opts=None):
+        snapshot = torch.stack(inputs[0])
+
+        def collective():
+            _stream.wire.allreduce([snapshot]).wait()
+            return [snapshot[self.rank()]]
+
+        future = self._launch("reduce_scatter", snapshot, collective)
+        return _Work(future, list(inputs[0]), list(outputs))
 
     def _in_place(self, operation, tensor, options):
         snapshot = tensor.detach().clone()

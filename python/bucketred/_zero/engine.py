@@ -59,38 +59,61 @@ class Engine:
     def __init__(self, original: optim.Optimizer) -> None:
         self._twin = compat.unhooked_twin(original)
         self._step = compat.unhooked_step(type(original))
+        self._is_adam = inspect.unwrap(type(original).step) is inspect.unwrap(optim.Adam.step)
         original.state = collections.defaultdict(dict)
         vars(original)["step"] = types.MethodType(_refuse_step, original)
 
     def step(
-        self, work: list[tuple[Slice, dict[str, Any]]], states: dict[Any, Any], unscale: float
+        self,
+        slices: list[Slice],
+        groups: list[dict[str, Any]],
+        states: dict[Any, Any],
+        unscale: float,
     ) -> None:
-        """Steps each slice with the options of its group. `states` is keyed by parameter."""
+        """Steps slices of one type and device. `states` is keyed by parameter."""
         twin = self._twin
-        stepped: dict[Slice, torch.Tensor] = {}
-        groups: dict[tuple[int, bool], dict[str, Any]] = {}
         twin.state = collections.defaultdict(dict)
+        work: list[tuple[Slice, torch.Tensor, Any]] = []
+        batches: dict[tuple[int, bool], list[torch.Tensor]] = {}
         try:
-            for each, group in work:
-                tensor = stepped[each] = each.begin_step(unscale)
-                if state := states.get(each.parameter):
+            for each in slices:
+                tensor, state = each.begin_step(unscale), states.get(each.parameter)
+                work.append((each, tensor, state))
+                if state:
                     twin.state[tensor] = state
                 # Fused SGD cannot take a first step and a later one in one call.
-                if (key := (id(group), bool(state))) not in groups:
-                    groups[key] = _options_of(group, each.is_away)
-                groups[key]["params"].append(tensor)
-            twin.param_groups = [dict(options) for options in groups.values()]
+                batches.setdefault((each.group, not state), []).append(tensor)
+            given = [
+                {**self._options_of(groups[number], slices[0]), "params": tensors}
+                for (number, _), tensors in batches.items()
+            ]
+            twin.param_groups = [dict(options) for options in given]
             self._step(twin)
-            self._check_unchanged(list(groups.values()))
-            for each, tensor in stepped.items():
+            self._check_unchanged(given)
+            for each, tensor, before in work:
                 each.end_step(tensor)
-                if state := twin.state.get(tensor):
-                    pinned = each.state_at_home(state, False) if each.is_away else state
-                    states[each.parameter] = pinned
+                if (state := twin.state.get(tensor)) and state is not before:
+                    states[each.parameter] = (
+                        each.state_at_home(state, False) if each.is_away else state
+                    )
         finally:
-            for tensor in stepped.values():
+            for _, tensor, _ in work:
                 tensor.grad = None
             twin.state, twin.param_groups = collections.defaultdict(dict), []
+
+    def _options_of(self, group: dict[str, Any], example: Slice) -> dict[str, Any]:
+        options = {key: value for key, value in group.items() if key != "param_names"}
+        if example.is_away:
+            options = {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in options.items()}
+            if "capturable" in options:
+                options["capturable"] = False
+        # Left to choose, torch makes a dozen passes on a CPU, where its fused kernel makes one.
+        if self._is_adam and example.is_on_host and example.is_real:
+            is_open = options["foreach"] is None and options["fused"] is None
+            has_numbers = all(isinstance(beta, float) for beta in options["betas"])
+            if is_open and has_numbers and not options["capturable"]:
+                options["fused"] = True
+        return options
 
     def _check_unchanged(self, given: list[dict[str, Any]]) -> None:
         for before, after in zip(given, self._twin.param_groups, strict=True):
@@ -100,13 +123,3 @@ class Engine:
                         f"{type(self._twin).__name__} keeps {key!r} in its parameter groups, and "
                         "a sharded step calls it many times. Use it with bucketred.DDP."
                     )
-
-
-def _options_of(group: dict[str, Any], is_away: bool) -> dict[str, Any]:
-    options = {**group, "params": []}
-    options.pop("param_names", None)
-    if is_away:
-        options = {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in options.items()}
-        if "capturable" in options:
-            options["capturable"] = False
-    return options

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
-from bucketred import _C
 from bucketred._runtime import Runtime
 from bucketred._zero.slices import Slice
 
@@ -15,43 +15,41 @@ class Lineup:
 
     def __init__(self, runtime: Runtime, offloads: bool) -> None:
         self.runtime, self._offloads = runtime, offloads
-        self.slices: dict[nn.Parameter, Slice] = {}  # In the order of the roster.
-        self.group_numbers: dict[Slice, int] = {}
+        # Those of one type and device are together, in an order that is the same on all ranks.
+        self.slices: dict[nn.Parameter, Slice] = {}
         self.strays: list[nn.Parameter] = []  # In a group, and not among the shards.
+        self.fp16: list[nn.Parameter] = []
         self._absent: dict[nn.Parameter, Slice] = {}  # Strays that had a slice, and may return.
-        self._shards: list[_C.Shard] = []
-        self._members: list[list[int]] = []
+        self._seen: object = None
 
     def refresh(self, groups: list[dict[str, Any]]) -> None:
-        shards = self.runtime.handle.shards()
-        members = [list(map(id, group["params"])) for group in groups]
-        if shards == self._shards and members == self._members:
+        now = self.runtime.rosters, [list(map(id, group["params"])) for group in groups]
+        if now == self._seen:
             return
-        self._shards, self._members = shards, members
         numbers = {p: number for number, group in enumerate(groups) for p in group["params"]}
-        known, self.slices = self._absent | self.slices, {}
-        for shard in shards:
-            if shard.parameter in numbers:
-                found = known.get(shard.parameter) or Slice(shard, self._offloads)
-                found.shard, self.slices[shard.parameter] = shard, found
-        self.group_numbers = {each: numbers[each.parameter] for each in self.slices.values()}
+        known = self._absent | self.slices
+        kinds: dict[object, list[Slice]] = {}
+        for shard in self.runtime.handle.shards():
+            if (parameter := shard.parameter) in numbers:
+                each = known.get(parameter) or Slice(shard, self._offloads)
+                each.shard, each.index, each.group = shard, shard.index, numbers[parameter]
+                each.catch_up()
+                kinds.setdefault((parameter.dtype, parameter.device), []).append(each)
+        self.slices = {each.parameter: each for kind in kinds.values() for each in kind}
         self.strays = [parameter for parameter in numbers if parameter not in self.slices]
+        self.fp16 = [parameter for parameter in numbers if parameter.dtype == torch.float16]
         self._absent = {stray: known[stray] for stray in self.strays if stray in known}
+        self._seen = now
 
     def with_gradients(self) -> list[Slice]:
-        """Those of one type and device are together, in an order that is the same on all ranks."""
-        kinds: dict[object, list[Slice]] = {}
-        for parameter, each in self.slices.items():
-            if each.shard.is_in_grad():
-                kinds.setdefault((parameter.dtype, parameter.device), []).append(each)
-        return [each for kind in kinds.values() for each in kind]
+        return [each for each in self.slices.values() if each.shard.is_in_grad()]
 
     def find_problem(self, needed: Iterable[Slice]) -> str | None:
         """A change that sharding cannot follow."""
         for each in needed:
-            if change := each.catch_up():
+            if each.change:
                 return (
-                    f"{self.name_of(each.parameter)} {change}, and its optimizer state is sharded "
+                    f"{self.name_of(each.parameter)} {each.change}, and its optimizer state is sharded "
                     "for what it was. Undo that, or put a new Parameter in its place and pass it "
                     "to add_param_group(), or shard the module again with a new optimizer."
                 )

@@ -1,5 +1,6 @@
 """The optimizer that `shard` returns."""
 
+import array
 import math
 import warnings
 import zlib
@@ -62,12 +63,6 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             "Call bucketred.save(path, model, optimizer) on every rank."
         )
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """As in torch. Call it on every rank, for parameters that are in the module."""
-        super().add_param_group(param_group)
-        if "_runtime" in vars(self):
-            self._note_types()
-
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._runtime.handle.await_abort()
         super().zero_grad(set_to_none)
@@ -76,19 +71,13 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to call `backward()` on. It is unchanged unless some parameter is in fp16."""
-        self._note_types()
+        self._refresh()
         return self._scaler.apply(loss) if self._runtime.scales_loss else loss
 
     @property
     def loss_scale(self) -> float:
         """What `scale_loss` multiplies by now."""
         return self._scaler.scale if self._runtime.scales_loss else 1.0
-
-    def _note_types(self) -> None:
-        if not self._runtime.scales_loss:
-            parameters = (p for group in self.param_groups for p in group["params"])
-            has_fp16 = any(p.dtype == torch.float16 and p.requires_grad for p in parameters)
-            self._runtime.scales_loss = has_fp16
 
     # A step.
 
@@ -166,7 +155,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
 
     def _refresh(self) -> None:
         self._lineup.refresh(self.param_groups)
-        self._note_types()
+        self._runtime.scales_loss |= any(each.requires_grad for each in self._lineup.fp16)
 
     def _assemble(self) -> None:
         self._runtime.connected().assemble()
@@ -185,11 +174,11 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         lineup, scaler = self._lineup, self._scaler
         slices = lineup.with_gradients()
         problem = problem or lineup.find_problem(slices)
-        places = [(each.shard.index, lineup.group_numbers[each]) for each in slices]
+        places = array.array("q", [each.index << 24 | each.group for each in slices])
         term = 0.0
         if not problem and (order or self._runtime.scales_loss):
             term = norms.term_of([each.shard for each in slices], order or 2)
-        mine = _Report(zlib.crc32(repr(places).encode()), settings, scaler.has_scaled, term)
+        mine = _Report(zlib.crc32(places), settings, scaler.has_scaled, term)
         reports = [_Report(*each) for each in meet(self._runtime.handle, call, mine, problem)]
         self._check_same(reports, slices)
 
@@ -218,7 +207,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         lineup, stepped = self._lineup, set(slices)
         names = {parameter: name for name, parameter in self._runtime.parameters().items()}
         mine = {
-            names[parameter]: f"has a gradient in group {lineup.group_numbers[each]}"
+            names[parameter]: f"has a gradient in group {each.group}"
             if each in stepped
             else "has no gradient"
             for parameter, each in lineup.slices.items()
@@ -234,15 +223,14 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         )
 
     def _update(self, slices: list[Slice]) -> None:
-        numbers, handle = self._lineup.group_numbers, self._runtime.handle
+        handle, unscale = self._runtime.handle, self._scaler.unscale
         errors: list[BaseException] = []
 
         def step_some(begin: int, end: int) -> None:
             own = [each for each in slices[begin:end] if each.start < each.stop]
-            work = [(each, self.param_groups[numbers[each]]) for each in own]
             try:
-                if work and not errors:
-                    self._engine.step(work, self.state, self._scaler.unscale)
+                if own and not errors:
+                    self._engine.step(own, self.param_groups, self.state, unscale)
             except BaseException as error:  # The others are gathering, and this rank must too.
                 errors.append(error)
 
@@ -299,7 +287,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         self.state.clear()
         for parameter, each in self._lineup.slices.items():
             part = parts.get(parameter) or Part(0, 0, None, {})
-            group = self.param_groups[self._lineup.group_numbers[each]]
+            group = self.param_groups[each.group]
             each.adopt_master(part.master)
             each.is_settled = bool(part.state) or each.master is not None
             if part.state and each.start < each.stop:

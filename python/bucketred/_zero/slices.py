@@ -20,6 +20,8 @@ class Slice:
         self.shard = shard
         self.parameter: nn.Parameter = shard.parameter
         self.start, self.stop = shard.start, shard.stop
+        self.index, self.group = shard.index, 0  # In the roster, and among the optimizer's groups.
+        self.change: str | None = None  # One that it cannot follow, as of the last `catch_up`.
         self.master: torch.Tensor | None = None
         self.is_settled = False  # It has a past, on some rank, that only fits its present form.
         self._offloads = offloads
@@ -32,28 +34,27 @@ class Slice:
         self._dtype = torch.float32 if self.is_narrow else dtype
         self._home = torch.device("cpu") if self._offloads else device
         self.is_away = self._home != device
+        self.is_on_host = self._home.type == "cpu"
+        self.is_real = not dtype.is_complex
         self._has_master = self.is_narrow or self._offloads
 
     def _present_form(self) -> tuple[torch.Size, torch.dtype, torch.device]:
         return self.parameter.shape, self.parameter.dtype, self.parameter.device
 
-    def catch_up(self) -> str | None:
-        """Follows a change of the parameter if it has no past. Otherwise says what it is."""
+    def catch_up(self) -> None:
+        """Follows a change of the parameter if it has no past."""
         form, place = self._present_form(), (self.shard.start, self.shard.stop)
+        self.change = None
         if form == self._form and place == (self.start, self.stop):
-            return None
+            return
         if not self.is_settled:
             self.start, self.stop = place
             self.take_form()
-            return None
+            return
+        self.change = "has left the model, or been resized, and come back"
         for old, new in zip(self._form, form, strict=True):
             if old != new:
-                return f"has changed from {_name(old)} to {_name(new)}"
-        return "has left the model, or been resized, and come back"
-
-    def _weights(self) -> torch.Tensor:
-        """A view if the parameter is contiguous, and a copy otherwise."""
-        return self.parameter.data.contiguous().view(-1)[self.start : self.stop]
+                self.change = f"has changed from {_name(old)} to {_name(new)}"
 
     def at_home(self, tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
         """In the type and the memory of the master."""
@@ -82,7 +83,7 @@ class Slice:
 
     def cast(self, dtype: torch.dtype) -> None:
         """Casts the parameter. What that rounds off stays in the master."""
-        values = self._weights()
+        values = self.shard.weights()
         cast_in_place(self.parameter, dtype)
         self.take_form()
         if self.is_narrow and self.parameter.requires_grad and values.dtype != dtype:
@@ -92,7 +93,7 @@ class Slice:
         """Whatever the user has written to the weights since the last step wins over the master."""
         if self.master is None:
             return
-        weights = self._weights()
+        weights = self.shard.weights()
         if not self.is_narrow:
             self.master.copy_(weights)
         elif self.master.is_cpu and weights.dtype in _HALVES:
@@ -107,8 +108,8 @@ class Slice:
         if self.master is not None:
             self.follow_weights()
         elif self._has_master:
-            self.master = self.at_home(self._weights(), copy=True)
-        stepped = self._weights() if self.master is None else self.master
+            self.master = self.at_home(self.shard.weights(), copy=True)
+        stepped = self.shard.weights() if self.master is None else self.master
         if self.is_away:  # It travels while it is narrow.
             gradient = self.shard.gradient().cpu().to(self._dtype)
             stepped.grad = gradient.mul_(self.shard.factor * unscale)
@@ -117,14 +118,13 @@ class Slice:
         return stepped
 
     def end_step(self, stepped: torch.Tensor) -> None:
-        stepped.grad = None
-        weights = self.parameter.data
-        if not weights.is_contiguous():
+        if not self.parameter.is_contiguous():
+            weights = self.parameter.data
             rows = weights.contiguous()
             rows.view(-1)[self.start : self.stop] = stepped
             weights.copy_(rows)
         elif stepped is self.master:
-            self._weights().copy_(stepped, non_blocking=True)
+            self.shard.weights().copy_(stepped, non_blocking=True)
 
 
 def _name(trait: object) -> str:

@@ -1,0 +1,113 @@
+"""The random runs of `programs`, for sharded wrappers. These are checked by their weights.
+
+Ranks share less here: each has its own number of micro-batches, and may go straight to the step.
+"""
+
+import contextlib
+import dataclasses
+import random
+
+import torch
+
+import bucketred
+from support import world
+from support.models import Boom
+from support.programs import (
+    Net,
+    Run,
+    insert,
+    loss_along,
+    new_block,
+    restride_on_one_rank,
+    toggle_frozen,
+)
+from support.sharded import ShardedTwins
+
+
+def _sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.003, momentum=0.5, weight_decay=0.5)
+
+
+def _replace(rng, net, optimizer):
+    block = new_block(rng.choice([3, 40, 150]))
+    net.layers[rng.randrange(len(net.layers))] = block
+    optimizer.add_param_group({"params": block.parameters(), "lr": 0.002})
+
+
+def _change(rng, net, optimizer):
+    if change := rng.choice([toggle_frozen, toggle_frozen, restride_on_one_rank, None]):
+        change(rng, net)
+    else:
+        _replace(rng, net, optimizer)
+
+
+class ShardedRun(Run):
+    def __init__(self, seed, stages):
+        self._stages = stages
+        super().__init__(seed)
+
+    def _wrap(self):
+        net = Net()
+        net.layers[0], net.layers[1] = new_block(100), new_block(300)  # These are cut for all.
+        return ShardedTwins(
+            net,
+            self._shared.choice(self._stages),
+            _sgd,
+            bucket_cap_mb=self._shared.choice([0, 500, 5000, 10**6]) / 2**20,
+            overlap=self._shared.random() < 0.9,
+        )
+
+    def _step(self):
+        shared = self._shared
+        if shared.random() < 0.95:
+            for twins in self._twins:
+                twins.zero_grad(self._set_to_none)
+        if shared.random() < self._churn:
+            seed = shared.getrandbits(30)
+            self._log.append(("change", seed))
+            shared.choice(self._twins).change(lambda *two: _change(random.Random(seed), *two), seed)
+        if shared.random() < 0.08:
+            self._fail()
+            return
+        batches = self._draw_batches()
+        self._run(lambda *models: self._train(models, batches))
+        for twins in self._twins:
+            twins.update()
+            twins.plain.module.load_state_dict(twins.module.state_dict())  # No drift adds up.
+
+    def _draw_batches(self):
+        """Each is whether it is inside `no_sync()`, and its calls, or None for `reduce()`."""
+        own = self._own
+        count = own.choice([1, 1, 1, 1, 2, 3, 0])
+        batches = [(own.random() < 0.7, self._next_calls()) for _ in range(count)]
+        if batches and own.random() < 0.85:
+            batches[-1] = (False, batches[-1][1] if own.random() < 0.95 else None)
+        self._log.append(batches)
+        return batches
+
+    def _train(self, models, batches):
+        for is_local, calls in batches:
+            with contextlib.ExitStack() as stack:
+                for model in models if is_local else ():
+                    stack.enter_context(model.no_sync())
+                loss_along(models, calls).backward() if calls else models[0].reduce()
+
+    def _fail(self):
+        """The others hear of it wherever they are: in any backward, or at the optimizer."""
+        failing = self._shared.randrange(world.size())
+        batches = self._draw_batches()
+        if world.rank() == failing:
+            first, *rest = self._next_calls()
+            first = dataclasses.replace(first, route=insert(self._own, first.route, ("bomb",)))
+            batches.append((self._own.random() < 0.3, [first, *rest]))
+            self._log.append(("fail", batches[-1]))
+        try:
+            self._train([twins.model for twins in self._twins], batches)
+            self._twins[0].optimizer.step()
+            raise AssertionError("The step was not voided")
+        except Boom if world.rank() == failing else bucketred.StepAborted:
+            self._own.choice(self._twins).model.abort_step()
+        for twins in self._twins:
+            twins.plain.zero_grad()
+            assert all(parameter.grad is None for parameter in twins.module.parameters())
+            twins.check()
