@@ -1,0 +1,120 @@
+"""What one rank has to save, by key, and which rank writes what."""
+
+import hashlib
+import heapq
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from bucketred._checkpoint import objects
+from bucketred._checkpoint.ranks import Ranks
+
+CONTENTS = "contents"
+EXTRA = "extra"
+
+
+def weight_key(name: str) -> str:
+    return f"model.{name}"
+
+
+def master_key(name: str) -> str:
+    return f"master.{name}"
+
+
+def outsider_key(name: str) -> str:
+    return f"outside.{name}"
+
+
+def state_key(name: str, entry: str | None = None) -> str:
+    return f"optimizer.{name}" if entry is None else f"optimizer.{name}.{entry}"
+
+
+def rank_key(rank: int, key: str) -> str:
+    return f"rank{rank}.{key}"
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Elements of a tensor of this shape, from `start` on in row-major order."""
+
+    flat: torch.Tensor
+    start: int
+    shape: torch.Size
+
+
+Item = torch.Tensor | Slice | bytes
+
+
+def is_dense(value: Any) -> bool:
+    """Whether shape, dtype and elements are all there is to the value."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    is_plain = type(value) in (torch.Tensor, nn.Parameter) or type(value.data) is torch.Tensor
+    return is_plain and value.layout == torch.strided and not value.is_quantized
+
+
+@dataclass
+class Items:
+    sharded: dict[str, Item] = field(default_factory=dict)  # No other rank has these.
+    _whole: dict[str, torch.Tensor | bytes] = field(default_factory=dict)
+    _marks: dict[str, str] = field(default_factory=dict)  # Equal on ranks whose items are equal.
+
+    def add(self, key: str, value: Any, what: str, *, is_replica: bool = False) -> None:
+        """A value that every rank has. A replica is taken to be equal on all, without a look."""
+        if not is_dense(value):
+            self.add_object(key, value, what)
+            return
+        tensor = self._whole[key] = value.detach()
+        self._marks[key] = f"{tensor.dtype} {list(tensor.shape)}"
+        if not is_replica:
+            self._marks[key] += _digest_of(tensor)
+
+    def add_object(self, key: str, value: Any, what: str) -> None:
+        data = self._whole[key] = objects.encode(value, what)
+        self._marks[key] = hashlib.sha256(data).hexdigest()
+
+    def share_of(self, ranks: Ranks) -> dict[str, Item]:
+        """Collective. Ranks divide what all have alike, and each adds what it has differently."""
+        first = ranks.from_first(lambda: self._marks)
+        unlike = [key for key, mark in first.items() if self._marks.get(key) != mark]
+        disputed = {key for keys in ranks.gather(lambda: unlike) for key in keys}
+        share = dict(self.sharded)
+        for key, item in self._whole.items():
+            if self._marks[key] != first.get(key):
+                share[rank_key(ranks.rank, key)] = item
+            elif key in disputed and ranks.rank == 0:
+                share[key] = item
+
+        loads = [(0, rank) for rank in range(ranks.size)]
+        sizes = {key: _bytes_in(self._whole[key]) for key in first if key not in disputed}
+        for key in sorted(sizes, key=lambda key: -sizes[key]):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + sizes[key], rank))
+            if rank == ranks.rank:
+                share[key] = self._whole[key]
+        return share
+
+
+def packed(tensor: torch.Tensor) -> torch.Tensor:
+    """On the host, row-major, and filling its storage, all of which `torch.save` would write.
+
+    It is no copy if the tensor is a contiguous part of host memory.
+    """
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    window = tensor.untyped_storage()[start : start + tensor.nbytes]
+    return tensor.new_empty(0).set_(window, 0, tensor.shape)
+
+
+def _bytes_in(item: torch.Tensor | bytes) -> int:
+    return len(item) if isinstance(item, bytes) else item.nbytes
+
+
+def _digest_of(tensor: torch.Tensor) -> str:
+    digest = hashlib.sha256()
+    sink: Any = SimpleNamespace(write=digest.update, flush=lambda: None)
+    torch.save(packed(tensor), sink)
+    return digest.hexdigest()

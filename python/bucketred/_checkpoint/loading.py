@@ -1,0 +1,50 @@
+"""`bucketred.load`."""
+
+import os
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from bucketred._checkpoint import folder
+from bucketred._checkpoint.call import Call
+from bucketred._checkpoint.items import EXTRA
+from bucketred._errors import Error
+
+
+def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> Any:
+    """Loads a checkpoint in place, whatever number of ranks and stage it was saved under.
+
+    Call it on every rank, between steps. A checkpoint that is damaged, foreign or newer is a
+    `bucketred.Error` on all ranks, and leaves the model and the optimizer as they were.
+
+    Returns:
+        The `extra` that this rank saved, or rank 0's if the number of ranks has changed.
+    """
+    from bucketred._checkpoint.storage import Reader
+
+    call = Call("bucketred.load", path, model, optimizer)
+    ranks, weights, state = call.ranks, call.weights, call.state
+    manifest = ranks.run(lambda: folder.read_manifest(call.root))
+    ranks.agree(lambda: {"The checkpoint": manifest.data.name})
+    ranks.run(lambda: manifest.verify(ranks.rank, ranks.size))
+
+    def read() -> tuple[dict[str, Any], dict[str, Any] | None, Any]:
+        reader = Reader(manifest, ranks.rank, ranks.size)
+        weights.check(reader)
+        if state:
+            state.check(reader)
+            state.read(reader)
+        values = weights.read(reader)
+        return values, weights.copy() if weights.may_refuse(values) else None, reader.value(EXTRA)
+
+    values, backup, extra = ranks.run(read)
+    try:
+        ranks.run(lambda: weights.replace(values))
+    except Error:
+        if backup is not None:
+            weights.replace(backup)
+        raise
+    if state:
+        ranks.run(state.replace)
+    return extra

@@ -1,0 +1,322 @@
+"""The optimizer's side of a checkpoint. Ordinary and sharded ones store the same items.
+
+A parameter's state is stored as a record, and beside it each *elementwise* tensor, which has one
+element for each of the parameter's and so can be cut anywhere. The record names those tensors, and
+holds the rest of the state and the dtype of the tensor that was stepped.
+"""
+
+import abc
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from bucketred._checkpoint import compat
+from bucketred._checkpoint.items import (
+    Items,
+    Slice,
+    is_dense,
+    master_key,
+    outsider_key,
+    state_key,
+    weight_key,
+)
+from bucketred._checkpoint.objects import encode
+from bucketred._checkpoint.weights import Weights, check_form, some
+from bucketred._errors import Error
+from bucketred._zero.optimizer import ShardedOptimizer
+from bucketred._zero.part import Part
+
+if TYPE_CHECKING:
+    from bucketred._checkpoint.storage import Reader
+
+# These say how this process runs the optimizer, and so stay as they are.
+_LOCAL_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+# For a 0-d parameter, shapes cannot tell these from elementwise state.
+_SCALARS = {"step", "mu_product", "eta", "mu"}
+_SAME_OPTIMIZER = "Build the optimizer as it was, or pass none to load the weights alone."
+
+
+def state_of(optimizer: Any, weights: Weights) -> "OptimizerState | None":
+    if optimizer is None:
+        return None
+    if not isinstance(optimizer, Optimizer):
+        raise Error(
+            f"The optimizer is a {type(optimizer).__name__}. Pass one torch.optim.Optimizer or "
+            "None, and put anything else into extra."
+        )
+    if compat.is_torch_zero(optimizer):
+        raise Error(
+            "A ZeroRedundancyOptimizer's state cannot be checkpointed here. Use bucketred.shard "
+            "with stage=1 in its place."
+        )
+    if "param_groups" not in vars(optimizer) and hasattr(optimizer, "optimizer"):
+        return state_of(optimizer.optimizer, weights)  # A framework's proxy.
+    if isinstance(optimizer, ShardedOptimizer):
+        return _Sharded(optimizer, weights)
+    return _Ordinary(optimizer, weights)
+
+
+class OptimizerState(abc.ABC):
+    """Call `collect`. Then `describe` to save, or `check`, `read` and `replace` to load."""
+
+    def __init__(self, optimizer: Optimizer, weights: Weights, kind: type) -> None:
+        self.kind = kind.__name__
+        self._optimizer, self._weights = optimizer, weights
+        self._groups = [
+            {
+                weights.name_of(p) or f"<parameter {index} of group {number}>": p
+                for index, p in enumerate(group["params"])
+            }
+            for number, group in enumerate(optimizer.param_groups)
+        ]
+        self._parameters = {name: p for group in self._groups for name, p in group.items()}
+        # Such as a loss's learned temperature. Nothing else would save their values.
+        self._outsiders = {n: p for n, p in self._parameters.items() if not weights.name_of(p)}
+        if self._outsiders and len(self._outsiders) == len(self._parameters):
+            raise Error(
+                "The optimizer has none of the model's parameters. Pass the one that trains it."
+            )
+
+    def __str__(self) -> str:
+        return self.kind
+
+    def collect(self) -> None:  # noqa: B027
+        """Collective."""
+
+    def describe(self, items: Items) -> dict[str, Any]:
+        """Adds the state to `items`, and returns its part of the contents."""
+        for name, parameter in self._outsiders.items():
+            items.add(outsider_key(name), parameter, name)
+        groups = [
+            {**{key: group[key] for key in group if key not in _LOCAL_OPTIONS}, "params": [*names]}
+            for group, names in zip(self._optimizer.param_groups, self._groups, strict=True)
+        ]
+        return {"kind": self.kind, "groups": groups, **self._describe_state(items)}
+
+    def check(self, reader: "Reader") -> None:
+        saved = reader.contents["optimizer"]
+        if saved is None:
+            raise Error(
+                "The checkpoint was saved without an optimizer. Pass none to load the weights alone."
+            )
+        if saved["kind"] != self.kind:
+            raise Error(
+                f"The checkpoint's optimizer is {saved['kind']}, and this one is {self.kind}. "
+                f"{_SAME_OPTIMIZER}"
+            )
+        if len(saved["groups"]) != len(self._groups):
+            raise Error(
+                f"The checkpoint's optimizer has {len(saved['groups'])} parameter groups, and this "
+                f"one has {len(self._groups)}. {_SAME_OPTIMIZER}"
+            )
+        for number, (group, ours) in enumerate(zip(saved["groups"], self._groups, strict=True)):
+            odd = sorted(ours.keys() ^ set(group["params"]))
+            if odd := [name for name in odd if not self._weights.is_frozen(name)]:
+                raise Error(
+                    f"Parameter group {number} has {some(odd)} in only one of the checkpoint and "
+                    f"the optimizer. {_SAME_OPTIMIZER}"
+                )
+        for name, parameter in self._outsiders.items():
+            check_form(name, parameter, reader.form(outsider_key(name)))
+
+    def read(self, reader: "Reader") -> None:
+        """Brings this rank's state to the host, and changes nothing."""
+        self._saved = reader.contents["optimizer"]
+        self._values = {name: reader.value(outsider_key(name)) for name in self._outsiders}
+        known = {name for group in self._saved["groups"] for name in group["params"]}
+        stored = (name for name in self._parameters if name in known and state_key(name) in reader)
+        self._read_state(reader, {name: reader.value(state_key(name)) for name in stored})
+
+    @torch.no_grad()
+    def replace(self) -> None:
+        """Call it once the weights are loaded."""
+        for name, value in self._values.items():
+            self._outsiders[name].copy_(value)
+        self._replace_state()
+        for group, saved in zip(self._optimizer.param_groups, self._saved["groups"], strict=True):
+            for key in (key for key in saved if key not in _LOCAL_OPTIONS):
+                _set_option(group, key, saved[key])
+
+    @abc.abstractmethod
+    def _describe_state(self, items: Items) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def _read_state(self, reader: "Reader", records: dict[str, Any]) -> None: ...
+
+    @abc.abstractmethod
+    def _replace_state(self) -> None: ...
+
+
+def _record(state: dict[Any, Any], elementwise: list[str], dtype: torch.dtype) -> dict[str, Any]:
+    rest = {key: value for key, value in state.items() if key not in elementwise}
+    return {"elementwise": elementwise, "rest": rest, "dtype": dtype}
+
+
+def _set_option(group: dict[str, Any], key: str, value: Any) -> None:
+    """A learning rate may be a tensor that a compiled step or a CUDA graph has captured."""
+    ours = group.get(key)
+    if isinstance(ours, torch.Tensor) and isinstance(value, int | float):
+        ours.fill_(value)
+    elif isinstance(ours, torch.Tensor) and getattr(value, "shape", None) == ours.shape:
+        ours.copy_(torch.as_tensor(value))
+    else:
+        group[key] = value
+
+
+class _Ordinary(OptimizerState):
+    """It goes through `state_dict` and `load_state_dict`, which subclasses and hooks extend."""
+
+    def __init__(self, optimizer: Optimizer, weights: Weights) -> None:
+        super().__init__(optimizer, weights, type(optimizer))
+        self._numbers = {name: number for number, name in enumerate(self._parameters)}
+
+    def _describe_state(self, items: Items) -> dict[str, Any]:
+        whole = dict(self._optimizer.state_dict())
+        loose = dict(whole.pop("state"))
+        states = {
+            name: loose.pop(number, {})
+            for names, group in zip(self._groups, whole.pop("param_groups"), strict=True)
+            for name, number in zip(names, group["params"], strict=False)
+        }
+        scalars = _SCALARS | {
+            key
+            for name, state in states.items()
+            for key, value in state.items()
+            if is_dense(value) and value.dim() == 0 < self._parameters[name].dim()
+        }
+        for name, state in states.items():
+            parameter, what = self._parameters[name], f"The optimizer's state for {name}"
+            elementwise = [
+                key
+                for key, value in state.items()
+                if isinstance(key, str) and is_dense(value) and value.shape == parameter.shape
+                if parameter.dim() or key not in scalars
+            ]
+            is_replica = self._weights.is_replica(parameter)
+            for key in elementwise:
+                items.add(state_key(name, key), state[key], what, is_replica=is_replica)
+            items.add_object(state_key(name), _record(state, elementwise, parameter.dtype), what)
+        return {"loose": loose, "custom": whole, "scaler": None}
+
+    def _read_state(self, reader: "Reader", records: dict[str, Any]) -> None:
+        self._records, self._states = records, {}
+        for name, record in records.items():
+            state, parameter = dict(record["rest"]), self._parameters[name]
+            for key in record["elementwise"]:
+                value = reader.value(state_key(name, key))
+                if not parameter.is_contiguous():  # Fused steps assume the parameter's strides.
+                    like = torch.empty_like(parameter, dtype=value.dtype, device="cpu")
+                    value = like.copy_(value)
+                state[key] = value
+            if state:
+                self._states[name] = state
+
+    def _replace_state(self) -> None:
+        optimizer, groups = self._optimizer, self._optimizer.param_groups
+        states = {self._numbers[name]: state for name, state in self._states.items()}
+        numbered = [
+            {**group, "params": [self._numbers[name] for name in names]}
+            for group, names in zip(groups, self._groups, strict=True)
+        ]
+        state = {**self._saved["loose"], **states}
+        optimizer.load_state_dict(
+            {**self._saved["custom"], "state": state, "param_groups": numbered}
+        )
+        optimizer.param_groups = groups  # Users and schedulers may hold on to the old dicts.
+        if type(optimizer).load_state_dict is Optimizer.load_state_dict:
+            for name in self._states:
+                self._undo_casts(name)
+
+    def _undo_casts(self, name: str) -> None:
+        """Torch casts all state but `step` to the parameter's dtype, which would lose bits."""
+        parameter, record = self._parameters[name], self._records[name]
+        loaded = self._optimizer.state[parameter]
+        for key, value in self._states[name].items():
+            if isinstance(value, str):
+                loaded[key] = value
+            elif isinstance(value, torch.Tensor) and key != "step" and key in loaded:
+                is_scalar = value.dim() == 0 and key not in record["elementwise"]
+                if is_scalar or record["dtype"] == parameter.dtype:
+                    if loaded[key].dtype != value.dtype:
+                        loaded[key] = value.to(loaded[key].device)
+                elif value.is_complex():
+                    loaded[key] = loaded[key].to(parameter.dtype)
+
+
+class _Sharded(OptimizerState):
+    _optimizer: ShardedOptimizer
+
+    def __init__(self, optimizer: ShardedOptimizer, weights: Weights) -> None:
+        super().__init__(optimizer, weights, optimizer._kind)
+
+    def __str__(self) -> str:
+        return f"a sharded {self.kind}"
+
+    def collect(self) -> None:
+        parts = self._optimizer._parts()
+        self._parts = {name: parts[p] for name, p in self._parameters.items() if p in parts}
+
+    def _describe_state(self, items: Items) -> dict[str, Any]:
+        for name, part in self._parts.items():
+            if part.start == part.stop:
+                continue
+            parameter = self._parameters[name]
+            elementwise = [k for k, v in part.state.items() if is_dense(v) and v.dim() == 1]
+            slices = {state_key(name, key): part.state[key] for key in elementwise}
+            if part.master is not None:
+                slices[master_key(name)] = part.master
+            for key, flat in slices.items():
+                items.sharded[key] = Slice(flat.detach(), part.start, parameter.shape)
+            if part.start == 0:
+                dtype = torch.float32 if _has_master(parameter) else parameter.dtype
+                record = _record(part.state, elementwise, dtype)
+                items.sharded[state_key(name)] = encode(record, f"The optimizer's state for {name}")
+        return {"loose": {}, "custom": {}, "scaler": self._optimizer._scaler.state_dict()}
+
+    def _read_state(self, reader: "Reader", records: dict[str, Any]) -> None:
+        self._read_parts: dict[Any, Part] = {}
+        for name, part in self._parts.items():
+            if part.start == part.stop:
+                continue
+            parameter, state = self._parameters[name], {}
+            if record := records.get(name):
+                state = {k: _cut(v, name, parameter, part) for k, v in record["rest"].items()}
+                for key in record["elementwise"]:
+                    state[key] = reader.elements(state_key(name, key), part.start, part.stop)
+            master = self._read_master(reader, name, part) if _has_master(parameter) else None
+            self._read_parts[parameter] = Part(part.start, part.stop, master, state)
+
+    def _read_master(self, reader: "Reader", name: str, part: Part) -> torch.Tensor | None:
+        """Without a master, weights of another dtype are the best that there is."""
+        parameter, source = self._parameters[name], reader.contents["weights"].get(name)
+        if source is None:
+            return None
+        key = master_key(source)
+        if key not in reader:
+            key = weight_key(source)
+            form = reader.form(key)
+            if form is None or form.dtype == parameter.dtype or not parameter.requires_grad:
+                return None
+        return reader.elements(key, part.start, part.stop).float()
+
+    def _replace_state(self) -> None:
+        self._optimizer._adopt(self._read_parts)
+        if self._saved["scaler"] is not None:
+            self._optimizer._scaler.load_state_dict(self._saved["scaler"])
+
+
+def _has_master(parameter: torch.Tensor) -> bool:
+    return parameter.dtype in (torch.float16, torch.bfloat16)
+
+
+def _cut(value: Any, name: str, parameter: torch.Tensor, part: Part) -> Any:
+    """A record holds a tensor of some size if it is sparse, or does not follow the elements."""
+    if not isinstance(value, torch.Tensor) or value.dim() == 0:
+        return value
+    if value.shape != parameter.shape:
+        raise Error(
+            f"The checkpoint's state for {name} is not elementwise, so it cannot be sharded. Load "
+            "it into a bucketred.DDP with an ordinary optimizer."
+        )
+    return value.to_dense().flatten()[part.start : part.stop].clone()

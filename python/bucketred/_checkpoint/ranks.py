@@ -1,0 +1,80 @@
+"""Takes the ranks through a save or a load one stage at a time, so that all fail together."""
+
+import errno
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from bucketred import _C
+from bucketred._ddp import DDP
+from bucketred._errors import Error, MismatchError
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """It talks over the wrapper's host channel, never over the user's process group."""
+
+    def __init__(self, wrapper: DDP, call: str) -> None:
+        self._link = wrapper._runtime.connected().link
+        self._call = call
+        self.rank: int = wrapper.process_group.rank()
+        self.size: int = wrapper.process_group.size()
+        self.agree(lambda: {"The call": call})
+
+    def run(self, action: Callable[[], T]) -> T:
+        """This rank's result, once the action has succeeded on all."""
+        results: list[T] = []
+        self.gather(lambda: results.append(action()))
+        return results[0]
+
+    def from_first(self, action: Callable[[], T]) -> T:
+        """Runs the action on rank 0 alone. All get its result, which must suit JSON."""
+        result: T = self.gather(lambda: action() if self.rank == 0 else None)[0]
+        return result
+
+    def gather(self, action: Callable[[], Any]) -> list[Any]:
+        """Every rank's result, which must suit JSON."""
+        by_rank = {rank: result for result, ranks in self._poll(action) for rank in ranks}
+        return [by_rank[rank] for rank in range(self.size)]
+
+    def agree(self, action: Callable[[], dict[str, Any]]) -> None:
+        """The action names things that must be the same on all ranks."""
+        answers = self._poll(action)
+        for name, first in answers[0][0].items():
+            if any(answer[name] != first for answer, _ in answers):
+                found = (f"{answer[name]} on {_C.name_ranks(ranks)}" for answer, ranks in answers)
+                raise MismatchError(
+                    f"{name} is {' and '.join(found)}. Call {self._call} on every rank, with the "
+                    "same arguments."
+                )
+
+    def _poll(self, action: Callable[[], Any]) -> list[tuple[Any, list[int]]]:
+        cause = None
+        try:
+            text = json.dumps({"result": action()})
+        except Exception as error:
+            cause, text = error, json.dumps({"error": explain(error)})
+        answers = [(json.loads(text), ranks) for text, ranks in self._link.native.poll(text)]
+        try:
+            for answer, ranks in answers:
+                if "error" in answer:
+                    where = "" if len(ranks) == self.size else f" on {_C.name_ranks(ranks)}"
+                    raise Error(f"{self._call} failed{where}: {answer['error']}") from cause
+        finally:
+            del cause  # Its traceback holds this frame, and so all that the action had read.
+        return [(answer["result"], ranks) for answer, ranks in answers]
+
+
+def explain(error: BaseException) -> str:
+    """`torch.save` reports a failed write as an assert, with the system's error behind it."""
+    if isinstance(error, Error):
+        return str(error)
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OSError):
+        cause = cause.__cause__ or cause.__context__
+    if cause is None:
+        return f"{type(error).__name__}: {error}"
+    if cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{cause}. Make room for the new files beside the old, or choose another path."
+    return f"{cause}. Check the path, its permissions and its disk."

@@ -1,0 +1,207 @@
+"""The module's side of a checkpoint: parameters, buffers, and whatever else is in its state dict."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from bucketred import _compat, _shards
+from bucketred._checkpoint import compat
+from bucketred._checkpoint.items import Items, is_dense, master_key, weight_key
+from bucketred._ddp import DDP
+from bucketred._errors import Error
+
+if TYPE_CHECKING:
+    from bucketred._checkpoint.storage import Reader
+
+_SAME_MODEL = "Build the model as it was when it was saved."
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Copies on the CPU of the whole weights and buffers, under the module's own names.
+
+    Call it on every rank. Tied weights share one copy.
+    """
+    return Weights(wrapper_of(model)).copy()
+
+
+def wrapper_of(model: Any) -> DDP:
+    wrapper = _compat.uncompiled(model)
+    if not isinstance(wrapper, DDP):
+        raise Error(
+            f"The model is a {type(wrapper).__name__}. Pass what bucketred.DDP, bucketred.shard or "
+            "bucketred.attach returned."
+        )
+    return wrapper
+
+
+def some(names: Iterable[str]) -> str:
+    first, *rest = names
+    return f"{first} and {len(rest)} more" if rest else first
+
+
+class Weights:
+    """The one place where a module's values are read and replaced."""
+
+    def __init__(self, wrapper: DDP) -> None:
+        self._module = _compat.uncompiled(wrapper.module)
+        _check_is_whole(self._module)
+        self._live = self._module.state_dict(keep_vars=True)
+        self._values = {_plain(key): value for key, value in self._live.items()}
+        self._replicas = {id(p) for p in wrapper._runtime.parameters().values()}
+        self._names: dict[int, str] = {}  # Of a tied tensor, its first.
+        for name, value in (*self._values.items(), *self._module.named_parameters()):
+            if isinstance(value, torch.Tensor):
+                self._names.setdefault(id(value), _plain(name))
+
+    def name_of(self, parameter: torch.Tensor) -> str | None:
+        return self._names.get(id(parameter))
+
+    def is_replica(self, value: Any) -> bool:
+        return id(value) in self._replicas
+
+    def copy(self) -> dict[str, Any]:
+        tensors = {id(v): v for v in self._live.values() if isinstance(v, torch.Tensor)}
+        copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
+        return self._as_state_dict(
+            copies[id(value)] if id(value) in copies else copy.deepcopy(value)
+            for value in self._live.values()
+        )
+
+    def _as_state_dict(self, values: Iterable[Any]) -> dict[str, Any]:
+        state = OrderedDict(zip(self._live, values, strict=True))
+        compat.copy_versions(self._live, state)
+        return state
+
+    def describe(self, items: Items, omit_frozen: bool) -> dict[str, Any]:
+        """Adds the values to `items`, and returns their part of the contents."""
+        stored, omitted, unshared = {}, [], []
+        for name, value in self._values.items():
+            if omit_frozen and self.is_frozen(name):
+                omitted.append(name)
+                continue
+            stored[name] = self._names.get(id(value), name)
+            if stored[name] == name:
+                items.add(weight_key(name), value, name, is_replica=self.is_replica(value))
+                if isinstance(value, nn.Parameter) and not self.is_replica(value):
+                    unshared.append(name)
+        return {"weights": stored, "omitted": omitted, "unshared": unshared}
+
+    def is_frozen(self, name: str) -> bool:
+        """A quantised weight may keep its scales under its own name, or be packed in a tuple."""
+        value = self._values.get(name)
+        for each in (value, self._values.get(name.rpartition(".")[0])):
+            if isinstance(each, nn.Parameter):
+                return not each.requires_grad
+        parts = value if isinstance(value, tuple) else (value,)
+        return any(isinstance(part, torch.Tensor) and part.is_quantized for part in parts)
+
+    def check(self, reader: "Reader") -> None:
+        stored, omitted = reader.contents["weights"], set(reader.contents["omitted"])
+        if absent := [name for name in stored if name not in self._values]:
+            raise Error(f"The checkpoint has {some(absent)}, which the model lacks. {_SAME_MODEL}")
+        if absent := [name for name in self._values if name not in stored and name not in omitted]:
+            raise Error(f"The model has {some(absent)}, which the checkpoint lacks. {_SAME_MODEL}")
+        if reader.is_resized:
+            check_ranks_are_alike(reader)
+        for name, source in stored.items():
+            value = self._values[name]
+            if isinstance(value, nn.Parameter):
+                check_form(name, value, reader.form(weight_key(source)))
+                if stored.get(first := self._names[id(value)], source) != source:
+                    raise Error(
+                        f"{name} is tied to {first} in the model, and not in the checkpoint. "
+                        f"{_SAME_MODEL}"
+                    )
+
+    def read(self, reader: "Reader") -> dict[str, Any]:
+        """A state dict on the host. For what the checkpoint omits, it has the module's values."""
+        stored, by_source = reader.contents["weights"], {}
+        for name, source in stored.items():
+            if source not in by_source:
+                by_source[source] = _read(reader, source, self._values[name])
+        return self._as_state_dict(
+            by_source[stored[name]] if name in stored else value
+            for name, value in self._values.items()
+        )
+
+    def may_refuse(self, state: dict[str, Any]) -> bool:
+        """Whether only loading can tell if the module takes this state.
+
+        Modules interpret their extra state themselves, and some resize a buffer to fit.
+        """
+        own = {id(tensor) for tensor in (*self._module.parameters(), *self._module.buffers())}
+        return not all(
+            id(old) in own and (old is new or (is_dense(new) and new.shape == old.shape))
+            for old, new in zip(self._live.values(), state.values(), strict=True)
+        )
+
+    def replace(self, state: dict[str, Any]) -> None:
+        try:
+            # The names are checked already. Some modules save keys that they do not load.
+            self._module.load_state_dict(state, strict=False)
+        except Exception as error:
+            reason = " ".join(str(error).split()).rstrip(".")
+            raise Error(f"The module refused the checkpoint: {reason}. {_SAME_MODEL}") from error
+
+
+def check_ranks_are_alike(reader: "Reader") -> None:
+    contents = reader.contents
+    if names := [name for name in contents["unshared"] if reader.differs_by_rank(weight_key(name))]:
+        raise Error(
+            f"Each rank saved its own {some(names)}, which DDP was told to ignore. Such a "
+            f"checkpoint can only be loaded, and on {contents['ranks']} ranks."
+        )
+
+
+def check_form(name: str, ours: torch.Tensor, saved: torch.Tensor | None) -> None:
+    if saved is None:
+        return
+    if ours.shape != saved.shape:
+        forms = f"shape {list(saved.shape)} in the checkpoint and {list(ours.shape)}"
+    elif ours.dtype != saved.dtype and not (
+        (ours.is_floating_point() and saved.is_floating_point())
+        or (ours.is_complex() and saved.is_complex())
+    ):
+        forms = f"dtype {saved.dtype} in the checkpoint and {ours.dtype}"
+    else:
+        return
+    raise Error(f"{name} has {forms} in the model. {_SAME_MODEL}")
+
+
+def _read(reader: "Reader", name: str, ours: Any) -> Any:
+    """A weight that changes its dtype comes from the master, which has more bits."""
+    saved = reader.form(weight_key(name))
+    if saved is None or not isinstance(ours, nn.Parameter) or ours.dtype == saved.dtype:
+        return reader.value(weight_key(name))
+    key = master_key(name) if master_key(name) in reader else weight_key(name)
+    return reader.value(key).to(ours.dtype)
+
+
+def _plain(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part != compat.COMPILED)
+
+
+def _check_is_whole(module: nn.Module) -> None:
+    for node in _shards.walk(module):
+        tensors = {**_compat.own_parameters(node.module), **_compat.own_buffers(node.module)}
+        if (
+            node.is_unit
+            or any(_compat.is_dtensor(t) or _compat.is_localized(t) for t in tensors.values())
+            or _compat.displaced_parameters(node.module)
+        ):
+            raise Error(
+                f"{node.prefix[:-1] or 'The module'} is sharded by FSDP or as DTensors, which "
+                "bucketred's checkpoints do not cover. Use torch.distributed.checkpoint and its "
+                "get_state_dict."
+            )
+        for key, tensor in tensors.items():
+            if tensor is not None and (is_lazy(tensor) or tensor.is_meta):
+                raise Error(
+                    f"{node.prefix}{key} has no values yet. Run one forward of a lazy module "
+                    "first, and move a module off the meta device."
+                )

@@ -1,0 +1,91 @@
+"""Writes the weights of a checkpoint as one safetensors file. It needs no process group."""
+
+import argparse
+import os
+import secrets
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from bucketred._checkpoint import folder
+from bucketred._checkpoint.items import is_dense, master_key, weight_key
+from bucketred._checkpoint.ranks import explain
+from bucketred._checkpoint.storage import Reader
+from bucketred._checkpoint.weights import check_ranks_are_alike, some
+from bucketred._errors import Error
+
+
+def _tensors(reader: Reader, masters: bool) -> dict[str, torch.Tensor]:
+    """A tied weight is read once for each name, since the format has no shared tensors."""
+    check_ranks_are_alike(reader)
+    tensors, skipped = {}, []
+    for name, source in reader.contents["weights"].items():
+        takes_master = masters and master_key(source) in reader
+        value = reader.value(master_key(source) if takes_master else weight_key(source))
+        if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+            value = value.to_dense()
+        if is_dense(value):
+            tensors[name] = value
+        else:
+            skipped.append(name)
+    if skipped:
+        _say(f"leaving out {some(skipped)}: the format holds only plain tensors.")
+    if omitted := reader.contents["omitted"]:
+        _say(f"the checkpoint was saved with omit_frozen, and so lacks {some(omitted)}.")
+    if masters and not any(master_key(name) in reader for name in tensors):
+        _say("the checkpoint has no masters, so these are its weights.")
+    return tensors
+
+
+def _write(tensors: dict[str, torch.Tensor], output: Path) -> None:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    draft = output.with_name(f".{output.name}.{secrets.token_hex(4)}")
+    try:
+        draft.touch()
+        mode = draft.stat().st_mode  # Some versions of the library make a private file.
+        save_file(tensors, draft, metadata={"format": "pt"})
+        draft.chmod(mode)
+        folder.sync(draft)
+        os.replace(draft, output)
+        folder.sync(output.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _export(checkpoint: Path, output: Path, masters: bool) -> None:
+    manifest = folder.read_manifest(checkpoint)
+    target = output.resolve()
+    if target == (checkpoint / folder.MANIFEST).resolve() or target.parent == manifest.data.resolve():
+        raise Error(f"{output} is a part of the checkpoint. Choose another output.")
+    if output.exists() and not output.is_file():
+        raise Error(f"{output} is not a file. Name one, such as model.safetensors.")
+    manifest.verify()
+    tensors = _tensors(Reader(manifest), masters)
+    _write(tensors, output)
+    print(f"Wrote {len(tensors)} tensors to {output}")
+
+
+def _say(message: str) -> None:
+    print(f"bucketred.export: {message}", file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bucketred.export", description=__doc__)
+    parser.add_argument("checkpoint", type=Path, help="a folder that bucketred.save wrote")
+    parser.add_argument("output", type=Path, help="the file to write, or to replace atomically")
+    parser.add_argument(
+        "--masters", action="store_true", help="take the fp32 masters in place of 16-bit weights"
+    )
+    options = parser.parse_args(arguments)
+    try:
+        _export(options.checkpoint, options.output, options.masters)
+    except Exception as error:
+        _say(explain(error))
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
