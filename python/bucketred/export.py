@@ -57,7 +57,10 @@ def _write(tensors: dict[str, torch.Tensor], output: Path) -> None:
 def _export(checkpoint: Path, output: Path, masters: bool) -> None:
     manifest = folder.read_manifest(checkpoint)
     target = output.resolve()
-    if target == (checkpoint / folder.MANIFEST).resolve() or target.parent == manifest.data.resolve():
+    if (
+        target == (checkpoint / folder.MANIFEST).resolve()
+        or target.parent == manifest.data.resolve()
+    ):
         raise Error(f"{output} is a part of the checkpoint. Choose another output.")
     if output.exists() and not output.is_file():
         raise Error(f"{output} is not a file. Name one, such as model.safetensors.")

@@ -58,7 +58,9 @@ class Manifest:
 
 def as_path(path: Any) -> Path:
     if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
-        raise Error(f"The path is {path!r:.60}. Pass the checkpoint's folder as the first argument.")
+        raise Error(
+            f"The path is {path!r:.60}. Pass the checkpoint's folder as the first argument."
+        )
     if "://" in os.fsdecode(path):
         raise Error(f"{os.fsdecode(path)} is a URL. Pass a folder of a mounted file system.")
     return Path(os.fsdecode(path)).expanduser()

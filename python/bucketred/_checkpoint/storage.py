@@ -32,7 +32,9 @@ def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[md.ChunkStor
     strides = _strides(shape)
     while start < stop:
         offsets = [start // stride % size for stride, size in zip(strides, shape, strict=True)]
-        dim = next(d for d, step in enumerate(strides) if start % step == 0 and step <= stop - start)
+        dim = next(
+            d for d, step in enumerate(strides) if start % step == 0 and step <= stop - start
+        )
         count = min((stop - start) // strides[dim], shape[dim] - offsets[dim])
         sizes = [1] * dim + [count, *shape[dim + 1 :]]
         yield md.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
