@@ -10,7 +10,11 @@ import torch
 from bucketred._checkpoint import compat
 from bucketred._errors import Error
 
-_numpy_globals = functools.cache(compat.numpy_globals)
+
+@functools.cache
+def _plain_data() -> list[Any]:
+    """What may be loaded beyond torch's own list."""
+    return [bytes, frozenset, range, *compat.numpy_globals()]
 
 
 def encode(value: Any, what: str) -> bytes:
@@ -41,7 +45,7 @@ def decode(data: bytes, what: str) -> Any:
 def _load(data: bytes) -> Any:
     # On its exit the context forgets all that it was given, even what the user had allowed.
     allowed = torch.serialization.get_safe_globals()
-    with torch.serialization.safe_globals([g for g in _numpy_globals() if g not in allowed]):
+    with torch.serialization.safe_globals([g for g in _plain_data() if g not in allowed]):
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 

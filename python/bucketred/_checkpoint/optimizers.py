@@ -98,7 +98,7 @@ class OptimizerState(abc.ABC):
         saved = reader.contents["optimizer"]
         if saved is None:
             raise Error(
-                "The checkpoint was saved without an optimizer. Pass none to load the weights alone."
+                "The checkpoint was saved without an optimizer. Pass none, to load its weights."
             )
         if saved["kind"] != self.kind:
             raise Error(

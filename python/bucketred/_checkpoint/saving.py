@@ -51,7 +51,7 @@ def save(
 
 
 def _describe(call: Call, items: Items, extra: Any, omit_frozen: bool) -> dict[str, str]:
-    """Fills `items`. Returns the keys of tied weights, each with the key that it is stored under."""
+    """Fills `items`. Returns the keys of tied weights, each with the key of its data."""
     items.add_object(EXTRA, extra, "extra")
     contents = {
         "ranks": call.ranks.size,

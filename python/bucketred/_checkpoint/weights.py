@@ -1,4 +1,4 @@
-"""The module's side of a checkpoint: parameters, buffers, and whatever else is in its state dict."""
+"""The module's side of a checkpoint: parameters, buffers, and the rest of its state dict."""
 
 import copy
 from collections import OrderedDict
