@@ -350,6 +350,7 @@ def test_a_bad_argument_on_one_rank_is_an_error_on_all():
             "The optimizer is a sharded AdamW on .* and None on": {"optimizer": None},
             "The optimizer is a dict": {"optimizer": {"step": 1}},
             "none of the model's": {"optimizer": Run(None).optimizer},
+            "bucketred.shard returned": {"optimizer": torch.optim.AdamW(run.module.parameters())},
             "omit_frozen is False on": {"omit_frozen": True},
         }.items():
             with pytest.raises(bucketred.Error, match=message):

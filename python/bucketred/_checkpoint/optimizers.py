@@ -169,6 +169,11 @@ class _Ordinary(OptimizerState):
 
     def __init__(self, optimizer: Optimizer, weights: Weights) -> None:
         super().__init__(optimizer, weights, type(optimizer))
+        if weights.is_sharded and any(map(weights.is_replica, self._parameters.values())):
+            raise Error(
+                "The model is sharded, and this optimizer has none of its state. Pass the one that "
+                "bucketred.shard returned."
+            )
         self._numbers = {name: number for number, name in enumerate(self._parameters)}
 
     def _describe_state(self, items: Items) -> dict[str, Any]:
@@ -272,7 +277,9 @@ class _Sharded(OptimizerState):
                 dtype = torch.float32 if _has_master(parameter) else parameter.dtype
                 record = _record(part.state, elementwise, dtype)
                 items.sharded[state_key(name)] = encode(record, f"The optimizer's state for {name}")
-        return {"loose": {}, "custom": {}, "scaler": self._optimizer._scaler.state_dict()}
+        has_fp16 = any(p.dtype == torch.float16 for p in self._parameters.values())
+        scaler = self._optimizer._scaler.state_dict() if has_fp16 else None
+        return {"loose": {}, "custom": {}, "scaler": scaler}
 
     def _read_state(self, reader: "Reader", records: dict[str, Any]) -> None:
         self._read_parts: dict[Any, Part] = {}
@@ -307,7 +314,7 @@ class _Sharded(OptimizerState):
 
 
 def _has_master(parameter: torch.Tensor) -> bool:
-    return parameter.dtype in (torch.float16, torch.bfloat16)
+    return parameter.is_floating_point() and parameter.element_size() < 4
 
 
 def _cut(value: Any, name: str, parameter: torch.Tensor, part: Part) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from bucketred import _C
 from bucketred._ddp import DDP
 from bucketred._errors import Error, MismatchError
+from bucketred._zero.meeting import meet
 
 T = TypeVar("T")
 
@@ -16,11 +17,11 @@ class Ranks:
     """It talks over the wrapper's host channel, never over the user's process group."""
 
     def __init__(self, wrapper: DDP, call: str) -> None:
-        self._link = wrapper._runtime.connected().link
-        self._call = call
+        handle = wrapper._runtime.connected()
+        self._link, self._call = handle.link, call
         self.rank: int = wrapper.process_group.rank()
         self.size: int = wrapper.process_group.size()
-        self.agree(lambda: {"The call": call})
+        meet(handle, call)
 
     def run(self, action: Callable[[], T]) -> T:
         """This rank's result, once the action has succeeded on all."""

@@ -50,6 +50,7 @@ class Weights:
     def __init__(self, wrapper: DDP) -> None:
         self._module = _compat.uncompiled(wrapper.module)
         _check_is_whole(self._module)
+        self.is_sharded = bool(wrapper._stage)
         self._live = self._module.state_dict(keep_vars=True)
         self._values = {_plain(key): value for key, value in self._live.items()}
         self._replicas = {id(p) for p in wrapper._runtime.parameters().values()}
