@@ -6,6 +6,9 @@ _loader.load()
 
 from bucketred import _stock_shards  # noqa: E402
 from bucketred._attach import attach  # noqa: E402
+from bucketred._checkpoint.loading import load  # noqa: E402
+from bucketred._checkpoint.saving import save  # noqa: E402
+from bucketred._checkpoint.weights import full_state_dict  # noqa: E402
 from bucketred._ddp import DDP  # noqa: E402
 from bucketred._errors import Error, MismatchError, PeerLost, StepAborted  # noqa: E402
 from bucketred._hook import HookState, allreduce_hook  # noqa: E402
@@ -22,5 +25,8 @@ __all__ = [
     "StepAborted",
     "allreduce_hook",
     "attach",
+    "full_state_dict",
+    "load",
+    "save",
     "shard",
 ]
