@@ -51,6 +51,8 @@ def test_an_ordinary_optimizer_gets_back_all_of_its_state(name):
     options = {"SGD": {"momentum": 0.9}, "LBFGS": {"max_iter": 1}, "Adam": {"fused": True}}
 
     def optimizer(module):
+        if name == "LBFGS":  # It takes no other layout.
+            module.to(memory_format=torch.contiguous_format)
         kind = getattr(torch.optim, name)
         return kind(module.parameters(), lr=0.01, **options.get(name, {}))
 
