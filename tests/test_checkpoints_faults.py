@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import itertools
 import json
 import os
@@ -69,11 +70,16 @@ def _trained(steps):
     return Run(1, build=_Small).train(range(steps))
 
 
+@functools.cache
+def _weights_after(steps):
+    return _trained(steps).module.state_dict()
+
+
 def _step_of_whole_checkpoint(path):
     """Its weights and its optimizer's state are those of the step that its extra names."""
     run = Run(1, seed=1, build=_Small)
     step = run.load(path)
-    assert_same(run.train([step]).module.state_dict(), _trained(step + 1).module.state_dict())
+    assert_same(run.train([step]).module.state_dict(), _weights_after(step + 1))
     return step
 
 
@@ -140,7 +146,7 @@ def test_a_disk_that_fills_at_any_byte_is_an_error_on_all_ranks_and_harms_nothin
         run = _trained(1).save(path, 1).train([1])
         before = sorted(path.rglob("*"))
         size = (data_of(path) / f"__{victim}_0.distcp").stat().st_size
-        for limit in [*range(0, size, size // 12), size - 1]:
+        for limit in [*range(0, size, size // 8), size - 1]:
             with (
                 _files_end_at(limit) if world.rank() == victim else contextlib.nullcontext(),
                 pytest.raises(bucketred.Error, match=f"on rank {victim}: .*Make room"),

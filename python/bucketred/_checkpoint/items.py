@@ -106,7 +106,7 @@ def packed(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     start = int(tensor.storage_offset()) * tensor.element_size()
     window = tensor.untyped_storage()[start : start + tensor.nbytes]
-    return tensor.new_empty(0).set_(window, 0, tensor.shape)
+    return tensor.new_empty(0).set_(window).view(tensor.shape)
 
 
 def _bytes_in(item: torch.Tensor | bytes) -> int:

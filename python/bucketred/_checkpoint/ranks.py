@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from bucketred import _C
 from bucketred._ddp import DDP
-from bucketred._errors import Error, MismatchError
+from bucketred._errors import Error, MismatchError, PeerLost
 from bucketred._zero.meeting import meet
 
 T = TypeVar("T")
@@ -21,7 +21,13 @@ class Ranks:
         self._link, self._call = handle.link, call
         self.rank: int = wrapper.process_group.rank()
         self.size: int = wrapper.process_group.size()
-        meet(handle, call)
+        try:
+            meet(handle, call)
+        except (PeerLost, ValueError) as error:  # The second is from ranks that are in a round.
+            raise PeerLost(
+                f"Not all ranks came to {call}: one has died, or is doing something else. Call it "
+                "on every rank, not only on rank 0."
+            ) from error
 
     def run(self, action: Callable[[], T]) -> T:
         """This rank's result, once the action has succeeded on all."""
