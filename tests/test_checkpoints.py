@@ -31,6 +31,8 @@ def assert_resumes(**options):
         straight = Run(**options).train(range(3)).save(path).train(range(3, 6))
         resumed = Run(seed=1, **options)
         resumed.load(path)
+    if not (options.get("stage") or world.size() < 3 or resumed.model.stats()["shared_memory"]):
+        pytest.skip("the back end's all-reduce sums in an order that depends on the plan")
     resumed.train(range(3, 6))
     assert_same(resumed.module.state_dict(), straight.module.state_dict())
     return straight, resumed

@@ -234,7 +234,7 @@ def test_a_newer_checkpoint_is_neither_loaded_nor_overwritten():
             run.save(path)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, backend="gloo")
 def test_what_is_not_a_checkpoint_is_neither_loaded_nor_overwritten():
     import torch.distributed.checkpoint as dcp
 
@@ -363,12 +363,14 @@ def test_a_bad_argument_on_one_rank_is_an_error_on_all():
                 bucketred.save(**(good | bad if world.is_last() else good))
         with pytest.raises(bucketred.MismatchError, match="bucketred.save on .* bucketred.load"):
             (bucketred.load if world.is_last() else bucketred.save)(**good)
+        with pytest.raises(bucketred.MismatchError, match="different calls"):
+            run.train([0]) if world.is_last() else run.save(path)
         with pytest.raises(bucketred.Error, match="The model is a Awkward"):
             bucketred.save(path, run.module)
         run.train([0]).save(path)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, backend="gloo")
 def test_state_that_is_sharded_by_others_is_refused():
     from torch.distributed.optim import ZeroRedundancyOptimizer
     from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor

@@ -22,6 +22,8 @@ class Ranks:
         self.rank: int = wrapper.process_group.rank()
         self.size: int = wrapper.process_group.size()
         try:
+            if wrapper._stage:
+                handle.assemble()  # As a step begins, so a rank that is in one gets a clear error.
             meet(handle, call)
         except (PeerLost, ValueError) as error:  # The second is from ranks that are in a round.
             raise PeerLost(
