@@ -118,21 +118,21 @@ def test_calls_that_a_sharded_model_cannot_serve_say_what_to_do():
 @pytest.mark.ranks(2, 3)
 @both_stages
 @pytest.mark.parametrize(
-    "change, words",
+    "shape, dtype, words",
     [
-        (lambda data: randn(2, 5), r"from shape \[3, 5\] to shape \[2, 5\]"),
-        (lambda data: data.reshape(5, 3), r"from shape \[3, 5\] to shape \[5, 3\]"),
-        (lambda data: data.double(), "from torch.float32 to torch.float64"),
+        ((2, 5), torch.float32, r"from shape \[3, 5\] to shape \[2, 5\]"),
+        ((5, 3), torch.float32, r"from shape \[3, 5\] to shape \[5, 3\]"),
+        ((3, 5), torch.float64, "from torch.float32 to torch.float64"),
     ],
     ids=["resized", "reshaped", "cast"],
 )
 def test_a_change_that_sharding_cannot_follow_is_a_mismatch_until_it_is_undone(
-    stage, change, words
+    stage, shape, dtype, words
 ):
     twins = ShardedTwins(assorted(), stage, adamw)
     twins.steps(1, weigh_all)
     original = twins.module.small.data
-    twins.module.small.data = change(original)
+    twins.module.small.data = randn(*shape, dtype=dtype)
     with pytest.raises(bucketred.MismatchError, match=f"small has changed {words}.*Undo that"):
         weigh_all(twins.model)
         twins.optimizer.step()
@@ -162,6 +162,19 @@ def _another_group(twins):
     twins.optimizer.add_param_group({"params": twins.module.layers[3].parameters()})
 
 
+def _clear(twins):
+    twins.optimizer.zero_grad()
+
+
+def _clip(twins):
+    twins.optimizer.clip_grad_norm_(1.0)
+
+
+def _skip_the_step(twins):
+    twins.model.zero_grad()
+    train(twins.model)
+
+
 def _stray(twins):
     stray = nn.Parameter(randn(7))
     stray.grad = randn(7)
@@ -175,9 +188,9 @@ def _stray(twins):
         (_another_rate, "learning rate of group 0 is 0.05 on rank.* and 0.5 on rank"),
         (_another_group, "layers.3.weight is not in the optimizer on rank.*add_param_group"),
         (_stray, r"shape \[7\] with a gradient"),
-        (lambda twins: twins.optimizer.zero_grad(), "layers.0.weight has a gradient in group 0"),
-        (lambda twins: twins.optimizer.clip_grad_norm_(1.0), r"step\(\) on rank.*clip_grad_norm_"),
-        (lambda twins: (twins.model.zero_grad(), train(twins.model)), "cleared on some ranks"),
+        (_clear, "layers.0.weight has a gradient in group 0"),
+        (_clip, r"step\(\) on rank.*clip_grad_norm_"),
+        (_skip_the_step, "cleared on some ranks"),
     ],
     ids=["rate", "group", "stray", "cleared", "clip", "no step"],
 )

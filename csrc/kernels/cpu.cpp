@@ -82,14 +82,14 @@ BUCKETRED_AVX2 void stream_run(const typename M::From* from, typename M::To* to,
 // `tensor` is null for zeros.
 template <typename M>
 void move_dense(typename M::Tensor* tensor, typename M::Bucket* bucket, int64_t count,
-                typename M::Math scale) {
+                typename M::Math scale, [[maybe_unused]] bool is_cached) {
   const auto* from = M::from(tensor, bucket);
   auto* to = M::to(tensor, bucket);
 #ifdef __x86_64__
   static const bool has_avx2 = __builtin_cpu_supports("avx2");
   if constexpr (M::kPacks) {
     const bool is_long = count * static_cast<int64_t>(sizeof(*to)) >= kStreamBytes;
-    if (has_avx2 && is_long && static_cast<const void*>(from) != to) {
+    if (has_avx2 && is_long && !is_cached && static_cast<const void*>(from) != to) {
       return stream_run<M>(from, to, count, scale);
     }
   }
@@ -106,7 +106,8 @@ void move_part(const Job& job, const Segment& segment, int64_t begin, int64_t en
   auto* bucket = static_cast<typename M::Bucket*>(job.bucket) + segment.offset;
   auto* tensor = static_cast<typename M::Tensor*>(segment.tensor);
   if (segment.layout == Segment::kDense) {
-    return move_dense<M>(tensor ? tensor + begin : nullptr, bucket + begin, end - begin, scale);
+    return move_dense<M>(tensor ? tensor + begin : nullptr, bucket + begin, end - begin, scale,
+                         job.is_cached);
   }
   const Layout& layout = job.layouts[segment.layout];
   const int64_t width = layout.sizes[layout.dims - 1], stride = layout.strides[layout.dims - 1];
@@ -114,7 +115,7 @@ void move_part(const Job& job, const Segment& segment, int64_t begin, int64_t en
     const int64_t count = std::min(end - begin, width - begin % width);
     auto* row = tensor + locate(layout, begin);
     if (stride == 1) {
-      move_dense<M>(row, bucket + begin, count, scale);
+      move_dense<M>(row, bucket + begin, count, scale, job.is_cached);
     } else {
       for (int64_t i = 0; i < count; ++i, row += stride) {
         M::apply(*M::from(row, bucket + begin + i), *M::to(row, bucket + begin + i), scale);

@@ -45,6 +45,7 @@ struct Job {
   double scale;
   std::vector<Segment> segments;
   std::vector<Layout> layouts;
+  bool is_cached = false;  // A CPU should keep the bucket in its cache.
 };
 
 void run_on_cpu(const Job& job);

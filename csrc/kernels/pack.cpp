@@ -68,9 +68,10 @@ class Jobs {
     return true;
   }
 
-  void run(Launcher launcher) const {
-    for (const Job& each : jobs_) {
+  void run(Launcher launcher) {
+    for (Job& each : jobs_) {
       if (each.segments.empty()) continue;
+      each.is_cached = launcher == Launcher::cached;
       if (launcher == Launcher::tiles_on_cpu) {
         run_tiles_on_cpu(each);
       } else if (bucket_.is_cpu()) {

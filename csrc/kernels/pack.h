@@ -23,6 +23,7 @@ struct Piece {
 
 enum class Launcher {
   automatic,
+  cached,        // The same, for a small bucket that is read at once, and whose memory is reused.
   tiles_on_cpu,  // For tests: the CUDA kernel's body on CPU tensors.
   foreach,       // ATen's operations, as for a device that has no kernel of ours.
 };

@@ -37,7 +37,7 @@ void Scatter::launch(bool is_early) {
   }
   for (int rank = 0; rank < transport.size(); ++rank) fill_up_to(rank, share);
   for (const Member& member : members_) Streams::use(member.gradient);
-  kernels::move(kernels::Mode::pack, pieces, all, scaling_.before);
+  kernels::move(kernels::Mode::pack, pieces, all, scaling_.before, kernels::Launcher::cached);
   drop_gradients();
 
   mine_ = all.narrow(0, transport.rank() * share, share);

@@ -50,7 +50,7 @@ class Gather {
       const int64_t offset = run.rank * shares_.share + run.offset;
       pieces.push_back({&members_[run.member].flat, offset, run.numel, {}, run.start});
     }
-    kernels::move(mode, pieces, all_, 1);
+    kernels::move(mode, pieces, all_, 1, kernels::Launcher::cached);
   }
 
   int rank_;

@@ -101,11 +101,12 @@ class ShardedRun(Run):
             first = dataclasses.replace(first, route=insert(self._own, first.route, ("bomb",)))
             batches.append((self._own.random() < 0.3, [first, *rest]))
             self._log.append(("fail", batches[-1]))
+        expected = Boom if world.rank() == failing else bucketred.StepAborted
         try:
             self._train([twins.model for twins in self._twins], batches)
             self._twins[0].optimizer.step()
             raise AssertionError("The step was not voided")
-        except Boom if world.rank() == failing else bucketred.StepAborted:
+        except expected:
             self._own.choice(self._twins).model.abort_step()
         for twins in self._twins:
             twins.plain.zero_grad()

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.optim import Optimizer
 
+F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=torch.Tensor)
 
 # Optimizers
@@ -47,6 +48,12 @@ def after_loading(optimizer: Optimizer) -> None:
 
 def is_schedulers_wrapper(step: object) -> bool:
     return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def as_schedulers_wrapper(step: F) -> F:
+    """Or a scheduler would warn that its own has been replaced."""
+    vars(step)["_wrapped_by_lr_sched"] = True
+    return step
 
 
 def note_step_for_schedulers(optimizer: Optimizer) -> None:

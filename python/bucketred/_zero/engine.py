@@ -46,6 +46,7 @@ def check(optimizer: optim.Optimizer, is_elementwise: bool) -> None:
         )
 
 
+@compat.as_schedulers_wrapper
 def _refuse_step(self: optim.Optimizer, *args: Any, **kwargs: Any) -> NoReturn:
     raise Error(
         "This optimizer has been sharded. Step the one that bucketred.shard() returned: "

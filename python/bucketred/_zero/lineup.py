@@ -49,9 +49,9 @@ class Lineup:
         for each in needed:
             if each.change:
                 return (
-                    f"{self.name_of(each.parameter)} {each.change}, and its optimizer state is sharded "
-                    "for what it was. Undo that, or put a new Parameter in its place and pass it "
-                    "to add_param_group(), or shard the module again with a new optimizer."
+                    f"{self.name_of(each.parameter)} {each.change}, and its optimizer state is "
+                    "sharded for what it was. Undo that, or put a new Parameter in its place and "
+                    "pass it to add_param_group(), or shard the module again with a new optimizer."
                 )
         for stray in self.strays:
             if stray.grad is not None:
