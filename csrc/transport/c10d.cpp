@@ -73,11 +73,11 @@ auto gather_flat(Group& group, at::Tensor all, at::Tensor mine) {
   }
 }
 
-// Each rank sends one tensor to each other rank, and receives one. Gloo's own reduce-scatter moves
-// twice the bytes of that, and its all-gather copies the result twice.
+// Gloo's own reduce-scatter moves twice the bytes that this needs for one, and its all-gather
+// copies the result twice.
 class PairFlight final : public Flight {
  public:
-  PairFlight(c10d::ProcessGroup& group, at::TensorList sent, at::TensorList received,
+  PairFlight(c10d::ProcessGroup& group, const Messages& sent, const Messages& received,
              std::function<void()> then)
       : then_(std::move(then)) {
     constexpr int kTag = 0;  // Between two ranks, messages of one tag keep their order.
@@ -85,9 +85,14 @@ class PairFlight final : public Flight {
     call_back_end([&] {
       for (int distance = 1; distance < size; ++distance) {
         const int source = (rank + size - distance) % size, target = (rank + distance) % size;
-        std::vector<at::Tensor> in{received[source]}, out{sent[target]};
-        works_.push_back(group.recv(in, source, kTag));
-        works_.push_back(group.send(out, target, kTag));
+        for (const at::Tensor& message : received[source]) {
+          std::vector<at::Tensor> one{message};
+          works_.push_back(group.recv(one, source, kTag));
+        }
+        for (const at::Tensor& message : sent[target]) {
+          std::vector<at::Tensor> one{message};
+          works_.push_back(group.send(one, target, kTag));
+        }
       }
     });
   }
@@ -164,7 +169,7 @@ class C10dTransport final : public Transport {
 
   std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine,
                                   const Term&) override {
-    if (goes_in_pairs(mine)) return scatter_in_pairs(all, mine);
+    if (mine.numel() > 0 && goes_in_pairs(mine.device())) return scatter_in_pairs(all, mine);
     return launch(mine, [&](c10d::ProcessGroup& group) {
       std::vector<at::Tensor> outputs{as_real(mine)};
       if (is_nccl(mine)) return scatter_flat(group, outputs[0], as_real(all));
@@ -184,13 +189,19 @@ class C10dTransport final : public Transport {
   }
 
   std::unique_ptr<Flight> gather(const at::Tensor& mine, const at::Tensor& all) override {
-    if (goes_in_pairs(mine)) return gather_in_pairs(mine, all);
+    if (mine.numel() > 0 && goes_in_pairs(mine.device())) return gather_in_pairs(mine, all);
     return launch(mine, [&](c10d::ProcessGroup& group) {
       std::vector<at::Tensor> inputs{mine.view(at::kByte)};
       if (is_nccl(mine)) return gather_flat(group, all.view(at::kByte), inputs[0]);
       std::vector<std::vector<at::Tensor>> outputs{all.view(at::kByte).chunk(size())};
       return group.allgather(outputs, inputs);
     });
+  }
+
+  bool goes_in_pairs(c10::Device device) override { return device.is_cpu() && !is_ordered(device); }
+
+  std::unique_ptr<Flight> exchange(const Messages& sent, const Messages& received) override {
+    return std::make_unique<PairFlight>(*communicator(at::kCPU).group, sent, received, nullptr);
   }
 
  private:
@@ -202,8 +213,12 @@ class C10dTransport final : public Transport {
 
   bool is_nccl(const at::Tensor& tensor) { return tensor.is_cuda() && is_ordered(tensor.device()); }
 
-  bool goes_in_pairs(const at::Tensor& mine) {
-    return mine.is_cpu() && mine.numel() > 0 && !is_ordered(mine.device());
+  std::unique_ptr<Flight> exchange_one_each(at::TensorList sent, at::TensorList received,
+                                            std::function<void()> then) {
+    Messages out, in;
+    for (const at::Tensor& message : sent) out.push_back({message});
+    for (const at::Tensor& message : received) in.push_back({message});
+    return std::make_unique<PairFlight>(*communicator(at::kCPU).group, out, in, std::move(then));
   }
 
   std::unique_ptr<Flight> scatter_in_pairs(const at::Tensor& all, const at::Tensor& mine) {
@@ -220,13 +235,13 @@ class C10dTransport final : public Transport {
       void* const target = mine.data_ptr();
       kernels::sum(*type, addends, {&target, 1}, mine.nbytes());
     };
-    return std::make_unique<PairFlight>(*communicator(all.device()).group, shares, terms, add_up);
+    return exchange_one_each(shares, terms, add_up);
   }
 
   std::unique_ptr<Flight> gather_in_pairs(const at::Tensor& mine, const at::Tensor& all) {
     const std::vector<at::Tensor> shares = all.chunk(size()), copies(size(), mine);
     if (shares[rank()].data_ptr() != mine.data_ptr()) shares[rank()].copy_(mine);
-    return std::make_unique<PairFlight>(*communicator(all.device()).group, copies, shares, nullptr);
+    return exchange_one_each(copies, shares, nullptr);
   }
 
   template <typename Collective>

@@ -36,6 +36,9 @@ struct Term {
   std::vector<Extent> blanks;
 };
 
+// For each rank, flat tensors in any memory of the CPU's.
+using Messages = std::vector<std::vector<at::Tensor>>;
+
 // How the ranks of a group reach each other. Collectives match by the order of their launch. On a
 // device, they start after the work that is on the current stream. A failure is a PeerLost.
 //
@@ -71,6 +74,13 @@ class Transport {
                                           const Term& term = {}) = 0;
   virtual std::unique_ptr<Flight> broadcast(const at::Tensor& tensor, int source) = 0;
   virtual std::unique_ptr<Flight> gather(const at::Tensor& mine, const at::Tensor& all) = 0;
+
+  // Whether it has `exchange`: a collective in which each rank sends to each other what that one
+  // receives from it.
+  virtual bool goes_in_pairs(c10::Device) { return false; }
+  virtual std::unique_ptr<Flight> exchange(const Messages& /*sent*/, const Messages& /*received*/) {
+    TORCH_CHECK(false, "This transport does not go in pairs.");
+  }
 
   int rank() { return channel().rank(); }
   int size() { return channel().size(); }

@@ -18,7 +18,7 @@ class Scatter {
 
   c10::Device device() const { return members_.front().shard->device(); }
 
-  // Packs the gradients, lets go of them, and sends. If it throws no PeerLost, it has sent nothing.
+  // Packs the gradients and sends. If it throws no PeerLost, it has sent nothing.
   void launch(bool is_early);
 
   // The second may be left out.
@@ -28,11 +28,22 @@ class Scatter {
   void drop_gradients();
 
  private:
+  at::Tensor allocate(int shares) const;
+  at::Tensor share_of(int rank) const;
+  Term pack();
+
+  // See zero/messages.h. The first gives the gradient of a run that is used where it lies.
+  const at::Tensor* unpacked(const Run& run) const;
+  std::unique_ptr<Flight> send_in_pairs();
+  void add_up(const Run& run, void* target) const;
+
   Lane& lane_;
   Shares shares_;
   std::vector<Member> members_;
+  bool goes_in_pairs_;
   Scaling scaling_;
-  at::Tensor mine_;
+  at::Tensor all_, mine_;
+  std::vector<at::Tensor> terms_;  // In pairs, each rank's for this rank's share.
   std::unique_ptr<Flight> flight_;
 };
 

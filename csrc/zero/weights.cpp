@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "kernels/pack.h"
+#include "zero/messages.h"
 
 namespace bucketred {
 namespace {
@@ -28,11 +29,12 @@ class Gather {
   Gather(Transport& transport, Shares shares, std::span<const Rows> members)
       : rank_(transport.rank()),
         shares_(std::move(shares)),
-        members_(members.begin(), members.end()) {
+        members_(members.begin(), members.end()),
+        goes_in_pairs_(transport.goes_in_pairs(members.front().parameter.device())) {
     const at::Tensor& like = members.front().parameter;
     all_ = transport.allocate(shares_.share * transport.size(), like.scalar_type(), like.device());
     move(kernels::Mode::pack);
-    flight_ = transport.gather(all_.narrow(0, rank_ * shares_.share, shares_.share), all_);
+    flight_ = goes_in_pairs_ ? send_in_pairs(transport) : transport.gather(share_of(rank_), all_);
   }
 
   void land() {
@@ -42,11 +44,25 @@ class Gather {
   }
 
  private:
+  at::Tensor share_of(int rank) const {
+    return all_.narrow(0, rank * shares_.share, shares_.share);
+  }
+
+  std::unique_ptr<Flight> send_in_pairs(Transport& transport) const {
+    Messages shares;
+    for (int rank = 0; rank < transport.size(); ++rank) {
+      const auto in_place = [&](const Run& run) { return &members_[run.member].flat; };
+      shares.push_back(messages_of(shares_, rank, share_of(rank), in_place));
+    }
+    return transport.exchange(Messages(shares.size(), shares[rank_]), shares);
+  }
+
   // It packs this rank's runs, and unpacks those of the others.
   void move(kernels::Mode mode) const {
     std::vector<kernels::Piece> pieces;
     for (const Run& run : shares_.runs) {
       if ((run.rank == rank_) != (mode == kernels::Mode::pack)) continue;
+      if (goes_in_pairs_ && is_long(run, all_)) continue;
       const int64_t offset = run.rank * shares_.share + run.offset;
       pieces.push_back({&members_[run.member].flat, offset, run.numel, {}, run.start});
     }
@@ -56,6 +72,7 @@ class Gather {
   int rank_;
   Shares shares_;
   std::vector<Rows> members_;
+  bool goes_in_pairs_;
   at::Tensor all_;
   std::unique_ptr<Flight> flight_;
 };
