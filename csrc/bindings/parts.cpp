@@ -24,12 +24,7 @@ void bind_transport(py::module_& module) {
   py::class_<Transport>(module, "Transport")
       .def(py::init(&wrap_transport))
       .def("allocate", &Transport::allocate, WithoutGil())
-      .def(
-          "scatter",
-          [](Transport& transport, const at::Tensor& all, const at::Tensor& mine) {
-            return transport.scatter(all, mine);
-          },
-          WithoutGil())
+      .def("scatter", &Transport::scatter, WithoutGil())
       .def("gather", &Transport::gather, WithoutGil())
       .def("broadcast", &Transport::broadcast, WithoutGil())
       .def(

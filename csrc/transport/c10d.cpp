@@ -167,9 +167,9 @@ class C10dTransport final : public Transport {
     return launch(tensor, [&](c10d::ProcessGroup& group) { return group.allreduce(tensors); });
   }
 
-  std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine,
-                                  const Term&) override {
-    if (mine.numel() > 0 && goes_in_pairs(mine.device())) return scatter_in_pairs(all, mine);
+  std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine) override {
+    if (mine.numel() > 0 && reach(mine.device()) == Reach::pairs)
+      return scatter_in_pairs(all, mine);
     return launch(mine, [&](c10d::ProcessGroup& group) {
       std::vector<at::Tensor> outputs{as_real(mine)};
       if (is_nccl(mine)) return scatter_flat(group, outputs[0], as_real(all));
@@ -189,7 +189,7 @@ class C10dTransport final : public Transport {
   }
 
   std::unique_ptr<Flight> gather(const at::Tensor& mine, const at::Tensor& all) override {
-    if (mine.numel() > 0 && goes_in_pairs(mine.device())) return gather_in_pairs(mine, all);
+    if (mine.numel() > 0 && reach(mine.device()) == Reach::pairs) return gather_in_pairs(mine, all);
     return launch(mine, [&](c10d::ProcessGroup& group) {
       std::vector<at::Tensor> inputs{mine.view(at::kByte)};
       if (is_nccl(mine)) return gather_flat(group, all.view(at::kByte), inputs[0]);
@@ -198,7 +198,9 @@ class C10dTransport final : public Transport {
     });
   }
 
-  bool goes_in_pairs(c10::Device device) override { return device.is_cpu() && !is_ordered(device); }
+  Reach reach(c10::Device device) override {
+    return device.is_cpu() && !is_ordered(device) ? Reach::pairs : Reach::collectives;
+  }
 
   std::unique_ptr<Flight> exchange(const Messages& sent, const Messages& received) override {
     return std::make_unique<PairFlight>(*communicator(at::kCPU).group, sent, received, nullptr);

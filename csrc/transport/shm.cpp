@@ -1,6 +1,7 @@
 #include "transport/shm.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
 
 #include <cstring>
@@ -60,13 +61,6 @@ void leave_out(Call& call, const at::Tensor& tensor, const Extent& blank) {
       std::memset(bytes + at, 0, next - at);
     }
   }
-}
-
-Call with_term(const Call& bare, const at::Tensor& tensor, const Term& term) {
-  Call call = bare;
-  call.scale = term.scale;
-  for (const Extent& blank : term.blanks) leave_out(call, tensor, blank);
-  return call;
 }
 
 class ShmFlight final : public Flight {
@@ -134,15 +128,16 @@ class ShmTransport final : public Transport, private Channel {
 
   std::unique_ptr<Flight> sum(const at::Tensor& tensor, const Term& term) override {
     if (!tensor.is_cpu()) return devices_->sum(tensor, term);
-    const Call call = call_of(Call::Kind::sum, tensor, tensor);
+    Call call = call_of(Call::Kind::sum, tensor, tensor);
     if (size() == 1 && term.scale == 1 && term.blanks.empty()) return std::make_unique<Landed>();
-    return launch(with_term(call, tensor, term), tensor, tensor);
+    call.scale = term.scale;
+    for (const Extent& blank : term.blanks) leave_out(call, tensor, blank);
+    return launch(call, tensor, tensor);
   }
 
-  std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine,
-                                  const Term& term) override {
-    if (!all.is_cpu()) return devices_->scatter(all, mine, term);
-    return launch(with_term(call_of(Call::Kind::scatter, all, mine), all, term), all, mine);
+  std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine) override {
+    if (!all.is_cpu()) return devices_->scatter(all, mine);
+    return launch(call_of(Call::Kind::scatter, all, mine), all, mine);
   }
 
   std::unique_ptr<Flight> gather(const at::Tensor& mine, const at::Tensor& all) override {
@@ -157,12 +152,29 @@ class ShmTransport final : public Transport, private Channel {
     return launch(call, tensor, tensor);
   }
 
+  Reach reach(c10::Device device) override {
+    return device.is_cpu() ? Reach::views : Reach::collectives;
+  }
+
+  std::vector<at::Tensor> show(const at::Tensor& tensor) override {
+    std::vector<uint64_t> addresses(size());
+    addresses[rank()] = address_of(tensor);
+    merge(addresses);
+    shown_ = *block_of(tensor);
+    std::vector<at::Tensor> views;
+    for (const shm::Address address : addresses) {
+      views.push_back(at::from_blob(segment_->at(address), tensor.sizes(), tensor.options()));
+    }
+    return views;
+  }
+
  private:
   int rank() const override { return segment_->rank(); }
   int size() const override { return segment_->size(); }
 
   void merge(std::span<uint64_t> words) override {
     board_.merge(words, [this] { return queue_->work(); });
+    shown_.reset();
     if (++exchanges_ % kExchangesPerSweep == 0) heap_->sweep();
   }
 
@@ -213,6 +225,7 @@ class ShmTransport final : public Transport, private Channel {
   shm::Peers peers_;
   shm::Board board_;
   const std::shared_ptr<shm::Queue> queue_;
+  BlockPtr shown_;  // The others may read it until they come to the next exchange.
   uint64_t exchanges_ = 0;
   std::unique_ptr<Worker> helper_;
 };

@@ -27,8 +27,7 @@ class SoloTransport final : public Transport {
     return std::make_unique<Landed>();
   }
 
-  std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine,
-                                  const Term&) override {
+  std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine) override {
     return gather(all, mine);
   }
 

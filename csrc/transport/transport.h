@@ -70,16 +70,23 @@ class Transport {
   // These take flat tensors from `allocate`. `all` has an equal share for each rank, of the size of
   // `mine`, which may be this rank's share. `scatter` leaves the sum of that share in `mine`.
   virtual std::unique_ptr<Flight> sum(const at::Tensor& tensor, const Term& term = {}) = 0;
-  virtual std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine,
-                                          const Term& term = {}) = 0;
+  virtual std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine) = 0;
   virtual std::unique_ptr<Flight> broadcast(const at::Tensor& tensor, int source) = 0;
   virtual std::unique_ptr<Flight> gather(const at::Tensor& mine, const at::Tensor& all) = 0;
 
-  // Whether it has `exchange`: a collective in which each rank sends to each other what that one
-  // receives from it.
-  virtual bool goes_in_pairs(c10::Device) { return false; }
+  // A CPU has ways between ranks that spare the copies into and out of a bucket.
+  enum class Reach { collectives, pairs, views };
+  virtual Reach reach(c10::Device) { return Reach::collectives; }
+
+  // With pairs: a collective in which each rank sends to each other what that one receives from it.
   virtual std::unique_ptr<Flight> exchange(const Messages& /*sent*/, const Messages& /*received*/) {
     TORCH_CHECK(false, "This transport does not go in pairs.");
+  }
+
+  // With views: waits for all ranks, and returns the tensor that each has passed, from `allocate`.
+  // This is a use of the channel, and they may be read until this rank's next.
+  virtual std::vector<at::Tensor> show(const at::Tensor&) {
+    TORCH_CHECK(false, "This transport has no views.");
   }
 
   int rank() { return channel().rank(); }

@@ -7,24 +7,25 @@
 
 namespace bucketred {
 
+using Reach = Transport::Reach;
+
 Scatter::Scatter(Lane& lane, Shares shares, std::span<const Member> members)
     : lane_(lane),
       shares_(std::move(shares)),
       members_(members.begin(), members.end()),
-      goes_in_pairs_(lane.transport.goes_in_pairs(device())),
-      scaling_(Scaling::of(goes_in_pairs_ || lane.transport.takes_terms(device()), lane.is_cast,
+      reach_(lane.transport.reach(device())),
+      scaling_(Scaling::of(reach_ != Reach::collectives, lane.is_cast,
                            members.front().shard->wire(), lane.transport.size())) {}
 
 void Scatter::launch(bool is_early) {
   Transport& transport = lane_.transport;
   all_ = allocate(transport.size());
   mine_ = share_of(transport.rank());
-  const Term term = pack();
-  if (goes_in_pairs_) {
-    flight_ = send_in_pairs();
-  } else {
+  pack();
+  if (reach_ == Reach::pairs) flight_ = send_in_pairs();
+  if (reach_ == Reach::collectives) {
     drop_gradients();
-    flight_ = transport.scatter(all_, mine_, term);
+    flight_ = transport.scatter(all_, mine_);
   }
   ++lane_.buckets;
   lane_.early_buckets += is_early;
@@ -41,23 +42,21 @@ at::Tensor Scatter::share_of(int rank) const {
 
 const at::Tensor* Scatter::unpacked(const Run& run) const {
   const at::Tensor& gradient = members_[run.member].gradient;
-  const bool is_ready = gradient.defined() && gradient.dtype() == all_.dtype();
-  return goes_in_pairs_ && is_ready && scaling_.before == 1 && is_long(run, all_) ? &gradient
-                                                                                  : nullptr;
+  if (reach_ == Reach::collectives || !gradient.defined()) return nullptr;
+  if (gradient.dtype() != all_.dtype() || scaling_.before != 1) return nullptr;
+  const bool is_mine = run.rank == lane_.transport.rank();
+  return is_mine || (reach_ == Reach::pairs && is_long(run, all_)) ? &gradient : nullptr;
 }
 
 // All that is not a gradient counts as zeros: the others' places, and the padding.
-Term Scatter::pack() {
-  Transport& transport = lane_.transport;
+void Scatter::pack() {
+  const int ranks = lane_.transport.size();
   const int64_t share = shares_.share;
   std::vector<kernels::Piece> pieces;
-  Term term{scaling_.during, {}};
-  std::vector<int64_t> filled(transport.size());
+  std::vector<int64_t> filled(ranks);
   const auto fill_up_to = [&](int rank, int64_t end) {
     if (end == filled[rank]) return;
-    const Extent blank{rank * share + filled[rank], end - filled[rank]};
-    transport.takes_terms(device()) ? term.blanks.push_back(blank)
-                                    : pieces.push_back({nullptr, blank.offset, blank.numel, {}});
+    pieces.push_back({nullptr, rank * share + filled[rank], end - filled[rank], {}});
   };
   for (const Run& run : shares_.runs) {
     const at::Tensor& gradient = members_[run.member].gradient;
@@ -67,10 +66,9 @@ Term Scatter::pack() {
     if (unpacked(run)) continue;
     pieces.push_back({&gradient, run.rank * share + run.offset, run.numel, {}, run.start});
   }
-  for (int rank = 0; rank < transport.size(); ++rank) fill_up_to(rank, share);
+  for (int rank = 0; rank < ranks; ++rank) fill_up_to(rank, share);
   for (const Member& member : members_) Streams::use(member.gradient);
   kernels::move(kernels::Mode::pack, pieces, all_, scaling_.before, kernels::Launcher::cached);
-  return term;
 }
 
 std::unique_ptr<Flight> Scatter::send_in_pairs() {
@@ -87,7 +85,14 @@ std::unique_ptr<Flight> Scatter::send_in_pairs() {
   return transport.exchange(sent, received);
 }
 
-// In the order of the ranks, as shared memory does.
+void Scatter::wait() {
+  if (flight_) return flight_->wait();
+  for (const at::Tensor& theirs : lane_.transport.show(all_)) {
+    terms_.push_back(theirs.narrow(0, mine_.storage_offset(), shares_.share));
+  }
+}
+
+// In the order of the ranks, so that every transport gives the same bits.
 void Scatter::add_up(const Run& run, void* target) const {
   const int64_t width = all_.element_size();
   const auto at = [&](const at::Tensor& tensor, int64_t element) {
@@ -109,7 +114,7 @@ void Scatter::deliver() {
     const Member& member = members_[run.member];
     const at::Tensor& slice = slices[run.member] = member.shard->gradient();
     const int64_t start = run.start - member.shard->start();
-    if (goes_in_pairs_) {
+    if (reach_ != Reach::collectives) {
       const bool is_all = !member.adds && slice.dtype() == all_.dtype() && scaling_.after == 1;
       auto* base = static_cast<char*>((is_all ? slice : mine_).data_ptr());
       add_up(run, base + (is_all ? start : run.offset) * all_.element_size());

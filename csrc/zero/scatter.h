@@ -21,8 +21,8 @@ class Scatter {
   // Packs the gradients and sends. If it throws no PeerLost, it has sent nothing.
   void launch(bool is_early);
 
-  // The second may be left out.
-  void wait() { flight_->wait(); }
+  // All ranks must wait in the same order. The second follows at once, or is left out.
+  void wait();
   void deliver();
 
   void drop_gradients();
@@ -30,20 +30,23 @@ class Scatter {
  private:
   at::Tensor allocate(int shares) const;
   at::Tensor share_of(int rank) const;
-  Term pack();
+  void pack();
 
-  // See zero/messages.h. The first gives the gradient of a run that is used where it lies.
-  const at::Tensor* unpacked(const Run& run) const;
   std::unique_ptr<Flight> send_in_pairs();
+
+  // The gradient of a run that is used where it lies, and so is not in the bucket. Or null.
+  const at::Tensor* unpacked(const Run& run) const;
+
+  // Without collectives, each rank makes its own sums.
   void add_up(const Run& run, void* target) const;
 
   Lane& lane_;
   Shares shares_;
   std::vector<Member> members_;
-  bool goes_in_pairs_;
+  Transport::Reach reach_;
   Scaling scaling_;
   at::Tensor all_, mine_;
-  std::vector<at::Tensor> terms_;  // In pairs, each rank's for this rank's share.
+  std::vector<at::Tensor> terms_;  // For those, each rank's term of this rank's share.
   std::unique_ptr<Flight> flight_;
 };
 

@@ -27,53 +27,71 @@ struct Rows {
 class Gather {
  public:
   Gather(Transport& transport, Shares shares, std::span<const Rows> members)
-      : rank_(transport.rank()),
+      : transport_(transport),
+        reach_(transport.reach(members.front().parameter.device())),
         shares_(std::move(shares)),
-        members_(members.begin(), members.end()),
-        goes_in_pairs_(transport.goes_in_pairs(members.front().parameter.device())) {
+        members_(members.begin(), members.end()) {
     const at::Tensor& like = members.front().parameter;
-    all_ = transport.allocate(shares_.share * transport.size(), like.scalar_type(), like.device());
-    move(kernels::Mode::pack);
-    flight_ = goes_in_pairs_ ? send_in_pairs(transport) : transport.gather(share_of(rank_), all_);
+    const int64_t numel = shares_.share * (reach_ == Reach::views ? 1 : transport.size());
+    bucket_ = transport.allocate(numel, like.scalar_type(), like.device());
+    const at::Tensor mine = reach_ == Reach::views ? bucket_ : share_of(transport.rank());
+    move(kernels::Mode::pack, mine,
+         [&](const Run& run) { return run.rank == transport.rank() ? run.offset : kLeftOut; });
+    if (reach_ == Reach::pairs) flight_ = send_in_pairs();
+    if (reach_ == Reach::collectives) flight_ = transport.gather(mine, bucket_);
   }
 
   void land() {
-    flight_->wait();
-    move(kernels::Mode::unpack);
+    const int self = transport_.rank();
+    if (flight_) {
+      flight_->wait();
+      move(kernels::Mode::unpack, bucket_, [&](const Run& run) {
+        return run.rank != self ? run.rank * shares_.share + run.offset : kLeftOut;
+      });
+    } else {
+      const std::vector<at::Tensor> views = transport_.show(bucket_);
+      for (int rank = 0; rank < transport_.size(); ++rank) {
+        if (rank == self) continue;
+        move(kernels::Mode::unpack, views[rank],
+             [&](const Run& run) { return run.rank == rank ? run.offset : kLeftOut; });
+      }
+    }
     for (const Rows& member : members_) member.finish();
   }
 
  private:
+  using Reach = Transport::Reach;
+  static constexpr int64_t kLeftOut = -1;
+
   at::Tensor share_of(int rank) const {
-    return all_.narrow(0, rank * shares_.share, shares_.share);
+    return bucket_.narrow(0, rank * shares_.share, shares_.share);
   }
 
-  std::unique_ptr<Flight> send_in_pairs(Transport& transport) const {
+  std::unique_ptr<Flight> send_in_pairs() const {
+    const auto in_place = [&](const Run& run) { return &members_[run.member].flat; };
     Messages shares;
-    for (int rank = 0; rank < transport.size(); ++rank) {
-      const auto in_place = [&](const Run& run) { return &members_[run.member].flat; };
+    for (int rank = 0; rank < transport_.size(); ++rank) {
       shares.push_back(messages_of(shares_, rank, share_of(rank), in_place));
     }
-    return transport.exchange(Messages(shares.size(), shares[rank_]), shares);
+    return transport_.exchange(Messages(shares.size(), shares[transport_.rank()]), shares);
   }
 
-  // It packs this rank's runs, and unpacks those of the others.
-  void move(kernels::Mode mode) const {
+  template <typename Locate>
+  void move(kernels::Mode mode, const at::Tensor& buffer, const Locate& offset_of) const {
     std::vector<kernels::Piece> pieces;
     for (const Run& run : shares_.runs) {
-      if ((run.rank == rank_) != (mode == kernels::Mode::pack)) continue;
-      if (goes_in_pairs_ && is_long(run, all_)) continue;
-      const int64_t offset = run.rank * shares_.share + run.offset;
+      const int64_t offset = offset_of(run);
+      if (offset == kLeftOut || (reach_ == Reach::pairs && is_long(run, buffer))) continue;
       pieces.push_back({&members_[run.member].flat, offset, run.numel, {}, run.start});
     }
-    kernels::move(mode, pieces, all_, 1, kernels::Launcher::cached);
+    kernels::move(mode, pieces, buffer, 1, kernels::Launcher::cached);
   }
 
-  int rank_;
+  Transport& transport_;
+  Transport::Reach reach_;
   Shares shares_;
   std::vector<Rows> members_;
-  bool goes_in_pairs_;
-  at::Tensor all_;
+  at::Tensor bucket_;
   std::unique_ptr<Flight> flight_;
 };
 

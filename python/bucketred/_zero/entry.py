@@ -22,8 +22,8 @@ from bucketred._zero.part import Part
 _CALL = "bucketred.shard(...)"
 _DTYPES = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
-# A CPU gains nothing from larger buckets, and these stay in its caches.
-_CPU_CAP_MB = 4
+# Smaller ones are slower over Gloo. Larger ones are no faster, and take more memory.
+_CPU_CAP_MB = 8
 
 
 def shard(
