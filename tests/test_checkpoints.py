@@ -21,6 +21,7 @@ from support.checkpoints import (
     read_with_torch,
     shared_path,
 )
+from support.models import SMALL_BUCKETS, Chain, reentrant, train
 
 FORMAT_1 = Path(__file__).parent / "data" / "checkpoint-format-1"
 
@@ -31,8 +32,6 @@ def assert_resumes(**options):
         straight = Run(**options).train(range(3)).save(path).train(range(3, 6))
         resumed = Run(seed=1, **options)
         resumed.load(path)
-    if not (options.get("stage") or world.size() < 3 or resumed.model.stats()["shared_memory"]):
-        pytest.skip("the back end's all-reduce sums in an order that depends on the plan")
     resumed.train(range(3, 6))
     assert_same(resumed.module.state_dict(), straight.module.state_dict())
     return straight, resumed
@@ -45,6 +44,32 @@ def test_a_run_resumes_bit_for_bit(stage, dtype):
     if (stage, dtype) == (0, torch.float16):
         pytest.skip("Adam needs masters for fp16")
     assert_resumes(stage=stage, dtype=dtype)
+
+
+@pytest.mark.ranks(3, transports=("auto", "c10d"))
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_run_whose_gradients_arrive_unruly_resumes_bit_for_bit(stage):
+    """Its sums depend on all that an unsharded reducer has learned: plan, and arrival counts."""
+
+    def start():
+        return Run(stage, build=lambda: Chain(6), bucket_cap_mb=SMALL_BUCKETS)
+
+    def go_through(run, steps):
+        for step in steps:
+            torch.manual_seed(100 * step + world.rank())
+            repeats = 1 + (step // 3 + world.rank()) % 3
+            train(run.model, [4, *[reentrant(1)] * repeats, 0, 5, *([2] if step % 4 else [])])
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+        return run
+
+    straight = go_through(start(), range(16))
+    with shared_path() as path:
+        saving = go_through(go_through(start(), range(10)).save(path), range(10, 16))
+        resumed = start()
+        resumed.load(path)
+    for run in (saving, go_through(resumed, range(10, 16))):
+        assert_same(run.module.state_dict(), straight.module.state_dict())
 
 
 @pytest.mark.ranks(3)

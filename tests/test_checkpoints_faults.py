@@ -383,3 +383,14 @@ def test_state_that_is_sharded_by_others_is_refused():
         run.module.idle.bias = nn.Parameter(distribute_tensor(torch.ones(4), mesh, [Shard(0)]))
         with pytest.raises(bucketred.Error, match="idle is sharded"):
             bucketred.save(path, run.model)
+
+
+@pytest.mark.ranks(2, least=2, transports=("auto", "c10d"))
+@pytest.mark.parametrize("stage", [0, 1, 2])
+def test_saving_on_rank_0_alone_is_a_mismatch_on_all_and_training_goes_on(stage):
+    run = Run(stage).train(range(2))
+    with shared_path() as path:
+        with pytest.raises(bucketred.MismatchError, match="save.*on every rank"):
+            run.save(path) if world.rank() == 0 else run.train([2])
+        assert not path.exists()
+        run.train([3]).save(path)

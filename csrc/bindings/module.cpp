@@ -118,6 +118,8 @@ void bind_group(py::module_& module) {
       .def("begin_forward", &Group::begin_forward, WithoutGil())
       .def("take_voided", &Group::take_voided, WithoutGil())
       .def("assemble", &Group::assemble, WithoutGil())
+      .def("habits", &Group::habits, WithoutGil())
+      .def("resume", &Group::resume, WithoutGil())
       .def("shards", &Group::shards, WithoutGil())
       .def("update", &Group::update, WithoutGil())
       .def("reduce", &Group::reduce, WithoutGil())

@@ -149,6 +149,12 @@ void Forecast::learn() {
   widen_horizons();
 }
 
+void Forecast::pass_through(Tape& tape) {
+  for (Parameter& p : parameters_) tape(p.known, p.expected, p.doubt);
+  for (Bucket& bucket : buckets_) tape(bucket.horizon);
+  tape(experienced_, has_nested_);
+}
+
 void Forecast::widen_horizons() {
   int32_t frontier = 0;
   for (Index index : log_) {

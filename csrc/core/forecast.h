@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/plan.h"
+#include "core/tape.h"
 
 namespace bucketred {
 
@@ -56,6 +57,9 @@ class Forecast {
 
   // Learns from a round that completed.
   void learn();
+
+  // What it has learned, under the same plan. Between rounds.
+  void pass_through(Tape& tape);
 
  private:
   struct Parameter {

@@ -66,8 +66,9 @@ class Ledger {
   enum class Flag {
     failed,        // Backward raised, or the user voided the step.
     crowded,       // Another communicator was used during backward.
-    accumulating,  // These two are the rank's Progress.
+    accumulating,  // These three are the rank's Progress.
     final,
+    apart,
   };
 
   // Takes the number of parameters of each wrapper.

@@ -69,6 +69,25 @@ bool Planner::review(const Section& section, std::span<const Index> arrivals, Ch
   return true;
 }
 
+void Planner::pass_through(Tape& tape) {
+  tape.expect(std::ssize(caps_));
+  for (int64_t cap : caps_) tape.expect(cap);
+  tape.expect(std::ssize(parameters_));
+  std::vector<bool> is_listed(parameters_.size());
+  for (Index index = 0; index < parameters_.size(); ++index) {
+    tape.expect(parameters_[index].numel());
+    tape.expect(can_enter(parameters_[index]) ? parameters_[index].wire_type : -1);
+    Habit& habit = habits_[index];
+    Index& next = order_[index];
+    tape(habit.place, habit.used, habit.late, habit.idle, habit.patience, next);
+    tape.require(next < is_listed.size() && !is_listed[next]);
+    if (tape.is_spoiled()) return;
+    is_listed[next] = true;
+  }
+  tape(order_observed_, disordered_rounds_, disorder_patience_, rounds_since_plan_, pause_);
+  plan_ = draw();
+}
+
 void Planner::observe(const Section& section) {
   for (Index index = 0; index < habits_.size(); ++index) {
     Habit& habit = habits_[index];

@@ -7,6 +7,7 @@
 #include "core/channel.h"
 #include "core/ledger.h"
 #include "core/plan.h"
+#include "core/tape.h"
 
 namespace bucketred {
 
@@ -26,6 +27,9 @@ class Planner {
   // Learns from a completed round, and returns whether the plan changed. `arrivals` are this
   // rank's, by last arrival. Collective: it may use the channel.
   bool review(const Section& section, std::span<const Index> arrivals, Channel& channel);
+
+  // If this spoils the tape, discard the planner.
+  void pass_through(Tape& tape);
 
  private:
   enum class Place { early, at_end, outside };

@@ -256,15 +256,27 @@ void Group::abort_step(WrapperId id, Failure::Cause cause) {
 }
 
 void Group::assemble(WrapperId id) {
-  const Lock lock = lock_for_user("A sharded optimizer");
-  Wrapper& wrapper = require(id, "bucketred.shard() again, or the optimizer");
+  const Lock lock = lock_for_user("A checkpoint, or a sharded optimizer's step,");
+  Wrapper& wrapper = require(id, "it");
   if (roll_call_) {
     throw Error(Error::Kind::usage,
-                "A sharded optimizer cannot step inside join(), because it needs all ranks. Let a "
-                "rank without a batch skip only its forward and backward.");
+                "A checkpoint, or a sharded optimizer's step, needs all ranks, and inside join() "
+                "some may have left the loop. Move it out of that context.");
   }
+  if (wrapper.reducer->options().stage == 0) return run_rounds(std::nullopt, Progress::apart);
   if (wrapper.reducer->needs_round()) wrapper.enlist();
   run_rounds(std::nullopt, Progress::stepping);
+}
+
+std::vector<int64_t> Group::habits(WrapperId id) {
+  const Lock lock = lock_for_user("bucketred.save()");
+  return require(id, "it").reducer->policy().habits();
+}
+
+void Group::resume(WrapperId id, std::vector<int64_t> habits) {
+  const Lock lock = lock_for_user("bucketred.load()");
+  Policy& policy = require(id, "it").reducer->policy();
+  while_busy([&] { policy.resume(std::move(habits)); });
 }
 
 std::vector<std::shared_ptr<Shard>> Group::shards(WrapperId id) {
@@ -488,7 +500,7 @@ bool Group::run_round(std::optional<Failure> failure, Progress progress) {
     if (Wrapper* wrapper = find(id)) wrapper->reducer->notify_owner(event);
   }
   if (outcome.error) std::rethrow_exception(outcome.error);
-  return !is_void && outcome.least < progress;
+  return !is_void && outcome.least < std::min(progress, Progress::stepping);
 }
 
 // Busy, so that no wrapper is closed meanwhile. An error here is the hook's own, and breaks

@@ -68,9 +68,13 @@ class Group : public std::enable_shared_from_this<Group> {
   void reduce(WrapperId id);
   void abort_step(WrapperId id, Failure::Cause cause);
 
-  // For a sharded wrapper's optimizer. `assemble` is collective: it returns once all ranks are in
-  // it, and rounds have seen all that there is. The other two follow it. See `update_weights`.
+  // Collective, ahead of a sharded step or a checkpoint. It returns once all ranks are in it, and
+  // rounds have seen all that a sharded wrapper has.
   void assemble(WrapperId id);
+
+  // These follow it. See `Policy::habits` and `update_weights`.
+  std::vector<int64_t> habits(WrapperId id);
+  void resume(WrapperId id, std::vector<int64_t> habits);
   std::vector<std::shared_ptr<Shard>> shards(WrapperId id);
   void update(WrapperId id, const std::vector<std::shared_ptr<Shard>>& shards,
               const StepSlices& step);

@@ -25,6 +25,11 @@ class Policy {
   // Whether gradients are here that must go through a round before an optimizer's step.
   virtual bool needs_round() const { return false; }
 
+  // What it has learned from earlier rounds. See Tape. The second is collective, and does nothing
+  // unless every rank's numbers fit.
+  virtual std::vector<int64_t> habits() { return {}; }
+  virtual void resume(std::vector<int64_t> /*habits*/) {}
+
   // During backward.
 
   // Whether even a backward that would stay local is a round.

@@ -8,6 +8,9 @@ namespace bucketred {
 
 using Mark = Section::Mark;
 
+// Raise it when a planner or a forecast passes other fields. Older tapes are then left unused.
+constexpr int64_t kTapeFormat = 1;
+
 void Replication::plan_afresh() {
   std::vector<Agreed> parameters = inventory_.roster().parameters;
   for (Agreed& parameter : parameters) parameter.aside |= inventory_.route().hooked;
@@ -32,6 +35,30 @@ void Replication::describe(Stats& stats) const {
 void Replication::close() {
   for (Bucket& bucket : buckets_) bucket.release();
   hook_buckets_.discard();
+}
+
+std::vector<int64_t> Replication::habits() {
+  Tape tape;
+  tape.expect(kTapeFormat);
+  planner_->pass_through(tape);
+  forecast_->pass_through(tape);
+  return tape.numbers();
+}
+
+void Replication::resume(std::vector<int64_t> habits) {
+  Tape tape(std::move(habits));
+  tape.expect(kTapeFormat);
+  Planner planner = *planner_;
+  planner.pass_through(tape);
+  Forecast forecast(planner.plan());
+  forecast.pass_through(tape);
+  uint64_t is_spoiled[] = {tape.is_spoiled()};
+  context_.transport.channel().merge(is_spoiled);
+  if (is_spoiled[0]) return;
+  const bool is_new = planner.plan() != planner_->plan();
+  planner_ = std::move(planner);
+  forecast_ = std::move(forecast);
+  if (is_new) adopt_plan();
 }
 
 void Replication::arrive_locally(Slot& slot) {

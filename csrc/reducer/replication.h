@@ -17,6 +17,8 @@ class Replication final : public Policy {
   void plan_afresh() override;
   void describe(Stats& stats) const override;
   void close() override;
+  std::vector<int64_t> habits() override;
+  void resume(std::vector<int64_t> habits) override;
 
   void arrive_locally(Slot& slot) override;
   void begin_round() override { forecast_->begin_round(); }

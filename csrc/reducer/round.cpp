@@ -24,10 +24,20 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
   Ledger ledger = write_ledger();
   ledger.set(Ledger::Flag::accumulating, progress == Progress::accumulating);
   ledger.set(Ledger::Flag::final, progress == Progress::final);
+  ledger.set(Ledger::Flag::apart, progress == Progress::apart);
   ledger.exchange(channel_);
   outcome_.least = ledger.has(Ledger::Flag::accumulating) ? Progress::accumulating
                    : ledger.has(Ledger::Flag::final)      ? Progress::final
                                                           : Progress::stepping;
+  if (ledger.has(Ledger::Flag::apart) && outcome_.least != Progress::stepping) {
+    ledger.set(Ledger::Flag::failed);
+    if (progress == Progress::apart) {
+      fail({Failure::Cause::mismatch,
+            "a checkpoint was saved or loaded while the others went on training. Call save() and "
+            "load() on every rank"},
+           nullptr);
+    }
+  }
   const std::vector<WrapperId> order = launch_order(ledger);
   outcome_.touched = order;
   outcome_.crowded = ledger.has(Ledger::Flag::crowded);

@@ -31,6 +31,7 @@ enum class Progress {
   accumulating,  // Its backward would be local, but for a policy that reduces always.
   final,
   stepping,  // It is at a sharded optimizer.
+  apart,     // It is at an unsharded wrapper's checkpoint, and would miss the step if it served.
 };
 
 // The end of one round of a group: the steps that all ranks take together once backward is over.

@@ -100,8 +100,15 @@ class Handle:
         self.link.native.abort_step(self.number, _C.Cause.backward)
 
     def assemble(self) -> None:
-        """Returns once all ranks are here, and every gradient has been through a round."""
+        """Returns once all ranks are here, and every gradient to be sharded has been."""
         self.link.native.assemble(self.number)
+
+    def habits(self) -> list[int]:
+        """What this rank has learned from earlier rounds, for `resume`, which is collective."""
+        return self.link.native.habits(self.number)
+
+    def resume(self, habits: list[int]) -> None:
+        self.link.native.resume(self.number, habits)
 
     def shards(self) -> list[_C.Shard]:
         return self.link.native.shards(self.number)

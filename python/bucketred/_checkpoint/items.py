@@ -14,6 +14,7 @@ from bucketred._checkpoint.ranks import Ranks
 
 CONTENTS = "contents"
 EXTRA = "extra"
+HABITS = "habits"
 
 
 def weight_key(name: str) -> str:

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from bucketred._checkpoint import folder
 from bucketred._checkpoint.call import Call
-from bucketred._checkpoint.items import EXTRA
+from bucketred._checkpoint.items import EXTRA, HABITS
 from bucketred._errors import Error
 
 
@@ -29,16 +29,17 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
     ranks.agree(lambda: {"The checkpoint": manifest.data.name})
     ranks.run(lambda: manifest.verify(ranks.rank, ranks.size))
 
-    def read() -> tuple[dict[str, Any], dict[str, Any] | None, Any]:
+    def read() -> tuple[dict[str, Any], dict[str, Any] | None, Any, list[int]]:
         reader = Reader(manifest, ranks.rank, ranks.size)
         weights.check(reader)
         if state:
             state.check(reader)
             state.read(reader)
         values = weights.read(reader)
-        return values, weights.copy() if weights.may_refuse(values) else None, reader.value(EXTRA)
+        backup = weights.copy() if weights.may_refuse(values) else None
+        return values, backup, reader.value(EXTRA), reader.value(HABITS) if HABITS in reader else []
 
-    values, backup, extra = ranks.run(read)
+    values, backup, extra, habits = ranks.run(read)
     try:
         ranks.run(lambda: weights.replace(values))
     except Error:
@@ -47,4 +48,5 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
         raise
     if state:
         ranks.run(state.replace)
+    ranks.handle.resume(habits)
     return extra

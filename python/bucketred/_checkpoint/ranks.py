@@ -17,15 +17,14 @@ class Ranks:
     """It talks over the wrapper's host channel, never over the user's process group."""
 
     def __init__(self, wrapper: DDP, call: str) -> None:
-        handle = wrapper._runtime.connected()
+        self.handle = handle = wrapper._runtime.connected()
         self._link, self._call = handle.link, call
         self.rank: int = wrapper.process_group.rank()
         self.size: int = wrapper.process_group.size()
         try:
-            if wrapper._stage:
-                handle.assemble()  # As a step begins, so a rank that is in one gets a clear error.
+            handle.assemble()  # As a round begins, so a rank that is in one gets a clear error.
             meet(handle, call)
-        except (PeerLost, ValueError) as error:  # The second is from ranks that are in a round.
+        except PeerLost as error:
             raise PeerLost(
                 f"Not all ranks came to {call}: one has died, or is doing something else. Call it "
                 "on every rank, not only on rank 0."

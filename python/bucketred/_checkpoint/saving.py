@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from bucketred._checkpoint import folder
 from bucketred._checkpoint.call import Call
-from bucketred._checkpoint.items import CONTENTS, EXTRA, Items, weight_key
+from bucketred._checkpoint.items import CONTENTS, EXTRA, HABITS, Items, weight_key
 
 
 def save(
@@ -53,6 +53,7 @@ def save(
 def _describe(call: Call, items: Items, extra: Any, omit_frozen: bool) -> dict[str, str]:
     """Fills `items`. Returns the keys of tied weights, each with the key of its data."""
     items.add_object(EXTRA, extra, "extra")
+    items.add_object(HABITS, call.ranks.handle.habits(), "The plan")
     contents = {
         "ranks": call.ranks.size,
         **call.weights.describe(items, omit_frozen),

@@ -16,7 +16,16 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from bucketred.bench import _collectives, _hook, _kernels, _machine, _scaling, _steps, _zero
+from bucketred.bench import (
+    _collectives,
+    _hook,
+    _kernels,
+    _machine,
+    _scaling,
+    _steps,
+    _zero,
+    _zero_memory,
+)
 from bucketred.bench._models import WORKLOADS
 from bucketred.bench._report import Report
 from bucketred.bench._run import Run, gather
@@ -31,6 +40,7 @@ SECTIONS: dict[str, Callable[[Run], Iterator[Table]]] = {
     "zero": _zero.measure,
     # Last, because the profiler leaves the heap in a state that slows the steps after it.
     "memory": _steps.measure_memory,
+    "zero-memory": _zero_memory.measure,
 }
 
 
@@ -52,7 +62,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], help="default: cuda, if there is a GPU")
     add("--backend", choices=["gloo", "nccl"], help="default: nccl, if each rank has a GPU")
     add("--repetitions", type=int, help="of every measurement, in place of its own number")
-    add("--no-memory", action="store_true", help="leave out the memory section")
+    add("--no-memory", action="store_true", help="leave out the memory sections")
     add("--deepspeed", action="store_true", help="add DeepSpeed, which you install")
     args = parser.parse_intermixed_args(arguments)
 
@@ -79,7 +89,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def _sections(args: argparse.Namespace) -> list[str]:
     named = [name for name in SECTIONS if name in args.names]
     implied = ["steps", "memory"] if args.names else list(SECTIONS)
-    return [name for name in named or implied if name != "memory" or not args.no_memory]
+    return [name for name in named or implied if "memory" not in name or not args.no_memory]
 
 
 def _join(args: argparse.Namespace) -> Run:

@@ -6,12 +6,11 @@ import statistics
 from collections.abc import Iterator
 from functools import partial
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.profiler import ProfilerActivity, profile, record_function
 
 import bucketred
+from bucketred.bench._allocations import recording
 from bucketred.bench._models import Workload
 from bucketred.bench._run import Moment, Run, gather, require
 from bucketred.bench._table import Cell, Spread, Table
@@ -129,34 +128,14 @@ def measure(run: Run) -> Iterator[Table]:
 
 def _memory(run: Run, module: nn.Module, wrap: Wrap) -> tuple[float, float]:
     """Bytes of tensors beyond the weights: after the last steps, and at their peak."""
-    warm_up, steady = range(3), range(3, 5)
-    gc.collect()
-    if run.device.type == "cuda":
-        before, model = torch.cuda.memory_allocated(), wrap(module)
-        for number in (*warm_up, *steady):
-            if number == steady.start:
-                torch.cuda.reset_peak_memory_stats()
-            step(model, number)
-        return torch.cuda.memory_allocated() - before, torch.cuda.max_memory_allocated() - before
-
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+    with recording(run.device) as usage:
         # The profiler misses frees on Gloo's threads, which is where a broadcast's memory goes.
         model = wrap(module, init_sync=False)
-        for number in warm_up:
+        for number in range(5):
+            if number == 3:
+                usage.begin("steady")
             step(model, number)
-        with record_function("steady"):
-            for number in steady:
-                step(model, number)
-    assert recording.profiler is not None and recording.profiler.kineto_results is not None
-    events = sorted(recording.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    held = peak = 0
-    for event in events:
-        if event.name() == "steady":
-            peak = held
-        elif event.name() == "[memory]":
-            held += event.nbytes()
-            peak = max(peak, held)
-    return held, peak
+    return usage.held, usage.peaks["steady"]
 
 
 def measure_memory(run: Run) -> Iterator[Table]:
