@@ -11,7 +11,7 @@ from support import world
 from support.models import along, in_backward, train
 from support.sharded import adamw, both_stages, sharded_chain
 
-WIDTH, CAP_MB, BUCKETS = 384, 1, 5
+WIDTH, CAP_MB, BUCKETS = 384, 1, 6
 
 
 @pytest.mark.ranks(2, 4, transports=("auto", "c10d"))

@@ -144,7 +144,7 @@ void bind_shard(py::module_& module) {
       .def("is_current", &Shard::is_current)
       .def("is_in_grad", &Shard::is_in_grad)
       .def("gradient", &Shard::gradient)
-      .def("gradient_as", &Shard::gradient_as)
+      .def("gradient_in", &Shard::gradient_in)
       .def("edit", &Shard::edit);
 
   module.def(

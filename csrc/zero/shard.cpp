@@ -113,10 +113,11 @@ at::Tensor Shard::gradient() {
   return storage();
 }
 
-at::Tensor Shard::gradient_as(at::ScalarType type, double scale) {
+at::Tensor Shard::gradient_in(const at::Tensor& room, int64_t offset, double scale) {
   const at::Tensor slice = gradient();
-  if (type == type_ && scale * factor == 1) return slice;
-  const at::Tensor scaled = at::empty({slice.numel()}, slice.options().dtype(type));
+  squares.reset();  // Some optimizers write to their gradients.
+  if (room.scalar_type() == type_ && scale * factor == 1) return slice;
+  const at::Tensor scaled = room.narrow(0, offset, slice.numel());
   const kernels::Piece all{&scaled, 0, slice.numel(), {}, 0};
   kernels::move(kernels::Mode::unpack, {&all, 1}, slice, scale * factor);
   return scaled;

@@ -61,8 +61,9 @@ class Shard : public std::enable_shared_from_this<Shard> {
   // The slice as it is stored. The mean is `factor` times that.
   at::Tensor gradient();
 
-  // The mean times `scale`, in one pass. It is the slice itself if that comes to the same.
-  at::Tensor gradient_as(at::ScalarType type, double scale);
+  // The mean times `scale`, for the optimizer: made in one pass at `offset` in `room`, whose type
+  // it has. It is the slice itself if that comes to the same.
+  at::Tensor gradient_in(const at::Tensor& room, int64_t offset, double scale);
 
   // This rank's slice of the parameter: in its memory if that is contiguous, and a copy otherwise.
   at::Tensor weights() const;

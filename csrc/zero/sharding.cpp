@@ -121,6 +121,7 @@ void Sharding::take(Slot& slot) {
   if (!kernels::is_plain(gradient) || !gradient.is_contiguous()) {
     gradient = at::empty(gradient.sizes(), gradient.options()).copy_(gradient);
   }
+  slot.shard->gradient();  // On this thread, malloc can give it the place of an earlier gradient.
   courier_.take(lane_, *slot.index, std::move(gradient));
   is_taken_[*slot.index] = true;
 }

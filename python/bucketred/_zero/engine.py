@@ -2,6 +2,7 @@
 
 import collections
 import inspect
+import itertools
 import types
 from typing import Any, NoReturn
 
@@ -60,6 +61,7 @@ class Engine:
     def __init__(self, original: optim.Optimizer) -> None:
         self._twin = compat.unhooked_twin(original)
         self._step = compat.unhooked_step(type(original))
+        self._room: torch.Tensor | None = None
         self._is_adam = inspect.unwrap(type(original).step) is inspect.unwrap(optim.Adam.step)
         original.state = collections.defaultdict(dict)
         vars(original)["step"] = types.MethodType(_refuse_step, original)
@@ -76,9 +78,11 @@ class Engine:
         twin.state = collections.defaultdict(dict)
         work: list[tuple[Slice, torch.Tensor, Any]] = []
         batches: dict[tuple[int, bool], list[torch.Tensor]] = {}
+        offsets = [0, *itertools.accumulate((each.stop - each.start + 15) & ~15 for each in slices)]
+        room = self._make_room(offsets.pop(), slices[0])
         try:
-            for each in slices:
-                tensor, state = each.begin_step(unscale), states.get(each.parameter)
+            for each, offset in zip(slices, offsets, strict=True):
+                tensor, state = each.begin_step(room, offset, unscale), states.get(each.parameter)
                 work.append((each, tensor, state))
                 if state:
                     twin.state[tensor] = state
@@ -102,6 +106,18 @@ class Engine:
                 tensor.grad = None
             twin.state, twin.param_groups = collections.defaultdict(dict), []
 
+    def _make_room(self, numel: int, example: Slice) -> torch.Tensor:
+        """For gradients in the masters' type. One buffer serves a whole step: separate ones would
+        leave holes between the first step's moments, which malloc cannot fill."""
+        room, kind = self._room, (example.dtype, example.home)
+        if room is None or len(room) < numel or (room.dtype, room.device) != kind:
+            room = self._room = None
+            room = self._room = torch.empty(numel, dtype=example.dtype, device=example.home)
+        return room
+
+    def end_step(self) -> None:
+        self._room = None
+
     def _options_of(self, group: dict[str, Any], example: Slice) -> dict[str, Any]:
         options = {key: value for key, value in group.items() if key != "param_names"}
         if example.is_away:
@@ -109,7 +125,7 @@ class Engine:
             if "capturable" in options:
                 options["capturable"] = False
         # Left to choose, torch makes a dozen passes on a CPU, where its fused kernel makes one.
-        if self._is_adam and example.is_on_host and example.is_real:
+        if self._is_adam and example.home.type == "cpu" and not example.dtype.is_complex:
             is_open = options["foreach"] is None and options["fused"] is None
             has_numbers = all(isinstance(beta, float) for beta in options["betas"])
             if is_open and has_numbers and not options["capturable"]:

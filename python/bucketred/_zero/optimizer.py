@@ -237,6 +237,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         for each in slices:
             each.is_settled = True
         handle.update([each.shard for each in slices], step_some)
+        self._engine.end_step()
         failures = meet(handle, "step()", repr(errors[0])[:400] if errors else None)
         if errors:
             raise errors.pop()

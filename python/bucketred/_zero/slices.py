@@ -31,11 +31,9 @@ class Slice:
         """Notes the parameter's shape, type and device as they are now."""
         self._form = shape, dtype, device = self._present_form()
         self.is_narrow = dtype.is_floating_point and dtype.itemsize < 4
-        self._dtype = torch.float32 if self.is_narrow else dtype
-        self._home = torch.device("cpu") if self._offloads else device
-        self.is_away = self._home != device
-        self.is_on_host = self._home.type == "cpu"
-        self.is_real = not dtype.is_complex
+        self.dtype = torch.float32 if self.is_narrow else dtype
+        self.home = torch.device("cpu") if self._offloads else device
+        self.is_away = self.home != device
         self._has_master = self.is_narrow or self._offloads
 
     def _present_form(self) -> tuple[torch.Size, torch.dtype, torch.device]:
@@ -58,9 +56,9 @@ class Slice:
 
     def at_home(self, tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
         """In the type and the memory of the master."""
-        dtype = self._dtype if tensor.is_floating_point() or tensor.is_complex() else tensor.dtype
+        dtype = self.dtype if tensor.is_floating_point() or tensor.is_complex() else tensor.dtype
         if not self.is_away:
-            return tensor.to(self._home, dtype, copy=copy)
+            return tensor.to(self.home, dtype, copy=copy)
         if not copy and tensor.dtype == dtype and tensor.is_pinned():
             return tensor
         return torch.empty(tensor.shape, dtype=dtype, pin_memory=True).copy_(tensor)
@@ -74,7 +72,7 @@ class Slice:
             if value.dim() > 0:
                 return self.at_home(value)
             is_on_host = key in ("step", "mu_product") and not counts_there
-            return value.to("cpu" if is_on_host else self._home)
+            return value.to("cpu" if is_on_host else self.home)
 
         return {key: place(key, value) for key, value in state.items()}
 
@@ -99,22 +97,22 @@ class Slice:
         elif self.master.is_cpu and weights.dtype in _HALVES:
             _C.follow(self.master, weights.cpu())
         else:
-            weights = weights.to(self._home)
+            weights = weights.to(self.home)
             is_kept = self.master.to(weights.dtype) == weights
-            torch.where(is_kept, self.master, weights.to(self._dtype), out=self.master)
+            torch.where(is_kept, self.master, weights.to(self.dtype), out=self.master)
 
-    def begin_step(self, unscale: float) -> torch.Tensor:
-        """The tensor to step, with its gradient."""
+    def begin_step(self, room: torch.Tensor, offset: int, unscale: float) -> torch.Tensor:
+        """The tensor to step. Its gradient may be at this offset in `room`."""
         if self.master is not None:
             self.follow_weights()
         elif self._has_master:
             self.master = self.at_home(self.shard.weights(), copy=True)
         stepped = self.shard.weights() if self.master is None else self.master
         if self.is_away:  # It travels while it is narrow.
-            gradient = self.shard.gradient().cpu().to(self._dtype)
+            gradient = room.narrow(0, offset, len(stepped)).copy_(self.shard.gradient().cpu())
             stepped.grad = gradient.mul_(self.shard.factor * unscale)
         else:
-            stepped.grad = self.shard.gradient_as(self._dtype, unscale)
+            stepped.grad = self.shard.gradient_in(room, offset, unscale)
         return stepped
 
     def end_step(self, stepped: torch.Tensor) -> None:

@@ -46,7 +46,7 @@ class ShardedGradient(torch.Tensor):
         stored = super().dtype
         return torch.float32 if stored == torch.float16 else stored
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         held = f"{self._shard.start}:{self._shard.stop}"
         return f"ShardedGradient(shape={list(self.shape)}, elements on this rank={held})"
 

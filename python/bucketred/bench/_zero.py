@@ -92,7 +92,7 @@ def _contenders(run: Run, workload: Workload) -> dict[str, Callable[..., _Traine
             makers[f"DeepSpeed {stage}"] = partial(_deepspeeds, stage=stage)
         makers[f"bucketred {stage}"] = partial(_ours, stage=stage)
         if run.device.type == "cpu":
-            over_gloo = {"process_group": run.second_group, "transport": "c10d"}
+            over_gloo: dict[str, Any] = {"process_group": run.second_group, "transport": "c10d"}
             makers[f"bucketred {stage}, c10d"] = partial(_ours, stage=stage, **over_gloo)
     return makers
 
