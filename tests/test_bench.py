@@ -9,8 +9,10 @@ import pytest
 import torch
 
 import bucketred
-from bucketred.bench import _chart, _command, _machine, _report, _training
-from bucketred.bench._models import WORKLOADS
+from bucketred._zero.engine import Engine
+from bucketred.bench import _chart, _command, _machine, _report, _training, _zero
+from bucketred.bench._models import WORKLOADS, SmallTensors, Workload
+from bucketred.bench._run import Run
 from bucketred.bench._table import Spread, Table
 from support import commands, world
 from support.models import Chain, train
@@ -57,6 +59,16 @@ def test_under_torchrun_it_says_where_stock_fails_and_finds_one_copy_of_the_grad
         assert steps[ours]["MiB sent twice"] == 0
         assert memory[ours]["Held"] == pytest.approx(memory["bare"]["Held"], abs=0.1)
         assert memory[ours]["Peak"] <= memory["stock, views, static"]["Peak"] + 0.1
+
+
+@pytest.mark.ranks(2, device="cpu", backend="gloo")
+def test_the_sharded_step_is_timed_beside_torchs_and_a_wrong_one_ends_the_run():
+    run, workload = Run(world.device(), [], 2, False), Workload("Tiny", lambda: SmallTensors(8))
+    rows = {row["Trainer"]: row for row in _zero._table(run, workload, is_fused=True).rows}
+    assert rows["bucketred 2, c10d"]["Times as fast as torch's"].median > 0
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="wrong result"):
+        patch.setattr(Engine, "step", lambda *_: None)
+        _zero._table(run, workload, is_fused=False)
 
 
 @pytest.mark.ranks(2, least=2, backend="gloo")

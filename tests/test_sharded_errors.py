@@ -1,7 +1,9 @@
 """What sharding refuses: on every rank, with the fix, and with nothing lost."""
 
 import copy
+import os
 import pickle
+import signal
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import bucketred
 from support import world
-from support.models import Boom, Chain, linear, randn, train, weigh_all
+from support.models import Boom, Chain, in_backward, linear, randn, train, weigh_all
 from support.oracle import assert_same_on_all_ranks
 from support.sharded import (
     ShardedTwins,
@@ -236,6 +238,23 @@ def test_an_optimizer_that_counts_its_steps_in_a_group_is_refused():
     weigh_all(model)
     with pytest.raises(bucketred.Error, match="keeps 'step' in its parameter groups"):
         optimizer.step()
+
+
+@pytest.mark.ranks(3, exact=True, backend="gloo", transports=("auto", "c10d"), dying=(1,))
+@pytest.mark.parametrize("when", ["in backward", "in the step"])
+def test_a_killed_rank_is_peer_lost_on_the_others(when):
+    def die(*_):
+        if world.rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    twins = sharded_chain(2)
+    twins.steps(1)
+    twins.optimizer._engine.step = die
+    with pytest.raises(bucketred.PeerLost):
+        train(twins.model, [0, *([in_backward(die)] if when == "in backward" else []), 1, 2, 3])
+        twins.optimizer.step()
+    with pytest.raises(bucketred.PeerLost):
+        twins.optimizer.step()
 
 
 # `state_dict` and `load_state_dict`.

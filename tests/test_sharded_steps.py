@@ -74,6 +74,22 @@ def test_a_parameter_that_spans_many_buckets_is_reduced_and_gathered_in_place(st
     assert twins.model.stats()["buckets"] > 10
 
 
+@pytest.mark.ranks(3, transports=("auto", "c10d"))
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float64], ids=["as is", "cast"])
+def test_long_and_short_slices_share_a_bucket_also_if_missing_or_accumulated(reduce_dtype):
+    """Over Gloo, the long ones travel from where they lie."""
+    module = Bag(a=randn(9), long=randn(500, 401), b=randn(700), turned=randn(401, 500).t())
+
+    def program(model):
+        model(lambda bag: (bag.long.sum(0) * randn(401)).sum() + bag.b.sum()).backward()
+        if not world.is_last():
+            model(
+                lambda bag: sum((p * torch.randn_like(p)).sum() for p in bag.parameters())
+            ).backward()
+
+    ShardedTwins(module, 2, bucket_cap_mb=8, reduce_dtype=reduce_dtype).steps(2, program)
+
+
 @pytest.mark.ranks(2, 3)
 @both_stages
 def test_each_rank_holds_its_share_of_the_state_and_all_together_hold_it_once(stage):
