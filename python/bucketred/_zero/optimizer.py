@@ -1,35 +1,25 @@
 """The optimizer that `shard` returns."""
 
-import array
 import math
 import warnings
-import zlib
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import nn, optim
 
 from bucketred import _C, _compat
-from bucketred._errors import Error, MismatchError
+from bucketred._errors import Error
 from bucketred._runtime import Runtime
 from bucketred._zero import compat, norms, state_dicts
+from bucketred._zero.agreement import Report, agree
 from bucketred._zero.engine import Engine
 from bucketred._zero.lineup import Lineup
-from bucketred._zero.meeting import meet, name_values
+from bucketred._zero.meeting import meet
 from bucketred._zero.part import Part
 from bucketred._zero.scaler import Scaler
 from bucketred._zero.slices import Slice
-
-
-class _Report(NamedTuple):
-    """What a rank brings to a step or a clip."""
-
-    digest: int  # Of the parameters that have gradients, and their groups.
-    settings: dict[str, float]  # They must be the same on all ranks.
-    has_scaled: bool
-    term: float  # Of the norm.
 
 
 class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
@@ -174,13 +164,10 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         lineup, scaler = self._lineup, self._scaler
         slices = lineup.with_gradients()
         problem = problem or lineup.find_problem(slices)
-        places = array.array("q", [each.index << 24 | each.group for each in slices])
         term = 0.0
         if not problem and (order or self._runtime.scales_loss):
             term = norms.term_of([each.shard for each in slices], order or 2)
-        mine = _Report(zlib.crc32(places), settings, scaler.has_scaled, term)
-        reports = [_Report(*each) for each in meet(self._runtime.handle, call, mine, problem)]
-        self._check_same(reports, slices)
+        reports = agree(lineup, call, slices, Report(settings, scaler.has_scaled, term), problem)
 
         norm = norms.total_of([report.term for report in reports], order or 2)
         has_scaled = any(report.has_scaled for report in reports)
@@ -191,36 +178,6 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             )
         scaler.is_in_use |= has_scaled
         return slices, norm * scaler.unscale
-
-    def _check_same(self, reports: list[_Report], slices: list[Slice]) -> None:
-        if len({report.digest for report in reports}) > 1:
-            self._explain_other_parameters(slices)
-        for name in dict.fromkeys(name for report in reports for name in report.settings):
-            values = [report.settings[name] for report in reports if name in report.settings]
-            if not all(math.isclose(value, values[0], rel_tol=1e-9) for value in values):
-                raise MismatchError(
-                    f"{name} is {name_values([each.settings.get(name) for each in reports])}, and "
-                    "each rank steps a slice of every parameter. Make it the same on every rank."
-                )
-
-    def _explain_other_parameters(self, slices: list[Slice]) -> NoReturn:
-        lineup, stepped = self._lineup, set(slices)
-        names = {parameter: name for name, parameter in self._runtime.parameters().items()}
-        mine = {
-            names[parameter]: f"has a gradient in group {each.group}"
-            if each in stepped
-            else "has no gradient"
-            for parameter, each in lineup.slices.items()
-        }
-        by_rank = meet(self._runtime.handle, "step()", mine)
-        for name in names.values():
-            fates = [fate.get(name, "is not in the optimizer") for fate in by_rank]
-            if len(set(fates)) > 1 and any("group" in fate for fate in fates):
-                break
-        raise MismatchError(
-            f"{name} {name_values(fates)}. Call add_param_group() and zero_grad() in the same way "
-            "on every rank."
-        )
 
     def _update(self, slices: list[Slice]) -> None:
         handle, unscale = self._runtime.handle, self._scaler.unscale
