@@ -343,3 +343,60 @@ def test_a_checkpoint_of_format_1_loads_whole():
     assert_same(optimizer.state[module.a.weight], {"momentum_buffer": torch.full((3, 3), 2.0)})
     assert [optimizer.param_groups[0][key] for key in ("lr", "momentum")] == [2**-12, 0.5]
     assert extra == {"step": 1, "rank": 0}
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_parameter_that_was_trained_and_then_frozen_is_not_omitted(stage):
+    with shared_path() as path:
+        first = Run(stage).train(range(2))
+        first.module.conv.requires_grad_(False)
+        first.module.idle.requires_grad_(False)
+        first.save(path, omit_frozen=True)
+        second = Run(stage, seed=1)
+        with pytest.warns(UserWarning, match="omits idle.weight and 1 more"):
+            second.load(path)
+    assert_same(second.module.conv.state_dict(), first.module.conv.state_dict())
+
+
+@pytest.mark.ranks(3)
+def test_parameters_that_an_override_of_state_dict_renames_are_loaded():
+    class Renaming(Awkward):
+        def state_dict(self, **options):
+            return {f"old.{key}": value for key, value in super().state_dict(**options).items()}
+
+    with shared_path() as path:
+        first = Run(build=Renaming).train(range(2)).save(path)
+        second = Run(seed=1, build=Renaming)
+        second.load(path)
+    assert_same(list(second.module.parameters()), list(first.module.parameters()))
+
+
+@pytest.mark.ranks(3)
+def test_saving_weights_that_are_swapped_in_for_a_while_leaves_the_run_as_it_was():
+    straight, saving = (Run(2, torch.bfloat16).train(range(2)) for _ in range(2))
+    own = bucketred.full_state_dict(saving.model)
+    saving.module.load_state_dict({name: value * 2 for name, value in own.items()})
+    with shared_path() as path:
+        saving.save(path)
+    saving.module.load_state_dict(own)
+    masters = [
+        [part.master for part in run.train(range(2, 4)).optimizer._parts().values()]
+        for run in (saving, straight)
+    ]
+    assert_same(*masters)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("stage", [0, 2])
+def test_rolling_back_drops_the_gradients_and_may_run_in_inference_mode(stage):
+    straight, run = Run(stage).train(range(3)), Run(stage).train(range(2))
+    with shared_path() as path:
+        with pytest.raises(FileNotFoundError, match="does not exist"):
+            run.load(path)
+        run.save(path)
+        run.model(torch.full((4, 3, 2, 2), torch.nan, device=world.device())).backward()
+        with torch.inference_mode():
+            run.load(path)
+    assert all(parameter.grad is None for parameter in run.module.parameters())
+    assert_same(run.train([2]).module.state_dict(), straight.module.state_dict())

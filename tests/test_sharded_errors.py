@@ -1,6 +1,7 @@
 """What sharding refuses: on every rank, with the fix, and with nothing lost."""
 
 import copy
+import functools
 import os
 import pickle
 import signal
@@ -40,15 +41,24 @@ class SignDescent(optim.Optimizer):
                     parameter.sub_(total.tanh(), alpha=group["lr"])
 
 
+class Normalised(optim.SGD):
+    @functools.wraps(optim.SGD.step)
+    def step(self):
+        nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
+        super().step()
+
+
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("kind", [optim.Adafactor, optim.Muon, optim.LBFGS, SignDescent])
+@pytest.mark.parametrize(
+    "kind", [optim.Adafactor, optim.Muon, optim.LBFGS, SignDescent, Normalised]
+)
 def test_an_optimizer_that_may_need_whole_tensors_is_refused_and_left_as_it_was(kind):
     module = linear(bias=False)
     optimizer = kind(module.parameters())
     with pytest.raises(
         bucketred.Error, match=f"{kind.__name__} needs whole tensors.*bucketred.DDP"
     ):
-        bucketred.shard(module, optimizer, 1, elementwise=kind is not SignDescent)
+        bucketred.shard(module, optimizer, 1, elementwise=kind not in (SignDescent, Normalised))
     train(module)
     assert type(module.weight.grad) is torch.Tensor and "step" not in vars(optimizer)
 
@@ -106,6 +116,7 @@ def test_calls_that_a_sharded_model_cannot_serve_say_what_to_do():
     twins = sharded_chain(2)
     for call, words in [
         (twins.original.step, r"the one that bucketred.shard\(\) returned"),
+        (twins.original.state_dict, r"the one that bucketred.shard\(\) returned"),
         (lambda: pickle.dumps(twins.optimizer), "bucketred.save"),
         (twins.model.join, "skip its forward and backward"),
         (lambda: twins.model.register_comm_hook(None, lambda _, bucket: None), "reduce_dtype"),
@@ -160,6 +171,10 @@ def _another_rate(twins):
     twins.optimizer.param_groups[0]["lr"] = 0.5
 
 
+def _another_decay(twins):
+    twins.optimizer.param_groups[0]["weight_decay"] = 0
+
+
 def _another_group(twins):
     twins.optimizer.add_param_group({"params": twins.module.layers[3].parameters()})
 
@@ -187,14 +202,15 @@ def _stray(twins):
 @pytest.mark.parametrize(
     "deed, words",
     [
-        (_another_rate, "learning rate of group 0 is 0.05 on rank.* and 0.5 on rank"),
+        (_another_rate, "lr of group 0 is 0.05 on rank.* and 0.5 on rank"),
+        (_another_decay, "weight_decay of group 0 is 0.1 on rank"),
         (_another_group, "layers.3.weight is not in the optimizer on rank.*add_param_group"),
         (_stray, r"shape \[7\] with a gradient"),
         (_clear, "layers.0.weight has a gradient in group 0"),
         (_clip, r"step\(\) on rank.*clip_grad_norm_"),
         (_skip_the_step, "cleared on some ranks"),
     ],
-    ids=["rate", "group", "stray", "cleared", "clip", "no step"],
+    ids=["rate", "decay", "group", "stray", "cleared", "clip", "no step"],
 )
 def test_a_rank_that_goes_its_own_way_before_the_step_is_a_mismatch_on_all(deed, words):
     twins = sharded_chain(2, lambda parameters: sgd(parameters[:6]))
@@ -228,15 +244,17 @@ def test_an_optimizer_that_raises_on_one_rank_raises_on_all_and_the_ranks_stay_i
 
 
 @pytest.mark.ranks(2)
-def test_an_optimizer_that_counts_its_steps_in_a_group_is_refused():
+@pytest.mark.parametrize("where", ["in a group", "in itself"])
+def test_an_optimizer_that_counts_its_steps_apart_from_its_parameters_is_refused(where):
     class Counting(SignDescent):
         def step(self):
-            self.param_groups[0]["step"] = self.param_groups[0].get("step", 0) + 1
+            place = self.param_groups[0] if where == "in a group" else vars(self)
+            place["count"] = place.get("count", 0) + 1
 
     module = assorted()
     model, optimizer = bucketred.shard(module, Counting(module.parameters()), 2, elementwise=True)
     weigh_all(model)
-    with pytest.raises(bucketred.Error, match="keeps 'step' in its parameter groups"):
+    with pytest.raises(bucketred.Error, match="keeps 'count' outside the state"):
         optimizer.step()
 
 
@@ -260,7 +278,7 @@ def test_a_killed_rank_is_peer_lost_on_the_others(when):
 # `state_dict` and `load_state_dict`.
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2, 3, least=2)
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=["fp32", "bf16"])
 def test_a_ranks_state_dict_resumes_that_rank_bit_for_bit(dtype):
     def go_on(twins):
@@ -273,7 +291,8 @@ def test_a_ranks_state_dict_resumes_that_rank_bit_for_bit(dtype):
     first, second = (ShardedTwins(assorted(), 2, adamw, dtype=dtype) for _ in range(2))
     go_on(first)
     first.optimizer.param_groups[0]["lr"] = 0.03
-    second.optimizer.load_state_dict(first.optimizer.state_dict())
+    with pytest.warns(UserWarning, match="only this rank's slices"):
+        second.optimizer.load_state_dict(first.optimizer.state_dict())
     second.module.load_state_dict(first.module.state_dict())
     go_on(first), go_on(second)
     assert_unchanged(second.module, weights_of(first.module))

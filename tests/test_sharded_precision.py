@@ -11,7 +11,7 @@ import bucketred
 from bucketred import _C
 from bucketred._zero import scaler
 from support import world
-from support.models import Bag, Chain, batch, loss_of, randn, train, weigh_all
+from support.models import Bag, Chain, batch, loss_of, randn, weigh_all
 from support.sharded import (
     ShardedTwins,
     adamw,
@@ -24,7 +24,7 @@ from support.sharded import (
 )
 
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
-pytestmark = pytest.mark.filterwarnings("ignore:Some parameters are in fp16")
+pytestmark = pytest.mark.filterwarnings("ignore:Gradients pass through fp16")
 
 
 def linear_loss(bag):
@@ -79,11 +79,10 @@ def test_mixed_dtypes_work_without_a_cast_and_only_narrow_trainable_ones_get_a_m
     names = [name for name, _ in module.named_parameters()]
     assert [name for name in names if twins.whole(name, "master") is not None] == ["brain"]
     assert twins.model.stats()["bucket_bytes"] < 900 * (4 + 2) * 1.8
-    assert twins.optimizer.loss_scale == 1
 
 
 @pytest.mark.ranks(2)
-def test_a_cast_leaves_quantised_parameters_and_buffers_alone_and_takes_fp32_inputs():
+def test_a_cast_leaves_quantised_parameters_and_buffers_alone():
     class Packed(nn.Parameter):
         pass
 
@@ -93,7 +92,7 @@ def test_a_cast_leaves_quantised_parameters_and_buffers_alone_and_takes_fp32_inp
     module.eight = nn.Parameter(randn(4).to(torch.float8_e4m3fn), requires_grad=False)
     module.register_buffer("frequencies", randn(4))
     model, optimizer = bucketred.shard(module, sgd(module.parameters()), 2, dtype=torch.bfloat16)
-    train(model)
+    loss_of(model(batch(torch.bfloat16))).backward()
     optimizer.step()
     kept = [module.bits.dtype, module.eight.dtype, module.frequencies.dtype]
     assert kept == [torch.float32, torch.float8_e4m3fn, torch.float32]
@@ -219,10 +218,34 @@ def test_a_loss_that_is_not_scaled_after_others_were_is_refused():
     twins.steps(1, scaled(twins))
 
 
+@pytest.mark.ranks(2, least=2)
+@pytest.mark.parametrize("way", ["frozen layer", "autocast", "reduce_dtype"])
+def test_fp32_parameters_whose_gradients_pass_through_fp16_are_scaled_and_checked(way):
+    module = Bag(adapter=torch.zeros(2, 1000, device=world.device()))
+    options = {"reduce_dtype": torch.float16} if way == "reduce_dtype" else {}
+    base = torch.ones(1000, 1, device=world.device())
+    module.base = nn.Parameter(base.half() if way == "frozen layer" else base, requires_grad=False)
+    optimizer = torch.optim.SGD([module.adapter], lr=2.0**30)
+    model, optimizer = bucketred.shard(module, optimizer, 2, **options)
+    for size in (1e9, 2**-30):
+        if not world.is_last():  # Which hears of the scale from the others.
+            with torch.autocast(world.device().type, torch.float16, enabled=way == "autocast"):
+                output = model(lambda bag: bag.adapter.to(bag.base.dtype) @ bag.base)
+            optimizer.scale_loss(output.float().sum() * size).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert optimizer.step_was_skipped == (size > 1)
+    assert module.adapter[0, 0].item() == pytest.approx(1 / world.size() - 1, rel=1e-2)
+
+
 @pytest.mark.ranks(2)
-def test_a_loss_needs_no_scale_in_bf16():
-    loss = torch.ones(())
-    assert sharded_chain(1, dtype=torch.bfloat16).optimizer.scale_loss(loss) is loss
+def test_a_scaled_loss_that_reaches_another_optimizers_parameters_is_warned_of():
+    first, second = sharded_chain(2), sharded_chain(2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        second.optimizer.scale_loss(loss_of(second.model(batch())))
+    with pytest.warns(UserWarning, match="GradScaler for both"):
+        first.optimizer.scale_loss(loss_of(second.model(first.model(batch()))))
 
 
 @pytest.mark.ranks(2)

@@ -53,6 +53,7 @@ void bind_values(py::module_& module) {
 
   py::class_<Route>(module, "Route")
       .def(py::init<std::optional<at::ScalarType>, bool>(), py::arg("wire"), py::arg("hooked"))
+      .def_readonly("wire", &Route::wire)
       .def_readonly("hooked", &Route::hooked);
 
   py::class_<Attendance>(module, "Attendance")

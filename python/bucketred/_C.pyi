@@ -31,6 +31,7 @@ class Cause(Enum):
     user = ...
 
 class Route:
+    wire: torch.dtype | None
     hooked: bool
     def __init__(self, wire: torch.dtype | None, hooked: bool) -> None: ...
 

@@ -13,6 +13,7 @@ from bucketred._ddp import DDP  # noqa: E402
 from bucketred._errors import Error, MismatchError, PeerLost, StepAborted  # noqa: E402
 from bucketred._hook import HookState, allreduce_hook  # noqa: E402
 from bucketred._zero.entry import shard  # noqa: E402
+from bucketred._zero.optimizer import ShardedOptimizer  # noqa: E402
 
 _stock_shards.protect()
 
@@ -22,6 +23,7 @@ __all__ = [
     "HookState",
     "MismatchError",
     "PeerLost",
+    "ShardedOptimizer",
     "StepAborted",
     "allreduce_hook",
     "attach",

@@ -46,9 +46,8 @@ class DDP(DistributedDataParallel):
     _transport = "auto"
     _reduce_dtype: torch.dtype | None = None
 
-    # `shard` sets these before construction. A copy of a sharded wrapper is not sharded.
+    # `shard` sets this before construction. A copy of a sharded wrapper is not sharded.
     _stage = 0
-    _input_dtype: torch.dtype | None = None
 
     def __init__(
         self,
@@ -162,8 +161,6 @@ class DDP(DistributedDataParallel):
             self._sync_buffers()
         if self.device_ids:
             inputs, kwargs = _compat.move_inputs(self, inputs, kwargs)
-        if self._input_dtype:
-            inputs, kwargs = _compat.cast_inputs(self._input_dtype, inputs, kwargs)
         return self._runtime.precision.cast_inputs(inputs, kwargs)
 
     @_compat.own_frame_not_compiled

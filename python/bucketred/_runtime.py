@@ -54,7 +54,7 @@ class Runtime:
         self._ignored = _compat.ignored_names(settings.ignored)
         self.precision = Precision(module, self._ignored, settings.mixed_precision)
         self.comm_hook: CommHook | None = None
-        self.scales_loss = False  # A sharded optimizer has had an fp16 parameter to train.
+        self.may_overflow = False  # A sharded optimizer has met fp16, or scaled a loss.
         self.rosters = 0  # Moves whenever the ranks have agreed on other parameters.
         self.futures: list[torch.futures.Future[Any]] = []  # The next round waits for these.
         self._route = _C.Route(settings.reduce_dtype or self.precision.reduce_dtype, hooked=False)
@@ -149,6 +149,15 @@ class Runtime:
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self._module.named_parameters() if name not in self._ignored}
+
+    def has_fp16(self) -> bool:
+        """A frozen fp16 layer computes fp16 gradients for the layers before it."""
+        computed = getattr(self._settings.mixed_precision, "param_dtype", None)
+        return torch.float16 in {
+            self._route.wire,
+            computed,
+            *(p.dtype for p in self._module.parameters()),
+        }
 
     def _take_over_optimizers(self) -> None:
         ours = self.parameters().values()

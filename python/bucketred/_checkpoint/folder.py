@@ -36,6 +36,10 @@ class Damaged(Error):
         )
 
 
+class Absent(Error, FileNotFoundError):
+    """So that a script can tell its first start from damage."""
+
+
 @dataclass(frozen=True)
 class Manifest:
     data: Path  # The generation's folder.
@@ -113,6 +117,13 @@ def _are_files(files: Any) -> bool:
         and all(isinstance(f, dict) and f.keys() == {"bytes", "crc32"} for f in files.values())
         and all(type(number) is int for f in files.values() for number in f.values())
     )
+
+
+def why_absent(root: Path) -> str | None:
+    """None unless nothing is there, or only what an unfinished first save leaves."""
+    if root.exists() and not (root.is_dir() and set(root.iterdir()) <= set(_generations(root))):
+        return None
+    return _why_not_a_checkpoint(root)
 
 
 def _why_not_a_checkpoint(root: Path) -> str:

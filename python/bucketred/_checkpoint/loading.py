@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -12,6 +13,7 @@ from bucketred._checkpoint.items import EXTRA, HABITS
 from bucketred._errors import Error
 
 
+@torch.inference_mode(False)
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> Any:
     """Loads a checkpoint in place, whatever number of ranks and stage it was saved under.
 
@@ -25,6 +27,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
 
     call = Call("bucketred.load", path, model, optimizer)
     ranks, weights, state = call.ranks, call.weights, call.state
+    if all(reasons := ranks.gather(lambda: folder.why_absent(call.root))):
+        raise folder.Absent(f"bucketred.load failed: {reasons[0]}")
     manifest = ranks.run(lambda: folder.read_manifest(call.root))
     ranks.agree(lambda: {"The checkpoint": manifest.data.name})
     ranks.run(lambda: manifest.verify(ranks.rank, ranks.size))
@@ -48,5 +52,6 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
         raise
     if state:
         ranks.run(state.replace)
+    weights.clear_gradients()
     ranks.handle.resume(habits)
     return extra

@@ -84,6 +84,10 @@ class OptimizerState(abc.ABC):
     def collect(self) -> None:  # noqa: B027
         """Collective."""
 
+    def stepped(self) -> list[str]:
+        """The names of those for which this rank has state."""
+        return [name for name, p in self._parameters.items() if self._optimizer.state.get(p)]
+
     def describe(self, items: Items) -> dict[str, Any]:
         """Adds the state to `items`, and returns its part of the contents."""
         for name, parameter in self._outsiders.items():

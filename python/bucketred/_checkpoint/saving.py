@@ -30,12 +30,15 @@ def save(
         optimizer: An ordinary optimizer, or the one that `bucketred.shard` returned.
         extra: What `load` is to return on this rank, such as a step number and a scheduler's state.
         omit_frozen: Leaves out frozen and quantised parameters, which `load` then leaves alone.
+            One for which the optimizer has state has been trained, and is kept.
     """
     from bucketred._checkpoint import storage
 
     call = Call("bucketred.save", path, model, optimizer, omit_frozen=bool(omit_frozen))
     ranks, items = call.ranks, Items()
-    aliases = ranks.run(lambda: _describe(call, items, extra, omit_frozen))
+    stepped = ranks.gather(lambda: call.state.stepped() if call.state and omit_frozen else [])
+    trained = {name for names in stepped for name in names}
+    aliases = ranks.run(lambda: _describe(call, items, extra, omit_frozen, trained))
     share = items.share_of(ranks)
     with contextlib.ExitStack() as draft:
         name = ranks.from_first(lambda: draft.enter_context(folder.new_generation(call.root)).name)
@@ -50,13 +53,15 @@ def save(
         ranks.from_first(finish)
 
 
-def _describe(call: Call, items: Items, extra: Any, omit_frozen: bool) -> dict[str, str]:
+def _describe(
+    call: Call, items: Items, extra: Any, omit_frozen: bool, trained: set[str]
+) -> dict[str, str]:
     """Fills `items`. Returns the keys of tied weights, each with the key of its data."""
     items.add_object(EXTRA, extra, "extra")
     items.add_object(HABITS, call.ranks.handle.habits(), "The plan")
     contents = {
         "ranks": call.ranks.size,
-        **call.weights.describe(items, omit_frozen),
+        **call.weights.describe(items, omit_frozen, trained),
         "optimizer": call.state.describe(items) if call.state else None,
     }
     items.add_object(CONTENTS, contents, "The optimizer's options")

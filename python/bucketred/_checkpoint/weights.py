@@ -1,6 +1,7 @@
 """The module's side of a checkpoint: parameters, buffers, and the rest of its state dict."""
 
 import copy
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -54,10 +55,15 @@ class Weights:
         self._live = self._module.state_dict(keep_vars=True)
         self._values = {_plain(key): value for key, value in self._live.items()}
         self._replicas = {id(p) for p in wrapper._runtime.parameters().values()}
+        self._parameters = wrapper._runtime.parameters()
         self._names: dict[int, str] = {}  # Of a tied tensor, its first.
         for name, value in (*self._values.items(), *self._module.named_parameters()):
             if isinstance(value, torch.Tensor):
                 self._names.setdefault(id(value), _plain(name))
+
+    def clear_gradients(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = None
 
     def name_of(self, parameter: torch.Tensor) -> str | None:
         return self._names.get(id(parameter))
@@ -78,11 +84,11 @@ class Weights:
         compat.copy_versions(self._live, state)
         return state
 
-    def describe(self, items: Items, omit_frozen: bool) -> dict[str, Any]:
+    def describe(self, items: Items, omit_frozen: bool, trained: set[str]) -> dict[str, Any]:
         """Adds the values to `items`, and returns their part of the contents."""
         stored, omitted, unshared = {}, [], []
         for name, value in self._values.items():
-            if omit_frozen and self.is_frozen(name):
+            if omit_frozen and self.is_frozen(name) and self._names.get(id(value)) not in trained:
                 omitted.append(name)
                 continue
             stored[name] = self._names.get(id(value), name)
@@ -101,12 +107,21 @@ class Weights:
         parts = value if isinstance(value, tuple) else (value,)
         return any(isinstance(part, torch.Tensor) and part.is_quantized for part in parts)
 
+    def _is_trained(self, name: str) -> bool:
+        return bool(getattr(self._values[name], "requires_grad", False))
+
     def check(self, reader: "Reader") -> None:
         stored, omitted = reader.contents["weights"], set(reader.contents["omitted"])
         if absent := [name for name in stored if name not in self._values]:
             raise Error(f"The checkpoint has {some(absent)}, which the model lacks. {_SAME_MODEL}")
         if absent := [name for name in self._values if name not in stored and name not in omitted]:
             raise Error(f"The model has {some(absent)}, which the checkpoint lacks. {_SAME_MODEL}")
+        if loose := [name for name in self._values if name in omitted and self._is_trained(name)]:
+            warnings.warn(
+                f"The checkpoint omits {some(loose)} as frozen, and the model trains it. It keeps "
+                "the value that it has now.",
+                stacklevel=1,
+            )
         if reader.is_resized:
             check_ranks_are_alike(reader)
         for name, source in stored.items():
@@ -144,10 +159,14 @@ class Weights:
     def replace(self, state: dict[str, Any]) -> None:
         try:
             # The names are checked already. Some modules save keys that they do not load.
-            self._module.load_state_dict(state, strict=False)
+            result = self._module.load_state_dict(state, strict=False)
         except Exception as error:
             reason = " ".join(str(error).split()).rstrip(".")
             raise Error(f"The module refused the checkpoint: {reason}. {_SAME_MODEL}") from error
+        # An override of `state_dict` may rename parameters, and leave loading as it was.
+        for key in getattr(result, "unexpected_keys", ()):
+            if isinstance(parameter := self._live.get(key), nn.Parameter):
+                parameter.detach().copy_(state[key])
 
 
 def check_ranks_are_alike(reader: "Reader") -> None:

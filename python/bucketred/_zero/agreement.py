@@ -3,37 +3,66 @@
 import array
 import math
 import zlib
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from bucketred._errors import MismatchError
 from bucketred._zero.lineup import Lineup
 from bucketred._zero.meeting import meet, name_values
 from bucketred._zero.slices import Slice
 
+_OPTIONS = ("lr", "weight_decay", "betas", "eps", "momentum", "maximize")
+
 
 class Report(NamedTuple):
     settings: dict[str, float]  # They must be the same on all ranks.
     has_scaled: bool
-    term: float  # Of the norm.
+    term: float | None  # Of the norm, if this rank knows of a need for it.
 
 
 def agree(
-    lineup: Lineup, call: str, slices: list[Slice], mine: Report, problem: str | None
+    lineup: Lineup,
+    groups: list[dict[str, Any]],
+    call: str,
+    slices: list[Slice],
+    mine: Report,
+    problem: str | None,
 ) -> list[Report]:
     """Returns each rank's report. Raises on all unless they have the same slices and settings."""
     digest = zlib.crc32(array.array("q", [each.index << 24 | each.group for each in slices]))
-    answers = meet(lineup.runtime.handle, call, [digest, mine], problem)
-    if any(theirs != digest for theirs, _ in answers):
+    options = [_numbers_in(group) for group in groups]
+    digests = [digest, zlib.crc32(repr(options).encode())]
+    answers = meet(lineup.runtime.handle, call, [*digests, mine], problem)
+    if any(answer[0] != digests[0] for answer in answers):
         _name_a_difference(lineup, call, set(slices))
-    reports = [Report(*report) for _, report in answers]
-    for name in dict.fromkeys(name for report in reports for name in report.settings):
-        values = [report.settings[name] for report in reports if name in report.settings]
+    if any(answer[1] != digests[1] for answer in answers):
+        named = {f"{key} of group {n}": each[key] for n, each in enumerate(options) for key in each}
+        _check_close(meet(lineup.runtime.handle, call, named))
+    reports = [Report(*answer[2]) for answer in answers]
+    _check_close([report.settings for report in reports])
+    return reports
+
+
+def _numbers_in(group: dict[str, Any]) -> dict[str, float]:
+    """A tensor on a device is not worth a sync."""
+    numbers = {}
+    for key in filter(group.__contains__, _OPTIONS):
+        value = group[key]
+        parts = enumerate(value) if isinstance(value, tuple | list) else [(None, value)]
+        for place, part in parts:
+            if isinstance(part, int | float) or getattr(part, "is_cpu", False):
+                numbers[key if place is None else f"{key}[{place}]"] = float(part)
+    return numbers
+
+
+def _check_close(by_rank: list[dict[str, float]]) -> None:
+    """Hosts may differ in the last bit of a scheduler's cosine."""
+    for name in dict.fromkeys(name for settings in by_rank for name in settings):
+        values = [settings[name] for settings in by_rank if name in settings]
         if not all(math.isclose(value, values[0], rel_tol=1e-9) for value in values):
             raise MismatchError(
-                f"{name} is {name_values([each.settings.get(name) for each in reports])}, and "
-                "each rank steps a slice of every parameter. Make it the same on every rank."
+                f"{name} is {name_values([settings.get(name) for settings in by_rank])}, and each "
+                "rank steps a slice of every parameter. Make it the same on every rank."
             )
-    return reports
 
 
 def _name_a_difference(lineup: Lineup, call: str, stepped: set[Slice]) -> NoReturn:

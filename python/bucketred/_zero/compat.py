@@ -26,7 +26,10 @@ def unhooked_twin(optimizer: Optimizer) -> Optimizer:
 def unhooked_step(kind: type[Optimizer]) -> Callable[[Optimizer], object]:
     """Without the wrapper that calls the global hooks and opens a range in the profiler."""
     step: Any = kind.step
-    return cast(Any, step.__wrapped__ if getattr(step, "hooked", False) else step)
+    wrappers_code = Optimizer.profile_hook_step(unhooked_step).__code__
+    while getattr(step, "__code__", None) is wrappers_code:
+        step = step.__wrapped__
+    return cast(Any, step)
 
 
 def share_step_hooks(original: Optimizer, successor: Optimizer) -> None:

@@ -1,7 +1,6 @@
 """The user's optimizer, put to work on slices."""
 
 import collections
-import inspect
 import itertools
 import types
 from typing import Any, NoReturn
@@ -24,7 +23,7 @@ _NEEDS_WHOLE_TENSORS = (optim.Adafactor, optim.Muon, optim.LBFGS, optim.SparseAd
 def check(optimizer: optim.Optimizer, is_elementwise: bool) -> None:
     """Raises unless it gives a slice the update that it would give it in the whole tensor."""
     kind, own_step = type(optimizer), vars(optimizer).get("step")
-    if getattr(own_step, "__name__", "") == _refuse_step.__name__:
+    if getattr(own_step, "__name__", "") == _refuse_use.__name__:
         raise Error("This optimizer has been sharded already. Make a new one.")
     if isinstance(optimizer, _NEEDS_WHOLE_TENSORS):
         raise Error(
@@ -38,8 +37,7 @@ def check(optimizer: optim.Optimizer, is_elementwise: bool) -> None:
         )
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise Error("Autograd cannot go through a sharded step. Leave out differentiable=True.")
-    known_steps = [inspect.unwrap(known.step) for known in _ELEMENTWISE]
-    if not is_elementwise and inspect.unwrap(kind.step) not in known_steps:
+    if not is_elementwise and not _is_known(kind):
         raise Error(
             f"bucketred does not know whether {kind.__name__} needs whole tensors. If it updates "
             "each element on its own, with no norm, trust ratio or factored moment, pass "
@@ -47,10 +45,14 @@ def check(optimizer: optim.Optimizer, is_elementwise: bool) -> None:
         )
 
 
+def _is_known(kind: type[optim.Optimizer]) -> bool:
+    return compat.unhooked_step(kind) in map(compat.unhooked_step, _ELEMENTWISE)
+
+
 @compat.as_schedulers_wrapper
-def _refuse_step(self: optim.Optimizer, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse_use(self: optim.Optimizer, *args: Any, **kwargs: Any) -> NoReturn:
     raise Error(
-        "This optimizer has been sharded. Step the one that bucketred.shard() returned: "
+        "This optimizer has been sharded. Use the one that bucketred.shard() returned: "
         "model, optimizer = bucketred.shard(module, optimizer)."
     )
 
@@ -62,9 +64,11 @@ class Engine:
         self._twin = compat.unhooked_twin(original)
         self._step = compat.unhooked_step(type(original))
         self._room: torch.Tensor | None = None
-        self._is_adam = inspect.unwrap(type(original).step) is inspect.unwrap(optim.Adam.step)
+        self._is_adam = self._step is compat.unhooked_step(optim.Adam)
+        self._is_known = _is_known(type(original))
         original.state = collections.defaultdict(dict)
-        vars(original)["step"] = types.MethodType(_refuse_step, original)
+        for name in ("step", "state_dict", "load_state_dict"):
+            vars(original)[name] = types.MethodType(_refuse_use, original)
 
     def step(
         self,
@@ -88,13 +92,11 @@ class Engine:
                     twin.state[tensor] = state
                 # Fused SGD cannot take a first step and a later one in one call.
                 batches.setdefault((each.group, not state), []).append(tensor)
-            given = [
+            twin.param_groups = [
                 {**self._options_of(groups[number], slices[0]), "params": tensors}
                 for (number, _), tensors in batches.items()
             ]
-            twin.param_groups = [dict(options) for options in given]
-            self._step(twin)
-            self._check_unchanged(given)
+            self._step(twin) if self._is_known else self._step_and_check()
             for each, tensor, before in work:
                 each.end_step(tensor)
                 if (state := twin.state.get(tensor)) and state is not before:
@@ -132,11 +134,16 @@ class Engine:
                 options["fused"] = True
         return options
 
-    def _check_unchanged(self, given: list[dict[str, Any]]) -> None:
-        for before, after in zip(given, self._twin.param_groups, strict=True):
-            for key in after:
-                if key not in before or after[key] is not before[key]:
+    def _step_and_check(self) -> None:
+        """A count of its own would advance with every bucket."""
+        places = [vars(self._twin), *self._twin.param_groups]
+        befores = [dict(place) for place in places]
+        self._step(self._twin)
+        for place, before in zip(places, befores, strict=True):
+            for key, value in place.items():
+                if type(value) in (int, float) and value != before.get(key):
                     raise Error(
-                        f"{type(self._twin).__name__} keeps {key!r} in its parameter groups, and "
-                        "a sharded step calls it many times. Use it with bucketred.DDP."
+                        f"{type(self._twin).__name__} keeps {key!r} outside the state of its "
+                        "parameters, and a sharded step calls it many times. Use it with "
+                        "bucketred.DDP."
                     )

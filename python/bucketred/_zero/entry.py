@@ -44,8 +44,7 @@ def shard(
     Args:
         stage: 1 shards the optimizer's state. 2 also keeps only a shard of the gradients while they
             accumulate, and so reduces in every backward.
-        dtype: Casts the floating parameters, and the floating inputs of every forward. The fp32
-            masters start from the values before the cast.
+        dtype: Casts the floating parameters. The fp32 masters start from the values before that.
         offload_optimizer: Keeps the masters and the optimizer's state in host memory.
         initial_loss_scale: Where `optimizer.scale_loss` starts, for fp16.
         elementwise: Vouches that an optimizer which is not torch's updates each element on its own.
@@ -71,7 +70,7 @@ def shard(
     if device.type == "cpu" and options.get("bucket_cap_mb") is None:
         options["bucket_cap_mb"] = _CPU_CAP_MB
     model = DDP.__new__(DDP)
-    vars(model).update(_stage=stage, _input_dtype=dtype)
+    vars(model)["_stage"] = stage
     DDP.__init__(model, module, **options)
     runtime = model._runtime
     sharded = ShardedOptimizer(optimizer, runtime, offload_optimizer, float(initial_loss_scale))
@@ -102,7 +101,10 @@ def _check_module(module: nn.Module) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"bucketred.shard takes a torch.nn.Module, not a {type(module).__name__}.")
     if isinstance(_compat.uncompiled(module), DistributedDataParallel):
-        raise Error("The module is wrapped already. Pass its .module: shard() does the wrapping.")
+        raise Error(
+            "The module is wrapped already. Pass its .module: shard() does the wrapping, and takes "
+            "over from the old wrapper. For two optimizers, shard two submodules, one for each."
+        )
     for name, parameter in module.named_parameters():
         if is_lazy(parameter):
             raise Error(f"{name} has no shape yet. Run one forward before you shard the module.")

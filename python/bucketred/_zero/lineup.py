@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
 from bucketred._runtime import Runtime
@@ -18,14 +17,14 @@ class Lineup:
         # Those of one type and device are together, in an order that is the same on all ranks.
         self.slices: dict[nn.Parameter, Slice] = {}
         self.strays: list[nn.Parameter] = []  # In a group, and not among the shards.
-        self.fp16: list[nn.Parameter] = []
         self._absent: dict[nn.Parameter, Slice] = {}  # Strays that had a slice, and may return.
         self._seen: object = None
 
-    def refresh(self, groups: list[dict[str, Any]]) -> None:
+    def refresh(self, groups: list[dict[str, Any]]) -> bool:
+        """Returns whether anything has changed."""
         now = self.runtime.rosters, [list(map(id, group["params"])) for group in groups]
         if now == self._seen:
-            return
+            return False
         numbers = {p: number for number, group in enumerate(groups) for p in group["params"]}
         known = self._absent | self.slices
         kinds: dict[object, list[Slice]] = {}
@@ -37,9 +36,9 @@ class Lineup:
                 kinds.setdefault((parameter.dtype, parameter.device), []).append(each)
         self.slices = {each.parameter: each for kind in kinds.values() for each in kind}
         self.strays = [parameter for parameter in numbers if parameter not in self.slices]
-        self.fp16 = [parameter for parameter in numbers if parameter.dtype == torch.float16]
         self._absent = {stray: known[stray] for stray in self.strays if stray in known}
         self._seen = now
+        return True
 
     def with_gradients(self) -> list[Slice]:
         return [each for each in self.slices.values() if each.shard.is_in_grad()]

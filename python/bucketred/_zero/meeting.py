@@ -19,7 +19,8 @@ def meet(handle: Handle, call: str, mine: Any = None, problem: str | None = None
     if len(set(calls)) > 1:
         raise MismatchError(
             f"The ranks are in different calls: {name_values(calls)}. Each holds a slice of every "
-            "gradient, so make these calls on every rank, also on one that had no batch."
+            "gradient, so make these calls on every rank, also on one that had no batch. With a "
+            "GradScaler, such a rank calls model.reduce() first."
         )
     if len(set(numbers)) > 1:
         raise MismatchError(

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable
-from numbers import Real
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +17,7 @@ from bucketred._zero.engine import Engine
 from bucketred._zero.lineup import Lineup
 from bucketred._zero.meeting import meet
 from bucketred._zero.part import Part
-from bucketred._zero.scaler import Scaler
+from bucketred._zero.scaler import Scaler, parameters_behind
 from bucketred._zero.slices import Slice
 
 
@@ -38,7 +37,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         # The same objects, for a scheduler that was made for the original.
         self.param_groups, self.defaults = original.param_groups, original.defaults
         compat.share_step_hooks(original, self)
-        self.step_was_skipped = False
+        self._has_skipped = self._has_seen_a_loss = False
         self._original, self._kind = original, type(original)
         self._runtime, self._lineup = runtime, Lineup(runtime, offloads)
         self._scaler = Scaler(loss_scale)
@@ -60,14 +59,28 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
     # Loss scaling.
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
-        """The loss to call `backward()` on. It is unchanged unless some parameter is in fp16."""
+        """The loss to call `backward()` on, so that small gradients survive in fp16."""
         self._refresh()
-        return self._scaler.apply(loss) if self._runtime.scales_loss else loss
+        self._runtime.may_overflow = True
+        if not self._has_seen_a_loss:
+            self._has_seen_a_loss = True
+            if any(each not in self._lineup.slices for each in parameters_behind(loss)):
+                self._warn_once(
+                    "This loss reaches parameters that are not in this optimizer, and their "
+                    "gradients stay multiplied by its loss_scale. If another optimizer trains "
+                    "them, scale with one torch.amp.GradScaler for both."
+                )
+        return self._scaler.apply(loss)
 
     @property
     def loss_scale(self) -> float:
         """What `scale_loss` multiplies by now."""
-        return self._scaler.scale if self._runtime.scales_loss else 1.0
+        return self._scaler.scale
+
+    @property
+    def step_was_skipped(self) -> bool:
+        """Whether the last `step` found an overflow."""
+        return self._has_skipped
 
     # A step.
 
@@ -109,16 +122,13 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         compat.note_step_for_schedulers(self._original)
         found_inf, grad_scale = self._grad_scalers_findings()
         settings = {"GradScaler's scale": grad_scale, "GradScaler's overflow": found_inf or 0}
-        for number, group in enumerate(self.param_groups):
-            if isinstance(group.get("lr"), Real):
-                settings[f"The learning rate of group {number}"] = float(group["lr"])
         slices, norm = self._gather("step()", settings)
 
         scaler, has_overflowed = self._scaler, not math.isfinite(norm)
-        self.step_was_skipped = has_overflowed or bool(found_inf)
-        if found_inf is None and slices and self._runtime.scales_loss:
-            self._warn_of_scale(has_overflowed)
-        if not self.step_was_skipped:
+        self._has_skipped = has_overflowed or bool(found_inf)
+        if found_inf is None and self._runtime.may_overflow:
+            self._warn_of_scale(slices, has_overflowed)
+        if not self._has_skipped:
             for each in slices if grad_scale != 1 else ():
                 each.shard.scale(1 / grad_scale)
             self._update(slices)
@@ -127,25 +137,29 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 each.shard.scale(change)
         return loss
 
-    def _warn_of_scale(self, has_overflowed: bool) -> None:
-        message = None
-        if not self._scaler.is_in_use:
-            message = (
-                "Some parameters are in fp16 and the loss is not scaled, so small gradients round "
-                "to zero. Call optimizer.scale_loss(loss).backward()."
+    def _warn_of_scale(self, slices: list[Slice], has_overflowed: bool) -> None:
+        if self._scaler.is_in_use:
+            if has_overflowed and self._scaler.scale <= 1:
+                self._warn_once(
+                    "The gradients overflow at the lowest loss scale, so steps are being skipped. "
+                    "Look for a loss that is not finite, or train in bf16."
+                )
+        elif has_overflowed or any(each.parameter.dtype == torch.float16 for each in slices):
+            self._warn_once(
+                "Gradients pass through fp16 and the loss is not scaled, so small ones round to "
+                "zero, and a step that overflows is skipped. Call "
+                "optimizer.scale_loss(loss).backward()."
             )
-        elif has_overflowed and self._scaler.scale <= 1:
-            message = (
-                "The gradients overflow at the lowest loss scale, so steps are being skipped. Look "
-                "for a loss that is not finite, or train in bf16."
-            )
-        if message and message not in self._warned:
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=5)
+            warnings.warn(message, stacklevel=3)
 
     def _refresh(self) -> None:
-        self._lineup.refresh(self.param_groups)
-        self._runtime.scales_loss |= any(each.requires_grad for each in self._lineup.fp16)
+        if self._lineup.refresh(self.param_groups):
+            self._runtime.may_overflow |= self._runtime.has_fp16()
+            self._has_seen_a_loss = False
 
     def _assemble(self) -> None:
         self._runtime.connected().assemble()
@@ -164,12 +178,17 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         lineup, scaler = self._lineup, self._scaler
         slices = lineup.with_gradients()
         problem = problem or lineup.find_problem(slices)
-        term = 0.0
-        if not problem and (order or self._runtime.scales_loss):
+        term = None
+        if not problem and (order or self._runtime.may_overflow):
             term = norms.term_of([each.shard for each in slices], order or 2)
-        reports = agree(lineup, call, slices, Report(settings, scaler.has_scaled, term), problem)
+        mine = Report(settings, scaler.has_scaled, term)
+        reports = agree(lineup, self.param_groups, call, slices, mine, problem)
+        terms = [report.term for report in reports if report.term is not None]
+        if 0 < len(terms) < len(reports):  # A rank without a batch has not seen a scaled loss yet.
+            self._runtime.may_overflow = True
+            return self._gather(call, settings, order)
 
-        norm = norms.total_of([report.term for report in reports], order or 2)
+        norm = norms.total_of(terms, order or 2)
         has_scaled = any(report.has_scaled for report in reports)
         if scaler.is_in_use and not has_scaled and norm != 0:
             raise Error(
@@ -210,9 +229,15 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
     def state_dict(self) -> dict[str, Any]:
         """This rank's part, for this rank of the same model. `bucketred.save` stores all."""
         self._refresh()
+        if self._runtime.group.size() > 1:
+            self._warn_once(
+                "A sharded optimizer's state_dict() holds only this rank's slices. Keep one for "
+                "every rank, or call bucketred.save(path, model, optimizer) on every rank."
+            )
         marks = state_dicts.marks_of(self.param_groups, self._lineup, self._scaler)
         return {**super().state_dict(), state_dicts.KEY: marks}
 
+    @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what `state_dict` gave on this rank, or the state of an ordinary optimizer."""
         self._assemble()
@@ -228,15 +253,14 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         compat.after_loading(self)
 
     def _parts(self) -> dict[nn.Parameter, Part]:
-        """Collective. The tensors are the live ones."""
+        """Collective. The tensors may be the live ones."""
         self._assemble()
         slices = self._lineup.slices
         problem = self._lineup.find_problem(slices.values())
         meet(self._runtime.handle, "a checkpoint", problem=problem)
         parts = {stray: Part(0, 0, None, {}) for stray in self._lineup.strays}
         for parameter, each in slices.items():
-            each.follow_weights()
-            master = each.master if each.is_narrow else None
+            master = each.master_as_followed()
             parts[parameter] = Part(each.start, each.stop, master, self.state.get(parameter, {}))
         return parts
 

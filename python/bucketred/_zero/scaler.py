@@ -1,11 +1,13 @@
 """Dynamic loss scaling. All ranks see the same overflows, so they keep the same scale."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 _STEPS_TO_GROW = 2000
-_LARGEST = 2.0**64  # Steps without gradients never overflow.
+_LARGEST = 2.0**32  # Wider types never overflow.
 
 
 class Scaler:
@@ -34,7 +36,7 @@ class Scaler:
         if has_overflowed:
             self.scale = max(self.scale / 2, min(self.scale, 1.0))
         elif self._good_steps >= _STEPS_TO_GROW:
-            self.scale, self._good_steps = min(self.scale * 2, _LARGEST), 0
+            self.scale, self._good_steps = max(self.scale, min(self.scale * 2, _LARGEST)), 0
         return self.scale / before
 
     def state_dict(self) -> dict[str, Any]:
@@ -42,3 +44,14 @@ class Scaler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scale, self._good_steps = float(state["scale"]), int(state["good_steps"])
+
+
+def parameters_behind(loss: torch.Tensor) -> Iterator[nn.Parameter]:
+    """Those that its graph shows, which a reentrant checkpoint's are not."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+                yield leaf

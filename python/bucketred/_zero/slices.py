@@ -61,7 +61,7 @@ class Slice:
             return tensor.to(self.home, dtype, copy=copy)
         if not copy and tensor.dtype == dtype and tensor.is_pinned():
             return tensor
-        return torch.empty(tensor.shape, dtype=dtype, pin_memory=True).copy_(tensor)
+        return _pinned(tensor, dtype)
 
     def state_at_home(self, state: dict[str, Any], counts_there: bool) -> dict[str, Any]:
         """Fused and capturable optimizers keep their step count beside the master."""
@@ -87,29 +87,38 @@ class Slice:
         if self.is_narrow and self.parameter.requires_grad and values.dtype != dtype:
             self.master, self.is_settled = self.at_home(values, copy=True), True
 
-    def follow_weights(self) -> None:
+    def _follow_weights(self, master: torch.Tensor) -> None:
         """Whatever the user has written to the weights since the last step wins over the master."""
-        if self.master is None:
-            return
         weights = self.shard.weights()
         if not self.is_narrow:
-            self.master.copy_(weights)
-        elif self.master.is_cpu and weights.dtype in _HALVES:
-            _C.follow(self.master, weights.cpu())
+            master.copy_(weights)
+            return
+        if self.is_away:
+            weights = _pinned(weights, weights.dtype)
+        if master.is_cpu and weights.dtype in _HALVES:
+            _C.follow(master, weights)
         else:
-            weights = weights.to(self.home)
-            is_kept = self.master.to(weights.dtype) == weights
-            torch.where(is_kept, self.master, weights.to(self.dtype), out=self.master)
+            is_kept = master.to(weights.dtype) == weights
+            torch.where(is_kept, master, weights.to(self.dtype), out=master)
+
+    def master_as_followed(self) -> torch.Tensor | None:
+        """For a checkpoint. The live one stays: the user may put the old weights back."""
+        if self.master is None or not self.is_narrow:
+            return None
+        followed = self.master.clone()
+        self._follow_weights(followed)
+        return self.master if torch.equal(followed, self.master) else followed
 
     def begin_step(self, room: torch.Tensor, offset: int, unscale: float) -> torch.Tensor:
         """The tensor to step. Its gradient may be at this offset in `room`."""
         if self.master is not None:
-            self.follow_weights()
+            self._follow_weights(self.master)
         elif self._has_master:
             self.master = self.at_home(self.shard.weights(), copy=True)
         stepped = self.shard.weights() if self.master is None else self.master
         if self.is_away:  # It travels while it is narrow.
-            gradient = room.narrow(0, offset, len(stepped)).copy_(self.shard.gradient().cpu())
+            sent = self.shard.gradient()
+            gradient = room.narrow(0, offset, len(stepped)).copy_(_pinned(sent, sent.dtype))
             stepped.grad = gradient.mul_(self.shard.factor * unscale)
         else:
             stepped.grad = self.shard.gradient_in(room, offset, unscale)
@@ -123,6 +132,10 @@ class Slice:
             weights.copy_(rows)
         elif stepped is self.master:
             self.shard.weights().copy_(stepped, non_blocking=True)
+
+
+def _pinned(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=True).copy_(tensor)
 
 
 def _name(trait: object) -> str:

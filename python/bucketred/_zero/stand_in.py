@@ -19,7 +19,7 @@ _CLAMPS = ("clamp_", "clamp_min_", "clamp_max_", "nan_to_num_")
 class Model(Protocol):
     """What a stand-in needs of its wrapper, which it must not keep alive."""
 
-    scales_loss: bool
+    may_overflow: bool
 
     def connected(self) -> Handle: ...
 
@@ -79,17 +79,18 @@ def _edit(name: str, target: Any, operands: list[Any], options: dict[str, Any]) 
         raise Error(
             f"This gradient is sharded: each rank holds a slice of it, so {name} has no whole "
             "tensor to work on. To clip or to get the norm, call optimizer.clip_grad_norm_"
-            "(max_norm) on every rank. To train the parameter, use the optimizer that "
-            "bucketred.shard() returned. To move or cast the model, call zero_grad() first."
+            "(max_norm) on every rank. Only the optimizer that bucketred.shard() returned can "
+            "train the parameter: for another, keep it out of the sharded module. To move or cast "
+            "the model, call zero_grad(), and then do it again."
         )
     if not isinstance(target, ShardedGradient):
         getattr(target, name)(*operands, **options)
     elif name in _SCALINGS:
         factor = torch.tensor(float(operands[0]), dtype=torch.float64)
         target._shard.scale(float(factor if name == "mul_" else 1 / factor))
-    elif name in _CLAMPS and target._model.scales_loss:
+    elif name in _CLAMPS and target._model.may_overflow:
         raise Error(
-            f"{name} would work on gradients that are still multiplied by the loss scale, "
+            f"{name} would work on gradients that may be multiplied by a loss scale, "
             "and hide an overflow. Clip with optimizer.clip_grad_norm_(max_norm)."
         )
     else:
