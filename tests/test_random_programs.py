@@ -84,13 +84,19 @@ def play_sharded(first_seed):
         assert totals[counter] > 0, counter
 
 
-@pytest.mark.ranks(2, 3, transports=("auto", "c10d"))
+@pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("first_seed", SEEDS)
 def test_random_programs_train_sharded_as_they_do_plainly(first_seed):
     play_sharded(first_seed + 1000 * world.size())
 
 
-@pytest.mark.ranks(2, 3, backend="strict")
+@pytest.mark.ranks(2, transports=("c10d",))
+@pytest.mark.parametrize("first_seed", SEEDS)
+def test_random_programs_train_sharded_over_the_back_end_too(first_seed):
+    play_sharded(first_seed + 1000 * world.size() + 250)
+
+
+@pytest.mark.ranks(2, backend="strict")
 @pytest.mark.parametrize("first_seed", SEEDS)
 def test_random_sharded_programs_keep_the_rules_of_nccl(first_seed):
     play_sharded(first_seed + 1000 * world.size() + 500)

@@ -105,6 +105,9 @@ def test_modules_and_optimizers_that_do_not_belong_together_are_refused():
     refused(module, adamw(module.parameters(), differentiable=True), "differentiable")
     bucketred.DDP._set_params_and_buffers_to_ignore_for_model(module, ["layers.0.bias"])
     refused(module, sgd(module.parameters()), "layers.0.bias is not the same on all ranks")
+    aliased = Chain()
+    aliased.layers[1].weight.data = aliased.layers[0].weight.data
+    refused(aliased, sgd(aliased.parameters()), "layers.0.weight and layers.1.weight are two")
     twins = sharded_chain(1)
     refused(twins.module, twins.original, "sharded already")
     refused(twins.module, twins.optimizer, "sharded already")

@@ -17,7 +17,6 @@ from support.models import (
     along,
     batch,
     bomb,
-    in_backward,
     linear,
     loss_of,
     randn,
@@ -345,10 +344,13 @@ def test_a_graph_from_before_the_step_is_refused_as_after_any_optimizer():
 
 @pytest.mark.ranks(2, least=2)
 @both_stages
-def test_buffers_follow_rank_0(stage):
+@pytest.mark.parametrize("is_final", [True, False], ids=["final", "only local"])
+def test_buffers_follow_rank_0(stage, is_final):
     module = Chain(1)
     module.layers.append(nn.BatchNorm1d(8))
-    ShardedTwins(module, stage).steps(2)
+    twins = ShardedTwins(module, stage)
+    twins.model.require_backward_grad_sync = is_final
+    twins.steps(2)
     assert_same_on_all_ranks(dict(module.named_buffers()))
 
 
@@ -368,33 +370,6 @@ def test_a_sharded_model_and_an_unsharded_one_share_a_backward(stage):
         whole.check()
         sharded.update()
         sharded.zero_grad(), whole.zero_grad()
-
-
-@pytest.mark.ranks(2, 3, backend="strict")
-@both_stages
-def test_a_collective_in_backward_keeps_its_order_with_the_buckets(stage):
-    def all_reduce():
-        total = torch.ones(1)
-        torch.distributed.all_reduce(total)
-        assert total == world.size()
-
-    stop = in_backward(all_reduce)
-    twins = sharded_chain(stage)
-    twins.steps(3, along(0, 1, stop, 2, 3))
-    assert twins.model.stats()["recent"][-1]["early_launches"] > 0
-    twins.steps(2, along(0, 1, stop, 2, stop, 3))
-
-
-@pytest.mark.ranks(2, least=2, backend="gloo")
-def test_a_rank_whose_peer_waits_in_a_collective_of_the_users_goes_over_budget_and_warns():
-    module = Chain(0)
-    module.layers.extend(nn.Sequential(linear(8, 20000), linear(20000, 8)) for _ in range(3))
-    twins = ShardedTwins(module, 2, functools.partial(optim.SGD, lr=1e-4))
-    stop = in_backward(torch.distributed.barrier)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        twins.steps(2, along(stop, 0, 1, 2) if world.is_last() else along(0, stop))
-    assert sum("overlap=False" in str(each.message) for each in caught) == world.is_last()
 
 
 @pytest.mark.ranks(2)

@@ -133,6 +133,7 @@ class PythonOwner final : public Owner {
 class PythonProcess final : public Process {
  public:
   uint64_t foreign_collectives() override { return ask<uint64_t>("foreign_collectives"); }
+  uint64_t all_collectives() override { return ask<uint64_t>("all_collectives"); }
   bool is_capturing() override { return ask<bool>("is_capturing"); }
 
   void raise(const Error& error) override {

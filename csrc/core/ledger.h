@@ -20,6 +20,7 @@ class Section {
     changed,             // Its descriptors are no longer those that the roster was drawn from.
     parameters_changed,  // ... and a parameter's is among them, so the plan is void.
     disordered,          // Gradients arrived far from plan order.
+    watched,             // A backward of the rank's has begun the round for it.
   };
 
   enum class Mark {

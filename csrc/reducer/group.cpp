@@ -25,6 +25,10 @@ constexpr char kCannotCapture[] =
     "settle it on the host. Capture submodules with torch.cuda.make_graphed_callables, or "
     "capture inside no_sync() and call reduce() after each replay.";
 
+constexpr char kCannotCaptureShards[] =
+    "The backward of a sharded model cannot be captured in a CUDA graph, because its gradients are "
+    "freed as they leave. Capture submodules with torch.cuda.make_graphed_callables.";
+
 bool is_synced(const Wrappers::value_type& pair) { return pair.second.part == Part::synced; }
 bool is_in_round(const Wrappers::value_type& pair) { return pair.second.in_round; }
 
@@ -133,7 +137,8 @@ WrapperId Group::add(std::unique_ptr<Owner> owner, Options options, Route route)
     wrappers_.emplace(id, std::move(wrapper));
     schedule_.add(id);
   });
-  has_watched_ = false;
+  for (auto& [other, wrapper] : wrappers_) wrapper.is_watched = false;
+  if (shards_in_order()) foreign_at_rest_ = process_->foreign_collectives();
   voided_ = Voided::no;
   try {
     wrappers_.at(id).reducer->notify_owner(Owner::Event::values_synced);
@@ -353,6 +358,7 @@ bool Group::enter(Wrapper& wrapper, const Task& task, std::optional<Sinks::Forwa
   const bool is_round = wrapper.part == Part::synced || wrapper.reducer->policy().reduces_always();
   if ((is_first || is_round) && wrapper.reducer->is_on_device() && process_->is_capturing()) {
     wrapper.part = Part::local;  // Not even a failed round can run now.
+    if (wrapper.reducer->options().stage > 0) throw Error(Error::Kind::usage, kCannotCaptureShards);
     if (is_round) throw Error(Error::Kind::usage, kCannotCapture);
     wrapper.reducer->pin_gradients();
   }
@@ -360,7 +366,7 @@ bool Group::enter(Wrapper& wrapper, const Task& task, std::optional<Sinks::Forwa
   const Part part = std::exchange(wrapper.part, Part::local);
   if (!call_roll()) return false;
   wrapper.part = part;
-  wrapper.in_round = true;
+  wrapper.in_round = wrapper.has_entered = true;
   begin_round(wrapper);
   return true;
 }
@@ -394,7 +400,10 @@ void Group::begin_round(Wrapper& wrapper) {
   courier_.announce(channel());
   reducer.begin_round();
   if (reducer.inventory().has_sharded()) watch_->go_last();
-  if (reducer.is_ordered() && (!crowded_ || courier_.has_lanes()) && !foreign_at_start_) {
+  if (courier_.has_lanes() && !is_talkative_ && !all_at_start_) {
+    all_at_start_ = process_->all_collectives();
+  }
+  if (reducer.is_ordered() && !crowded_ && !foreign_at_start_) {
     foreign_at_start_ = process_->foreign_collectives();
   }
 }
@@ -410,8 +419,16 @@ bool Group::may_overlap(const Reducer& reducer) const {
   return !crowded_ && !transport_->has_company() && !communicates();
 }
 
-uint64_t Group::foreign_in_backward() const {
-  return foreign_at_start_ ? process_->foreign_collectives() - *foreign_at_start_ : 0;
+Foreign Group::count_foreign() const {
+  if (!foreign_at_start_ && !shards_in_order()) return {};
+  const uint64_t now = process_->foreign_collectives();
+  return {now - foreign_at_start_.value_or(now), now - foreign_at_rest_};
+}
+
+bool Group::shards_in_order() const {
+  return std::ranges::any_of(wrappers_, [](const auto& pair) {
+    return pair.second.reducer->options().stage > 0 && pair.second.reducer->is_ordered();
+  });
 }
 
 bool Group::communicates() const {
@@ -421,18 +438,19 @@ bool Group::communicates() const {
 
 // The same rules, but that sharding cannot afford to hold all gradients until the end of backward.
 void Group::flush() {
-  bool is_ordered = false, may_leave = true;
+  bool may_leave = true, is_watched = true;
   for (const auto& [id, wrapper] : wrappers_) {
     if (wrapper.reducer->options().stage == 0) continue;
-    is_ordered |= wrapper.reducer->is_ordered();
     may_leave &= wrapper.reducer->options().overlap;
+    is_watched &= wrapper.is_watched;
   }
-  Courier::Traffic traffic{Courier::Pace::free, transport_->has_company()};
-  if (!may_leave || (is_ordered && (traffic.has_company || !foreign_at_start_))) {
+  const bool has_company = transport_->has_company();
+  Courier::Traffic traffic{Courier::Pace::free, has_company || is_talkative_ || !is_watched};
+  if (!may_leave || (shards_in_order() && has_company)) {
     traffic.pace = Courier::Pace::at_end;
-  } else if (is_ordered && (!has_watched_ || crowded_ || communicates())) {
+  } else if (shards_in_order() && (!is_watched || crowded_ || communicates())) {
     traffic.pace = Courier::Pace::lock_step;
-    traffic.foreign = foreign_in_backward();
+    traffic.foreign = count_foreign().since_last_round;
   }
   courier_.flush(channel(), traffic);
 }
@@ -487,13 +505,14 @@ bool Group::run_round(std::optional<Failure> failure, Progress progress) {
   if (!call_roll()) return false;
   not_run.release();
   const RoundEnd::Outcome outcome = while_busy([&] {
+    is_talkative_ |= all_at_start_ && process_->all_collectives() != *all_at_start_;
     return RoundEnd(wrappers_, schedule_, courier_, channel())
-        .run(std::move(failure), progress, foreign_in_backward());
+        .run(std::move(failure), progress, count_foreign());
   });
   crowded_ |= outcome.crowded;
   voided_ = outcome.voided;
   const bool is_void = outcome.voided != Voided::no;
-  has_watched_ |= !is_void && outcome.least != Progress::stepping;
+  if (shards_in_order()) foreign_at_rest_ = process_->foreign_collectives();
   if (!is_void) run_hooks(outcome.touched);
   for (WrapperId id : outcome.touched) {
     const auto event = is_void ? Owner::Event::round_voided : Owner::Event::round_completed;
@@ -518,11 +537,11 @@ void Group::run_hooks(const std::vector<WrapperId>& ids) {
 void Group::become_idle() {
   for (auto& [id, wrapper] : wrappers_) {
     wrapper.part = Part::untouched;
-    wrapper.in_round = wrapper.surveyed = false;
+    wrapper.in_round = wrapper.has_entered = wrapper.surveyed = false;
   }
   watch_.reset();
   self_.reset();  // Whoever called in holds the group too.
-  foreign_at_start_.reset();
+  foreign_at_start_ = all_at_start_ = std::nullopt;
   roll_call_state_ = RollCall::due;
   attendance_ = {};
   if (state_ != State::broken) state_ = State::idle;

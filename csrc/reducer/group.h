@@ -13,8 +13,10 @@ class Process {
  public:
   virtual ~Process() = default;
 
-  // A number that moves whenever a collective is launched on an ordered communicator of the user's.
+  // Numbers that move whenever a collective is launched on a communicator of the user's: an ordered
+  // one, and any.
   virtual uint64_t foreign_collectives() = 0;
+  virtual uint64_t all_collectives() = 0;
 
   // Whether the current stream is being captured in a CUDA graph.
   virtual bool is_capturing() = 0;
@@ -111,7 +113,8 @@ class Group : public std::enable_shared_from_this<Group> {
   void check_not_forked() const;
   bool call_roll();
   bool may_overlap(const Reducer& reducer) const;
-  uint64_t foreign_in_backward() const;
+  Foreign count_foreign() const;
+  bool shards_in_order() const;
   bool communicates() const;
   void flush();
   void run_rounds(std::optional<Failure> failure, Progress progress = Progress::final);
@@ -147,12 +150,16 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // Another communicator has been seen at work during backward. See Transport::is_ordered.
   bool crowded_ = false;
-  bool has_watched_ = false;  // A backward has been a round since the last wrapper came.
+
+  // For sharding. The same on any communicator, on this rank, and the count at the last round's
+  // end.
+  bool is_talkative_ = false;
+  uint64_t foreign_at_rest_ = 0;
 
   // While a backward runs.
   std::shared_ptr<autograd::Watch> watch_;
   std::shared_ptr<Group> self_;  // The other ranks count on this round, whatever the user deletes.
-  std::optional<uint64_t> foreign_at_start_;
+  std::optional<uint64_t> foreign_at_start_, all_at_start_;
   uint64_t events_ = 0;
 };
 

@@ -137,7 +137,7 @@ Stats Reducer::stats() const {
 
 bool Reducer::needs_round() {
   inventory_.refresh();
-  return inventory_.changed() || policy_->needs_round();
+  return inventory_.changed() || owes_buffers_ || policy_->needs_round();
 }
 
 bool Reducer::will_accumulate(const autograd::Task& task) const {
@@ -193,6 +193,7 @@ void Reducer::report(Section section) {
 
 void Reducer::complete(const Section& section, bool is_final) {
   policy_->review(section);
+  owes_buffers_ = !is_final && !inventory_.roster().buffers.empty();
   const std::optional<int> source = context_.attendance.buffer_source;
   if (section.has(Flag::changed)) {
     Roster roster = inventory_.negotiate(transport_.channel());

@@ -93,6 +93,7 @@ class Reducer {
   std::vector<c10::Device> devices_;
   bool ordered_ = false;
   bool on_device_ = false;
+  bool owes_buffers_ = false;  // The last round was not final on all ranks.
 
   std::optional<Clock::time_point> began_, backward_ended_;
   RoundRecord record_;

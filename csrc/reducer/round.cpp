@@ -16,7 +16,7 @@ using Flag = Section::Flag;
 // 4. If the ledger shows a failure, all ranks discard the sums. Otherwise each wrapper completes:
 //    it hands back the means, and settles whatever else the ledger asks for.
 RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progress,
-                                uint64_t foreign) {
+                                Foreign foreign) {
   foreign_ = foreign;
   courier_.open();
   if (failure) fail(std::move(*failure), nullptr);
@@ -55,6 +55,7 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
     for (; next != order.end(); ++next) {
       const Section section = section_of(ledger, *next);
       Reducer& reducer = *wrappers_.at(*next).reducer;
+      wrappers_.at(*next).is_watched |= section.has(Flag::watched);
       if (!section.has(Flag::closed)) {
         reducer.complete(section, outcome_.least != Progress::accumulating);
       } else if (section.any(Section::Mark::packed)) {
@@ -99,12 +100,13 @@ Ledger RoundEnd::write_ledger() {
     Section section = section_of(ledger, id);
     section.set(Flag::closed, wrapper.reducer->is_closed());
     section.set(wrapper.in_round ? Flag::touched : Flag::absent);
+    section.set(Flag::watched, wrapper.has_entered);
     if (!wrapper.in_round) continue;
     section.set_turn(std::ranges::count_if(wrappers_, [&](const auto& other) {
       return other.second.in_round && other.second.last_event < wrapper.last_event;
     }));
   }
-  ledger.set(Ledger::Flag::crowded, foreign_ != 0);
+  ledger.set(Ledger::Flag::crowded, foreign_.in_backward != 0);
   return ledger;
 }
 
@@ -130,7 +132,7 @@ void RoundEnd::report_to(Ledger& ledger, bool launch) {
       reducer->policy().hand_in();
     }
   });
-  const std::exception_ptr error = courier_.finish(channel_, foreign_);
+  const std::exception_ptr error = courier_.finish(channel_, foreign_.since_last_round);
   if (error && !failure_) fail(error);
   unless_failed([&] {
     if (launch) {

@@ -34,6 +34,13 @@ enum class Progress {
   apart,     // It is at an unsharded wrapper's checkpoint, and would miss the step if it served.
 };
 
+// The collectives that the user has launched on ordered communicators.
+struct Foreign {
+  uint64_t in_backward = 0;
+  uint64_t since_last_round =
+      0;  // Ranks enter a backward at different points, and not so a round's end.
+};
+
 // The end of one round of a group: the steps that all ranks take together once backward is over.
 class RoundEnd {
  public:
@@ -48,9 +55,8 @@ class RoundEnd {
   RoundEnd(Wrappers& wrappers, Schedule& schedule, Courier& courier, Channel& channel)
       : wrappers_(wrappers), schedule_(schedule), courier_(courier), channel_(channel) {}
 
-  // `foreign` counts the collectives that the user's backward has launched on ordered
-  // communicators. It throws only if this rank can no longer keep in step with the others.
-  Outcome run(std::optional<Failure> failure, Progress progress, uint64_t foreign);
+  // It throws only if this rank can no longer keep in step with the others.
+  Outcome run(std::optional<Failure> failure, Progress progress, Foreign foreign);
 
  private:
   Ledger write_ledger();
@@ -70,7 +76,7 @@ class RoundEnd {
   Courier& courier_;
   Channel& channel_;
   std::optional<Failure> failure_;
-  uint64_t foreign_ = 0;
+  Foreign foreign_;
   Outcome outcome_;
 };
 

@@ -33,7 +33,9 @@ struct Wrapper {
   }
 
   Part part = Part::untouched;
-  bool in_round = false;  // It is synced, or its policy reduces always.
+  bool in_round = false;     // It is synced, or its policy reduces always.
+  bool has_entered = false;  // So has the running backward, and not only another rank's.
+  bool is_watched = false;   // Some backward has, since the group's last wrapper came.
   bool surveyed = false;
   uint64_t last_event = 0;
 };

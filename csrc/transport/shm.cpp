@@ -173,6 +173,7 @@ class ShmTransport final : public Transport, private Channel {
   int size() const override { return segment_->size(); }
 
   void merge(std::span<uint64_t> words) override {
+    if (words.empty()) return;  // It would wait for nobody, so what was shown must stay.
     board_.merge(words, [this] { return queue_->work(); });
     shown_.reset();
     if (++exchanges_ % kExchangesPerSweep == 0) heap_->sweep();

@@ -6,6 +6,9 @@
 
 namespace bucketred {
 
+// Two half caps, and what the last gradient has added.
+constexpr size_t kBucketsOfABatch = 3;
+
 void add_gradient(Gradients& gradients, size_t number, at::Tensor gradient) {
   const auto [place, is_new] = gradients.try_emplace(number, gradient);
   if (is_new) return;
@@ -52,18 +55,22 @@ void Backlog::launch(bool is_early) {
       land();
       next.launch(is_early);
     }
-    land();
-    in_flight_ = std::move(waiting_.front());
+    in_flight_.push_back(std::move(waiting_.front()));
     waiting_.pop_front();
+    land(next.device().is_cpu() ? 1 : kBucketsOfABatch);
   }
-  if (in_flight_ && in_flight_->device().is_cpu()) land();
+  if (std::ranges::any_of(in_flight_, [](const auto& each) { return each->device().is_cpu(); })) {
+    land();
+  }
 }
 
-void Backlog::land() {
-  const std::unique_ptr<Scatter> landing = std::move(in_flight_);
-  if (!landing) return;
-  landing->wait();
-  if (!is_void_) attempt([&] { landing->deliver(); });
+void Backlog::land(size_t but_for) {
+  while (in_flight_.size() > but_for) {
+    const std::unique_ptr<Scatter> landing = std::move(in_flight_.front());
+    in_flight_.pop_front();
+    landing->wait();
+    if (!is_void_) attempt([&] { landing->deliver(); });
+  }
 }
 
 void Backlog::void_round() {

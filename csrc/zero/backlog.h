@@ -21,9 +21,9 @@ class Backlog {
   // Takes the gradients that are `due` out of `held`.
   void add(std::span<Lane* const> lanes, std::span<const size_t> due, Gradients& held);
 
-  // Launches all. On a device the last stays in flight, so that backward need not wait for it.
+  // Launches all. On a device the last few stay in flight, so that backward need not wait for it.
   void launch(bool is_early);
-  void land();
+  void land(size_t but_for = 0);
 
   // From now on this rank gives zeros and keeps no sums.
   void void_round();
@@ -51,8 +51,7 @@ class Backlog {
  private:
   void add_kind(Lane& lane, const std::vector<Scatter::Member>& members);
 
-  std::deque<std::unique_ptr<Scatter>> waiting_;
-  std::unique_ptr<Scatter> in_flight_;
+  std::deque<std::unique_ptr<Scatter>> waiting_, in_flight_;
   bool is_void_ = false;
   std::exception_ptr error_;
 };

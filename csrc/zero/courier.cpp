@@ -12,7 +12,8 @@
 namespace bucketred {
 namespace {
 
-constexpr auto kPatience = std::chrono::seconds(3);
+// For a rank that is in the round, and for one that has yet to come.
+constexpr std::chrono::seconds kPatience(3), kPatienceAtFirst(10);
 
 // Less is not worth waiting for.
 constexpr int64_t kSmallestBudget = 1 << 20;
@@ -91,9 +92,10 @@ Courier::Batch Courier::cut_batch() {
 void Courier::flush(Channel& channel, const Traffic& traffic) {
   Batch batch = cut_batch();
   batch.traffic = traffic;
-  if (traffic.pace == Pace::lock_step && allowance_.factor() == 1) {
+  if (traffic.pace == Pace::lock_step) {
+    // Allowances are powers of two, so all ranks stand still where the widest does.
     const std::lock_guard lock(mutex_);
-    standing_for_ = posted_;
+    if (posted_ % allowance_.factor() == 0) standing_for_ = posted_;
   }
   post(channel, std::move(batch));
   wait_for_room(traffic);
@@ -133,8 +135,10 @@ void Courier::wait_for_room(const Traffic& traffic) {
     const int64_t budget = std::max(cap_, kSmallestBudget);
     return traffic.pace != Pace::free || unserved_bytes_ / 2 / allowance_.factor() < budget;
   };
-  // The first batch is served once all ranks are in the round. One that is late is only slow.
-  if (!traffic.has_company) changed_.wait(lock, [&] { return done_ > 0 || has_room(); });
+  // The first batch is served once all ranks are in the round.
+  const auto have_come = [&] { return done_ > 0 || has_room(); };
+  if (!traffic.may_block) changed_.wait(lock, have_come);
+  if (allowance_.factor() == 1) changed_.wait_for(lock, kPatienceAtFirst - kPatience, have_come);
   while (!has_room()) {
     const size_t before = done_;
     if (changed_.wait_for(lock, kPatience, [&] { return done_ > before; })) continue;
@@ -170,8 +174,8 @@ bool Courier::serve(Channel& channel, Batch& batch) {
   is_moving_ = true;
   const bool stands_still = !batch.in_backward || standing_for_ == done_;
   lock.unlock();
-  backlog_.add(lanes_, requests.due(), held_);
   if (!requests.any_careful() || may_launch(channel, stands_still, batch.traffic.foreign)) {
+    backlog_.add(lanes_, requests.due(), held_);
     backlog_.launch(batch.in_backward);
   }
   if (!requests.any_in_backward()) backlog_.land();

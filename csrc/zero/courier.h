@@ -28,8 +28,9 @@ namespace bucketred {
 // backward is always summed in the same order, also after a restart.
 //
 // A rank that is two caps ahead of its courier waits, which bounds its memory. But the rank that it
-// waits for may be blocked in a collective of the user's that this one has yet to reach. So once
-// all ranks are known to be in backward, it waits only so long, and then widens its Allowance.
+// waits for may be blocked in a collective of the user's that this one has yet to reach. So it
+// waits only so long, and then widens its Allowance. Where backward has shown no such collective, a
+// rank that has not entered the round is taken to be slow, and is waited for.
 class Courier {
  public:
   enum class Pace {
@@ -42,8 +43,8 @@ class Courier {
 
   struct Traffic {
     Pace pace = Pace::free;
-    bool has_company = false;  // A peer may be waiting in the backward of another group.
-    uint64_t foreign = 0;      // The user's collectives in this backward so far.
+    bool may_block = false;  // A peer may be waiting for this rank before it enters the round.
+    uint64_t foreign = 0;    // The user's collectives since the last round.
   };
 
   // All ranks must have the same lanes, in the same order. Call these between rounds.

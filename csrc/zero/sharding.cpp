@@ -168,8 +168,14 @@ void Sharding::settle_new_roster() {
   cut_parameters();
   is_cut_ = true;
   hand_in();
-  if (const std::exception_ptr error = courier_.finish(lane_.transport.channel(), 0)) {
-    std::rethrow_exception(error);
+  Channel& channel = lane_.transport.channel();
+  const bool has_failed = courier_.finish(channel, 0) != nullptr;
+  for (const Answer& answer : poll(channel, has_failed ? "failed" : "")) {
+    if (answer.text.empty()) continue;
+    throw Error(
+        Error::Kind::step_aborted,
+        "There was no room for the gradients of new parameters on " + name_ranks(answer.ranks) +
+            ". This step's gradients are cleared on every rank: go on with the next batch.");
   }
 }
 
@@ -179,7 +185,7 @@ void Sharding::end_round() {
   counts_.bytes_sent = last_bytes_ = lane_.bytes;
   last_buckets_ = lane_.buckets;
   if (lane_.has_stalled && !std::exchange(has_warned_, true)) {
-    warnings_.push_back(
+    warnings_.emplace_back(
         "This rank has waited seconds for another in the middle of backward, and gone on with more "
         "whole gradients in memory than its budget. If backward runs a collective of your own at "
         "different points on different ranks, pass overlap=False to be spared the wait.");

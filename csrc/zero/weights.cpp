@@ -26,8 +26,10 @@ struct Rows {
 // One bucket of weights on its way to all ranks.
 class Gather {
  public:
-  Gather(Transport& transport, Shares shares, std::span<const Rows> members)
+  // All but the first `ending` members go on in the next bucket.
+  Gather(Transport& transport, Shares shares, std::span<const Rows> members, size_t ending)
       : transport_(transport),
+        ending_(ending),
         reach_(transport.reach(members.front().parameter.device())),
         shares_(std::move(shares)),
         members_(members.begin(), members.end()) {
@@ -56,7 +58,7 @@ class Gather {
              [&](const Run& run) { return run.rank == rank ? run.offset : kLeftOut; });
       }
     }
-    for (const Rows& member : members_) member.finish();
+    for (const Rows& member : std::span(members_).first(ending_)) member.finish();
   }
 
  private:
@@ -88,6 +90,7 @@ class Gather {
   }
 
   Transport& transport_;
+  size_t ending_;
   Transport::Reach reach_;
   Shares shares_;
   std::vector<Rows> members_;
@@ -129,9 +132,12 @@ void update_weights(std::span<const std::shared_ptr<Shard>> shards, const Lane& 
       cuts.push_back(shard->cut());
     }
     if (members.empty()) continue;
-    for (Shares& shares : lane.lay_out(cuts, members.front().parameter.scalar_type())) {
-      const auto theirs = std::span(members).subspan(shares.first_member, shares.members);
-      auto next = std::make_unique<Gather>(lane.transport, std::move(shares), theirs);
+    std::vector<Shares> buckets = lane.lay_out(cuts, members.front().parameter.scalar_type());
+    for (auto shares = buckets.begin(); shares != buckets.end(); ++shares) {
+      const auto theirs = std::span(members).subspan(shares->first_member, shares->members);
+      const size_t after = shares + 1 == buckets.end() ? members.size() : shares[1].first_member;
+      const size_t ending = std::min(theirs.size(), after - shares->first_member);
+      auto next = std::make_unique<Gather>(lane.transport, std::move(*shares), theirs, ending);
       if (const auto last = std::exchange(in_flight, std::move(next))) last->land();
     }
   }

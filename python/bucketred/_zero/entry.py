@@ -1,6 +1,7 @@
 """`shard`, and the checks of its arguments."""
 
 import inspect
+import itertools
 import math
 from numbers import Real
 from typing import Any
@@ -128,6 +129,7 @@ def _check_optimizer(optimizer: optim.Optimizer, module: nn.Module, is_elementwi
     ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
     apart = ignored | {each.name for each in find_shards(module, ignored)}
     names = {parameter: name for name, parameter in module.named_parameters()}
+    _check_apart({p: name for p, name in names.items() if p.requires_grad and name not in apart})
     for number, group in enumerate(optimizer.param_groups):
         if len(set(group["params"])) < len(group["params"]):
             raise ValueError(f"Group {number} has a parameter twice. List each one once.")
@@ -149,3 +151,19 @@ def _check_optimizer(optimizer: optim.Optimizer, module: nn.Module, is_elementwi
                     f"The optimizer's state for {names[parameter]} cannot be sliced: {error}. Make "
                     "a new optimizer, of an elementwise kind."
                 ) from None
+
+
+def _check_apart(names: dict[nn.Parameter, str]) -> None:
+    """Each parameter is cut in its own way, so two in one memory would overwrite each other."""
+    dense = (p for p in names if type(p.data) is torch.Tensor and p.layout == torch.strided)
+    spans = sorted(
+        (str(p.device), p.data_ptr(), p.nbytes if p.is_contiguous() else 1, names[p])
+        for p in dense
+        if p.numel() and not p.is_meta
+    )
+    for (device, start, size, name), following in itertools.pairwise(spans):
+        if following[0] == device and following[1] < start + size:
+            raise Error(
+                f"{name} and {following[3]} are two parameters in the same memory. Tie the "
+                "Parameter itself, as in a.weight = b.weight, and not its .data."
+            )
