@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 NOT_ON_A_GPU = [
     "test_accelerate.py",
     "test_bench.py",
+    "test_checkpoints_export.py",
     "test_collectives.py",
     "test_core.py",
     "test_examples.py",
