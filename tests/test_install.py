@@ -71,7 +71,11 @@ def outputs(*processes):
 
 def test_ranks_that_import_together_compile_once_and_train(site, tmp_path):
     cache, store = tmp_path / "cache", (tmp_path / "store").as_uri()
-    both = outputs(*(start(site, cache, TRAIN, str(rank), store) for rank in range(2)))
+    quick = tmp_path / "compiler"  # The other tests have an optimised build.
+    quick.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX", "c++")} "$@" -O0\n')
+    quick.chmod(0o755)
+    ranks = (start(site, cache, TRAIN, str(rank), store, CXX=str(quick)) for rank in range(2))
+    both = outputs(*ranks)
     assert all(f"1.5 {site}" in output for output in both), both
     assert "".join(both).count("bucketred: compiling for torch") == 1
 

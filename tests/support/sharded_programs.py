@@ -36,6 +36,8 @@ def _replace(rng, net, optimizer):
 
 def _change(rng, net, optimizer):
     if change := rng.choice([toggle_frozen, toggle_frozen, restride_on_one_rank, None]):
+        if change is restride_on_one_rank:
+            net.zero_grad()  # It clears a gradient, which all ranks must do together.
         change(rng, net)
     else:
         _replace(rng, net, optimizer)
