@@ -37,8 +37,9 @@ enum class Progress {
 // The collectives that the user has launched on ordered communicators.
 struct Foreign {
   uint64_t in_backward = 0;
-  uint64_t since_last_round =
-      0;  // Ranks enter a backward at different points, and not so a round's end.
+
+  // Ranks can compare this one: they enter a backward at different points, and end a round at one.
+  uint64_t since_last_round = 0;
 };
 
 // The end of one round of a group: the steps that all ranks take together once backward is over.

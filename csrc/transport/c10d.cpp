@@ -11,8 +11,6 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "core/error.h"
-#include "kernels/pack.h"
-#include "kernels/sum.h"
 
 namespace bucketred {
 namespace {
@@ -77,9 +75,7 @@ auto gather_flat(Group& group, at::Tensor all, at::Tensor mine) {
 // copies the result twice.
 class PairFlight final : public Flight {
  public:
-  PairFlight(c10d::ProcessGroup& group, const Messages& sent, const Messages& received,
-             std::function<void()> then)
-      : then_(std::move(then)) {
+  PairFlight(c10d::ProcessGroup& group, const Messages& sent, const Messages& received) {
     constexpr int kTag = 0;  // Between two ranks, messages of one tag keep their order.
     const int rank = group.getRank(), size = group.getSize();
     call_back_end([&] {
@@ -99,12 +95,10 @@ class PairFlight final : public Flight {
 
   void wait() override {
     for (const auto& work : std::exchange(works_, {})) call_back_end([&] { return work->wait(); });
-    if (then_) std::exchange(then_, nullptr)();
   }
 
  private:
   std::vector<c10::intrusive_ptr<c10d::Work>> works_;
-  std::function<void()> then_;
 };
 
 class C10dChannel final : public Channel {
@@ -168,8 +162,6 @@ class C10dTransport final : public Transport {
   }
 
   std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine) override {
-    if (mine.numel() > 0 && reach(mine.device()) == Reach::pairs)
-      return scatter_in_pairs(all, mine);
     return launch(mine, [&](c10d::ProcessGroup& group) {
       std::vector<at::Tensor> outputs{as_real(mine)};
       if (is_nccl(mine)) return scatter_flat(group, outputs[0], as_real(all));
@@ -189,7 +181,6 @@ class C10dTransport final : public Transport {
   }
 
   std::unique_ptr<Flight> gather(const at::Tensor& mine, const at::Tensor& all) override {
-    if (mine.numel() > 0 && reach(mine.device()) == Reach::pairs) return gather_in_pairs(mine, all);
     return launch(mine, [&](c10d::ProcessGroup& group) {
       std::vector<at::Tensor> inputs{mine.view(at::kByte)};
       if (is_nccl(mine)) return gather_flat(group, all.view(at::kByte), inputs[0]);
@@ -203,7 +194,7 @@ class C10dTransport final : public Transport {
   }
 
   std::unique_ptr<Flight> exchange(const Messages& sent, const Messages& received) override {
-    return std::make_unique<PairFlight>(*communicator(at::kCPU).group, sent, received, nullptr);
+    return std::make_unique<PairFlight>(*communicator(at::kCPU).group, sent, received);
   }
 
  private:
@@ -214,37 +205,6 @@ class C10dTransport final : public Transport {
   }
 
   bool is_nccl(const at::Tensor& tensor) { return tensor.is_cuda() && is_ordered(tensor.device()); }
-
-  std::unique_ptr<Flight> exchange_one_each(at::TensorList sent, at::TensorList received,
-                                            std::function<void()> then) {
-    Messages out, in;
-    for (const at::Tensor& message : sent) out.push_back({message});
-    for (const at::Tensor& message : received) in.push_back({message});
-    return std::make_unique<PairFlight>(*communicator(at::kCPU).group, out, in, std::move(then));
-  }
-
-  std::unique_ptr<Flight> scatter_in_pairs(const at::Tensor& all, const at::Tensor& mine) {
-    const std::optional<kernels::Type> type = kernels::type_of(all);
-    TORCH_CHECK(type, "There is no reduce-scatter of ", all.scalar_type(), ".");
-    const std::vector<at::Tensor> shares = all.chunk(size());
-    std::vector<at::Tensor> terms;
-    for (int other = 0; other < size(); ++other) {
-      terms.push_back(other == rank() ? shares[other] : at::empty({mine.numel()}, mine.options()));
-    }
-    const auto add_up = [=] {
-      std::vector<kernels::Addend> addends;
-      for (const at::Tensor& term : terms) addends.push_back({term.const_data_ptr(), 1});
-      void* const target = mine.data_ptr();
-      kernels::sum(*type, addends, {&target, 1}, mine.nbytes());
-    };
-    return exchange_one_each(shares, terms, add_up);
-  }
-
-  std::unique_ptr<Flight> gather_in_pairs(const at::Tensor& mine, const at::Tensor& all) {
-    const std::vector<at::Tensor> shares = all.chunk(size()), copies(size(), mine);
-    if (shares[rank()].data_ptr() != mine.data_ptr()) shares[rank()].copy_(mine);
-    return exchange_one_each(copies, shares, nullptr);
-  }
 
   template <typename Collective>
   std::unique_ptr<Flight> launch(const at::Tensor& tensor, const Collective& collective) {

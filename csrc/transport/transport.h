@@ -57,7 +57,7 @@ class Transport {
   // Whether collectives can use this flat tensor too, wherever it came from.
   virtual bool can_use(const at::Tensor&) const { return true; }
 
-  // Whether sums on this device take a Term. It then costs nothing, and spares a pass.
+  // Whether `sum` on this device takes a Term. It then costs nothing, and spares a pass.
   virtual bool takes_terms(c10::Device) const { return false; }
 
   // Whether collectives on this device run one at a time with those of other communicators, as

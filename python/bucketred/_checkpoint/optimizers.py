@@ -25,15 +25,13 @@ from bucketred._checkpoint.objects import encode
 from bucketred._checkpoint.weights import Weights, check_form, some
 from bucketred._errors import Error
 from bucketred._zero.optimizer import ShardedOptimizer
-from bucketred._zero.part import Part
+from bucketred._zero.part import COUNTERS, Part, is_narrow
 
 if TYPE_CHECKING:
     from bucketred._checkpoint.storage import Reader
 
 # These say how this process runs the optimizer, and so stay as they are.
 _LOCAL_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
-# For a 0-d parameter, shapes cannot tell these from elementwise state.
-_SCALARS = {"step", "mu_product", "eta", "mu"}
 _SAME_OPTIMIZER = "Build the optimizer as it was, or pass none to load the weights alone."
 
 
@@ -188,7 +186,7 @@ class _Ordinary(OptimizerState):
             for names, group in zip(self._groups, whole.pop("param_groups"), strict=True)
             for name, number in zip(names, group["params"], strict=False)
         }
-        scalars = _SCALARS | {
+        scalars = COUNTERS | {
             key
             for name, state in states.items()
             for key, value in state.items()
@@ -278,7 +276,7 @@ class _Sharded(OptimizerState):
             for key, flat in slices.items():
                 items.sharded[key] = Slice(flat.detach(), part.start, parameter.shape)
             if part.start == 0:
-                dtype = torch.float32 if _has_master(parameter) else parameter.dtype
+                dtype = torch.float32 if is_narrow(parameter.dtype) else parameter.dtype
                 record = _record(part.state, elementwise, dtype)
                 items.sharded[state_key(name)] = encode(record, f"The optimizer's state for {name}")
         has_fp16 = any(p.dtype == torch.float16 for p in self._parameters.values())
@@ -295,7 +293,7 @@ class _Sharded(OptimizerState):
                 state = {k: _cut(v, name, parameter, part) for k, v in record["rest"].items()}
                 for key in record["elementwise"]:
                     state[key] = reader.elements(state_key(name, key), part.start, part.stop)
-            master = self._read_master(reader, name, part) if _has_master(parameter) else None
+            master = self._read_master(reader, name, part) if is_narrow(parameter.dtype) else None
             self._read_parts[parameter] = Part(part.start, part.stop, master, state)
 
     def _read_master(self, reader: "Reader", name: str, part: Part) -> torch.Tensor | None:
@@ -315,10 +313,6 @@ class _Sharded(OptimizerState):
         self._optimizer._adopt(self._read_parts)
         if self._saved["scaler"] is not None:
             self._optimizer._scaler.load_state_dict(self._saved["scaler"])
-
-
-def _has_master(parameter: torch.Tensor) -> bool:
-    return parameter.is_floating_point() and parameter.element_size() < 4
 
 
 def _cut(value: Any, name: str, parameter: torch.Tensor, part: Part) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from bucketred import _C
 from bucketred._ddp import DDP
 from bucketred._errors import Error, MismatchError, PeerLost
-from bucketred._zero.meeting import meet
+from bucketred._zero.meeting import meet, name_values
 
 T = TypeVar("T")
 
@@ -48,12 +48,12 @@ class Ranks:
 
     def agree(self, action: Callable[[], dict[str, Any]]) -> None:
         """The action names things that must be the same on all ranks."""
-        answers = self._poll(action)
-        for name, first in answers[0][0].items():
-            if any(answer[name] != first for answer, _ in answers):
-                found = (f"{answer[name]} on {_C.name_ranks(ranks)}" for answer, ranks in answers)
+        by_rank = self.gather(action)
+        for name, first in by_rank[0].items():
+            values = [answer[name] for answer in by_rank]
+            if any(value != first for value in values):
                 raise MismatchError(
-                    f"{name} is {' and '.join(found)}. Call {self._call} on every rank, with the "
+                    f"{name} is {name_values(values)}. Call {self._call} on every rank, with the "
                     "same arguments."
                 )
 

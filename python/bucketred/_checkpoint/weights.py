@@ -54,15 +54,14 @@ class Weights:
         self.is_sharded = bool(wrapper._stage)
         self._live = self._module.state_dict(keep_vars=True)
         self._values = {_plain(key): value for key, value in self._live.items()}
-        self._replicas = {id(p) for p in wrapper._runtime.parameters().values()}
-        self._parameters = wrapper._runtime.parameters()
+        self._replicas = {id(p): p for p in wrapper._runtime.parameters().values()}
         self._names: dict[int, str] = {}  # Of a tied tensor, its first.
         for name, value in (*self._values.items(), *self._module.named_parameters()):
             if isinstance(value, torch.Tensor):
                 self._names.setdefault(id(value), _plain(name))
 
     def clear_gradients(self) -> None:
-        for parameter in self._parameters.values():
+        for parameter in self._replicas.values():
             parameter.grad = None
 
     def name_of(self, parameter: torch.Tensor) -> str | None:

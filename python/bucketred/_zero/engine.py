@@ -62,6 +62,7 @@ class Engine:
 
     def __init__(self, original: optim.Optimizer) -> None:
         self._twin = compat.unhooked_twin(original)
+        self._twin.state = collections.defaultdict(dict)
         self._step = compat.unhooked_step(type(original))
         self._room: torch.Tensor | None = None
         self._is_adam = self._step is compat.unhooked_step(optim.Adam)
@@ -79,7 +80,6 @@ class Engine:
     ) -> None:
         """Steps slices of one type and device. `states` is keyed by parameter."""
         twin = self._twin
-        twin.state = collections.defaultdict(dict)
         work: list[tuple[Slice, torch.Tensor, Any]] = []
         batches: dict[tuple[int, bool], list[torch.Tensor]] = {}
         offsets = [0, *itertools.accumulate((each.stop - each.start + 15) & ~15 for each in slices)]

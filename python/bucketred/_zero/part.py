@@ -6,7 +6,12 @@ from typing import Any
 import torch
 
 # Torch's optimizers keep one of each for a whole parameter, which may itself be one number.
-_COUNTERS = ("step", "mu_product", "mu", "eta")
+COUNTERS = frozenset({"step", "mu_product", "mu", "eta"})
+
+
+def is_narrow(dtype: torch.dtype) -> bool:
+    """Whether weights of this type are stepped as an fp32 master."""
+    return dtype.is_floating_point and dtype.itemsize < 4
 
 
 @dataclass
@@ -25,7 +30,7 @@ class Part:
         def cut(key: str, value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            if key in _COUNTERS or (value.dim() == 0 and shape):
+            if key in COUNTERS or (value.dim() == 0 and shape):
                 return value.detach().clone()
             if value.shape != shape:
                 raise ValueError(f"its {key} has shape {list(value.shape)}, not {list(shape)}")

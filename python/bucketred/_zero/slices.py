@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from bucketred import _C
+from bucketred._zero.part import is_narrow
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -30,7 +31,7 @@ class Slice:
     def take_form(self) -> None:
         """Notes the parameter's shape, type and device as they are now."""
         self._form = shape, dtype, device = self._present_form()
-        self.is_narrow = dtype.is_floating_point and dtype.itemsize < 4
+        self.is_narrow = is_narrow(dtype)
         self.dtype = torch.float32 if self.is_narrow else dtype
         self.home = torch.device("cpu") if self._offloads else device
         self.is_away = self.home != device
