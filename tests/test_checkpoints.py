@@ -400,3 +400,12 @@ def test_rolling_back_drops_the_gradients_and_may_run_in_inference_mode(stage):
             run.load(path)
     assert all(parameter.grad is None for parameter in run.module.parameters())
     assert_same(run.train([2]).module.state_dict(), straight.module.state_dict())
+
+
+@pytest.mark.ranks(3)
+def test_the_loss_scale_is_restored_also_if_no_trained_parameter_is_in_fp16():
+    with shared_path() as path:
+        Run(2, initial_loss_scale=64).train(range(2)).save(path)
+        resumed = Run(2, seed=1)
+        resumed.load(path)
+    assert resumed.optimizer.loss_scale == 64

@@ -279,8 +279,8 @@ class _Sharded(OptimizerState):
                 dtype = torch.float32 if is_narrow(parameter.dtype) else parameter.dtype
                 record = _record(part.state, elementwise, dtype)
                 items.sharded[state_key(name)] = encode(record, f"The optimizer's state for {name}")
-        has_fp16 = any(p.dtype == torch.float16 for p in self._parameters.values())
-        scaler = self._optimizer._scaler.state_dict() if has_fp16 else None
+        optimizer = self._optimizer
+        scaler = optimizer._scaler.state_dict() if optimizer._runtime.may_overflow else None
         return {"loose": {}, "custom": {}, "scaler": scaler}
 
     def _read_state(self, reader: "Reader", records: dict[str, Any]) -> None:
