@@ -44,8 +44,8 @@ target_include_directories(torch_headers INTERFACE csrc)
 target_compile_definitions(torch_headers INTERFACE AT_PER_OPERATOR_HEADERS USE_DISTRIBUTED)
 
 file(GLOB sources CONFIGURE_DEPENDS
-  csrc/autograd/*.cpp csrc/bindings/*.cpp csrc/hook/*.cpp csrc/kernels/*.cpp csrc/reducer/*.cpp
-  csrc/transport/*.cpp csrc/zero/*.cpp)
+  csrc/autograd/*.cpp csrc/bindings/*.cpp csrc/depot/*.cpp csrc/hook/*.cpp csrc/kernels/*.cpp
+  csrc/reducer/*.cpp csrc/transport/*.cpp csrc/zero/*.cpp)
 set(loop_sources csrc/bench/floor.cpp csrc/kernels/cpu.cpp csrc/kernels/slices.cpp
   csrc/kernels/sum.cpp csrc/kernels/tiles_on_cpu.cpp)
 list(TRANSFORM loop_sources PREPEND ${PROJECT_SOURCE_DIR}/)
@@ -66,6 +66,13 @@ target_link_libraries(shm PRIVATE torch_headers)
 add_library(_C MODULE ${sources})
 set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ".so" SKIP_BUILD_RPATH ON)
 target_precompile_headers(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<ATen/core/Tensor.h$<ANGLE-R>>")
+# Most of a file's time goes on torch's headers and templates, so a folder compiles as one unit.
+# The files of a folder therefore cannot give two private things the same name.
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  string(REGEX REPLACE ".*/([^/]+)/[^/]+$" "\\1" folder "${source}")
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
+endforeach()
 target_link_directories(_C PRIVATE ${BUCKETRED_TORCH_DIR}/lib)
 target_link_libraries(_C PRIVATE core loops shm torch_headers c10 torch_cpu torch_python)
 

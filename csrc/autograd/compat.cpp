@@ -53,6 +53,23 @@ std::optional<at::ScalarType> gradient_type_of(const at::Tensor& tensor) {
   return !meta || meta->grad_fn_ ? tensor.scalar_type() : meta->grad_dtype(tensor);
 }
 
+void replace_data(const at::Tensor& leaf, const at::Tensor& data) {
+  c10::TensorImpl& target = *leaf.unsafeGetTensorImpl();
+  // An accumulator insists on the type and the device that it was made for.
+  auto* meta = static_cast<AutogradMeta*>(target.autograd_meta());
+  if (meta && (leaf.dtype() != data.dtype() || leaf.device() != data.device())) {
+    const std::lock_guard lock(meta->mutex_);
+    meta->grad_accumulator_.reset();
+  }
+  const bool was_inference = target.is_inference();
+  target.shallow_copy_from(data.getIntrusivePtr());
+  if (was_inference && !target.is_inference()) target.set_version_counter(c10::VariableVersion(0));
+}
+
+void set_dispatching(const at::Tensor& tensor, bool dispatches) {
+  tensor.unsafeGetTensorImpl()->set_python_dispatch(dispatches);
+}
+
 // Torch exports the address of a member of the current task, but not the task. Nothing else tells
 // an outermost backward from an inner one before it ends. The extension is always compiled against
 // the headers of the torch that it runs with, so the offset is right.

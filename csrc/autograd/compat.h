@@ -34,6 +34,12 @@ const void* python_object_of(const at::Tensor& tensor);
 // The type that autograd casts a tensor's gradient to, if it insists on one.
 std::optional<at::ScalarType> gradient_type_of(const at::Tensor& tensor);
 
+// As `leaf.data = data`, which refuses to go between the meta device and a real one.
+void replace_data(const at::Tensor& leaf, const at::Tensor& data);
+
+// Whether operations on the tensor go to the `__torch_dispatch__` of its Python class.
+void set_dispatching(const at::Tensor& tensor, bool dispatches);
+
 // One run of autograd's engine. Reentrant checkpointing nests them.
 class Task {
  public:

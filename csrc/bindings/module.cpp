@@ -123,6 +123,8 @@ void bind_group(py::module_& module) {
       .def("resume", &Group::resume, WithoutGil())
       .def("shards", &Group::shards, WithoutGil())
       .def("update", &Group::update, WithoutGil())
+      .def("broadcast", &Group::broadcast, WithoutGil())
+      .def("is_ordered", &Group::is_ordered, WithoutGil())
       .def("reduce", &Group::reduce, WithoutGil())
       .def("abort_step", &Group::abort_step, WithoutGil());
 
@@ -206,6 +208,7 @@ PYBIND11_MODULE(_C, module) {
   bucketred::bind_transport(module);
   bucketred::bind_shard(module);
   bucketred::bind_group(module);
+  bucketred::bind_depot(module);
   bucketred::bind_stock_hook(module);
   bucketred::bind_snapshot(module);
   bucketred::bind_kernels(module);

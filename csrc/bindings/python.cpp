@@ -181,6 +181,10 @@ std::unique_ptr<Transport> wrap_transport(const py::object& communicators,
                              });
 }
 
+std::shared_ptr<Mail> wrap_mail(const py::object& communicators) {
+  return make_gloo_mail(communicators.attr("host").cast<GroupPtr>());
+}
+
 std::unique_ptr<Process> wrap_process() { return std::make_unique<PythonProcess>(); }
 
 std::function<Attendance()> wrap_roll_call(const py::object& caller) {

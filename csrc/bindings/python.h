@@ -5,6 +5,7 @@
 
 #include "hook/stock_hook.h"
 #include "reducer/group.h"
+#include "transport/mail.h"
 
 namespace bucketred {
 
@@ -19,6 +20,7 @@ std::unique_ptr<Owner> wrap_owner(const py::object& owner);
 // `communicators` is a bucketred._communicators.Communicators.
 std::unique_ptr<Transport> wrap_transport(const py::object& communicators,
                                           std::optional<SharedMemory> memory = std::nullopt);
+std::shared_ptr<Mail> wrap_mail(const py::object& communicators);
 std::unique_ptr<Process> wrap_process();
 
 // Calls `before_round` of an object that is held weakly.
@@ -30,6 +32,9 @@ py::object submit_bucket(StockHook& hook, const py::object& bucket, bool is_unco
 // The parts beneath the reducer, for setting shared memory up, and for tests and benchmarks.
 void bind_transport(py::module_& module);
 void bind_kernels(py::module_& module);
+
+// Stage 3.
+void bind_depot(py::module_& module);
 
 // The text and the ranks of each answer.
 std::vector<std::pair<std::string, std::vector<int>>> to_pairs(std::vector<Answer> answers);

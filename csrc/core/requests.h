@@ -17,6 +17,7 @@ class Requests {
   void offer(size_t number, bool overdue);
 
   void exchange(Channel& channel) { channel.merge(words_); }
+  std::span<uint64_t> words() { return words_; }  // For an exchange that carries more.
 
   // After the exchange, the same on all ranks.
   bool any_in_backward() const { return words_[0] & kInBackward; }

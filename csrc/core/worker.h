@@ -19,8 +19,11 @@ class Worker {
   // It waits for the tasks, unless it is one of them that destroys it.
   ~Worker() {
     post(nullptr);
-    is_current() ? thread_.detach() : thread_.join();
+    if (thread_.joinable()) is_current() ? thread_.detach() : thread_.join();
   }
+
+  // The thread will end by itself, if its tasks ever do.
+  void abandon() { thread_.detach(); }
 
   void post(std::function<void()> task) {
     const std::lock_guard lock(queue_->mutex);

@@ -42,7 +42,10 @@ Group::Group(std::unique_ptr<Transport> transport, std::unique_ptr<Process> proc
     : number_(groups_made++ | uint64_t{ends_last} << 63),
       process_id_(getpid()),
       process_(std::move(process)),
-      transport_(std::move(transport)) {}
+      transport_(std::move(transport)),
+      turns_({courier_, [this] { return shared_memory_ ? shared_memory_ : transport_; },
+              [this] { return process_->foreign_collectives(); },
+              [this] { return may_shards_overlap(); }}) {}
 
 // Calls from the user.
 
@@ -101,6 +104,7 @@ auto Group::while_busy(const Action& action) {
   const c10::InferenceMode normal_tensors(false);
   const c10::NoGradGuard no_grad;
   try {
+    turns_.stand_for_collective();
     return action();
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::mismatch) break_off(error.what());
@@ -296,8 +300,52 @@ void Group::update(WrapperId id, const std::vector<std::shared_ptr<Shard>>& shar
   while_busy([&] { update_weights(shards, lane, step); });
 }
 
+void Group::broadcast(WrapperId id, const at::Tensor& flat, int source) {
+  const Lock lock = lock_for_user("Writing sharded weights");
+  const Lane& lane = sharding_of(require(id, "it")).lane();
+  while_busy([&] { broadcast_weights(flat, source, lane); });
+}
+
+std::shared_ptr<Turns::Shelf> Group::add_shelf(WrapperId id, Units units,
+                                               std::chrono::milliseconds patience) {
+  const Lock lock = lock_for_user("bucketred.shard(...)");
+  Wrapper& wrapper = require(id, "it");
+  return while_busy([&] {
+    return turns_.add(std::move(units), sharding_of(wrapper).lane().transport, patience);
+  });
+}
+
+bool Group::is_ordered(WrapperId id) {
+  const Lock lock(mutex_);
+  return require(id, "it").reducer->is_ordered();
+}
+
+void Group::with_turns(c10::function_ref<void(Turns&)> action) {
+  check_not_forked();
+  Lock lock(mutex_);
+  await_abort(lock);
+  if (state_ == State::broken) throw Error(Error::Kind::peer_lost, why_broken_);
+  if (state_ == State::busy) {
+    throw Error(Error::Kind::usage,
+                "On this back end, sharded weights cannot be gathered inside a comm hook. Read "
+                "them before backward or after it.");
+  }
+  try {
+    action(turns_);
+  } catch (const Error& error) {
+    if (error.kind() == Error::Kind::peer_lost) break_off(error.what());
+    throw;
+  }
+}
+
 void Group::set_roll_call(std::function<Attendance()> roll_call) {
   const Lock lock(mutex_);
+  if (roll_call && turns_.is_in_use()) {
+    throw Error(Error::Kind::usage,
+                "On this back end, a rank that has joined could not serve the weights of the stage "
+                "3 model on the same process group. In place of join(), let a rank that has no "
+                "batch call model.reduce().");
+  }
   roll_call_ = std::move(roll_call);
 }
 
@@ -397,7 +445,7 @@ void Group::watch_backward(const Task& task) {
 
 void Group::begin_round(Wrapper& wrapper) {
   Reducer& reducer = *wrapper.reducer;
-  courier_.announce(channel());
+  turns_.is_in_use() ? courier_.open() : courier_.announce(channel());
   reducer.begin_round();
   if (reducer.inventory().has_sharded()) watch_->go_last();
   if (courier_.has_lanes() && !is_talkative_ && !all_at_start_) {
@@ -431,6 +479,13 @@ bool Group::shards_in_order() const {
   });
 }
 
+bool Group::may_shards_overlap() const {
+  return std::ranges::all_of(wrappers_, [](const auto& pair) {
+    const Options& options = pair.second.reducer->options();
+    return options.stage == 0 || options.overlap;
+  });
+}
+
 bool Group::communicates() const {
   return std::ranges::any_of(
       wrappers_, [](const auto& pair) { return pair.second.reducer->inventory().communicates(); });
@@ -438,15 +493,13 @@ bool Group::communicates() const {
 
 // The same rules, but that sharding cannot afford to hold all gradients until the end of backward.
 void Group::flush() {
-  bool may_leave = true, is_watched = true;
-  for (const auto& [id, wrapper] : wrappers_) {
-    if (wrapper.reducer->options().stage == 0) continue;
-    may_leave &= wrapper.reducer->options().overlap;
-    is_watched &= wrapper.is_watched;
-  }
+  if (turns_.is_in_use()) return turns_.flush();
+  const bool is_watched = std::ranges::all_of(wrappers_, [](const auto& pair) {
+    return pair.second.reducer->options().stage == 0 || pair.second.is_watched;
+  });
   const bool has_company = transport_->has_company();
   Courier::Traffic traffic{Courier::Pace::free, has_company || is_talkative_ || !is_watched};
-  if (!may_leave || (shards_in_order() && has_company)) {
+  if (!may_shards_overlap() || (shards_in_order() && has_company)) {
     traffic.pace = Courier::Pace::at_end;
   } else if (shards_in_order() && (!is_watched || crowded_ || communicates())) {
     traffic.pace = Courier::Pace::lock_step;
@@ -504,6 +557,10 @@ bool Group::run_round(std::optional<Failure> failure, Progress progress) {
   auto not_run = c10::make_scope_exit([&] { become_idle(); });
   if (!call_roll()) return false;
   not_run.release();
+  if (turns_.is_in_use()) {  // The ranks that are still in backward send gradients in their turns.
+    courier_.open();
+    if (failure) courier_.void_round();
+  }
   const RoundEnd::Outcome outcome = while_busy([&] {
     is_talkative_ |= all_at_start_ && process_->all_collectives() != *all_at_start_;
     return RoundEnd(wrappers_, schedule_, courier_, channel())
@@ -553,6 +610,7 @@ void Group::break_off(const std::string& reason) {
   if (state_ == State::broken) return;
   state_ = State::busy;
   why_broken_ = reason;
+  turns_.break_off();
   courier_.break_off();
   for (auto& [id, wrapper] : wrappers_) wrapper.reducer->break_off();
   shared_memory_.reset();

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "depot/turns.h"
 #include "reducer/round.h"
 #include "transport/shm.h"
 #include "zero/weights.h"
@@ -81,6 +82,13 @@ class Group : public std::enable_shared_from_this<Group> {
   void update(WrapperId id, const std::vector<std::shared_ptr<Shard>>& shards,
               const StepSlices& step);
 
+  // For stage 3. The first two are collective.
+  void broadcast(WrapperId id, const at::Tensor& flat, int source);
+  std::shared_ptr<Turns::Shelf> add_shelf(WrapperId id, Units units,
+                                          std::chrono::milliseconds patience);
+  bool is_ordered(WrapperId id);
+  void with_turns(c10::function_ref<void(Turns&)> action);
+
   // Inside `join()`, each round begins with a roll call, before anything is launched. It may use
   // `poll`. If it throws, there is no round.
   void set_roll_call(std::function<Attendance()> roll_call);
@@ -115,6 +123,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool may_overlap(const Reducer& reducer) const;
   Foreign count_foreign() const;
   bool shards_in_order() const;
+  bool may_shards_overlap() const;
   bool communicates() const;
   void flush();
   void run_rounds(std::optional<Failure> failure, Progress progress = Progress::final);
@@ -130,13 +139,14 @@ class Group : public std::enable_shared_from_this<Group> {
   const int process_id_;
   const std::unique_ptr<Process> process_;
   std::shared_ptr<Transport> transport_;
-  std::unique_ptr<Transport> shared_memory_;
+  std::shared_ptr<Transport> shared_memory_;
 
   std::recursive_mutex mutex_;
   State state_ = State::idle;
   std::string why_broken_;
   Courier courier_;
   Wrappers wrappers_;
+  Turns turns_;
   WrapperId next_id_ = 0;
   Schedule schedule_;
   Voided voided_ = Voided::no;

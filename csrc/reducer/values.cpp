@@ -6,6 +6,7 @@
 
 #include <map>
 
+#include "depot/hollow.h"
 #include "kernels/pack.h"
 #include "reducer/sparse.h"
 
@@ -43,6 +44,7 @@ ValueSync::ValueSync(std::vector<Item> items, Transport& transport)
     const Agreed& agreed = *items_[number].agreed;
     const at::Tensor& tensor = items_[number].slot->tensor;
     if (agreed.lazy || tensor.numel() == 0 || transport.size() == 1) continue;
+    if (home_of(tensor)) continue;  // Its one value is in its depot.
     if (tensor.layout() != at::kStrided) {
       sync_sparse(number);
       continue;

@@ -15,11 +15,20 @@
 namespace bucketred {
 namespace {
 
+constexpr char kLostInRound[] =
+    "A rank has died, or did not reach this round before the process group's timeout. A rank that "
+    "runs no backward in a step must call model.reduce() or model.abort_step().";
+
+constexpr char kLostWithWeights[] =
+    "A rank that holds a slice of these weights has died, or has ended. If some ranks go on "
+    "reading "
+    "a sharded model after others are done, end the script with torch.distributed.barrier().";
+
 // A Gloo collective keeps a copy of the launching thread's state, where backward has put a Python
 // object. Gloo's thread would need the GIL to free it, and aborts the process if the interpreter is
 // exiting by then. So the object is hidden from the back end.
 template <typename Action>
-auto call_back_end(const Action& action) {
+auto call_back_end(const Action& action, const char* advice = kLostInRound) {
   using Objects = at::impl::ThreadLocalPythonObjects;
   const auto restore =
       c10::make_scope_exit([saved = Objects::get_state()] { Objects::set_state(saved); });
@@ -29,9 +38,7 @@ auto call_back_end(const Action& action) {
   } catch (const std::exception& error) {
     const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
     throw Error(Error::Kind::peer_lost,
-                std::string("A rank has died, or did not reach this round before the process "
-                            "group's timeout. A rank that runs no backward in a step must call "
-                            "model.reduce() or model.abort_step(). The back end said: ") +
+                std::string(advice) + " The back end said: " +
                     (from_torch ? from_torch->what_without_backtrace() : error.what()));
   }
 }
@@ -42,14 +49,16 @@ at::Tensor as_real(const at::Tensor& tensor) {
 
 class C10dFlight final : public Flight {
  public:
-  explicit C10dFlight(c10::intrusive_ptr<c10d::Work> work) : work_(std::move(work)) {}
+  explicit C10dFlight(c10::intrusive_ptr<c10d::Work> work, const char* advice = kLostInRound)
+      : work_(std::move(work)), advice_(advice) {}
 
   void wait() override {
-    call_back_end([&] { return work_->wait(); });
+    call_back_end([&] { return work_->wait(); }, advice_);
   }
 
  private:
   c10::intrusive_ptr<c10d::Work> work_;
+  const char* advice_;
 };
 
 // A list of shares would cost NCCL a copy of them all. Torch 2.13 has renamed these two.
@@ -135,6 +144,43 @@ class C10dChannel final : public Channel {
 
   c10::intrusive_ptr<c10d::ProcessGroup> group_;
   int rank_, size_;
+};
+
+class GlooMail final : public Mail {
+ public:
+  explicit GlooMail(c10::intrusive_ptr<c10d::Backend> gloo) : gloo_(std::move(gloo)) {}
+
+  int rank() const override { return gloo_->getRank(); }
+  int size() const override { return gloo_->getSize(); }
+
+  std::unique_ptr<Flight> send(const at::Tensor& message, int target, int tag) override {
+    return launch(message, [&](auto& one) { return gloo_->send(one, target, tag); });
+  }
+
+  std::unique_ptr<Flight> receive(const at::Tensor& message, int source, int tag) override {
+    return launch(message, [&](auto& one) { return gloo_->recv(one, source, tag); });
+  }
+
+  int receive_from_any(const at::Tensor& message, int tag) override {
+    constexpr std::chrono::hours kCentury(24 * 365 * 100);
+    const auto receive = [&] {
+      std::vector<at::Tensor> one{message};
+      const auto work = gloo_->recvAnysource(one, tag);
+      work->wait(kCentury);
+      return work->sourceRank();
+    };
+    return call_back_end(receive, kLostWithWeights);
+  }
+
+ private:
+  template <typename Transfer>
+  static std::unique_ptr<Flight> launch(const at::Tensor& message, const Transfer& transfer) {
+    std::vector<at::Tensor> one{message};
+    return std::make_unique<C10dFlight>(
+        call_back_end([&] { return transfer(one); }, kLostWithWeights), kLostWithWeights);
+  }
+
+  const c10::intrusive_ptr<c10d::Backend> gloo_;
 };
 
 class C10dTransport final : public Transport {
@@ -227,6 +273,10 @@ class C10dTransport final : public Transport {
 std::unique_ptr<Transport> make_c10d_transport(c10::intrusive_ptr<c10d::ProcessGroup> host,
                                                std::function<Communicator(c10::Device)> connect) {
   return std::make_unique<C10dTransport>(std::move(host), std::move(connect));
+}
+
+std::shared_ptr<Mail> make_gloo_mail(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
+  return std::make_shared<GlooMail>(group->getBackend(at::kCPU));
 }
 
 }  // namespace bucketred

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "transport/mail.h"
 #include "transport/transport.h"
 
 namespace c10d {
@@ -20,5 +21,8 @@ struct Communicator {
 // for a type of device; all ranks call it at the same point, and at most once a type.
 std::unique_ptr<Transport> make_c10d_transport(c10::intrusive_ptr<c10d::ProcessGroup> host,
                                                std::function<Communicator(c10::Device)> connect);
+
+// It holds the group's back end, and nothing of Python's.
+std::shared_ptr<Mail> make_gloo_mail(const c10::intrusive_ptr<c10d::ProcessGroup>& group);
 
 }  // namespace bucketred

@@ -7,8 +7,6 @@
 
 #include <algorithm>
 
-#include "core/requests.h"
-
 namespace bucketred {
 namespace {
 
@@ -151,22 +149,55 @@ void Courier::wait_for_room(const Traffic& traffic) {
   if (fatal_) std::rethrow_exception(fatal_);
 }
 
-// Returns whether any rank is still in backward.
-bool Courier::serve(Channel& channel, Batch& batch) {
-  const OnStreams streams(batch.streams, served_);
+size_t Courier::count_parameters() const {
   size_t parameters = 0;
   for (const Lane* lane : lanes_) parameters += lane->shards.size();
-  Requests requests(parameters, batch.in_backward, batch.traffic.pace != Pace::free);
+  return parameters;
+}
+
+// `is_overdue` is about those that it holds already.
+void Courier::offer(Gradients fresh, bool is_overdue, Requests& requests) {
   if (is_void_) {
     backlog_.void_round();
     held_.clear();
-    batch.gradients.clear();
+    fresh.clear();
   }
-  for (const auto& [number, gradient] : held_) requests.offer(number, batch.in_backward);
-  for (auto& [number, gradient] : std::exchange(batch.gradients, {})) {
+  for (const auto& [number, gradient] : held_) requests.offer(number, is_overdue);
+  for (auto& [number, gradient] : fresh) {
     requests.offer(number, false);
     backlog_.attempt([&] { add_gradient(held_, number, std::move(gradient)); });
   }
+}
+
+void Courier::follow_served() {
+  for (const Lane* lane : lanes_) {
+    for (const c10::Device device : lane->devices) served_.join(device);
+  }
+}
+
+Requests Courier::offer_in_turn(bool in_backward, bool may_overlap) {
+  Requests requests(count_parameters(), in_backward, /*is_careful=*/false);
+  if (!is_open_ || (in_backward && !may_overlap)) return requests;
+  const bool cuts = is_full_ || !in_backward;
+  Gradients fresh = cuts ? cut_batch().gradients : Gradients();
+  if (cuts) follow_served();
+  offer(std::move(fresh), cuts && in_backward, requests);
+  return requests;
+}
+
+void Courier::send_in_turn(const Requests& requests) {
+  const std::vector<size_t> due = requests.due();
+  if (due.empty()) return;
+  follow_served();
+  backlog_.add(lanes_, due, held_);
+  backlog_.launch(requests.any_in_backward());
+}
+
+// Returns whether any rank is still in backward.
+bool Courier::serve(Channel& channel, Batch& batch) {
+  const OnStreams streams(batch.streams, served_);
+  Requests requests(count_parameters(), batch.in_backward, batch.traffic.pace != Pace::free);
+  offer(std::exchange(batch.gradients, {}), batch.in_backward, requests);
   requests.exchange(channel);
 
   // From here on the other couriers need nothing of their ranks' backward.

@@ -4,6 +4,7 @@
 #include <condition_variable>
 
 #include "core/allowance.h"
+#include "core/requests.h"
 #include "core/worker.h"
 #include "reducer/streams.h"
 #include "zero/backlog.h"
@@ -55,12 +56,18 @@ class Courier {
   // Begins a round, unless it has begun. The second also tells the others that backward is running.
   void open();
   void announce(Channel& channel);
+  bool is_open() const { return is_open_; }
 
   // Takes a plain, contiguous gradient, which is ready on the current stream.
   void take(const Lane& lane, Index index, at::Tensor gradient);
 
   bool is_full() const { return is_full_; }
   void flush(Channel& channel, const Traffic& traffic);
+
+  // In place of `announce` and `flush`, where the ranks take turns: see [Note: turns]. The caller
+  // exchanges the requests, and the courier's thread has no part in it.
+  Requests offer_in_turn(bool in_backward, bool may_overlap);
+  void send_in_turn(const Requests& requests);
 
   // Sends all that is left, and serves the others until they have too. Collective. It returns the
   // error that has voided the round, if any, and throws if this rank is out of step.
@@ -87,6 +94,9 @@ class Courier {
   Batch cut_batch();
   void post(Channel& channel, Batch batch);
   void wait_for_room(const Traffic& traffic);
+  size_t count_parameters() const;
+  void offer(Gradients fresh, bool is_overdue, Requests& requests);
+  void follow_served();
   bool serve(Channel& channel, Batch& batch);
   void reset();
 

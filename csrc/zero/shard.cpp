@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include "depot/hollow.h"
 #include "kernels/pack.h"
 
 namespace bucketred {
@@ -124,6 +125,7 @@ at::Tensor Shard::gradient_in(const at::Tensor& room, int64_t offset, double sca
 }
 
 at::Tensor Shard::weights() const {
+  if (const auto home = home_of_parameter(parameter_)) return home->slice();
   if (!kernels::is_plain(parameter_) || !parameter_.is_contiguous()) {
     return parameter_.variable_data().contiguous().view(-1).slice(0, start(), stop());
   }

@@ -65,7 +65,8 @@ class Shard : public std::enable_shared_from_this<Shard> {
   // it has. It is the slice itself if that comes to the same.
   at::Tensor gradient_in(const at::Tensor& room, int64_t offset, double scale);
 
-  // This rank's slice of the parameter: in its memory if that is contiguous, and a copy otherwise.
+  // This rank's slice of the parameter: in its depot, or in its memory if that is contiguous. It is
+  // a copy otherwise.
   at::Tensor weights() const;
 
   // Multiplies the gradient, with no pass over the slice.

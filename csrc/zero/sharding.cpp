@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 
+#include "depot/hollow.h"
+
 namespace bucketred {
 
 using Mark = Section::Mark;
@@ -35,8 +37,10 @@ void Sharding::cut_parameters() {
   Transport& transport = lane_.transport;
   std::vector<uint64_t> firsts(parameters.size());  // Each plus one, or zero for none.
   for (Index index = 0; transport.rank() == 0 && index < parameters.size(); ++index) {
-    const Shard* old = inventory_.parameter(index)->shard.get();
+    const Slot& slot = *inventory_.parameter(index);
+    const Shard* old = slot.shard.get();
     if (old && old->cut().numel == parameters[index].numel()) firsts[index] = old->cut().first + 1;
+    if (const auto home = home_of_parameter(slot.tensor)) firsts[index] = home->cut().first + 1;
   }
   transport.channel().merge(firsts);
 

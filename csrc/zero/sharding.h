@@ -5,9 +5,9 @@
 
 namespace bucketred {
 
-// Each rank gets its slice of every mean: stages 1 and 2 of ZeRO. They differ in one thing. At
-// stage 1 a backward may stay local and leave whole gradients, and at stage 2 every backward is a
-// round.
+// Each rank gets its slice of every mean, as in ZeRO. For gradients, the stages differ in one
+// thing. At stage 1 a backward may stay local and leave whole gradients, and at stages 2 and 3
+// every backward is a round.
 class Sharding final : public Policy {
  public:
   Sharding(const Bucket::Context& context, Courier& courier, Counts& counts,

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "depot/hollow.h"
 #include "kernels/pack.h"
 #include "zero/messages.h"
 
@@ -127,7 +128,7 @@ void update_weights(std::span<const std::shared_ptr<Shard>> shards, const Lane& 
     for (const auto& shard : shards.subspan(begin, end - begin)) {
       // A graph that has saved the parameter must notice, as after any optimizer's step.
       shard->parameter().unsafeGetTensorImpl()->bump_version();
-      if (lane.transport.size() == 1) continue;
+      if (lane.transport.size() == 1 || home_of(shard->parameter())) continue;
       members.emplace_back(shard->parameter());
       cuts.push_back(shard->cut());
     }
@@ -142,6 +143,19 @@ void update_weights(std::span<const std::shared_ptr<Shard>> shards, const Lane& 
     }
   }
   if (in_flight) in_flight->land();
+}
+
+void broadcast_weights(const at::Tensor& flat, int source, const Lane& lane) {
+  constexpr int64_t kSmallestBytes = 1 << 20;
+  Transport& transport = lane.transport;
+  const int64_t most = std::max(kSmallestBytes, lane.cap / 2) / flat.element_size();
+  for (int64_t start = 0; start < flat.numel() && transport.size() > 1; start += most) {
+    const at::Tensor part = flat.slice(0, start, start + most);
+    const at::Tensor bucket = transport.allocate(part.numel(), flat.scalar_type(), flat.device());
+    if (transport.rank() == source) bucket.copy_(part);
+    transport.broadcast(bucket, source)->wait();
+    if (transport.rank() != source) part.copy_(bucket);
+  }
 }
 
 }  // namespace bucketred

@@ -11,8 +11,12 @@ namespace bucketred {
 using StepSlices = std::function<void(size_t begin, size_t end)>;
 
 // Steps the shards a few at a time, and gives all ranks each one's new slices, in place, while the
-// next few step. All ranks must pass the same shards, in an order that keeps each type together.
+// next few step. A hollow parameter's slices stay where they are. All ranks must pass the same
+// shards, in an order that keeps each type together.
 void update_weights(std::span<const std::shared_ptr<Shard>> shards, const Lane& lane,
                     const StepSlices& step);
+
+// Gives a flat tensor the values that it has on `source`, half a cap at a time.
+void broadcast_weights(const at::Tensor& flat, int source, const Lane& lane);
 
 }  // namespace bucketred

@@ -103,6 +103,17 @@ void Segment::unmap(size_t window) {
   }
 }
 
+int Segment::read(Address address, std::byte* to, size_t bytes) const {
+  for (size_t done = 0; done < bytes;) {
+    const ssize_t count =
+        pread(descriptor_, to + done, bytes - done, static_cast<off_t>(address + done));
+    if (count == 0) return EIO;
+    if (count < 0 && errno != EINTR) return errno;
+    if (count > 0) done += count;
+  }
+  return 0;
+}
+
 // Ranks can populate side by side, where fallocate takes turns. That is for Linux before 5.14.
 void Segment::commit(Address address, size_t bytes) {
   std::byte* start = at(address);

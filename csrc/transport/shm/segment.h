@@ -43,7 +43,8 @@ class Segment {
   // Committed memory that began as zeros. It is valid until `leave`.
   std::byte* control(Control part, size_t bytes);
 
-  Address own_window(int number) const { return start_of(1 + rank_, number); }
+  static Address window_of(int rank, int number) { return start_of(1 + rank, number); }
+  Address own_window(int number) const { return window_of(rank_, number); }
   static size_t window_bytes(int number) { return size_t{64} << 20 << number; }
   static size_t page_bytes();
 
@@ -51,6 +52,9 @@ class Segment {
     std::byte* window = windows_[address >> kWindowBits].load(std::memory_order_acquire);
     return (window ? window : map(address >> kWindowBits)) + address % (Address{1} << kWindowBits);
   }
+
+  // Copies without mapping, so that the pages do not count as this process's. Returns an errno.
+  int read(Address address, std::byte* to, size_t bytes) const;
 
   void commit(Address address, size_t bytes);
   void discard(Address address, size_t bytes);

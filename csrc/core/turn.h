@@ -1,0 +1,43 @@
+#pragma once
+
+#include <bit>
+
+#include "core/requests.h"
+
+namespace bucketred {
+
+// What the ranks tell each other to agree on the next gathers and reduce-scatters, where all must
+// launch them in one order. See [Note: turns].
+class Turn {
+ public:
+  // Why a rank is in this turn. It waits until all others are at least as far.
+  enum class Stand { running, end_of_forward, end_of_serving, collective };
+
+  // It takes the number of all depots and of all their units.
+  Turn(Stand stand, bool is_in_round, size_t depots, size_t units, Requests requests);
+
+  void keep(size_t depot) { set(depot); }
+  void ask_for(size_t unit) { set(depots_ + unit); }
+
+  void exchange(Channel& channel);
+
+  // After the exchange, the same on all ranks.
+  Stand least() const { return static_cast<Stand>(std::countr_zero(words_[0])); }
+  bool are_all_in_round() const { return !(words_[0] & kOutside); }
+  bool is_any_on_its_way() const { return words_[0] & kOnItsWay; }  // To the round.
+  bool is_kept(size_t depot) const { return has(depot); }
+  bool is_asked_for(size_t unit) const { return has(depots_ + unit); }
+  const Requests& requests() const { return requests_; }
+
+ private:
+  static constexpr uint64_t kOutside = 1 << 8, kOnItsWay = 1 << 9;
+
+  void set(size_t bit) { words_[1 + bit / 64] |= uint64_t{1} << bit % 64; }
+  bool has(size_t bit) const { return words_[1 + bit / 64] >> bit % 64 & 1; }
+
+  size_t depots_;
+  std::vector<uint64_t> words_;
+  Requests requests_;
+};
+
+}  // namespace bucketred

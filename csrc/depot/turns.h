@@ -1,0 +1,114 @@
+#pragma once
+
+#include <future>
+
+#include "core/turn.h"
+#include "depot/supply.h"
+#include "zero/courier.h"
+
+namespace bucketred {
+
+// The gathers of a group on an ordered transport, and with them its reduce-scatters. It is called
+// under the group's lock.
+//
+// [Note: turns]
+// A rank can launch a collective for another only where it knows that none of the user's can come
+// between: inside our own calls. So no thread serves, and the ranks take *turns*.
+// 1. A rank takes one whenever it goes on to another unit, or has a cap's worth of gradients. It
+//    posts the units that it has ordered, and its Requests.
+// 2. When the exchange is complete, all launch the union, in one order. A rank drops a unit that it
+//    has not asked for.
+// 3. A rank that has nothing more to ask for *stands*: at the end of an outermost forward, of
+//    `serving()`, and before anything collective. It takes turns until all others stand too.
+//
+// Inside a forward or a round, a rank *runs ahead*: it leaves its turn to a thread, and completes
+// it when it takes the next. It asks a unit earlier to make up for that, so ranks that read what
+// they read last time never wait for an exchange. Ranks that differ would then launch at different
+// points, which is safe only while the user launches nothing there. So it is not done the first
+// time, nor ever after that has been seen.
+class Turns {
+ public:
+  // A depot, as the ranks that serve it see it. It stays until all have closed it.
+  struct Shelf {
+    class Ticket;
+
+    const Units units;
+    Transport& transport;
+    std::vector<Ticket*> waiting;  // By unit: ordered, and not launched.
+    std::atomic<bool> is_open = true;
+  };
+
+  struct Context {
+    Courier& courier;
+    std::function<std::shared_ptr<Transport>()> channel_owner;
+    std::function<uint64_t()> foreign_collectives;
+    std::function<bool()> may_overlap;
+  };
+
+  explicit Turns(Context context) : context_(std::move(context)) {}
+  ~Turns() { break_off(); }
+
+  bool is_in_use() const { return !shelves_.empty(); }
+
+  // Between rounds, on all ranks. A rank that reads without gradients, outside `serving()`, may
+  // well be alone. It waits for a turn only for `patience`.
+  std::shared_ptr<Shelf> add(Units units, Transport& transport, std::chrono::milliseconds patience);
+
+  std::unique_ptr<Delivery> order(Shelf& shelf, size_t unit);
+  void pass(const Unit& unit);
+  void flush();
+
+  void begin_forward();
+  void end_forward();
+  void begin_serving() { ++serving_; }
+  void end_serving();
+
+  // Afterwards the channel is free, on all ranks.
+  void stand_for_collective();
+
+  // Turns in which this rank has waited for the others while it was running.
+  int64_t waits() const { return waits_; }
+
+  void break_off();
+
+ private:
+  using Stand = Turn::Stand;
+  static constexpr size_t kAll = SIZE_MAX;
+
+  // Forward or backward.
+  struct Pass {
+    bool is_known = false;            // One has been watched to its end.
+    std::optional<uint64_t> foreign;  // The user's collectives, as of its first turn.
+  };
+
+  Pass* current_pass();
+  bool may_run_ahead();
+  bool is_patient() const;
+  void end(Pass& pass);
+  void take();
+  void stand(Stand stand);
+  void post(Stand stand, bool runs_ahead);
+  void complete(Stand stand);
+  void launch_due();
+
+  const Context context_;
+  std::vector<std::shared_ptr<Shelf>> shelves_;
+  std::chrono::milliseconds patience_{};
+
+  std::future<Turn> posted_;
+  std::optional<Turn> completed_;
+  size_t launched_ = 0;                // Its units, counted through all shelves.
+  std::unique_ptr<Delivery> passing_;  // Another rank's.
+  const Unit* last_read_ = nullptr;
+
+  Pass forward_, backward_;
+  std::optional<bool> forward_has_gradients_;  // Inside an outermost forward.
+  int serving_ = 0;
+  bool is_careful_ = false;
+  bool has_given_up_ = false;
+  int64_t waits_ = 0;
+
+  std::unique_ptr<Worker> worker_;
+};
+
+}  // namespace bucketred

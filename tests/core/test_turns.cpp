@@ -1,0 +1,59 @@
+#include "core/succession.h"
+#include "core/turn.h"
+#include "support.h"
+
+namespace bucketred::testing {
+namespace {
+
+using Units = std::vector<size_t>;
+using Stand = Turn::Stand;
+
+void step(Succession& succession, const Units& forward, const Units& backward = {}) {
+  for (size_t unit : forward) succession.note({unit, false});
+  for (size_t unit : backward) succession.note({unit, true});
+  succession.note_end();
+}
+
+Units foreseen(const Succession& succession) {
+  Units units;
+  Succession::Cursor cursor = succession.now();
+  while (const auto unit = succession.next(cursor)) units.push_back(*unit);
+  return units;
+}
+
+TEST(a_step_that_was_seen_once_is_foreseen_to_its_end_and_no_further) {
+  Succession succession(3);
+  CHECK(foreseen(succession).empty());
+  step(succession, {0, 1, 2}, {2, 1, 0});
+  CHECK(foreseen(succession) == Units({0, 1, 2, 2, 1, 0}));
+  succession.note({0, false});
+  succession.note({1, false});
+  CHECK(foreseen(succession) == Units({2, 2, 1, 0}));
+}
+
+TEST(nothing_is_foreseen_behind_a_router_until_it_repeats_itself) {
+  Succession succession(4);
+  step(succession, {0, 1, 3});
+  step(succession, {0, 2, 3});
+  CHECK(foreseen(succession) == Units({0}));
+  step(succession, {0, 2, 3});
+  CHECK(foreseen(succession) == Units({0, 2, 3}));
+}
+
+TEST(a_turn_gives_all_ranks_the_union_and_the_least_stand) {
+  run_ranks(3, [](Channel& channel) {
+    const Stand stands[] = {Stand::collective, Stand::end_of_forward, Stand::end_of_serving};
+    const int rank = channel.rank();
+    Turn turn(stands[rank], /*is_in_round=*/rank != 1, 2, 100, Requests(5, false, false));
+    turn.ask_for(40 * rank);
+    if (rank == 2) turn.keep(1);
+    turn.exchange(channel);
+    for (size_t unit = 0; unit < 100; ++unit) CHECK(turn.is_asked_for(unit) == (unit % 40 == 0));
+    CHECK(!turn.is_kept(0) && turn.is_kept(1));
+    CHECK(turn.least() == Stand::end_of_forward);
+    CHECK(!turn.are_all_in_round() && turn.is_any_on_its_way());
+  });
+}
+
+}  // namespace
+}  // namespace bucketred::testing
