@@ -7,6 +7,7 @@ _loader.load()
 from bucketred import _stock_shards  # noqa: E402
 from bucketred._attach import attach  # noqa: E402
 from bucketred._checkpoint.loading import load  # noqa: E402
+from bucketred._checkpoint.pretrained import load_safetensors  # noqa: E402
 from bucketred._checkpoint.saving import save  # noqa: E402
 from bucketred._checkpoint.weights import full_state_dict  # noqa: E402
 from bucketred._ddp import DDP  # noqa: E402
@@ -29,6 +30,7 @@ __all__ = [
     "attach",
     "full_state_dict",
     "load",
+    "load_safetensors",
     "save",
     "shard",
 ]

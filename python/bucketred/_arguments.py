@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from bucketred import _compat
+from bucketred import _C, _compat
 from bucketred._errors import Error
 
 _MIB = 1 << 20
@@ -62,8 +63,25 @@ def check_parameters(module: nn.Module, ignored: set[str]) -> set[torch.device]:
         raise Error("The module has no parameters to reduce. Use it without bucketred.DDP.")
     for name, parameter in parameters.items():
         if parameter.is_meta:
-            raise Error(f"{name} is on the meta device. Give it real values before wrapping.")
+            raise Error(
+                f"{name} is on the meta device. Give it real values before wrapping, or call "
+                "bucketred.shard() with stage=3."
+            )
     return {parameter.device for parameter in parameters.values()}
+
+
+def check_is_not_hollow(module: nn.Module, ignored: set[str]) -> None:
+    ignored = _compat.ignored_names(ignored)
+    for name, parameter in module.named_parameters():
+        if name not in ignored and type(parameter) is not nn.Parameter and _is_hollow(parameter):
+            raise Error(
+                f"{name} is sharded at stage 3. Shard it at that stage again, or wrap a "
+                "copy.deepcopy() of the module, which is whole."
+            )
+
+
+def _is_hollow(parameter: nn.Parameter) -> bool:
+    return not is_lazy(parameter) and _C.home_of(parameter) is not None
 
 
 def check_device_ids(device_ids: Any, output_device: Any, devices: set[torch.device]) -> None:

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 from bucketred import _arguments, _comm_hooks, _compat, _copies, _hook, _precision, _shared_memory
+from bucketred._depot import gathering
 from bucketred._errors import Error
 from bucketred._join import WrapperJoinHook
 from bucketred._link import Link
@@ -90,6 +92,8 @@ class DDP(DistributedDataParallel):
             marked = _compat.marked_as_ignored(module)
             self.parameters_to_ignore = _compat.not_delayed(marked, module, delayed)
             devices = _arguments.check_parameters(module, self.parameters_to_ignore)
+            if self._stage < 3:
+                _arguments.check_is_not_hollow(module, self.parameters_to_ignore)
             _arguments.check_device_ids(device_ids, output_device, devices)
             _precision.check(mixed_precision)
             _arguments.check_reduce_dtype(reduce_dtype, mixed_precision)
@@ -205,7 +209,24 @@ class DDP(DistributedDataParallel):
 
     def stats(self) -> dict[str, Any]:
         """This rank's counters since construction, and under "recent" those of the last rounds."""
-        return self._runtime.handle.stats()
+        store = self._runtime.store
+        return self._runtime.handle.stats() | (store.stats() if store else {})
+
+    def gathered(self, parts: Any = None, *, edit: bool = False) -> AbstractContextManager[None]:
+        """Inside, sharded parameters are ordinary ones with their whole values.
+
+        Args:
+            parts: Submodules, their classes or parameters: one, or several. None means all.
+            edit: Keeps changes. Then every rank must enter, and rank 0's values win on exit.
+        """
+        return gathering.gathered(self._runtime, self.module, parts, bool(edit))
+
+    def serving(self) -> AbstractContextManager[None]:
+        """Inside, ranks may read stage 3 weights as they like on NCCL too. Enter it on every rank.
+
+        On exit a rank serves its slices until all have left. Elsewhere it does nothing.
+        """
+        return self._runtime.serving()
 
     # Torch's attributes. Their values stay in `__dict__`, where torch's wrapper has them.
 

@@ -117,6 +117,13 @@ class Handle:
         """Calls `step` for a range of the shards at a time, and gathers the weights."""
         self.link.native.update(self.number, shards, step)
 
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        """In place, for a sharded model."""
+        values = tensor.data.contiguous()
+        self.link.native.broadcast(self.number, values.view(-1), source)
+        if not tensor.is_contiguous():
+            tensor.data.copy_(values)
+
     def set_route(self, route: _C.Route) -> None:
         self.link.native.set_route(self.number, route)
 

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from bucketred import _compat
+from bucketred._depot.hollow import Hollow, cast_lazily
 from bucketred._outputs import tensors_in
 from bucketred._shards import walk
 
@@ -92,13 +93,13 @@ class Precision:
                 casts.swap_in()
 
 
-class _SparseCast(torch.autograd.Function):
-    """The backward of `Tensor.to` refuses a sparse gradient."""
+class _Cast(torch.autograd.Function):
+    """`Tensor.to` would keep a sharded parameter whole, and refuses a sparse gradient."""
 
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         context.dtype = tensor.dtype
-        return tensor.to(dtype)
+        return cast_lazily(tensor, dtype)
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
@@ -129,8 +130,8 @@ class Casts:
         return self
 
     def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) in self._sparse:
-            return _SparseCast.apply(tensor, self._dtype)
+        if id(tensor) in self._sparse or isinstance(tensor, Hollow):
+            return _Cast.apply(tensor, self._dtype)
         return tensor.to(self._dtype)
 
     @_compat.not_compiled

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch.utils.weak import WeakIdRef
 
 from bucketred import _C, _arguments, _compat, _shared_memory
 from bucketred._comm_hooks import CommHook, route_of
+from bucketred._depot import blanks
+from bucketred._depot.store import Store
 from bucketred._errors import Error
 from bucketred._handle import Handle
 from bucketred._link import Link
@@ -57,6 +59,10 @@ class Runtime:
         self.may_overflow = False  # A sharded optimizer has met fp16, or scaled a loss.
         self.rosters = 0  # Moves whenever the ranks have agreed on other parameters.
         self.futures: list[torch.futures.Future[Any]] = []  # The next round waits for these.
+        self.stage = settings.stage
+        self.store: Store | None = None  # At stage 3.
+        self.blanks: dict[str, blanks.Blank] = {}  # From the meta device, and not seen filled.
+        self.gatherings: list[bool] = []  # For each open `gathered()`, whether it edits.
         self._route = _C.Route(settings.reduce_dtype or self.precision.reduce_dtype, hooked=False)
         self._no_sync = self._syncs_buffers = False
         self._is_connected = self._has_run = False
@@ -158,6 +164,13 @@ class Runtime:
             computed,
             *(p.dtype for p in self._module.parameters()),
         }
+
+    def serving(self) -> AbstractContextManager[None]:
+        return self.store.serving() if self.store else nullcontext()
+
+    def check_filled(self) -> None:
+        if self.blanks:
+            blanks.check_filled(self._module, self.blanks)
 
     def _take_over_optimizers(self) -> None:
         ours = self.parameters().values()

@@ -33,23 +33,24 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
     ranks.agree(lambda: {"The checkpoint": manifest.data.name})
     ranks.run(lambda: manifest.verify(ranks.rank, ranks.size))
 
-    def read() -> tuple[dict[str, Any], dict[str, Any] | None, Any, list[int]]:
+    def read() -> tuple[Any, dict[str, Any] | None, Any, list[int]]:
         reader = Reader(manifest, ranks.rank, ranks.size)
         weights.check(reader)
         if state:
             state.check(reader)
             state.read(reader)
         values = weights.read(reader)
-        backup = weights.copy() if weights.may_refuse(values) else None
+        backup = weights.copy(but_for_hollow=True) if weights.may_refuse(values[0]) else None
         return values, backup, reader.value(EXTRA), reader.value(HABITS) if HABITS in reader else []
 
-    values, backup, extra, habits = ranks.run(read)
+    (values, slices), backup, extra, habits = ranks.run(read)
     try:
         ranks.run(lambda: weights.replace(values))
     except Error:
         if backup is not None:
             weights.replace(backup)
         raise
+    weights.write(slices, "bucketred.load")
     if state:
         ranks.run(state.replace)
     weights.clear_gradients()

@@ -10,10 +10,12 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from bucketred import _compat, _shards
+from bucketred import _C, _compat, _shards
 from bucketred._checkpoint import compat
-from bucketred._checkpoint.items import Items, is_dense, master_key, weight_key
+from bucketred._checkpoint.items import Items, Slice, is_dense, master_key, weight_key
 from bucketred._ddp import DDP
+from bucketred._depot import fence
+from bucketred._depot.hollow import Hollow, copy_of
 from bucketred._errors import Error
 
 if TYPE_CHECKING:
@@ -27,7 +29,9 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     Call it on every rank. Tied weights share one copy.
     """
-    return Weights(wrapper_of(model)).copy()
+    weights = Weights(wrapper_of(model))
+    weights.check_filled()
+    return weights.copy()
 
 
 def wrapper_of(model: Any) -> DDP:
@@ -51,7 +55,7 @@ class Weights:
     def __init__(self, wrapper: DDP) -> None:
         self._module = _compat.uncompiled(wrapper.module)
         _check_is_whole(self._module)
-        self.is_sharded = bool(wrapper._stage)
+        self.is_sharded, self._runtime = bool(wrapper._stage), wrapper._runtime
         self._live = self._module.state_dict(keep_vars=True)
         self._values = {_plain(key): value for key, value in self._live.items()}
         self._replicas = {id(p): p for p in wrapper._runtime.parameters().values()}
@@ -59,6 +63,12 @@ class Weights:
         for name, value in (*self._values.items(), *self._module.named_parameters()):
             if isinstance(value, torch.Tensor):
                 self._names.setdefault(id(value), _plain(name))
+
+    def check_filled(self) -> None:
+        self._runtime.check_filled()
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: v for name, v in self._values.items() if isinstance(v, torch.Tensor)}
 
     def clear_gradients(self) -> None:
         for parameter in self._replicas.values():
@@ -70,9 +80,12 @@ class Weights:
     def is_replica(self, value: Any) -> bool:
         return id(value) in self._replicas
 
-    def copy(self) -> dict[str, Any]:
+    def copy(self, *, but_for_hollow: bool = False) -> dict[str, Any]:
         tensors = {id(v): v for v in self._live.values() if isinstance(v, torch.Tensor)}
-        copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
+        copies = {
+            key: each if but_for_hollow and isinstance(each, Hollow) else copy_of(each, "cpu")
+            for key, each in tensors.items()
+        }
         return self._as_state_dict(
             copies[id(value)] if id(value) in copies else copy.deepcopy(value)
             for value in self._live.values()
@@ -85,13 +98,17 @@ class Weights:
 
     def describe(self, items: Items, omit_frozen: bool, trained: set[str]) -> dict[str, Any]:
         """Adds the values to `items`, and returns their part of the contents."""
+        self.check_filled()
         stored, omitted, unshared = {}, [], []
         for name, value in self._values.items():
             if omit_frozen and self.is_frozen(name) and self._names.get(id(value)) not in trained:
                 omitted.append(name)
                 continue
             stored[name] = self._names.get(id(value), name)
-            if stored[name] == name:
+            if stored[name] == name and (home := _home_of(value)):
+                if len(flat := home.slice()):
+                    items.sharded[weight_key(name)] = Slice(flat, home.start(), value.shape)
+            elif stored[name] == name:
                 items.add(weight_key(name), value, name, is_replica=self.is_replica(value))
                 if isinstance(value, nn.Parameter) and not self.is_replica(value):
                     unshared.append(name)
@@ -133,16 +150,31 @@ class Weights:
                         f"{_SAME_MODEL}"
                     )
 
-    def read(self, reader: "Reader") -> dict[str, Any]:
-        """A state dict on the host. For what the checkpoint omits, it has the module's values."""
-        stored, by_source = reader.contents["weights"], {}
-        for name, source in stored.items():
-            if source not in by_source:
-                by_source[source] = _read(reader, source, self._values[name])
-        return self._as_state_dict(
-            by_source[stored[name]] if name in stored else value
-            for name, value in self._values.items()
-        )
+    def read(self, reader: "Reader") -> tuple[dict[str, Any], dict[torch.Tensor, torch.Tensor]]:
+        """A state dict on the host, and this rank's slice of each hollow parameter. For those, and
+        for what the checkpoint omits, the state dict has the module's own values."""
+        state, by_source, slices = dict(self._values), {}, {}
+        for name, source in reader.contents["weights"].items():
+            ours = self._values[name]
+            if not _home_of(ours):
+                if source not in by_source:
+                    by_source[source] = _read(reader, source, ours)
+                state[name] = by_source[source]
+            elif ours not in slices:
+                slices[ours] = staged(ours, _read(reader, source, ours))
+        return self._as_state_dict(state.values()), slices
+
+    def write(self, values: dict[torch.Tensor, torch.Tensor], call: str) -> None:
+        """Collective. For a hollow parameter, the value is this rank's slice."""
+        handle = self._runtime.connected()
+        with fence.writing(handle, fence.depots_of(values), call), torch.no_grad():
+            for tensor, value in values.items():
+                if home := _home_of(tensor):
+                    home.slice().copy_(value)
+                    home.is_blank = False
+                    torch.autograd.graph.increment_version(tensor)
+                else:
+                    tensor.copy_(value)
 
     def may_refuse(self, state: dict[str, Any]) -> bool:
         """Whether only loading can tell if the module takes this state.
@@ -166,6 +198,12 @@ class Weights:
         for key in getattr(result, "unexpected_keys", ()):
             if isinstance(parameter := self._live.get(key), nn.Parameter):
                 parameter.detach().copy_(state[key])
+
+
+def staged(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """What to keep until `Weights.write`. A blank parameter has nothing to lose, and no reader."""
+    home = _home_of(target)
+    return home.slice().copy_(value) if home and home.is_blank else value
 
 
 def check_ranks_are_alike(reader: "Reader") -> None:
@@ -194,11 +232,21 @@ def check_form(name: str, ours: torch.Tensor, saved: torch.Tensor | None) -> Non
 
 def _read(reader: "Reader", name: str, ours: Any) -> Any:
     """A weight that changes its dtype comes from the master, which has more bits."""
-    saved = reader.form(weight_key(name))
-    if saved is None or not isinstance(ours, nn.Parameter) or ours.dtype == saved.dtype:
-        return reader.value(weight_key(name))
-    key = master_key(name) if master_key(name) in reader else weight_key(name)
+    key = weight_key(name)
+    saved, home = reader.form(key), _home_of(ours)
+    if saved is None and home:
+        raise Error(f"{name} is not a plain tensor in the checkpoint. {_SAME_MODEL}")
+    if saved is None or not isinstance(ours, nn.Parameter):
+        return reader.value(key)
+    if ours.dtype != saved.dtype and master_key(name) in reader:
+        key = master_key(name)
+    if home:
+        return reader.elements(key, home.start(), home.start() + len(home.slice())).to(ours.dtype)
     return reader.value(key).to(ours.dtype)
+
+
+def _home_of(value: Any) -> _C.Home | None:
+    return _C.home_of_parameter(value) if isinstance(value, Hollow) else None
 
 
 def _plain(key: str) -> str:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from bucketred import _compat
+from bucketred._depot.hollow import Hollow
 from bucketred._zero.slices import Slice, cast_in_place
 
 
@@ -30,6 +31,8 @@ def cast_module(
 def _holds_plain_floats(parameter: nn.Parameter) -> bool:
     """Quantising libraries pack bits into frozen parameters of their own class, in any type."""
     if not parameter.is_floating_point() or parameter.dtype.itemsize < 2:
+        return False
+    if isinstance(parameter, Hollow):  # It has moved into its depot in its new type.
         return False
     is_ordinary = parameter.requires_grad or type(parameter) is nn.Parameter
     return is_ordinary and not _compat.is_dtensor(parameter)

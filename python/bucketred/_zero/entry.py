@@ -1,18 +1,21 @@
 """`shard`, and the checks of its arguments."""
 
+import contextlib
 import inspect
 import itertools
 import math
+from collections.abc import Iterator
 from numbers import Real
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from bucketred import _arguments, _compat
+from bucketred import _arguments, _compat, _shared_memory
 from bucketred._ddp import DDP
+from bucketred._depot.move import Move, Wishes, device_for
 from bucketred._errors import Error
 from bucketred._link import Link
 from bucketred._shards import find_shards
@@ -27,37 +30,68 @@ _DTYPES = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _CPU_CAP_MB = 8
 
 
+@overload
+def shard(
+    module: nn.Module, optimizer: optim.Optimizer, stage: int = 1, **options: Any
+) -> tuple[DDP, ShardedOptimizer]: ...
+@overload
+def shard(
+    module: nn.Module, optimizer: None = None, stage: int = 1, **options: Any
+) -> tuple[DDP, None]: ...
 def shard(
     module: nn.Module,
-    optimizer: optim.Optimizer,
+    optimizer: optim.Optimizer | None = None,
     stage: int = 1,
     *,
     dtype: torch.dtype | None = None,
     offload_optimizer: bool = False,
     initial_loss_scale: float = 2.0**15,
     elementwise: bool = False,
+    units: Any = None,
+    keep_whole: Any = None,
+    offload_parameters: bool = False,
+    device: torch.device | str | int | None = None,
     **options: Any,
-) -> tuple[DDP, ShardedOptimizer]:
+) -> tuple[DDP, ShardedOptimizer | None]:
     """Wraps the module as `DDP` does, and divides the optimizer's work and memory among the ranks.
 
     It is collective. Use the two results in place of the two arguments. See docs/sharding.md.
 
     Args:
+        optimizer: May be None at stage 3.
         stage: 1 shards the optimizer's state. 2 also keeps only a shard of the gradients while they
-            accumulate, and so reduces in every backward.
+            accumulate, and so reduces in every backward. 3 also shards the parameters.
         dtype: Casts the floating parameters. The fp32 masters start from the values before that.
         offload_optimizer: Keeps the masters and the optimizer's state in host memory.
         initial_loss_scale: Where `optimizer.scale_loss` starts, for fp16.
         elementwise: Vouches that an optimizer which is not torch's updates each element on its own.
+        units: At stage 3, the submodules, or their classes, that are gathered in one piece each.
+        keep_whole: At stage 3, the parameters, submodules or classes that are not sharded.
+        offload_parameters: At stage 3, keeps the weights' slices in host memory, and the optimizer.
+        device: At stage 3, where the model is to run, if it is not there yet.
         options: Those of `DDP`.
     """
     group = _arguments.resolve_group(options.get("process_group"), options.get("device_mesh"))
-    device = _arguments.first_device(module)
-    link = Link.of(group, device)
+    place = _arguments.first_device(module)
+    wishes, move = Wishes(units, keep_whole, bool(offload_parameters), device), None
+    if stage == 3 and isinstance(module, nn.Module):
+        with contextlib.suppress(TypeError, ValueError):  # It is raised below, on all ranks.
+            place = device_for(module, group, wishes, options.get("device_ids"))
+    link = Link.of(group, place)
     try:
         _check_values(stage, dtype, initial_loss_scale, options)
         _check_module(module)
-        _check_optimizer(optimizer, module, bool(elementwise))
+        if optimizer is not None or stage < 3:
+            _check_optimizer(optimizer, module, bool(elementwise))
+        if stage < 3:
+            _check_no_wishes(wishes)
+        else:
+            place = device_for(module, group, wishes, options.get("device_ids"))
+        if place.type == "cpu" and options.get("bucket_cap_mb") is None:
+            options["bucket_cap_mb"] = _CPU_CAP_MB
+        if stage == 3:
+            sizes = options.get("bucket_cap_mb"), options.get("bucket_cap_mb_list")
+            move = Move(module, wishes, _arguments.bucket_caps(*sizes, place)[-1], dtype, place)
     except (Error, TypeError, ValueError) as error:
         link.agree(error, _CALL)
     settings = {
@@ -65,28 +99,60 @@ def shard(
         "dtype": str(dtype),
         "initial_loss_scale": float(initial_loss_scale),
         "The optimizer's class": type(optimizer).__name__,
+        "offload_parameters": wishes.offload_parameters,
     }
     link.agree(settings, _CALL)
 
-    if device.type == "cpu" and options.get("bucket_cap_mb") is None:
-        options["bucket_cap_mb"] = _CPU_CAP_MB
-    model = DDP.__new__(DDP)
+    model, sharded = DDP.__new__(DDP), None
     vars(model)["_stage"] = stage
-    DDP.__init__(model, module, **options)
-    runtime = model._runtime
-    sharded = ShardedOptimizer(optimizer, runtime, offload_optimizer, float(initial_loss_scale))
+    with torch.inference_mode(False):
+        with _hollowed(model, move, link) if move else contextlib.nullcontext():
+            DDP.__init__(model, module, **options)
+            runtime = model._runtime
+            if move:
+                move.open(runtime, _shared_memory.resolve(model._transport))
+            if optimizer is not None:
+                offloads = offload_optimizer or wishes.offload_parameters
+                sharded = ShardedOptimizer(optimizer, runtime, offloads, float(initial_loss_scale))
+        slices = sharded._lineup.slices if sharded else {}
+        if move:
+            move.fill(runtime, bool(options.get("init_sync", True)), slices)
     if dtype is not None:
-        casting.cast_module(module, sharded._lineup.slices, dtype)
-        sharded._assemble()  # The ranks agree on the new types.
+        casting.cast_module(module, slices, dtype)
+        runtime.handle.assemble()  # The ranks agree on the new types.
+        if sharded:
+            sharded._refresh()
     return model, sharded
 
 
 shard.__module__ = "bucketred"
 
 
+@contextlib.contextmanager
+def _hollowed(model: DDP, move: Move, link: Link) -> Iterator[None]:
+    """After an error inside, the module is as it was."""
+    move.agree(link)
+    try:
+        move.hollow_out()
+        yield
+    except BaseException:
+        if "_runtime" in vars(model):
+            model._runtime.handle.close()
+        move.undo()
+        raise
+
+
+def _check_no_wishes(wishes: Wishes) -> None:
+    for name, value in vars(wishes).items():
+        if value is not None and value is not False:
+            raise ValueError(f"{name} is for stage 3. Pass stage=3, or leave it out.")
+
+
 def _check_values(stage: Any, dtype: Any, loss_scale: Any, options: dict[str, Any]) -> None:
-    if type(stage) is not int or stage not in (1, 2):
-        raise ValueError(f"stage is {stage!r}. Pass 1 or 2, or use bucketred.DDP to shard nothing.")
+    if type(stage) is not int or stage not in (1, 2, 3):
+        raise ValueError(
+            f"stage is {stage!r}. Pass 1, 2 or 3, or use bucketred.DDP to shard nothing."
+        )
     if dtype not in _DTYPES:
         raise ValueError(f"dtype is {dtype!r}. Pass one of {', '.join(map(str, _DTYPES))}.")
     if not (isinstance(loss_scale, Real) and 0 < float(loss_scale) < math.inf):
@@ -116,11 +182,11 @@ def _check_module(module: nn.Module) -> None:
             )
 
 
-def _check_optimizer(optimizer: optim.Optimizer, module: nn.Module, is_elementwise: bool) -> None:
+def _check_optimizer(optimizer: Any, module: nn.Module, is_elementwise: bool) -> None:
     if not isinstance(optimizer, optim.Optimizer):
         raise TypeError(
             f"optimizer is {optimizer!r}. Pass a torch.optim.Optimizer that was made from the "
-            "module's parameters."
+            "module's parameters. Only stage 3 can do without."
         )
     if isinstance(optimizer, ShardedOptimizer):
         raise Error("This optimizer has been sharded already. Make a new one.")
@@ -144,8 +210,14 @@ def _check_optimizer(optimizer: optim.Optimizer, module: nn.Module, is_elementwi
                     f"{names[parameter]} is not the same on all ranks: it is sharded already, or "
                     "marked as ignored. Give it an ordinary optimizer of its own."
                 )
+            state = optimizer.state.get(parameter, {})
+            if any(getattr(value, "is_meta", False) for value in state.values()):
+                raise Error(
+                    f"The optimizer's state for {names[parameter]} is on the meta device. Call "
+                    "optimizer.state.clear(), and each rank will make its own slices."
+                )
             try:
-                Part.of_whole(optimizer.state.get(parameter, {}), parameter.shape, 0, 0)
+                Part.of_whole(state, parameter.shape, 0, 0)
             except ValueError as error:
                 raise Error(
                     f"The optimizer's state for {names[parameter]} cannot be sliced: {error}. Make "

@@ -9,6 +9,7 @@ import torch
 from torch import nn, optim
 
 from bucketred import _C, _compat
+from bucketred._depot import fence
 from bucketred._errors import Error
 from bucketred._runtime import Runtime
 from bucketred._zero import compat, norms, state_dicts
@@ -122,7 +123,10 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         compat.note_step_for_schedulers(self._original)
         found_inf, grad_scale = self._grad_scalers_findings()
         settings = {"GradScaler's scale": grad_scale, "GradScaler's overflow": found_inf or 0}
-        slices, norm = self._gather("step()", settings)
+        problem = None
+        if self._runtime.store and self._runtime.gatherings:
+            problem = "step() is inside model.gathered(). Leave that context first."
+        slices, norm = self._gather("step()", settings, problem=problem)
 
         scaler, has_overflowed = self._scaler, not math.isfinite(norm)
         self._has_skipped = has_overflowed or bool(found_inf)
@@ -181,6 +185,9 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         term = None
         if not problem and (order or self._runtime.may_overflow):
             term = norms.term_of([each.shard for each in slices], order or 2)
+        if order is None:
+            for depot in self._depots_of(slices):
+                depot.begin_writing()
         mine = Report(settings, scaler.has_scaled, term)
         reports = agree(lineup, self.param_groups, call, slices, mine, problem)
         terms = [report.term for report in reports if report.term is not None]
@@ -198,6 +205,11 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         scaler.is_in_use |= has_scaled
         return slices, norm * scaler.unscale
 
+    def _depots_of(self, slices: list[Slice]) -> set[_C.Depot]:
+        """A step's two meetings are those of [Note: the fence]."""
+        is_whole = self._runtime.store is None
+        return set() if is_whole else fence.depots_of(each.parameter for each in slices)
+
     def _update(self, slices: list[Slice]) -> None:
         handle, unscale = self._runtime.handle, self._scaler.unscale
         errors: list[BaseException] = []
@@ -214,7 +226,8 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             each.is_settled = True
         handle.update([each.shard for each in slices], step_some)
         self._engine.end_step()
-        failures = meet(handle, "step()", repr(errors[0])[:400] if errors else None)
+        failure = repr(errors[0])[:400] if errors else None
+        failures = fence.end_writing(handle, self._depots_of(slices), "step()", failure)
         if errors:
             raise errors.pop()
         if failed := [rank for rank, failure in enumerate(failures) if failure]:
@@ -263,6 +276,14 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             master = each.master_as_followed()
             parts[parameter] = Part(each.start, each.stop, master, self.state.get(parameter, {}))
         return parts
+
+    def _seed_master(self, parameter: Any, values: torch.Tensor) -> None:
+        """`values` are all of the parameter's before a cast, or this rank's slice of them."""
+        self._refresh()
+        if each := self._lineup.slices.get(parameter):
+            flat = values.reshape(-1)
+            is_slice = len(flat) == each.stop - each.start
+            each.seed_master(flat if is_slice else flat[each.start : each.stop])
 
     def _adopt(self, parts: dict[nn.Parameter, Part]) -> None:
         """In place of all state and masters. It may keep the tensors that it is given."""

@@ -35,7 +35,8 @@ class Slice:
         self.dtype = torch.float32 if self.is_narrow else dtype
         self.home = torch.device("cpu") if self._offloads else device
         self.is_away = self.home != device
-        self._has_master = self.is_narrow or self._offloads
+        is_at_home = (depot := _C.home_of(self.parameter)) and depot.slice().device == self.home
+        self._has_master = self.is_narrow or (self._offloads and not is_at_home)
 
     def _present_form(self) -> tuple[torch.Size, torch.dtype, torch.device]:
         return self.parameter.shape, self.parameter.dtype, self.parameter.device
@@ -85,7 +86,12 @@ class Slice:
         values = self.shard.weights()
         cast_in_place(self.parameter, dtype)
         self.take_form()
-        if self.is_narrow and self.parameter.requires_grad and values.dtype != dtype:
+        self.seed_master(values)
+
+    def seed_master(self, values: torch.Tensor) -> None:
+        """`values` are what this rank's slice of the weights has just been rounded from."""
+        is_rounded = self.is_narrow and values.dtype != self.parameter.dtype
+        if is_rounded and self.parameter.requires_grad:
             self.master, self.is_settled = self.at_home(values, copy=True), True
 
     def _follow_weights(self, master: torch.Tensor) -> None:

@@ -1,0 +1,192 @@
+"""`bucketred.load_safetensors`."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from bucketred import _C
+from bucketred._checkpoint import folder
+from bucketred._checkpoint.ranks import Ranks
+from bucketred._checkpoint.weights import Weights, check_form, some, staged, wrapper_of
+from bucketred._errors import Error
+from bucketred._zero.optimizer import ShardedOptimizer
+
+_CALL = "bucketred.load_safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+class Unmatched(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+@torch.inference_mode(False)
+def load_safetensors(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    strict: bool = True,
+    key_of: Callable[[str], str] | None = None,
+    build: Callable[[str, Callable[[str], torch.Tensor]], torch.Tensor | None] | None = None,
+) -> Unmatched:
+    """Fills the model's weights in place. Of a sharded parameter, each rank reads only its slice.
+
+    Call it on every rank, between steps. A failure is a `bucketred.Error` on all ranks, and leaves
+    the model as it was.
+
+    Args:
+        path: A file, an index of files, or a folder that `save_pretrained` has written.
+        optimizer: The sharded one, whose masters then keep what a 16-bit model rounds off.
+        strict: Whether a key that only one side has is an error.
+        key_of: Gives the file's key for one of the module's `state_dict()`.
+        build: Makes a tensor that the files lack from others, or returns None. It gets the name,
+            and a function that reads a key.
+
+    Returns:
+        `missing_keys` and `unexpected_keys`, as `load_state_dict` does.
+    """
+    wrapper = wrapper_of(model)
+    ranks = Ranks(wrapper, _CALL)
+    weights = ranks.run(lambda: Weights(wrapper))
+    files = ranks.run(lambda: _Files(folder.as_path(path)))
+    tensors = weights.tensors()
+    keys = ranks.run(lambda: {name: (key_of or str)(name) for name in tensors})
+    values: dict[torch.Tensor, torch.Tensor] = {}
+
+    def keep(target: torch.Tensor, value: torch.Tensor) -> None:
+        seeds_master = optimizer and target.requires_grad and target.dtype != value.dtype
+        values[target] = value if seeds_master else staged(target, value)
+
+    def read() -> Unmatched:
+        """The files may have a tied weight under any of its names."""
+        found = {tensors[name]: name for name in reversed(keys) if keys[name] in files.places}
+        for name, target in tensors.items():
+            is_lacking = target not in found and target not in values
+            if build and is_lacking and (built := build(name, files.whole)) is not None:
+                check_form(name, target, built)
+                keep(target, _own_part(built.reshape(-1), 0, target))
+        unmatched = Unmatched(
+            [name for name, each in tensors.items() if each not in found and each not in values],
+            sorted(files.places.keys() - keys.values() - files.taken),
+        )
+        if strict:
+            _check_all_match(unmatched)
+        for target, name in found.items():
+            check_form(name, target, files.form(keys[name]))
+        for target, name in found.items():
+            keep(target, files.read(keys[name], target))
+        return unmatched
+
+    unmatched = ranks.run(read)
+    ranks.agree(lambda: {"The number of tensors to load": len(values)})
+    weights.write(values, _CALL)
+    while values and isinstance(optimizer, ShardedOptimizer):
+        optimizer._seed_master(*values.popitem())
+    return unmatched
+
+
+load_safetensors.__module__ = "bucketred"
+
+
+def _check_all_match(unmatched: Unmatched) -> None:
+    missing, unexpected = unmatched
+    lacks = [f"The model has {some(missing)}, which the files lack."] if missing else []
+    lacks += [f"The files have {some(unexpected)}, which the model lacks."] if unexpected else []
+    if lacks:
+        raise Error(
+            f"{' '.join(lacks)} Pass key_of or build to match them, or strict=False to load the "
+            "rest. If the model has lost a tie between weights, restore it before you shard."
+        )
+
+
+def _range_of(target: torch.Tensor) -> tuple[int, int]:
+    """The elements that this rank holds."""
+    home = _C.home_of(target)
+    return (home.start(), home.start() + len(home.slice())) if home else (0, target.numel())
+
+
+def _own_part(flat: torch.Tensor, first: int, target: torch.Tensor) -> torch.Tensor:
+    """`flat` has the target's elements from `first` on."""
+    start, stop = _range_of(target)
+    part = flat.detach()[start - first : stop - first].clone()
+    return part if _C.home_of(target) else part.view(target.shape)
+
+
+class _Files:
+    """A file is opened anew for each read, so that its mapped pages do not add up."""
+
+    def __init__(self, path: Path) -> None:
+        self.places: dict[str, Path] = {}
+        self.taken: set[str] = set()  # By `whole`.
+        for file in _list(path):
+            with _open(file) as opened:
+                for key in opened.keys():  # noqa: SIM118
+                    if self.places.setdefault(key, file) != file:
+                        raise Error(
+                            f"{key} is in both {self.places[key].name} and {file.name}. Pass the "
+                            "one file or index that you mean."
+                        )
+
+    def form(self, key: str) -> torch.Tensor:
+        with _open(self.places[key]) as opened:
+            shape = (part := opened.get_slice(key)).get_shape()
+            sample = part[:1] if math.prod(shape[:1]) > 1 else opened.get_tensor(key)
+            return torch.empty(shape, dtype=sample.dtype, device="meta")
+
+    def read(self, key: str, target: torch.Tensor) -> torch.Tensor:
+        """All of it, or this rank's slice if the target is sharded."""
+        start, stop = _range_of(target)
+        with _open(self.places[key]) as opened:
+            if stop - start in (0, target.numel()):
+                return _own_part(opened.get_tensor(key).reshape(-1), 0, target)
+            row = target.numel() // len(target)
+            rows = opened.get_slice(key)[start // row : (stop - 1) // row + 1]
+            return _own_part(rows.reshape(-1), start // row * row, target)
+
+    def whole(self, key: str) -> torch.Tensor:
+        if key not in self.places:
+            raise Error(f"The files have no {key}. Have build read only the keys that they have.")
+        self.taken.add(key)
+        with _open(self.places[key]) as opened:
+            tensor: torch.Tensor = opened.get_tensor(key).clone()
+        return tensor
+
+
+def _open(file: Path) -> Any:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        return safe_open(file, "pt")
+    except SafetensorError as error:
+        raise Error(
+            f"{file} is damaged, or is not a safetensors file ({error}). Get it again."
+        ) from None
+
+
+def _list(path: Path) -> list[Path]:
+    if path.is_dir():
+        if (path / _INDEX).exists() or (path / "model.safetensors").exists():
+            return _list(path / (_INDEX if (path / _INDEX).exists() else "model.safetensors"))
+        if files := sorted(path.glob("*.safetensors")):
+            return files
+        raise Error(f"{path} has no safetensors file. For a checkpoint, call bucketred.load().")
+    if not path.exists():
+        raise Error(f"{path} does not exist. Pass a path that every rank can read.")
+    if path.suffix != ".json":
+        return [path]
+    try:
+        names = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+        files = [path.parent / name for name in names]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise Error(f"{path} is not an index with a weight_map. Get it again.") from None
+    if absent := [file.name for file in files if not file.is_file()]:
+        raise Error(f"{path} lists {some(absent)}, which is not beside it. Get all its files.")
+    return files

@@ -1,0 +1,235 @@
+"""What operations do with a sharded parameter and its views. See [Note: hollow tensors]."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from bucketred import _C, _communicators, _compat
+from bucketred._depot import compat, fence
+from bucketred._errors import Error
+from bucketred._zero.compat import NO_TORCH_FUNCTION
+
+Handler = Callable[[Any, Any, dict[str, Any]], Any]
+
+_NEED_NO_VALUES = {
+    *(f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
+    *(f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
+    *("is_same_size", "is_set_to", "_has_compatible_shallow_copy_type", "_has_same_storage_numel"),
+}
+_VIEWS_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"}
+
+
+def _copying(method: Callable[..., Any]) -> Any:
+    """A cast that the user asks for is a copy, also under autocast."""
+
+    @functools.wraps(method)
+    def cast(self: "Hollow", *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        return result.clone() if type(result) is Hollow and result.dtype != self.dtype else result
+
+    return cast
+
+
+class Hollow(torch.Tensor):
+    """Whatever leaves the process, or is copied, has whole values and torch's own class."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    @classmethod
+    @_compat.not_compiled
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _handler_of(func)(func, args, kwargs or {})
+
+    to = _copying(torch.Tensor.to)
+    half = _copying(torch.Tensor.half)
+    bfloat16 = _copying(torch.Tensor.bfloat16)
+    type = _copying(torch.Tensor.type)
+    type_as = _copying(torch.Tensor.type_as)
+
+    def _whole(self) -> torch.Tensor:
+        return copy_of(self).requires_grad_(self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if id(self) not in memo:
+            memo[id(self)] = self._whole()
+        whole: torch.Tensor = memo[id(self)]
+        return whole
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._whole().__reduce_ex__(protocol)
+
+    def tolist(self) -> Any:
+        return self._whole().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        whole = (self._whole() if torch.is_grad_enabled() else copy_of(self)).numpy(force=force)
+        whole.flags.writeable = False  # A write would be lost.
+        return whole
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else super().__format__(spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        name, form = _name_of(self), f"shape={list(self.shape)}, dtype={self.dtype}"
+        kind = "ShardedParameter" if isinstance(self, nn.Parameter) else "ShardedView"
+        return f"{kind}({name}, {form}, device={self.device}, requires_grad={self.requires_grad})"
+
+
+class ShardedParameter(Hollow, nn.Parameter):
+    """The user's own `Parameter` object, while it is hollow."""
+
+    def _whole(self) -> torch.Tensor:
+        whole = nn.Parameter(copy_of(self), self.requires_grad)
+        vars(whole).update(copy.copy(vars(self)))
+        return whole
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not _are_the_same(self, value):
+            _refuse_write(self, "assigning its .data, which moving or casting a module does too,")
+
+
+def make_hollow(parameter: nn.Parameter, hollow: torch.Tensor) -> None:
+    _C.replace_data(parameter, hollow)
+    parameter.__class__ = ShardedParameter
+    _C.set_dispatching(parameter, True)
+
+
+def make_plain(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    _C.set_dispatching(parameter, False)
+    parameter.__class__ = nn.Parameter
+    _C.replace_data(parameter, values)
+
+
+def copy_of(tensor: torch.Tensor, device: torch.device | str | None = None) -> torch.Tensor:
+    """Without gradients, so that on an ordered back end a rank that is alone gives up."""
+    with torch.inference_mode(False), torch.no_grad():
+        return tensor.detach().to(device or tensor.device, copy=True)
+
+
+def cast_lazily(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Where autograd does not record. The cast of a hollow tensor is hollow if it can be."""
+    if not isinstance(tensor, Hollow):
+        return tensor.to(dtype)
+    order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
+    if not tensor.permute(order).is_contiguous():
+        return _C.gather(tensor).to(dtype)
+    cast: torch.Tensor = _as_hollow(_C.make_hollow_cast(tensor, dtype))
+    return cast
+
+
+@functools.cache
+def _handler_of(operation: Any) -> Handler:
+    name = compat.name_of(operation) if operation.namespace == "aten" else ""
+    if operation.is_view:
+        return compat.call_composite if compat.is_composite(operation) else _view
+    if name in _NEED_NO_VALUES:
+        return _without_values
+    if name in _VIEWS_IN_PLACE:
+        return _view_in_place
+    if written := compat.written_arguments(operation):
+        return _copy if name == "copy_" else functools.partial(_write, written)
+    return _convert if name == "_to_copy" else _read
+
+
+def _without_values(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with compat.without_dispatch():
+        return operation(*args, **kwargs)
+
+
+def _view(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not isinstance(args[0], Hollow):
+        return _read(operation, args, kwargs)
+    with compat.without_dispatch():
+        views = operation(*args, **kwargs)
+    return list(map(_as_hollow, views)) if isinstance(views, list) else _as_hollow(views)
+
+
+def _as_hollow(view: Any) -> Any:
+    if not isinstance(view, Hollow):
+        view.__class__ = Hollow
+        _C.set_dispatching(view, True)
+    return view
+
+
+def _view_in_place(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if isinstance(args[0], nn.Parameter):
+        _refuse_write(args[0], compat.name_of(operation))
+    return _without_values(operation, args, kwargs)
+
+
+def _read(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if kwargs:
+        kwargs = {key: _values_of(value) for key, value in kwargs.items()}
+    return operation(*map(_values_of, args), **kwargs)
+
+
+def _values_of(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return list(map(_values_of, argument))
+    if not isinstance(argument, Hollow):
+        return argument
+    if argument.is_cuda and _communicators.is_capturing():
+        raise Error(
+            f"{_name_of(argument)} is sharded, and a CUDA graph would replay without gathering it. "
+            "Capture only what reads no sharded parameter, or use stage 2."
+        )
+    return _C.gather(argument)
+
+
+def _convert(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    (tensor,) = args
+    if tensor.is_floating_point() and kwargs.keys() == {"dtype"}:
+        dtype = compat.callers_autocast_type(tensor.device)
+        if dtype is not None and dtype == kwargs["dtype"]:
+            return cast_lazily(tensor, dtype)
+    return _read(operation, args, kwargs)
+
+
+def _write(written: list[tuple[int, str]], operation: Any, args: Any, kwargs: Any) -> Any:
+    for place, name in written:
+        target = args[place] if place < len(args) else kwargs.get(name)
+        for each in target if isinstance(target, list) else [target]:
+            if isinstance(each, Hollow):
+                _refuse_write(each, compat.name_of(operation))
+    return _read(operation, args, kwargs)
+
+
+def _copy(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`load_state_dict` copies to whole parameters."""
+    target, source = args[:2]
+    if not isinstance(target, Hollow):
+        return _read(operation, args, kwargs)
+    if not _are_the_same(target, source):
+        home = _C.home_of_parameter(target) or _refuse_write(target, "copy_ to a part of it")
+        fence.assign(home, _values_of(source).expand(target.shape))
+    return target
+
+
+def _are_the_same(hollow: torch.Tensor, other: torch.Tensor) -> bool:
+    if not isinstance(other, Hollow) or _C.home_of(hollow) is not _C.home_of(other):
+        return False
+    views = {(t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (hollow, other)}
+    return len(views) == 1
+
+
+def _name_of(hollow: torch.Tensor) -> str:
+    home = _C.home_of(hollow)
+    return home.name if home else "The parameter"
+
+
+def _refuse_write(hollow: torch.Tensor, how: str) -> NoReturn:
+    raise Error(
+        f"{_name_of(hollow)} is sharded: each rank holds a slice of it, so {how} has no whole "
+        "tensor to change. Do it on every rank inside `with model.gathered(..., edit=True):`, or "
+        "before bucketred.shard(), which takes a dtype and a device. If forward changes the "
+        "parameter, pass it in keep_whole. To train it, use the optimizer that shard() returns."
+    )
