@@ -64,11 +64,13 @@ def test_under_torchrun_it_says_where_stock_fails_and_finds_one_copy_of_the_grad
 @pytest.mark.ranks(2, device="cpu", backend="gloo")
 def test_the_sharded_step_is_timed_beside_torchs_and_a_wrong_one_ends_the_run():
     run, workload = Run(world.device(), [], 2, False), Workload("Tiny", lambda: SmallTensors(8))
-    rows = {row["Trainer"]: row for row in _zero._table(run, workload, is_fused=True).rows}
+    rows = {row["Trainer"]: row for row in _zero._table(run, workload, (1, 2), is_fused=True).rows}
     assert rows["bucketred 2, c10d"]["Times as fast as torch's"].median > 0
+    table = _zero._table(run, workload, (3,), is_fused=True)
+    assert table.rows[-1]["Times as fast as FSDP2"].median > 0 and not table.note
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="wrong result"):
         patch.setattr(Engine, "step", lambda *_: None)
-        _zero._table(run, workload, is_fused=False)
+        _zero._table(run, workload, (1, 2), is_fused=False)
 
 
 @pytest.mark.ranks(2, least=2, backend="gloo")

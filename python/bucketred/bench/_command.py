@@ -38,6 +38,7 @@ SECTIONS: dict[str, Callable[[Run], Iterator[Table]]] = {
     "scaling": _scaling.measure,
     "hook": _hook.measure,
     "zero": _zero.measure,
+    "zero3": _zero.measure_stage_3,
     # Last, because the profiler leaves the heap in a state that slows the steps after it.
     "memory": _steps.measure_memory,
     "zero-memory": _zero_memory.measure,

@@ -57,11 +57,15 @@ class Experts(nn.Module):
         super().__init__()
         self.stem, self.head = nn.Linear(384, 384), nn.Linear(384, 384)
         self.experts = nn.ModuleList(_feed_forward(384, 2048) for _ in range(16))
+        self.runs_idle_experts = False  # On no tokens, for sharding that needs all ranks alike.
 
     def forward(self, generator: Generator) -> Tensor:
         tokens = self.stem(_random(generator, self.stem.weight, 4, 16, 384))
         chosen = sorted(torch.randperm(16, generator=generator)[:4].tolist())
-        outputs = [self.experts[expert](x) for expert, x in zip(chosen, tokens, strict=True)]
+        routed = dict(zip(chosen, tokens, strict=True))
+        if self.runs_idle_experts:
+            routed = {expert: routed.get(expert, tokens[0, :0]) for expert in range(16)}
+        outputs = [self.experts[expert](x) for expert, x in routed.items()]
         hidden: Tensor = self.head(torch.cat(outputs))
         return hidden.sin().mean()
 

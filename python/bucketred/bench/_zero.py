@@ -1,14 +1,14 @@
-"""A whole step with a sharded AdamW: bucketred's stages, torch's optimizer and DeepSpeed's."""
+"""A whole step with a sharded AdamW: bucketred's stages, beside torch's and DeepSpeed's."""
 
 import copy
 import gc
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -16,19 +16,20 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
-from bucketred.bench._models import Workload
+from bucketred.bench._models import Experts, Workload
 from bucketred.bench._run import Run, gather, require
 from bucketred.bench._table import Cell, Spread, Table
 from bucketred.bench._training import WARM_UP, Training, generator_for, workloads
 
 _ADAM = {"lr": 1e-5, "eps": 1e-6, "weight_decay": 0.01}
-_TORCHS = "ZeroRedundancyOptimizer"
+_TORCHS, _FSDP2 = "ZeroRedundancyOptimizer", "FSDP2"
 
 
 @dataclass
 class _Trainer:
     module: nn.Module
     step: Callable[[int], None]
+    whole: Callable[[nn.Parameter], torch.Tensor] = torch.Tensor.detach  # May be collective.
 
 
 def _ordinary(module: nn.Module, model: nn.Module, optimizer: torch.optim.Optimizer) -> _Trainer:
@@ -56,6 +57,20 @@ def _torchs(module: nn.Module, adam: dict[str, Any], workload: Workload) -> _Tra
     return _ordinary(module, model, optimizer)
 
 
+def _fsdp2(module: nn.Module, adam: dict[str, Any]) -> _Trainer:
+    """A unit for each member of a list of layers, as its tutorial has it."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(next(module.parameters()).device.type, (dist.get_world_size(),))
+    for layer in [*getattr(module, "layers", []), *getattr(module, "experts", []), module]:
+        if any(True for _ in layer.parameters()):
+            fully_shard(layer, mesh=mesh)
+    trainer = _ordinary(module, module, torch.optim.AdamW(module.parameters(), **adam))
+    trainer.whole = lambda parameter: cast(Any, parameter).detach().full_tensor()
+    return trainer
+
+
 def _deepspeeds(module: nn.Module, adam: dict[str, Any], stage: int) -> _Trainer:
     weight = next(module.parameters())
     os.environ.setdefault("DS_ACCELERATOR", weight.device.type)
@@ -81,15 +96,36 @@ def _deepspeeds(module: nn.Module, adam: dict[str, Any], stage: int) -> _Trainer
         engine.backward(engine(generator_for(number)))
         engine.step()
 
-    return _Trainer(module, step)
+    def whole(parameter: nn.Parameter) -> torch.Tensor:
+        with deepspeed.zero.GatheredParameters([parameter]):
+            return parameter.detach().clone()
+
+    return _Trainer(module, step, whole)
 
 
-def _contenders(run: Run, workload: Workload) -> dict[str, Callable[..., _Trainer]]:
-    makers: dict[str, Callable[..., _Trainer]] = {_TORCHS: partial(_torchs, workload=workload)}
-    for stage in (1, 2):
-        # Where ranks differ, or a gradient arrives twice, it aborts or trains wrongly.
-        if run.deepspeed and not workload.stock_needs:
-            makers[f"DeepSpeed {stage}"] = partial(_deepspeeds, stage=stage)
+def _in_lock_step(
+    module: nn.Module, adam: dict[str, Any], make: Callable[..., _Trainer]
+) -> _Trainer:
+    if isinstance(module, Experts):
+        module.runs_idle_experts = True
+    return make(module, adam)
+
+
+def _contenders(
+    run: Run, workload: Workload, stages: tuple[int, ...]
+) -> dict[str, Callable[..., _Trainer]]:
+    # Where ranks differ, or a gradient arrives twice, peers abort, hang or train wrongly.
+    is_regular = not workload.stock_needs
+    makers: dict[str, Callable[..., _Trainer]] = {}
+    suits_peers = is_regular or (3 in stages and workload.build is Experts)
+    if 3 not in stages or not is_regular:
+        makers[_TORCHS] = partial(_torchs, workload=workload)
+    if 3 in stages and suits_peers:
+        makers[_FSDP2] = partial(_in_lock_step, make=_fsdp2)
+    for stage in stages:
+        if run.deepspeed and suits_peers:
+            theirs = partial(_deepspeeds, stage=stage)
+            makers[f"DeepSpeed {stage}"] = partial(_in_lock_step, make=theirs)
         makers[f"bucketred {stage}"] = partial(_ours, stage=stage)
         if run.device.type == "cpu":
             over_gloo: dict[str, Any] = {"process_group": run.second_group, "transport": "c10d"}
@@ -116,15 +152,15 @@ def _train_plainly(module: nn.Module, adam: dict[str, Any], steps: int) -> nn.Mo
     return module
 
 
-def _distance(one: nn.Module, other: nn.Module) -> float:
-    pairs = zip(one.parameters(), other.parameters(), strict=True)
+def _distance(weights: Iterable[torch.Tensor], other: nn.Module) -> float:
+    pairs = zip(weights, other.parameters(), strict=True)
     return float(torch.stack([(a.data.float() - b.data).norm() for a, b in pairs]).norm())
 
 
-def _table(run: Run, workload: Workload, is_fused: bool) -> Table:
+def _table(run: Run, workload: Workload, stages: tuple[int, ...], is_fused: bool) -> Table:
     training = Training(run, workload)
     adam = {**_ADAM, "fused": True} if is_fused else _ADAM
-    makers = _contenders(run, workload)
+    makers = _contenders(run, workload, stages)
     trainers = {
         label: make(copy.deepcopy(training.module()), adam) for label, make in makers.items()
     }
@@ -134,9 +170,12 @@ def _table(run: Run, workload: Workload, is_fused: bool) -> Table:
 
     # Adam magnifies the rounding of a gradient near zero, so this goes by the whole way moved.
     plain = _train_plainly(copy.deepcopy(training.module()), adam, len(WARM_UP))
-    moved = _distance(plain, training.module())
+    moved = _distance(plain.parameters(), training.module())
     tolerance = moved * (0.05 if workload.dtype == torch.float32 else 0.3)
-    errors = {label: _distance(each.module, plain) for label, each in trainers.items()}
+    errors = {
+        label: _distance(map(each.whole, each.module.parameters()), plain)
+        for label, each in trainers.items()
+    }
     wrong = set().union(*gather({label for label in errors if not errors[label] <= tolerance}))
     require(not any(label.startswith("bucketred") for label in wrong), "bucketred's sharded step")
     del plain
@@ -151,19 +190,29 @@ def _table(run: Run, workload: Workload, is_fused: bool) -> Table:
         row: dict[str, Cell] = {"Trainer": label, "Step, ms": Spread.of(times[label], 1e3)}
         if label.startswith("bucketred"):
             stage = label.split()[1][0]
-            for peer, heading in ((_TORCHS, "torch's"), (f"DeepSpeed {stage}", "DeepSpeed's")):
+            peers = {_TORCHS: "torch's", _FSDP2: _FSDP2, f"DeepSpeed {stage}": "DeepSpeed's"}
+            for peer, heading in peers.items():
                 if peer in times:
                     row[f"Times as fast as {heading}"] = Spread.of_ratios(times[peer], times[label])
         rows.append(row)
     note = "\n".join(
         f'"{label}" reaches other weights than plain training.' for label in sorted(wrong)
     )
-    title = f"Sharded {'fused ' if is_fused else ''}AdamW. {training.title}"
+    sharded = "Sharded parameters," if 3 in stages else "Sharded"
+    title = f"{sharded} {'fused ' if is_fused else ''}AdamW. {training.title}"
     return Table(title, rows, note, ["Step, ms"], "ms a step, less is better")
 
 
-def measure(run: Run) -> Iterator[Table]:
-    for workload in workloads(run, ["transformer", "moe", "small"]):
+def _tables(run: Run, usual: list[str], stages: tuple[int, ...]) -> Iterator[Table]:
+    for workload in workloads(run, usual):
         for is_fused in (False, True):
-            yield _table(run, workload, is_fused)
+            yield _table(run, workload, stages, is_fused)
             gc.collect()
+
+
+def measure(run: Run) -> Iterator[Table]:
+    return _tables(run, ["transformer", "moe", "small"], (1, 2))
+
+
+def measure_stage_3(run: Run) -> Iterator[Table]:
+    return _tables(run, ["transformer", "moe"], (3,))
