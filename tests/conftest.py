@@ -23,7 +23,8 @@ class _Ranks:
     exact: bool = False  # It is written for these world sizes, whatever `--ranks` says.
     device: str | None = None  # It is for this type of device only.
     backend: str | None = None  # It needs this back end, whatever `--backend` says.
-    transports: tuple[str, ...] = ()  # It runs on each of these, whatever `--transport` says.
+    # It runs on each of these, whatever `--transport` says. "strict" is c10d on that back end.
+    transports: tuple[str, ...] = ()
     dying: tuple[int, ...] = ()  # These ranks end their own process.
 
 
@@ -93,11 +94,14 @@ def pytest_pyfunc_call(pyfuncitem):
     if marker is None:
         return None
     needs, values, test = _Ranks(**marker.kwargs), pyfuncitem.funcargs, pyfuncitem.obj
+    transport = values["_transport"]
+    if transport == "strict":
+        needs, transport = dataclasses.replace(needs, backend="strict"), None
     world, pools = _choose_world(pyfuncitem.config, needs, values["_world_size"]), values["_pools"]
     if world not in pools or not pools[world].is_open:
         pools[world] = Pool(world)
     arguments = {name: values[name] for name in inspect.signature(test).parameters}
     # Shared memory would pass the strict back end by.
     default = "c10d" if world.backend == "strict" else pyfuncitem.config.getoption("transport")
-    pools[world].run(test, arguments, values["_transport"] or default, needs.dying)
+    pools[world].run(test, arguments, transport or default, needs.dying)
     return True

@@ -38,7 +38,7 @@ def assert_resumes(**options):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
 def test_a_run_resumes_bit_for_bit(stage, dtype):
     if (stage, dtype) == (0, torch.float16):
@@ -47,7 +47,7 @@ def test_a_run_resumes_bit_for_bit(stage, dtype):
 
 
 @pytest.mark.ranks(3, transports=("auto", "c10d"))
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [0, 2, 3])
 def test_a_run_whose_gradients_arrive_unruly_resumes_bit_for_bit(stage):
     """Its sums depend on all that an unsharded reducer has learned: plan, and arrival counts."""
 
@@ -93,7 +93,7 @@ def test_state_passes_unchanged_through_other_stages_and_numbers_of_ranks():
     groups = {count: last_ranks(count) for count in (1, 2, 3)}
     with shared_path() as path:
         first = Run().train(range(2)).save(path)
-        for stage, count in [(1, 2), (2, 3), (2, 1), (1, 3), (0, 2)]:
+        for stage, count in [(1, 2), (3, 3), (3, 2), (2, 3), (2, 1), (3, 1), (1, 3), (0, 2)]:
             if groups[count]:
                 run = Run(stage, seed=count, process_group=groups[count])
                 run.load(path)
@@ -106,7 +106,7 @@ def test_state_passes_unchanged_through_other_stages_and_numbers_of_ranks():
 
 
 @pytest.mark.ranks(3, exact=True)
-@pytest.mark.parametrize("before, after", [(0, 2), (1, 0), (2, 1)])
+@pytest.mark.parametrize("before, after", [(0, 2), (1, 0), (2, 3), (3, 1)])
 def test_training_goes_on_as_in_plain_torch_on_fewer_ranks(before, after):
     with shared_path() as path:
         Run(before).train(range(3), same_batch=True).save(path)
@@ -257,7 +257,7 @@ class _Unusual(nn.Module):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [0, 2, 3])
 def test_complex_empty_boolean_and_sparse_tensors_resume(stage):
     assert_resumes(stage=stage, build=_Unusual)
 
@@ -286,7 +286,7 @@ def test_compiled_and_attached_wrappers_use_the_modules_own_names():
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [0, 2, 3])
 def test_omitted_parameters_take_no_room_and_are_left_alone(stage):
     def build():
         module = Awkward()
@@ -304,7 +304,7 @@ def test_omitted_parameters_take_no_room_and_are_left_alone(stage):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [0, 2, 3])
 def test_the_full_state_dict_is_a_copy_on_the_cpu_under_the_modules_names(stage):
     run = Run(stage).train(range(2), same_batch=True)
     state = bucketred.full_state_dict(run.model)
@@ -342,11 +342,11 @@ def test_a_checkpoint_of_format_1_loads_whole():
     assert_same(module.state_dict(), {**expected, "count": torch.tensor(7)})
     assert_same(optimizer.state[module.a.weight], {"momentum_buffer": torch.full((3, 3), 2.0)})
     assert [optimizer.param_groups[0][key] for key in ("lr", "momentum")] == [2**-12, 0.5]
-    assert extra == {"step": 1, "rank": 0}
+    assert extra == {"step": 1, "rank": world.rank() if world.size() == 2 else 0}
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [0, 2, 3])
 def test_a_parameter_that_was_trained_and_then_frozen_is_not_omitted(stage):
     with shared_path() as path:
         first = Run(stage).train(range(2))
@@ -388,7 +388,7 @@ def test_saving_weights_that_are_swapped_in_for_a_while_leaves_the_run_as_it_was
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [0, 2, 3])
 def test_rolling_back_drops_the_gradients_and_may_run_in_inference_mode(stage):
     straight, run = Run(stage).train(range(3)), Run(stage).train(range(2))
     with shared_path() as path:

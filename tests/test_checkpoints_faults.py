@@ -139,7 +139,7 @@ def test_the_folder_holds_a_whole_checkpoint_between_any_two_file_operations():
     assert len(steps) > 15 and steps == sorted(steps) and set(steps) == {1, 2}
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, least=2)
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_disk_that_fills_at_any_byte_is_an_error_on_all_ranks_and_harms_nothing(victim):
     with shared_path() as path:
@@ -211,7 +211,7 @@ _DAMAGE = {
 }
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, least=2)
 @pytest.mark.parametrize("damage", _DAMAGE)
 def test_damage_to_any_file_is_an_error_that_changes_nothing(damage):
     with shared_path() as path:
@@ -338,14 +338,14 @@ class _Picky(Awkward):
             raise ValueError("not for me")
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, least=2)
 def test_a_module_that_refuses_its_extra_state_on_one_rank_is_put_back_on_all():
     with shared_path() as path:
         Run(build=_Picky).train([0]).save(path)
         _assert_refused(Run(seed=1, build=_Picky), path, "on rank .*not for me")
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, least=2)
 def test_a_bad_argument_on_one_rank_is_an_error_on_all():
     with shared_path() as path:
         run = Run(1).save(path)
@@ -386,7 +386,7 @@ def test_state_that_is_sharded_by_others_is_refused():
 
 
 @pytest.mark.ranks(2, least=2, transports=("auto", "c10d"))
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_saving_on_rank_0_alone_is_a_mismatch_on_all_and_training_goes_on(stage):
     run = Run(stage).train(range(2))
     with shared_path() as path:

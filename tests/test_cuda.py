@@ -1,12 +1,26 @@
 """What only a GPU can check: streams, host syncs, graphs and moves between devices."""
 
+import contextlib
+
 import pytest
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
 from support import world
-from support.models import SMALL_BUCKETS, WIDTH, Chain, along, batch, loss_of, reentrant
-from support.oracle import chain
+from support.models import (
+    SMALL_BUCKETS,
+    WIDTH,
+    Chain,
+    along,
+    batch,
+    loss_of,
+    reentrant,
+    train,
+    unruly,
+)
+from support.oracle import Twins, chain
+from support.sharded import adamw, all_stages, sharded_chain
 
 pytestmark = pytest.mark.ranks(2, device="cuda")
 
@@ -34,10 +48,33 @@ def on(stream, *route):
     return stop
 
 
-def test_a_whole_step_may_run_on_a_side_stream():
-    twins, side = chain(), torch.cuda.Stream()
+@contextlib.contextmanager
+def on_a_side_stream():
+    side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
+        yield side
+    torch.cuda.current_stream().wait_stream(side)
+
+
+@contextlib.contextmanager
+def syncs_raise():
+    if torch.distributed.get_backend() != "nccl":
+        pytest.skip("Gloo copies to the host, and waits for that")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def capturing(graph, stream):
+    return torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed")
+
+
+def test_a_whole_step_may_run_on_a_side_stream():
+    twins = chain()
+    with on_a_side_stream():
         twins.steps(4, along(0, 1, delayed, 2, 3, delayed))
 
 
@@ -47,32 +84,91 @@ def test_part_of_forward_may_run_on_a_side_stream():
     twins.step(along(on(side, reentrant(3), delayed), 0, 1, 2, 3))
 
 
+@all_stages
+def test_a_sharded_step_may_run_on_side_streams(stage):
+    twins, side = sharded_chain(stage), torch.cuda.Stream()
+    twins.steps(3, along(0, on(side, 1, 2, delayed), 3))
+    twins.steps(1, along(on(side, reentrant(3), delayed), 0, 1, 2, 3))
+    with on_a_side_stream():
+        twins.steps(3, along(0, 1, delayed, 2, 3, delayed))
+
+
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float64], ids=str)
+def test_the_comm_hook_follows_the_stream_of_its_bucket(reduce_dtype):
+    def hooked(module):
+        stock = DistributedDataParallel(module, bucket_cap_mb=SMALL_BUCKETS)
+        stock.register_comm_hook(bucketred.HookState(None, reduce_dtype), bucketred.allreduce_hook)
+        return stock
+
+    with on_a_side_stream():
+        twins = Twins(Chain(), hooked)
+        for _ in range(4):
+            twins.zero_grad()
+            twins.run(along(0, 1, delayed, 2, 3, delayed))
+            twins.check()
+
+
+def test_attach_takes_over_a_stock_wrapper_with_device_ids():
+    def attached(module):
+        stock = DistributedDataParallel(module, device_ids=[world.device().index])
+        train(stock)
+        return bucketred.attach(stock)
+
+    Twins(Chain(), attached).steps(3, unruly)
+
+
 def test_a_steady_round_never_waits_for_the_device():
-    if torch.distributed.get_backend() != "nccl":
-        pytest.skip("Gloo copies to the host, and waits for that")
     twins = chain()
     route = [0, reentrant(1), reentrant(1), 2]
     twins.steps(4, along(*route))
     twins.zero_grad()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with syncs_raise():
         twins.run(along(*route))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     twins.check()
 
 
-def test_capturing_a_round_in_a_graph_is_a_clear_error():
-    twins, side, x = chain(), torch.cuda.Stream(), batch()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
+@all_stages
+def test_a_sharded_step_without_clipping_never_waits_for_the_device(stage):
+    if stage == 3 and torch.distributed.get_backend() == "gloo":
+        pytest.skip("over Gloo, weights travel through the host")
+    twins = sharded_chain(stage, adamw)
+    twins.steps(3)
+    with syncs_raise():
+        twins.run()
+        twins.optimizer.step()
+    twins.oracle.average()
+    twins.oracle.step()
+    twins.check()
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_capturing_a_round_in_a_graph_is_a_clear_error(stage):
+    twins, x = sharded_chain(stage) if stage else chain(), batch()
+    with on_a_side_stream() as side:
         twins.steps(3)
-    torch.cuda.synchronize()
     twins.zero_grad()
-    graph = torch.cuda.graph(torch.cuda.CUDAGraph(), stream=side, capture_error_mode="relaxed")
-    with graph, pytest.raises(bucketred.Error, match="CUDA graph"):
+    with (
+        capturing(torch.cuda.CUDAGraph(), side),
+        pytest.raises(bucketred.Error, match="CUDA graph"),
+    ):
         loss_of(twins.model(x)).backward()
     twins.steps(2)
+
+
+def test_a_backward_that_was_captured_inside_no_sync_is_reduced_after_each_replay():
+    twins, graph, x = chain(), torch.cuda.CUDAGraph(), batch().detach()
+    with on_a_side_stream() as side:
+        twins.steps(3)
+    twins.zero_grad()
+    with capturing(graph, side), twins.model.no_sync():
+        loss_of(twins.model(x)).backward()
+    for step in range(4):
+        torch.manual_seed(10 * step + world.rank())
+        twins.plain.zero_grad()
+        loss_of(twins.plain(x.normal_())).backward()
+        graph.replay()
+        twins.model.reduce()
+        twins.check()
 
 
 @pytest.mark.parametrize("before_wrapping", [True, False])

@@ -9,16 +9,17 @@ import torch
 from bucketred.bench import _zero_memory
 from support import world
 from support.models import along, in_backward, train
-from support.sharded import adamw, both_stages, sharded_chain
+from support.sharded import adamw, all_stages, both_stages, sharded_chain
 
-WIDTH, CAP_MB, BUCKETS = 384, 1, 6
+WIDTH, CAP_MB = 384, 1
+BUCKETS = {1: 6, 2: 6, 3: 6 + 3}  # Here a unit is smaller than a bucket.
 
 
 @pytest.mark.ranks(2, 4, transports=("auto", "c10d"))
-@both_stages
+@all_stages
 def test_the_peak_is_that_of_the_formula_and_a_few_buckets(stage):
     formula = _zero_memory.formula(stage, world.size())
-    allowed = formula + BUCKETS * CAP_MB * 2**20 / (64 * WIDTH**2)
+    allowed = formula + BUCKETS[stage] * CAP_MB * 2**20 / (64 * WIDTH**2)
     peaks = _zero_memory.peaks(world.device(), stage, WIDTH, CAP_MB)
     assert formula * 0.98 < max(peaks.values()) < allowed, peaks
 

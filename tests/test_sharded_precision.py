@@ -15,9 +15,9 @@ from support.models import Bag, Chain, batch, loss_of, randn, weigh_all
 from support.sharded import (
     ShardedTwins,
     adamw,
+    all_stages,
     assert_unchanged,
     assorted,
-    both_stages,
     sgd,
     sharded_chain,
     weights_of,
@@ -45,7 +45,7 @@ def assert_masters(twins, tolerance=1e-6):
 
 
 @pytest.mark.ranks(2, transports=("auto", "c10d"))
-@both_stages
+@all_stages
 @halves
 @pytest.mark.parametrize("offload", [False, True], ids=["resident", "offloaded"])
 def test_masters_start_from_the_original_values_and_take_fp32_steps(stage, dtype, offload):
@@ -69,7 +69,7 @@ def test_updates_too_small_for_bf16_add_up_in_the_master():
 
 
 @pytest.mark.ranks(2, 3)
-@both_stages
+@all_stages
 def test_mixed_dtypes_work_without_a_cast_and_only_narrow_trainable_ones_get_a_master(stage):
     module = Bag(full=randn(900), brain=randn(900, dtype=torch.bfloat16), frozen=randn(900).half())
     module.frozen.requires_grad_(False)
@@ -101,7 +101,7 @@ def test_a_cast_leaves_quantised_parameters_and_buffers_alone():
 
 
 @pytest.mark.ranks(3, transports=("auto", "c10d"))
-@both_stages
+@all_stages
 def test_gradients_of_16_bit_weights_may_be_summed_in_fp32(stage):
     options = {"dtype": torch.bfloat16, "reduce_dtype": torch.float32}
     twins = ShardedTwins(assorted(), stage, sgd, **options)
@@ -158,7 +158,7 @@ def overflow_one_element(bag):
 
 
 @pytest.mark.ranks(2, transports=("auto", "c10d"))
-@both_stages
+@all_stages
 def test_an_overflow_on_one_rank_skips_the_step_on_all_and_halves_the_scale(stage):
     twins = ShardedTwins(assorted(), stage, adamw, dtype=torch.float16, initial_loss_scale=1024)
     optimizer = twins.optimizer
@@ -249,7 +249,7 @@ def test_a_scaled_loss_that_reaches_another_optimizers_parameters_is_warned_of()
 
 
 @pytest.mark.ranks(2)
-@both_stages
+@all_stages
 @pytest.mark.parametrize("dtype", [None, torch.float16], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("unscales", [False, True], ids=["step", "unscale and clip"])
 def test_torchs_grad_scaler_gives_the_right_result(stage, dtype, unscales):
@@ -295,7 +295,7 @@ def test_a_grad_scaler_that_has_seen_only_local_gradients_cannot_split_the_ranks
 
 
 @pytest.mark.ranks(2, 3)
-@both_stages
+@all_stages
 @pytest.mark.parametrize("order", [2, 1, 3.5, math.inf])
 def test_clipping_returns_the_global_norm_and_clips_as_torch_does(stage, order):
     twins = ShardedTwins(assorted(), stage, sgd)
@@ -332,7 +332,7 @@ def test_norm_overflow_check_and_unscale_share_one_pass():
 
 
 @pytest.mark.ranks(2)
-@both_stages
+@all_stages
 def test_torchs_clipping_by_norm_raises_with_the_fix_and_changes_nothing(stage):
     twins = sharded_chain(stage)
     twins.run()
@@ -352,7 +352,7 @@ def test_torchs_clipping_by_norm_raises_with_the_fix_and_changes_nothing(stage):
 
 
 @pytest.mark.ranks(2)
-@both_stages
+@all_stages
 def test_elementwise_edits_of_a_gradient_reach_its_slices(stage):
     def edit(module):
         for parameter in module.parameters():

@@ -96,7 +96,7 @@ def test_each_rank_holds_its_share_of_the_state_and_all_together_hold_it_once(st
     twins.steps(2, weigh_all)
     for name in ("wide", "pair", "small", "scalar"):
         expected = twins.oracle.optimizer.state[twins.plain.module.get_parameter(name)]
-        torch.testing.assert_close(twins.whole(name, "exp_avg"), expected["exp_avg"])
+        torch.testing.assert_close(twins.whole(name, "exp_avg"), expected["exp_avg"].cpu())
     mine = twins.optimizer.state[twins.module.wide]["exp_avg"]
     assert mine.untyped_storage().nbytes() <= 4 * (67 * 45 / world.size() + 16)
     assert not twins.original.state

@@ -46,6 +46,8 @@ class Run:
     def __init__(self, stage=0, dtype=None, seed=0, build=Awkward, optimizer=adamw, **options):
         torch.manual_seed(seed)
         self.model = self.module = build().to(world.device())
+        if stage == 3:
+            options.setdefault("bucket_cap_mb", 0)  # Or it would keep them all whole.
         if stage:
             self.model, self.optimizer = bucketred.shard(
                 self.module, optimizer(self.module), stage=stage, dtype=dtype, **options
@@ -107,6 +109,12 @@ def shared_path():
     parent = Path(on_first(lambda: tempfile.mkdtemp(prefix="bucketred-checkpoint-")))
     yield parent / "checkpoint"
     on_first(lambda: shutil.rmtree(parent))
+
+
+@contextlib.contextmanager
+def shared_folder():
+    with shared_path() as path:
+        yield path.parent
 
 
 @functools.cache

@@ -25,10 +25,9 @@ _PRELOADED = ["torch", "torch._dynamo", "pytest", "bucketred"]
 
 class Pool:
     def __init__(self, world):
-        # A fork server imports torch once for the whole suite. CUDA does not survive a fork.
-        context = multiprocessing.get_context(
-            "forkserver" if world.device_type == "cpu" else "spawn"
-        )
+        # A fork server imports torch once for the whole suite. None of its imports starts CUDA,
+        # which would not survive the fork.
+        context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.TemporaryDirectory(prefix="bucketred-ranks-")
         folder = Path(self._folder.name)

@@ -151,7 +151,8 @@ class Run:
                 except (Exception, pytest.fail.Exception) as error:
                     raise AssertionError(f"Step {self._steps} was {self._log}") from error
         stats = [twins.model.stats() for twins in self._twins]
-        totals = {key: sum(each[key] for each in stats) for key in stats[0] if key != "recent"}
+        keys = {key for each in stats for key in each} - {"recent"}
+        totals = {key: sum(each.get(key, 0) for each in stats) for key in keys}
         return {**totals, "wrappers": len(stats)}
 
     def _wrap(self):

@@ -12,6 +12,7 @@ from support.models import SMALL_BUCKETS, Bag, Chain, randn, train
 from support.oracle import Plain, assert_same_on_all_ranks, exact
 
 both_stages = pytest.mark.parametrize("stage", [1, 2], ids=["stage1", "stage2"])
+all_stages = pytest.mark.parametrize("stage", [1, 2, 3], ids=["stage1", "stage2", "stage3"])
 
 
 def sgd(parameters):
@@ -65,7 +66,7 @@ class Oracle:
 
 class ShardedTwins:
     def __init__(self, module, stage, make_optimizer=sgd, **options):
-        self.module = module.to(world.device())
+        self.module, self.stage = module.to(world.device()), stage
         for tensor, first in zip(module.parameters(), _first_ranks(module), strict=True):
             tensor.data.copy_(first)
         self.oracle = Oracle(copy.deepcopy(module), make_optimizer, options.get("dtype"))
@@ -92,7 +93,7 @@ class ShardedTwins:
         self.optimizer.step()
         self.oracle.average()
         self.oracle.step()
-        self.check()
+        return self.check()
 
     def zero_grad(self, set_to_none=True):
         self.optimizer.zero_grad(set_to_none)
@@ -106,7 +107,8 @@ class ShardedTwins:
 
     def check(self):
         expected = dict(self.plain.module.named_parameters())
-        for name, parameter in self.module.named_parameters():
+        weights = weights_of(self.module)
+        for name, parameter in weights.items():
             tolerance = {torch.bfloat16: 8e-3, torch.float16: 1e-3}.get(parameter.dtype, 2e-6)
             torch.testing.assert_close(
                 parameter,
@@ -115,7 +117,8 @@ class ShardedTwins:
                 atol=tolerance,
                 msg=functools.partial("{}: {}".format, name),
             )
-        assert_same_on_all_ranks(dict(self.module.named_parameters()))
+        assert_same_on_all_ranks(weights)
+        return weights
 
     def whole(self, name, key):
         """The optimizer's state of this key for the parameter, or its "master", from all ranks."""

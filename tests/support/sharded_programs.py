@@ -8,6 +8,7 @@ import dataclasses
 import random
 
 import torch
+import torch.distributed as dist
 
 import bucketred
 from support import world
@@ -34,8 +35,16 @@ def _replace(rng, net, optimizer):
     optimizer.add_param_group({"params": block.parameters(), "lr": 0.002})
 
 
-def _change(rng, net, optimizer):
-    if change := rng.choice([toggle_frozen, toggle_frozen, restride_on_one_rank, None]):
+def _edit(rng, twins):
+    number, factor = rng.randrange(len(twins.module.layers)), rng.uniform(0.5, 1.5)
+    with twins.model.gathered(twins.module.layers[number], edit=True), torch.no_grad():
+        for net in (twins.module, twins.plain.module):
+            net.layers[number][0].weight.mul_(factor)
+
+
+def _change(rng, net, optimizer, stage):
+    restride = restride_on_one_rank if stage < 3 else toggle_frozen
+    if change := rng.choice([toggle_frozen, toggle_frozen, restride, None]):
         if change is restride_on_one_rank:
             net.zero_grad()  # It clears a gradient, which all ranks must do together.
         change(rng, net)
@@ -67,15 +76,36 @@ class ShardedRun(Run):
         if shared.random() < self._churn:
             seed = shared.getrandbits(30)
             self._log.append(("change", seed))
-            shared.choice(self._twins).change(lambda *two: _change(random.Random(seed), *two), seed)
+            chosen = shared.choice(self._twins)
+            chosen.change(lambda *two: _change(random.Random(seed), *two, chosen.stage), seed)
+        if 3 in self._stages and shared.random() < 0.3:
+            self._between_steps()
         if shared.random() < 0.08:
             self._fail()
             return
         batches = self._draw_batches()
         self._run(lambda *models: self._train(models, batches))
         for twins in self._twins:
-            twins.update()
-            twins.plain.module.load_state_dict(twins.module.state_dict())  # No drift adds up.
+            twins.plain.module.load_state_dict(twins.update())  # No drift adds up.
+
+    def _between_steps(self):
+        """An edit on all ranks, or any number of evaluations on each and then a collective."""
+        if self._shared.random() < 0.3:
+            self._log.append("edit")
+            _edit(self._shared, self._shared.choice(self._twins))
+            return
+        evaluations = [self._next_calls() for _ in range(self._own.choice([0, 1, 3]))]
+        self._log.append(("evaluate", evaluations))
+        losses = []
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._own.choice([torch.no_grad, torch.inference_mode])())
+            for twins in self._twins:
+                stack.enter_context(twins.model.serving())
+            self._run(lambda *models: losses.append([loss_along(models, c) for c in evaluations]))
+        torch.testing.assert_close(*losses)
+        ones = torch.ones(3, device=world.device())
+        dist.all_reduce(ones)
+        assert ones.eq(world.size()).all()
 
     def _draw_batches(self):
         """Each is whether it is inside `no_sync()`, and its calls, or None for `reduce()`."""

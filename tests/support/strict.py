@@ -18,6 +18,8 @@ from concurrent.futures import Future
 import torch
 import torch.distributed as dist
 
+from bucketred._communicators import _starting_batch_threads
+
 _OPERATIONS = ["allreduce", "broadcast", "allgather", "reduce_scatter"]
 _POISON = 0xFF  # NaN in every floating-point type.
 
@@ -26,7 +28,8 @@ _stream = None
 
 def install(store, rank, size, timeout):
     global _stream
-    wire = dist.ProcessGroupGloo(dist.PrefixStore("strict", store), rank, size, timeout)
+    with _starting_batch_threads():
+        wire = dist.ProcessGroupGloo(dist.PrefixStore("strict", store), rank, size, timeout)
     _stream = _Stream(wire)
     numbers = itertools.count()
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from bucketred._communicators import _starting_batch_threads
 from support import strict
 
 TIMEOUT = timedelta(seconds=300)  # Longer than a test's deadline, which shows the stacks.
@@ -36,7 +37,8 @@ def join(world, rank, store_path):
     dist.init_process_group(
         world.backend, store=store, rank=rank, world_size=world.size, timeout=TIMEOUT
     )
-    _side_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    with _starting_batch_threads():
+        _side_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
 
 
 def device():
