@@ -17,8 +17,9 @@ demo: $(VENV)/.has-demo compiled
 preference: $(VENV)/.has-examples compiled
 	$(LAUNCH) examples/preference.py $(ARGS)
 
+# Two files at a time, since ranks spend much of a test waiting. A file's tests share their ranks.
 test: $(VENV)/.has-test $(VENV)/transformers4/.installed compiled
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 bench: $(VENV)/.has-demo compiled
 	$(BIN)/python -m bucketred.bench $(ARGS)

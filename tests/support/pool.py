@@ -18,7 +18,7 @@ import torch
 
 from support.world import join
 
-DEADLINE_SECONDS = 120
+DEADLINE_SECONDS = 240
 _GRACE_SECONDS = 2  # For the other ranks to report, once one has failed.
 _PRELOADED = ["torch", "torch._dynamo", "pytest", "bucketred"]
 
