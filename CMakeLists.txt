@@ -17,9 +17,14 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${BUCKETRED_WERROR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
+# Most of a file's time goes on headers and templates, so a folder compiles as one unit.
+# The files of a folder therefore cannot give two private things the same name.
+set(one_unit UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cpp)
 add_library(core STATIC ${core_sources})
 target_include_directories(core PUBLIC csrc)
+set_target_properties(core PROPERTIES ${one_unit})
 
 if(BUCKETRED_CORE_TESTS)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
@@ -27,6 +32,7 @@ if(BUCKETRED_CORE_TESTS)
   target_link_options(core PUBLIC ${sanitizers})
   file(GLOB test_sources CONFIGURE_DEPENDS tests/core/*.cpp)
   add_executable(core_tests ${test_sources})
+  set_target_properties(core_tests PROPERTIES ${one_unit})
   find_package(Threads REQUIRED)
   target_link_libraries(core_tests PRIVATE core Threads::Threads)
 endif()
@@ -66,8 +72,6 @@ target_link_libraries(shm PRIVATE torch_headers)
 add_library(_C MODULE ${sources})
 set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ".so" SKIP_BUILD_RPATH ON)
 target_precompile_headers(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<ATen/core/Tensor.h$<ANGLE-R>>")
-# Most of a file's time goes on torch's headers and templates, so a folder compiles as one unit.
-# The files of a folder therefore cannot give two private things the same name.
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS sources)
   string(REGEX REPLACE ".*/([^/]+)/[^/]+$" "\\1" folder "${source}")
