@@ -229,7 +229,7 @@ def test_small_and_boolean_tensors_that_are_still_blank_are_not_used_or_saved():
 @pytest.mark.ranks(2)
 def test_an_optimizer_with_state_on_the_meta_device_is_refused_with_a_fix_that_works():
     module = stack(depth=1)[:1]
-    optimizer = torch.optim.Adagrad(module.parameters())
+    optimizer = torch.optim.Adagrad(module.parameters(), lr=0.3, initial_accumulator_value=5)
     with pytest.raises(bucketred.Error, match=r"optimizer\.state\.clear\(\)"):
         shard(module, optimizer, device=world.device())
     optimizer.state.clear()
@@ -237,9 +237,12 @@ def test_an_optimizer_with_state_on_the_meta_device_is_refused_with_a_fix_that_w
     with model.gathered(edit=True):
         nn.init.ones_(module[0].weight)
         nn.init.ones_(module[0].bias)
-    train(model)
-    optimizer.step()
-    assert module[0].weight.ne(1).all()
+    for expected in (1 - 0.3 * 2 / 9**0.5, 0.8 - 0.3 * 2 / 13**0.5):
+        optimizer.zero_grad()
+        model(torch.full_like(module[0].weight[:1], 2)).sum().backward()
+        optimizer.step()
+        weight = module[0].weight.clone()
+        torch.testing.assert_close(weight, torch.full_like(weight, expected))
 
 
 @pytest.mark.ranks(2)

@@ -66,6 +66,7 @@ class Engine:
         self._step = compat.unhooked_step(type(original))
         self._room: torch.Tensor | None = None
         self._is_adam = self._step is compat.unhooked_step(optim.Adam)
+        self._is_adagrad = self._step is compat.unhooked_step(optim.Adagrad)
         self._is_known = _is_known(type(original))
         original.state = collections.defaultdict(dict)
         for name in ("step", "state_dict", "load_state_dict"):
@@ -90,6 +91,8 @@ class Engine:
                 work.append((each, tensor, state))
                 if state:
                     twin.state[tensor] = state
+                elif self._is_adagrad:
+                    twin.state[tensor] = self._first_adagrad_state(tensor, groups[each.group])
                 # Fused SGD cannot take a first step and a later one in one call.
                 batches.setdefault((each.group, not state), []).append(tensor)
             twin.param_groups = [
@@ -107,6 +110,12 @@ class Engine:
             for _, tensor, _ in work:
                 tensor.grad = None
             twin.state, twin.param_groups = collections.defaultdict(dict), []
+
+    def _first_adagrad_state(self, tensor: torch.Tensor, group: dict[str, Any]) -> Any:
+        """In torch 2.11, only Adagrad's constructor makes state."""
+        start = self._twin.defaults["initial_accumulator_value"]
+        fresh = optim.Adagrad([tensor], initial_accumulator_value=start, fused=group["fused"])
+        return fresh.state[tensor]
 
     def _make_room(self, numel: int, example: Slice) -> torch.Tensor:
         """For gradients in the masters' type. One buffer serves a whole step: separate ones would
