@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from bucketred import _C
 from bucketred._checkpoint import folder
 from bucketred._checkpoint.ranks import Ranks
-from bucketred._checkpoint.weights import Weights, check_form, some, staged, wrapper_of
+from bucketred._checkpoint.weights import Weights, check_form, range_of, some, staged, wrapper_of
 from bucketred._errors import Error
 from bucketred._zero.optimizer import ShardedOptimizer
 
@@ -107,15 +107,9 @@ def _check_all_match(unmatched: Unmatched) -> None:
         )
 
 
-def _range_of(target: torch.Tensor) -> tuple[int, int]:
-    """The elements that this rank holds."""
-    home = _C.home_of(target)
-    return (home.start(), home.start() + len(home.slice())) if home else (0, target.numel())
-
-
 def _own_part(flat: torch.Tensor, first: int, target: torch.Tensor) -> torch.Tensor:
     """`flat` has the target's elements from `first` on."""
-    start, stop = _range_of(target)
+    start, stop = range_of(target)
     part = flat.detach()[start - first : stop - first].clone()
     return part if _C.home_of(target) else part.view(target.shape)
 
@@ -143,7 +137,7 @@ class _Files:
 
     def read(self, key: str, target: torch.Tensor) -> torch.Tensor:
         """All of it, or this rank's slice if the target is sharded."""
-        start, stop = _range_of(target)
+        start, stop = range_of(target)
         with _open(self.places[key]) as opened:
             if stop - start in (0, target.numel()):
                 return _own_part(opened.get_tensor(key).reshape(-1), 0, target)

@@ -200,6 +200,12 @@ class Weights:
                 parameter.detach().copy_(state[key])
 
 
+def range_of(target: torch.Tensor) -> tuple[int, int]:
+    """The elements that this rank holds."""
+    home = _C.home_of(target)
+    return (home.start(), home.start() + len(home.slice())) if home else (0, target.numel())
+
+
 def staged(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     """What to keep until `Weights.write`. A blank parameter has nothing to lose, and no reader."""
     home = _home_of(target)
@@ -241,7 +247,7 @@ def _read(reader: "Reader", name: str, ours: Any) -> Any:
     if ours.dtype != saved.dtype and master_key(name) in reader:
         key = master_key(name)
     if home:
-        return reader.elements(key, home.start(), home.start() + len(home.slice())).to(ours.dtype)
+        return reader.elements(key, *range_of(ours)).to(ours.dtype)
     return reader.value(key).to(ours.dtype)
 
 
