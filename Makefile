@@ -18,7 +18,7 @@ preference: $(VENV)/.has-examples compiled
 	$(LAUNCH) examples/preference.py $(ARGS)
 
 # Two files at a time, since ranks spend much of a test waiting. A file's tests share their ranks.
-test: $(VENV)/.has-test $(VENV)/transformers4/.installed compiled
+test: $(VENV)/.has-test $(VENV)/transformers4/.installed $(VENV)/peers/.installed compiled
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 bench: $(VENV)/.has-demo compiled
@@ -68,6 +68,12 @@ $(VENV)/transformers4/.installed: | $(VENV)/.ready
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
 		transformers==4.57.6 accelerate==1.10.1 huggingface_hub==0.36.2 tokenizers==0.22.2
 	$(BIN)/pip install --quiet requests
+	touch $@
+
+# DeepSpeed, for the tests that compare with it to put on the path. All others run without it.
+$(VENV)/peers/.installed: | $(VENV)/.ready
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
+		deepspeed==0.20.3 einops msgpack py-cpuinfo
 	touch $@
 
 build/torch-%/.installed: | $(VENV)/.ready

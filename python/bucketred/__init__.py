@@ -11,6 +11,7 @@ from bucketred._checkpoint.pretrained import load_safetensors  # noqa: E402
 from bucketred._checkpoint.saving import save  # noqa: E402
 from bucketred._checkpoint.weights import full_state_dict  # noqa: E402
 from bucketred._ddp import DDP  # noqa: E402
+from bucketred._deepspeed.entry import initialize  # noqa: E402
 from bucketred._errors import Error, MismatchError, PeerLost, StepAborted  # noqa: E402
 from bucketred._hook import HookState, allreduce_hook  # noqa: E402
 from bucketred._zero.entry import shard  # noqa: E402
@@ -29,6 +30,7 @@ __all__ = [
     "allreduce_hook",
     "attach",
     "full_state_dict",
+    "initialize",
     "load",
     "load_safetensors",
     "save",

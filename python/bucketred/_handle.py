@@ -23,7 +23,7 @@ class Handle:
     def __init__(
         self, link: Link, owner: Owner, options: _C.Options, route: _C.Route = _AS_IS
     ) -> None:
-        if other := _handle_of(owner.module):
+        if other := handle_of(owner.module):
             other.close()
             other.is_replaced = True
         self.owner: Owner = owner
@@ -45,6 +45,10 @@ class Handle:
         self._leave()
         self._link = None
 
+    @property
+    def is_open(self) -> bool:
+        return self._link is not None
+
     def check_open(self) -> Link:
         if self._link is None:
             raise Error(
@@ -63,7 +67,7 @@ class Handle:
 
     def _successor(self) -> "Handle | None":
         """A replaced wrapper may still be called. Its forwards then count for the newer one."""
-        return _handle_of(self.owner.module) if self.is_replaced else None
+        return handle_of(self.owner.module) if self.is_replaced else None
 
     def begin_forward(self, needs_round: bool, is_local: bool) -> None:
         link = self._link
@@ -144,8 +148,16 @@ class Handle:
             link.native.anticipate(self.number, f"{id(parent)}.{name}", parameters)
 
 
-def _handle_of(module: nn.Module) -> Handle | None:
+def handle_of(module: nn.Module) -> Handle | None:
     return next((handle for handle in _open if handle.owner.module is module), None)
+
+
+def close_inside(module: nn.Module) -> None:
+    """Those of its submodules would reduce too, such as that of a base which PEFT has wrapped."""
+    parts = {id(part) for part in module.modules() if part is not module}
+    for handle in [handle for handle in _open if id(handle.owner.module) in parts]:
+        handle.close()
+        handle.is_replaced = True
 
 
 def handles_of(link: Link) -> list[Handle]:

@@ -1,8 +1,6 @@
 """Writes the weights of a checkpoint as one safetensors file. It needs no process group."""
 
 import argparse
-import os
-import secrets
 import sys
 from pathlib import Path
 
@@ -40,21 +38,17 @@ def _tensors(reader: Reader, masters: bool) -> dict[str, torch.Tensor]:
 
 
 def _write(tensors: dict[str, torch.Tensor], output: Path) -> None:
-    output.parent.mkdir(parents=True, exist_ok=True)
-    draft = output.with_name(f".{output.name}.{secrets.token_hex(4)}")
-    try:
+    def write(draft: Path) -> None:
         draft.touch()
         mode = draft.stat().st_mode  # Some versions of the library make a private file.
         save_file(tensors, draft, metadata={"format": "pt"})
         draft.chmod(mode)
-        folder.sync(draft)
-        os.replace(draft, output)
-        folder.sync(output.parent)
-    finally:
-        draft.unlink(missing_ok=True)
+
+    folder.write_atomically(output, write)
 
 
 def _export(checkpoint: Path, output: Path, masters: bool) -> None:
+    checkpoint /= folder.latest_tag(checkpoint) or ""
     manifest = folder.read_manifest(checkpoint)
     target = output.resolve()
     if (
@@ -76,7 +70,7 @@ def _say(message: str) -> None:
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bucketred.export", description=__doc__)
-    parser.add_argument("checkpoint", type=Path, help="a folder that bucketred.save wrote")
+    parser.add_argument("checkpoint", type=Path, help="a folder that save or save_checkpoint wrote")
     parser.add_argument("output", type=Path, help="the file to write, or to replace atomically")
     parser.add_argument(
         "--masters", action="store_true", help="take the fp32 masters in place of 16-bit weights"

@@ -12,7 +12,7 @@ import os
 import re
 import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from bucketred._errors import Error
 
 FORMAT_VERSION = 1
 MANIFEST = "bucketred.json"
+LATEST = "latest"  # In a folder of an engine's checkpoints, it names the last one.
 INDEX = ".metadata"  # DCP's name for it.
 _FORMAT = "bucketred checkpoint"
 _GENERATION = re.compile(r"generation-[0-9a-f]{16}")
@@ -86,6 +87,23 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def write_atomically(file: Path, write: Callable[[Path], object]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f".{file.name}.{secrets.token_hex(4)}")
+    try:
+        write(draft)
+        sync(draft)
+        os.replace(draft, file)
+        sync(file.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def latest_tag(root: Path) -> str | None:
+    file = root / LATEST
+    return file.read_text(encoding="utf-8-sig").strip() or None if file.is_file() else None
+
+
 def read_manifest(root: Path) -> Manifest:
     file = root / MANIFEST
     if not file.is_file():
@@ -135,6 +153,11 @@ def _why_not_a_checkpoint(root: Path) -> str:
         fix = f"Pass {root.parent}, which is one."
     elif _generations(root):
         fix = f"It has no {MANIFEST}, so its first save or a copy of it never finished."
+    elif any(root.glob("*_model_states.pt")):
+        fix = (
+            "DeepSpeed wrote it. Get its weights with the zero_to_fp32.py beside it, and start "
+            "from those."
+        )
     elif (root / INDEX).exists():
         fix = "Read it with torch.distributed.checkpoint, which wrote it."
     else:

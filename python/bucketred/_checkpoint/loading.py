@@ -1,6 +1,7 @@
 """`bucketred.load`."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from bucketred._checkpoint.items import EXTRA, HABITS
 from bucketred._errors import Error
 
 
-@torch.inference_mode(False)
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> Any:
     """Loads a checkpoint in place, whatever number of ranks and stage it was saved under.
 
@@ -23,6 +23,14 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
     Returns:
         The `extra` that this rank saved, or rank 0's if the number of ranks has changed.
     """
+    return load_checked(path, model, optimizer, lambda extra: None, strict=True)
+
+
+@torch.inference_mode(False)
+def load_checked(
+    path: Any, model: nn.Module, optimizer: Any, check_extra: Callable[[Any], None], *, strict: bool
+) -> Any:
+    """Unless it is `strict`, weights that only one side has are passed over."""
     from bucketred._checkpoint.storage import Reader
 
     call = Call("bucketred.load", path, model, optimizer)
@@ -35,13 +43,14 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
 
     def read() -> tuple[Any, dict[str, Any] | None, Any, list[int]]:
         reader = Reader(manifest, ranks.rank, ranks.size)
-        weights.check(reader)
+        check_extra(extra := reader.value(EXTRA))
+        weights.check(reader, strict)
         if state:
             state.check(reader)
             state.read(reader)
         values = weights.read(reader)
         backup = weights.copy(but_for_hollow=True) if weights.may_refuse(values[0]) else None
-        return values, backup, reader.value(EXTRA), reader.value(HABITS) if HABITS in reader else []
+        return values, backup, extra, reader.value(HABITS) if HABITS in reader else []
 
     (values, slices), backup, extra, habits = ranks.run(read)
     try:

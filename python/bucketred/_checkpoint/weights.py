@@ -126,11 +126,17 @@ class Weights:
     def _is_trained(self, name: str) -> bool:
         return bool(getattr(self._values[name], "requires_grad", False))
 
-    def check(self, reader: "Reader") -> None:
-        stored, omitted = reader.contents["weights"], set(reader.contents["omitted"])
-        if absent := [name for name in stored if name not in self._values]:
+    def _stored(self, reader: "Reader") -> dict[str, str]:
+        """The names that both sides have, each with that of its data."""
+        return {n: source for n, source in reader.contents["weights"].items() if n in self._values}
+
+    def check(self, reader: "Reader", strict: bool) -> None:
+        stored, omitted = self._stored(reader), set(reader.contents["omitted"])
+        absent = [name for name in reader.contents["weights"] if name not in stored]
+        if absent and (strict or not stored):
             raise Error(f"The checkpoint has {some(absent)}, which the model lacks. {_SAME_MODEL}")
-        if absent := [name for name in self._values if name not in stored and name not in omitted]:
+        absent = [name for name in self._values if name not in stored and name not in omitted]
+        if absent and strict:
             raise Error(f"The model has {some(absent)}, which the checkpoint lacks. {_SAME_MODEL}")
         if loose := [name for name in self._values if name in omitted and self._is_trained(name)]:
             warnings.warn(
@@ -154,7 +160,7 @@ class Weights:
         """A state dict on the host, and this rank's slice of each hollow parameter. For those, and
         for what the checkpoint omits, the state dict has the module's own values."""
         state, by_source, slices = dict(self._values), {}, {}
-        for name, source in reader.contents["weights"].items():
+        for name, source in self._stored(reader).items():
             ours = self._values[name]
             if not _home_of(ours):
                 if source not in by_source:

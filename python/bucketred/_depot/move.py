@@ -18,6 +18,7 @@ from bucketred._errors import MismatchError
 from bucketred._handle import Handle
 from bucketred._link import Link
 from bucketred._runtime import Runtime
+from bucketred._zero.casting import Casts
 from bucketred._zero.meeting import meet, name_values
 from bucketred._zero.slices import Slice
 
@@ -66,13 +67,18 @@ class Move:
         module: nn.Module,
         wishes: Wishes,
         cap: int,
-        dtype: torch.dtype | None,
+        casts: Casts,
         device: torch.device,
     ) -> None:
         self._module, self._wishes, self._cap = module, wishes, cap
-        self._dtype, self._device = dtype, device
+        self._casts, self._device = casts, device
         self._names = {parameter: name for name, parameter in module.named_parameters()}
-        self._units = units.choose(module, cap, wishes.units, wishes.keep_whole)
+        chosen = units.choose(module, cap, wishes.units, wishes.keep_whole)
+        self._units = [
+            [parameter for parameter in unit if casts.type_for(parameter) == dtype]
+            for unit in chosen
+            for dtype in dict.fromkeys(map(casts.type_for, unit))
+        ]
         self._numbers = {p: number for number, unit in enumerate(self._units) for p in unit}
         self._sources: dict[torch.Tensor, torch.Tensor] = {}
         self._blank: set[str] = set()
@@ -122,8 +128,7 @@ class Move:
             if tensor.is_meta or (home and home.is_blank):
                 self._blank.add(name)
             if tensor in self._numbers:
-                casts = self._dtype and tensor.is_floating_point() and tensor.element_size() > 1
-                dtype = self._dtype if self._dtype and casts else tensor.dtype
+                dtype = self._casts.type_for(tensor)
                 self._swap(tensor, _C.make_hollow(name, tensor.shape, dtype, place))
             elif name in self._blank:
                 self._swap(tensor, blanks.blank_like(tensor, place))

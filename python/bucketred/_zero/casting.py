@@ -1,6 +1,7 @@
 """`shard(dtype=...)`."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -10,15 +11,26 @@ from bucketred._depot.hollow import Hollow
 from bucketred._zero.slices import Slice, cast_in_place
 
 
-def cast_module(
-    module: nn.Module, slices: Mapping[nn.Parameter, Slice], dtype: torch.dtype
-) -> None:
+@dataclass(frozen=True)
+class Casts:
+    dtype: torch.dtype | None = None
+    in_fp32: frozenset[nn.Parameter] = frozenset()
+
+    def type_for(self, parameter: torch.Tensor) -> torch.dtype:
+        if not (self.dtype and parameter.is_floating_point() and parameter.element_size() > 1):
+            return parameter.dtype
+        return torch.float32 if parameter in self.in_fp32 else self.dtype
+
+
+def cast_module(module: nn.Module, slices: Mapping[nn.Parameter, Slice], casts: Casts) -> None:
     """One parameter at a time, so that the model is never in memory twice."""
+    if (dtype := casts.dtype) is None:
+        return
     for parameter in filter(_holds_plain_floats, module.parameters()):
         if parameter in slices:
-            slices[parameter].cast(dtype)
+            slices[parameter].cast(casts.type_for(parameter))
         else:
-            cast_in_place(parameter, dtype)
+            cast_in_place(parameter, casts.type_for(parameter))
 
     # Torch wants a norm's statistics in the type of its weights. Other buffers, such as rotary
     # frequencies and quantisation scales, need the precision that they have.

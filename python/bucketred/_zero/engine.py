@@ -37,7 +37,7 @@ def check(optimizer: optim.Optimizer, is_elementwise: bool) -> None:
         )
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise Error("Autograd cannot go through a sharded step. Leave out differentiable=True.")
-    if not is_elementwise and not _is_known(kind):
+    if not is_elementwise and not is_known(kind):
         raise Error(
             f"bucketred does not know whether {kind.__name__} needs whole tensors. If it updates "
             "each element on its own, with no norm, trust ratio or factored moment, pass "
@@ -45,7 +45,7 @@ def check(optimizer: optim.Optimizer, is_elementwise: bool) -> None:
         )
 
 
-def _is_known(kind: type[optim.Optimizer]) -> bool:
+def is_known(kind: type[optim.Optimizer]) -> bool:
     return compat.unhooked_step(kind) in map(compat.unhooked_step, _ELEMENTWISE)
 
 
@@ -67,7 +67,7 @@ class Engine:
         self._room: torch.Tensor | None = None
         self._is_adam = self._step is compat.unhooked_step(optim.Adam)
         self._is_adagrad = self._step is compat.unhooked_step(optim.Adagrad)
-        self._is_known = _is_known(type(original))
+        self._is_known = is_known(type(original))
         original.state = collections.defaultdict(dict)
         for name in ("step", "state_dict", "load_state_dict"):
             vars(original)[name] = types.MethodType(_refuse_use, original)

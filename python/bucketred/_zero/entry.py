@@ -5,6 +5,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, overload
 
@@ -20,6 +21,7 @@ from bucketred._errors import Error
 from bucketred._link import Link
 from bucketred._shards import find_shards
 from bucketred._zero import casting, engine
+from bucketred._zero.casting import Casts
 from bucketred._zero.optimizer import ShardedOptimizer
 from bucketred._zero.part import Part
 
@@ -28,6 +30,18 @@ _DTYPES = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 # Smaller ones are slower over Gloo. Larger ones are no faster, and take more memory.
 _CPU_CAP_MB = 8
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `shard` that are not `DDP`'s."""
+
+    stage: int
+    casts: Casts
+    wishes: Wishes
+    offloads_optimizer: bool = False
+    loss_scale: float = 1.0
+    is_elementwise: bool = False
 
 
 @overload
@@ -71,18 +85,35 @@ def shard(
         device: At stage 3, where the model is to run, if it is not there yet.
         options: Those of `DDP`.
     """
+    wishes = Wishes(units, keep_whole, bool(offload_parameters), device)
+    asked = Request(stage, Casts(dtype), wishes, offload_optimizer, initial_loss_scale, elementwise)
+    model = DDP.__new__(DDP)
+    return model, shard_into(model, module, optimizer, asked, options)
+
+
+shard.__module__ = "bucketred"
+
+
+def shard_into(
+    model: DDP,
+    module: nn.Module,
+    optimizer: optim.Optimizer | None,
+    asked: Request,
+    options: dict[str, Any],
+) -> ShardedOptimizer | None:
+    """Constructs `model`, which has only been allocated."""
+    stage, casts, wishes = asked.stage, asked.casts, asked.wishes
     group = _arguments.resolve_group(options.get("process_group"), options.get("device_mesh"))
-    place = _arguments.first_device(module)
-    wishes, move = Wishes(units, keep_whole, bool(offload_parameters), device), None
+    place, move = _arguments.first_device(module), None
     if stage == 3 and isinstance(module, nn.Module):
         with contextlib.suppress(TypeError, ValueError):  # It is raised below, on all ranks.
             place = device_for(module, group, wishes, options.get("device_ids"))
     link = Link.of(group, place)
     try:
-        _check_values(stage, dtype, initial_loss_scale, options)
+        _check_values(stage, casts.dtype, asked.loss_scale, options)
         _check_module(module)
         if optimizer is not None or stage < 3:
-            _check_optimizer(optimizer, module, bool(elementwise))
+            check_optimizer(optimizer, module, bool(asked.is_elementwise))
         if stage < 3:
             _check_no_wishes(wishes)
         else:
@@ -91,19 +122,19 @@ def shard(
             options["bucket_cap_mb"] = _CPU_CAP_MB
         if stage == 3:
             sizes = options.get("bucket_cap_mb"), options.get("bucket_cap_mb_list")
-            move = Move(module, wishes, _arguments.bucket_caps(*sizes, place)[-1], dtype, place)
+            move = Move(module, wishes, _arguments.bucket_caps(*sizes, place)[-1], casts, place)
     except (Error, TypeError, ValueError) as error:
         link.agree(error, _CALL)
     settings = {
         "stage": stage,
-        "dtype": str(dtype),
-        "initial_loss_scale": float(initial_loss_scale),
+        "dtype": str(casts.dtype),
+        "initial_loss_scale": float(asked.loss_scale),
         "The optimizer's class": type(optimizer).__name__,
         "offload_parameters": wishes.offload_parameters,
     }
     link.agree(settings, _CALL)
 
-    model, sharded = DDP.__new__(DDP), None
+    sharded = None
     vars(model)["_stage"] = stage
     with torch.inference_mode(False):
         with _hollowed(model, move, link) if move else contextlib.nullcontext():
@@ -112,20 +143,17 @@ def shard(
             if move:
                 move.open(runtime, _shared_memory.resolve(model._transport))
             if optimizer is not None:
-                offloads = offload_optimizer or wishes.offload_parameters
-                sharded = ShardedOptimizer(optimizer, runtime, offloads, float(initial_loss_scale))
+                offloads = asked.offloads_optimizer or wishes.offload_parameters
+                sharded = ShardedOptimizer(optimizer, runtime, offloads, float(asked.loss_scale))
         slices = sharded._lineup.slices if sharded else {}
         if move:
             move.fill(runtime, bool(options.get("init_sync", True)), slices)
-    if dtype is not None:
-        casting.cast_module(module, slices, dtype)
+    if casts.dtype is not None:
+        casting.cast_module(module, slices, casts)
         runtime.handle.assemble()  # The ranks agree on the new types.
         if sharded:
             sharded._refresh()
-    return model, sharded
-
-
-shard.__module__ = "bucketred"
+    return sharded
 
 
 @contextlib.contextmanager
@@ -182,7 +210,7 @@ def _check_module(module: nn.Module) -> None:
             )
 
 
-def _check_optimizer(optimizer: Any, module: nn.Module, is_elementwise: bool) -> None:
+def check_optimizer(optimizer: Any, module: nn.Module, is_elementwise: bool) -> None:
     if not isinstance(optimizer, optim.Optimizer):
         raise TypeError(
             f"optimizer is {optimizer!r}. Pass a torch.optim.Optimizer that was made from the "

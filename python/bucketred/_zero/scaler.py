@@ -30,14 +30,16 @@ class Scaler:
     def end_step(self, has_overflowed: bool) -> float:
         """Returns the factor by which the scale has moved."""
         self.has_scaled, before = False, self.scale
-        if not self.is_in_use:
-            return 1.0
+        if self.is_in_use:
+            self._adjust(has_overflowed)
+        return self.scale / before
+
+    def _adjust(self, has_overflowed: bool) -> None:
         self._good_steps = 0 if has_overflowed else self._good_steps + 1
         if has_overflowed:
             self.scale = max(self.scale / 2, min(self.scale, 1.0))
         elif self._good_steps >= _STEPS_TO_GROW:
             self.scale, self._good_steps = max(self.scale, min(self.scale * 2, _LARGEST)), 0
-        return self.scale / before
 
     def state_dict(self) -> dict[str, Any]:
         return {"scale": self.scale, "good_steps": self._good_steps}

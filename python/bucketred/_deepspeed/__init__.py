@@ -1,0 +1,1 @@
+"""`bucketred.initialize`: DeepSpeed's config and engine, over `shard`."""

@@ -1,0 +1,398 @@
+"""What `initialize` returns in place of DeepSpeed's engine and optimizer."""
+
+import contextlib
+import math
+import os
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import optim
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from bucketred._checkpoint import folder
+from bucketred._checkpoint.ranks import Ranks
+from bucketred._ddp import DDP
+from bucketred._deepspeed import checkpoints
+from bucketred._deepspeed.config import Config
+from bucketred._deepspeed.scaler import Hysteresis
+from bucketred._depot.hollow import copy_of
+from bucketred._errors import Error, StepAborted
+from bucketred._zero.optimizer import ShardedOptimizer
+
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+
+
+class EngineOptimizer(ShardedOptimizer):
+    """With the attributes that scripts and Accelerate read from DeepSpeed's."""
+
+    overflow = False
+    _global_grad_norm = 0.0
+    _owner: "weakref.ref[Engine]"
+
+    @property
+    def optimizer(self) -> optim.Optimizer:
+        return self._original
+
+    @property
+    def loss_scaler(self) -> Any:
+        return self._scaler
+
+    @property
+    def cur_scale(self) -> float:
+        return self.loss_scale
+
+    @property
+    def dynamic_loss_scale(self) -> bool:
+        return isinstance(self._scaler, Hysteresis) and self._scaler.dynamic
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not ((engine := self._owner()) and engine._keeps_gradients()):
+            super().zero_grad(set_to_none)
+
+
+class Engine(DDP):
+    """A wrapper that also accumulates, scales, clips, steps and schedules.
+
+    Attributes that it lacks are the module's.
+    """
+
+    optimizer: Any
+    lr_scheduler: Any
+    training_dataloader: DataLoader[Any] | None
+
+    def _start(self, config: Config, sizes: tuple[int, int, int], optimizer: Any) -> None:
+        self._config, self.config = config, config.settings
+        self._batch, self._micro_batch, self._accumulation = sizes
+        self._max_norm = config.max_norm() if optimizer else 0.0
+        self.optimizer, self.lr_scheduler, self.training_dataloader = optimizer, None, None
+        self.basic_optimizer = getattr(optimizer, "_original", optimizer)
+        self.collate_fn: Any = None
+        self.global_rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
+        self._boundary: bool | None = None  # Set by a framework that counts micro-batches itself.
+        self._has_run_backward = self._has_reduced = self._has_applied = False
+        self._norm: float | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            module = vars(self).get("_modules", {}).get("module")
+            if name.startswith("__") or module is None or not hasattr(module, name):
+                raise
+            return getattr(module, name)
+
+    def __getstate__(self) -> NoReturn:
+        raise Error("An engine cannot be pickled or copied. Use its .module, or save_checkpoint().")
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self.fp16_enabled() and self._config.get("fp16.auto_cast"):
+            inputs, kwargs = _halved((inputs, kwargs))
+        return super().forward(*inputs, **kwargs)
+
+    # A step.
+
+    def backward(
+        self,
+        loss: torch.Tensor,
+        retain_graph: bool = False,
+        scale_wrt_gas: bool = True,
+        *,
+        allreduce_gradients: bool = True,
+    ) -> torch.Tensor:
+        """Returns the loss as divided by the number of micro-batches."""
+        self._check_trains("backward")
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise Error("engine.backward() takes the loss as a tensor of one element.")
+        divided = loss / self._accumulation if scale_wrt_gas else loss
+        self._has_run_backward = True
+        if not loss.requires_grad:  # This rank's batch has reached no parameter.
+            return divided
+        scaled = self.optimizer.scale_loss(divided) if self.fp16_enabled() else divided
+        # Stage 1 has fp32 only in its slices, so for that it has to reduce every time.
+        is_due = self.is_gradient_accumulation_boundary() or (
+            self._stage == 1 and self._config.accumulates_in_fp32
+        )
+        reduces = is_due and self.require_backward_grad_sync and allreduce_gradients
+        with self._restarting(), contextlib.nullcontext() if reduces else self.no_sync():
+            if reduces:
+                self.reducer.prepare_for_backward([scaled])
+            scaled.backward(retain_graph=retain_graph)
+        self._has_reduced = reduces
+        return divided
+
+    def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
+        """Call it after every backward. After the last micro-batch it steps, and is collective."""
+        self._check_trains("step")
+        self._has_applied = False
+        is_boundary = self.is_gradient_accumulation_boundary()
+        if is_boundary:
+            with self._restarting():
+                self._take_step(lr_kwargs or {})
+        self.micro_steps += 1
+        if is_boundary:
+            self._check_scale()
+
+    def _take_step(self, lr_kwargs: Mapping[str, Any]) -> None:
+        if not self._has_run_backward and any(p.grad is not None for p in self.parameters()):
+            if self._accumulation > 1 or self.fp16_enabled():
+                raise Error(
+                    "These gradients did not come from engine.backward(), so they are neither "
+                    "divided by the number of micro-batches nor scaled. Call "
+                    "engine.backward(loss) in place of loss.backward()."
+                )
+            self._has_reduced = True
+        self._has_applied = self._step_sharded() if self._stage else self._step_whole()
+        self._has_run_backward = self._has_reduced = False
+        self.zero_grad()
+        self.optimizer.zero_grad()
+        self.global_steps += 1
+        self.global_samples += self._batch
+        if not self._has_applied:
+            self.skipped_steps += 1
+        elif self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs)
+
+    def _step_whole(self) -> bool:
+        if not self._has_reduced:
+            self.reduce()
+        trained = [p for group in self.optimizer.param_groups for p in group["params"]]
+        gradients = [p.grad.coalesce() if p.grad.is_sparse else p.grad for p in _used(trained)]
+        norm = torch.nn.utils.get_total_norm([g.values() if g.is_sparse else g for g in gradients])
+        self._norm = float(norm)
+        if self._max_norm and (factor := self._max_norm / (self._norm + 1e-6)) < 1:
+            for parameter in _used(trained):
+                parameter.grad.mul_(factor)
+        self.optimizer.step()
+        return True
+
+    def _step_sharded(self) -> bool:
+        optimizer = self.optimizer
+        norm = float(optimizer.clip_grad_norm_(self._max_norm or math.inf))
+        checks = not self.bfloat16_enabled() or self._config.get("bf16.check_grad_overflow", True)
+        if self.fp16_enabled() or math.isfinite(norm) or not checks:
+            optimizer.step()
+            optimizer.overflow = optimizer.step_was_skipped
+        else:
+            optimizer.overflow = True
+            warnings.warn("The gradients are not finite, so a step is skipped.", stacklevel=1)
+        self._norm = optimizer._global_grad_norm = math.inf if optimizer.overflow else norm
+        return not optimizer.overflow
+
+    def _check_scale(self) -> None:
+        if self.fp16_enabled() and self._config.stage and self.optimizer.loss_scaler.is_exhausted:
+            raise Error(
+                "Current loss scale already at minimum: the gradients overflow even at "
+                f"{self.optimizer.cur_scale:g}. Look for a loss that is not finite, or use bf16."
+            )
+
+    def _check_trains(self, call: str) -> None:
+        if self.optimizer is None:
+            raise Error(
+                f"engine.{call}() needs an optimizer. Pass one to initialize(), or put one in the "
+                "config."
+            )
+
+    @contextlib.contextmanager
+    def _restarting(self) -> Iterator[None]:
+        try:
+            yield
+        except StepAborted:
+            self._restart_step()
+            raise
+
+    def _restart_step(self) -> None:
+        """Its gradients are gone, so the count of its micro-batches starts again."""
+        self.micro_steps -= self.micro_steps % self._accumulation
+        self._has_run_backward = self._has_reduced = False
+
+    def abort_step(self) -> None:
+        super().abort_step()
+        self._restart_step()
+
+    def _keeps_gradients(self) -> bool:
+        """From stage 2 on, DeepSpeed accumulates where `zero_grad` does not reach."""
+        return self._config.stage >= 2 and self._has_run_backward
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not self._keeps_gradients():
+            super().zero_grad(set_to_none)
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        if self._boundary is not None:
+            return self._boundary
+        return (self.micro_steps + 1) % self._accumulation == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        self._boundary = is_boundary
+
+    def was_step_applied(self) -> bool:
+        return self._has_applied
+
+    def get_global_grad_norm(self) -> float | None:
+        """Of the last step, before clipping and without the loss scale."""
+        return self._norm
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    # The config.
+
+    def train_batch_size(self) -> int:
+        return self._batch
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._micro_batch
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._accumulation
+
+    def gradient_clipping(self) -> float:
+        return self._max_norm
+
+    def zero_optimization_stage(self) -> int:
+        return self._config.stage
+
+    def zero_optimization(self) -> bool:
+        return self._config.stage > 0
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self._config.stage == 3
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        key = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
+        return bool(self._config.get(key))
+
+    def fp16_enabled(self) -> bool:
+        return self._config.dtype == torch.float16
+
+    def bfloat16_enabled(self) -> bool:
+        return self._config.dtype == torch.bfloat16
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        data_sampler: Any = None,
+        **options: Any,
+    ) -> DataLoader[Any]:
+        """Each rank's share of the dataset, shuffled, in micro-batches."""
+        if data_sampler is None and not isinstance(dataset, IterableDataset):
+            data_sampler = DistributedSampler(dataset)
+        loader = DataLoader(
+            dataset,
+            batch_size or self._micro_batch,
+            sampler=data_sampler,
+            collate_fn=options.get("collate_fn") or self.collate_fn,
+            num_workers=options.get("num_local_io_workers") or 0,
+            pin_memory=options.get("pin_memory", True) and self.device.type == "cuda",
+            drop_last=self._config.get("dataloader_drop_last", False),
+        )
+        vars(loader)["data_sampler"] = data_sampler
+        return loader
+
+    def destroy(self) -> None:
+        """Accelerate calls it. All goes with the last reference, and the module stays usable."""
+
+    # Files.
+
+    def save_checkpoint(
+        self,
+        save_dir: Any,
+        tag: Any = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Collective. It writes `save_dir/tag` as `bucketred.save` does."""
+        scheduler = self.lr_scheduler.state_dict() if self.lr_scheduler is not None else None
+        record = {
+            "counters": {name: getattr(self, name) for name in _COUNTERS},
+            "lr_scheduler": scheduler,
+            "client_state": dict(client_state or {}),
+        }
+        name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        options = {"is_latest": save_latest, "omit_frozen": exclude_frozen_parameters}
+        checkpoints.save(self, self.optimizer, save_dir, name, record, **options)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: Any,
+        tag: Any = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Collective. Returns the path and the client's state, or two Nones if there is none."""
+        if (path := checkpoints.find(self, load_dir, None if tag is None else str(tag))) is None:
+            return None, None
+        optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
+        record = checkpoints.load(self, optimizer, path, strict=load_module_strict)
+        self._restart_step()
+        if record and not load_module_only:
+            vars(self).update({name: record["counters"][name] for name in _COUNTERS})
+            self.micro_steps = self.global_steps * self._accumulation
+            if load_lr_scheduler_states and None not in (self.lr_scheduler, record["lr_scheduler"]):
+                self.lr_scheduler.load_state_dict(record["lr_scheduler"])
+        return str(path), record.get("client_state", {})
+
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """Whole weights on rank 0's host, and None on the others.
+
+        The others read as well, and keep nothing. On NCCL that serves rank 0, and elsewhere rank 0
+        may call it alone, as some scripts do.
+        """
+        self._runtime.check_filled()
+        state, copies = self.module.state_dict(keep_vars=True), {}
+        store, is_first = self._runtime.store, self.global_rank == 0
+        if not is_first and not (store and store.is_ordered):
+            return None
+        for key, value in list(state.items()):
+            is_frozen = isinstance(value, torch.nn.Parameter) and not value.requires_grad
+            if is_frozen and exclude_frozen_parameters:
+                del state[key]
+            elif isinstance(value, torch.Tensor):
+                if id(value) not in copies:
+                    whole = copy_of(value, "cpu" if is_first else None)
+                    copies[id(value)] = whole if is_first else None
+                state[key] = copies[id(value)]
+        return state if is_first else None
+
+    def save_16bit_model(
+        self,
+        save_dir: Any,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Collective. At stage 3 it returns False unless the config lets it gather the weights."""
+        if self._config.stage == 3 and not self.zero_gather_16bit_weights_on_model_save():
+            return False
+        ranks = Ranks(self, "save_16bit_model()")
+        file = ranks.run(lambda: folder.as_path(save_dir) / save_filename)
+        state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+        ranks.from_first(lambda: folder.write_atomically(file, lambda f: torch.save(state, f)))
+        return True
+
+    save_fp16_model = save_16bit_model
+
+
+def _halved(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_halved, value))
+    if isinstance(value, dict):
+        return {key: _halved(each) for key, each in value.items()}
+    return value.half() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+
+def _used(parameters: list[Any]) -> Iterator[Any]:
+    return (parameter for parameter in parameters if parameter.grad is not None)
