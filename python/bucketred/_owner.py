@@ -62,7 +62,7 @@ class Owner:
         self._tensors: dict[str, torch.Tensor] = {}
         self._lazy: list[torch.Tensor] = []
         self._module_ids: set[int] = set()
-        self._tensor_ids: set[int] = set()
+        self._names: dict[int, str] = {}  # Of the tensors, by their ids.
         self._snapshot: _C.Snapshot | None = None
         self._watched: list[object] = []  # Keeps alive all that the snapshot points at.
 
@@ -97,7 +97,7 @@ class Owner:
         self._tensors = {each.name: each.tensor for each in entries if each.tensor is not None}
         self._lazy = [tensor for tensor in self._tensors.values() if is_lazy(tensor)]
         self._module_ids = {id(node.module) for node in nodes if not node.is_managed}
-        self._tensor_ids = set(map(id, self._tensors.values()))
+        self._names = {id(tensor): name for name, tensor in self._tensors.items()}
         self._watch(nodes)
         has_sync_norm = any(isinstance(node.module, nn.SyncBatchNorm) for node in nodes)
         is_split = bool(sharded) or any(map(_compat.is_localized, self._tensors.values()))
@@ -157,7 +157,11 @@ class Owner:
         parameters = list(child.parameters()) if isinstance(child, nn.Module) else [child]
         if isinstance(child, nn.Module):
             self._module_ids.update(map(id, child.modules()))
-        return [parameter for parameter in parameters if id(parameter) not in self._tensor_ids]
+        return [parameter for parameter in parameters if id(parameter) not in self._names]
+
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        """As of the last scan."""
+        return self._names.get(id(tensor))
 
     def materialize(self, name: str, shape: list[int]) -> None:
         lazy: Any = self._tensors[name]

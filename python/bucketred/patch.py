@@ -1,10 +1,11 @@
-"""Runs an unchanged script with `bucketred.DDP` in place of torch's DistributedDataParallel.
+"""Runs an unchanged script with bucketred in place of DistributedDataParallel and DeepSpeed.
 
 usage: python -m bucketred.patch script.py [argument ...]
        python -m bucketred.patch -m module [argument ...]
        torchrun --nproc-per-node 2 -m bucketred.patch script.py [argument ...]
 
-The Python processes that the script starts are patched too.
+The Python processes that the script starts are patched too. DeepSpeed need not be installed. A run
+with --deepspeed among its arguments fails unless an engine is made.
 """
 
 # This process becomes a plain `python script.py`, so argv, sys.path, __main__, tracebacks and exit
@@ -60,6 +61,18 @@ def _interpreter_options() -> list[str]:
     return [*before[:-1], *([f"-{last[1]}"] if last[1] else [])]
 
 
+def _asks_for_deepspeed(command: list[str]) -> bool:
+    """Launch scripts turn it off with an empty value, or with None."""
+    if "-h" in command or "--help" in command:
+        return False
+    for argument, following in zip(command, [*command[1:], "on"], strict=True):
+        name, has_value, value = argument.partition("=")
+        is_off = (value if has_value else following).lower() in ("", "none", "null", "false", "0")
+        if name in ("--deepspeed", "--use_deepspeed") and not is_off:
+            return True
+    return False
+
+
 def _is_first_rank() -> bool:
     return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") == "0"
 
@@ -70,6 +83,8 @@ def _main() -> NoReturn:
         _fail("Python's options -E, -I and -S would keep the patch from loading. Leave them out.")
     paths = [str(_STARTUP), os.environ.get("PYTHONPATH", "")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if _asks_for_deepspeed(command):
+        os.environ["_BUCKETRED_PATCH_DEEPSPEED"] = "1"
     if _is_first_rank() and "_BUCKETRED_PATCH_TOKEN" not in os.environ:
         descriptor, token = tempfile.mkstemp(prefix="bucketred-patch-")
         os.close(descriptor)

@@ -22,6 +22,12 @@ def register(depot: _C.Depot, runtime: "Runtime") -> None:
     _runtimes[depot] = weakref.ref(runtime)
 
 
+def runtimes() -> list["Runtime"]:
+    """Those of stage 3 that are in use, the oldest first."""
+    alive = (reference() for reference in _runtimes.values())
+    return [runtime for runtime in alive if runtime and runtime.handle.is_open]
+
+
 def depots_of(tensors: Iterable[torch.Tensor]) -> set[_C.Depot]:
     return {home.depot for home in map(_C.home_of, tensors) if home and home.depot}
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from bucketred._depot import blanks, fence, hollow, units
 from bucketred._errors import Error
 from bucketred._runtime import Runtime
 
-_CALL = "model.gathered(edit=True)"
 _WORDS = 1 << 20
 
 
@@ -71,6 +70,27 @@ def gathered(runtime: Runtime, module: nn.Module, parts: Any, edit: bool) -> Ite
     chosen = [module] if parts is None else units.select(module, parts, "The first argument")
     wanted = {parameter for part in chosen for parameter in units.parameters_in(part)}
     named = {name: p for name, p in runtime.parameters().items() if p in wanted}
+    with visit(runtime, named, 0 if edit else None, "model.gathered(edit=True)", _refuse_drop):
+        yield
+
+
+def _refuse_drop(name: str) -> None:
+    raise Error(
+        f"{name} was changed inside model.gathered(), and the change is dropped. To keep it, pass "
+        "edit=True, on every rank."
+    )
+
+
+@contextlib.contextmanager
+def visit(
+    runtime: Runtime,
+    named: dict[str, nn.Parameter],
+    source: int | None,
+    call: str,
+    on_drop: Callable[[str], None],
+) -> Iterator[None]:
+    """The values of the rank `source` are kept. Without one, it only reads."""
+    edit = source is not None
     if edit and not all(runtime.gatherings):
         raise Error(
             "This is inside a model.gathered() that only reads. Pass edit=True to that too."
@@ -84,45 +104,48 @@ def gathered(runtime: Runtime, module: nn.Module, parts: Any, edit: bool) -> Ite
                     visits.append(_Visit(parameter, name, edit))
         yield
     except Exception as error:
-        if edit:
+        if source is not None:
+            problem = f"{error!r:.300} was raised inside {call}."
             with contextlib.suppress(Error):
-                _commit(runtime, named, visits, f"{error!r:.300} was raised inside {_CALL}.")
+                _commit(runtime, named, visits, source, call, problem)
         raise
     else:
-        if edit:
-            _commit(runtime, named, visits, None)
-        elif edited := next((visit for visit in visits if visit.is_edited()), None):
-            raise Error(
-                f"{edited.name} was changed inside model.gathered(), and the change is dropped. To "
-                "keep it, pass edit=True, on every rank."
-            )
+        if source is not None:
+            _commit(runtime, named, visits, source, call, None)
+        elif edited := next((each for each in visits if each.is_edited()), None):
+            on_drop(edited.name)
     finally:
         runtime.gatherings.pop()
         with torch.inference_mode(False):
-            for visit in visits:
-                visit.undo()
+            for each in visits:
+                each.undo()
 
 
 @torch.inference_mode(False)
 def _commit(
-    runtime: Runtime, named: dict[str, nn.Parameter], visits: list[_Visit], problem: str | None
+    runtime: Runtime,
+    named: dict[str, nn.Parameter],
+    visits: list[_Visit],
+    source: int,
+    call: str,
+    problem: str | None,
 ) -> None:
-    """Rank 0's values win. Whole parameters leave `visits`, and one with a new form stays so."""
+    """Whole parameters leave `visits`, and one with a new form stays so."""
     handle = runtime.connected()
     forms = repr([(name, _form_of(parameter)) for name, parameter in named.items()])
     mine = (
         f"{len(named)} parameters from {next(iter(named), None)} ({zlib.crc32(forms.encode()):x})"
-    )
+    ) + (f" of rank {source}" if source else "")
     depots = {visit.home.depot for visit in visits if visit.home and visit.home.depot}
-    with fence.writing(handle, depots, _CALL, mine, problem):
+    with fence.writing(handle, depots, call, mine, problem):
         visits[:] = [visit for visit in visits if visit.home and not visit.has_new_form()]
         if not runtime.stage:
-            handle.sync_values(0)
+            handle.sync_values(source)
             return
         handle.assemble()  # The ranks agree on the new forms.
         for parameter in named.values():
             if _is_plain(parameter):
-                handle.broadcast(parameter, 0)
+                handle.broadcast(parameter, source)
         for visit in visits:
             assert visit.home is not None
             was_blank = visit.home.is_blank

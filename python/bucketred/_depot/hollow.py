@@ -1,8 +1,10 @@
 """What operations do with a sharded parameter and its views. See [Note: hollow tensors]."""
 
+import contextlib
+import contextvars
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -21,6 +23,23 @@ _NEED_NO_VALUES = {
     *("is_same_size", "is_set_to", "_has_compatible_shallow_copy_type", "_has_same_storage_numel"),
 }
 _VIEWS_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"}
+
+_is_loading = contextvars.ContextVar("is_loading", default=False)
+is_loading = _is_loading.get
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """For a loader that was written for DeepSpeed, where a parameter that is not gathered is empty.
+
+    It takes state dicts only for their keys, so they have the parameters in place of whole copies.
+    It gathers what it means to initialise, so other writes are dropped.
+    """
+    token = _is_loading.set(True)
+    try:
+        yield
+    finally:
+        _is_loading.reset(token)
 
 
 def _copying(method: Callable[..., Any]) -> Any:
@@ -199,6 +218,8 @@ def _write(written: list[tuple[int, str]], operation: Any, args: Any, kwargs: An
         target = args[place] if place < len(args) else kwargs.get(name)
         for each in target if isinstance(target, list) else [target]:
             if isinstance(each, Hollow):
+                if is_loading():
+                    return target
                 _refuse_write(each, compat.name_of(operation))
     return _read(operation, args, kwargs)
 
@@ -208,7 +229,7 @@ def _copy(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     target, source = args[:2]
     if not isinstance(target, Hollow):
         return _read(operation, args, kwargs)
-    if not _are_the_same(target, source):
+    if not _are_the_same(target, source) and not is_loading():
         home = _C.home_of_parameter(target) or _refuse_write(target, "copy_ to a part of it")
         fence.assign(home, _values_of(source).expand(target.shape))
     return target

@@ -13,7 +13,7 @@ from torch import nn
 
 from bucketred import _C, _compat
 from bucketred._depot import compat
-from bucketred._depot.hollow import Hollow, copy_of
+from bucketred._depot.hollow import Hollow, copy_of, is_loading
 from bucketred._link import Link
 
 _forwards: "weakref.WeakKeyDictionary[Link, _Forwards]" = weakref.WeakKeyDictionary()
@@ -85,7 +85,10 @@ class _StateCopies:
     def replace(self, layer: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
         for key in list(itertools.takewhile(lambda k: k.startswith(prefix), reversed(state)))[::-1]:
             if type(state[key]) is Hollow:  # With keep_vars, it is the parameter itself.
-                state[key] = self._copy(state, key)
+                own = (
+                    _compat.own_parameters(layer).get(key[len(prefix) :]) if is_loading() else None
+                )
+                state[key] = self._copy(state, key) if own is None else own
 
     @torch.inference_mode(False)
     def _copy(self, state: dict[str, Any], key: str) -> torch.Tensor:

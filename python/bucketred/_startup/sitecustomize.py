@@ -5,7 +5,8 @@ may even be another Python, which is older or has no bucketred.
 
 A run reports once, however many processes it has. The launcher leaves a token, an empty file, and
 only the process that manages to delete it may report: the first to build a wrapper, or else the
-script's own process when it exits.
+script's own process when it exits. If the command asks for DeepSpeed, only an engine counts, and
+the run fails without one.
 """
 
 from __future__ import annotations
@@ -19,6 +20,19 @@ from types import ModuleType
 from typing import Any
 
 _OWNER, _, _TOKEN = os.environ.get("_BUCKETRED_PATCH_TOKEN", "").partition(":")
+_ASKS_FOR_DEEPSPEED = "_BUCKETRED_PATCH_DEEPSPEED" in os.environ
+_NO_ENGINE = (
+    "bucketred took over nothing of DeepSpeed's: the command asks for it, and no engine was made. "
+    "Check that --deepspeed reaches the TrainingArguments or deepspeed.initialize, or leave it out."
+)
+# The patch changes these once they are imported, so it has to be there before they begin. Each of
+# them would import torch anyway.
+_ADAPTED = (
+    *("accelerate.", "transformers.train", "transformers.modeling_utils"),
+    "transformers.integrations.deepspeed",
+)
+
+_has_wrapper = False
 
 
 def _say(message: str) -> None:
@@ -34,23 +48,37 @@ def _take_token() -> bool:
 
 
 def _on_wrapper() -> None:
-    if _take_token():
+    global _has_wrapper
+    _has_wrapper = True
+    if not _ASKS_FOR_DEEPSPEED and _take_token():
         _say("this run uses bucketred.DDP in place of torch's DistributedDataParallel.")
 
 
-def _on_step_without_wrapper() -> None:
-    if os.path.exists(_TOKEN):
+def _on_first_step(is_one_of_several: bool) -> None:
+    if _ASKS_FOR_DEEPSPEED and _has_wrapper:
+        from bucketred import Error
+
+        raise Error(f"Training has begun with DistributedDataParallel, and {_NO_ENGINE}")
+    if os.path.exists(_TOKEN) and _ASKS_FOR_DEEPSPEED:
+        _say(f"an optimizer has stepped, and so far {_NO_ENGINE}")
+    elif os.path.exists(_TOKEN) and is_one_of_several:
         _say(
             "training has begun on several ranks with no DistributedDataParallel to replace. "
-            "DeepSpeed and FSDP are not taken over. Without those, gradients may not be averaged "
-            "at all, as with a Trainer that evaluates before it trains."
+            "FSDP is not taken over. Without that, gradients may not be averaged at all, as with "
+            "a Trainer that evaluates before it trains."
         )
 
 
 def _on_exit() -> None:
     # After a traceback, that is the news.
-    if str(os.getpid()) == _OWNER and _take_token() and not hasattr(sys, "last_value"):
+    if str(os.getpid()) != _OWNER or not _take_token() or hasattr(sys, "last_value"):
+        return
+    if not _ASKS_FOR_DEEPSPEED:
         _say("the script built no DistributedDataParallel, so nothing was replaced.")
+        return
+    _say(f"the script has ended, and {_NO_ENGINE}")
+    sys.stdout.flush()
+    os._exit(1)  # Nothing else changes the status here. This handler is the last to run.
 
 
 def _apply() -> None:
@@ -59,7 +87,7 @@ def _apply() -> None:
         return
     from bucketred import _rebinding
 
-    _rebinding.install(_on_wrapper, _on_step_without_wrapper)
+    _rebinding.install(_ASKS_FOR_DEEPSPEED, _on_wrapper, _take_token, _on_first_step)
 
 
 class _AfterImport:
@@ -69,11 +97,13 @@ class _AfterImport:
     """
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in ("torch", "bucketred"):
+        if is_adapted := name == "deepspeed" or name.startswith(_ADAPTED):
+            importlib.import_module("torch")
+        elif name not in ("torch", "bucketred"):
             return None
         others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is None or spec.loader is None:
+        if spec is None or spec.loader is None or is_adapted:
             return spec
         loader: Any = spec.loader
         execute = loader.exec_module

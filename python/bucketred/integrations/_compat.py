@@ -22,6 +22,10 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
+def prepared_models(accelerator: Any) -> list[nn.Module]:
+    return list(accelerator._models)
+
+
 # Lightning. A strategy has no public way to read what its constructor was given.
 
 

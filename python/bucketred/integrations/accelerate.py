@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
-from bucketred.integrations import _compat, _extras
+from bucketred._takeover import switch
+from bucketred.integrations import _clipping, _compat, _extras
 
 _extras.require("accelerate", extra="accelerate")
 
@@ -25,6 +26,8 @@ _left_bare: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # The models that 
 class Accelerator(accelerate.Accelerator):
     """Accelerate's `Accelerator`, whose `prepare` wraps models in `bucketred.DDP`."""
 
+    clip_grad_norm_ = _clipping.over_slices(accelerate.Accelerator.clip_grad_norm_)
+
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         _refuse_other_parallelism(self)
         return super().prepare(*args, **kwargs)
@@ -33,6 +36,8 @@ class Accelerator(accelerate.Accelerator):
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
         _refuse_other_parallelism(self)
+        if self.distributed_type == DistributedType.DEEPSPEED:
+            return super().prepare_model(model, device_placement, evaluation_mode)
         is_alone = self.distributed_type == DistributedType.NO
         if is_alone and not evaluation_mode:
             _warn_of_separate_ranks()
@@ -67,6 +72,8 @@ class Accelerator(accelerate.Accelerator):
 def _refuse_other_parallelism(accelerator: Accelerator) -> None:
     kind = accelerator.distributed_type
     layout = getattr(accelerator, "parallelism_config", None)
+    if switch.is_on() and getattr(accelerator.state, "deepspeed_plugins", None):
+        return
     if kind != DistributedType.NO and not kind.value.startswith("MULTI_"):
         setting = f"distributed_type {kind.value}"
     elif layout and layout.total_size != layout.dp_replicate_size:

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
+from bucketred._takeover import switch
 from bucketred.integrations import _compat, _extras
 
 _extras.require("transformers", "accelerate", extra="transformers")
@@ -17,10 +18,12 @@ from bucketred.integrations.accelerate import Accelerator  # noqa: E402
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 
+switch.stand_by_for_trainer()
+
 
 # It has no constructor, so that it also mixes into subclasses that have arguments of their own.
 class Trainer(transformers.Trainer):
-    """The `Trainer` of transformers, which trains with `bucketred.DDP`.
+    """The `Trainer` of transformers, which trains with `bucketred.DDP`, or in DeepSpeed's place.
 
     To convert a subclass that you cannot edit, put this first among the bases:
     `class Mine(Trainer, SFTTrainer)`.
@@ -30,12 +33,18 @@ class Trainer(transformers.Trainer):
     model_wrapped: Any
 
     def create_accelerator_and_postprocess(self) -> None:
-        for name in ("deepspeed", "fsdp"):
-            if getattr(self.args, name):
-                raise bucketred.Error(
-                    f"The training argument {name} is set, which does not use DDP, so bucketred "
-                    "would do nothing. Remove it, or use transformers.Trainer."
-                )
+        if self.args.fsdp:
+            raise bucketred.Error(
+                "The training argument fsdp is set, which does not use DDP, so bucketred would do "
+                "nothing. Remove it, or use transformers.Trainer."
+            )
+        if getattr(self.args, "deepspeed_plugin", None) is not None:
+            switch.take_over()
+        elif self.args.deepspeed:
+            raise bucketred.Error(
+                "The training argument deepspeed is set, but was not when the arguments were "
+                "made, so it would have no effect. Pass it to their constructor."
+            )
         super().create_accelerator_and_postprocess()
         # The base class names the accelerator's class in the middle of a long method.
         if type(self.accelerator) is accelerate.Accelerator:

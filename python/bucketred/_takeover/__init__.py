@@ -1,0 +1,1 @@
+"""Stands in for the `deepspeed` package, for scripts and for Accelerate and transformers."""

@@ -1,0 +1,76 @@
+"""What transformers' code for DeepSpeed needs beyond the package. Checked on 4.57 and 5.27."""
+
+import copy
+import functools
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from bucketred import _imports
+from bucketred._imports import after_import
+from bucketred._takeover import for_accelerate, zero
+
+
+def adapt() -> None:
+    after_import("transformers.integrations.deepspeed", _give_configs_their_base)
+    after_import("transformers.modeling_utils", _load_sharded)
+    after_import("transformers.trainer", _start_any_number_of_times)
+
+
+def _give_configs_their_base(module: Any) -> None:
+    """They derive from `object` if the module was imported while there was no DeepSpeed."""
+    if module.DeepSpeedConfig is object:
+        old = {
+            name: vars(module)[name] for name in ("HfDeepSpeedConfig", "HfTrainerDeepSpeedConfig")
+        }
+        importlib.reload(module)
+        for name, kind in old.items():
+            _imports.rebind(kind, vars(module)[name])
+
+
+def _load_sharded(module: Any) -> None:
+    """See [Note: sharding at construction]. A model from a config is initialised after its `Init`,
+    by code that writes to more parameters than it gathers. So it is sharded after that."""
+
+    def surround(name: str, context: Callable[[], AbstractContextManager[None]]) -> None:
+        make = vars(module.PreTrainedModel)[name].__func__
+
+        @functools.wraps(make)
+        def surrounded(*args: Any, **kwargs: Any) -> Any:
+            if not module.is_deepspeed_zero3_enabled():
+                return make(*args, **kwargs)
+            with context():
+                return make(*args, **kwargs)
+
+        setattr(module.PreTrainedModel, name, classmethod(surrounded))
+
+    surround("from_pretrained", zero.loading)
+    surround("_from_config", zero.building)
+
+
+def _start_any_number_of_times(module: Any) -> None:
+    """So that `evaluate` may come first at any stage, and `train` twice. Each start fills in the
+    config's "auto" for its own number of steps, and gets an engine of its own."""
+    for_accelerate.supply_names(module)
+    start = module.deepspeed_init
+
+    @functools.wraps(start)
+    def deepspeed_init(trainer: Any, num_training_steps: int, inference: bool = False) -> Any:
+        holder = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
+        settings = holder.config
+        written = {key: settings[key] for key in ("optimizer", "scheduler") if key in settings}
+        first = vars(holder).setdefault(
+            "_as_written", (copy.deepcopy(written), list(holder.mismatches))
+        )
+        settings.update(copy.deepcopy(first[0]))
+        holder.mismatches = list(first[1])
+        trainer.model_wrapped = trainer.model
+        if not inference:
+            return start(trainer, num_training_steps=num_training_steps)
+        for key in first[0]:
+            del settings[key]
+        holder.trainer_config_finalize(trainer.args, trainer.model, num_training_steps)
+        return None, None
+
+    module.deepspeed_init = deepspeed_init
