@@ -167,8 +167,8 @@ for _ in range(2):
     result = python(*PATCH, "--local-rank=0", write(tmp_path, script), "x")
     assert result.returncode == 0, result.stderr
     notice, rest = result.stderr.split("stepped", 1)
-    assert "DeepSpeed and FSDP are not taken over" in notice
-    assert "DeepSpeed" not in rest and UNUSED in rest
+    assert "FSDP is not taken over" in notice
+    assert "FSDP" not in rest and UNUSED in rest
 
 
 @pytest.mark.parametrize(

@@ -248,10 +248,10 @@ def test_a_subclass_that_leaves_out_ddp_is_refused():
 
 @on_two_ranks
 @pytest.mark.parametrize("name", ["deepspeed", "fsdp"])
-def test_deepspeed_and_fsdp_are_refused(name):
+def test_fsdp_and_a_deepspeed_config_that_comes_too_late_are_refused(name):
     with launched() as folder:
         args = arguments(folder, 2)
-        setattr(args, name, "set")  # The constructor would need DeepSpeed, or a GPU.
+        setattr(args, name, "set")  # For FSDP, the constructor would need a GPU.
         with pytest.raises(bucketred.Error, match=f"argument {name} is set"):
             Trainer(model=Awkward(), args=args)
 

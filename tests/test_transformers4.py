@@ -20,7 +20,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 
 @pytest.mark.skipif(not OLDER.exists(), reason="make test installs transformers 4")
 def test_the_tests_pass_on_transformers_4():
-    files = ["tests/test_trainer.py", "tests/test_accelerate.py"]
+    files = ["tests/test_trainer.py", "tests/test_accelerate.py", "tests/test_trainer_deepspeed.py"]
     path = os.pathsep.join(filter(None, [str(OLDER), os.environ.get("PYTHONPATH")]))
     # The newer huggingface_hub announces a pytest plugin that the older one does not have.
     variables = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

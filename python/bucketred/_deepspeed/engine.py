@@ -174,8 +174,7 @@ class Engine(DDP):
     def _step_sharded(self) -> bool:
         optimizer = self.optimizer
         norm = float(optimizer.clip_grad_norm_(self._max_norm or math.inf))
-        checks = not self.bfloat16_enabled() or self._config.get("bf16.check_grad_overflow", True)
-        if self.fp16_enabled() or math.isfinite(norm) or not checks:
+        if self.fp16_enabled() or math.isfinite(norm):
             optimizer.step()
             optimizer.overflow = optimizer.step_was_skipped
         else:

@@ -147,6 +147,8 @@ def _is_on(value: Any) -> bool:
 
 def _likely_key(key: str, prefix: str, known: Schema) -> str | None:
     """A close spelling in the same section, or else the same key in another."""
+    if "comment" in key.lower():
+        return None
     close = difflib.get_close_matches(key.lower().replace("-", "_"), known, n=1, cutoff=0.75)
     elsewhere = (path for path in _paths(schema.ROOT) if path.rpartition(".")[2] == key)
     if close and difflib.SequenceMatcher(None, key.lower(), close[0]).ratio() > 0.85:

@@ -120,10 +120,9 @@ ROOT: Schema = {
     },
     "bf16": {
         "enabled": switch,
-        "check_grad_overflow": switch,
         "bf16_master_weights_and_grads": Lacks("16-bit masters"),
         "bf16_optimizer_states": Lacks("16-bit optimizer state"),
-        "immediate_grad_update": TUNES,
+        **_tuning("immediate_grad_update check_grad_overflow check_overflow"),
     },
     "data_types": {
         "grad_accum_dtype": values.dtype,

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from bucketred._deepspeed import launch
-from bucketred._deepspeed.keys import Checked
+from bucketred._deepspeed.keys import AUTO, Checked
+from bucketred._deepspeed.schema import TUNES, ZERO
 from bucketred._imports import after_import
 
 _ASKS = "ACCELERATE_USE_DEEPSPEED"
@@ -56,7 +57,11 @@ def _read_as_deepspeed_does(module: Any) -> None:
 
     @functools.wraps(construct)
     def __init__(self: Any, config_file_or_dict: Any) -> None:
-        construct(self, Checked(config_file_or_dict).config)
+        settings = Checked(config_file_or_dict).config
+        # Or a model without a hidden_size would be refused for the sake of sizes that go unused.
+        zero = settings["zero_optimization"]
+        zero.update({key: 0 for key in zero if ZERO.get(key) is TUNES and zero[key] == AUTO})
+        construct(self, settings)
 
     module.HfDeepSpeedConfig.__init__ = __init__
 

@@ -25,6 +25,7 @@ from bucketred._deepspeed.config import Config
 from bucketred._depot import fence, gathering, hollow
 from bucketred._depot.move import Wishes
 from bucketred._errors import Error
+from bucketred._takeover.mapped_files import Sweeper
 from bucketred._zero import entry
 
 _CALL = "GatheredParameters"
@@ -40,6 +41,7 @@ class _Site:
     def __init__(self) -> None:
         self.depth = 0
         self.init: Init | None = None
+        self.sweeper = Sweeper()
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     def note(self, module: nn.Module, *_: Any) -> None:
@@ -195,7 +197,18 @@ class GatheredParameters:
             self._open.append(stack.pop_all())
 
     def __exit__(self, *error: Any) -> None:
-        self._open.pop().__exit__(*error)
+        with contextlib.nullcontext() if self._source is None else _expecting_differences():
+            self._open.pop().__exit__(*error)
+        if hollow.is_loading():
+            _sites[-1].sweeper.count(sum(parameter.nbytes for parameter in self._parameters))
+
+
+@contextlib.contextmanager
+def _expecting_differences() -> Iterator[None]:
+    """As when embeddings are resized. That one rank's values win is the point."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The new parameter .* had different values")
+        yield
 
 
 def _warn_of_drop(name: str) -> None:
