@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 LAUNCH := $(BIN)/torchrun --standalone --nproc-per-node 2
 CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo preference test bench lint format cuda-build gpu-check clean
+.PHONY: demo preference finetune test bench lint format cuda-build gpu-check clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo compiled
@@ -16,6 +16,10 @@ demo: $(VENV)/.has-demo compiled
 
 preference: $(VENV)/.has-examples compiled
 	$(LAUNCH) examples/preference.py $(ARGS)
+
+finetune: $(VENV)/.has-transformers compiled
+	$(LAUNCH) -m bucketred.patch examples/finetune.py --deepspeed examples/ds_config.json \
+		--output_dir build/finetuned $(ARGS)
 
 # Two files at a time, since ranks spend much of a test waiting. A file's tests share their ranks.
 test: $(VENV)/.has-test $(VENV)/transformers4/.installed $(VENV)/peers/.installed compiled

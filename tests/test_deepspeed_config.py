@@ -123,6 +123,7 @@ def nested(path, value, base=PLAIN):
         ("gradient_clipping", "1,0", "a number that is not negative"),
         ("fp16.enabled", "True,", "true or false"),
         ("optimizer.params.betas", [0.9], "two numbers"),
+        ("optimizer.type", "", "a name"),
         ("fp16", True, "Write it as"),
     ],
 )

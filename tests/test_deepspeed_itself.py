@@ -101,7 +101,7 @@ def test_fp32_with_accumulation_clipping_and_warm_up(stage):
 @on_two_ranks
 @pytest.mark.parametrize("stage", STAGES)
 def test_bf16_casts_the_model_and_steps_masters(stage):
-    compare(config(stage, bf16={"enabled": True}), 4, 0.03)
+    compare(config(stage, bf16={"enabled": True}), 4, 0.005)
 
 
 @on_two_ranks
@@ -117,7 +117,7 @@ def test_bf16_casts_the_model_and_steps_masters(stage):
 def test_the_fp16_scale_falls_with_hysteresis_and_grows(stage, more, expected):
     fp16 = {"enabled": True, "initial_scale_power": 6, "loss_scale_window": 2, **more}
     settings = config(stage, fp16=fp16, scheduler=WARMUP)
-    ours, scales = compare(settings, 10, 0.01, overflows=(1, 3, 4, 8))
+    ours, scales = compare(settings, 10, 0.005, overflows=(1, 3, 4, 8))
     assert scales == expected and ours.skipped_steps == 4
 
 

@@ -11,7 +11,7 @@ from bucketred._deepspeed.values import DTYPES
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _NO_CLIPPING_KEY = (
-    "gradient_clipping is not set, so it is 1.0, as in DeepSpeed 0.20. Earlier releases did not "
+    "gradient_clipping is not set, so it is 1.0, as in DeepSpeed 0.20. Up to 0.19.0 it did not "
     "clip: for that, write 0."
 )
 

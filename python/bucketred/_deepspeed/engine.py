@@ -1,67 +1,27 @@
-"""What `initialize` returns in place of DeepSpeed's engine and optimizer."""
+"""What `initialize` returns in place of DeepSpeed's engine."""
 
 import contextlib
 import math
 import os
 import warnings
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import optim
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from bucketred._checkpoint import folder
-from bucketred._checkpoint.ranks import Ranks
-from bucketred._ddp import DDP
-from bucketred._deepspeed import checkpoints
 from bucketred._deepspeed.config import Config
-from bucketred._deepspeed.scaler import Hysteresis
-from bucketred._depot.hollow import copy_of
+from bucketred._deepspeed.files import EngineFiles
 from bucketred._errors import Error, StepAborted
-from bucketred._zero.optimizer import ShardedOptimizer
-
-_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 
-class EngineOptimizer(ShardedOptimizer):
-    """With the attributes that scripts and Accelerate read from DeepSpeed's."""
-
-    overflow = False
-    _global_grad_norm = 0.0
-    _owner: "weakref.ref[Engine]"
-
-    @property
-    def optimizer(self) -> optim.Optimizer:
-        return self._original
-
-    @property
-    def loss_scaler(self) -> Any:
-        return self._scaler
-
-    @property
-    def cur_scale(self) -> float:
-        return self.loss_scale
-
-    @property
-    def dynamic_loss_scale(self) -> bool:
-        return isinstance(self._scaler, Hysteresis) and self._scaler.dynamic
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        if not ((engine := self._owner()) and engine._keeps_gradients()):
-            super().zero_grad(set_to_none)
-
-
-class Engine(DDP):
+class Engine(EngineFiles):
     """A wrapper that also accumulates, scales, clips, steps and schedules.
 
     Attributes that it lacks are the module's.
     """
 
-    optimizer: Any
-    lr_scheduler: Any
     training_dataloader: DataLoader[Any] | None
 
     def _start(self, config: Config, sizes: tuple[int, int, int], optimizer: Any) -> None:
@@ -263,10 +223,6 @@ class Engine(DDP):
     def zero_optimization_partition_weights(self) -> bool:
         return self._config.stage == 3
 
-    def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        key = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
-        return bool(self._config.get(key))
-
     def fp16_enabled(self) -> bool:
         return self._config.dtype == torch.float16
 
@@ -298,91 +254,6 @@ class Engine(DDP):
 
     def destroy(self) -> None:
         """Accelerate calls it. All goes with the last reference, and the module stays usable."""
-
-    # Files.
-
-    def save_checkpoint(
-        self,
-        save_dir: Any,
-        tag: Any = None,
-        client_state: Mapping[str, Any] | None = None,
-        save_latest: bool = True,
-        exclude_frozen_parameters: bool = False,
-    ) -> bool:
-        """Collective. It writes `save_dir/tag` as `bucketred.save` does."""
-        scheduler = self.lr_scheduler.state_dict() if self.lr_scheduler is not None else None
-        record = {
-            "counters": {name: getattr(self, name) for name in _COUNTERS},
-            "lr_scheduler": scheduler,
-            "client_state": dict(client_state or {}),
-        }
-        name = f"global_step{self.global_steps}" if tag is None else str(tag)
-        options = {"is_latest": save_latest, "omit_frozen": exclude_frozen_parameters}
-        checkpoints.save(self, self.optimizer, save_dir, name, record, **options)
-        return True
-
-    def load_checkpoint(
-        self,
-        load_dir: Any,
-        tag: Any = None,
-        load_module_strict: bool = True,
-        load_optimizer_states: bool = True,
-        load_lr_scheduler_states: bool = True,
-        load_module_only: bool = False,
-    ) -> tuple[str | None, dict[str, Any] | None]:
-        """Collective. Returns the path and the client's state, or two Nones if there is none."""
-        if (path := checkpoints.find(self, load_dir, None if tag is None else str(tag))) is None:
-            return None, None
-        optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
-        record = checkpoints.load(self, optimizer, path, strict=load_module_strict)
-        self._restart_step()
-        if record and not load_module_only:
-            vars(self).update({name: record["counters"][name] for name in _COUNTERS})
-            self.micro_steps = self.global_steps * self._accumulation
-            if load_lr_scheduler_states and None not in (self.lr_scheduler, record["lr_scheduler"]):
-                self.lr_scheduler.load_state_dict(record["lr_scheduler"])
-        return str(path), record.get("client_state", {})
-
-    def _zero3_consolidated_16bit_state_dict(
-        self, exclude_frozen_parameters: bool = False
-    ) -> dict[str, Any] | None:
-        """Whole weights on rank 0's host, and None on the others.
-
-        The others read as well, and keep nothing. On NCCL that serves rank 0, and elsewhere rank 0
-        may call it alone, as some scripts do.
-        """
-        self._runtime.check_filled()
-        state, copies = self.module.state_dict(keep_vars=True), {}
-        store, is_first = self._runtime.store, self.global_rank == 0
-        if not is_first and not (store and store.is_ordered):
-            return None
-        for key, value in list(state.items()):
-            is_frozen = isinstance(value, torch.nn.Parameter) and not value.requires_grad
-            if is_frozen and exclude_frozen_parameters:
-                del state[key]
-            elif isinstance(value, torch.Tensor):
-                if id(value) not in copies:
-                    whole = copy_of(value, "cpu" if is_first else None)
-                    copies[id(value)] = whole if is_first else None
-                state[key] = copies[id(value)]
-        return state if is_first else None
-
-    def save_16bit_model(
-        self,
-        save_dir: Any,
-        save_filename: str = "pytorch_model.bin",
-        exclude_frozen_parameters: bool = False,
-    ) -> bool:
-        """Collective. At stage 3 it returns False unless the config lets it gather the weights."""
-        if self._config.stage == 3 and not self.zero_gather_16bit_weights_on_model_save():
-            return False
-        ranks = Ranks(self, "save_16bit_model()")
-        file = ranks.run(lambda: folder.as_path(save_dir) / save_filename)
-        state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
-        ranks.from_first(lambda: folder.write_atomically(file, lambda f: torch.save(state, f)))
-        return True
-
-    save_fp16_model = save_16bit_model
 
 
 def _halved(value: Any) -> Any:

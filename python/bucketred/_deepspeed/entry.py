@@ -13,7 +13,8 @@ from bucketred import _handle
 from bucketred._ddp import DDP
 from bucketred._deepspeed import launch, optimizers, schedules, weights
 from bucketred._deepspeed.config import Config
-from bucketred._deepspeed.engine import Engine, EngineOptimizer
+from bucketred._deepspeed.engine import Engine
+from bucketred._deepspeed.engine_optimizer import EngineOptimizer
 from bucketred._deepspeed.scaler import Hysteresis
 from bucketred._depot.move import Wishes
 from bucketred._errors import Error

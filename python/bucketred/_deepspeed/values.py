@@ -74,7 +74,7 @@ dtype = one_of(*DTYPES)
 
 
 def name(value: Any) -> str:
-    if not isinstance(value, str):
+    if not isinstance(value, str) or not value.strip():
         raise ValueError("a name in quotes")
     return value.strip()
 
