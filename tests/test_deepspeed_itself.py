@@ -147,6 +147,19 @@ def test_zero_grad_between_micro_batches_clears_nothing_from_stage_2_on(stage):
 
 
 @on_two_ranks
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_the_optimizers_own_step_clips_and_uses_the_gradients_up(stage):
+    ours, theirs = both(config(stage, gradient_accumulation_steps=1))
+    for engine in (ours, theirs):
+        for number in range(3):
+            engine.optimizer.zero_grad()
+            engine.backward(engine(batch(number)))
+            engine.optimizer.step()
+    found = dict(bucketred.full_state_dict(ours))
+    torch.testing.assert_close(found, weights_of(theirs), rtol=0, atol=1e-6)
+
+
+@on_two_ranks
 @pytest.mark.parametrize("shape", ["log", "linear"])
 def test_every_schedule_gives_the_same_rates(shape):
     rates = {"warmup_min_lr": [0.001, 0], "warmup_max_lr": [0.1, 0.02]}

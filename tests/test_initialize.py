@@ -105,6 +105,19 @@ def test_a_voided_step_starts_its_count_again(stage):
 
 
 @on_two
+@pytest.mark.parametrize("stage", STAGES)
+def test_zero_grad_in_place_of_step_drops_a_bad_step(stage):
+    engine = start(config(stage))
+    engine.backward(engine(batch(8)))
+    engine.step()
+    engine.backward(engine(batch(9)))
+    engine.zero_grad()
+    engine.micro_steps = 0
+    run_steps(engine, 1)
+    assert_trained_as(engine, *plain(1))
+
+
+@on_two
 @pytest.mark.parametrize("as_functions", [False, True])
 def test_a_scripts_own_optimizer_and_scheduler_win(as_functions):
     def make_optimizer(parameters):
@@ -281,15 +294,16 @@ def test_a_checkpoint_resumes_bit_for_bit_with_its_scale_and_schedule(stage):
 
     settings = config(stage, fp16=FP16, scheduler=DECAY)
     first, second = start(settings), start(settings, seed=1)
+    mine = {"epoch": world.rank(), "args": argparse.Namespace(output=Path("run"))}
     with shared_folder() as folder:
         with pytest.warns(UserWarning, match="latest does not exist"):
             assert second.load_checkpoint(folder) == (None, None)
         run_steps(first, 3)
         overflow(first)
-        first.save_checkpoint(folder, client_state={"epoch": world.rank()})
+        first.save_checkpoint(folder, client_state=mine)
         first.save_checkpoint(folder, "best", save_latest=False)
         path, state = second.load_checkpoint(folder)
-    assert (path, state) == (str(folder / "global_step4"), {"epoch": world.rank()})
+    assert (path, state) == (str(folder / "global_step4"), mine)
     for engine in (first, second):
         overflow(engine)  # The second since the scale grew, which halves it.
         run_steps(engine, 2)

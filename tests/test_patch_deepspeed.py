@@ -15,7 +15,10 @@ IN_USE = "bucketred: this run uses bucketred in place of DeepSpeed: ZeRO stage"
 NOTHING = "bucketred took over nothing of DeepSpeed's"
 
 LOOP = """
-from deepspeed.ops.adam import FusedAdam
+try:
+    from deepspeed.ops.adam import FusedAdam
+except ImportError:
+    raise SystemExit("Install DeepSpeed.")
 import argparse, deepspeed, torch
 args = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args()
 deepspeed.init_distributed()
@@ -64,14 +67,18 @@ def test_a_run_that_asks_for_deepspeed_and_makes_no_engine_fails(flags, status, 
     assert (NOTHING in result.stderr) == bool(status)
 
 
-def test_it_fails_at_the_first_step_of_a_ddp_and_libraries_find_no_deepspeed_unasked(tmp_path):
+def test_it_fails_at_the_first_step_of_a_ddp_and_optional_users_find_no_deepspeed_unasked(tmp_path):
     (library := tmp_path / "site-packages").mkdir()
     (library / "optional.py").write_text(
         "try:\n    import deepspeed\nexcept ImportError:\n    deepspeed = None"
     )
     script = """
-import torch, optional
-print(optional.deepspeed is not None)
+import importlib.util, torch, optional
+try:
+    import deepspeed
+except ImportError:
+    deepspeed = None
+print({*map(bool, (optional.deepspeed, deepspeed, importlib.util.find_spec("deepspeed")))})
 store = torch.distributed.HashStore()
 torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
@@ -80,8 +87,28 @@ print("stepped")
 """
     path = os.pathsep.join(filter(None, [str(library), os.environ.get("PYTHONPATH")]))
     asked, unasked = (run(tmp_path, script, *f, PYTHONPATH=path) for f in (["--deepspeed"], []))
-    assert (asked.returncode, asked.stdout) == (1, "True\n") and NOTHING in asked.stderr
-    assert (unasked.returncode, unasked.stdout) == (0, "False\nstepped\n"), unasked.stderr
+    assert (asked.returncode, asked.stdout) == (1, "{True}\n") and NOTHING in asked.stderr
+    assert (unasked.returncode, unasked.stdout) == (0, "{False}\nstepped\n"), unasked.stderr
+
+
+def test_our_trainer_takes_over_from_an_installed_deepspeed_before_the_model_is_loaded(tmp_path):
+    pytest.importorskip("transformers")
+    if not PEERS.exists():
+        pytest.skip("make test installs DeepSpeed")
+    script = """
+import transformers
+from bucketred.integrations.transformers import Trainer
+config = {"train_batch_size": "auto", "zero_optimization": {"stage": 3}}
+args = transformers.TrainingArguments("run", deepspeed=config, max_steps=1, report_to="none")
+layout = transformers.GPT2Config(vocab_size=512, n_embd=32, n_layer=1, n_head=1)
+model = transformers.AutoModelForCausalLM.from_config(layout)
+print(type(model.lm_head.weight).__name__)
+Trainer(model, args, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}]).train()
+"""
+    path = os.pathsep.join(filter(None, [str(PEERS), os.environ.get("PYTHONPATH")]))
+    result = python("-c", script, cwd=tmp_path, PYTHONPATH=path)
+    assert result.returncode == 0 and f"{IN_USE} 3" in result.stderr, result.stderr
+    assert "ShardedParameter" in result.stdout
 
 
 def test_a_pretrained_model_fine_tuned_at_stage_3_reloads_with_plain_transformers(tmp_path):

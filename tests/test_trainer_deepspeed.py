@@ -161,6 +161,23 @@ def test_a_subclass_with_lora_divides_once_and_saves_no_frozen_weight(stage):
         assert_same_weights(resumed.model, trainer.model, 0)
 
 
+@pytest.mark.ranks(2, exact=True, backend="strict")
+def test_stage_3_loads_trains_and_saves_whole_modules_beside_lora_by_the_rules_of_nccl():
+    def adapt(model):
+        lora = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["down_proj"])
+        return peft.get_peft_model(model, lora)
+
+    with job() as folder:
+        trainer = on_ranks(folder, config(3), adapt=adapt, **SAVES)
+        trainer.train()
+        whole = bucketred.full_state_dict(trainer.model_wrapped)
+        saved = load_file(folder / "run/checkpoint-4/adapter_model.safetensors")
+    name = "base_model.model.model.layers.0.mlp.down_proj"
+    assert is_sharded(trainer.model.get_parameter(f"{name}.modules_to_save.default.weight"))
+    assert torch.equal(saved[f"{name}.weight"], whole[f"{name}.modules_to_save.default.weight"])
+    assert not torch.equal(saved[f"{name}.weight"], whole[f"{name}.original_module.weight"])
+
+
 class Regression(torch.nn.Linear):
     def forward(self, x, labels):
         return {"loss": (super().forward(x)[:, 0] - labels).float().square().mean()}
@@ -233,6 +250,31 @@ def test_from_pretrained_shards_ties_and_initialises_what_the_files_lack():
         assert torch.equal(model.lm_head.weight[:300], plain.lm_head.weight)
         trainer.train()
         assert is_sharded(model.lm_head.weight) and math.isfinite(logged(trainer, "loss")[-1])
+
+
+@on_two_ranks
+def test_a_loaded_model_may_be_cast_or_given_new_values_before_the_engine():
+    with job() as folder:
+        trainer = on_ranks(folder, config(3), bf16=True)
+        model, mlp = trainer.model.float(), trainer.model.model.layers[0].mlp
+        assert is_sharded(mlp.up_proj.weight)
+        mlp.up_proj.weight.data = torch.zeros(256, 64)
+        trainer.evaluate()
+        assert is_sharded(mlp.up_proj.weight) and not mlp.up_proj.weight.any()
+        assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+        with pytest.raises(bucketred.Error, match="GatheredParameters"):
+            model.float()
+
+
+@on_two_ranks
+def test_weights_that_do_not_fit_raise_on_every_rank_and_the_next_load_works():
+    with job() as folder:
+        args = arguments(str(folder), deepspeed=config(3))
+        with pytest.raises(RuntimeError, match="mismatch"):
+            Llama.from_pretrained(folder / "base", vocab_size=400)
+        model = Llama.from_pretrained(folder / "base")
+        assert is_sharded(model.lm_head.weight), args.deepspeed
+        assert_same_weights(model, fine_tuning.pretrained(), 0)
 
 
 def resident_mib(field):

@@ -62,6 +62,7 @@ class Runtime:
         self.stage = settings.stage
         self.store: Store | None = None  # At stage 3.
         self.blanks: dict[str, blanks.Blank] = {}  # From the meta device, and not seen filled.
+        self.awaits_engine = False  # It was sharded as it was made, and will be again.
         self.gatherings: list[bool] = []  # For each open `gathered()`, whether it edits.
         self._route = _C.Route(settings.reduce_dtype or self.precision.reduce_dtype, hooked=False)
         self._no_sync = self._syncs_buffers = False

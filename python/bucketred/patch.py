@@ -63,7 +63,7 @@ def _interpreter_options() -> list[str]:
 
 def _asks_for_deepspeed(command: list[str]) -> bool:
     """Launch scripts turn it off with an empty value, or with None."""
-    if "-h" in command or "--help" in command:
+    if {"-h", "--help"} & set(command) or os.environ.get("BUCKETRED_KEEP_DEEPSPEED") == "1":
         return False
     for argument, following in zip(command, [*command[1:], "on"], strict=True):
         name, has_value, value = argument.partition("=")

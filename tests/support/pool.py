@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import reprlib
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -21,14 +22,15 @@ from support.world import join
 DEADLINE_SECONDS = 240
 _GRACE_SECONDS = 2  # For the other ranks to report, once one has failed.
 _PRELOADED = ["torch", "torch._dynamo", "pytest", "bucketred"]
+_FRAMEWORKS = ["transformers.trainer", "peft"]  # Those that are not installed are passed over.
 
 
 class Pool:
     def __init__(self, world):
-        # A fork server imports torch once for the whole suite. None of its imports starts CUDA,
-        # which would not survive the fork.
+        # A fork server imports torch once for the whole suite. None of its imports may start
+        # CUDA, which would not survive the fork, so frameworks are among them only for CPUs.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
+        context.set_forkserver_preload(_PRELOADED + _FRAMEWORKS * (world.device_type == "cpu"))
         self._folder = tempfile.TemporaryDirectory(prefix="bucketred-ranks-")
         folder = Path(self._folder.name)
         self._logs = [folder / f"rank{rank}.log" for rank in range(world.size)]
@@ -118,8 +120,11 @@ def _serve(world, rank, store_path, log, pipe):
     faulthandler.enable(output)
     faulthandler.register(signal.SIGUSR1, output)
     join(world, rank, store_path)
-    gc.freeze()  # Keeps the collections between tests short.
+    modules = 0
     while True:
+        if len(sys.modules) > modules:  # Keeps the collections between tests short.
+            modules = len(sys.modules)
+            gc.freeze()
         outcome = _call(*pipe.recv())
         gc.collect()  # No wrapper of this test may live into the next.
         pipe.send(outcome)

@@ -31,6 +31,8 @@ def join(world, rank, store_path):
         _device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(_device)
         torch.backends.cudnn.allow_tf32 = False
+    else:  # Torch's own notes a stack trace for each kind of device: a quarter of some tests' time.
+        torch.manual_seed = torch.default_generator.manual_seed
     store = dist.FileStore(store_path, world.size)
     if world.backend == "strict":
         strict.install(store, rank, world.size, TIMEOUT)

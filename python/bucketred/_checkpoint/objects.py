@@ -3,6 +3,7 @@
 import functools
 import io
 import re
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -42,10 +43,14 @@ def decode(data: bytes, what: str) -> Any:
         ) from error
 
 
-def _load(data: bytes) -> Any:
+def allowing(classes: list[Any]) -> AbstractContextManager[Any]:
     # On its exit the context forgets all that it was given, even what the user had allowed.
     allowed = torch.serialization.get_safe_globals()
-    with torch.serialization.safe_globals([g for g in _plain_data() if g not in allowed]):
+    return torch.serialization.safe_globals([each for each in classes if each not in allowed])
+
+
+def _load(data: bytes) -> Any:
+    with allowing(_plain_data()):
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 

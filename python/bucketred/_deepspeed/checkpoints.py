@@ -3,18 +3,23 @@
 Each tag's folder is a checkpoint of `bucketred.save`, whose `extra` is the engine's record.
 """
 
+import argparse
+import types
 import warnings
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Any
 
 from torch.optim import Optimizer
 
-from bucketred._checkpoint import folder, loading, saving
+from bucketred._checkpoint import folder, loading, objects, saving
 from bucketred._checkpoint.ranks import Ranks
 from bucketred._ddp import DDP
 from bucketred._errors import Error
 
 _FORMAT, _FORMAT_KEY = 1, "bucketred_engine"
+
+# Scripts keep their parsed arguments in the client's state.
+_RECORDS = [argparse.Namespace, types.SimpleNamespace, PosixPath]
 
 
 def save(
@@ -31,7 +36,8 @@ def save(
     root = ranks.run(lambda: folder.as_path(root))
     ranks.agree(lambda: {"The tag": tag})
     extra = {_FORMAT_KEY: _FORMAT, **record}
-    saving.save(root / tag, engine, optimizer, extra, omit_frozen=omit_frozen)
+    with objects.allowing(_RECORDS):
+        saving.save(root / tag, engine, optimizer, extra, omit_frozen=omit_frozen)
     if is_latest:
         file = root / folder.LATEST
         ranks.from_first(lambda: folder.write_atomically(file, lambda f: f.write_text(tag)))
@@ -64,4 +70,5 @@ def record_in(extra: Any) -> dict[str, Any]:
 
 
 def load(engine: DDP, optimizer: Optimizer | None, path: Path, *, strict: bool) -> dict[str, Any]:
-    return record_in(loading.load_checked(path, engine, optimizer, check_record, strict=strict))
+    with objects.allowing(_RECORDS):
+        return record_in(loading.load_checked(path, engine, optimizer, check_record, strict=strict))

@@ -1,9 +1,7 @@
 """What `initialize` returns in place of DeepSpeed's engine."""
 
 import contextlib
-import math
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -32,10 +30,13 @@ class Engine(EngineFiles):
         self.basic_optimizer = getattr(optimizer, "_original", optimizer)
         self.collate_fn: Any = None
         self.global_rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.dp_world_size, self.mp_world_size = self.world_size, 1
+        self.data_parallel_group = self.process_group
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
         self._boundary: bool | None = None  # Set by a framework that counts micro-batches itself.
         self._has_run_backward = self._has_reduced = self._has_applied = False
+        self._is_mid_step = False  # The last backward was not of a step's last micro-batch.
         self._norm: float | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -71,6 +72,7 @@ class Engine(EngineFiles):
             raise Error("engine.backward() takes the loss as a tensor of one element.")
         divided = loss / self._accumulation if scale_wrt_gas else loss
         self._has_run_backward = True
+        self._is_mid_step = not self.is_gradient_accumulation_boundary()
         if not loss.requires_grad:  # This rank's batch has reached no parameter.
             return divided
         scaled = self.optimizer.scale_loss(divided) if self.fp16_enabled() else divided
@@ -107,10 +109,13 @@ class Engine(EngineFiles):
                     "engine.backward(loss) in place of loss.backward()."
                 )
             self._has_reduced = True
-        self._has_applied = self._step_sharded() if self._stage else self._step_whole()
-        self._has_run_backward = self._has_reduced = False
-        self.zero_grad()
-        self.optimizer.zero_grad()
+        if self._stage:
+            self.optimizer.step()
+            self._has_applied = not self.optimizer.overflow
+        else:
+            self._step_whole()
+            self._has_applied = True
+            self._clear()
         self.global_steps += 1
         self.global_samples += self._batch
         if not self._has_applied:
@@ -118,7 +123,7 @@ class Engine(EngineFiles):
         elif self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
 
-    def _step_whole(self) -> bool:
+    def _step_whole(self) -> None:
         if not self._has_reduced:
             self.reduce()
         trained = [p for group in self.optimizer.param_groups for p in group["params"]]
@@ -129,19 +134,11 @@ class Engine(EngineFiles):
             for parameter in _used(trained):
                 parameter.grad.mul_(factor)
         self.optimizer.step()
-        return True
 
-    def _step_sharded(self) -> bool:
-        optimizer = self.optimizer
-        norm = float(optimizer.clip_grad_norm_(self._max_norm or math.inf))
-        if self.fp16_enabled() or math.isfinite(norm):
-            optimizer.step()
-            optimizer.overflow = optimizer.step_was_skipped
-        else:
-            optimizer.overflow = True
-            warnings.warn("The gradients are not finite, so a step is skipped.", stacklevel=1)
-        self._norm = optimizer._global_grad_norm = math.inf if optimizer.overflow else norm
-        return not optimizer.overflow
+    def _clear(self) -> None:
+        self._has_run_backward = self._has_reduced = self._is_mid_step = False
+        self.zero_grad()
+        self.optimizer.zero_grad()
 
     def _check_scale(self) -> None:
         if self.fp16_enabled() and self._config.stage and self.optimizer.loss_scaler.is_exhausted:
@@ -168,18 +165,15 @@ class Engine(EngineFiles):
     def _restart_step(self) -> None:
         """Its gradients are gone, so the count of its micro-batches starts again."""
         self.micro_steps -= self.micro_steps % self._accumulation
-        self._has_run_backward = self._has_reduced = False
+        self._has_run_backward = self._has_reduced = self._is_mid_step = False
 
     def abort_step(self) -> None:
         super().abort_step()
         self._restart_step()
 
-    def _keeps_gradients(self) -> bool:
-        """From stage 2 on, DeepSpeed accumulates where `zero_grad` does not reach."""
-        return self._config.stage >= 2 and self._has_run_backward
-
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if not self._keeps_gradients():
+        """From stage 2 on, DeepSpeed accumulates where this does not reach."""
+        if not (self._is_mid_step and self._config.stage >= 2):
             super().zero_grad(set_to_none)
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -223,6 +217,9 @@ class Engine(EngineFiles):
     def zero_optimization_partition_weights(self) -> bool:
         return self._config.stage == 3
 
+    def steps_per_print(self) -> Any:
+        return self._config.get("steps_per_print")
+
     def fp16_enabled(self) -> bool:
         return self._config.dtype == torch.float16
 
@@ -254,6 +251,9 @@ class Engine(EngineFiles):
 
     def destroy(self) -> None:
         """Accelerate calls it. All goes with the last reference, and the module stays usable."""
+
+    def empty_partition_cache(self) -> None:
+        """Stage 3 keeps no more than a few units anyway."""
 
 
 def _halved(value: Any) -> Any:

@@ -22,6 +22,10 @@ def register(depot: _C.Depot, runtime: "Runtime") -> None:
     _runtimes[depot] = weakref.ref(runtime)
 
 
+def runtime_of(home: _C.Home | None) -> "Runtime | None":
+    return _runtimes[home.depot]() if home and home.depot and home.depot in _runtimes else None
+
+
 def runtimes() -> list["Runtime"]:
     """Those of stage 3 that are in use, the oldest first."""
     alive = (reference() for reference in _runtimes.values())
@@ -75,9 +79,8 @@ def write(home: _C.Home, whole: torch.Tensor) -> None:
 
 def assign(home: _C.Home, whole: torch.Tensor) -> None:
     """Collective. Each rank keeps its slice of its own tensor."""
-    assert home.depot is not None
-    runtime = _runtimes[home.depot]() if home.depot in _runtimes else None
-    if runtime is None:
+    runtime = runtime_of(home)
+    if runtime is None or home.depot is None:
         raise Error(f"{home.name} has outlived its sharded module. Work on a .clone() of it.")
     if whole.is_meta:
         raise Error(f"The new value of {home.name} is on the meta device. Give a real one.")

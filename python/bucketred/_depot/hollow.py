@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import copy
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -23,6 +24,11 @@ _NEED_NO_VALUES = {
     *("is_same_size", "is_set_to", "_has_compatible_shallow_copy_type", "_has_same_storage_numel"),
 }
 _VIEWS_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"}
+
+_UNDER_DEEPSPEED = (
+    " In a DeepSpeed script, that context is deepspeed.zero.GatheredParameters(parameters, "
+    "modifier_rank=0)."
+)
 
 _is_loading = contextvars.ContextVar("is_loading", default=False)
 is_loading = _is_loading.get
@@ -112,8 +118,15 @@ class ShardedParameter(Hollow, nn.Parameter):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if not _are_the_same(self, value):
+        if _are_the_same(self, value):
+            return
+        runtime = fence.runtime_of(_C.home_of(self))
+        if not (runtime and runtime.awaits_engine):
             _refuse_write(self, "assigning its .data, which moving or casting a module does too,")
+        # A cast or a move is dropped, as under DeepSpeed: the engine decides on both.
+        value = copy_of(value) if isinstance(value, Hollow) else value
+        if value.is_meta or not torch.equal(copy_of(self, value.device).to(value.dtype), value):
+            make_plain(self, value)
 
 
 def make_hollow(parameter: nn.Parameter, hollow: torch.Tensor) -> None:
@@ -253,4 +266,6 @@ def _refuse_write(hollow: torch.Tensor, how: str) -> NoReturn:
         "tensor to change. Do it on every rank inside `with model.gathered(..., edit=True):`, or "
         "before bucketred.shard(), which takes a dtype and a device. If forward changes the "
         "parameter, pass it in keep_whole. To train it, use the optimizer that shard() returns."
+        + _UNDER_DEEPSPEED
+        * ("deepspeed" in sys.modules)
     )

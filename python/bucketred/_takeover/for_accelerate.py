@@ -28,9 +28,9 @@ def is_asked() -> bool:
     return os.environ.get(_ASKS, "").lower() == "true"
 
 
-def asking(is_on: bool) -> contextlib.AbstractContextManager[None]:
+def asking() -> contextlib.AbstractContextManager[None]:
     """Training arguments do not tell Accelerate of DeepSpeed if they are for CPUs."""
-    return _variable(_ASKS, "true") if is_on else contextlib.nullcontext()
+    return _variable(_ASKS, "true")
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
-"""What transformers' code for DeepSpeed needs beyond the package. Checked on 4.57 and 5.27."""
+"""What transformers and PEFT need beyond the package. Checked on transformers 4.57 and 5.27."""
 
+import contextlib
 import copy
 import functools
 import importlib
@@ -8,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from bucketred import _imports
+from bucketred._depot import hollow
 from bucketred._imports import after_import
 from bucketred._takeover import for_accelerate, zero
 
@@ -16,6 +18,7 @@ def adapt() -> None:
     after_import("transformers.integrations.deepspeed", _give_configs_their_base)
     after_import("transformers.modeling_utils", _load_sharded)
     after_import("transformers.trainer", _start_any_number_of_times)
+    after_import("peft.peft_model", _save_adapters_alone)
 
 
 def _give_configs_their_base(module: Any) -> None:
@@ -74,3 +77,16 @@ def _start_any_number_of_times(module: Any) -> None:
         return None, None
 
     module.deepspeed_init = deepspeed_init
+
+
+def _save_adapters_alone(module: Any) -> None:
+    """Given the values, PEFT still takes state dicts for their keys. It does so on rank 0 alone,
+    where on NCCL nobody would serve a copy."""
+    save = module.PeftModel.save_pretrained
+
+    @functools.wraps(save)
+    def save_pretrained(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if kwargs.get("state_dict") is None else hollow.loading():
+            return save(*args, **kwargs)
+
+    module.PeftModel.save_pretrained = save_pretrained

@@ -108,9 +108,7 @@ def install() -> None:
 
 
 def is_installed() -> bool:
-    """DeepSpeed itself."""
-    if finder in sys.meta_path:
-        return finder.find_real() is not None
+    """DeepSpeed itself. Call it before `install`."""
     spec = importlib.util.find_spec(_NAME)
     return bool(spec and spec.origin)
 
@@ -131,7 +129,8 @@ def _steps(path: str) -> list[str]:
 def _lacks(name: str) -> str:
     return (
         f"bucketred stands in for DeepSpeed in this process, and lacks {name}. Do without it, or "
-        "install DeepSpeed: its other parts then stay usable."
+        "install DeepSpeed: its other parts then stay usable. To turn the stand-in off, set "
+        "BUCKETRED_KEEP_DEEPSPEED=1"
     )
 
 

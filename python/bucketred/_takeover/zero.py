@@ -27,8 +27,9 @@ from bucketred._depot.move import Wishes
 from bucketred._errors import Error
 from bucketred._takeover.mapped_files import Sweeper
 from bucketred._zero import entry
+from bucketred._zero.meeting import meet
 
-_CALL = "GatheredParameters"
+_CALL, _LOAD = "GatheredParameters", "from_pretrained"
 
 
 class Holder(DDP):
@@ -41,6 +42,7 @@ class _Site:
     def __init__(self) -> None:
         self.depth = 0
         self.init: Init | None = None
+        self.handle: _handle.Handle | None = None  # While the ranks are loading in step.
         self.sweeper = Sweeper()
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
@@ -102,6 +104,14 @@ def loading() -> Iterator[None]:
     try:
         with hollow.loading():
             yield
+    except Exception as error:
+        if (handle := _sites[-1].handle) and not isinstance(error, Error):
+            with contextlib.suppress(Error):
+                meet(handle, _LOAD, problem=f"{_LOAD} failed: {error!r:.500}")
+        raise
+    else:  # Only rank 0 sees a weight that does not fit.
+        if handle := _sites[-1].handle:
+            meet(handle, _LOAD)
     finally:
         _sites.pop()
 
@@ -159,7 +169,9 @@ class Init(contextlib.ContextDecorator):
         wishes = Wishes(offload_parameters=self._offloads, device=launch.device_for(module))
         asked = entry.Request(3, weights.casts_for(module, self._config, self._dtype), wishes)
         options = {"process_group": self._group, "forward_sync_buffers": False}
-        entry.shard_into(Holder.__new__(Holder), module, None, asked, options)
+        entry.shard_into(holder := Holder.__new__(Holder), module, None, asked, options)
+        holder._runtime.awaits_engine = True
+        _sites[-1].handle = holder._runtime.handle if hollow.is_loading() else None
         _handle.close_inside(module)
 
 
@@ -197,6 +209,8 @@ class GatheredParameters:
             self._open.append(stack.pop_all())
 
     def __exit__(self, *error: Any) -> None:
+        if error[0] and self._source is not None:
+            _sites[-1].handle = None  # The others hear of it here.
         with contextlib.nullcontext() if self._source is None else _expecting_differences():
             self._open.pop().__exit__(*error)
         if hollow.is_loading():

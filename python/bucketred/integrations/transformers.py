@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
+from bucketred._deepspeed.keys import Checked
 from bucketred._takeover import switch
 from bucketred.integrations import _compat, _extras
 
@@ -18,7 +19,7 @@ from bucketred.integrations.accelerate import Accelerator  # noqa: E402
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 
-switch.stand_by_for_trainer()
+switch.watch_arguments()
 
 
 # It has no constructor, so that it also mixes into subclasses that have arguments of their own.
@@ -38,7 +39,8 @@ class Trainer(transformers.Trainer):
                 "The training argument fsdp is set, which does not use DDP, so bucketred would do "
                 "nothing. Remove it, or use transformers.Trainer."
             )
-        if getattr(self.args, "deepspeed_plugin", None) is not None:
+        if (plugin := getattr(self.args, "deepspeed_plugin", None)) is not None:
+            Checked(plugin.deepspeed_config)
             switch.take_over()
         elif self.args.deepspeed:
             raise bucketred.Error(
