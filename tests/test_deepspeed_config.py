@@ -163,6 +163,7 @@ def notices(source):
 def test_keys_without_effect_get_one_notice_with_their_likely_spelling(monkeypatch):
     monkeypatch.setattr(configs, "_mentioned", set())
     assert not notices({**PLAIN, "amp": {"enabled": False, "opt_level": "O2"}})
+    assert not notices({**PLAIN, "bf16": {"enabled": False, "bf16_optimizer_states": True}})
     source = PLAIN
     for path, value in {
         "zero_optimization.reduce_bucket_size": 5e8,

@@ -62,8 +62,9 @@ def test_a_loop_is_taken_over_whether_or_not_deepspeed_is_installed(deepspeed, t
     [(["--deepspeed", "ds.json"], 1), (["--deepspeed=ds.json"], 1), (["--deepspeed", "None"], 0)],
 )
 def test_a_run_that_asks_for_deepspeed_and_makes_no_engine_fails(flags, status, tmp_path):
-    result = run(tmp_path, "print('done')", *flags)
+    result = run(tmp_path, "log = open('log', 'w'); log.write('kept'); print('done')", *flags)
     assert (result.returncode, result.stdout) == (status, "done\n")
+    assert (tmp_path / "log").read_text() == "kept"
     assert (NOTHING in result.stderr) == bool(status)
 
 
@@ -89,6 +90,24 @@ print("stepped")
     asked, unasked = (run(tmp_path, script, *f, PYTHONPATH=path) for f in (["--deepspeed"], []))
     assert (asked.returncode, asked.stdout) == (1, "{True}\n") and NOTHING in asked.stderr
     assert (unasked.returncode, unasked.stdout) == (0, "{False}\nstepped\n"), unasked.stderr
+
+
+def test_an_accelerate_script_asks_through_its_plugin(tmp_path):
+    pytest.importorskip("accelerate")
+    script = """
+from accelerate.utils import DummyOptim
+import accelerate, torch
+config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 1}}
+config["optimizer"] = {"type": "Adam", "params": {"lr": "auto", "fuse": True}}
+accelerator = accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin(config))
+module = torch.nn.Linear(1, 1, bias=False)
+torch.nn.init.zeros_(module.weight)
+model, _ = accelerator.prepare(module, DummyOptim(module.parameters(), lr=0.5))
+accelerator.backward(model(torch.ones(1)))
+print(round(module.weight.item(), 4))
+"""
+    result = run(tmp_path, script)
+    assert result.stdout == "-0.5\n" and f"{IN_USE} 1" in result.stderr, result.stderr
 
 
 def test_our_trainer_takes_over_from_an_installed_deepspeed_before_the_model_is_loaded(tmp_path):

@@ -48,7 +48,11 @@ class Checked:
                 raise BadConfig(f"has {prefix}{key} under two of its names. Keep one of them.")
             if key not in known:
                 self._note_unknown(prefix, key, known)
+                if prefix.endswith(".params."):
+                    continue
             rule = known.get(key, values.anything)
+            if isinstance(rule, Lacks) and given.get("enabled") is False:
+                rule = values.anything
             section[key] = self._value(prefix + key, value, rule)
         return section
 

@@ -22,7 +22,7 @@ def adam(params: Any, *, adam_w_mode: bool = True, **options: Any) -> optim.Opti
     """With DeepSpeed's defaults: it is AdamW, and has no weight decay."""
     if not options.pop("bias_correction", True):
         raise Error("bucketred lacks Adam without bias correction. Leave out bias_correction.")
-    options = {key: value for key, value in options.items() if schema.ADAM[key] is not schema.TUNES}
+    options = {k: value for k, value in options.items() if schema.ADAM.get(k) is not schema.TUNES}
     if not options.pop("torch_adam", False):
         options.setdefault("weight_decay", 0.0)
     if "betas" in options:

@@ -135,13 +135,8 @@ ROOT: Schema = {
         # A checkpoint of bucketred's loads on any number of ranks as it is.
         **_tuning("load_universal tag_validation parallel_write writer checkpoint_serialization"),
     },
-    "activation_checkpointing": {
-        "cpu_checkpointing": Lacks("offloaded activations"),
-        **_tuning(
-            "partition_activations contiguous_memory_optimization number_checkpoints profile "
-            "synchronize_checkpoint_boundary"
-        ),
-    },
+    # Only `deepspeed.checkpointing` reads it, when a script configures that itself.
+    "activation_checkpointing": TUNES,
     "tensor_parallel": {
         "autotp_size": Lacks("tensor parallelism", harmless=1),
         **_tuning("tp tp_overlap_comm tp_grain_size keep_module_on_host"),

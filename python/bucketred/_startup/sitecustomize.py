@@ -77,8 +77,11 @@ def _on_exit() -> None:
         _say("the script built no DistributedDataParallel, so nothing was replaced.")
         return
     _say(f"the script has ended, and {_NO_ENGINE}")
-    sys.stdout.flush()
-    os._exit(1)  # Nothing else changes the status here. This handler is the last to run.
+    import ctypes
+
+    # Python's handlers cannot change the status. C's run once Python has closed the script's files.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 def _apply() -> None:

@@ -1,12 +1,12 @@
 """What stands in for each name of the `deepspeed` package, by the path of its module."""
 
 import functools
-import logging
 import os
 import sys
 from typing import Any
 
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 from bucketred._deepspeed import entry, launch, schedules
 from bucketred._deepspeed.engine import Engine
@@ -52,6 +52,7 @@ _COLLECTIVES = (
     "get_global_rank get_rank get_world_size is_available is_initialized new_group recv reduce "
     "reduce_scatter reduce_scatter_tensor scatter send"
 )
+_LOGGING = {"logger": utilities.logger, "log_dist": utilities.log_dist}
 _ADAMS = {"FusedAdam": utilities.FusedAdam, "DeepSpeedCPUAdam": utilities.DeepSpeedCPUAdam}
 
 # These take the place of DeepSpeed's own, if it is installed.
@@ -109,5 +110,11 @@ SUPPLIED: Names = {
     },
     "runtime.lr_schedules": {"VALID_LR_SCHEDULES": list(schedules.BY_NAME), **schedules.BY_NAME},
     "runtime.utils": {"see_memory_usage": utilities.needless},
-    "utils": {"logger": logging.getLogger("DeepSpeed")},
+    "runtime.config": {"DeepSpeedConfig": utilities.DeepSpeedConfig},
+    "checkpointing": {
+        "checkpoint": functools.partial(checkpoint, use_reentrant=True),
+        "is_configured": lambda: False,
+    },
+    "utils": _LOGGING,
+    "utils.logging": _LOGGING,
 }

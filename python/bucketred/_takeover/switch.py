@@ -52,6 +52,7 @@ def stand_by_under_patch(is_asked: bool) -> None:
     package.install()
     watch_arguments()
     after_import("accelerate.utils.dataclasses", _watch_plugin)
+    after_import("accelerate.utils", for_accelerate.supply_names)  # Such as DummyOptim.
     if is_asked or for_accelerate.is_asked():
         take_over()
 

@@ -2,6 +2,7 @@
 
 import argparse
 import enum
+import logging
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,6 +14,13 @@ from bucketred._checkpoint import folder
 from bucketred._deepspeed import launch, optimizers
 from bucketred._deepspeed.config import Config
 from bucketred._errors import Error
+
+logger = logging.getLogger("DeepSpeed")
+
+
+def log_dist(message: str, ranks: list[int] | None = None, level: int = logging.INFO) -> None:
+    if {-1, dist.get_rank() if dist.is_initialized() else -1} & set(ranks or [-1]):
+        logger.log(level, message)
 
 
 class ZeroParamStatus(enum.Enum):
