@@ -346,6 +346,9 @@ def test_zero_init_shards_each_model_that_is_made_inside_with_rank_0s_values():
             first = torch.nn.Sequential(torch.nn.Linear(200, 200))
             first[0].weight.data.mul_(2)
             second = torch.nn.Linear(200, 200)
+            settings = {"zero_optimization": {"stage": 3}}
+            engine = deepspeed.initialize(model=torch.nn.Linear(200, 200), config=settings)[0]
+        assert engine(torch.ones(200)).dtype == torch.float32
         torch.manual_seed(0)
         assert torch.equal(first[0].weight, 2 * torch.nn.Linear(200, 200).weight.bfloat16())
         assert is_sharded(first[0].weight) and is_sharded(second.weight)

@@ -60,6 +60,8 @@ def initialize(
     while isinstance(model, DistributedDataParallel):
         model = model.module
     device = launch.device_for(model if isinstance(model, nn.Module) else None)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     link = Link.of(dist.group.WORLD, device)
     try:
         if not isinstance(model, nn.Module):

@@ -1,6 +1,8 @@
 """The process group and the device, which DeepSpeed's users never set up themselves."""
 
+import atexit
 import os
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -34,6 +36,10 @@ def init_distributed(
     backend = dist_backend or ("nccl" if torch.cuda.is_available() else "gloo")
     if "nccl" in backend:
         torch.cuda.set_device(_own_card())
+    if "gloo" in backend:
+        # These scripts never destroy the group. Gloo's thread needs the GIL to drop the tensors of
+        # the last collective, and aborts the process if Python has begun to shut down by then.
+        atexit.register(time.sleep, 0.1)
     if init_method is None and world_size < 0 and "WORLD_SIZE" not in os.environ:
         _check_is_alone()
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

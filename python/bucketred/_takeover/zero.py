@@ -91,7 +91,8 @@ def building() -> Iterator[None]:
     if site.depth == 0 and (init := site.init) is not None:
         site.init = None
         for root in site.take_roots():
-            init.shard(root)
+            if not isinstance(root, DDP):  # Or `initialize` was called inside.
+                init.shard(root)
 
 
 @contextlib.contextmanager
