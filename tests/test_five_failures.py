@@ -185,6 +185,24 @@ def test_mt5_in_fairscale_inside_the_wrapper():
 
 
 @needs_fairscale
+@on_two_ranks
+def test_mt5_in_fairscale_saves_and_resumes_each_ranks_slices():
+    script, states = example("mt5"), []
+    with launched() as folder:
+        for checkpoint in (None, f"{folder}/checkpoint-2"):
+            args = script.shared.training_arguments(transformers.Seq2SeqTrainingArguments, 4, None)
+            args.output_dir, args.save_strategy, args.save_steps = folder, "steps", 2
+            model = script.in_fairscale(script.build_model(), args.device)
+            trainer = Seq2SeqTrainer(model=model, args=args, train_dataset=script.samples())
+            trainer.model_accepts_loss_kwargs = False
+            trainer.train(resume_from_checkpoint=checkpoint)
+            states.append({name: value.clone() for name, value in model.state_dict().items()})
+            world.gather("saved")
+    assert not states[0]["shared.weight"].equal(script.build_model().shared.weight)
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@needs_fairscale
 def test_mt5_in_fairscale_as_a_user_launches_it():
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
     script = [FOLDER / "mt5.py", "--fairscale", f"--steps={STEPS}"]

@@ -14,7 +14,7 @@ from bucketred._ddp import DDP
 from bucketred._deepspeed.engine import Engine
 from bucketred._takeover import switch
 from bucketred._takeover.zero import Holder
-from bucketred.integrations import _clipping
+from bucketred.integrations import _clipping, _slices
 
 
 def install(
@@ -50,6 +50,7 @@ def install(
 
     DDP.__init__ = construct_and_tell  # type: ignore[method-assign]
     _imports.after_import("accelerate.accelerator", _clipping.install)
+    _imports.after_import("transformers.trainer", _slices.install)
     switch.stand_by_under_patch(asks_for_deepspeed)
 
 

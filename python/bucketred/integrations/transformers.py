@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 import bucketred
 from bucketred._deepspeed.keys import Checked
 from bucketred._takeover import switch
-from bucketred.integrations import _compat, _extras
+from bucketred.integrations import _compat, _extras, _slices
 
 _extras.require("transformers", "accelerate", extra="transformers")
 
@@ -66,6 +66,15 @@ class Trainer(transformers.Trainer):
             return super().train(*args, **kwargs)
         finally:
             self.pop_callback(check)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        _slices.save_model(self, super().save_model, *args, **kwargs)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        _slices.save_optimizer(self, super()._save_optimizer_and_scheduler, output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        _slices.load_optimizer(self, super()._load_optimizer_and_scheduler, checkpoint)
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
