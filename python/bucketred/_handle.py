@@ -24,8 +24,7 @@ class Handle:
         self, link: Link, owner: Owner, options: _C.Options, route: _C.Route = _AS_IS
     ) -> None:
         if other := handle_of(owner.module):
-            other.close()
-            other.is_replaced = True
+            other.give_way()
         self.owner: Owner = owner
         self.is_replaced: bool = False
         self._link: Link | None = link
@@ -44,6 +43,11 @@ class Handle:
         _open.discard(self)
         self._leave()
         self._link = None
+
+    def give_way(self) -> None:
+        """To a newer handle."""
+        self.close()
+        self.is_replaced = True
 
     @property
     def is_open(self) -> bool:
@@ -156,8 +160,7 @@ def close_inside(module: nn.Module) -> None:
     """Those of its submodules would reduce too, such as that of a base which PEFT has wrapped."""
     parts = {id(part) for part in module.modules() if part is not module}
     for handle in [handle for handle in _open if id(handle.owner.module) in parts]:
-        handle.close()
-        handle.is_replaced = True
+        handle.give_way()
 
 
 def handles_of(link: Link) -> list[Handle]:

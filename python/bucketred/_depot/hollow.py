@@ -266,6 +266,5 @@ def _refuse_write(hollow: torch.Tensor, how: str) -> NoReturn:
         "tensor to change. Do it on every rank inside `with model.gathered(..., edit=True):`, or "
         "before bucketred.shard(), which takes a dtype and a device. If forward changes the "
         "parameter, pass it in keep_whole. To train it, use the optimizer that shard() returns."
-        + _UNDER_DEEPSPEED
-        * ("deepspeed" in sys.modules)
+        + (_UNDER_DEEPSPEED if "deepspeed" in sys.modules else "")
     )
