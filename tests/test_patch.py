@@ -1,10 +1,8 @@
 """`python -m bucketred.patch`, on scripts that never name bucketred."""
 
-import os
-
 import pytest
 
-from support.commands import python
+from support.commands import path_with, python
 
 PATCH = ["-m", "bucketred.patch"]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
@@ -136,7 +134,7 @@ def test_a_script_sees_and_leaves_what_plain_python_would(target, ending, status
         (tmp_path / name).mkdir()
     write(tmp_path / "folder", DESCRIBE + ending, "job.py")
     write(tmp_path / "site", "OWN = 'the hidden sitecustomize ran'", "sitecustomize.py")
-    path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
+    path = path_with(tmp_path / "site")
     options = {"cwd": tmp_path, "PYTHONPATH": path, "TMPDIR": str(tmp_path / "temporary")}
     flags, arguments = ["-s", "-W", "ignore"], [*target, "--help", "two words", "-m"]
 

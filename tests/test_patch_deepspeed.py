@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from support.commands import python
+from support.commands import path_with, python
 from support.engines import PEERS
 
 PATCH = ["-m", "bucketred.patch"]
@@ -48,9 +48,9 @@ def test_a_loop_is_taken_over_whether_or_not_deepspeed_is_installed(deepspeed, t
     (tmp_path / "deepspeed").mkdir()  # As projects name their folder of configs.
     if deepspeed == "broken":
         (tmp_path / "deepspeed/__init__.py").write_text("raise OSError('CUDA_HOME is not set')")
-    path = [str(PEERS) * (deepspeed == "installed"), os.environ.get("PYTHONPATH")]
+    path = path_with(PEERS) if deepspeed == "installed" else path_with()
     flags = ["--deepspeed"] * (deepspeed != "absent")
-    result = run(tmp_path, LOOP, *flags, PYTHONPATH=os.pathsep.join(filter(None, path)))
+    result = run(tmp_path, LOOP, *flags, PYTHONPATH=path)
     assert result.returncode == 0, result.stderr
     assert f"weight 0.75 1\nits own {deepspeed == 'installed'}\n" in result.stdout
     assert result.stderr.count(f"{IN_USE} 3") == result.stderr.count("bucketred: ") == 1
@@ -86,7 +86,7 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
 torch.optim.SGD(model.parameters()).step()
 print("stepped")
 """
-    path = os.pathsep.join(filter(None, [str(library), os.environ.get("PYTHONPATH")]))
+    path = path_with(library)
     asked, unasked = (run(tmp_path, script, *f, PYTHONPATH=path) for f in (["--deepspeed"], []))
     assert (asked.returncode, asked.stdout) == (1, "{True}\n") and NOTHING in asked.stderr
     assert (unasked.returncode, unasked.stdout) == (0, "{False}\nstepped\n"), unasked.stderr
@@ -124,8 +124,7 @@ model = transformers.AutoModelForCausalLM.from_config(layout)
 print(type(model.lm_head.weight).__name__)
 Trainer(model, args, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}]).train()
 """
-    path = os.pathsep.join(filter(None, [str(PEERS), os.environ.get("PYTHONPATH")]))
-    result = python("-c", script, cwd=tmp_path, PYTHONPATH=path)
+    result = python("-c", script, cwd=tmp_path, PYTHONPATH=path_with(PEERS))
     assert result.returncode == 0 and f"{IN_USE} 3" in result.stderr, result.stderr
     assert "ShardedParameter" in result.stdout
 

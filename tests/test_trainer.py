@@ -13,8 +13,10 @@ from support.frameworks import (
     assert_same_weights,
     assert_trained_as,
     launched,
+    logged,
     on_two_ranks,
     samples,
+    training_arguments,
 )
 
 transformers = pytest.importorskip("transformers")
@@ -26,22 +28,8 @@ STEPS = 6  # A pass over the samples takes 4.
 
 
 def arguments(folder, batch, kind=transformers.TrainingArguments, **options):
-    defaults = {
-        "per_device_train_batch_size": batch,
-        "per_device_eval_batch_size": batch,
-        "gradient_accumulation_steps": 2,
-        "max_steps": STEPS,
-        "learning_rate": 0.01,
-        "weight_decay": 0.1,
-        "max_grad_norm": MAX_NORM,
-        "optim": "adamw_torch",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-        "use_cpu": True,
-    }
-    return kind(folder, **{**defaults, **options})
+    options = {"max_steps": STEPS, "max_grad_norm": MAX_NORM, **options}
+    return training_arguments(kind, folder, batch, **options)
 
 
 def make(kind, folder, batch=2, model=None, **options):
@@ -58,10 +46,6 @@ def one_process(kind=transformers.Trainer, **options):
         trainer = make(kind, folder, batch=4, **options)
         trainer.train()
     return trainer
-
-
-def logged(trainer, key):
-    return [entry[key] for entry in trainer.state.log_history if key in entry]
 
 
 @on_two_ranks

@@ -16,14 +16,14 @@ from safetensors.torch import load_file
 import bucketred
 from support import world
 from support.engines import STAGES
-from support.frameworks import alone, assert_same_weights, launched, on_two_ranks
+from support.frameworks import alone, assert_same_weights, launched, logged, on_two_ranks
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
 from bucketred.integrations.transformers import Trainer  # noqa: E402
 from support import fine_tuning  # noqa: E402
-from support.fine_tuning import ADAM, DECAY, STEPS, arguments, config, logged, make  # noqa: E402
+from support.fine_tuning import ADAM, DECAY, STEPS, arguments, config, make  # noqa: E402
 
 Llama = transformers.LlamaForCausalLM
 SAVES = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}

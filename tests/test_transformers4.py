@@ -1,12 +1,11 @@
 """The Trainer's and Accelerate's tests again, on the older releases that `make test` installs."""
 
-import os
 import sys
 from pathlib import Path
 
 import pytest
 
-from support.commands import python
+from support.commands import path_with, python
 
 ROOT = Path(__file__).resolve().parents[1]
 OLDER = Path(sys.prefix) / "transformers4"
@@ -21,7 +20,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 @pytest.mark.skipif(not OLDER.exists(), reason="make test installs transformers 4")
 def test_the_tests_pass_on_transformers_4():
     files = ["tests/test_trainer.py", "tests/test_accelerate.py", "tests/test_trainer_deepspeed.py"]
-    path = os.pathsep.join(filter(None, [str(OLDER), os.environ.get("PYTHONPATH")]))
+    path = path_with(OLDER)
     # The newer huggingface_hub announces a pytest plugin that the older one does not have.
     variables = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     options = ["-q", "-x", "-p", "no:cacheprovider"]

@@ -108,9 +108,7 @@ def main(argv: Sequence[str] | None = None) -> CaptionTrainer:
     parser = shared.argument_parser(__doc__, steps=20)
     parser.add_argument("--deepspeed", metavar="CONFIG", help="zero2.json or zero3.json")
     parser.add_argument("--lora", action="store_true", help="adapt the language model with LoRA")
-    parser.add_argument(
-        "--batch-size", type=shared.positive_int, default=2, help="a rank (default: %(default)s)"
-    )
+    shared.add_batch_size(parser)
     flags = parser.parse_args(argv)
     arguments = shared.training_arguments(
         transformers.TrainingArguments,

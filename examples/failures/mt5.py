@@ -79,9 +79,7 @@ def main(argv: Sequence[str] | None = None) -> Any:
     sharding = parser.add_mutually_exclusive_group()
     sharding.add_argument("--fairscale", action="store_true", help="shard with FairScale's FSDP")
     sharding.add_argument("--deepspeed", metavar="CONFIG", help="zero3.json")
-    parser.add_argument(
-        "--batch-size", type=shared.positive_int, default=2, help="a rank (default: %(default)s)"
-    )
+    shared.add_batch_size(parser)
     flags = parser.parse_args(argv)
     arguments = shared.training_arguments(
         transformers.Seq2SeqTrainingArguments,

@@ -65,6 +65,12 @@ def argument_parser(description: str | None, steps: int) -> argparse.ArgumentPar
     return parser
 
 
+def add_batch_size(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--batch-size", type=positive_int, default=2, help="a rank (default: %(default)s)"
+    )
+
+
 def positive_int(text: str) -> int:
     value = int(text)
     if value < 1:

@@ -31,3 +31,8 @@ def python(*arguments, cwd=None, deadline=DEADLINE_SECONDS, **variables):
                 os.killpg(process.pid, signal.SIGKILL)
             raise
     return subprocess.CompletedProcess(arguments, process.returncode, output, errors)
+
+
+def path_with(*folders):
+    """A PYTHONPATH that has these first."""
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))

@@ -6,6 +6,8 @@ import functools
 import torch
 import transformers
 
+from support.frameworks import training_arguments
+
 STEPS, VOCABULARY = 4, 300
 
 # What such scripts ship with.
@@ -53,29 +55,15 @@ def texts(count=24):
 
 
 def arguments(folder, batch=2, **options):
-    defaults = {
-        "per_device_train_batch_size": batch,
-        "per_device_eval_batch_size": batch,
-        "gradient_accumulation_steps": 2,
+    options = {
         "max_steps": STEPS,
-        "learning_rate": 0.01,
         "adam_epsilon": 1e-3,  # So that the size of a gradient shows in the step.
-        "weight_decay": 0.1,
         "max_grad_norm": 0.3,
         "warmup_steps": 2,
-        "optim": "adamw_torch",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-        "use_cpu": True,
+        **options,
     }
-    return transformers.TrainingArguments(folder, **{**defaults, **options})
+    return training_arguments(transformers.TrainingArguments, folder, batch, **options)
 
 
 def make(kind, model, args, **more):
     return kind(model=model, args=args, train_dataset=texts(), eval_dataset=texts(8), **more)
-
-
-def logged(trainer, key):
-    return [entry[key] for entry in trainer.state.log_history if key in entry]

@@ -63,6 +63,28 @@ def adam(parameters):
     return torch.optim.AdamW(parameters, lr=0.01, weight_decay=0.1)
 
 
+def training_arguments(kind, folder, batch, **options):
+    """For a Trainer on CPUs that accumulates, and logs every step."""
+    defaults = {
+        "per_device_train_batch_size": batch,
+        "per_device_eval_batch_size": batch,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 0.01,
+        "weight_decay": 0.1,
+        "optim": "adamw_torch",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
+    return kind(folder, **{**defaults, **options})
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
 def assert_same_weights(module, reference, tolerance=1e-9):
     ours, theirs = dict(module.named_parameters()), dict(reference.named_parameters())
     assert ours.keys() == theirs.keys()
