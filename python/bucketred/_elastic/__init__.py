@@ -1,0 +1,1 @@
+"""Going on without lost ranks, and taking replacements in. Start at `protocol`."""

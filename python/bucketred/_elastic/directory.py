@@ -1,0 +1,150 @@
+"""A job's keys in the store. Their number does not grow with the generations."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from bucketred._elastic import records
+from bucketred._elastic.protocol import BLANK
+from bucketred._elastic.records import Generation, Member
+from bucketred._errors import Error
+
+STORE_VARIABLE = "BUCKETRED_STORE"
+REPLACEMENT_VARIABLE = "BUCKETRED_REPLACEMENT"
+
+# Names the job that spans all ranks, for replacements and for `bucketred run`.
+JOB_KEY = "bucketred/job"
+
+_CONNECT_TIMEOUT = timedelta(seconds=60)
+
+
+def split_address(address: str, name: str = STORE_VARIABLE) -> tuple[str, int]:
+    host, _, port = address.strip().rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"{name} is {address!r}. Give the host:port of a `bucketred store`.")
+    return host.strip("[]"), int(port)
+
+
+def connect(address: str, timeout: timedelta = _CONNECT_TIMEOUT) -> dist.Store:
+    host, port = split_address(address)
+    try:
+        return dist.TCPStore(host, port, is_master=False, timeout=timeout)
+    except RuntimeError as error:
+        raise Error(
+            f"No store answers at {address}. Start `bucketred store --port {port}` on that host, "
+            f"or unset {STORE_VARIABLE}."
+        ) from error
+
+
+def open_store(of_group: dist.Store) -> dist.Store:
+    """A connection of its own, since a wait on the user's would hold up every other call."""
+    if address := os.environ.get(STORE_VARIABLE, "").strip():
+        return connect(address)
+    while isinstance(of_group, dist.PrefixStore):
+        of_group = of_group.underlying_store
+    try:
+        return of_group.clone()  # type: ignore[attr-defined,no-any-return]
+    except RuntimeError as error:
+        raise Error(
+            f"min_ranks needs a second connection to the store, and a {type(of_group).__name__} "
+            f"gave none ({error}). Start `bucketred store`, and set {STORE_VARIABLE}."
+        ) from error
+
+
+class Directory:
+    """The `Board` of the protocol. No call waits for another rank, and any thread may make one."""
+
+    def __init__(self, store: dist.Store, name: str) -> None:
+        self.store, self.name = store, name
+        self._calls: dict[int, float] = {}  # When each thread's began.
+
+    @staticmethod
+    def find(store: dist.Store) -> "Directory | None":
+        """That of the job that spans all ranks, if they have wrapped a module with `min_ranks`."""
+        return Directory(store, store.get(JOB_KEY).decode()) if store.check([JOB_KEY]) else None
+
+    def found(self, generation: Generation, secret: str, spans_all: bool) -> None:
+        keys = [self._key(kind, rank) for kind in ("note", "knock") for rank in generation.ranks]
+        self.store.multi_set(keys, [BLANK.decode()] * len(keys))
+        self.store.set(self._key("secret"), secret)
+        self.store.set(self._key("generation"), records.encode(generation).decode())
+        if spans_all:
+            self.store.set(JOB_KEY, self.name)
+
+    def secret(self) -> str:
+        return self.store.get(self._key("secret")).decode()
+
+    def generation(self) -> Generation:
+        return records.decode_generation(self.read([])[0])
+
+    def invite_replacements(self) -> None:
+        self.store.set(self._key("invites"), json.dumps(True))
+
+    def invites_replacements(self) -> bool:
+        """Whether the ranks have begun a loop over `steps()`."""
+        return self.store.check([self._key("invites")])
+
+    def knock(self, member: Member) -> None:
+        with self._calling():
+            self.store.set(self._key("knock", member.rank), records.encode(member).decode())
+
+    def read(self, ranks: list[int]) -> tuple[bytes, list[bytes]]:
+        keys = [self._key("generation"), *(self._key("note", rank) for rank in ranks)]
+        with self._calling():
+            generation, *notes = self.store.multi_get(keys)
+        return generation, notes
+
+    def read_knocks(self, ranks: list[int]) -> list[bytes]:
+        with self._calling():
+            return self.store.multi_get([self._key("knock", rank) for rank in ranks])
+
+    def swap_note(self, rank: int, expected: bytes, note: bytes) -> None:
+        with self._calling():
+            self.store.compare_set(self._key("note", rank), expected.decode(), note.decode())
+
+    def swap_generation(self, expected: bytes, generation: bytes) -> None:
+        with self._calling():
+            self.store.compare_set(self._key("generation"), expected.decode(), generation.decode())
+
+    # The back ends of a generation meet under a prefix of its own.
+
+    def prefix(self, generation: int) -> str:
+        return self._key("meeting", generation)
+
+    def put(self, key: str, value: bytes) -> None:
+        with self._calling():
+            self.store.set(key, value)  # type: ignore[arg-type]
+
+    def get(self, key: str) -> bytes | None:
+        with self._calling():
+            return self.store.get(key) if self.store.check([key]) else None
+
+    def sweep(self, generation: int) -> None:
+        """Deletes what earlier generations have left."""
+        meetings = self._key("meeting") + "/"
+        with self._calling():
+            for key in self.store.list_keys():
+                before, _, rest = key.partition(meetings)
+                if rest and not before.strip("/") and int(rest.partition("/")[0]) < generation:
+                    self.store.delete_key(meetings + rest)
+
+    def seconds_unanswered(self) -> float:
+        now = time.monotonic()
+        return now - min(list(self._calls.values()), default=now)
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        self._calls[threading.get_ident()] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._calls[threading.get_ident()]
+
+    def _key(self, *parts: object) -> str:
+        return "/".join([self.name, *map(str, parts)])
