@@ -50,8 +50,8 @@ target_include_directories(torch_headers INTERFACE csrc)
 target_compile_definitions(torch_headers INTERFACE AT_PER_OPERATOR_HEADERS USE_DISTRIBUTED)
 
 file(GLOB sources CONFIGURE_DEPENDS
-  csrc/autograd/*.cpp csrc/bindings/*.cpp csrc/depot/*.cpp csrc/hook/*.cpp csrc/kernels/*.cpp
-  csrc/reducer/*.cpp csrc/transport/*.cpp csrc/zero/*.cpp)
+  csrc/autograd/*.cpp csrc/bindings/*.cpp csrc/depot/*.cpp csrc/elastic/*.cpp csrc/hook/*.cpp
+  csrc/kernels/*.cpp csrc/reducer/*.cpp csrc/transport/*.cpp csrc/zero/*.cpp)
 set(loop_sources csrc/bench/floor.cpp csrc/kernels/cpu.cpp csrc/kernels/slices.cpp
   csrc/kernels/sum.cpp csrc/kernels/tiles_on_cpu.cpp)
 list(TRANSFORM loop_sources PREPEND ${PROJECT_SOURCE_DIR}/)
@@ -69,6 +69,11 @@ file(GLOB shm_sources CONFIGURE_DEPENDS csrc/transport/shm/*.cpp)
 add_library(shm OBJECT ${shm_sources})
 target_link_libraries(shm PRIVATE torch_headers)
 
+file(GLOB liveness_sources CONFIGURE_DEPENDS csrc/liveness/*.cpp)
+add_library(liveness OBJECT ${liveness_sources})
+target_include_directories(liveness PRIVATE csrc)
+set_target_properties(liveness PROPERTIES ${one_unit})
+
 add_library(_C MODULE ${sources})
 set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ".so" SKIP_BUILD_RPATH ON)
 target_precompile_headers(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<ATen/core/Tensor.h$<ANGLE-R>>")
@@ -78,7 +83,7 @@ foreach(source IN LISTS sources)
   set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 target_link_directories(_C PRIVATE ${BUCKETRED_TORCH_DIR}/lib)
-target_link_libraries(_C PRIVATE core loops shm torch_headers c10 torch_cpu torch_python)
+target_link_libraries(_C PRIVATE core liveness loops shm torch_headers c10 torch_cpu torch_python)
 
 # at::parallel_for is inline OpenMP. Only GCC's runtime is the one that torch has loaded.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")

@@ -84,6 +84,11 @@ void bind_group(py::module_& module) {
       .def_static(
           "solo",
           [] { return std::make_shared<Group>(make_solo_transport(), wrap_process(), true); })
+      .def_static("elastic",
+                  [](const py::object& membership) {
+                    return std::make_shared<Group>(wrap_membership(membership), wrap_process());
+                  })
+      .def("pass_boundary", &Group::pass_boundary, WithoutGil())
       .def("set_roll_call",
            [](Group& group, const py::object& caller) {
              auto roll_call = caller.is_none() ? nullptr : wrap_roll_call(caller);
@@ -205,6 +210,7 @@ PYBIND11_MODULE(_C, module) {
         nullptr);
   });
   bucketred::bind_values(module);
+  bucketred::bind_liveness(module);
   bucketred::bind_transport(module);
   bucketred::bind_shard(module);
   bucketred::bind_group(module);

@@ -15,11 +15,17 @@ void bind_transport(py::module_& module) {
       .def("is_present", &Segment::is_present);
 
   py::class_<SharedMemory>(module, "SharedMemory")
-      .def(py::init<std::shared_ptr<Segment>, std::chrono::milliseconds, bool>(),
-           py::arg("segment"), py::arg("timeout"), py::arg("has_spare_cores"))
+      .def(py::init<std::shared_ptr<Segment>, std::chrono::milliseconds, bool,
+                    std::shared_ptr<Tripwire>>(),
+           py::arg("segment"), py::arg("timeout"), py::arg("has_spare_cores"), py::arg("tripwire"))
       .def_readwrite("has_spare_cores", &SharedMemory::has_spare_cores);
 
   py::class_<Flight>(module, "Flight").def("wait", &Flight::wait, WithoutGil());
+
+  py::class_<Mail, std::shared_ptr<Mail>>(module, "Mail")
+      .def(py::init(&wrap_mail))
+      .def("send", &Mail::send, WithoutGil())
+      .def("receive", &Mail::receive, WithoutGil());
 
   py::class_<Transport>(module, "Transport")
       .def(py::init(&wrap_transport))

@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
 #include "transport/c10d.h"
+#include "transport/solo.h"
 
 // From torch/csrc/jit/python/pybind_utils.h, which alone takes half a minute to compile.
 namespace torch::jit {
@@ -20,7 +21,7 @@ namespace {
 using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 // A reference that may be dropped without the GIL, and after the interpreter has gone.
-std::shared_ptr<py::object> hold(py::object object) {
+std::shared_ptr<py::object> hold_object(py::object object) {
   return {new py::object(std::move(object)), [](py::object* held) {
             if (!Py_IsInitialized()) return;
             const py::gil_scoped_acquire gil;
@@ -72,7 +73,7 @@ c10::IValue as_python_object(const at::Tensor& tensor) {
 
 class PythonOwner final : public Owner {
  public:
-  explicit PythonOwner(const py::object& owner) : weak_(hold(py::weakref(owner))) {}
+  explicit PythonOwner(const py::object& owner) : weak_(hold_object(py::weakref(owner))) {}
 
   std::optional<Listing> scan() override {
     const py::gil_scoped_acquire gil;
@@ -150,6 +151,65 @@ class PythonProcess final : public Process {
   }
 };
 
+// Calls into Python, and lets the reducer recognise a PeerLost from there.
+template <typename Action>
+auto with_peers(const Action& action) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return action();
+  } catch (py::error_already_set& error) {
+    if (!error.matches(py::module_::import("bucketred._errors").attr("PeerLost"))) throw;
+    throw Error(Error::Kind::peer_lost, py::str(error.value()));
+  }
+}
+
+class PythonMembership final : public Membership {
+ public:
+  explicit PythonMembership(const py::object& membership) : held_(hold_object(membership)) {}
+
+  ~PythonMembership() override {
+    if (!Py_IsInitialized()) return;
+    const py::gil_scoped_acquire gil;
+    try {
+      const py::error_scope pending;
+      held_->attr("close")();
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable("bucketred: leaving the group");
+    }
+  }
+
+  Generation connect() override {
+    return with_peers([&]() -> Generation {
+      const py::object found = held_->attr("connect")();
+      if (found.is_none()) return {make_solo_transport(), std::make_shared<Tripwire>(), {0}};
+      const auto [communicators, memory] =
+          found.cast<std::pair<py::object, std::optional<SharedMemory>>>();
+      return {wrap_transport(communicators, memory),
+              communicators.attr("tripwire").cast<std::shared_ptr<Tripwire>>(),
+              communicators.attr("site").attr("ranks").cast<std::vector<int>>()};
+    });
+  }
+
+  void hold() override {
+    with_peers([&] { held_->attr("hold")(); });
+  }
+
+  void commit() override {
+    with_peers([&] { held_->attr("commit")(); });
+  }
+
+  Verdict recover(const std::string& reason, double seconds_waited) override {
+    return with_peers([&]() -> Verdict {
+      const auto [stands, shortage] =
+          held_->attr("recover")(reason, seconds_waited).cast<std::pair<bool, std::string>>();
+      return {stands, shortage};
+    });
+  }
+
+ private:
+  const std::shared_ptr<py::object> held_;
+};
+
 const char* class_name(Error::Kind kind) {
   switch (kind) {
     case Error::Kind::mismatch:
@@ -157,6 +217,7 @@ const char* class_name(Error::Kind kind) {
     case Error::Kind::step_aborted:
       return "StepAborted";
     case Error::Kind::peer_lost:
+    case Error::Kind::too_few:
       return "PeerLost";
     default:
       return "Error";
@@ -172,23 +233,30 @@ std::unique_ptr<Owner> wrap_owner(const py::object& owner) {
 std::unique_ptr<Transport> wrap_transport(const py::object& communicators,
                                           std::optional<SharedMemory> memory) {
   if (memory) return make_shm_transport(std::move(*memory), wrap_transport(communicators));
-  return make_c10d_transport(communicators.attr("host").cast<GroupPtr>(),
-                             [held = hold(communicators)](c10::Device device) {
-                               const py::gil_scoped_acquire gil;
-                               auto [group, ordered] =
-                                   held->attr("connect")(device).cast<std::pair<GroupPtr, bool>>();
-                               return Communicator{std::move(group), ordered};
-                             });
+  const auto connect = [held = hold_object(communicators)](c10::Device device) {
+    return with_peers([&] {
+      auto [group, ordered] = held->attr("connect")(device).cast<std::pair<GroupPtr, bool>>();
+      return Communicator{std::move(group), ordered};
+    });
+  };
+  return make_c10d_transport({communicators.attr("host").cast<GroupPtr>(), connect,
+                              communicators.attr("tripwire").cast<std::shared_ptr<Tripwire>>(),
+                              communicators.attr("are_for_transactions").cast<bool>()});
 }
 
 std::shared_ptr<Mail> wrap_mail(const py::object& communicators) {
-  return make_gloo_mail(communicators.attr("host").cast<GroupPtr>());
+  return make_gloo_mail(communicators.attr("host").cast<GroupPtr>(),
+                        communicators.attr("tripwire").cast<std::shared_ptr<Tripwire>>());
+}
+
+std::unique_ptr<Membership> wrap_membership(const py::object& membership) {
+  return std::make_unique<PythonMembership>(membership);
 }
 
 std::unique_ptr<Process> wrap_process() { return std::make_unique<PythonProcess>(); }
 
 std::function<Attendance()> wrap_roll_call(const py::object& caller) {
-  return [weak = hold(py::weakref(caller))] {
+  return [weak = hold_object(py::weakref(caller))] {
     const py::gil_scoped_acquire gil;
     const py::object alive = (*weak)();
     return alive.is_none() ? Attendance() : alive.attr("before_round")().cast<Attendance>();

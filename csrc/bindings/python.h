@@ -23,6 +23,9 @@ std::unique_ptr<Transport> wrap_transport(const py::object& communicators,
 std::shared_ptr<Mail> wrap_mail(const py::object& communicators);
 std::unique_ptr<Process> wrap_process();
 
+// `membership` is a bucketred._elastic.membership.Membership, which is closed with the result.
+std::unique_ptr<Membership> wrap_membership(const py::object& membership);
+
 // Calls `before_round` of an object that is held weakly.
 std::function<Attendance()> wrap_roll_call(const py::object& caller);
 
@@ -32,6 +35,8 @@ py::object submit_bucket(StockHook& hook, const py::object& bucket, bool is_unco
 // The parts beneath the reducer, for setting shared memory up, and for tests and benchmarks.
 void bind_transport(py::module_& module);
 void bind_kernels(py::module_& module);
+
+void bind_liveness(py::module_& module);
 
 // Stage 3.
 void bind_depot(py::module_& module);

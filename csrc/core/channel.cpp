@@ -53,6 +53,14 @@ std::vector<Answer> poll(Channel& channel, const std::string& answer) {
   return answers;
 }
 
+std::vector<Answer> poll_by_label(Channel& channel, const std::string& answer) {
+  std::vector<Answer> answers = poll(channel, answer);
+  for (Answer& each : answers) {
+    for (int& rank : each.ranks) rank = channel.label(rank);
+  }
+  return answers;
+}
+
 std::string name_ranks(std::span<const int> ranks) {
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
   for (size_t first = 0; first < ranks.size();) {

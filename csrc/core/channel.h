@@ -16,6 +16,9 @@ class Channel {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
+  // The number by which users know a rank. It differs once some have been lost.
+  virtual int label(int rank) const { return rank; }
+
   // Replaces `words`, which has one length on all ranks, with its bitwise OR over them. Blocks.
   virtual void merge(std::span<uint64_t> words) = 0;
 };
@@ -29,6 +32,9 @@ struct Answer {
 // Tells every rank what all ranks answered, ordered by lowest rank. Equal answers travel once, so
 // a thousand ranks that agree cost one answer and a digest each.
 std::vector<Answer> poll(Channel& channel, const std::string& answer);
+
+// The same, for messages: each rank is given by its label.
+std::vector<Answer> poll_by_label(Channel& channel, const std::string& answer);
 
 // "rank 3", or "ranks 0-2, 5". Takes ascending ranks.
 std::string name_ranks(std::span<const int> ranks);

@@ -8,7 +8,13 @@ namespace bucketred {
 // All that the reducer throws. The bindings turn each kind into its Python class.
 class Error : public std::runtime_error {
  public:
-  enum class Kind { usage, mismatch, step_aborted, peer_lost };
+  enum class Kind {
+    usage,
+    mismatch,
+    step_aborted,
+    peer_lost,
+    too_few,  // Also a PeerLost. The ranks that are left can still do all but train.
+  };
 
   Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
 

@@ -70,6 +70,7 @@ class Ledger {
     accumulating,  // These three are the rank's Progress.
     final,
     apart,
+    knocked,  // A replacement waits to be let in.
   };
 
   // Takes the number of parameters of each wrapper.

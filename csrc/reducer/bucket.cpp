@@ -64,6 +64,12 @@ bool Bucket::can_lend(size_t member, const at::Tensor& like) const {
          kernels::is_dense_in(like, orders_[member]);
 }
 
+bool Bucket::can_move_in(size_t member) const {
+  const Slot* slot = slot_of(member);
+  return slot && slot->taken.defined() && !slot->is_lent && !slot->user_keeps_gradients() &&
+         can_lend(member, slot->taken) && owns_its_memory(*slot, slot->taken);
+}
+
 // A gradient that is still in its `.grad` accumulates in place, as in plain PyTorch.
 bool Bucket::is_accumulating(size_t member) const {
   const Slot* slot = slot_of(member);
@@ -211,6 +217,7 @@ void Bucket::pack_offered() {
       slot->take();
       Streams::use(slot->taken);
       slot->is_lent = leases_[member].holds(slot->taken) && can_lend(member, slot->taken);
+      if (context_.originals && !can_move_in(member)) context_.originals->copy(*slot, slot->taken);
       if (!slot->is_lent || scale != 1) pieces.push_back(piece(member, &slot->taken));
     } else if (!may_be_blank) {
       pieces.push_back(piece(member, nullptr));
@@ -220,11 +227,14 @@ void Bucket::pack_offered() {
   kernels::move(kernels::Mode::pack, pieces, memory_, scale);
 
   for (size_t member : waiting_) {
-    Slot* slot = slot_of(member);
-    if (!slot || !slot->taken.defined() || slot->is_lent || slot->user_keeps_gradients()) continue;
-    if (!can_lend(member, slot->taken) || !owns_its_memory(*slot, slot->taken)) continue;
-    leases_[member].move_in(slot->taken);
-    slot->is_lent = true;
+    if (!can_move_in(member)) continue;
+    Slot& slot = *slot_of(member);
+    if (context_.originals) {
+      context_.originals->move_in(slot, leases_[member]);
+    } else {
+      leases_[member].move_in(slot.taken);
+    }
+    slot.is_lent = true;
   }
   waiting_.clear();
   waiting_numel_ = 0;

@@ -5,6 +5,7 @@
 #include "kernels/pack.h"
 #include "reducer/inventory.h"
 #include "reducer/lease.h"
+#include "reducer/originals.h"
 #include "reducer/scaling.h"
 #include "reducer/streams.h"
 #include "transport/transport.h"
@@ -31,6 +32,7 @@ class Bucket {
     Transport& transport;
     Streams& streams;
     const Attendance& attendance;
+    Originals* originals;  // Null unless a round may have to be undone.
 
     int divisor() const { return attendance.divisor.value_or(transport.size()); }
 
@@ -79,6 +81,7 @@ class Bucket {
   Scaling scaling() const { return context_.scaling(type_, device_); }
   kernels::Piece piece(size_t member, const at::Tensor* tensor) const;
   bool can_lend(size_t member, const at::Tensor& like) const;
+  bool can_move_in(size_t member) const;
   bool is_accumulating(size_t member) const;
   bool note_kept_gradients();
   bool note_replaced_gradients();

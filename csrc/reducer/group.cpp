@@ -47,6 +47,13 @@ Group::Group(std::unique_ptr<Transport> transport, std::unique_ptr<Process> proc
               [this] { return process_->foreign_collectives(); },
               [this] { return may_shards_overlap(); }}) {}
 
+Group::Group(std::unique_ptr<Membership> membership, std::unique_ptr<Process> process)
+    : Group(nullptr, std::move(process), /*ends_last=*/false) {
+  transactions_.emplace(std::move(membership),
+                        Transactions::Agreements{wrappers_, schedule_, next_id_});
+  transport_ = transactions_->transport();
+}
+
 // Calls from the user.
 
 Group::Lock Group::lock_for_user(const char* call) {
@@ -94,10 +101,11 @@ void Group::check_not_forked() const {
               "backward inside no_sync(), or on a copy of the module.");
 }
 
-// Runs a collective action. Only a mismatch is thrown by all ranks alike. After any other error
-// this rank is out of step, and hangs up so that the others do not wait for it.
+// Runs a collective action, and again after a loss if the group goes on. Only a mismatch, or a lack
+// of ranks, is thrown by all ranks alike. After any other error this rank is out of step, and hangs
+// up so that the others do not wait for it.
 template <typename Action>
-auto Group::while_busy(const Action& action) {
+void Group::while_busy(const Action& action, bool trains) {
   check_not_forked();
   state_ = State::busy;
   const auto done = c10::make_scope_exit([&] { become_idle(); });
@@ -105,9 +113,16 @@ auto Group::while_busy(const Action& action) {
   const c10::NoGradGuard no_grad;
   try {
     turns_.stand_for_collective();
-    return action();
+    transactions_ ? transactions_->run(action, trains) : action();
   } catch (const Error& error) {
-    if (error.kind() != Error::Kind::mismatch) break_off(error.what());
+    if (error.kind() == Error::Kind::too_few) {
+      for (auto& [id, wrapper] : wrappers_) {
+        if (wrapper.in_round) wrapper.reducer->abandon();
+        wrapper.reducer->clear_gradients();
+      }
+    } else if (error.kind() != Error::Kind::mismatch) {
+      break_off(error.what());
+    }
     throw;
   } catch (const std::exception& error) {
     break_off(std::string("This rank left its group after an error in a round: ") + error.what());
@@ -124,23 +139,29 @@ WrapperId Group::add(std::unique_ptr<Owner> owner, Options options, Route route)
   const Lock lock = lock_for_user("bucketred.DDP(...)");
   const WrapperId id = next_id_++;
   const std::weak_ptr<Group> weak = weak_from_this();
-  while_busy([&] {
-    Wrapper wrapper;
-    wrapper.sinks = std::make_shared<Sinks>([weak, id](Sinks::Forward forward) {
-      if (const auto group = weak.lock()) group->on_sink(id, forward);
-    });
-    const auto on_arrival = [weak, id](Slot& slot, const at::Tensor& incoming) {
-      if (const auto group = weak.lock()) group->on_arrival(id, slot, incoming);
-    };
-    TORCH_CHECK(shared_memory_ || !options.shared_memory, "The group has no shared memory.");
-    Transport& transport = options.shared_memory ? *shared_memory_ : *transport_;
-    wrapper.reducer = std::make_unique<Reducer>(std::move(owner), std::move(options), transport,
-                                                courier_, attendance_, on_arrival);
-    wrapper.reducer->inventory().set_route(route);
-    wrapper.reducer->start();
-    wrappers_.emplace(id, std::move(wrapper));
-    schedule_.add(id);
+  Wrapper added;
+  added.sinks = std::make_shared<Sinks>([weak, id](Sinks::Forward forward) {
+    if (const auto group = weak.lock()) group->on_sink(id, forward);
   });
+  const auto on_arrival = [weak, id](Slot& slot, const at::Tensor& incoming) {
+    if (const auto group = weak.lock()) group->on_arrival(id, slot, incoming);
+  };
+  TORCH_CHECK(shared_memory_ || !options.shared_memory, "The group has no shared memory.");
+  Transport& transport = options.shared_memory ? *shared_memory_ : *transport_;
+  options.can_undo = transactions_.has_value();
+  added.reducer = std::make_unique<Reducer>(std::move(owner), std::move(options), transport,
+                                            courier_, attendance_, on_arrival);
+  added.reducer->inventory().set_route(route);
+  while_busy([&] {
+    // It may refer to the transport, which goes if this fails.
+    auto failed = c10::make_scope_exit([&] {
+      if (!transactions_) added.reducer.reset();
+    });
+    added.reducer->start();
+    failed.release();
+  });
+  wrappers_.emplace(id, std::move(added));
+  schedule_.add(id);
   for (auto& [other, wrapper] : wrappers_) wrapper.is_watched = false;
   if (shards_in_order()) foreign_at_rest_ = process_->foreign_collectives();
   voided_ = Voided::no;
@@ -157,7 +178,9 @@ std::vector<Answer> Group::poll(const std::string& answer) {
   const auto ask = [&] { return bucketred::poll(channel(), answer); };
   if (const Lock lock(mutex_); roll_call_state_ == RollCall::under_way) return ask();
   const Lock lock = lock_for_user("bucketred.DDP(...)");
-  return while_busy(ask);
+  std::vector<Answer> answers;
+  while_busy([&] { answers = ask(); });
+  return answers;
 }
 
 void Group::sync_values(WrapperId id, int source) {
@@ -277,6 +300,11 @@ void Group::assemble(WrapperId id) {
   run_rounds(std::nullopt, Progress::stepping);
 }
 
+bool Group::pass_boundary(bool knocked) {
+  const Lock lock = lock_for_user("steps()");
+  return run_round(std::nullopt, Progress::between, knocked).knocked;
+}
+
 std::vector<int64_t> Group::habits(WrapperId id) {
   const Lock lock = lock_for_user("bucketred.save()");
   return require(id, "it").reducer->policy().habits();
@@ -285,7 +313,7 @@ std::vector<int64_t> Group::habits(WrapperId id) {
 void Group::resume(WrapperId id, std::vector<int64_t> habits) {
   const Lock lock = lock_for_user("bucketred.load()");
   Policy& policy = require(id, "it").reducer->policy();
-  while_busy([&] { policy.resume(std::move(habits)); });
+  while_busy([&] { policy.resume(habits); });
 }
 
 std::vector<std::shared_ptr<Shard>> Group::shards(WrapperId id) {
@@ -310,9 +338,11 @@ std::shared_ptr<Turns::Shelf> Group::add_shelf(WrapperId id, Units units,
                                                std::chrono::milliseconds patience) {
   const Lock lock = lock_for_user("bucketred.shard(...)");
   Wrapper& wrapper = require(id, "it");
-  return while_busy([&] {
-    return turns_.add(std::move(units), sharding_of(wrapper).lane().transport, patience);
+  std::shared_ptr<Turns::Shelf> shelf;
+  while_busy([&] {
+    shelf = turns_.add(std::move(units), sharding_of(wrapper).lane().transport, patience);
   });
+  return shelf;
 }
 
 bool Group::is_ordered(WrapperId id) {
@@ -412,7 +442,7 @@ bool Group::enter(Wrapper& wrapper, const Task& task, std::optional<Sinks::Forwa
   }
   if (!is_round) return false;
   const Part part = std::exchange(wrapper.part, Part::local);
-  if (!call_roll()) return false;
+  if (!call_roll(/*trains=*/true)) return false;
   wrapper.part = part;
   wrapper.in_round = wrapper.has_entered = true;
   begin_round(wrapper);
@@ -532,11 +562,12 @@ void Group::on_backward_end(const Watch& watch, std::optional<std::string> failu
 // Rounds.
 
 // Returns false if it has thrown before, for the same backward.
-bool Group::call_roll() {
+bool Group::call_roll(bool trains) {
   if (roll_call_state_ == RollCall::due) {
     roll_call_state_ = RollCall::under_way;
     try {
       check_not_forked();
+      if (transactions_ && trains) transactions_->check_quorum();
       if (roll_call_) attendance_ = roll_call_();
     } catch (...) {
       roll_call_state_ = RollCall::refused;
@@ -548,24 +579,40 @@ bool Group::call_roll() {
 }
 
 void Group::run_rounds(std::optional<Failure> failure, Progress progress) {
-  while (run_round(std::exchange(failure, std::nullopt), progress)) {
+  // A rank that is behind this one will run another.
+  for (bool is_ahead = true; is_ahead;) {
+    const RoundEnd::Outcome outcome = run_round(std::exchange(failure, std::nullopt), progress);
+    is_ahead =
+        outcome.voided == Voided::no && outcome.least < std::min(progress, Progress::stepping);
   }
 }
 
-// Returns whether some rank is behind this one, and will run another.
-bool Group::run_round(std::optional<Failure> failure, Progress progress) {
+RoundEnd::Outcome Group::run_round(std::optional<Failure> failure, Progress progress,
+                                   bool knocked) {
+  const bool trains = progress < Progress::apart;
+  RoundEnd::Outcome outcome;
+  outcome.least = progress;
   auto not_run = c10::make_scope_exit([&] { become_idle(); });
-  if (!call_roll()) return false;
+  if (!call_roll(trains)) return outcome;
   not_run.release();
   if (turns_.is_in_use()) {  // The ranks that are still in backward send gradients in their turns.
     courier_.open();
     if (failure) courier_.void_round();
   }
-  const RoundEnd::Outcome outcome = while_busy([&] {
+  std::exception_ptr own_error;
+  const auto attempt = [&] {
     is_talkative_ |= all_at_start_ && process_->all_collectives() != *all_at_start_;
-    return RoundEnd(wrappers_, schedule_, courier_, channel())
-        .run(std::move(failure), progress, count_foreign());
-  });
+    RoundEnd end(wrappers_, schedule_, courier_, channel());
+    const auto for_next_attempt = c10::make_scope_exit([&] {
+      failure = end.failure();
+      if (end.own_error()) own_error = end.own_error();
+    });
+    Foreign foreign = count_foreign();
+    foreign.in_earlier_backward = crowded_;
+    outcome = end.run(failure, progress, foreign, knocked);
+  };
+  while_busy(attempt, trains);
+  if (!outcome.error) outcome.error = own_error;
   crowded_ |= outcome.crowded;
   voided_ = outcome.voided;
   const bool is_void = outcome.voided != Voided::no;
@@ -576,7 +623,7 @@ bool Group::run_round(std::optional<Failure> failure, Progress progress) {
     if (Wrapper* wrapper = find(id)) wrapper->reducer->notify_owner(event);
   }
   if (outcome.error) std::rethrow_exception(outcome.error);
-  return !is_void && outcome.least < std::min(progress, Progress::stepping);
+  return outcome;
 }
 
 // Busy, so that no wrapper is closed meanwhile. An error here is the hook's own, and breaks
@@ -610,11 +657,13 @@ void Group::break_off(const std::string& reason) {
   if (state_ == State::broken) return;
   state_ = State::busy;
   why_broken_ = reason;
+  transport_->hang_up();
   turns_.break_off();
   courier_.break_off();
   for (auto& [id, wrapper] : wrappers_) wrapper.reducer->break_off();
   shared_memory_.reset();
   transport_.reset();
+  transactions_.reset();
   state_ = State::broken;
   become_idle();
 }

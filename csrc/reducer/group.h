@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "depot/turns.h"
+#include "elastic/transactions.h"
 #include "reducer/round.h"
 #include "transport/shm.h"
 #include "zero/weights.h"
@@ -35,6 +36,9 @@ class Group : public std::enable_shared_from_this<Group> {
  public:
   // The groups of one backward end their rounds in order of construction, but for `ends_last`.
   Group(std::unique_ptr<Transport> transport, std::unique_ptr<Process> process, bool ends_last);
+
+  // One that goes on without lost ranks. It takes neither shared memory nor sharded wrappers.
+  Group(std::unique_ptr<Membership> membership, std::unique_ptr<Process> process);
 
   // Collective, and at most once. From then on the ledger goes through `memory`, as do the buckets
   // of the wrappers that ask for it.
@@ -75,7 +79,10 @@ class Group : public std::enable_shared_from_this<Group> {
   // rounds have seen all that a sharded wrapper has.
   void assemble(WrapperId id);
 
-  // These follow it. See `Policy::habits` and `update_weights`.
+  // Collective, between steps. Returns whether any rank has heard a replacement knock.
+  bool pass_boundary(bool knocked);
+
+  // These follow `assemble`. See `Policy::habits` and `update_weights`.
   std::vector<int64_t> habits(WrapperId id);
   void resume(WrapperId id, std::vector<int64_t> habits);
   std::vector<std::shared_ptr<Shard>> shards(WrapperId id);
@@ -119,7 +126,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Wrapper* find(WrapperId id);
   Wrapper& require(WrapperId id, const char* call);
   void check_not_forked() const;
-  bool call_roll();
+  bool call_roll(bool trains);
   bool may_overlap(const Reducer& reducer) const;
   Foreign count_foreign() const;
   bool shards_in_order() const;
@@ -127,10 +134,11 @@ class Group : public std::enable_shared_from_this<Group> {
   bool communicates() const;
   void flush();
   void run_rounds(std::optional<Failure> failure, Progress progress = Progress::final);
-  bool run_round(std::optional<Failure> failure, Progress progress);
+  RoundEnd::Outcome run_round(std::optional<Failure> failure, Progress progress,
+                              bool knocked = false);
   void run_hooks(const std::vector<WrapperId>& ids);
   template <typename Action>
-  auto while_busy(const Action& action);
+  void while_busy(const Action& action, bool trains = false);
   void become_idle();
   void close_pending();
   void break_off(const std::string& reason);
@@ -149,6 +157,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Turns turns_;
   WrapperId next_id_ = 0;
   Schedule schedule_;
+  std::optional<Transactions> transactions_;
   Voided voided_ = Voided::no;
 
   std::mutex closing_mutex_;

@@ -153,8 +153,14 @@ Roster Inventory::negotiate(Channel& channel) {
   for (const auto& slot : slots_) {
     slot->descriptor.trainable = slot->is_parameter() && slot->tensor.requires_grad();
     descriptors.push_back(slot->descriptor);
+    descriptors.back().lazy |= slot->is_parameter() && slot->is_blank;
   }
-  Roster roster = agree(poll(channel, encode(descriptors)));
+  Roster roster = agree(poll_by_label(channel, encode(descriptors)));
+  std::unordered_map<int, int> by_label;
+  for (int rank = 0; rank < channel.size(); ++rank) by_label[channel.label(rank)] = rank;
+  for (auto* listed : {&roster.parameters, &roster.buffers}) {
+    for (Agreed& agreed : *listed) agreed.source = by_label.at(agreed.source);
+  }
 
   // Another rank's forward has made what is still lazy here.
   std::unordered_map<std::string_view, Slot*> lazy;
@@ -182,6 +188,11 @@ void Inventory::adopt(Roster roster) {
     return !slot->is_parameter() && caches_.contains(slot->name());
   });
   line_up();
+}
+
+void Inventory::forget_roster() {
+  adopt({});
+  changed_ = parameters_changed_ = true;
 }
 
 void Inventory::mark_synced() {

@@ -39,6 +39,9 @@ class Inventory {
   Roster negotiate(Channel& channel);
   void adopt(Roster roster);
 
+  // Leaves an empty one, so that the next round draws it up anew.
+  void forget_roster();
+
   // Call when fresh tensors have their values.
   void mark_synced();
 

@@ -51,7 +51,8 @@ Reducer::Reducer(std::unique_ptr<Owner> owner, Options options, Transport& trans
     : options_(std::move(options)),
       transport_(transport),
       inventory_(std::move(owner), std::move(on_arrival)),
-      context_{inventory_, options_, transport, streams_, attendance} {
+      context_{inventory_, options_,   transport,
+               streams_,   attendance, options_.can_undo ? &originals_ : nullptr} {
   if (options_.stage == 0) {
     policy_ = std::make_unique<Replication>(context_, record_.counts);
   } else {
@@ -95,6 +96,7 @@ void Reducer::sync_values(int source) {
 }
 
 void Reducer::close() {
+  originals_.clear();
   inventory_.close();
   policy_->close();
 }
@@ -193,6 +195,7 @@ void Reducer::report(Section section) {
 
 void Reducer::complete(const Section& section, bool is_final) {
   policy_->review(section);
+  if (options_.can_undo) originals_.copy_leftovers(inventory_, streams_);
   owes_buffers_ = !is_final && !inventory_.roster().buffers.empty();
   const std::optional<int> source = context_.attendance.buffer_source;
   if (section.has(Flag::changed)) {
@@ -224,10 +227,11 @@ void Reducer::sync_new_values() {
     Slot* slot = inventory_.parameter(index);
     const Agreed& agreed = inventory_.roster().parameters[index];
     if (!agreed.fresh) continue;
-    items.push_back({slot, &agreed, agreed.source, !std::exchange(slot->is_blank, false)});
+    items.push_back({slot, &agreed, agreed.source, !slot->is_blank});
   }
   std::vector<uint64_t> differed(items.size());
   for (size_t number : ValueSync(items, transport_).finish()) differed[number] = 1;
+  for (const ValueSync::Item& item : items) item.slot->is_blank = false;
   transport_.channel().merge(differed);
 
   const auto first = std::ranges::find(differed, 1u);
@@ -239,7 +243,7 @@ void Reducer::sync_new_values() {
       (others > 0 ? " (and " + std::to_string(others) + " more)" : "") +
       " had different values on different ranks, which this step's gradients come from. All now "
       "hold rank " +
-      std::to_string(example.source) +
+      std::to_string(transport_.channel().label(example.source)) +
       "'s. To avoid this, seed all ranks alike before you make a parameter.");
 }
 
@@ -262,7 +266,22 @@ void Reducer::end_round(bool aborted) {
   record_.backward_seconds = seconds(ended - std::min(ended, began_.value_or(ended)));
   record_.exposed_seconds = seconds(now - ended);
   stats_.add(std::exchange(record_, {}));
+  is_recorded_ = true;
   began_ = backward_ended_ = std::nullopt;
+}
+
+void Reducer::commit() {
+  originals_.clear();
+  is_recorded_ = false;
+}
+
+void Reducer::undo() {
+  originals_.restore(inventory_, streams_);
+  if (std::exchange(is_recorded_, false)) record_ = stats_.take_back();
+  policy_->break_off();
+  policy_->end_round();
+  inventory_.forget_roster();
+  plan_afresh();
 }
 
 void Reducer::run_hook() {
@@ -283,6 +302,7 @@ void Reducer::break_off() {
 
 void Reducer::clear_gradients() {
   if (is_closed()) return;
+  originals_.clear();
   inventory_.owner()->clear_gradients();
   policy_->clear_gradients();
   for (const auto& slot : inventory_.slots()) {

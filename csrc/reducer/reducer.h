@@ -65,6 +65,12 @@ class Reducer {
   // Or, instead of `complete`: waits for what is in flight, and discards it.
   void abandon();
 
+  // Where rounds are transactions, one of these ends each. The second puts this rank's own
+  // gradients back, and forgets all that was agreed with the others, so that other ranks may
+  // follow.
+  void commit();
+  void undo();
+
   // These call into Python, which may raise. The first follows `complete`.
   void run_hook();
   void notify_owner(Owner::Event event);
@@ -88,6 +94,7 @@ class Reducer {
   Transport& transport_;
   Inventory inventory_;
   Streams streams_;
+  Originals originals_;
   const Bucket::Context context_;
 
   std::vector<c10::Device> devices_;
@@ -97,6 +104,7 @@ class Reducer {
 
   std::optional<Clock::time_point> began_, backward_ended_;
   RoundRecord record_;
+  bool is_recorded_ = false;  // The round is in `stats_`, and has not committed.
   Stats stats_;
 
   // For the owner, at the end of the round.

@@ -15,8 +15,8 @@ using Flag = Section::Flag;
 //    wrapper, once, in one order, whatever went wrong anywhere.
 // 4. If the ledger shows a failure, all ranks discard the sums. Otherwise each wrapper completes:
 //    it hands back the means, and settles whatever else the ledger asks for.
-RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progress,
-                                Foreign foreign) {
+RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progress, Foreign foreign,
+                                bool knocked) {
   foreign_ = foreign;
   courier_.open();
   if (failure) fail(std::move(*failure), nullptr);
@@ -24,8 +24,10 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
   Ledger ledger = write_ledger();
   ledger.set(Ledger::Flag::accumulating, progress == Progress::accumulating);
   ledger.set(Ledger::Flag::final, progress == Progress::final);
-  ledger.set(Ledger::Flag::apart, progress == Progress::apart);
+  ledger.set(Ledger::Flag::apart, progress >= Progress::apart);
+  ledger.set(Ledger::Flag::knocked, knocked);
   ledger.exchange(channel_);
+  outcome_.knocked = ledger.has(Ledger::Flag::knocked);
   outcome_.least = ledger.has(Ledger::Flag::accumulating) ? Progress::accumulating
                    : ledger.has(Ledger::Flag::final)      ? Progress::final
                                                           : Progress::stepping;
@@ -35,6 +37,11 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
       fail({Failure::Cause::mismatch,
             "a checkpoint was saved or loaded while the others went on training. Call save() and "
             "load() on every rank"},
+           nullptr);
+    } else if (progress == Progress::between) {
+      fail({Failure::Cause::mismatch,
+            "steps() has gone on to the next step while the others were in a round. A rank that "
+            "runs no backward in a step must call model.reduce() or model.abort_step()"},
            nullptr);
     }
   }
@@ -71,7 +78,8 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
     for (; next != order.end(); ++next) wrappers_.at(*next).reducer->abandon();
     clear_gradients();
     outcome_.voided = Voided::here;
-    if (!failure_ || failure_->cause == Failure::Cause::mismatch) {
+    if (!failure_ || failure_->cause == Failure::Cause::mismatch ||
+        failure_->cause == Failure::Cause::earlier) {
       outcome_.voided = Voided::announced;
       outcome_.error = std::current_exception();
     }
@@ -91,6 +99,10 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
   return std::move(outcome_);
 }
 
+std::optional<Failure> RoundEnd::failure() const {
+  return failure_ || !has_cleared_ ? failure_ : Failure{Failure::Cause::earlier, ""};
+}
+
 Ledger RoundEnd::write_ledger() {
   std::vector<size_t> sizes;
   for (const auto& [id, wrapper] : wrappers_) sizes.push_back(wrapper.reducer->size());
@@ -106,7 +118,7 @@ Ledger RoundEnd::write_ledger() {
       return other.second.in_round && other.second.last_event < wrapper.last_event;
     }));
   }
-  ledger.set(Ledger::Flag::crowded, foreign_.in_backward != 0);
+  ledger.set(Ledger::Flag::crowded, foreign_.in_backward != 0 || foreign_.in_earlier_backward);
   return ledger;
 }
 
@@ -167,7 +179,7 @@ void RoundEnd::fail(std::exception_ptr thrown) {
 
 void RoundEnd::fail(Failure failure, std::exception_ptr error) {
   failure_ = std::move(failure);
-  outcome_.error = std::move(error);
+  outcome_.error = own_error_ = std::move(error);
   clear_gradients();
 }
 
@@ -207,7 +219,7 @@ Error RoundEnd::explain_failure() {
   Error::Kind kind = Error::Kind::step_aborted;
   std::string message;
   size_t shown = 0;
-  for (const Answer& answer : poll(channel_, mine)) {
+  for (const Answer& answer : poll_by_label(channel_, mine)) {
     if (answer.text.empty() || ++shown > kShown) continue;
     const std::string ranks = name_ranks(answer.ranks), detail = answer.text.substr(1);
     switch (static_cast<Failure::Cause>(answer.text.front())) {
@@ -221,6 +233,9 @@ Error RoundEnd::explain_failure() {
         message += "On " + ranks + ", " + detail + ". ";
         kind = Error::Kind::mismatch;
         break;
+      case Failure::Cause::earlier:
+        message += "The step had been voided on " + ranks + " when a rank was lost. ";
+        break;
     }
   }
   return {kind, message +
@@ -229,6 +244,7 @@ Error RoundEnd::explain_failure() {
 }
 
 void RoundEnd::clear_gradients() {
+  has_cleared_ = true;
   courier_.void_round();
   for (const auto& [id, wrapper] : wrappers_) wrapper.reducer->clear_gradients();
 }

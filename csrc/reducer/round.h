@@ -13,7 +13,12 @@ using Wrappers = std::map<WrapperId, Wrapper>;
 
 // Why a rank voids a round.
 struct Failure {
-  enum class Cause : char { backward = 'b', user = 'u', mismatch = 'm' };
+  enum class Cause : char {
+    backward = 'b',
+    user = 'u',
+    mismatch = 'm',
+    earlier = 'e',  // The round runs again after a loss, and was void the first time.
+  };
 
   Cause cause;
   std::string detail;
@@ -32,6 +37,7 @@ enum class Progress {
   final,
   stepping,  // It is at a sharded optimizer.
   apart,     // It is at an unsharded wrapper's checkpoint, and would miss the step if it served.
+  between,   // Likewise, between two steps of `steps()`.
 };
 
 // The collectives that the user has launched on ordered communicators.
@@ -40,6 +46,8 @@ struct Foreign {
 
   // Ranks can compare this one: they enter a backward at different points, and end a round at one.
   uint64_t since_last_round = 0;
+
+  bool in_earlier_backward = false;  // A replacement has yet to learn that.
 };
 
 // The end of one round of a group: the steps that all ranks take together once backward is over.
@@ -48,6 +56,7 @@ class RoundEnd {
   struct Outcome {
     Voided voided = Voided::no;
     bool crowded = false;
+    bool knocked = false;
     Progress least = Progress::final;  // Of any rank.
     std::exception_ptr error;  // For the user. A rank whose own backward raised has its error.
     std::vector<WrapperId> touched;
@@ -57,7 +66,11 @@ class RoundEnd {
       : wrappers_(wrappers), schedule_(schedule), courier_(courier), channel_(channel) {}
 
   // It throws only if this rank can no longer keep in step with the others.
-  Outcome run(std::optional<Failure> failure, Progress progress, Foreign foreign);
+  Outcome run(std::optional<Failure> failure, Progress progress, Foreign foreign, bool knocked);
+
+  // If it is to run again: why this rank has no gradients any more, and its own error if any.
+  std::optional<Failure> failure() const;
+  std::exception_ptr own_error() const { return own_error_; }
 
  private:
   Ledger write_ledger();
@@ -77,6 +90,8 @@ class RoundEnd {
   Courier& courier_;
   Channel& channel_;
   std::optional<Failure> failure_;
+  std::exception_ptr own_error_;
+  bool has_cleared_ = false;
   Foreign foreign_;
   Outcome outcome_;
 };

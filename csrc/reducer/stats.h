@@ -60,6 +60,16 @@ struct Stats {
     if (recent.size() == kRecent) recent.pop_front();
     recent.push_back(round);
   }
+
+  // Returns the last round, which then counts no more.
+  RoundRecord take_back() {
+    const RoundRecord round = recent.back();
+    recent.pop_back();
+    --rounds;
+    aborted_rounds -= round.aborted;
+    for (const Counter& counter : kCounters) totals.*counter.field -= round.counts.*counter.field;
+    return round;
+  }
 };
 
 }  // namespace bucketred

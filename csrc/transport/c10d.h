@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "liveness/tripwire.h"
 #include "transport/mail.h"
 #include "transport/transport.h"
 
@@ -17,12 +18,21 @@ struct Communicator {
   bool ordered;  // See Transport::is_ordered.
 };
 
-// A transport over torch's back ends. `host` carries the channel. `connect` gives the communicator
-// for a type of device; all ranks call it at the same point, and at most once a type.
-std::unique_ptr<Transport> make_c10d_transport(c10::intrusive_ptr<c10d::ProcessGroup> host,
-                                               std::function<Communicator(c10::Device)> connect);
+struct Communicators {
+  c10::intrusive_ptr<c10d::ProcessGroup> host;  // On Gloo. It carries the channel.
+
+  // The one for a type of device. All ranks call it at the same point, and at most once a type.
+  std::function<Communicator(c10::Device)> connect;
+
+  std::shared_ptr<Tripwire> tripwire;
+  bool are_for_transactions;  // See [Note: regrouping].
+};
+
+// A transport over torch's back ends.
+std::unique_ptr<Transport> make_c10d_transport(Communicators communicators);
 
 // It holds the group's back end, and nothing of Python's.
-std::shared_ptr<Mail> make_gloo_mail(const c10::intrusive_ptr<c10d::ProcessGroup>& group);
+std::shared_ptr<Mail> make_gloo_mail(c10::intrusive_ptr<c10d::ProcessGroup> group,
+                                     std::shared_ptr<Tripwire> tripwire);
 
 }  // namespace bucketred

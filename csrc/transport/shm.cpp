@@ -87,7 +87,7 @@ class ShmTransport final : public Transport, private Channel {
         segment_(std::move(memory.segment)),
         has_spare_cores_(memory.has_spare_cores),
         heap_(std::make_shared<shm::Heap>(segment_)),
-        peers_(*segment_, memory.timeout),
+        peers_(*segment_, memory.timeout, std::move(memory.tripwire)),
         board_(*segment_, peers_),
         queue_(std::make_shared<shm::Queue>(*segment_, peers_)) {}
 
@@ -98,11 +98,13 @@ class ShmTransport final : public Transport, private Channel {
     }
     peers_.leave(/*is_midway=*/!queue_->is_empty());
     helper_.reset();
+    peers_.unhook();
     heap_->close();
     segment_->leave();
   }
 
   Channel& channel() override { return *this; }
+  void hang_up() override { devices_->hang_up(); }
 
   at::Tensor allocate(int64_t numel, at::ScalarType type, c10::Device device) override {
     if (!device.is_cpu() || segment_->is_inherited()) {

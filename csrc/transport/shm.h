@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "liveness/tripwire.h"
 #include "transport/shm/segment.h"
 #include "transport/transport.h"
 
@@ -15,6 +16,8 @@ struct SharedMemory {
   // A thread of each rank may sum while backward runs. Without a core for it, it would only take
   // turns with backward, and evict its data.
   bool has_spare_cores;
+
+  std::shared_ptr<Tripwire> tripwire;
 };
 
 // A transport through the memory of one host: for the channel, and for CPU tensors. It leaves those

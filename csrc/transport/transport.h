@@ -51,6 +51,9 @@ class Transport {
   // Independent of the collectives below: it may be used while any number of them are in flight.
   virtual Channel& channel() = 0;
 
+  // This rank will finish nothing more. Ends its waits, and tells the others.
+  virtual void hang_up() {}
+
   // Uninitialised memory that collectives can use as it is, aligned to at least kAlignment.
   virtual at::Tensor allocate(int64_t numel, at::ScalarType type, c10::Device device) = 0;
 

@@ -2,20 +2,23 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import os
 import secrets
 import time
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from bucketred import _compat
+from bucketred import _C, _compat
 from bucketred._errors import Error, PeerLost
 
 _DRAIN_SECONDS = 30
+_LONGEST_TEXT = 320
 
 
 def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
@@ -38,13 +41,29 @@ def gather_numbers(
     return torch.stack(gathered).t().tolist()
 
 
-def meet(group: dist.ProcessGroup, device: torch.device, token: int = 0) -> tuple[int, bool]:
-    """Returns a new number to name a site by, and whether all ranks brought the same token.
+def gather_texts(group: dist.ProcessGroup, device: torch.device, mine: str) -> list[str]:
+    """The same for a short text."""
+    data = mine.encode()[:_LONGEST_TEXT].ljust(_LONGEST_TEXT, b"\0")
+    columns = gather_numbers(group, device, list(data))
+    return [bytes(row).rstrip(b"\0").decode(errors="replace") for row in zip(*columns, strict=True)]
 
-    Collective. The number is random, since a store may still hold the keys of a restarted run.
-    """
-    tokens, proposals = gather_numbers(group, device, [token, secrets.randbits(62) + 1])
-    return proposals[0], len(set(tokens)) == 1
+
+class Meeting(NamedTuple):
+    name: int  # For a new site. It is random, since a store may hold the keys of a restarted run.
+    has_one_token: bool
+    has_one_digest: bool
+
+
+def meet(
+    group: dist.ProcessGroup, device: torch.device, token: int = 0, digest: int = 0
+) -> Meeting:
+    """Collective."""
+    names, *brought = gather_numbers(group, device, [secrets.randbits(62) + 1, token, digest])
+    return Meeting(names[0], *(len(set(numbers)) == 1 for numbers in brought))
+
+
+def digest_of(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +76,10 @@ class Site:
     backends: dict[str, str]
     timeout: timedelta
     high_priority: bool
+    peer_timeout: float | None
 
     @staticmethod
-    def beside(group: dist.ProcessGroup, name: str) -> "Site":
+    def beside(group: dist.ProcessGroup, name: str, peer_timeout: float | None = None) -> "Site":
         return Site(
             _compat.group_store(group),
             name,
@@ -67,6 +87,7 @@ class Site:
             backends_of(group),
             _compat.group_timeout(group),
             _compat.has_high_priority(group),
+            peer_timeout,
         )
 
     @property
@@ -81,11 +102,26 @@ class Site:
 class Communicators:
     """One for the ledger, and one for each type of device. The native transport owns this."""
 
-    def __init__(self, site: Site, *, host_is_in_background: bool = False) -> None:
+    are_for_transactions = False
+
+    def __init__(
+        self,
+        site: Site,
+        *,
+        host_is_in_background: bool = False,
+        tripwire: _C.Tripwire | None = None,
+    ) -> None:
+        """Without a tripwire, it posts a lookout of its own."""
         self.site = site
         self._groups: list[dist.ProcessGroup] = []
+        lookout = None if tripwire else _post_lookout(site)
+        self.tripwire = tripwire or lookout or _C.Tripwire()
         with _starting_batch_threads() if host_is_in_background else contextlib.nullcontext():
-            self.host = self._construct("gloo", "cpu", "host")
+            self.host = self._construct("gloo", torch.device("cpu"), "host")
+        if lookout:  # All ranks have given their addresses by now.
+            weakref.finalize(self, lookout.leave).atexit = False
+            addresses = {rank: site.store.get(_key_of(site, rank)) for rank in lookout.neighbours()}
+            lookout.watch({rank: address.decode() for rank, address in addresses.items()})
 
     def connect(self, device: torch.device) -> tuple[dist.ProcessGroup, bool]:
         """Returns the communicator, and whether it needs one launch order with all others."""
@@ -96,17 +132,17 @@ class Communicators:
                 "Use a process group on nccl or gloo."
             )
         with _starting_batch_threads() if backend == "gloo" else contextlib.nullcontext():
-            group = self._construct(backend, device.type, device.type)
+            group = self._construct(backend, device, device.type)
         if backend.startswith("nccl"):
-            weakref.finalize(self, _close_nccl, group, device)
+            weakref.finalize(self, _close_nccl, group, device, self.tripwire)
         return group, backend != "gloo"
 
-    def _construct(self, backend: str, device_type: str, purpose: str) -> dist.ProcessGroup:
+    def _construct(self, backend: str, device: torch.device, purpose: str) -> dist.ProcessGroup:
         site = self.site
         name = f"{site.name}/{purpose}"
         try:
             group = _compat.construct_group(
-                backend, device_type, site.store, name, site.ranks, site.timeout, site.high_priority
+                backend, device.type, site.store, name, site.ranks, site.timeout, site.high_priority
             )
         except RuntimeError as error:
             raise PeerLost(
@@ -116,6 +152,19 @@ class Communicators:
             ) from error
         self._groups.append(group)
         return group
+
+
+def _post_lookout(site: Site) -> _C.Lookout | None:
+    """None if it cannot open a port. Gloo then says what is wrong, or does without."""
+    lookout = None
+    with contextlib.suppress(RuntimeError):
+        lookout = _C.Lookout(digest_of(site.name), site.rank, len(site.ranks), site.peer_timeout)
+    site.store.set(_key_of(site, site.rank), lookout.address if lookout else "none")
+    return lookout
+
+
+def _key_of(site: Site, rank: int) -> str:
+    return f"{site.name}/lookout/{rank}"
 
 
 @contextlib.contextmanager
@@ -133,15 +182,15 @@ def _starting_batch_threads() -> Iterator[None]:
         yield
 
 
-def _close_nccl(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Lets the last round finish, and aborts.
+def _close_nccl(group: dist.ProcessGroup, device: torch.device, tripwire: _C.Tripwire) -> None:
+    """Lets the last round finish, unless a rank is lost, and aborts.
 
     An orderly shutdown waits for the other ranks, whose wrappers may be collected much later.
     """
     try:
         done = torch.cuda.current_stream(device).record_event()
         deadline = time.monotonic() + _DRAIN_SECONDS
-        while not done.query() and time.monotonic() < deadline:
+        while not (tripwire.is_tripped or done.query()) and time.monotonic() < deadline:
             time.sleep(0.001)
     except RuntimeError:
         return  # CUDA is unusable: after a device error, or in a forked child.

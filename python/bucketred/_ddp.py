@@ -2,9 +2,9 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bucketred import _arguments, _comm_hooks, _compat, _copies, _hook, _precision, _shared_memory
 from bucketred._depot import gathering
+from bucketred._elastic import steps, terms
 from bucketred._errors import Error
 from bucketred._join import WrapperJoinHook
 from bucketred._link import Link
@@ -21,6 +22,17 @@ from bucketred._runtime import Runtime, Settings
 from bucketred._stand_ins import LoggerStandIn, ReducerStandIn
 
 Device = int | str | torch.device
+T = TypeVar("T")
+
+
+class _Computed(Generic[T]):
+    """A property that a subclass may still use as the name of an attribute of its own."""
+
+    def __init__(self, function: Callable[[Any], T]) -> None:
+        self._function, self.__doc__ = function, function.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        return cast(T, self) if instance is None else self._function(instance)
 
 
 class DDP(DistributedDataParallel):
@@ -40,6 +52,10 @@ class DDP(DistributedDataParallel):
         transport: "shm" for shared memory, which needs all ranks on one host, "c10d" for the
             process group's back end, or "auto" for the first where it can be had.
         reduce_dtype: The type in which dense, real gradients travel, if not their own.
+        min_ranks: Goes on without lost ranks for as long as this many are left. See
+            docs/lost-ranks.md.
+        peer_timeout: The seconds without a heartbeat after which a frozen or cut-off rank is lost.
+            With `min_ranks` the default is 30. Without, it is the process group's timeout.
     """
 
     __module__ = "bucketred"
@@ -47,6 +63,8 @@ class DDP(DistributedDataParallel):
     # For a wrapper that was attached, or pickled without them.
     _transport = "auto"
     _reduce_dtype: torch.dtype | None = None
+    _min_ranks: int | None = None
+    _peer_timeout: float | None = None
 
     # `shard` sets this before construction. A copy of a sharded wrapper is not sharded.
     _stage = 0
@@ -77,13 +95,21 @@ class DDP(DistributedDataParallel):
         overlap: bool = True,
         transport: str = "auto",
         reduce_dtype: torch.dtype | None = None,
+        min_ranks: int | None = None,
+        peer_timeout: float | None = None,
     ) -> None:
         _compat.init_without_reducer(self)
         self.process_group = _arguments.resolve_group(process_group, device_mesh)
         self.device = _arguments.first_device(module)
 
         # A rank with a bad argument meets the others all the same, so that all of them raise.
-        link = Link.of(self.process_group, self.device)
+        try:
+            asked = terms.Terms.of(min_ranks, peer_timeout, transport, self.process_group.size())
+        except ValueError as error:
+            if terms.is_replacement():
+                raise
+            Link.of(self.process_group, self.device).agree(error)
+        link = Link.of(self.process_group, self.device, asked)
         try:
             _arguments.check_is_module(module)
             delayed = _arguments.check_delay(
@@ -122,6 +148,7 @@ class DDP(DistributedDataParallel):
         self.bucket_bytes_cap_list = list(self._caps) if bucket_cap_mb_list else []
         self.bucket_bytes_cap_default = bucket_cap_mb is None and not bucket_cap_mb_list
         self._overlap, self._transport, self._reduce_dtype = bool(overlap), transport, reduce_dtype
+        self._min_ranks, self._peer_timeout = asked.min_ranks, asked.peer_timeout
         buffers_at_start = forward_sync_buffers is not None or broadcast_buffers is not False
         vars(self)["forward_sync_buffers"] = bool(
             buffers_at_start if forward_sync_buffers is None else forward_sync_buffers
@@ -143,6 +170,8 @@ class DDP(DistributedDataParallel):
             transport=self._transport,
             reduce_dtype=self._reduce_dtype,
             stage=self._stage,
+            min_ranks=self._min_ranks,
+            peer_timeout=self._peer_timeout,
         )
         runtime = Runtime(self.module, self.process_group, settings)
         runtime.set_no_sync(not self.require_backward_grad_sync)
@@ -209,8 +238,42 @@ class DDP(DistributedDataParallel):
 
     def stats(self) -> dict[str, Any]:
         """This rank's counters since construction, and under "recent" those of the last rounds."""
-        store = self._runtime.store
-        return self._runtime.handle.stats() | (store.stats() if store else {})
+        store, membership = self._runtime.store, self._runtime.membership
+        stats = self._runtime.handle.stats() | (store.stats() if store else {})
+        if membership:
+            stats.update(
+                generation=membership.settled.number, shared_memory=membership.shares_memory
+            )
+        return stats
+
+    @_Computed
+    def ranks(self) -> list[int]:
+        """The global ranks that are still in. After a backward, those whose mean it has left."""
+        return self._runtime.ranks()
+
+    @_Computed
+    def member_group(self) -> dist.ProcessGroup:
+        """A process group of `ranks`, for your own collectives. Ask for it anew at each use."""
+        membership = self._runtime.membership
+        return membership.member_group if membership else self.process_group
+
+    def register_ranks_callback(self, callback: Callable[[list[int], list[int]], object]) -> None:
+        """Has `callback(lost, joined)` called with two lists of ranks, once `ranks` has changed."""
+        if not callable(callback):
+            raise TypeError(f"callback is {callback!r}. Give a function of (lost, joined).")
+        self._runtime.ranks_callbacks.append(callback)
+
+    def steps(self, stop: int | None = None, *, start: int = 0, **carried: Any) -> Iterator[int]:
+        """Counts from `start` up to `stop`. With `min_ranks`, replacements join between two steps.
+
+        Loop over it on every rank. On a replacement, the loop begins at the step that the others
+        have reached, with their weights and buffers.
+
+        Args:
+            carried: What else a replacement takes from a peer, under names of your choice: objects
+                with `state_dict` and `load_state_dict`, such as optimizer and scheduler, or dicts.
+        """
+        return steps.steps(self._runtime, start, stop, carried)
 
     def gathered(self, parts: Any = None, *, edit: bool = False) -> AbstractContextManager[None]:
         """Inside, sharded parameters are ordinary ones with their whole values.
@@ -305,6 +368,11 @@ class DDP(DistributedDataParallel):
                 "A sharded model cannot use join(), because every step needs every rank's slice. "
                 "Let a rank that has no batch skip its forward and backward, and still call "
                 "optimizer.step() and zero_grad()."
+            )
+        if self._min_ranks:
+            raise Error(
+                "join() counts the ranks on the process group, which min_ranks cannot mend. Let a "
+                "rank that has no batch call model.reduce()."
             )
         if "buffer_hook" in vars(self):
             raise Error("join() cannot shadow a buffer comm hook. Use one or the other.")

@@ -27,6 +27,7 @@ class Handle:
             other.give_way()
         self.owner: Owner = owner
         self.is_replaced: bool = False
+        self.settings: dict[str, object] = {}  # Those that all ranks must share.
         self._link: Link | None = link
         try:
             self.number = link.native.add(owner, options, route)
@@ -165,6 +166,14 @@ def close_inside(module: nn.Module) -> None:
 
 def handles_of(link: Link) -> list[Handle]:
     return [handle for handle in _open if handle._link is link]
+
+
+def announce_ranks(link: Link) -> None:
+    """Tells the link's wrappers if its ranks have changed."""
+    lost, joined = link.membership.take_change() if link.membership else ([], [])
+    if lost or joined:
+        for handle in sorted(handles_of(link), key=lambda handle: handle.number):
+            handle.owner.note_ranks(lost, joined)
 
 
 def _leave(link: Link, wrapper: int) -> None:

@@ -43,7 +43,7 @@ class HookState:
         if not self._native:
             group = _arguments.resolve_group(self.process_group, None)
             try:
-                name, _ = meet(group, device)
+                name = meet(group, device).name
             except RuntimeError as error:
                 raise PeerLost(
                     "A rank has died, or did not reach its first bucket before the process "

@@ -11,19 +11,32 @@ import torch.distributed as dist
 
 from bucketred import _C, _compat, _forks, _shared_memory
 from bucketred._communicators import Communicators, Site, meet
+from bucketred._elastic.membership import Membership
+from bucketred._elastic.terms import Terms, is_replacement
 from bucketred._errors import Error, MismatchError
 from bucketred._roll_call import RollCall
 
-_by_group: "weakref.WeakValueDictionary[dist.ProcessGroup, Link]" = weakref.WeakValueDictionary()
+_Key = tuple[dist.ProcessGroup, Terms]
+_by_group: "weakref.WeakValueDictionary[_Key, Link]" = weakref.WeakValueDictionary()
+_PLAIN = Terms()
 
 
 class Link:
     """Lives, with its communicators and their threads, for as long as one of its wrappers does."""
 
-    def __init__(self, site: Site | None, token: int = 0) -> None:
+    def __init__(
+        self, site: Site | None, token: int = 0, membership: Membership | None = None
+    ) -> None:
         """Without a site, it is for this rank alone."""
-        self.site = site
-        self.native = _C.Group(Communicators(site)) if site else _C.Group.solo()
+        self.site, self.membership = site, membership
+        self.tripwire = _C.Tripwire()
+        if membership:
+            self.native = _C.Group.elastic(membership)
+        elif site:
+            communicators = Communicators(site)
+            self.native, self.tripwire = _C.Group(communicators), communicators.tripwire
+        else:
+            self.native = _C.Group.solo()
         self.roll_call = RollCall(self.native)
         self._token = token
         self._shares_memory = False
@@ -36,16 +49,43 @@ class Link:
         return _forks.is_inherited(self)
 
     @staticmethod
-    def of(group: dist.ProcessGroup, device: torch.device) -> "Link":
+    def of(group: dist.ProcessGroup, device: torch.device, terms: Terms = _PLAIN) -> "Link":
         """Collective. The last wrapper may have been collected on some ranks only, so the ranks
-        must agree on whether there is a link."""
-        link = _by_group.get(group)
+        must agree on whether there is a link. If their terms differ, it is one to say so on."""
+        link = _by_group.get((group, terms))
         if link and (link.is_inherited or link.native.is_broken()):
             link = None
-        name, is_same = meet(group, device, link._token if link else 0)
-        if link is None or not is_same:
-            link = _by_group[group] = Link(Site.beside(group, f"bucketred/{name:x}"), name)
+        if link and link.membership and (link.membership.settled.number > 0 or is_replacement()):
+            return link  # The user's group has lost a rank, and they cannot meet on it.
+        if is_replacement():
+            return Link._of_replacement(group, terms)
+        met = meet(group, device, link._token if link else 0, terms.digest())
+        if link and met.has_one_token and met.has_one_digest:
+            return link
+        if not met.has_one_digest:
+            return Link(Site.beside(group, f"bucketred/{met.name:x}"))
+        site = Site.beside(group, f"bucketred/{met.name:x}", terms.peer_timeout)
+        membership = Membership.found(group, device, site, terms) if terms.min_ranks else None
+        link = _by_group[group, terms] = Link(site, met.name, membership)
         return link
+
+    @staticmethod
+    def _of_replacement(group: dist.ProcessGroup, terms: Terms) -> "Link":
+        if not terms.min_ranks:
+            raise Error(
+                "This process is a replacement, and only a bucketred.DDP with min_ranks can take "
+                "one in. Give every wrapper the same min_ranks."
+            )
+        site = Site.beside(group, "", terms.peer_timeout)
+        link = _by_group[group, terms] = Link(site, 0, Membership.of_replacement(site, terms))
+        return link
+
+    def check_is_inside(self, what: str) -> None:
+        if self.membership and self.membership.is_outside:
+            raise Error(
+                f"This process is a replacement that has no trained weights yet, so it cannot "
+                f"{what}. It gets them when its loop `for step in model.steps(...)` begins."
+            )
 
     def agree(
         self, settings: Mapping[str, object] | Exception, call: str = "bucketred.DDP(...)"
@@ -71,9 +111,11 @@ class Link:
 
     def uses_shared_memory(self, transport: str) -> bool:
         """For a wrapper that asks for this transport. Collective: the first time, it connects."""
+        if self.membership:
+            return False  # Each generation's one transport is chosen for all wrappers.
         if self.site and transport != "c10d" and not self._shares_memory:
             site, poll = self.site, self.native.poll
-            if memory := _shared_memory.connect_as_asked(transport, poll, site.rank, site.timeout):
+            if memory := _shared_memory.connect_as_asked(transport, poll, site, self.tripwire):
                 self.native.share_memory(memory)
                 self._shares_memory = True
         return self._shares_memory and transport != "c10d"

@@ -33,6 +33,7 @@ class Listener(Protocol):
     def uncast(self) -> contextlib.AbstractContextManager[None]: ...
     def wait_for_first_round(self) -> None: ...
     def notify(self, event: _C.Event, roster_changed: bool) -> None: ...
+    def note_ranks(self, lost: list[int], joined: list[int]) -> None: ...
     def make_stand_in(self, parameter: torch.Tensor, shard: _C.Shard) -> torch.Tensor: ...
     def run_hook(self, buckets: list[dist.GradBucket], changed: bool, /) -> list[torch.Tensor]: ...
 
@@ -55,7 +56,7 @@ class Owner:
         listener: Callable[[], Listener | None] = lambda: None,
     ) -> None:
         self.module = module
-        self._ignored = ignored
+        self.ignored = ignored
         self._buffers_at_start, self._buffers_in_rounds = buffers_at_start, buffers_in_rounds
         self._listener = listener  # A weak reference: it owns this object.
         self._has_scanned = False
@@ -107,7 +108,7 @@ class Owner:
         for node in nodes:
             for key, tensor in _parameters_of(node.module).items():
                 name = node.prefix + key
-                if tensor is None or name in self._ignored or node.manages(tensor):
+                if tensor is None or name in self.ignored or node.manages(tensor):
                     continue
                 if not isinstance(tensor, nn.Parameter):
                     # `functional_call` has swapped it in, or the module is TorchScript.
@@ -124,7 +125,7 @@ class Owner:
         for node in nodes:
             for key, tensor in _compat.own_buffers(node.module).items():
                 name = node.prefix + key
-                if tensor is None or id(tensor) in seen or name in self._ignored:
+                if tensor is None or id(tensor) in seen or name in self.ignored:
                     continue
                 if tensor.layout != torch.strided or tensor.is_meta or _compat.is_dtensor(tensor):
                     continue
@@ -191,6 +192,10 @@ class Owner:
     def make_stand_in(self, parameter: torch.Tensor, shard: _C.Shard) -> torch.Tensor | None:
         listener = self._listener()
         return listener.make_stand_in(parameter, shard) if listener else None
+
+    def note_ranks(self, lost: list[int], joined: list[int]) -> None:
+        if listener := self._listener():
+            listener.note_ranks(lost, joined)
 
     def notify(self, event: _C.Event, roster_changed: bool, messages: list[str]) -> None:
         if listener := self._listener():

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +17,10 @@ from bucketred import _C, _arguments, _compat, _shared_memory
 from bucketred._comm_hooks import CommHook, route_of
 from bucketred._depot import blanks
 from bucketred._depot.store import Store
+from bucketred._elastic import terms
+from bucketred._elastic.membership import Membership
 from bucketred._errors import Error
-from bucketred._handle import Handle
+from bucketred._handle import Handle, announce_ranks
 from bucketred._link import Link
 from bucketred._outputs import tensors_in
 from bucketred._owner import Owner
@@ -38,6 +41,8 @@ class Settings:
     transport: str
     reduce_dtype: torch.dtype | None
     stage: int = 0
+    min_ranks: int | None = None
+    peer_timeout: float | None = None
 
 
 class Runtime:
@@ -64,6 +69,7 @@ class Runtime:
         self.blanks: dict[str, blanks.Blank] = {}  # From the meta device, and not seen filled.
         self.awaits_engine = False  # It was sharded as it was made, and will be again.
         self.gatherings: list[bool] = []  # For each open `gathered()`, whether it edits.
+        self.ranks_callbacks: list[Callable[[list[int], list[int]], object]] = []
         self._route = _C.Route(settings.reduce_dtype or self.precision.reduce_dtype, hooked=False)
         self._no_sync = self._syncs_buffers = False
         self._is_connected = self._has_run = False
@@ -81,24 +87,34 @@ class Runtime:
     ) -> None:
         """Collective. The options say what takes rank 0's value: `sync_values` covers shards."""
         try:
-            transport = _shared_memory.resolve(self._settings.transport)
-        except ValueError as error:
+            transport, asked = _shared_memory.resolve(self._settings.transport), self._terms()
+            if asked.min_ranks:
+                terms.check_is_whole(self._module, self._ignored)
+        except (Error, ValueError) as error:
             link.agree(error)
-        link.agree(
-            {
-                "bucket_cap_mb": [cap / 2**20 for cap in self._settings.caps],
-                "init_sync": sync_values,
-                "broadcast_buffers": sync_buffers,
-                "forward_sync_buffers": self._syncs_buffers,
-                "mixed_precision": str(self._settings.mixed_precision),
-                "transport": transport,
-                "reduce_dtype": str(self._settings.reduce_dtype),
-            }
-        )
-        options = self._options(sync_values or sync_shards, protect_kept_gradients=True)
-        self._shards = ShardReplicas(self._module, self._ignored, link, transport, options)
+        settings = {
+            "bucket_cap_mb": [cap / 2**20 for cap in self._settings.caps],
+            "init_sync": sync_values,
+            "broadcast_buffers": sync_buffers,
+            "forward_sync_buffers": self._syncs_buffers,
+            "mixed_precision": str(self._settings.mixed_precision),
+            "transport": transport,
+            "reduce_dtype": str(self._settings.reduce_dtype),
+            **asked.settings(),
+        }
+        link.agree(settings)
+        if not asked.min_ranks:
+            options = self._options(sync_values or sync_shards, protect_kept_gradients=True)
+            self._shards = ShardReplicas(self._module, self._ignored, link, transport, options)
         self._open(link, transport, sync_values, sync_buffers, self._route)
+        self.handle.settings = settings | {"The comm hook's type": str(self._route.wire)}
         self._is_connected, self._copied = True, None
+
+    def _terms(self) -> terms.Terms:
+        asked = self._settings
+        return terms.Terms.of(
+            asked.min_ranks, asked.peer_timeout, asked.transport, self.group.size()
+        )
 
     def wait_for_first_round(self) -> None:
         """See [Note: copies]."""
@@ -111,8 +127,9 @@ class Runtime:
         if not self._is_connected:
             self.handle.check_open()
             try:
-                self.connect(Link.of(self.group, _arguments.first_device(self._module)))
-            except Error:
+                device = _arguments.first_device(self._module)
+                self.connect(Link.of(self.group, device, self._terms()))
+            except (Error, ValueError):
                 self.wait_for_first_round()
                 self.handle.owner.clear_gradients()
                 raise
@@ -153,6 +170,14 @@ class Runtime:
         self.handle = Handle(link, owner, options(link.uses_shared_memory(transport)), route)
         self.handle.sinks.set_no_sync(self._no_sync)
         self._take_over_optimizers()
+
+    @property
+    def membership(self) -> Membership | None:
+        return self.handle.link.membership if self._settings.min_ranks else None
+
+    def ranks(self) -> list[int]:
+        membership = self.membership
+        return membership.settled.ranks if membership else dist.get_process_group_ranks(self.group)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self._module.named_parameters() if name not in self._ignored}
@@ -197,8 +222,11 @@ class Runtime:
                 "A comm hook works on whole buckets of an all-reduce, and a sharded model has "
                 "none. To compress its gradients, pass reduce_dtype to bucketred.shard()."
             )
+        if route.hooked and self._settings.min_ranks:
+            raise terms.refusal("this comm hook", "its collectives would need the lost rank")
         if self._is_connected:
             self.handle.set_route(route)
+            self.handle.settings["The comm hook's type"] = str(route.wire)
         self._route, self.comm_hook = route, CommHook(state, hook)
 
     # Around the module's forward.
@@ -226,6 +254,10 @@ class Runtime:
     def make_stand_in(self, parameter: torch.Tensor, shard: _C.Shard) -> torch.Tensor:
         return ShardedGradient.of(parameter, shard, weakref.proxy(self))
 
+    def note_ranks(self, lost: list[int], joined: list[int]) -> None:
+        for callback in list(self.ranks_callbacks):
+            callback(list(lost), list(joined))
+
     def notify(self, event: _C.Event, roster_changed: bool) -> None:
         self.rosters += roster_changed
         if self._shards and roster_changed:
@@ -235,7 +267,11 @@ class Runtime:
         is_void = event == _C.Event.round_voided
         if not self._is_connected:
             self.connected().fail_round() if is_void else self.connected().reduce()
-        elif not is_void:
+            return
+        if self._settings.min_ranks:
+            self.handle.link.check_is_inside("train")
+            announce_ranks(self.handle.link)
+        if not is_void:
             self._finish_round()
 
     def _finish_round(self) -> None:

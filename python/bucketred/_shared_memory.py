@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import torch
 
 from bucketred import _C
-from bucketred._communicators import Communicators
+from bucketred._communicators import Communicators, Site
 from bucketred._errors import Error, MismatchError
 
 Poll = Callable[[str], list[tuple[str, list[int]]]]
@@ -55,7 +55,7 @@ def resolve(transport: str) -> str:
 
 
 def connect_as_asked(
-    transport: str, poll: Poll, rank: int, timeout: timedelta
+    transport: str, poll: Poll, site: Site, tripwire: _C.Tripwire
 ) -> _C.SharedMemory | None:
     """Collective. None means c10d."""
     asked = poll(transport)
@@ -65,7 +65,7 @@ def connect_as_asked(
     if transport == "c10d":
         return None
     try:
-        return _Meeting(poll, rank, len(asked[0][1])).connect(timeout)
+        return _Meeting(poll, site.rank, len(site.ranks)).connect(site.timeout, tripwire)
     except Unavailable as problem:
         if transport == "shm":
             raise Error(
@@ -79,8 +79,8 @@ def connect_as_asked(
 
 def connect_through(communicators: Communicators, transport: str) -> _C.SharedMemory | None:
     """The same, for ranks that have no native group to poll."""
-    site, poll = communicators.site, _C.Transport(communicators, None).poll
-    return connect_as_asked(transport, poll, site.rank, site.timeout)
+    poll = _C.Transport(communicators, None).poll
+    return connect_as_asked(transport, poll, communicators.site, communicators.tripwire)
 
 
 _warned = False
@@ -102,7 +102,7 @@ class _Meeting:
     def __init__(self, poll: Poll, rank: int, size: int) -> None:
         self._poll, self._rank, self._size = poll, rank, size
 
-    def connect(self, timeout: timedelta) -> _C.SharedMemory:
+    def connect(self, timeout: timedelta, tripwire: _C.Tripwire) -> _C.SharedMemory:
         hosts = self._poll(json.dumps(socket.gethostname()))
         if len(hosts) > 1:
             raise Unavailable(f"they are on {len(hosts)} hosts", is_expected=True)
@@ -113,7 +113,7 @@ class _Meeting:
             *self._gather([sorted(os.sched_getaffinity(0)), torch.get_num_threads()]), strict=True
         )
         has_spare_cores = len(set().union(*cores)) >= sum(threads) + self._size
-        return _C.SharedMemory(segment, timeout, has_spare_cores)
+        return _C.SharedMemory(segment, timeout, has_spare_cores, tripwire)
 
     def _receive_segment(self, stack: contextlib.ExitStack) -> _C.Segment:
         name, secret = self._gather([secrets.token_hex(16), secrets.token_hex(_SECRET_BYTES)])[0]

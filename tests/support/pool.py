@@ -25,12 +25,26 @@ _PRELOADED = ["torch", "torch._dynamo", "pytest", "bucketred"]
 _FRAMEWORKS = ["transformers.trainer", "peft"]  # Those that are not installed are passed over.
 
 
+def forking_context(has_frameworks=True):
+    """A fork server imports torch once for the whole suite. None of its imports may start CUDA,
+    which would not survive the fork, so frameworks are among them only for CPUs."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED + _FRAMEWORKS * has_frameworks)
+    return context
+
+
+def write_output_to(log):
+    """SIGUSR1 then adds the stacks."""
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    faulthandler.enable(output)
+    faulthandler.register(signal.SIGUSR1, output)
+
+
 class Pool:
     def __init__(self, world):
-        # A fork server imports torch once for the whole suite. None of its imports may start
-        # CUDA, which would not survive the fork, so frameworks are among them only for CPUs.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED + _FRAMEWORKS * (world.device_type == "cpu"))
+        context = forking_context(has_frameworks=world.device_type == "cpu")
         self._folder = tempfile.TemporaryDirectory(prefix="bucketred-ranks-")
         folder = Path(self._folder.name)
         self._logs = [folder / f"rank{rank}.log" for rank in range(world.size)]
@@ -114,11 +128,7 @@ def _is_fine(rank, outcome, dying):
 
 
 def _serve(world, rank, store_path, log, pipe):
-    output = os.open(log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    faulthandler.enable(output)
-    faulthandler.register(signal.SIGUSR1, output)
+    write_output_to(log)
     join(world, rank, store_path)
     modules = 0
     while True:

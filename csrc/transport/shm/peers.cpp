@@ -43,10 +43,13 @@ struct Peers::Shared {
   std::atomic<bool> is_spoiled;
 };
 
-Peers::Peers(Segment& segment, std::chrono::milliseconds timeout)
+Peers::Peers(Segment& segment, std::chrono::milliseconds timeout,
+             std::shared_ptr<Tripwire> tripwire)
     : segment_(segment),
       shared_(*reinterpret_cast<Shared*>(segment.control(Segment::Control::peers, sizeof(Shared)))),
-      timeout_(timeout) {}
+      timeout_(timeout),
+      tripwire_(std::move(tripwire)),
+      hook_(std::in_place, *tripwire_, [this] { ring(); }) {}
 
 void Peers::await(const std::function<Progress()>& step,
                   const std::function<bool(int)>& is_awaited) {
@@ -73,7 +76,7 @@ void Peers::await(const std::function<Progress()>& step,
       }
     }
     // A rank may end as soon as it has done its part, so look once more.
-    if (shared_.loss != 0) {
+    if (shared_.loss != 0 || tripwire_->is_tripped()) {
       if ((progress = step()) != Progress::none) continue;
       throw Error(Error::Kind::peer_lost, explain());
     }
@@ -100,7 +103,9 @@ Peers::Progress Peers::sleep(const std::function<Progress()>& step) {
     const Sleeper sleeper{shared_.sleepers};
     if (const Progress progress = step(); progress != Progress::none) return progress;
     const timespec nap{0, std::chrono::nanoseconds(kNap).count()};
-    if (shared_.loss == 0) syscall(SYS_futex, &shared_.bell, FUTEX_WAIT, rung, &nap, nullptr, 0);
+    if (shared_.loss == 0 && !tripwire_->is_tripped()) {
+      syscall(SYS_futex, &shared_.bell, FUTEX_WAIT, rung, &nap, nullptr, 0);
+    }
   }
   return step();
 }
@@ -116,6 +121,8 @@ void Peers::leave(bool is_midway) {
   if (is_midway) shared_.is_spoiled = true;
 }
 
+void Peers::unhook() { hook_.reset(); }
+
 void Peers::blame(Cause cause, int rank) {
   uint32_t none = 0;
   shared_.loss.compare_exchange_strong(
@@ -129,7 +136,12 @@ std::string Peers::explain() const {
   const std::string who = rank < segment_.size() ? "Rank " + std::to_string(rank) : "A rank";
   const std::string every_round =
       " A rank that runs no backward in a step must call model.reduce() or model.abort_step().";
-  switch (static_cast<Cause>(loss & ((1 << kCauseBits) - 1))) {
+  const auto cause = static_cast<Cause>(loss & ((1 << kCauseBits) - 1));
+  // A rank that leaves may only have been the first to hear of another.
+  if ((loss == 0 || cause == Cause::left) && tripwire_->is_tripped()) {
+    return tripwire_->reason() + every_round;
+  }
+  switch (cause) {
     case Cause::died:
       return who + " has died, or ended before this round." + every_round;
     case Cause::left:

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "liveness/tripwire.h"
 #include "transport/shm/segment.h"
 
 namespace bucketred::shm {
@@ -13,11 +14,12 @@ namespace bucketred::shm {
 //
 // A waiter spins for a few microseconds, then offers its core to whoever wants it, then sleeps
 // until a rank rings. A sleeper wakes ten times a second to see that all ranks are still present.
+// Of a frozen one, only the tripwire can tell.
 class Peers {
  public:
   enum class Progress { none, some, done };
 
-  Peers(Segment& segment, std::chrono::milliseconds timeout);
+  Peers(Segment& segment, std::chrono::milliseconds timeout, std::shared_ptr<Tripwire> tripwire);
 
   // Calls `step` until it is done, or throws a PeerLost. `is_awaited` says whom it waits for.
   void await(const std::function<Progress()>& step, const std::function<bool(int)>& is_awaited);
@@ -28,6 +30,9 @@ class Peers {
   // This rank will not come again. If it leaves a collective unfinished, its memory is about to
   // lose the values that it posted, so no rank may trust a result from now on.
   void leave(bool is_midway);
+
+  // Call before the segment is left.
+  void unhook();
 
  private:
   enum class Cause : uint32_t { left = 1, died, late };
@@ -40,6 +45,8 @@ class Peers {
   Segment& segment_;
   Shared& shared_;
   const std::chrono::milliseconds timeout_;
+  const std::shared_ptr<Tripwire> tripwire_;
+  std::optional<Tripwire::Hook> hook_;
 };
 
 }  // namespace bucketred::shm

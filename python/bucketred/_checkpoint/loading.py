@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from bucketred._checkpoint import folder
 from bucketred._checkpoint.call import Call
 from bucketred._checkpoint.items import EXTRA, HABITS
+from bucketred._checkpoint.ranks import until_done
 from bucketred._errors import Error
 
 
@@ -23,7 +24,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
     Returns:
         The `extra` that this rank saved, or rank 0's if the number of ranks has changed.
     """
-    return load_checked(path, model, optimizer, lambda extra: None, strict=True)
+    return until_done(lambda: load_checked(path, model, optimizer, lambda _: None, strict=True))
 
 
 @torch.inference_mode(False)

@@ -1,9 +1,12 @@
 """Takes the ranks through a save or a load one stage at a time, so that all fail together."""
 
+import contextlib
 import errno
 import json
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+import torch.distributed as dist
 
 from bucketred import _C
 from bucketred._ddp import DDP
@@ -13,14 +16,23 @@ from bucketred._zero.meeting import meet, name_values
 T = TypeVar("T")
 
 
+class Regrouped(Exception):
+    """A rank was lost. All that go on raise it at the same stage."""
+
+
+def until_done(action: Callable[[], T]) -> T:
+    """Starts the action again, over the ranks that are left, after each loss."""
+    while True:
+        with contextlib.suppress(Regrouped):
+            return action()
+
+
 class Ranks:
     """It talks over the wrapper's host channel, never over the user's process group."""
 
     def __init__(self, wrapper: DDP, call: str) -> None:
         self.handle = handle = wrapper._runtime.connected()
         self._link, self._call = handle.link, call
-        self.rank: int = wrapper.process_group.rank()
-        self.size: int = wrapper.process_group.size()
         try:
             handle.assemble()  # As a round begins, so a rank that is in one gets a clear error.
             meet(handle, call)
@@ -29,6 +41,12 @@ class Ranks:
                 f"Not all ranks came to {call}: one has died, or is doing something else. Call it "
                 "on every rank, not only on rank 0."
             ) from error
+        membership = self._link.membership
+        is_alone = membership and membership.is_outside
+        ranks = [dist.get_rank()] if is_alone else wrapper._runtime.ranks()
+        self.rank: int = ranks.index(dist.get_rank())
+        self.size: int = len(ranks)
+        self._generation = membership and membership.settled
 
     def run(self, action: Callable[[], T]) -> T:
         """This rank's result, once the action has succeeded on all."""
@@ -65,6 +83,8 @@ class Ranks:
             cause, text = error, json.dumps({"error": explain(error)})
         answers = [(json.loads(text), ranks) for text, ranks in self._link.native.poll(text)]
         try:
+            if self._link.membership and self._link.membership.settled is not self._generation:
+                raise Regrouped
             for answer, ranks in answers:
                 if "error" in answer:
                     where = "" if len(ranks) == self.size else f" on {_C.name_ranks(ranks)}"

@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from bucketred._checkpoint import folder
 from bucketred._checkpoint.call import Call
 from bucketred._checkpoint.items import CONTENTS, EXTRA, HABITS, Items, weight_key
+from bucketred._checkpoint.ranks import until_done
+from bucketred._checkpoint.weights import wrapper_of
 
 
 def save(
@@ -32,6 +34,11 @@ def save(
         omit_frozen: Leaves out frozen and quantised parameters, which `load` then leaves alone.
             One for which the optimizer has state has been trained, and is kept.
     """
+    wrapper_of(model)._runtime.handle.link.check_is_inside("save a checkpoint")
+    until_done(lambda: _save(path, model, optimizer, extra, omit_frozen))
+
+
+def _save(path: Any, model: nn.Module, optimizer: Any, extra: Any, omit_frozen: bool) -> None:
     from bucketred._checkpoint import storage
 
     call = Call("bucketred.save", path, model, optimizer, omit_frozen=bool(omit_frozen))

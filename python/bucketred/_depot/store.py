@@ -41,7 +41,7 @@ class Store:
         is_on_host = offloads or all(unit[0].is_cpu for unit in units)
         if is_on_host and not self.is_ordered and link.uses_shared_memory(transport):
             poll = link.native.poll
-            if memory := _shared_memory.connect_as_asked(transport, poll, site.rank, site.timeout):
+            if memory := _shared_memory.connect_as_asked(transport, poll, site, link.tripwire):
                 return _allocate(handle, _C.Depot.shared, members, site.rank, cap, memory)
         native = _allocate(handle, _C.Unit.with_shares, members, site.rank, offloads)
         if self.is_ordered:
@@ -49,7 +49,9 @@ class Store:
             return _C.Depot.ordered(members, native, cap, link.native, handle.number, patience)
         everyone = list(range(len(site.ranks)))
         mail = Communicators(
-            site.within(f"weights{link.next_generation()}", everyone), host_is_in_background=True
+            site.within(f"weights{link.next_generation()}", everyone),
+            host_is_in_background=True,
+            tripwire=link.tripwire,
         )
         _serve_until_all_are_done()
         return _C.Depot.served(members, native, cap, mail)

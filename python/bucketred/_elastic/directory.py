@@ -69,16 +69,12 @@ class Directory:
         """That of the job that spans all ranks, if they have wrapped a module with `min_ranks`."""
         return Directory(store, store.get(JOB_KEY).decode()) if store.check([JOB_KEY]) else None
 
-    def found(self, generation: Generation, secret: str, spans_all: bool) -> None:
+    def found(self, generation: Generation, spans_all: bool) -> None:
         keys = [self._key(kind, rank) for kind in ("note", "knock") for rank in generation.ranks]
         self.store.multi_set(keys, [BLANK.decode()] * len(keys))
-        self.store.set(self._key("secret"), secret)
         self.store.set(self._key("generation"), records.encode(generation).decode())
         if spans_all:
             self.store.set(JOB_KEY, self.name)
-
-    def secret(self) -> str:
-        return self.store.get(self._key("secret")).decode()
 
     def generation(self) -> Generation:
         return records.decode_generation(self.read([])[0])

@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from bucketred._elastic import records
-from bucketred._elastic.records import GONE, SILENT, Generation, Member, Note
+from bucketred._elastic.records import GONE, LATE, SILENT, Generation, Member, Note
 
 BLANK = b"-"
 
@@ -81,6 +81,7 @@ class Voter:
         """Ends with a newer generation. It yields ahead of each use of the board: true to pause.
 
         `has_waited` says whether a larger side, suspected for that cause, has had time to propose.
+        For LATE, it says whether a rank that is not suspected has had time to write its note.
         """
         with self._lock:
             self._is_over = True
@@ -127,9 +128,9 @@ def _propose(
 ) -> Generation | None:
     """None while it is too early."""
     absent = [str(rank) for rank in old.ranks if rank not in notes]
-    if any(rank not in mine.suspects for rank in absent):
+    if any(rank not in mine.suspects for rank in absent) and not has_waited(LATE):
         return None
-    lost = {rank: mine.suspects[rank] for rank in absent}
+    lost = {rank: mine.suspects.get(rank, LATE) for rank in absent}
     lost |= _settle_disputes(notes, {member.rank for member in old.newcomers})
     members = [member for member in old.members if str(member.rank) not in lost]
     for cause in (GONE, SILENT):

@@ -41,6 +41,9 @@ class Generation:
     def tokens(self) -> set[int]:
         return {member.token for member in self.members}
 
+    def member(self, rank: int) -> Member | None:
+        return next((member for member in self.members if member.rank == rank), None)
+
     @property
     def newcomers(self) -> list[Member]:
         """Those that have no weights yet."""

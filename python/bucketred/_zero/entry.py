@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from bucketred import _arguments, _compat, _shared_memory
 from bucketred._ddp import DDP
 from bucketred._depot.move import Move, Wishes, device_for
+from bucketred._elastic import terms
 from bucketred._errors import Error
 from bucketred._link import Link
 from bucketred._shards import find_shards
@@ -185,6 +186,8 @@ def _check_values(stage: Any, dtype: Any, loss_scale: Any, options: dict[str, An
         raise ValueError(f"dtype is {dtype!r}. Pass one of {', '.join(map(str, _DTYPES))}.")
     if not (isinstance(loss_scale, Real) and 0 < float(loss_scale) < math.inf):
         raise ValueError(f"initial_loss_scale is {loss_scale!r}. Pass a positive number.")
+    if options.get("min_ranks") is not None:
+        raise terms.refusal_of_shards("bucketred.shard")
     if unknown := sorted(options.keys() - inspect.signature(DDP).parameters.keys()):
         raise TypeError(
             f"bucketred.shard has no argument {unknown[0]!r}. It takes its own, and those of "

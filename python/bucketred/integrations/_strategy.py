@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import bucketred
+from bucketred._elastic import terms
 from bucketred.integrations import _compat
 
 
@@ -25,6 +26,7 @@ class UsesBucketred:
 
     def _setup_model(self, model: nn.Module) -> bucketred.DDP:
         options = _compat.wrapper_options(self)
+        terms.check_suits_framework("Lightning", options.get("min_ranks"))
         return bucketred.DDP(model, device_ids=self.determine_ddp_device_ids(), **options)
 
     def _register_ddp_hooks(self) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
+from bucketred._elastic import terms
 from bucketred._takeover import switch
 from bucketred.integrations import _clipping, _compat, _extras
 
@@ -36,6 +37,8 @@ class Accelerator(accelerate.Accelerator):
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
         _refuse_other_parallelism(self)
+        if isinstance(given := _compat.uncompiled(model), bucketred.DDP):
+            terms.check_suits_framework("Accelerate or Trainer", given._min_ranks)
         if self.distributed_type == DistributedType.DEEPSPEED:
             return super().prepare_model(model, device_placement, evaluation_mode)
         is_alone = self.distributed_type == DistributedType.NO
@@ -119,6 +122,7 @@ def _place_and_autocast(
 def _wrap(accelerator: Accelerator, module: nn.Module) -> bucketred.DDP:
     handler, device = accelerator.ddp_handler, accelerator.device
     options = handler.to_kwargs() if handler else {}
+    terms.check_suits_framework("Accelerate or Trainer", options.get("min_ranks"))
     # A module that is spread over several devices moves its own inputs.
     if device.type != "cpu" and {parameter.device for parameter in module.parameters()} == {device}:
         options["device_ids"] = [device]

@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
 from bucketred._deepspeed.keys import Checked
+from bucketred._elastic import terms
 from bucketred._takeover import switch
 from bucketred.integrations import _compat, _extras, _slices
 
@@ -56,6 +57,8 @@ class Trainer(transformers.Trainer):
         # An earlier evaluate() may have left the compiled model here, or another Trainer may have
         # wrapped the model since. The base class takes either for a wrapper that works.
         outermost = _compat.uncompiled(self.model_wrapped)
+        if isinstance(outermost, bucketred.DDP):
+            terms.check_suits_framework("Trainer", outermost._min_ranks)
         is_replaced = isinstance(outermost, bucketred.DDP) and outermost._runtime.handle.is_replaced
         if self.accelerator.num_processes > 1 and (outermost is self.model or is_replaced):
             self.model_wrapped = self.model

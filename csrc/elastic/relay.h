@@ -1,0 +1,53 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "elastic/membership.h"
+
+namespace bucketred {
+
+// The transport of whichever generation is current. A launch that fails says so only when it is
+// waited for, so a loss never cuts a backward short.
+class Relay final : public Transport, private Channel {
+ public:
+  Relay() { drop(); }
+
+  void follow(Membership::Generation generation);
+
+  // Lets go of the generation. Nothing may be in flight, or ever be waited for.
+  void drop();
+
+  // Throws a PeerLost if the generation is over.
+  void check() const { now_.tripwire->check(); }
+
+  Channel& channel() override { return *this; }
+  void hang_up() override { now_.tripwire->give_up(); }
+
+  at::Tensor allocate(int64_t numel, at::ScalarType type, c10::Device device) override {
+    return now_.transport->allocate(numel, type, device);
+  }
+
+  bool can_use(const at::Tensor& tensor) const override { return now_.transport->can_use(tensor); }
+  bool takes_terms(c10::Device device) const override {
+    return now_.transport->takes_terms(device);
+  }
+  bool is_ordered(c10::Device device) override { return now_.transport->is_ordered(device); }
+  bool has_company() const override { return now_.transport->has_company(); }
+
+  std::unique_ptr<Flight> sum(const at::Tensor& tensor, const Term& term) override;
+  std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine) override;
+  std::unique_ptr<Flight> broadcast(const at::Tensor& tensor, int source) override;
+  std::unique_ptr<Flight> gather(const at::Tensor& mine, const at::Tensor& all) override;
+
+ private:
+  int rank() const override { return now_.transport->rank(); }
+  int size() const override { return now_.transport->size(); }
+  int label(int rank) const override { return now_.labels.at(rank); }
+  void merge(std::span<uint64_t> words) override { now_.transport->channel().merge(words); }
+
+  std::unique_ptr<Flight> launch(c10::function_ref<std::unique_ptr<Flight>(Transport&)> collective);
+
+  Membership::Generation now_;
+};
+
+}  // namespace bucketred

@@ -1,0 +1,148 @@
+#include "liveness/lookout.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+
+namespace bucketred::liveness {
+namespace {
+
+constexpr uint32_t kGoodbye = 2, kLoss = 3;
+
+// For the others to finish what a dead rank had finished.
+constexpr Seconds kGrace(0.4);
+
+// For the news of a loss to catch up with the back end's error.
+constexpr Seconds kNewsDelay(0.25);
+
+struct Lookouts {
+  std::mutex mutex;
+  std::set<Lookout*> all;
+  const int process_id = getpid();
+};
+
+// Python frees few wrappers when it exits, and its own exit handlers may still run rounds.
+Lookouts& lookouts() {
+  static Lookouts* instance = nullptr;  // Set under the GIL, as the first lookout is made.
+  static const int registered = std::atexit([] {
+    if (!instance || instance->process_id != getpid()) return;
+    const std::lock_guard lock(instance->mutex);
+    for (Lookout* each : instance->all) each->leave();
+  });
+  static_cast<void>(registered);
+  if (!instance || instance->process_id != getpid()) instance = new Lookouts;
+  return *instance;
+}
+
+}  // namespace
+
+Lookout::Lookout(uint64_t secret, int rank, int size, std::optional<Seconds> timeout)
+    : rank_(rank), size_(size), process_id_(getpid()) {
+  {
+    const std::lock_guard lock(mutex_);  // Its thread may have news at once.
+    lines_ = std::make_unique<Lines>(secret, rank, timeout, static_cast<Lines::Listener&>(*this));
+  }
+  const std::lock_guard lock(lookouts().mutex);
+  lookouts().all.insert(this);
+}
+
+Lookout::~Lookout() {
+  if (getpid() != process_id_) return;
+  {
+    const std::lock_guard lock(lookouts().mutex);
+    lookouts().all.erase(this);
+  }
+  leave();
+}
+
+std::vector<int> Lookout::neighbours() const {
+  std::vector<int> ranks;
+  for (int distance = 1; distance < size_; distance *= 2) {
+    ranks.push_back((rank_ + distance) % size_);
+  }
+  return ranks;
+}
+
+void Lookout::leave() {
+  if (getpid() != process_id_) return;
+  std::unique_lock lock(mutex_);
+  if (std::exchange(has_left_, true)) return;
+  const Message goodbye{kGoodbye, 0, static_cast<uint64_t>(rank_), exchanges_};
+  lock.unlock();
+  lines_->tell(goodbye);
+  lines_->close();
+}
+
+void Lookout::begin_exchange() {
+  std::unique_lock lock(mutex_);
+  ++exchanges_;
+  if (!loss_) return;
+  lock.unlock();
+  on_tick({});
+}
+
+std::string Lookout::blame() {
+  std::unique_lock lock(mutex_);
+  learned_.wait_for(lock, kNewsDelay, [&] { return loss_ || has_left_; });
+  return loss_ && loss_->rank != static_cast<uint64_t>(rank_) ? describe(*loss_) : "";
+}
+
+void Lookout::give_up() {
+  std::unique_lock lock(mutex_);
+  const Loss own{Fate::failed, static_cast<uint64_t>(rank_), 0}, first = loss_.value_or(own);
+  lock.unlock();
+  learn({std::max(first.fate, Fate::failed), first.rank, 0});
+  trip(describe(first));
+}
+
+void Lookout::on_loss(uint64_t rank, Lines::Cause cause) {
+  if (cause == Lines::Cause::refused) return;  // It may only be out of this rank's reach.
+  if (const std::lock_guard lock(mutex_); departed_.contains(rank)) return;
+  learn({cause == Lines::Cause::silent ? Fate::silent : Fate::died, rank, 0});
+}
+
+void Lookout::on_message(const Message& message) {
+  if (message.kind == kGoodbye) {
+    const std::lock_guard lock(mutex_);
+    departed_.insert(message.token);
+  }
+  learn({static_cast<Fate>(message.detail), message.token, message.value});
+}
+
+void Lookout::learn(const Loss& loss) {
+  std::unique_lock lock(mutex_);
+  const auto gravity = [](const Loss& each) {
+    return std::pair(std::min(each.fate, Fate::silent), ~each.exchanges);
+  };
+  if (loss_ && gravity(loss) <= gravity(*loss_)) return;
+  loss_ = loss;
+  learned_.notify_all();
+  lock.unlock();
+  lines_->tell({kLoss, static_cast<uint32_t>(loss.fate), loss.rank, loss.exchanges});
+}
+
+bool Lookout::on_tick(Seconds passed) {
+  std::unique_lock lock(mutex_);
+  if (!loss_ || is_tripped()) return false;
+  const bool is_orderly = loss_->fate == Fate::left;
+  if (!is_orderly) since_loss_ += passed;
+  if (is_orderly ? exchanges_ <= loss_->exchanges : since_loss_ < kGrace) return !is_orderly;
+  const std::string reason = describe(*loss_);
+  lock.unlock();
+  trip(reason);
+  return false;
+}
+
+std::string Lookout::describe(const Loss& loss) const {
+  const std::string who = "Rank " + std::to_string(loss.rank);
+  switch (loss.fate) {
+    case Fate::died:
+      return who + " has died, or ended before this round.";
+    case Fate::silent:
+      return who + " is frozen or cut off: no heartbeat has come within peer_timeout.";
+    default:
+      return who + " has left the group: it has ended, met an error, or deleted its wrapper.";
+  }
+}
+
+}  // namespace bucketred::liveness

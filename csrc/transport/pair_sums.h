@@ -1,0 +1,26 @@
+#pragma once
+
+#include "core/worker.h"
+#include "transport/wire.h"
+
+namespace bucketred {
+
+// All-reduce on Gloo from transfers between two ranks, which unlike its collectives can always be
+// ended: see [Note: ending Gloo's waits]. Each rank adds up one share, and sends it to all.
+//
+// One thread at a time may launch. The sums run in that order on a thread of their own.
+class PairSums {
+ public:
+  explicit PairSums(std::shared_ptr<Wire> wire) : wire_(std::move(wire)) {}
+
+  std::unique_ptr<Flight> launch(const at::Tensor& flat);
+
+ private:
+  void run(const at::Tensor& flat);
+
+  const std::shared_ptr<Wire> wire_;
+  at::Tensor inbox_;
+  Worker worker_;  // Last, so that it ends first.
+};
+
+}  // namespace bucketred

@@ -1,0 +1,207 @@
+#include "transport/wire.h"
+
+#include <ATen/ThreadLocalPythonObjects.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
+
+#include <semaphore>
+#include <thread>
+
+#include "core/error.h"
+
+namespace bucketred {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr char kSomeRank[] =
+    "A rank has died, or did not reach this round before the process group's timeout.";
+
+constexpr char kEveryRound[] =
+    " A rank that runs no backward in a step must call model.reduce() or model.abort_step().";
+
+constexpr char kWeightsLost[] =
+    " Its slice of these weights has gone with it. If some ranks go on reading a sharded model "
+    "after others are done, end the script with torch.distributed.barrier().";
+
+c10::intrusive_ptr<c10d::Backend> gloo_of(c10d::ProcessGroup& group) {
+  if (group.getBackendType() != c10d::ProcessGroup::GLOO) return {};
+  return group.getDefaultBackend();
+}
+
+void close_sockets(c10d::Backend& gloo) {
+  constexpr int kUnusedTag = 0x7b000000;
+  const std::string_view names = getenv("GLOO_SOCKET_IFNAME") ? getenv("GLOO_SOCKET_IFNAME") : "";
+  // Tags take turns on the interfaces.
+  for (int number = 0; number <= std::ranges::count(names, ',') && gloo.getSize() > 1; ++number) {
+    try {
+      std::vector<at::Tensor> nothing{at::empty({1}, at::kByte)};
+      gloo.recvAnysource(nothing, kUnusedTag + number)->wait(1ms);
+    } catch (const std::exception&) {
+    }
+  }
+}
+
+class Flights final : public Flight {
+ public:
+  void wait() override {
+    for (const auto& flight : std::exchange(all, {})) flight->wait();
+  }
+
+  std::vector<std::unique_ptr<Flight>> all;
+};
+
+}  // namespace
+
+void sever(c10d::ProcessGroup& group) {
+  if (const auto gloo = gloo_of(group)) close_sockets(*gloo);
+}
+
+// A Gloo collective keeps a copy of the launching thread's state, where backward has put a Python
+// object. Gloo's thread would need the GIL to free it, and aborts the process if the interpreter is
+// exiting by then. So the object is hidden from the back end.
+template <typename Action>
+auto Wire::call(const Action& action) {
+  using Objects = at::impl::ThreadLocalPythonObjects;
+  const auto restore =
+      c10::make_scope_exit([saved = Objects::get_state()] { Objects::set_state(saved); });
+  Objects::set_state({});
+  try {
+    return action();
+  } catch (const std::exception& error) {
+    const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+    const std::string said = from_torch ? from_torch->what_without_backtrace() : error.what();
+    std::string message = tripwire_->blame();
+    if (purpose_ != Purpose::weights) tripwire_->give_up();
+    const bool is_named = !message.empty();
+    if (!is_named) message = kSomeRank;
+    message += purpose_ == Purpose::weights ? kWeightsLost : kEveryRound;
+    throw Error(Error::Kind::peer_lost,
+                is_named ? message : message + " The back end said: " + said);
+  }
+}
+
+class Wire::Collective final : public Flight {
+ public:
+  Collective(std::shared_ptr<Wire> wire, Work work, bool has_future)
+      : wire_(std::move(wire)), work_(std::move(work)), has_future_(has_future) {}
+
+  // Whoever drops a group waits for its collectives, so that is left to a thread.
+  ~Collective() override {
+    if (!wire_->gloo_ || work_->isCompleted()) return;
+    std::thread([gloo = wire_->gloo_, work = std::move(work_)] {
+      try {
+        work->wait();
+      } catch (const std::exception&) {
+      }
+    }).detach();
+  }
+
+  void wait() override {
+    wire_->call([&] {
+      if (wire_->gloo_) {
+        if (has_future_ && !work_->isCompleted()) await_future();
+      } else if (wire_->purpose_ == Purpose::transactions) {
+        watch_on_host();
+      }
+      work_->wait();
+    });
+  }
+
+ private:
+  void await_future() {
+    const auto future = work_->getFuture();
+    const auto ended = std::make_shared<std::counting_semaphore<2>>(0);
+    future->addCallback([ended](c10::ivalue::Future&) { ended->release(); }, /*uses_future=*/false);
+    const Tripwire::Hook hook(*wire_->tripwire_, [&] { ended->release(); });
+    if (!hook.came_too_late()) ended->acquire();
+    if (!future->completed()) wire_->tripwire_->check();
+  }
+
+  // An aborted kernel ends too, with garbage. The tripwire trips before anything is aborted.
+  void watch_on_host() {
+    while (!wire_->tripwire_->is_tripped() && !work_->isCompleted()) {
+      std::this_thread::sleep_for(20us);
+    }
+    wire_->tripwire_->check();
+    if (const std::exception_ptr error = work_->exception()) std::rethrow_exception(error);
+  }
+
+  const std::shared_ptr<Wire> wire_;
+  Work work_;
+  const bool has_future_;
+};
+
+class Wire::Transfer final : public Flight {
+ public:
+  Transfer(std::shared_ptr<Wire> wire, Work work)
+      : wire_(std::move(wire)), work_(std::move(work)) {}
+
+  void wait() override {
+    wire_->call([&] {
+      const Tripwire::Hook hook(*wire_->tripwire_, [&] { work_->abort(); });
+      if (!(hook.came_too_late() ? work_->wait(1ms) : work_->wait())) wire_->tripwire_->check();
+    });
+  }
+
+ private:
+  const std::shared_ptr<Wire> wire_;
+  const Work work_;
+};
+
+Wire::Wire(c10::intrusive_ptr<c10d::ProcessGroup> group, std::shared_ptr<Tripwire> tripwire,
+           Purpose purpose)
+    : gloo_(gloo_of(*group)),
+      tripwire_(std::move(tripwire)),
+      purpose_(purpose),
+      rank_(group->getRank()),
+      size_(group->getSize()) {
+  if (purpose != Purpose::weights) group_ = std::move(group);
+  if (gloo_) hook_.emplace(*tripwire_, [this] { close_sockets(*gloo_); });
+}
+
+std::unique_ptr<Flight> Wire::launch(c10::function_ref<Work(c10d::ProcessGroup&)> collective,
+                                     bool has_future) {
+  Work work = call([&] {
+    tripwire_->check();
+    return collective(*group_);
+  });
+  return std::make_unique<Collective>(shared_from_this(), std::move(work), has_future);
+}
+
+std::unique_ptr<Flight> Wire::send(const at::Tensor& message, int target, int tag) {
+  std::vector<at::Tensor> one{message};
+  return std::make_unique<Transfer>(shared_from_this(),
+                                    call([&] { return gloo_->send(one, target, tag); }));
+}
+
+std::unique_ptr<Flight> Wire::receive(const at::Tensor& message, int source, int tag) {
+  std::vector<at::Tensor> one{message};
+  return std::make_unique<Transfer>(shared_from_this(),
+                                    call([&] { return gloo_->recv(one, source, tag); }));
+}
+
+std::unique_ptr<Flight> Wire::exchange(const Messages& sent, const Messages& received, int tag) {
+  auto flights = std::make_unique<Flights>();
+  for (int distance = 1; distance < size_; ++distance) {
+    const int source = (rank_ + size_ - distance) % size_, target = (rank_ + distance) % size_;
+    for (const at::Tensor& each : received[source]) {
+      flights->all.push_back(receive(each, source, tag));
+    }
+    for (const at::Tensor& each : sent[target]) flights->all.push_back(send(each, target, tag));
+  }
+  return flights;
+}
+
+int Wire::receive_from_any(const at::Tensor& message, int tag) {
+  constexpr std::chrono::hours kCentury(24 * 365 * 100);
+  return call([&] {
+    std::vector<at::Tensor> one{message};
+    const Work work = gloo_->recvAnysource(one, tag);
+    const Tripwire::Hook hook(*tripwire_, [&] { work->abort(); });
+    if (hook.came_too_late() || !work->wait(kCentury)) tripwire_->check();
+    return work->sourceRank();
+  });
+}
+
+}  // namespace bucketred

@@ -1,0 +1,92 @@
+"""The private torch names that a generation's communicators need. Checked on 2.11 to 2.14."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from bucketred._communicators import Site
+
+_environment = threading.Lock()
+
+
+def gloo(store: dist.Store, site: Site) -> Any:
+    """Only its options can overrule TORCH_GLOO_LAZY_INIT, which a replacement has set."""
+    kind: Any = dist.ProcessGroupGloo
+    names = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+    devices = [kind.create_device(interface=name, lazy_init=False) for name in names]
+    options = kind._Options()
+    options._devices = devices or [kind.create_default_device(lazy_init=False)]
+    options._timeout = site.timeout
+    return kind(store, site.rank, len(site.ranks), options)
+
+
+def nccl(store: Any, name: str, site: Site) -> Any:
+    """NCCL can be aborted at any moment only if none of its calls blocks.
+
+    Under torchrun's setting, which the constructor reads, the watchdog ends the process at an error.
+    """
+    kind: Any = dist.ProcessGroupNCCL
+    options = kind.Options()
+    options._timeout, options.is_high_priority_stream = site.timeout, site.high_priority
+    options.global_ranks_in_group, options.group_name = site.ranks, name
+    options.config.blocking = 0
+    own = store.clone()  # NCCL waits in it.
+    own.set_timeout(site.timeout)
+    with _variables(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_RETHROW_CUDA_ERRORS="0"):
+        return kind(dist.PrefixStore(name, own), site.rank, len(site.ranks), options)
+
+
+@contextlib.contextmanager
+def _variables(**values: str) -> Iterator[None]:
+    with _environment:
+        before = {name: os.environ[name] for name in values if name in os.environ}
+        os.environ.update(values)
+        try:
+            yield
+        finally:
+            for name in values:
+                del os.environ[name]
+            os.environ.update(before)
+
+
+def warm_up(group: dist.ProcessGroup, device: torch.device) -> None:
+    """NCCL connects in its first collective."""
+    with torch.cuda.device(device):
+        group.allreduce([torch.zeros(1, device=device)]).wait()
+
+
+def group_of(site: Site, name: str, gloo: Any = None, nccl: Any = None) -> dist.ProcessGroup:
+    kinds = dist.ProcessGroup.BackendType
+    group = dist.ProcessGroup(site.store, site.rank, len(site.ranks))
+    if gloo is not None:
+        group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
+    if nccl is not None:
+        group._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
+    else:
+        group._register_backend(torch.device("cuda"), kinds.GLOO, gloo)
+    group._set_default_backend(kinds.NCCL if gloo is None else kinds.GLOO)
+    group._set_group_name(cast(Any, name))
+    return group
+
+
+def register(group: dist.ProcessGroup, site: Site) -> None:
+    """Torch's functions look a group up in these tables. Only `new_group` would enter it, and that
+    needs the ranks outside it too."""
+    on_cuda = "nccl" if site.backends.get("cuda") == "nccl" else "gloo"
+    world: Any = c10d._world
+    world.pg_map[group] = (dist.Backend(on_cuda), site.store)
+    world.pg_names[group] = group.group_name
+    world.pg_group_ranks[group] = {rank: number for number, rank in enumerate(site.ranks)}
+    world.pg_backend_config[group] = f"cpu:gloo,cuda:{on_cuda}"
+
+
+def unregister(group: dist.ProcessGroup) -> None:
+    world: Any = c10d._world
+    for table in (world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config):
+        table.pop(group, None)

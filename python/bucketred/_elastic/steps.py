@@ -1,0 +1,101 @@
+"""The loop of `DDP.steps`, between whose steps replacements join."""
+
+import itertools
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from bucketred._elastic.handover import Cargo
+from bucketred._elastic.membership import Membership
+from bucketred._handle import announce_ranks, handles_of
+from bucketred._link import Link
+from bucketred._runtime import Runtime
+
+
+def steps(runtime: Runtime, start: Any, stop: Any, carried: Mapping[str, Any]) -> Iterator[int]:
+    link = runtime.connected().link
+    membership = link.membership
+    try:
+        start, stop = _whole(start, "start"), None if stop is None else _whole(stop, "stop")
+        for name, each in carried.items():
+            _check_can_carry(name, each)
+        if membership:
+            _cargo(link, carried, start).check()
+    except TypeError as error:
+        link.agree(error, "steps()") if membership else None
+        raise
+    if membership is None:
+        return itertools.count(start) if stop is None else iter(range(start, stop))
+    link.agree({"start": start, "stop": stop, "What steps() carries": sorted(carried)}, "steps()")
+    membership.loops += 1
+    if membership.settled.ranks[0] == membership.watcher.me.rank:
+        membership.invite_replacements()
+    return _loop(link, membership, start, stop, carried)
+
+
+def _whole(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}. Give steps() a whole number.") from None
+
+
+def _check_can_carry(name: str, value: Any) -> None:
+    has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    if not (has_state or isinstance(value, dict)):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}. Give steps() objects with state_dict() and "
+            "load_state_dict(), such as an optimizer, or dicts."
+        )
+
+
+def _cargo(link: Link, carried: Mapping[str, Any], step: int) -> Cargo:
+    assert link.membership is not None
+    handles = sorted(handles_of(link), key=lambda handle: handle.number)
+    setup: dict[str, object] = {
+        "The number of calls of steps()": link.membership.loops,
+        "What steps() carries": {name: type(carried[name]).__name__ for name in sorted(carried)},
+        "The list of wrappers": [handle.number for handle in handles],
+    }
+    for handle in handles:
+        setup |= {f"{name} of wrapper {handle.number}": v for name, v in handle.settings.items()}
+    return Cargo([handle.owner for handle in handles], carried, setup, step)
+
+
+def _loop(
+    link: Link, membership: Membership, step: int, stop: int | None, carried: Mapping[str, Any]
+) -> Iterator[int]:
+    if membership.is_outside:
+        membership.watcher.be_admitted()
+        step = _meet(link, membership, _cargo(link, carried, step))
+    elif stop is None or step < stop:
+        _pass_boundary(link, membership, carried, step)
+    while stop is None or step < stop:
+        announce_ranks(link)
+        yield step
+        step += 1
+        if stop is None or step < stop:
+            _pass_boundary(link, membership, carried, step)
+
+
+def _pass_boundary(
+    link: Link, membership: Membership, carried: Mapping[str, Any], step: int
+) -> None:
+    watcher = membership.watcher
+    if not link.native.pass_boundary(watcher.take_knock()):
+        return
+    # The first of two transactions tells each rank that all have said this.
+    cargo = _cargo(link, carried, step)
+    watcher.voter.welcomes, membership.hand_over = watcher.voter.committed + 1, cargo.hand_over
+    link.native.poll("")
+    membership.end_generation()
+    _meet(link, membership, cargo)
+
+
+def _meet(link: Link, membership: Membership, cargo: Cargo) -> int:
+    membership.hand_over = cargo.hand_over
+    try:
+        link.native.poll("")
+    finally:
+        membership.hand_over = membership.watcher.voter.welcomes = None
+    return cargo.step

@@ -1,0 +1,225 @@
+"""The thread that hears of losses, and speaks for its rank in a regroup, whatever that is doing."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bucketred import _C
+from bucketred._communicators import digest_of
+from bucketred._elastic.directory import Directory
+from bucketred._elastic.protocol import Voter
+from bucketred._elastic.records import GONE, LATE, SILENT, Generation, Member
+from bucketred._errors import Error, PeerLost
+
+_ALARM, _KNOCK, _CLOSE = 2, 3, 4  # Kinds of message. The last is only posted.
+
+_IDLE_SECONDS = 3600.0
+_KNOCK_SECONDS = 1.0
+
+# A rank that has simply ended may have done its part in the user's last collective.
+_GRACE_SECONDS = 0.5
+
+FATES = {
+    GONE: "has died or ended",
+    SILENT: "was frozen or cut off for longer than peer_timeout",
+    LATE: "did not reach the round before the process group's timeout",
+}
+
+
+class StoreLost(PeerLost):
+    def __init__(self, problem: str, has_ended: bool) -> None:
+        super().__init__(
+            f"A rank was lost, and the others cannot agree on going on, because {problem}. Either "
+            "this rank is cut off, or the store went with its host. Weights and optimizer are "
+            "intact: save them with torch.save. A store on another host avoids this: see "
+            "`bucketred store`."
+        )
+        self.has_ended = has_ended
+
+
+@dataclass(frozen=True)
+class Era:
+    """A generation, and what ends its waits."""
+
+    generation: Generation
+    tripwire: _C.Tripwire
+
+
+class Watcher:
+    """It starts with `found` or `be_admitted`."""
+
+    voter: Voter
+    era: Era
+
+    def __init__(
+        self, directory: Directory, rank: int, peer_timeout: float, timeout: float
+    ) -> None:
+        self._directory, self._peer_timeout = directory, peer_timeout
+        token = secrets.randbits(62)
+        self._mailbox = _C.Mailbox(digest_of(directory.name), token, peer_timeout)
+        self.me = Member(rank, token, self._mailbox.address)
+        self.sever: Callable[[], None] = lambda: None  # Ends the waits that no tripwire does.
+        self._patience = {GONE: 0.15, SILENT: min(peer_timeout / 2, 3), LATE: timeout}
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._run, name="bucketred-watcher", daemon=True)
+        self._losses: dict[int, str] = {}  # By token.
+        self._knocks: set[int] = set()
+        self._alarm = -1  # The newest generation that some member has called over.
+        self._sever_at: float | None = None
+        self._failure: Exception | None = None
+        self._is_closing = False
+
+    @property
+    def has_started(self) -> bool:
+        return self._thread.ident is not None
+
+    def found(self, generation: Generation) -> None:
+        self.voter = Voter(self.me, generation)
+        self._enter(generation)
+        self._thread.start()
+
+    def be_admitted(self) -> None:
+        """For a replacement. It returns once it is in a generation."""
+        me, knocked, vacant = self.me, 0.0, time.monotonic()
+        while me.token not in (generation := self._directory.generation()).tokens:
+            self._watch(generation)
+            now, holder = time.monotonic(), generation.member(me.rank)
+            if generation.admitted.get(str(me.rank)) == me.token:
+                raise PeerLost(self.explain_eviction(generation))
+            if not generation.goes_on or generation.tokens <= self._losses.keys():
+                raise PeerLost(
+                    f"This replacement for rank {me.rank} has nobody to take weights from: the job "
+                    "has ended, or has lost too many ranks. Start all ranks again."
+                )
+            if holder is None or holder.token in self._losses:
+                vacant = now
+            elif now - vacant > 2 * self._peer_timeout:
+                raise Error(
+                    f"Rank {me.rank} is alive and in the job, so it needs no replacement. Give "
+                    "this process the RANK of one that was lost."
+                )
+            if holder is None and now - knocked > _KNOCK_SECONDS:
+                knocked = now
+                self._directory.knock(me)
+                self._mailbox.tell(_C.Message(_KNOCK, 0, me.token, 0))
+            self._listen(0.02)
+        self.found(generation)
+
+    def take_knock(self) -> bool:
+        """Whether a replacement has asked to join since the last call."""
+        knocks, self._knocks = self._knocks, set()
+        return bool(knocks and knocks - set(self.era.generation.admitted.values()))
+
+    def await_after(self, number: int) -> Era:
+        """Ends that generation, and returns a newer one."""
+        if number >= 0:
+            self._mailbox.post(_C.Message(_ALARM, 0, self.me.token, number))
+        with self._changed:
+            while self.era.generation.number <= number:
+                self.check_store()
+                self._changed.wait(0.05)
+            return self.era
+
+    def check_store(self) -> None:
+        if self._is_closing:
+            raise PeerLost("This rank has left its group.")
+        if isinstance(failure := self._failure, Error):
+            raise failure
+        if failure is not None:
+            said = str(failure).partition("\n")[0]
+            has_ended = SILENT not in self.voter.suspects().values()
+            raise StoreLost(f"the store has failed ({said})", has_ended)
+        if (seconds := self._directory.seconds_unanswered()) > max(2 * self._peer_timeout, 5):
+            raise StoreLost(f"the store has not answered for {seconds:.0f} s", has_ended=False)
+
+    def explain_eviction(self, generation: Generation) -> str:
+        fate = FATES[generation.lost.get(str(self.me.rank), SILENT)]
+        return (
+            f"The others have gone on without this process, having found that rank {self.me.rank} "
+            f"{fate}. Its weights are out of date, so do not save them. End it, and start a "
+            "replacement."
+        )
+
+    def close(self) -> None:
+        """The others then find this rank gone."""
+        self._is_closing = True
+        self._mailbox.close()
+        self._mailbox.post(_C.Message(_CLOSE, 0, 0, 0))
+        if self.has_started:
+            self.era.tripwire.trip("This rank has left its group.")
+            if self._thread is not threading.current_thread():
+                self._thread.join(1)  # The store may never answer it.
+
+    def _run(self) -> None:
+        try:
+            while not (self._is_closing or self.voter.is_out):
+                if self._alarm >= self.era.generation.number:
+                    self._regroup()
+                elif self._sever_at is None:
+                    self._listen(_IDLE_SECONDS)
+                elif (left := self._sever_at - time.monotonic()) > 0:
+                    self._listen(left)
+                else:
+                    self._sever_at = None
+                    self.sever()
+        except Exception as error:
+            self._failure = error.with_traceback(None)
+        self._mailbox.close()
+
+    def _regroup(self) -> None:
+        number, began = self.era.generation.number, time.monotonic()
+        self.era.tripwire.trip("Another rank has asked to regroup.")
+        self._mailbox.tell(_C.Message(_ALARM, 0, self.me.token, number))
+        self.sever()
+
+        def has_waited(cause: str) -> bool:
+            return time.monotonic() - began >= self._patience[cause]
+
+        for pauses in self.voter.regroup(self._directory, has_waited):
+            self._listen(pause_after(time.monotonic() - began) if pauses else 0)
+            if self._is_closing:
+                return
+        self._enter(self.voter.generation)
+
+    def _enter(self, generation: Generation) -> None:
+        self._sever_at = None
+        self._losses = {t: cause for t, cause in self._losses.items() if t in generation.tokens}
+        self._watch(generation)
+        with self._changed:
+            self.era = Era(generation, _C.Tripwire())
+            self._act_on_losses()
+            self._changed.notify_all()
+
+    def _watch(self, generation: Generation) -> None:
+        others = [member for member in generation.members if member.token != self.me.token]
+        self._mailbox.watch({member.token: member.address for member in others})
+
+    def _listen(self, seconds: float) -> None:
+        for message in self._mailbox.collect(float(seconds)):
+            if message.is_loss:
+                self._losses.setdefault(message.token, SILENT if message.is_silence else GONE)
+                if self.has_started:
+                    self._act_on_losses()
+            elif message.kind == _ALARM:
+                self._alarm = max(self._alarm, message.value)
+            elif message.kind == _KNOCK:
+                self._knocks.add(message.token)
+
+    def _act_on_losses(self) -> None:
+        """A rank that is gone may have finished the job, so the alarm waits for the next round.
+        Silence cannot wait: the other side of a partition may be regrouping already."""
+        generation = self.era.generation
+        for member in generation.members:
+            if cause := self._losses.get(member.token):
+                self.voter.suspect(member.token, cause)
+                self.era.tripwire.trip(f"Rank {member.rank} {FATES[cause]}.")
+                self._sever_at = self._sever_at or time.monotonic() + _GRACE_SECONDS
+                if cause == SILENT:
+                    self._alarm = max(self._alarm, generation.number)
+
+
+def pause_after(seconds: float) -> float:
+    """Between two looks at the store, so that waiting adds a tenth at most."""
+    return min(max(seconds / 10, 0.001), 0.1)

@@ -1,0 +1,56 @@
+"""The moments at which a rank can be told to send itself a signal."""
+
+import os
+import threading
+
+from bucketred._elastic.connections import Connections, _PollingStore
+from bucketred._elastic.directory import Directory
+from bucketred._elastic.handover import _Post
+from bucketred._elastic.membership import Membership
+
+# A model reaches these by calling `reach`.
+IN_MODEL = ["forward", "bucket", "ledger"]
+
+_BEFORE = {
+    "vote": (Membership, "hold"),
+    "commit": (Membership, "commit"),
+    "note": (Directory, "swap_note"),
+    "proposal": (Directory, "swap_generation"),
+    "connecting": (_PollingStore, "set"),
+    "connected_in_part": (_PollingStore, "get"),
+    "user_group": (Connections, "_construct_for_user"),
+    "hand_over": (_Post, "send"),
+}
+IN_ROUND = [*IN_MODEL, "vote", "commit"]
+IN_REGROUP = ["note", "proposal", "connecting", "connected_in_part", "user_group"]
+
+_armed = {}
+
+
+def arm(moment, number, tell=lambda: None):
+    """The next time only. The ledger's signal is sent from a timer, while the rank waits there."""
+
+    def fire():
+        tell()
+        os.kill(os.getpid(), number)
+
+    _armed[moment] = threading.Timer(0.002, fire).start if moment == "ledger" else fire
+    if moment in _BEFORE:
+        kind, name = _BEFORE[moment]
+        original = getattr(kind, name)
+
+        def once(*args):
+            setattr(kind, name, original)
+            reach(moment)
+            return original(*args)
+
+        setattr(kind, name, once)
+
+
+def disarm():
+    _armed.clear()
+
+
+def reach(moment):
+    if fire := _armed.pop(moment, None):
+        fire()
