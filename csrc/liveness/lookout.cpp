@@ -84,7 +84,8 @@ void Lookout::begin_exchange() {
 std::string Lookout::blame() {
   std::unique_lock lock(mutex_);
   learned_.wait_for(lock, kNewsDelay, [&] { return loss_ || has_left_; });
-  return loss_ && loss_->rank != static_cast<uint64_t>(rank_) ? describe(*loss_) : "";
+  const bool is_own = loss_ && loss_->rank == static_cast<uint64_t>(rank_);
+  return loss_ && !(is_own && loss_->fate == Fate::failed) ? describe(*loss_) : "";
 }
 
 void Lookout::give_up() {

@@ -9,10 +9,10 @@ import sys
 from support.pool import DEADLINE_SECONDS
 
 
-def python(*arguments, cwd=None, deadline=DEADLINE_SECONDS, **variables):
+def python(*arguments, cwd=None, prefix=(), deadline=DEADLINE_SECONDS, **variables):
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     with subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+        [*prefix, sys.executable, *map(str, arguments)],
         cwd=cwd,
         env={**environment, **variables},
         stdin=subprocess.DEVNULL,

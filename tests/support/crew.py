@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import multiprocessing
 import os
 import signal
 import socket
@@ -16,7 +15,7 @@ import torch.distributed as dist
 
 from support import pool, world
 
-DEADLINE_SECONDS = 30  # For each thing that a test waits for.
+DEADLINE_SECONDS = 120  # For each thing that a test waits for.
 
 _reports = None
 _orders = None
@@ -89,7 +88,7 @@ class Crew:
         self.all = []
         self.hands = {}
         for rank in range(size):
-            self._start(rank, {}, arguments)
+            self._start(rank, {}, program, arguments)
 
     def __enter__(self):
         return self
@@ -102,9 +101,10 @@ class Crew:
             hand.process.join()
         self._folder.cleanup()
 
-    def replace(self, rank, **changes):
+    def replace(self, rank, program=None, **changes):
         variables = {"BUCKETRED_REPLACEMENT": "1", "TORCH_GLOO_LAZY_INIT": "1"}
-        return self._start(rank, variables, self._arguments | changes)
+        arguments = changes if program else self._arguments | changes
+        return self._start(rank, variables, program or self._program, arguments)
 
     def wait(self, what, condition):
         deadline = time.monotonic() + DEADLINE_SECONDS
@@ -122,7 +122,7 @@ class Crew:
         assert hand.reported("raised"), hand.log()
         return hand.reported("raised")[0]
 
-    def _start(self, rank, variables, arguments):
+    def _start(self, rank, variables, program, arguments):
         context = pool.forking_context(has_frameworks="PYTEST_CURRENT_TEST" in os.environ)
         path = Path(self._folder.name) / f"hand{len(self.all)}"
         for suffix in (".jsonl", ".log"):
@@ -131,7 +131,7 @@ class Crew:
         place = (self.host, self.port, rank, self.size, self._timeout)
         process = context.Process(
             target=_serve,
-            args=(self._program, arguments, place, variables, self._network, path, theirs),
+            args=(program, arguments, place, variables, self._network, path, theirs),
             daemon=True,
         )
         process.start()

@@ -31,7 +31,8 @@ def isolated():
 def _ip(*commands, inside=None):
     enter = ["nsenter", f"--net=/proc/{inside}/ns/net"] if inside else []
     lines = "\n".join(commands)
-    subprocess.run([*enter, "ip", "-batch", "-"], input=lines, text=True, check=True, timeout=60)
+    command = [*enter, "ip", "-batch", "-"]
+    subprocess.run(command, input=lines, text=True, check=True, capture_output=True, timeout=60)
 
 
 def _address(rank):
@@ -46,9 +47,8 @@ class Network:
     address_of_store = _address(STORE)
 
     def __init__(self):
-        with open("/proc/self/net/dev") as table:
-            devices = [line.split(":")[0].strip() for line in table if ":" in line]
-        assert "eth0" not in devices and os.geteuid() == 0, "Run this under isolated()."
+        links = subprocess.check_output(["ip", "link", "show", "up"], timeout=60)
+        assert not links, "This network is in use. Run the command under `unshare -Urn`."
         _ip(
             "link set lo up",
             f"link add hub address {_hardware(STORE)} type bridge",

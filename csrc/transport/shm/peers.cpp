@@ -138,8 +138,8 @@ std::string Peers::explain() const {
       " A rank that runs no backward in a step must call model.reduce() or model.abort_step().";
   const auto cause = static_cast<Cause>(loss & ((1 << kCauseBits) - 1));
   // A rank that leaves may only have been the first to hear of another.
-  if ((loss == 0 || cause == Cause::left) && tripwire_->is_tripped()) {
-    return tripwire_->reason() + every_round;
+  if (loss == 0 || cause == Cause::left) {
+    if (const std::string first = tripwire_->blame(); !first.empty()) return first + every_round;
   }
   switch (cause) {
     case Cause::died:

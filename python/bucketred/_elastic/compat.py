@@ -29,7 +29,7 @@ def gloo(store: dist.Store, site: Site) -> Any:
 def nccl(store: Any, name: str, site: Site) -> Any:
     """NCCL can be aborted at any moment only if none of its calls blocks.
 
-    Under torchrun's setting, which the constructor reads, the watchdog ends the process at an error.
+    The constructor reads torchrun's setting, under which the watchdog would end the process.
     """
     kind: Any = dist.ProcessGroupNCCL
     options = kind.Options()

@@ -71,7 +71,7 @@ class Directory:
 
     def found(self, generation: Generation, spans_all: bool) -> None:
         keys = [self._key(kind, rank) for kind in ("note", "knock") for rank in generation.ranks]
-        self.store.multi_set(keys, [BLANK.decode()] * len(keys))
+        self.store.multi_set(keys, [BLANK.decode()] * len(keys))  # type: ignore[attr-defined]
         self.store.set(self._key("generation"), records.encode(generation).decode())
         if spans_all:
             self.store.set(JOB_KEY, self.name)

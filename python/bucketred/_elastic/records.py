@@ -93,4 +93,5 @@ def decode_note(text: bytes) -> Note:
 
 def decode_generation(text: bytes) -> Generation:
     fields = _fields(text)
-    return Generation(**fields | {"members": [Member(**each) for each in fields["members"]]})
+    fields["members"] = [Member(**each) for each in fields["members"]]
+    return Generation(**fields)

@@ -1,4 +1,4 @@
-"""A state dict as JSON and a list of tensors. Reading it back builds plain data, and runs no code."""
+"""A state dict as JSON and a list of tensors. Reading it builds plain data, and runs no code."""
 
 import collections
 import sys
