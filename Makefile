@@ -8,11 +8,14 @@ BIN := $(VENV)/bin
 LAUNCH := $(BIN)/torchrun --standalone --nproc-per-node 2
 CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo preference finetune test bench lint format cuda-build gpu-check clean
+.PHONY: demo demo-chaos preference finetune test chaos bench lint format cuda-build gpu-check clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo compiled
 	$(LAUNCH) examples/digits.py $(ARGS)
+
+demo-chaos: $(VENV)/.has-demo compiled
+	$(BIN)/python -m bucketred run --standalone --nproc-per-node 2 examples/digits_chaos.py $(ARGS)
 
 preference: $(VENV)/.has-examples compiled
 	$(LAUNCH) examples/preference.py $(ARGS)
@@ -24,6 +27,11 @@ finetune: $(VENV)/.has-transformers compiled
 # Two files at a time, since ranks spend much of a test waiting. A file's tests share their ranks.
 test: $(VENV)/.has-test $(VENV)/transformers4/.installed $(VENV)/peers/.installed compiled
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# What the tests of lost ranks do, at length. The partitions need a network of their own to cut.
+chaos: $(VENV)/.has-test compiled
+	cd tests && ../$(BIN)/python test_protocol.py
+	cd tests && unshare --user --map-root-user --net ../$(BIN)/python -m support.chaos $(ARGS)
 
 bench: $(VENV)/.has-demo compiled
 	$(BIN)/python -m bucketred.bench $(ARGS)

@@ -1,4 +1,4 @@
-"""What both examples share: their flags, the process group, the wrapper and the final report."""
+"""What the examples share: their flags, the process group, the wrapper and the final report."""
 
 import argparse
 import hashlib
@@ -85,9 +85,9 @@ def wrap(
     return bucketred.DDP(module, device_ids=device_ids, bucket_cap_mb=bucket_cap_mb)
 
 
-def say(text: str) -> None:
-    """Print on rank 0 only."""
-    if dist.get_rank() == 0:
+def say(text: str, group: dist.ProcessGroup | None = None) -> None:
+    """Print on the group's first rank only."""
+    if dist.get_rank(group) == 0:
         print(text, flush=True)
 
 
@@ -102,18 +102,18 @@ def sum_over_ranks(values: list[float], device: torch.device) -> list[float]:
     return totals.tolist()
 
 
-def check_weights_match(module: nn.Module, device: torch.device) -> None:
+def check_weights_match(module: nn.Module, device: torch.device, group: dist.ProcessGroup | None = None) -> None:
     """Exit with an error, on every rank, unless all ranks hold the same bits."""
     digest = hashlib.sha256()
     for parameter in module.parameters():
         digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
     mine = torch.tensor(list(digest.digest()), device=device)
-    digests = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-    dist.all_gather(digests, mine)
+    digests = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(digests, mine, group=group)
     differing = [rank for rank, other in enumerate(digests) if not other.equal(digests[0])]
     if differing:
         raise SystemExit(f"The weights on ranks {differing} differ from those on rank 0.")
-    say(f"\nWeights are bit-identical on all {len(digests)} ranks.")
+    say(f"\nWeights are bit-identical on all {len(digests)} ranks.", group)
 
 
 def report_reducer(model: nn.Module, device: torch.device) -> None:

@@ -21,6 +21,8 @@ import torch.distributed as dist
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.optim import AdamW
+from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import common
 from digits_model import END, MAX_IMAGES, DigitReader
@@ -84,26 +86,34 @@ def digit_accuracy(read_outs: list[ReadOut]) -> float:
     return right / sum(len(r.shown) for r in read_outs)
 
 
+def optimizer_for(model: nn.Module, steps: int) -> tuple[AdamW, CosineAnnealingLR]:
+    optimizer = AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
+    return optimizer, CosineAnnealingLR(optimizer, T_max=steps)
+
+
+def learn(model: nn.Module, batch: Digits, optimizer: AdamW) -> float:
+    """One step. Returns its loss."""
+    logits = model(batch.images, batch.labels)
+    loss = F.cross_entropy(logits.transpose(1, 2), F.pad(batch.labels, (0, 1), value=END))
+    optimizer.zero_grad()
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0, foreach=True)
+    optimizer.step()
+    return loss.item()
+
+
 def train(
     model: nn.Module, reader: DigitReader, training: Digits, held_out: Digits, steps: int
 ) -> None:
     """Train `model`, the wrapper around `reader`."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=steps)
+    optimizer, schedule = optimizer_for(model, steps)
     generator = torch.Generator().manual_seed(dist.get_rank())
     losses = []
     start = time.perf_counter()
     for step in range(1, steps + 1):
-        batch = draw_batch(training, generator)
-        logits = model(batch.images, batch.labels)
-        loss = F.cross_entropy(logits.transpose(1, 2), F.pad(batch.labels, (0, 1), value=END))
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0, foreach=True)
-        optimizer.step()
+        losses.append(learn(model, draw_batch(training, generator), optimizer))
         schedule.step()
 
-        losses.append(loss.item())
         if dist.get_rank() == 0 and common.is_report_step(step, steps):
             common.say(
                 f"step {step:>4}/{steps}  loss {fmean(losses):.3f}  "

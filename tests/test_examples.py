@@ -41,6 +41,16 @@ def test_the_demo_learns_and_says_what_was_absorbed():
     assert re.search(r"[1-9][\d,]* were missing on a rank", output)
 
 
+def test_the_chaos_demo_loses_a_rank_takes_it_back_and_learns():
+    pytest.importorskip("sklearn")
+    launch = ["-m", "bucketred", "run", *TORCHRUN[2:]]
+    status, output = run(*launch, "examples/digits_chaos.py", "--steps", "200")
+    assert status == 0, output
+    assert re.search(r"(?s)Lost \[0\], joined \[\].*Lost \[\], joined \[0\]", output), output
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 60
+    assert "Weights are bit-identical on all 2 ranks." in output
+
+
 def test_stock_ddp_cannot_train_the_demo():
     pytest.importorskip("sklearn")
     status, output = run(*TORCHRUN, "examples/digits.py", "--stock")
