@@ -1,0 +1,3 @@
+from bucketred._launch.command import main
+
+main()

@@ -1,0 +1,1 @@
+"""`bucketred run` and `bucketred store`. Start at `agent`."""

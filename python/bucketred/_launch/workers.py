@@ -1,0 +1,145 @@
+"""One rank's processes on this host: the first, and its replacements."""
+
+import os
+import signal
+import time
+from collections.abc import Mapping
+from enum import Enum, auto
+
+from torch.distributed.elastic.multiprocessing import ProcessFailure, SubprocessContext
+
+from bucketred._elastic.records import LATE, SILENT, Generation
+from bucketred._launch import compat
+from bucketred._launch.hosts import say
+
+# Time for an evicted worker to raise and say why, and, if the job is over, to save.
+_EVICTED_SECONDS = 2.0
+_EVICTED_FROM_ENDED_JOB_SECONDS = 60.0
+
+_HINT_SECONDS = 60.0
+
+
+class State(Enum):
+    PENDING = auto()  # A replacement that has not been taken in.
+    WORKING = auto()
+    EXITED = auto()  # The store has not been read since.
+    FAILED = auto()  # Until the job goes on without it.
+    FORGIVEN = auto()  # It may be replaced.
+    RETIRED = auto()  # Forgiven, and not to be replaced.
+    FINISHED = auto()
+
+
+class Worker:
+    def __init__(self, processes: SubprocessContext, local_rank: int, rank: int) -> None:
+        self.rank, self.state, self.replacements = rank, State.WORKING, 0
+        self.failure: ProcessFailure | None = None  # The last.
+        self.exited_at = 0.0
+        self._processes, self._local_rank = processes, local_rank
+        self._error_file = processes.error_files[local_rank]
+        self._was_pending = False  # When it exited.
+        self._predecessor: int | None = None  # The last token that was admitted before its start.
+        self._evicted_at: float | None = None
+        self._hint_at: float | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in (State.PENDING, State.WORKING)
+
+    @property
+    def has_crashed(self) -> bool:
+        return bool(compat.process_of(self._processes, self._local_rank).returncode)
+
+    def poll(self) -> None:
+        process = compat.process_of(self._processes, self._local_rank)
+        if not self.is_running or (code := process.poll()) is None:
+            return
+        self._was_pending = self.state is State.PENDING
+        self.state, self.exited_at = State.EXITED, time.monotonic()
+        if code:
+            self.failure = ProcessFailure(self._local_rank, process.pid, code, self._error_file)
+
+    def judge(self, generation: Generation, read_at: float) -> None:
+        """Moves on by what the store said at that time, or later."""
+        is_admitted = generation.admitted.get(str(self.rank)) != self._predecessor
+        if self.state is State.PENDING:
+            if is_admitted:
+                self.state = State.WORKING
+                say(f"The replacement of rank {self.rank} has joined.")
+            else:
+                self._hint()
+        if self.state is State.WORKING:
+            self._kill_if_evicted(generation)
+        if self.state is State.EXITED and read_at >= self.exited_at:
+            self._judge_exit(generation, was_member=is_admitted or not self._was_pending)
+        if self.state is State.FAILED and generation.goes_on and self.rank not in generation.ranks:
+            self.state = State.FORGIVEN
+            say(f"Rank {self.rank} {self._ending()}. The job goes on with {generation.ranks}.")
+
+    def await_admission(self, generation: Generation) -> None:
+        self.state, self._evicted_at = State.PENDING, None
+        self._predecessor = generation.admitted.get(str(self.rank))
+        self._hint_at = time.monotonic() + _HINT_SECONDS if self.replacements <= 1 else None
+
+    def replace(self, generation: Generation, variables: Mapping[str, str], limit: int) -> None:
+        if self.replacements >= limit:
+            self.state = State.RETIRED
+            say(f"Rank {self.rank} stays out, since --max-replacements is {limit}.")
+            return
+        self.replacements += 1
+        if (first := self._processes.error_files[self._local_rank]) not in ("", os.devnull):
+            stem, suffix = os.path.splitext(first)
+            self._error_file = f"{stem}-{self.replacements}{suffix}"
+            variables = {**variables, "TORCHELASTIC_ERROR_FILE": self._error_file}
+        compat.start_again(self._processes, self._local_rank, variables)
+        self.await_admission(generation)
+        say(f"Started replacement {self.replacements} of at most {limit} for rank {self.rank}.")
+
+    def dismiss(self) -> None:
+        """Ends a replacement that comes too late. It has no state, so it gets no time to save."""
+        if self.state is State.PENDING:
+            compat.kill(self._processes, self._local_rank)
+            compat.process_of(self._processes, self._local_rank).wait()
+            self.state = State.RETIRED
+
+    def _judge_exit(self, generation: Generation, was_member: bool) -> None:
+        if not was_member:
+            self.state = State.FORGIVEN if self.has_crashed else State.RETIRED
+            say(f"The replacement of rank {self.rank} {self._ending()} before it joined.")
+        elif self.has_crashed:
+            self.state = State.FAILED
+            if self.rank in generation.ranks:
+                say(f"Rank {self.rank} {self._ending()}. The other workers are left running.")
+        elif self._is_evicted(generation):  # The script has caught its PeerLost.
+            self.state = State.FORGIVEN
+        else:
+            self.state = State.FINISHED
+
+    def _is_evicted(self, generation: Generation) -> bool:
+        """One that is only gone has closed its wrapper, and may be saving."""
+        return generation.lost.get(str(self.rank)) in (SILENT, LATE)
+
+    def _kill_if_evicted(self, generation: Generation) -> None:
+        if not self._is_evicted(generation):
+            return
+        now = time.monotonic()
+        self._evicted_at = self._evicted_at or now
+        grace = _EVICTED_SECONDS if generation.goes_on else _EVICTED_FROM_ENDED_JOB_SECONDS
+        if now - self._evicted_at > grace:
+            say(f"Killing rank {self.rank}, which was {generation.lost[str(self.rank)]}.")
+            compat.kill(self._processes, self._local_rank)
+            self._evicted_at = float("inf")
+
+    def _hint(self) -> None:
+        if self._hint_at is not None and time.monotonic() > self._hint_at:
+            self._hint_at = None
+            say(
+                f"The replacement of rank {self.rank} has not joined after {_HINT_SECONDS:.0f} s. "
+                "If it is not still loading, look for a collective on the default group ahead of "
+                "steps(), such as dist.barrier(). No other rank would answer it."
+            )
+
+    def _ending(self) -> str:
+        code = compat.process_of(self._processes, self._local_rank).returncode
+        if code >= 0:
+            return f"exited with code {code}"
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"

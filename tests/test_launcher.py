@@ -1,0 +1,254 @@
+"""`bucketred run` and `bucketred store`, as processes. Agents on loopback stand for hosts."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from bucketred._launch import command
+from support.pool import DEADLINE_SECONDS
+
+# It trains until the file "stop" exists. The ranks agree on that through a gradient.
+TRAINING = """
+import json, os, pathlib, sys, time
+
+here, rank = pathlib.Path(__file__).parent, os.environ["RANK"]
+(here / f"pid-{os.getpid()}").touch()
+if os.environ.get("BUCKETRED_REPLACEMENT") and "--slow-replacements" in sys.argv:
+    print(f"replacement {os.getpid()} is loading")
+    time.sleep(600)
+
+import torch
+import bucketred
+
+torch.distributed.init_process_group("gloo")
+module = torch.nn.Linear(2, 1, bias=False)
+model = bucketred.DDP(module, min_ranks=1, peer_timeout=3)
+optimizer = torch.optim.SGD(module.parameters(), lr=0.1, momentum=0.9)
+told = None
+for step in model.steps(10**9, optimizer=optimizer):
+    optimizer.zero_grad()
+    model(torch.tensor([1.0 + int(rank), (here / "stop").exists()])).sum().backward()
+    optimizer.step()
+    if module.weight.grad[0, 1] > 0:
+        break
+    if told != model.ranks:
+        told = list(model.ranks)
+        sys.stdout.write(f"rank {rank} pid {os.getpid()} trains with {told}\\n")
+    time.sleep(0.02)
+if "--fail-to-save" in sys.argv:
+    if rank == "1":
+        sys.exit("the disk is full")
+    time.sleep(3)
+(here / f"saved-{rank}").write_text(json.dumps([step, module.weight.tolist()]))
+"""
+
+
+class Command:
+    def __init__(self, log, arguments):
+        self._log = log
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "bucketred", *map(str, arguments)],
+                env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def expect(self, pattern, count=1):
+        """Waits until the output has matched that often, and returns that match."""
+        deadline = time.monotonic() + DEADLINE_SECONDS
+        while True:
+            has_ended = self.process.poll() is not None
+            if len(matches := re.findall(pattern, self.output)) >= count:
+                return matches[count - 1]
+            assert not has_ended and time.monotonic() < deadline, f"No {pattern}:\n{self.output}"
+            time.sleep(0.02)
+
+    def trainer(self, rank, ranks, count=1):
+        return int(
+            self.expect(rf"rank {rank} pid (\d+) trains with {re.escape(str(ranks))}", count)
+        )
+
+    def code(self):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.process.wait(DEADLINE_SECONDS)
+        pytest.fail(f"It has not ended:\n{self.output}")
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder, self.script, self.commands = folder, folder / "train.py", []
+        self.script.write_text(TRAINING)
+
+    def start(self, *arguments):
+        self.commands.append(Command(self.folder / f"log-{len(self.commands)}", arguments))
+        return self.commands[-1]
+
+    def stop_training(self):
+        (self.folder / "stop").touch()
+
+    def saved(self):
+        files = self.folder.glob("saved-*")
+        return {int(file.name[6:]): json.loads(file.read_text()) for file in files}
+
+    def workers_alive(self):
+        alive = []
+        for pid in (int(file.name[4:]) for file in self.folder.glob("pid-*")):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline") as words:
+                alive += [pid] * (str(self.script) in words.read())
+        return alive
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    yield (cluster := Cluster(tmp_path))
+    for each in cluster.commands:
+        each.process.kill()
+        each.process.wait()
+    for pid in cluster.workers_alive():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def static(port, node):
+    return "--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"
+
+
+def one_host(workers):
+    return "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={workers}"
+
+
+def lose(host, *workers):
+    host.process.kill()
+    for pid in workers:
+        os.kill(pid, signal.SIGKILL)
+
+
+def test_a_killed_worker_and_a_frozen_one_are_replaced_within_the_limit(cluster):
+    logs = cluster.folder / "logs"
+    options = "--max-replacements=1", "--tee=3", f"--log-dir={logs}"
+    run = cluster.start("run", *one_host(2), *options, cluster.script)
+    first, second = run.trainer(0, [0, 1]), run.trainer(1, [0, 1])
+
+    os.kill(first, signal.SIGKILL)
+    replacement = run.trainer(0, [0, 1], count=2)
+    assert run.trainer(1, [0, 1], count=2) == second
+
+    os.kill(second, signal.SIGSTOP)
+    run.expect("Killing rank 1")
+    run.trainer(1, [0, 1], count=3)
+
+    os.kill(replacement, signal.SIGKILL)
+    run.expect("Rank 0 stays out, since --max-replacements is 1")
+    cluster.stop_training()
+    assert run.code() == 0, run.output
+    assert list(cluster.saved()) == [1] and not cluster.workers_alive()
+    (log,) = logs.glob("*/attempt_0/0/stdout.log")
+    assert f"pid {first} " in log.read_text() and f"pid {replacement} " in log.read_text()
+
+
+def test_a_crash_after_the_last_round_fails_the_run_once_the_others_have_saved(cluster):
+    cluster.stop_training()
+    run = cluster.start("run", *one_host(2), cluster.script, "--fail-to-save")
+    assert run.code() == 1
+    assert re.search(r"Root Cause.*rank +: 1 ", run.output, re.DOTALL), run.output
+    assert list(cluster.saved()) == [0] and "Started replacement" not in run.output
+
+
+def test_a_signal_ends_replacements_too(cluster):
+    run = cluster.start("run", *one_host(2), cluster.script, "--slow-replacements")
+    os.kill(run.trainer(1, [0, 1]), signal.SIGKILL)
+    run.expect("is loading")
+    run.process.send_signal(signal.SIGINT)
+    assert run.code() != 0
+    assert not cluster.workers_alive()
+
+
+def test_the_stores_agent_outlives_its_workers_and_ends_a_replacement_that_is_too_late(cluster):
+    port, script = free_port(), (cluster.script, "--slow-replacements")
+    first, second = (cluster.start("run", *static(port, node), *script) for node in range(2))
+    os.kill(first.trainer(0, [0, 1]), signal.SIGKILL)
+    first.expect("is loading")
+    second.trainer(1, [1])
+    assert first.process.poll() is None
+    cluster.stop_training()
+    assert (first.code(), second.code()) == (0, 0), first.output + second.output
+    assert list(cluster.saved()) == [1] and not cluster.workers_alive()
+    assert "Traceback" not in first.output and "is lost" not in second.output
+
+
+def test_with_a_store_elsewhere_the_first_host_is_lost_and_comes_back(cluster):
+    store_port, port = free_port(), free_port()
+    store = cluster.start("store", "--host=127.0.0.1", f"--port={store_port}")
+    run = "run", f"--store=127.0.0.1:{store_port}"
+    first, second = (cluster.start(*run, *static(port, node), cluster.script) for node in range(2))
+    lose(first, first.trainer(0, [0, 1]))
+    second.trainer(1, [1])
+
+    again, twice = (cluster.start(*run, *static(port, node), cluster.script) for node in range(2))
+    assert twice.code() == 1 and "has no place for this host" in twice.output
+    again.trainer(0, [0, 1])
+    cluster.stop_training()
+    assert (again.code(), second.code()) == (0, 0), again.output + second.output
+    assert cluster.saved()[0] == cluster.saved()[1]
+
+    # That job's keys are still in the store. Workers without min_ranks are all ended and restarted.
+    shell = (
+        'echo "attempt $TORCHELASTIC_RESTART_COUNT rank $RANK $BUCKETRED_REPLACEMENT."; '
+        "[ $TORCHELASTIC_RESTART_COUNT = 1 ] && exit 0; [ $RANK = 1 ] && exit 3; "
+        "sleep 0.5; echo last words; sleep 600"
+    )
+    plain = cluster.start(*run, *one_host(2), "--max-restarts=1", "--no-python", "sh", "-c", shell)
+    assert plain.code() == 0, plain.output
+    attempts = sorted(re.findall(r"attempt (\d) rank (\d) \.", plain.output))
+    assert attempts == [("0", "0"), ("0", "1"), ("1", "0"), ("1", "1")]
+    assert "last words" in plain.output
+
+    store.process.terminate()
+    assert store.code() == 0
+
+
+def test_without_min_ranks_the_first_worker_to_fail_is_the_root_cause(cluster):
+    shell = "[ $RANK = 1 ] && exit 3; sleep 0.5; exit 4"
+    run = cluster.start("run", *one_host(2), "--no-python", "sh", "-c", shell)
+    assert run.code() == 1
+    assert re.search(r"exitcode +: 4 .*Root Cause.*exitcode +: 3 ", run.output, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run --run-path train.py", "--run-path gives a worker no command"),
+        ("run --store nowhere train.py", "--store is 'nowhere'"),
+        ("run --max-replacements -1 train.py", "--max-replacements is -1"),
+        ("run --nproc-per-node 0 train.py", "--nproc-per-node is 0"),
+        ("run --nnodes two train.py", "--nnodes is 'two'"),
+        ("run --nnodes 2 --node-rank 2 train.py", "Give one from 0 to 1"),
+        ("run --monitor-interval 0 train.py", "--monitor-interval is 0"),
+        ("store --port 70000", "--port is 70000"),
+        ("walk", "invalid choice"),
+    ],
+)
+def test_a_bad_flag_is_named(words, message, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["bucketred", *words.split()])
+    with pytest.raises(SystemExit, match="2"):
+        command.main()
+    assert message in capsys.readouterr().err
