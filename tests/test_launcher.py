@@ -173,9 +173,14 @@ def test_a_crash_after_the_last_round_fails_the_run_once_the_others_have_saved(c
     assert list(cluster.saved()) == [0] and "Started replacement" not in run.output
 
 
-def test_a_signal_ends_replacements_too(cluster):
-    run = cluster.start("run", *one_host(2), cluster.script, "--slow-replacements")
-    os.kill(run.trainer(1, [0, 1]), signal.SIGKILL)
+def test_all_are_restarted_when_all_die_and_a_signal_ends_replacements_too(cluster):
+    script = cluster.script, "--slow-replacements"
+    run = cluster.start("run", *one_host(2), "--max-restarts=1", *script)
+    pids = [run.trainer(rank, [0, 1]) for rank in range(2)]
+    for ending in (signal.SIGSTOP, signal.SIGKILL):  # Neither may see the other die.
+        for pid in pids:
+            os.kill(pid, ending)
+    os.kill(run.trainer(1, [0, 1], count=2), signal.SIGKILL)
     run.expect("is loading")
     run.process.send_signal(signal.SIGINT)
     assert run.code() != 0

@@ -13,13 +13,14 @@ From then on the workers decide who is in the job, and the agent only reads thei
 4. The run has succeeded if each failure here was forgiven and some worker, anywhere, finished.
 """
 
+import contextlib
 import os
 import socket
 import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import torch.distributed as dist
 from torch.distributed.elastic.agent.server import api
@@ -35,6 +36,7 @@ from bucketred._launch.workers import State, Worker
 # Without min_ranks, the time that survivors get to raise a PeerLost that names the rank.
 _LAST_WORDS_SECONDS = 2.0
 
+_STORE_START_SECONDS = 20.0  # One job script may start both.
 _STORE_TIMEOUT = timedelta(seconds=30)
 
 
@@ -51,6 +53,8 @@ class Agent(compat.OpenAgent):
         self._options, self._spec = options, self.get_worker_group().spec
         self._workers: list[Worker] = []
         self._lookout: Lookout | None = None
+        if options.store:
+            _wait_for_store(options.store)
         self._address = options.store or self._address_of_running_job()
         # Here, since an agent that fails later closes the rendezvous for all.
         self._claimed = self._claim_vacancy()
@@ -61,6 +65,8 @@ class Agent(compat.OpenAgent):
         if self._claimed:
             self._move_in(group, self._claimed.place)
             return
+        if group.state is WorkerState.STOPPED:
+            self._forget_process_groups(group)
         super().meet(group)
         if not self._options.store and self._spec.rdzv_handler.use_agent_store:
             self._address = f"{group.master_addr}:{group.master_port}"
@@ -78,7 +84,7 @@ class Agent(compat.OpenAgent):
         job = Job.read(roll.store)
         host = claimed or Host(self._place_of(group), after=job.name if job else "")
         roll.write(host)
-        with mock.patch.dict(os.environ, self._replacement_variables() if claimed else {}):
+        with _inherited(self._replacement_variables() if claimed else {}):
             ids = super().start(group)
         self._workers = [Worker(self.processes, w.local_rank, w.global_rank) for w in group.workers]
         if claimed and job:
@@ -87,6 +93,14 @@ class Agent(compat.OpenAgent):
                 worker.await_admission(job.generation)
         self._lookout = Lookout(roll, host, self._address, job if claimed else None)
         return ids
+
+    def _forget_process_groups(self, group: WorkerGroup) -> None:
+        """Restarted workers that find the last ones' addresses in the store fail to connect."""
+        handler, address = self._spec.rdzv_handler, f"{group.master_addr}:{group.master_port}"
+        # A static rendezvous waits for nobody the second time, so some keys may be new already.
+        is_safe = group.group_world_size == 1 or handler.get_backend() != "static"
+        if is_safe and handler.use_agent_store and _is_listening(address):
+            compat.delete_process_groups_keys(connect(address, _STORE_TIMEOUT))
 
     def _signpost(self) -> str:
         """The c10d rendezvous has a store of its own. This key there leads to the workers'."""
@@ -101,7 +115,7 @@ class Agent(compat.OpenAgent):
             address = f"{self._spec.master_addr}:{self._spec.master_port}"
             if not (self._spec.master_addr and self._options.node_rank):
                 return None
-        return address if address and is_listening(address) else None
+        return address if address and _is_listening(address) else None
 
     def _claim_vacancy(self) -> Host | None:
         handler = self._spec.rdzv_handler
@@ -272,7 +286,31 @@ def _is_over(view: View) -> bool:
     return view.others is not None and not any(o.may_be_working(view.job) for o in view.others)
 
 
-def is_listening(address: str) -> bool:
+@contextlib.contextmanager
+def _inherited(variables: Mapping[str, str]) -> Iterator[None]:
+    """For the workers that start meanwhile, and not for those of a later restart."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _wait_for_store(address: str) -> None:
+    deadline = time.monotonic() + _STORE_START_SECONDS
+    while not _is_listening(address):
+        if time.monotonic() > deadline:
+            raise Error(
+                f"No store has answered at {address} for {_STORE_START_SECONDS:.0f} s. Start "
+                f"`bucketred store --port {split_address(address)[1]}` on that host."
+            )
+        time.sleep(0.2)
+
+
+def _is_listening(address: str) -> bool:
     """torch's client would try again until its timeout."""
     try:
         socket.create_connection(split_address(address), timeout=5).close()

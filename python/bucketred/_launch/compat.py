@@ -4,7 +4,6 @@ import signal
 from collections.abc import Callable, Mapping
 from subprocess import Popen
 from typing import Any
-from unittest import mock
 
 import torch.distributed as dist
 from torch.distributed import run as torchrun
@@ -17,14 +16,24 @@ from torch.distributed.launcher import api as launcher
 
 def run_with(make_agent: Callable[..., LocalElasticAgent], arguments: Any) -> None:
     """torchrun has no parameter for the agent, and passes it more in each release."""
-    with mock.patch.object(launcher, "LocalElasticAgent", make_agent):
+    vars(launcher)["LocalElasticAgent"] = make_agent
+    try:
         torchrun.run(arguments)
+    finally:
+        vars(launcher)["LocalElasticAgent"] = LocalElasticAgent
 
 
 def rendezvous_store(spec: WorkerSpec) -> dist.Store | None:
     """The public way to it is to join the rendezvous, which would restart the running workers."""
     handler: Any = spec.rdzv_handler
     return handler._store if handler.get_backend() == "c10d" else None
+
+
+def delete_process_groups_keys(store: dist.Store) -> None:
+    """`init_process_group` puts all of them under one prefix, the same after each restart."""
+    for key in store.list_keys():
+        if key.lstrip("/").startswith("default_pg/"):
+            store.delete_key(key)
 
 
 class OpenAgent(LocalElasticAgent):
