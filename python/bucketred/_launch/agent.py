@@ -263,7 +263,7 @@ class Agent(compat.OpenAgent):
             time.sleep(self._spec.monitor_interval)
 
     def wait_for_other_agents(self) -> None:
-        """After a job that has been done, and torch's barrier would wait 300 s for a lost host."""
+        """A job's end has been waited for, and torch would wait 300 s more for a lost host."""
         if not (self._lookout and self._lookout.view.job):
             super().wait_for_other_agents()
 

@@ -71,7 +71,7 @@ class Worker:
             self._kill_if_evicted(generation)
         if self.state is State.EXITED and read_at >= self.exited_at:
             self._judge_exit(generation, was_member=is_admitted or not self._was_pending)
-        if self.state is State.FAILED and generation.goes_on and self.rank not in generation.ranks:
+        if self.state is State.FAILED and self._is_forgiven(generation):
             self.state = State.FORGIVEN
             say(f"Rank {self.rank} {self._ending()}. The job goes on with {generation.ranks}.")
 
@@ -107,12 +107,15 @@ class Worker:
             say(f"The replacement of rank {self.rank} {self._ending()} before it joined.")
         elif self.has_crashed:
             self.state = State.FAILED
-            if self.rank in generation.ranks:
-                say(f"Rank {self.rank} {self._ending()}. The other workers are left running.")
+            if not self._is_forgiven(generation):
+                say(f"Rank {self.rank} {self._ending()}. No other worker is ended for that.")
         elif self._is_evicted(generation):  # The script has caught its PeerLost.
             self.state = State.FORGIVEN
         else:
             self.state = State.FINISHED
+
+    def _is_forgiven(self, generation: Generation) -> bool:
+        return generation.goes_on and self.rank not in generation.ranks
 
     def _is_evicted(self, generation: Generation) -> bool:
         """One that is only gone has closed its wrapper, and may be saving."""
