@@ -2,8 +2,8 @@
 
     bucketred run --standalone --nproc-per-node 2 examples/digits_chaos.py
 
-The others finish that backward without it, and go on. The launcher starts a replacement, which takes
-weights, optimizer, schedule and step from them. No checkpoint is written.
+The others finish that backward without it, and go on. The launcher starts a replacement, which
+takes weights, optimizer, schedule and step from them. No checkpoint is written.
 """
 
 import argparse
