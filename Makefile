@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 LAUNCH := $(BIN)/torchrun --standalone --nproc-per-node 2
 CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo preference finetune test bench lint format cuda-build gpu-check clean
+.PHONY: demo preference finetune test bench bench-recovery lint format cuda-build gpu-check clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo compiled
@@ -27,6 +27,9 @@ test: $(VENV)/.has-test $(VENV)/transformers4/.installed $(VENV)/peers/.installe
 
 bench: $(VENV)/.has-demo compiled
 	$(BIN)/python -m bucketred.bench $(ARGS)
+
+bench-recovery: $(VENV)/.has-demo $(VENV)/torchft/.installed compiled
+	PYTHONPATH=$(VENV)/torchft $(BIN)/python bench/recovery.py $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -78,6 +81,14 @@ $(VENV)/transformers4/.installed: | $(VENV)/.ready
 $(VENV)/peers/.installed: | $(VENV)/.ready
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
 		deepspeed==0.20.3 einops msgpack py-cpuinfo
+	touch $@
+
+# torchft, for bench/recovery.py to compare with. Even with its telemetry off it imports OpenTelemetry,
+# by names that later releases have dropped. That comes with its dependencies, which have no torch.
+$(VENV)/torchft/.installed: | $(VENV)/.ready
+	$(BIN)/pip install --quiet --no-compile --upgrade --target $(@D) \
+		opentelemetry-exporter-otlp-proto-http==1.39.1
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) torchft==0.2.0
 	touch $@
 
 build/torch-%/.installed: | $(VENV)/.ready
