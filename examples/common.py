@@ -102,7 +102,9 @@ def sum_over_ranks(values: list[float], device: torch.device) -> list[float]:
     return totals.tolist()
 
 
-def check_weights_match(module: nn.Module, device: torch.device, group: dist.ProcessGroup | None = None) -> None:
+def check_weights_match(
+    module: nn.Module, device: torch.device, group: dist.ProcessGroup | None = None
+) -> None:
     """Exit with an error, on every rank, unless all ranks hold the same bits."""
     digest = hashlib.sha256()
     for parameter in module.parameters():

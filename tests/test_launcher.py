@@ -3,16 +3,19 @@
 import contextlib
 import json
 import os
+import pickle
 import re
 import signal
 import socket
 import subprocess
 import sys
 import time
+from datetime import datetime, timezone
 
 import pytest
+from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
-from bucketred._launch import command
+from bucketred._launch import command, compat
 from support.pool import DEADLINE_SECONDS
 
 # It trains until the file "stop" exists. The ranks agree on that through a gradient.
@@ -236,6 +239,16 @@ def test_without_min_ranks_the_first_worker_to_fail_is_the_root_cause(cluster):
     run = cluster.start("run", *one_host(2), "--no-python", "sh", "-c", shell)
     assert run.code() == 1
     assert re.search(r"exitcode +: 4 .*Root Cause.*exitcode +: 3 ", run.output, re.DOTALL)
+
+
+def test_the_rendezvous_reads_its_state_back_and_takes_no_pickle():
+    codec = compat.rendezvous_codec()
+    state, node = dynamic_rendezvous._RendezvousState(), dynamic_rendezvous._NodeDesc("a", 1, 2)
+    state.participants, state.wait_list = {node: 0}, {node}
+    state.last_heartbeats = {node: datetime.now(timezone.utc)}
+    assert vars(codec.loads(codec.dumps(state))) == vars(state)
+    with pytest.raises(pickle.PickleError, match="none with torchrun"):
+        codec.loads(pickle.dumps(state))
 
 
 @pytest.mark.parametrize(

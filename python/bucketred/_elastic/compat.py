@@ -1,18 +1,19 @@
 """The private torch names that a generation's communicators need. Checked on 2.11 to 2.14."""
 
-import contextlib
 import os
-import threading
-from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from bucketred import _environment
 from bucketred._communicators import Site
 
-_environment = threading.Lock()
+_WATCHDOG_ENDS_NOTHING = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+}
 
 
 def gloo(store: dist.Store, site: Site) -> Any:
@@ -38,21 +39,8 @@ def nccl(store: Any, name: str, site: Site) -> Any:
     options.config.blocking = 0
     own = store.clone()  # NCCL waits in it.
     own.set_timeout(site.timeout)
-    with _variables(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_RETHROW_CUDA_ERRORS="0"):
+    with _environment.variables(_WATCHDOG_ENDS_NOTHING):
         return kind(dist.PrefixStore(name, own), site.rank, len(site.ranks), options)
-
-
-@contextlib.contextmanager
-def _variables(**values: str) -> Iterator[None]:
-    with _environment:
-        before = {name: os.environ[name] for name in values if name in os.environ}
-        os.environ.update(values)
-        try:
-            yield
-        finally:
-            for name in values:
-                del os.environ[name]
-            os.environ.update(before)
 
 
 def warm_up(group: dist.ProcessGroup, device: torch.device) -> None:

@@ -120,7 +120,7 @@ class Membership:
         self._announced = new
         lost = [member.rank for member in old.members if member.token not in new.tokens]
         joined = [member.rank for member in new.members if member.token not in old.tokens]
-        if (lost or joined) and new.ranks[0] == self.watcher.me.rank:
+        if (lost or joined) and new.goes_on and new.ranks[0] == self.watcher.me.rank:
             news = [f"Rank {rank} {FATES[new.lost.get(str(rank), records.GONE)]}." for rank in lost]
             news += [f"A replacement for rank {rank} has joined." for rank in joined]
             _log.warning(
@@ -175,7 +175,7 @@ class Membership:
             # A rank that hosts the store may end as soon as it has finished the last round.
             if lost.has_ended and voter.held > voter.committed:
                 return True, ""
-            raise PeerLost(f"{reason} {lost}") from None
+            raise PeerLost(f"{_name_fates(voter.suspects())} {lost}".strip()) from None
         if self._connections:
             self._connections.sever()
         if watcher.me.token not in new.tokens:
@@ -189,10 +189,9 @@ class Membership:
         if new.goes_on:
             return stands, ""
         self.settled = self.settled if stands or self.is_outside else new
-        fates = " ".join(f"Rank {rank} {FATES[cause]}." for rank, cause in sorted(new.lost.items()))
         return stands, (
-            f"{fates} That leaves {_C.name_ranks(new.ranks)}, and min_ranks is {new.min_ranks}. "
-            "Weights and optimizer are intact: save them, and start again."
+            f"{_name_fates(new.lost)} That leaves {_C.name_ranks(new.ranks)}, and min_ranks is "
+            f"{new.min_ranks}. Weights and optimizer are intact: save them, and start again."
         )
 
     def close(self) -> None:
@@ -206,6 +205,10 @@ class Membership:
         old, self._connections, self.watcher.sever = self._connections, None, lambda: None
         if old:
             old.retire()
+
+
+def _name_fates(causes: dict[str, str]) -> str:
+    return " ".join(f"Rank {rank} {FATES[causes[rank]]}." for rank in sorted(causes, key=int))
 
 
 @atexit.register

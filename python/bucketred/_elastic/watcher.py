@@ -31,7 +31,7 @@ FATES = {
 class StoreLost(PeerLost):
     def __init__(self, problem: str, has_ended: bool) -> None:
         super().__init__(
-            f"A rank was lost, and the others cannot agree on going on, because {problem}. Either "
+            f"The ranks cannot agree on who goes on, because {problem}. Either "
             "this rank is cut off, or the store went with its host. Weights and optimizer are "
             "intact: save them with torch.save. A store on another host avoids this: see "
             "`bucketred store`."

@@ -13,11 +13,8 @@ From then on the workers decide who is in the job, and the agent only reads thei
 4. The run has succeeded if each failure here was forgiven and some worker, anywhere, finished.
 """
 
-import contextlib
-import os
 import socket
 import time
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -27,10 +24,11 @@ from torch.distributed.elastic.agent.server import api
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerState
 from torch.distributed.elastic.multiprocessing import ProcessFailure
 
+from bucketred import _environment
 from bucketred._elastic.directory import REPLACEMENT_VARIABLE, connect, split_address
 from bucketred._errors import Error
 from bucketred._launch import compat, vacancy
-from bucketred._launch.hosts import Host, Job, Lookout, Place, Roll, Sighting, Status, View, say
+from bucketred._launch.hosts import Host, Job, Place, Reporter, Roll, Sighting, Status, View, say
 from bucketred._launch.workers import State, Worker
 
 # Without min_ranks, the time that survivors get to raise a PeerLost that names the rank.
@@ -52,7 +50,7 @@ class Agent(compat.OpenAgent):
         super().__init__(**arguments)
         self._options, self._spec = options, self.get_worker_group().spec
         self._workers: list[Worker] = []
-        self._lookout: Lookout | None = None
+        self._reporter: Reporter | None = None
         if options.store:
             _wait_for_store(options.store)
         self._address = options.store or self._address_of_running_job()
@@ -74,7 +72,7 @@ class Agent(compat.OpenAgent):
                 store.set(self._signpost(), self._address)
 
     def start(self, group: WorkerGroup) -> dict[int, Any]:
-        self._lookout = None
+        self._reporter = None
         if self._address is None:
             say("The store is in rank 0's process, so no worker is replaced. Use --store.")
             return super().start(group)
@@ -84,14 +82,15 @@ class Agent(compat.OpenAgent):
         job = Job.read(roll.store)
         host = claimed or Host(self._place_of(group), after=job.name if job else "")
         roll.write(host)
-        with _inherited(self._replacement_variables() if claimed else {}):
+        # For these workers, and not for those of a later restart.
+        with _environment.variables(self._replacement_variables() if claimed else {}):
             ids = super().start(group)
         self._workers = [Worker(self.processes, w.local_rank, w.global_rank) for w in group.workers]
         if claimed and job:
             say(f"The job is running. Started replacements for ranks {host.place.ranks}.")
             for worker in self._workers:
                 worker.await_admission(job.generation)
-        self._lookout = Lookout(roll, host, self._address, job if claimed else None)
+        self._reporter = Reporter(roll, host, self._address, job if claimed else None)
         return ids
 
     def _forget_process_groups(self, group: WorkerGroup) -> None:
@@ -166,25 +165,25 @@ class Agent(compat.OpenAgent):
     # Watching
 
     def monitor(self, group: WorkerGroup) -> RunResult:
-        if (lookout := self._lookout) is None:
+        if (reporter := self._reporter) is None:
             return super().monitor(group)
-        self._poll(lookout)
-        if lookout.view.job:
-            return self._see_through(lookout)
-        if self._is_too_early_to_end(lookout):
+        self._poll(reporter)
+        if reporter.view.job:
+            return self._see_through(reporter)
+        if self._is_too_early_to_end(reporter):
             return RunResult(WorkerState.HEALTHY)
         first = self._failures(self._workers)
         result = super().monitor(group)
         result.failures = first | {r: f for r, f in result.failures.items() if r not in first}
         return result
 
-    def _poll(self, lookout: Lookout) -> None:
+    def _poll(self, reporter: Reporter) -> None:
         for worker in self._workers:
             worker.poll()
         if any(worker.state in (State.EXITED, State.FAILED) for worker in self._workers):
-            lookout.hurry()
+            reporter.hurry()
 
-    def _is_too_early_to_end(self, lookout: Lookout) -> bool:
+    def _is_too_early_to_end(self, reporter: Reporter) -> bool:
         """torch would end them all at the first failure, even if a job has just been founded."""
         exits = [worker.exited_at for worker in self._workers if not worker.is_running]
         crashes = [worker.exited_at for worker in self._workers if worker.has_crashed]
@@ -192,22 +191,22 @@ class Agent(compat.OpenAgent):
             return False
         if len(exits) < len(self._workers):
             return bool(crashes)
-        return lookout.view.began < max(exits) and not lookout.is_blind
+        return reporter.view.began < max(exits) and not reporter.is_blind
 
-    def _see_through(self, lookout: Lookout) -> RunResult:
+    def _see_through(self, reporter: Reporter) -> RunResult:
         """Returns at the job's end. Between two calls torch would restart all for a new host."""
         while True:
-            self._poll(lookout)
-            is_blind, view = lookout.is_blind, lookout.view
+            self._poll(reporter)
+            is_blind, view = reporter.is_blind, reporter.view
             assert view.job is not None
             for worker in self._workers:
                 worker.judge(view.job.generation, time.monotonic() if is_blind else view.began)
             status = self._status()
-            lookout.report(status, view.job.generation.number)
+            reporter.report(status, view.job.generation.number)
             if status is not Status.WORKING:
                 if is_blind or _is_over(view):
-                    return self._conclude(lookout, view.job, view.others or [])
-                lookout.hurry()
+                    return self._conclude(reporter, view.job, view.others or [])
+                reporter.hurry()
             if not is_blind:
                 self._replace_forgiven(view.job)
             time.sleep(self._spec.monitor_interval)
@@ -231,11 +230,11 @@ class Agent(compat.OpenAgent):
 
     # Ending
 
-    def _conclude(self, lookout: Lookout, job: Job, others: list[Sighting]) -> RunResult:
+    def _conclude(self, reporter: Reporter, job: Job, others: list[Sighting]) -> RunResult:
         for worker in self._workers:
             worker.dismiss()
         if self.get_worker_group().group_rank == 0 and not self._options.store:
-            self._keep_store_up(lookout, job)
+            self._keep_store_up(reporter, job)
         status, elsewhere = self._status(), {each.host.status for each in others}
         if Status.FINISHED in elsewhere:
             self.forbid_restarts()  # That host would not come to the rendezvous.
@@ -256,20 +255,20 @@ class Agent(compat.OpenAgent):
             f"min_ranks={job.generation.min_ranks}. The other hosts' output may say why."
         )
 
-    def _keep_store_up(self, lookout: Lookout, job: Job) -> None:
+    def _keep_store_up(self, reporter: Reporter, job: Job) -> None:
         """Until the other agents have read how the job ended."""
-        while not lookout.is_blind and any(each.is_in(job) for each in lookout.view.others or []):
-            lookout.hurry()
+        while not reporter.is_blind and any(each.is_in(job) for each in reporter.view.others or []):
+            reporter.hurry()
             time.sleep(self._spec.monitor_interval)
 
     def wait_for_other_agents(self) -> None:
         """A job's end has been waited for, and torch would wait 300 s more for a lost host."""
-        if not (self._lookout and self._lookout.view.job):
+        if not (self._reporter and self._reporter.view.job):
             super().wait_for_other_agents()
 
     def after_stopping(self) -> None:
-        if self._lookout:
-            self._lookout.leave()
+        if self._reporter:
+            self._reporter.leave()
 
     def _workers_in(self, state: State) -> list[Worker]:
         return [worker for worker in self._workers if worker.state is state]
@@ -284,19 +283,6 @@ class Agent(compat.OpenAgent):
 def _is_over(view: View) -> bool:
     assert view.job is not None
     return view.others is not None and not any(o.may_be_working(view.job) for o in view.others)
-
-
-@contextlib.contextmanager
-def _inherited(variables: Mapping[str, str]) -> Iterator[None]:
-    """For the workers that start meanwhile, and not for those of a later restart."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def _wait_for_store(address: str) -> None:

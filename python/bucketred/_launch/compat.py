@@ -1,5 +1,6 @@
 """The launcher's uses of private torch names, each with its reason. Checked on 2.11 to 2.14."""
 
+import pickle
 import signal
 from collections.abc import Callable, Mapping
 from subprocess import Popen
@@ -11,16 +12,26 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, W
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import SubprocessContext
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 from torch.distributed.launcher import api as launcher
+
+from bucketred._launch.rendezvous import Codec
 
 
 def run_with(make_agent: Callable[..., LocalElasticAgent], arguments: Any) -> None:
     """torchrun has no parameter for the agent, and passes it more in each release."""
     vars(launcher)["LocalElasticAgent"] = make_agent
+    vars(dynamic_rendezvous)["pickle"] = rendezvous_codec()
     try:
         torchrun.run(arguments)
     finally:
         vars(launcher)["LocalElasticAgent"] = LocalElasticAgent
+        vars(dynamic_rendezvous)["pickle"] = pickle
+
+
+def rendezvous_codec() -> Codec:
+    """Nor has the rendezvous one for the form in which it stores these two."""
+    return Codec(dynamic_rendezvous._RendezvousState, dynamic_rendezvous._NodeDesc)
 
 
 def rendezvous_store(spec: WorkerSpec) -> dist.Store | None:

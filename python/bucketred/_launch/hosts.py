@@ -145,7 +145,7 @@ class View:
     others: list[Sighting] | None = None  # Read only while this host is not working.
 
 
-class Lookout:
+class Reporter:
     """A thread that beats and reads, so that a store that hangs cannot keep signals from the agent.
 
     That thread alone uses the store, and replaces `view`. The agent's thread calls the methods.
@@ -155,7 +155,7 @@ class Lookout:
         self.view = View(time.monotonic(), job)
         self._roll, self._written, self._wanted, self._address = roll, host, host, address
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="bucketred-lookout", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="bucketred-reporter", daemon=True)
         self._thread.start()
 
     @property
