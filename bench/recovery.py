@@ -11,6 +11,8 @@ With no part named, it runs all.
 import argparse
 import importlib.metadata
 import os
+import signal
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -86,6 +88,7 @@ def _tables(args: argparse.Namespace) -> Iterator[Table]:
 
 def main() -> None:
     args = _parse()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))  # So a job ends its ranks.
     cores = len(os.sched_getaffinity(0))
     print(f"torch {torch.__version__} on {cores} cores, with one thread a rank.")
     uses_torchft = "kills" in args.parts and "torchft" in args.peers and _has_torchft()

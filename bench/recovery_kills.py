@@ -95,12 +95,14 @@ def _try(start: Start, kill: Kill) -> Outcome:
 
 def _row(label: str, outcomes: list[Outcome]) -> dict[str, Cell]:
     used = [each.until_used for each in outcomes]
+    mended = [each.until_mended for each in outcomes]
     return {
         "Contender": label,
         "Healthy step, ms": Spread.of((each.healthy for each in outcomes), 1e3),
         "After the kill, ms": Spread.of(used, 1e3),
         "Worst": 1e3 * max(used),
-        "Worst without the dead rank": 1e3 * max(each.until_mended for each in outcomes),
+        "Until one without it, ms": Spread.of(mended, 1e3),
+        "Its worst": 1e3 * max(mended),
         "Steps dropped": sum(each.dropped_steps for each in outcomes),
     }
 
@@ -125,14 +127,15 @@ def measure(transports: list[str], peers: list[str], kills: int, seed: int) -> I
             outcomes[label].append(_try(starts[label], kill))
 
     rows = [_row(label, outcomes) for label, outcomes in anywhere.items()]
-    times = {label: [each.until_used for each in anywhere[label]] for label in anywhere}
+    times = {label: [each.until_mended for each in anywhere[label]] for label in anywhere}
     for row, label in zip(rows, anywhere, strict=True):
         for own in ours if label in peers else ():
             row[f"Over {own}"] = Spread.of_ratios(times[label], times[own])
     note = (
         f"{kills} kills each. A healthy step is forward and backward on all {RANKS} ranks. The "
         "time after the kill ends with the first backward whose gradients are used. If the rank "
-        "had given its share by then, the first without it is the next."
+        "had given its share by then, the next backward pays for the recovery, so the ratios "
+        "are of the times until one without it."
     )
     if "torchft" in peers:
         settings = (f"{key}={value}" for key, value in recovery_ranks.TORCHFT_LIGHTHOUSE.items())
