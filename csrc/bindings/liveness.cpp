@@ -13,6 +13,7 @@ void bind_liveness(py::module_& module) {
       .def(py::init<>())
       .def("trip", &Tripwire::trip, WithoutGil())
       .def_property_readonly("is_tripped", &Tripwire::is_tripped)
+      .def("blame", &Tripwire::blame, WithoutGil())
       .def("check", &Tripwire::check);
 
   py::class_<Lookout, Tripwire, std::shared_ptr<Lookout>>(module, "Lookout")

@@ -88,6 +88,7 @@ void bind_group(py::module_& module) {
                   [](const py::object& membership) {
                     return std::make_shared<Group>(wrap_membership(membership), wrap_process());
                   })
+      .def("is_accumulating", &Group::is_accumulating, WithoutGil())
       .def("pass_boundary", &Group::pass_boundary, WithoutGil())
       .def("set_roll_call",
            [](Group& group, const py::object& caller) {

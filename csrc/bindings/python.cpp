@@ -190,16 +190,22 @@ class PythonMembership final : public Membership {
     });
   }
 
-  void hold() override {
-    with_peers([&] { held_->attr("hold")(); });
-  }
+  void hold() override { call_undisturbed("hold"); }
 
   void commit() override {
-    with_peers([&] { held_->attr("commit")(); });
+    call_undisturbed("commit");
+    if (!interruption_) return;
+    const auto raise = [](void* pending) {
+      std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(pending))
+          ->restore();
+      return -1;
+    };
+    if (Py_AddPendingCall(raise, interruption_.get()) == 0) std::ignore = interruption_.release();
   }
 
   Verdict recover(const std::string& reason, double seconds_waited) override {
     return with_peers([&]() -> Verdict {
+      handle_signals();
       const auto [stands, shortage] =
           held_->attr("recover")(reason, seconds_waited).cast<std::pair<bool, std::string>>();
       return {stands, shortage};
@@ -207,7 +213,21 @@ class PythonMembership final : public Membership {
   }
 
  private:
+  // A signal that came during backward is handled at Python's next instruction. If its handler
+  // raised there, as that of Ctrl-C does, this rank would drop out. So that waits for the commit.
+  void handle_signals() {
+    if (PyErr_CheckSignals() != 0) interruption_ = std::make_unique<py::error_already_set>();
+  }
+
+  void call_undisturbed(const char* method) {
+    with_peers([&] {
+      handle_signals();
+      held_->attr(method)();
+    });
+  }
+
   const std::shared_ptr<py::object> held_;
+  std::unique_ptr<py::error_already_set> interruption_;
 };
 
 const char* class_name(Error::Kind kind) {

@@ -1,5 +1,7 @@
 #include "elastic/relay.h"
 
+#include <thread>
+
 #include "core/error.h"
 #include "transport/solo.h"
 
@@ -20,8 +22,20 @@ class Doomed final : public Flight {
 void Relay::follow(Membership::Generation generation) { now_ = std::move(generation); }
 
 void Relay::drop() {
-  if (now_.tripwire) hang_up();
+  if (now_.transport) {
+    hang_up();
+    if (auto remains = now_.transport->remains()) remains_.push_back(std::move(remains));
+  }
   now_ = {make_solo_transport(), std::make_shared<Tripwire>(), {0}};
+}
+
+// Over c10d, dropping a generation has closed its sockets.
+bool Relay::is_past_quiet() const {
+  return std::ranges::none_of(remains_, &Remains::can_be_written);
+}
+
+void Relay::clean_up() {
+  if (!remains_.empty()) std::thread([gone = std::exchange(remains_, {})] {}).detach();
 }
 
 std::unique_ptr<Flight> Relay::launch(

@@ -17,11 +17,15 @@ class Relay final : public Transport, private Channel {
   // Lets go of the generation. Nothing may be in flight, or ever be waited for.
   void drop();
 
+  // Has a thread free the memory of those that were dropped, which nobody needs to wait for.
+  void clean_up();
+
   // Throws a PeerLost if the generation is over.
   void check() const { now_.tripwire->check(); }
 
   Channel& channel() override { return *this; }
   void hang_up() override { now_.tripwire->give_up(); }
+  bool is_past_quiet() const override;
 
   at::Tensor allocate(int64_t numel, at::ScalarType type, c10::Device device) override {
     return now_.transport->allocate(numel, type, device);
@@ -48,6 +52,7 @@ class Relay final : public Transport, private Channel {
   std::unique_ptr<Flight> launch(c10::function_ref<std::unique_ptr<Flight>(Transport&)> collective);
 
   Membership::Generation now_;
+  std::vector<std::shared_ptr<Remains>> remains_;
 };
 
 }  // namespace bucketred

@@ -30,6 +30,7 @@ void Transactions::run(c10::function_ref<void()> attempt, bool trains) {
   }
   membership_->commit();
   for (auto& [id, wrapper] : agreements_.wrappers) wrapper.reducer->commit();
+  relay_->clean_up();
   if (mismatch) std::rethrow_exception(mismatch);
 }
 
@@ -44,8 +45,8 @@ void Transactions::vote() {
 }
 
 void Transactions::undo() {
+  relay_->drop();  // First, so that no rank trusts what it reads of this one's from now on.
   for (auto& [id, wrapper] : agreements_.wrappers) wrapper.reducer->undo();
-  relay_->drop();
   is_connected_ = false;
 }
 

@@ -119,15 +119,24 @@ bool Bucket::note_replaced_gradients() {
 void Bucket::release() {
   leases_.clear();
   memory_.reset();
+  terms_.reset();
 }
 
-void Bucket::allocate() {
-  release();
+at::Tensor Bucket::new_memory() const {
   at::Tensor memory = context_.transport.allocate(plan_.numel, type_, device_);
-  for (const Member& member : plan_.members) leases_.emplace_back(memory, member);
   std::vector<kernels::Piece> padding;
   append_padding(plan_, padding);
   kernels::move(kernels::Mode::pack, padding, memory, 1);
+  return memory;
+}
+
+void Bucket::allocate() {
+  leases_.clear();
+  memory_.reset();
+  const bool is_exact = context_.transport.takes_terms(device_) && scaling().before == 1;
+  if (context_.originals && is_exact && !terms_.defined()) terms_ = new_memory();
+  at::Tensor memory = new_memory();
+  for (const Member& member : plan_.members) leases_.emplace_back(memory, member);
   memory_ = std::move(memory);
 }
 
@@ -217,27 +226,51 @@ void Bucket::pack_offered() {
       slot->take();
       Streams::use(slot->taken);
       slot->is_lent = leases_[member].holds(slot->taken) && can_lend(member, slot->taken);
-      if (context_.originals && !can_move_in(member)) context_.originals->copy(*slot, slot->taken);
-      if (!slot->is_lent || scale != 1) pieces.push_back(piece(member, &slot->taken));
+      const bool is_in_place = slot->is_lent && !terms_.defined();
+      if (!is_in_place || scale != 1) pieces.push_back(piece(member, &slot->taken));
     } else if (!may_be_blank) {
       pieces.push_back(piece(member, nullptr));
     }
   }
+  const std::vector<size_t> uncopied =
+      context_.originals ? copy_originals() : std::vector<size_t>();
   Streams::use(memory_);
-  kernels::move(kernels::Mode::pack, pieces, memory_, scale);
+  kernels::move(kernels::Mode::pack, pieces, terms_.defined() ? terms_ : memory_, scale);
 
+  for (size_t member : uncopied) keep_original(member);
   for (size_t member : waiting_) {
     if (!can_move_in(member)) continue;
-    Slot& slot = *slot_of(member);
-    if (context_.originals) {
-      context_.originals->move_in(slot, leases_[member]);
-    } else {
-      leases_[member].move_in(slot.taken);
-    }
-    slot.is_lent = true;
+    leases_[member].move_in(slot_of(member)->taken);
+    slot_of(member)->is_lent = true;
   }
   waiting_.clear();
   waiting_numel_ = 0;
+}
+
+// Of the waiting gradients whose values neither the terms nor their old memory will have. Returns
+// the others.
+std::vector<size_t> Bucket::copy_originals() {
+  std::vector<size_t> others;
+  for (size_t member : waiting_) {
+    Slot* slot = slot_of(member);
+    if (!slot || !slot->taken.defined()) continue;
+    const bool is_kept = terms_.defined() ? can_lend(member, slot->taken) : can_move_in(member);
+    is_kept ? others.push_back(member) : context_.originals->copy(*slot, slot->taken);
+  }
+  return others;
+}
+
+void Bucket::keep_original(size_t member) {
+  Slot& slot = *slot_of(member);
+  const bool moves = can_move_in(member);
+  at::Tensor old = moves && !terms_.defined() ? slot.taken.tensor_data() : at::Tensor();
+  if (moves) leases_[member].move_in(slot.taken);
+  slot.is_lent |= moves;
+  if (terms_.defined()) {
+    context_.originals->find_in(slot, terms_, memory_, plan_.members[member]);
+  } else {
+    moves ? context_.originals->keep(slot, std::move(old)) : context_.originals->share(slot);
+  }
 }
 
 void Bucket::end_round() {
@@ -262,7 +295,7 @@ std::vector<Extent> Bucket::blanks() const {
 
 void Bucket::launch() {
   context_.streams.join(device_);
-  flight_ = context_.transport.sum(memory_, {scaling().during, blanks()});
+  flight_ = context_.transport.sum(memory_, {scaling().during, blanks(), terms_});
   state_ = State::in_flight;
 }
 

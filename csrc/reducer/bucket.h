@@ -85,10 +85,13 @@ class Bucket {
   bool is_accumulating(size_t member) const;
   bool note_kept_gradients();
   bool note_replaced_gradients();
+  at::Tensor new_memory() const;
   void allocate();
   void move_to_fresh_memory();
   std::vector<Extent> blanks() const;
   void pack_offered();
+  std::vector<size_t> copy_originals();
+  void keep_original(size_t member);
 
   BucketPlan plan_;
   const Context& context_;
@@ -98,6 +101,7 @@ class Bucket {
 
   State state_ = State::empty;
   at::Tensor memory_;
+  at::Tensor terms_;  // If defined, gradients are packed here, and their mean lands in `memory_`.
   std::vector<Lease> leases_;
   std::unique_ptr<Flight> flight_;
   std::vector<bool> is_offered_;  // By member, for this round.

@@ -305,6 +305,15 @@ bool Group::pass_boundary(bool knocked) {
   return run_round(std::nullopt, Progress::between, knocked).knocked;
 }
 
+bool Group::is_accumulating() {
+  const Lock lock(mutex_);
+  return std::ranges::any_of(wrappers_, [](const auto& pair) {
+    return std::ranges::any_of(pair.second.reducer->inventory().slots(), [](const auto& slot) {
+      return slot->has_arrived && slot->grad().defined();
+    });
+  });
+}
+
 std::vector<int64_t> Group::habits(WrapperId id) {
   const Lock lock = lock_for_user("bucketred.save()");
   return require(id, "it").reducer->policy().habits();

@@ -82,6 +82,9 @@ class Group : public std::enable_shared_from_this<Group> {
   // Collective, between steps. Returns whether any rank has heard a replacement knock.
   bool pass_boundary(bool knocked);
 
+  // Whether a local backward has left gradients that no round has taken.
+  bool is_accumulating();
+
   // These follow `assemble`. See `Policy::habits` and `update_weights`.
   std::vector<int64_t> habits(WrapperId id);
   void resume(WrapperId id, std::vector<int64_t> habits);

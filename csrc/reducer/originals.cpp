@@ -24,55 +24,76 @@ void Originals::copy(Slot& slot, const at::Tensor& gradient) {
   entries_.push_back({&slot, gradient, gradient.detach().clone()});
 }
 
-void Originals::move_in(Slot& slot, Lease& lease) {
-  at::Tensor values = slot.taken.tensor_data();
-  lease.move_in(slot.taken);
+void Originals::share(Slot& slot) {
+  const auto is_it = [&](const Entry& entry) { return entry.gradient.is_same(slot.taken); };
+  const auto found = std::ranges::find_if(entries_, is_it);
+  if (found == entries_.end()) return copy(slot, slot.taken);
+  at::Tensor values = found->values;
   entries_.push_back({&slot, slot.taken, std::move(values)});
 }
 
-void Originals::copy_leftovers(const Inventory& inventory, Streams& streams) {
-  note_leftovers(inventory, streams, /*copies=*/true);
+void Originals::find_in(Slot& slot, const at::Tensor& terms, const at::Tensor& sums,
+                        const Member& member) {
+  entries_.push_back({&slot, slot.taken, terms, member, sums});
 }
 
-void Originals::note_leftovers(const Inventory& inventory, Streams& streams, bool copies) {
+void Originals::keep(Slot& slot, at::Tensor old) {
+  entries_.push_back({&slot, slot.taken, std::move(old)});
+}
+
+void Originals::copy_leftovers(const Inventory& inventory, Streams& streams,
+                               const Transport& transport) {
+  if (!abandoned_.empty() && !transport.is_past_quiet()) abandoned_.clear();
+  const size_t first = entries_.size();
+  note_leftovers(inventory);
+  for (Entry& entry : std::span(entries_).subspan(first)) {
+    if (entry.values.defined()) continue;
+    streams.join(entry.slot->tensor.device());
+    Streams::use(entry.gradient);
+    const auto place = abandoned_.extract(entry.slot);
+    const at::Tensor values = entry.gradient.detach();
+    entry.values = place ? place.mapped().copy_(values) : values.clone();
+  }
+}
+
+void Originals::note_leftovers(const Inventory& inventory) {
   if (std::exchange(has_leftovers_, true)) return;
   for (const auto& slot : inventory.slots()) {
     if (!slot->is_parameter()) continue;
     for (const at::Tensor* left : {&slot->residual, &slot->grad()}) {
       if (!left->defined()) continue;
-      if (slot->taken.defined()) {
-        entries_.push_back({slot.get(), {}, *left});
-      } else if (copies) {
-        streams.join(slot->tensor.device());
-        Streams::use(*left);
-        copy(*slot, *left);
-      } else {
-        entries_.push_back({slot.get(), *left, {}});
-      }
+      const bool is_late = slot->taken.defined();
+      entries_.push_back(is_late ? Entry{slot.get(), {}, *left} : Entry{slot.get(), *left, {}});
     }
   }
 }
 
 void Originals::restore(const Inventory& inventory, Streams& streams) {
-  note_leftovers(inventory, streams, /*copies=*/false);
+  note_leftovers(inventory);
   for (const auto& slot : inventory.slots()) {
     if (slot->is_parameter()) slot->grad().reset();
     slot->end_round();
   }
-  for (auto& [slot, gradient, values] : entries_) {
+  for (auto& [slot, gradient, values, member, sums] : entries_) {
     streams.join(slot->tensor.device());
     Streams::use(values);
     if (!gradient.defined()) {
       slot->grad().tensor_data().add_(values);
       continue;
     }
+    if (member) {
+      values = Lease(values, *member).tensor_like(gradient);
+      abandoned_[slot] = Lease(sums, *member).tensor_like(gradient);
+    }
     if (values.defined()) put_back(gradient, values);
     slot->grad() = std::move(gradient);
   }
-  clear();
+  entries_.clear();
+  has_leftovers_ = false;
 }
 
 void Originals::clear() {
+  abandoned_.clear();
   entries_.clear();
   has_leftovers_ = false;
 }

@@ -193,9 +193,12 @@ void Reducer::report(Section section) {
   section.set(Flag::parameters_changed, inventory_.parameters_changed());
 }
 
+void Reducer::keep_originals() {
+  if (options_.can_undo) originals_.copy_leftovers(inventory_, streams_, transport_);
+}
+
 void Reducer::complete(const Section& section, bool is_final) {
   policy_->review(section);
-  if (options_.can_undo) originals_.copy_leftovers(inventory_, streams_);
   owes_buffers_ = !is_final && !inventory_.roster().buffers.empty();
   const std::optional<int> source = context_.attendance.buffer_source;
   if (section.has(Flag::changed)) {

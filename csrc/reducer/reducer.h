@@ -58,6 +58,9 @@ class Reducer {
   // Packs the rest, and says what this rank has. Throws for a gradient that can have no mean.
   void report(Section section);
 
+  // Does nothing unless the round may have to be undone.
+  void keep_originals();
+
   // Puts every mean in its place, and prepares the next round. If the ranks' parameters differ it
   // throws, on all of them. Buffers wait for a round that `is_final` on all ranks.
   void complete(const Section& section, bool is_final);

@@ -59,6 +59,7 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
   auto next = order.begin();
   try {
     if (is_void) throw explain_failure();
+    for (WrapperId id : order) wrappers_.at(id).reducer->keep_originals();
     for (; next != order.end(); ++next) {
       const Section section = section_of(ledger, *next);
       Reducer& reducer = *wrappers_.at(*next).reducer;

@@ -102,9 +102,12 @@ class Parcel {
 int64_t settle_dense(const std::vector<Index>& indices, kernels::Mode mode,
                      const Bucket::Context& context) {
   if (indices.empty()) return 0;
-  // Nothing is left to overlap with, so small buckets would only add latency.
+  // Nothing is left to overlap with, so small buckets would only add latency. After a loss, all
+  // gradients go this way on a new transport, and a CPU's time goes on each parcel's page faults.
   constexpr int64_t kSmallestCap = 4 << 20;
-  const Caps caps{std::max(kSmallestCap, std::ranges::max(context.options.caps))};
+  const bool is_small =
+      context.originals && context.inventory.parameter(indices[0])->tensor.is_cpu();
+  const Caps caps{std::max(kSmallestCap, is_small ? 0 : std::ranges::max(context.options.caps))};
   const Plan plan = make_plan(context.inventory.roster().parameters, indices, {}, caps);
   int64_t bytes = 0;
   std::deque<Parcel> parcels;

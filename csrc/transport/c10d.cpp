@@ -119,11 +119,14 @@ class C10dTransport final : public Transport {
   bool is_ordered(c10::Device device) override { return connection(device).is_ordered; }
   bool has_company() const override { return alive_ > 1; }
 
-  std::unique_ptr<Flight> sum(const at::Tensor& tensor, const Term&) override {
-    if (purpose_ == Wire::Purpose::transactions && tensor.is_cpu()) {
-      if (tensor.numel() == 0 || size() == 1) return std::make_unique<Landed>();
+  bool takes_terms(c10::Device device) const override {
+    return device.is_cpu() && purpose_ == Wire::Purpose::transactions;
+  }
+
+  std::unique_ptr<Flight> sum(const at::Tensor& tensor, const Term& term) override {
+    if (takes_terms(tensor.device())) {
       if (!pair_sums_) pair_sums_.emplace(connection(at::kCPU).wire);
-      return pair_sums_->launch(tensor);
+      return pair_sums_->launch(tensor, term);
     }
     std::vector<at::Tensor> tensors{as_real(tensor)};
     return launch(tensor, [&](c10d::ProcessGroup& group) { return group.allreduce(tensors); });

@@ -6,17 +6,18 @@
 namespace bucketred {
 
 // All-reduce on Gloo from transfers between two ranks, which unlike its collectives can always be
-// ended: see [Note: ending Gloo's waits]. Each rank adds up one share, and sends it to all.
+// ended: see [Note: ending Gloo's waits]. Each rank adds up one share, and sends it to all. All
+// ranks must give the same scale.
 //
 // One thread at a time may launch. The sums run in that order on a thread of their own.
 class PairSums {
  public:
   explicit PairSums(std::shared_ptr<Wire> wire) : wire_(std::move(wire)) {}
 
-  std::unique_ptr<Flight> launch(const at::Tensor& flat);
+  std::unique_ptr<Flight> launch(const at::Tensor& flat, const Term& term);
 
  private:
-  void run(const at::Tensor& flat);
+  void run(const at::Tensor& flat, const Term& term);
 
   const std::shared_ptr<Wire> wire_;
   at::Tensor inbox_;

@@ -80,6 +80,29 @@ class ShmFlight final : public Flight {
   const bool is_large_;
 };
 
+class ShmRemains final : public Remains {
+ public:
+  ShmRemains(std::shared_ptr<shm::Segment> segment, std::shared_ptr<shm::Heap> heap)
+      : segment_(std::move(segment)), heap_(std::move(heap)) {}
+
+  ~ShmRemains() override {
+    if (segment_->is_inherited()) return;
+    heap_->close();
+    segment_->leave();
+  }
+
+  bool can_be_written() const override {
+    for (int rank = 0; rank < segment_->size(); ++rank) {
+      if (rank != segment_->rank() && segment_->is_present(rank)) return true;
+    }
+    return false;
+  }
+
+ private:
+  const std::shared_ptr<shm::Segment> segment_;
+  const std::shared_ptr<shm::Heap> heap_;
+};
+
 class ShmTransport final : public Transport, private Channel {
  public:
   ShmTransport(SharedMemory memory, std::shared_ptr<Transport> devices)
@@ -87,6 +110,7 @@ class ShmTransport final : public Transport, private Channel {
         segment_(std::move(memory.segment)),
         has_spare_cores_(memory.has_spare_cores),
         heap_(std::make_shared<shm::Heap>(segment_)),
+        remains_(std::make_shared<ShmRemains>(segment_, heap_)),
         peers_(*segment_, memory.timeout, std::move(memory.tripwire)),
         board_(*segment_, peers_),
         queue_(std::make_shared<shm::Queue>(*segment_, peers_)) {}
@@ -98,13 +122,12 @@ class ShmTransport final : public Transport, private Channel {
     }
     peers_.leave(/*is_midway=*/!queue_->is_empty());
     helper_.reset();
-    peers_.unhook();
-    heap_->close();
-    segment_->leave();
+    segment_->end_presence();
   }
 
   Channel& channel() override { return *this; }
   void hang_up() override { devices_->hang_up(); }
+  std::shared_ptr<Remains> remains() override { return remains_; }
 
   at::Tensor allocate(int64_t numel, at::ScalarType type, c10::Device device) override {
     if (!device.is_cpu() || segment_->is_inherited()) {
@@ -130,11 +153,14 @@ class ShmTransport final : public Transport, private Channel {
 
   std::unique_ptr<Flight> sum(const at::Tensor& tensor, const Term& term) override {
     if (!tensor.is_cpu()) return devices_->sum(tensor, term);
-    Call call = call_of(Call::Kind::sum, tensor, tensor);
-    if (size() == 1 && term.scale == 1 && term.blanks.empty()) return std::make_unique<Landed>();
+    const at::Tensor& source = term.source.defined() ? term.source : tensor;
+    Call call = call_of(Call::Kind::sum, source, tensor);
+    if (size() == 1 && term.scale == 1 && term.blanks.empty() && !term.source.defined()) {
+      return std::make_unique<Landed>();
+    }
     call.scale = term.scale;
-    for (const Extent& blank : term.blanks) leave_out(call, tensor, blank);
-    return launch(call, tensor, tensor);
+    for (const Extent& blank : term.blanks) leave_out(call, source, blank);
+    return launch(call, source, tensor);
   }
 
   std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine) override {
@@ -225,6 +251,7 @@ class ShmTransport final : public Transport, private Channel {
   const std::shared_ptr<shm::Segment> segment_;
   const bool has_spare_cores_;
   const std::shared_ptr<shm::Heap> heap_;
+  const std::shared_ptr<Remains> remains_;
   shm::Peers peers_;
   shm::Board board_;
   const std::shared_ptr<shm::Queue> queue_;

@@ -34,6 +34,19 @@ struct Term {
 
   // These count as zeros, whatever they hold. What is blank on all ranks may stay as it is.
   std::vector<Extent> blanks;
+
+  // If defined, the term is read from here, and the tensor only receives the sum. It is like the
+  // tensor, and stays as it is but for its blanks.
+  at::Tensor source = {};
+};
+
+// What is left of a transport that has gone. It takes long to free, which any thread may do.
+class Remains {
+ public:
+  virtual ~Remains() = default;
+
+  // Whether some other process, such as a frozen one, may still finish a collective in its memory.
+  virtual bool can_be_written() const = 0;
 };
 
 // For each rank, flat tensors in any memory of the CPU's.
@@ -53,6 +66,12 @@ class Transport {
 
   // This rank will finish nothing more. Ends its waits, and tells the others.
   virtual void hang_up() {}
+
+  // Null if nothing outlasts the transport.
+  virtual std::shared_ptr<Remains> remains() { return nullptr; }
+
+  // Whether no other process can write any more to memory from the transports before this one.
+  virtual bool is_past_quiet() const { return false; }
 
   // Uninitialised memory that collectives can use as it is, aligned to at least kAlignment.
   virtual at::Tensor allocate(int64_t numel, at::ScalarType type, c10::Device device) = 0;

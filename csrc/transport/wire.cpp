@@ -88,7 +88,7 @@ class Wire::Collective final : public Flight {
 
   // Whoever drops a group waits for its collectives, so that is left to a thread.
   ~Collective() override {
-    if (!wire_->gloo_ || work_->isCompleted()) return;
+    if (!wire_->gloo_ || has_landed_ || work_->isCompleted()) return;
     std::thread([gloo = wire_->gloo_, work = std::move(work_)] {
       try {
         work->wait();
@@ -102,10 +102,11 @@ class Wire::Collective final : public Flight {
       if (wire_->gloo_) {
         if (has_future_ && !work_->isCompleted()) await_future();
       } else if (wire_->purpose_ == Purpose::transactions) {
-        watch_on_host();
+        return watch_on_host();
       }
       work_->wait();
     });
+    has_landed_ = true;
   }
 
  private:
@@ -118,18 +119,24 @@ class Wire::Collective final : public Flight {
     if (!future->completed()) wire_->tripwire_->check();
   }
 
+  // These communicators' `wait` blocks, and keeps the timeout, but looks only once a millisecond.
   // An aborted kernel ends too, with garbage. The tripwire trips before anything is aborted.
   void watch_on_host() {
-    while (!wire_->tripwire_->is_tripped() && !work_->isCompleted()) {
+    const Tripwire& tripwire = *wire_->tripwire_;
+    const auto patience = std::chrono::steady_clock::now() + 1s;
+    while (!work_->isCompleted() && std::chrono::steady_clock::now() < patience) {
+      tripwire.check();
       std::this_thread::sleep_for(20us);
     }
-    wire_->tripwire_->check();
+    work_->wait();
+    tripwire.check();
     if (const std::exception_ptr error = work_->exception()) std::rethrow_exception(error);
   }
 
   const std::shared_ptr<Wire> wire_;
   Work work_;
   const bool has_future_;
+  bool has_landed_ = false;
 };
 
 class Wire::Transfer final : public Flight {

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from bucketred import _C, _compat, _forks, _shared_memory
 from bucketred._communicators import Communicators, Site, meet
-from bucketred._elastic.membership import Membership
+from bucketred._elastic.membership import Membership, broken_groups
 from bucketred._elastic.terms import Terms, is_replacement
 from bucketred._errors import Error, MismatchError
 from bucketred._roll_call import RollCall
@@ -52,13 +52,19 @@ class Link:
     def of(group: dist.ProcessGroup, device: torch.device, terms: Terms = _PLAIN) -> "Link":
         """Collective. The last wrapper may have been collected on some ranks only, so the ranks
         must agree on whether there is a link. If their terms differ, it is one to say so on."""
-        link = _by_group.get((group, terms))
+        link = Link.existing(group, terms)
         if link and (link.is_inherited or link.native.is_broken()):
             link = None
         if link and link.membership and (link.membership.settled.number > 0 or is_replacement()):
             return link  # The user's group has lost a rank, and they cannot meet on it.
         if is_replacement():
             return Link._of_replacement(group, terms)
+        if group in broken_groups:
+            raise Error(
+                "This process group has lost a rank, and the wrappers that went on without it are "
+                "gone, so the ranks cannot meet. Keep the old wrapper until the new one is made, "
+                "and give both the same min_ranks, peer_timeout and transport."
+            )
         met = meet(group, device, link._token if link else 0, terms.digest())
         if link and met.has_one_token and met.has_one_digest:
             return link
@@ -70,14 +76,18 @@ class Link:
         return link
 
     @staticmethod
+    def existing(group: dist.ProcessGroup, terms: Terms) -> "Link | None":
+        return _by_group.get((group, terms))
+
+    @staticmethod
     def _of_replacement(group: dist.ProcessGroup, terms: Terms) -> "Link":
-        if not terms.min_ranks:
+        if not terms.min_ranks or any(link.membership for link in _by_group.values()):
             raise Error(
                 "This process is a replacement, and only a bucketred.DDP with min_ranks can take "
-                "one in. Give every wrapper the same min_ranks."
+                "one in. Give every wrapper the same min_ranks, peer_timeout and transport."
             )
         site = Site.beside(group, "", terms.peer_timeout)
-        link = _by_group[group, terms] = Link(site, 0, Membership.of_replacement(site, terms))
+        link = _by_group[group, terms] = Link(site, 0, Membership.of_replacement(group, site, terms))
         return link
 
     def check_is_inside(self, what: str) -> None:

@@ -173,7 +173,10 @@ class Runtime:
 
     @property
     def membership(self) -> Membership | None:
-        return self.handle.link.membership if self._settings.min_ranks else None
+        if not self._settings.min_ranks:
+            return None
+        link = self.handle.link if self._is_connected else Link.existing(self.group, self._terms())
+        return link.membership if link else None
 
     def ranks(self) -> list[int]:
         membership = self.membership

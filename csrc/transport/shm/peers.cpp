@@ -49,7 +49,7 @@ Peers::Peers(Segment& segment, std::chrono::milliseconds timeout,
       shared_(*reinterpret_cast<Shared*>(segment.control(Segment::Control::peers, sizeof(Shared)))),
       timeout_(timeout),
       tripwire_(std::move(tripwire)),
-      hook_(std::in_place, *tripwire_, [this] { ring(); }) {}
+      hook_(*tripwire_, [this] { ring(); }) {}
 
 void Peers::await(const std::function<Progress()>& step,
                   const std::function<bool(int)>& is_awaited) {
@@ -120,8 +120,6 @@ void Peers::leave(bool is_midway) {
   blame(Cause::left, segment_.rank());
   if (is_midway) shared_.is_spoiled = true;
 }
-
-void Peers::unhook() { hook_.reset(); }
 
 void Peers::blame(Cause cause, int rank) {
   uint32_t none = 0;

@@ -31,9 +31,6 @@ class Peers {
   // lose the values that it posted, so no rank may trust a result from now on.
   void leave(bool is_midway);
 
-  // Call before the segment is left.
-  void unhook();
-
  private:
   enum class Cause : uint32_t { left = 1, died, late };
   struct Shared;
@@ -46,7 +43,7 @@ class Peers {
   Shared& shared_;
   const std::chrono::milliseconds timeout_;
   const std::shared_ptr<Tripwire> tripwire_;
-  std::optional<Tripwire::Hook> hook_;
+  const Tripwire::Hook hook_;
 };
 
 }  // namespace bucketred::shm

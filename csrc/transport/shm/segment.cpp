@@ -134,6 +134,10 @@ void Segment::leave() {
   for (size_t window = 0; window < windows_.size(); ++window) {
     if (!is_own(window)) unmap(window);
   }
+  end_presence();
+}
+
+void Segment::end_presence() {
   struct flock lock = presence_of(rank_);
   lock.l_type = F_UNLCK;
   fcntl(descriptor_, F_SETLK, &lock);

@@ -66,6 +66,9 @@ class Segment {
   // private to it, and it must use nothing else.
   bool is_inherited() const { return is_inherited_; }
 
+  // It has no thread at work in the segment any more.
+  void end_presence();
+
   // Ends this rank's presence, and unmaps all but its heap, where gradients may still live.
   void leave();
 

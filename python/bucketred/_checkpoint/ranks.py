@@ -46,6 +46,7 @@ class Ranks:
         ranks = [dist.get_rank()] if is_alone else wrapper._runtime.ranks()
         self.rank: int = ranks.index(dist.get_rank())
         self.size: int = len(ranks)
+        self._labels = ranks if membership else range(self.size)
         self._generation = membership and membership.settled
 
     def run(self, action: Callable[[], T]) -> T:
@@ -87,7 +88,8 @@ class Ranks:
                 raise Regrouped
             for answer, ranks in answers:
                 if "error" in answer:
-                    where = "" if len(ranks) == self.size else f" on {_C.name_ranks(ranks)}"
+                    named = _C.name_ranks([self._labels[rank] for rank in ranks])
+                    where = "" if len(ranks) == self.size else f" on {named}"
                     raise Error(f"{self._call} failed{where}: {answer['error']}") from cause
         finally:
             del cause  # Its traceback holds this frame, and so all that the action had read.

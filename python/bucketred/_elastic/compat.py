@@ -10,10 +10,7 @@ from torch.distributed import distributed_c10d as c10d
 from bucketred import _environment
 from bucketred._communicators import Site
 
-_WATCHDOG_ENDS_NOTHING = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-}
+_NO_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
 
 
 def gloo(store: dist.Store, site: Site) -> Any:
@@ -30,7 +27,8 @@ def gloo(store: dist.Store, site: Site) -> Any:
 def nccl(store: Any, name: str, site: Site) -> Any:
     """NCCL can be aborted at any moment only if none of its calls blocks.
 
-    The constructor reads torchrun's setting, under which the watchdog would end the process.
+    At an error, the watchdog ends the process under torchrun's setting. Under any other it still
+    has the default group's monitor do so, minutes later. With blocking waits there is no watchdog.
     """
     kind: Any = dist.ProcessGroupNCCL
     options = kind.Options()
@@ -39,7 +37,7 @@ def nccl(store: Any, name: str, site: Site) -> Any:
     options.config.blocking = 0
     own = store.clone()  # NCCL waits in it.
     own.set_timeout(site.timeout)
-    with _environment.variables(_WATCHDOG_ENDS_NOTHING):
+    with _environment.variables(_NO_WATCHDOG):
         return kind(dist.PrefixStore(name, own), site.rank, len(site.ranks), options)
 
 

@@ -20,6 +20,7 @@ from bucketred._errors import Error, PeerLost
 
 T = TypeVar("T")
 
+_SECONDS_TO_ABORT = 60.0
 _SECONDS_TO_END = 0.2  # For a thread that has been told to.
 
 
@@ -34,6 +35,8 @@ class Connections(Communicators):
         self._era, self._directory, self._watcher = era, directory, watcher
         self._patience = patience
         self._on_nccl: list[dist.ProcessGroup] = []
+        self._with_buckets: list[dist.ProcessGroup] = []
+        self._aborts: list[Future[None]] = []  # Of those.
         self._severing = threading.Lock()
         self._is_severed = False
         super().__init__(site, tripwire=era.tripwire)
@@ -44,16 +47,25 @@ class Connections(Communicators):
         compat.register(self.members, site)
 
     def sever(self) -> None:
-        """Ends the user's collectives, and NCCL's kernels. The tripwire must have tripped."""
+        """Ends the user's collectives, and NCCL's kernels. The tripwire must have tripped.
+
+        An abort waits for a communicator that is still connecting, so each has a thread.
+        """
         with self._severing:
             if not self._is_severed:
                 self._is_severed = True
                 _C.sever(self.members)
-                for group in self._on_nccl:
-                    group.abort()
+            while self._on_nccl:
+                _, abort = _start((group := self._on_nccl.pop()).abort)
+                self._aborts += [abort] * (group in self._with_buckets)
+
+    def stop(self) -> None:
+        """Returns once no kernel can write to a bucket any more."""
+        self.sever()
+        wait(self._aborts, _SECONDS_TO_ABORT)
 
     def retire(self) -> None:
-        self.sever()
+        self.stop()
         compat.unregister(self.members)
 
     def _construct(self, backend: str, device: torch.device, purpose: str) -> dist.ProcessGroup:
@@ -64,6 +76,7 @@ class Connections(Communicators):
         with self._severing:
             self._on_nccl.append(group)
         self._beside(lambda: compat.warm_up(group, device))
+        self._with_buckets.append(group)
         return group
 
     def _construct_for_user(self) -> dist.ProcessGroup:

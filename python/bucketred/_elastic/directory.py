@@ -79,8 +79,10 @@ class Directory:
     def generation(self) -> Generation:
         return records.decode_generation(self.read([])[0])
 
-    def invite_replacements(self) -> None:
+    def invite_replacements(self, spans_all: bool) -> None:
         self.store.set(self._key("invites"), json.dumps(True))
+        if spans_all:  # A wrapper with other terms may have been made since.
+            self.store.set(JOB_KEY, self.name)
 
     def invites_replacements(self) -> bool:
         """Whether the ranks have begun a loop over `steps()`."""

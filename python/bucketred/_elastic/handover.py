@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from bucketred import _C
+from bucketred import _C, _compat
 from bucketred._elastic import state
 from bucketred._elastic.connections import Connections
 from bucketred._elastic.records import Generation
@@ -141,12 +141,16 @@ def _pack_module(owner: Owner, tensors: list[torch.Tensor]) -> dict[str, Any]:
             for name, tensor in _tensors_of(owner)
             if not is_lazy(tensor)
         },
+        "gradients": {
+            name: state.flatten(p.grad, tensors, f"{name}.grad")
+            for name, p in owner.module.named_parameters()
+            if name not in owner.ignored
+        },
         "extra": state.flatten(extra, tensors, "The extra state"),
     }
 
 
 def _check_module(owner: Owner, packed: dict[str, Any]) -> None:
-    """Buffers that differ are caches."""
     mine = {name: _form_of(p) for name, p in owner.module.named_parameters()}
     for name in sorted((mine.keys() | packed["trainable"].keys()) - owner.ignored):
         ours, theirs = mine.get(name, "absent"), packed["forms"].get(name, "absent")
@@ -157,17 +161,34 @@ def _check_module(owner: Owner, packed: dict[str, Any]) -> None:
 
 
 def _unpack_module(owner: Owner, packed: dict[str, Any], tensors: list[torch.Tensor]) -> None:
-    for name, tensor in list(_tensors_of(owner)):
-        if name not in packed["values"]:
-            continue
-        value = state.rebuild(packed["values"][name], tensors)
+    own = dict(_tensors_of(owner))
+    for name, flat in packed["values"].items():
+        tensor, value = own.get(name), state.rebuild(flat, tensors)
         if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
             tensor.materialize(value.shape)
-        if _form_of(tensor) == packed["forms"][name]:
+        if tensor is not None and _form_of(tensor) == packed["forms"][name]:
             tensor.copy_(value)
-        if name in packed["trainable"] and tensor.is_leaf:
-            tensor.requires_grad_(packed["trainable"][name])
+        else:
+            _replace_buffer(owner.module, name, value)
+    for name, flat in packed["gradients"].items():
+        if name in packed["values"]:
+            own[name].requires_grad_(packed["trainable"][name])
+            own[name].grad = _laid_out_like(own[name], state.rebuild(flat, tensors))
     extra = state.rebuild(packed["extra"], tensors)
     for name, module in _with_extra_state(owner).items():
         if name in extra:
             module.set_extra_state(extra[name])
+
+
+def _replace_buffer(root: nn.Module, name: str, value: torch.Tensor) -> None:
+    """One that is not persistent, and has another shape here, is a cache."""
+    path, _, key = name.rpartition(".")
+    module = dict(root.named_modules()).get(path)
+    if module is not None and key in _compat.own_buffers(module) and _compat.is_persistent(module, key):
+        setattr(module, key, value)
+
+
+def _laid_out_like(parameter: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is None or torch.strided != gradient.layout or torch.strided != parameter.layout:
+        return gradient
+    return torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)

@@ -23,6 +23,9 @@ from bucketred._errors import Error, PeerLost
 _log = logging.getLogger("bucketred")
 _open: "weakref.WeakSet[Membership]" = weakref.WeakSet()
 
+# Process groups of the user's that have lost a rank, and have no wrapper that went on.
+broken_groups: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+
 # Regroups in a row that neither lose a rank nor get a transaction through.
 _MOST_FUTILE_REGROUPS = 5
 
@@ -32,12 +35,13 @@ HandOver = Callable[[Connections, Generation], None]
 class Membership:
     """Mirrors the native `Membership`, which calls it under the group's lock."""
 
-    def __init__(self, site: Site, terms: Terms, directory: Directory) -> None:
+    def __init__(self, group: dist.ProcessGroup, site: Site, terms: Terms, directory: Directory) -> None:
         assert terms.peer_timeout is not None
         self._site, self._terms, self.directory = site, terms, directory
         self._peer_timeout, self._timeout = terms.peer_timeout, site.timeout.total_seconds()
         self.watcher = Watcher(directory, dist.get_rank(), self._peer_timeout, self._timeout)
         self.hand_over: HandOver | None = None  # Between two steps.
+        self._group = weakref.ref(group)
         self.loops = 0  # Calls of `steps()`.
         self.shares_memory = False
         self.settled: Generation  # That of the last transaction.
@@ -59,7 +63,7 @@ class Membership:
         try:
             if others := set(site.backends.values()) - {"gloo", "nccl"}:
                 raise refusal(f"the {others.pop()} back end", "only gloo and nccl can be aborted")
-            self = Membership(site, terms, Directory(open_store(site.store), site.name))
+            self = Membership(group, site, terms, Directory(open_store(site.store), site.name))
         except RuntimeError as error:
             problem = error
         mine = f"!{problem}" if problem else records.encode(self.watcher.me).decode()
@@ -77,7 +81,7 @@ class Membership:
         return self
 
     @staticmethod
-    def of_replacement(site: Site, terms: Terms) -> "Membership":
+    def of_replacement(group: dist.ProcessGroup, site: Site, terms: Terms) -> "Membership":
         """It works alone until `be_admitted`."""
         directory = Directory.find(open_store(site.store))
         if directory is None or len(site.ranks) < dist.get_world_size():
@@ -85,7 +89,7 @@ class Membership:
                 "This process is a replacement, and the store knows of no job that it could join. "
                 "That takes a running bucketred.DDP with min_ranks, on a group of all ranks."
             )
-        self = Membership(site, terms, directory)
+        self = Membership(group, site, terms, directory)
         self.settled = self._announced = directory.generation()
         return self
 
@@ -105,7 +109,7 @@ class Membership:
 
     def invite_replacements(self) -> None:
         with contextlib.suppress(RuntimeError):  # A store that is lost matters at the next loss.
-            self.directory.invite_replacements()
+            self.directory.invite_replacements(len(self._site.ranks) == dist.get_world_size())
 
     def end_generation(self) -> None:
         """The next transaction then regroups, unless that has happened since the last."""
@@ -177,7 +181,7 @@ class Membership:
                 return True, ""
             raise PeerLost(f"{_name_fates(voter.suspects())} {lost}".strip()) from None
         if self._connections:
-            self._connections.sever()
+            self._connections.stop()
         if watcher.me.token not in new.tokens:
             raise PeerLost(watcher.explain_eviction(new))
         if not new.has_weights:
@@ -198,6 +202,8 @@ class Membership:
         if self in _open and not _forks.is_inherited(self):
             _open.discard(self)
             self.watcher.close()
+            if (group := self._group()) and self._in_use and self._in_use.has_lost_a_founder:
+                broken_groups.add(group)
             self._retire()
             connections.await_threads()
 

@@ -84,6 +84,10 @@ def _pass_boundary(
     watcher = membership.watcher
     if not link.native.pass_boundary(watcher.take_knock()):
         return
+    # Gradients that differ between the ranks are no state that a peer could give.
+    if any(text for text, _ in link.native.poll("local" * link.native.is_accumulating())):
+        watcher.put_knock_off()
+        return
     # The first of two transactions tells each rank that all have said this.
     cargo = _cargo(link, carried, step)
     watcher.voter.welcomes, membership.hand_over = watcher.voter.committed + 1, cargo.hand_over

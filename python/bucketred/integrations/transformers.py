@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -67,6 +68,9 @@ class Trainer(transformers.Trainer):
         self.callback_handler.callbacks.insert(0, check)
         try:
             return super().train(*args, **kwargs)
+        except RuntimeError as error:
+            _blame_lost_rank(error, self.model_wrapped)
+            raise
         finally:
             self.pop_callback(check)
 
@@ -82,6 +86,18 @@ class Trainer(transformers.Trainer):
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """The `Seq2SeqTrainer` of transformers, which trains with `bucketred.DDP`."""
+
+
+def _blame_lost_rank(error: RuntimeError, model: nn.Module) -> None:
+    """The trainer's own collectives may meet a loss before the reducer does, and name nobody."""
+    is_from_back_end = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
+    if isinstance(error, bucketred.Error) or not is_from_back_end:
+        return
+    for wrapper in model.modules():
+        if isinstance(wrapper, bucketred.DDP) and wrapper._runtime.handle.is_open:
+            if blame := wrapper._runtime.handle.link.tripwire.blame():
+                raise bucketred.PeerLost(f"{blame} Resume from the last checkpoint.") from error
+            return
 
 
 class _CheckWrapper(transformers.TrainerCallback):
