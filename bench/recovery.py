@@ -1,6 +1,7 @@
 """Measures how bucketred survives a lost rank, on this host's CPUs.
 
     kills    From kill -9 to the end of that backward, beside torchft and a restart by torchrun
+    notice   From kill -9 to PeerLost, without min_ranks
     price    A healthy step, without and with min_ranks
     memory   Its peak memory
     leaks    Threads, descriptors, segments and store keys over many regroups. Fails if any grew
@@ -20,12 +21,13 @@ import torch
 import recovery_job
 import recovery_kills
 import recovery_leaks
+import recovery_notice
 import recovery_price
 from bucketred.bench._models import WORKLOADS
 from bucketred.bench._report import markdown
 from bucketred.bench._table import Table
 
-PARTS = ["kills", "price", "memory", "leaks"]
+PARTS = ["kills", "notice", "price", "memory", "leaks"]
 TRANSPORTS = ["shm", "c10d"]
 PEERS = ["torchft", "torchrun"]
 MODELS = [name for name, workload in WORKLOADS.items() if not workload.is_for_gpus]
@@ -76,6 +78,8 @@ def _has_torchft() -> bool:
 def _tables(args: argparse.Namespace) -> Iterator[Table]:
     if "kills" in args.parts:
         yield from recovery_kills.measure(args.transports, args.peers, args.kills, args.seed)
+    if "notice" in args.parts:
+        yield from recovery_notice.measure(args.transports)
     if "price" in args.parts:
         yield from recovery_price.measure_time(
             args.transports, args.models, args.ranks, args.repetitions

@@ -230,3 +230,9 @@ def test_the_strategy_works_on_one_device():
         fit(module, folder, DDPStrategy())
     assert module.rounds == 16
     assert_trained_as(module.net, reference.net)
+
+
+@on_two_ranks
+def test_min_ranks_is_refused():
+    with launched(), pytest.raises(bucketred.Error, match="min_ranks does not work with Lightning"):
+        fit(Automatic(), None, DDPStrategy(min_ranks=1))

@@ -1,12 +1,15 @@
 """With `min_ranks`, the survivors finish the same backward, and go on."""
 
+import contextlib
 import copy
 import ctypes
+import gc
 import os
 import pickle
 import shutil
 import signal
 import tempfile
+import time
 
 import pytest
 import torch
@@ -24,6 +27,7 @@ from support.losses import die, meet_without, pids
 from support.models import (
     SMALL_BUCKETS,
     WIDTH,
+    Bag,
     Boom,
     Chain,
     batch,
@@ -31,6 +35,8 @@ from support.models import (
     in_backward,
     linear,
     loss_of,
+    randn,
+    ranked,
     reentrant,
     train,
 )
@@ -425,3 +431,72 @@ def test_a_round_that_all_survivors_hold_stands_without_its_vote_even_if_they_ar
     assert model.ranks == [0, 1, 2] and model.module.layers[0].bias.grad.tolist() == [1] * WIDTH
     with pytest.raises(bucketred.PeerLost, match="min_ranks is 3"):
         train(model)
+
+
+@pytest.mark.ranks(3, exact=True, transports=("auto",), dying=(2,))
+@pytest.mark.parametrize("shared", ["parameter", "gradient"])
+def test_what_two_hold_in_common_is_undone_for_both(shared):
+    one, other = Bag(a=torch.zeros(3), b=torch.zeros(3)), Bag(c=torch.zeros(3))
+    if shared == "parameter":
+        other.a = one.a
+    models = [bucketred.DDP(each.to(world.device()), min_ranks=1) for each in (one, other)]
+    for is_fatal in (False, True):
+        one.zero_grad()
+        if is_fatal:
+            lose_after_the_means_are_in()
+        if shared == "gradient":
+            one.a.grad = one.b.grad = ranked()
+            models[0].reduce()
+        else:
+            loss = models[0](lambda bag: (bag.a + bag.b) @ ranked())
+            (loss + models[1](lambda bag: bag.c.sum())).backward()
+    assert one.a.grad.tolist() == one.b.grad.tolist() == [0.5] * 3
+
+
+@pytest.mark.ranks(3, exact=True, transports=BOTH, dying=(2,))
+def test_large_buckets_with_gaps_are_summed_and_undone():
+    sizes = [700_001, 1_500_003, 5, 600_000, 900_001]
+    twins = Twins(Bag(**{f"p{i}": torch.zeros(n) for i, n in enumerate(sizes)}), min_ranks=1)
+
+    def uses(*names):
+        return lambda model: model(
+            lambda bag: sum(getattr(bag, f"p{i}") @ randn(sizes[i]) for i in names)
+        ).backward()
+
+    twins.step(uses(0, 1, 2, 3, 4))
+    twins.step(uses(*[[0, 2], [2, 4], [2, 3]][world.rank()]))
+    lose_after_the_means_are_in()
+    twins.zero_grad()
+    twins.run(uses(*[[0, 2], [0, 4], [1]][world.rank()]))
+    assert_mean(gradients(twins.module), gradients(twins.plain.module), twins.model.member_group)
+
+
+@pytest.mark.ranks(2, least=2, device="cpu")
+def test_ctrl_c_while_a_rank_waits_in_its_round_does_not_cost_it_its_place():
+    twins, (first, *_) = Survivors(), pids()
+    twins.step()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if world.rank() == 0:
+        with pytest.raises(KeyboardInterrupt):
+            train(twins.model, [in_backward(meet_without), 0])
+            time.sleep(60)
+    else:
+        meet_without()
+        time.sleep(0.3)
+        world.is_last() and os.kill(first, signal.SIGINT)
+        with contextlib.suppress(bucketred.StepAborted):  # If it has cut that backward short.
+            train(twins.model)
+    twins.step()
+    assert twins.model.ranks == list(range(world.size()))
+
+
+@pytest.mark.ranks(2, exact=True, transports=("auto",), dying=(1,))
+def test_wrapping_anew_after_a_loss_says_what_it_needs():
+    twins = Survivors()
+    twin = copy.deepcopy(twins.model)
+    lose([1], twins)
+    assert twin.ranks == [0]
+    del twins
+    gc.collect()
+    with pytest.raises(bucketred.Error, match="Keep the old wrapper until the new one is made"):
+        Survivors()

@@ -1,6 +1,7 @@
 """A replacement joins between two steps, and the store's part in it all."""
 
 import collections
+import contextlib
 import json
 import os
 import pickle
@@ -72,6 +73,7 @@ class Counts(nn.Linear):
         super().__init__(width, 4)
         self.lazy, self.norm, self.calls = nn.LazyLinear(4), nn.BatchNorm1d(4), 0
         self.register_buffer("fixed", torch.randn(4), persistent=False)
+        self.register_buffer("grown", torch.zeros(0))
 
     def forward(self, x):
         self.calls += 1
@@ -103,6 +105,7 @@ def has_much_state(width=4, bucket_cap_mb=1, moment=None):
     for step in model.steps(start=10, optimizer=optimizer, scheduler=scheduler, progress=progress):
         if step == 11:
             module.bias.requires_grad_(False)
+            module.grown = torch.ones(3)
         optimizer.zero_grad()
         (model(torch.randn(8, width)).square().sum() + second(torch.randn(2)).sum()).backward()
         optimizer.step()
@@ -145,6 +148,27 @@ def test_a_replacement_that_does_not_fit_or_dies_costs_the_others_nothing():
         assert_joins(crew, 2)
         steps = crew.hands[0].reported("step")
         assert steps == list(range(10, 10 + len(steps)))
+
+
+def accumulates(is_local):
+    """Each iteration is one of five batches, and adds 1 to the gradient."""
+    model = bucketred.DDP(nn.Linear(1, 1), min_ranks=1)
+    for step in model.steps():
+        with model.no_sync() if is_local and step % 5 < 4 else contextlib.nullcontext():
+            model(torch.ones(1)).sum().backward()
+        if step % 5 == 4:
+            ranks.report(ranks=model.ranks, total=model.module.bias.grad.item())
+            model.zero_grad()
+        time.sleep(0.005)
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+def test_a_replacement_does_not_thin_out_accumulated_gradients(is_local):
+    with Crew(accumulates, 2, is_local=is_local) as crew:
+        for _ in range(3):
+            lose(crew, 1)
+            crew.wait("the replacement", has_trained(crew.replace(1), range(2)))
+        assert {total for hand in crew.all for total in hand.reported("total")} == {5}
 
 
 def skips_the_loop(action):

@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from support.frameworks import (
     assert_same_weights,
     assert_trained_as,
     launched,
+    on_two_ranks,
     samples,
     training_arguments,
 )
@@ -200,6 +202,39 @@ def trainer_until_the_loss(folder, config):
         die_in_backward(trainer.model, lambda: trainer.state.global_step == KILLED_IN)
         trainer.train()
     assert trainer.state.global_step == KILLED_IN
+
+
+def trainer_that_loses_a_rank_between_steps(folder):
+    """Its own all-gather for the log is the first to fail."""
+    import transformers
+
+    class Dies(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_log = True
+            if world.rank() == VICTIM:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    with expect_the_loss(), launched():
+        trainer = make_trainer(folder, None, seed=0)
+        trainer.add_callback(Dies())
+        trainer.train()
+
+
+def test_a_trainer_names_a_rank_that_its_own_collective_finds_dead(tmp_path):
+    pytest.importorskip("transformers")
+    pool = Pool(World(VICTIM + 1))
+    pool.run(trainer_that_loses_a_rank_between_steps, {"folder": tmp_path}, "auto", (VICTIM,))
+
+
+@on_two_ranks
+def test_a_trainer_refuses_a_wrapper_with_min_ranks():
+    pytest.importorskip("transformers")
+    with launched(), tempfile.TemporaryDirectory() as folder:
+        trainer = make_trainer(folder, None, seed=0)
+        trainer.model_wrapped = model = bucketred.DDP(trainer.model, min_ranks=1)
+        for call in (trainer.train, lambda: trainer.accelerator.prepare(model)):
+            with pytest.raises(bucketred.Error, match="min_ranks does not work with.*Trainer"):
+                call()
 
 
 def trainer_to_the_end(folder, config):

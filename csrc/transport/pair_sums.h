@@ -17,8 +17,6 @@ class PairSums {
   std::unique_ptr<Flight> launch(const at::Tensor& flat, const Term& term);
 
  private:
-  void run(const at::Tensor& flat, const Term& term);
-
   const std::shared_ptr<Wire> wire_;
   at::Tensor inbox_;
   Worker worker_;  // Last, so that it ends first.

@@ -87,7 +87,9 @@ class Link:
                 "one in. Give every wrapper the same min_ranks, peer_timeout and transport."
             )
         site = Site.beside(group, "", terms.peer_timeout)
-        link = _by_group[group, terms] = Link(site, 0, Membership.of_replacement(group, site, terms))
+        link = _by_group[group, terms] = Link(
+            site, 0, Membership.of_replacement(group, site, terms)
+        )
         return link
 
     def check_is_inside(self, what: str) -> None:

@@ -184,7 +184,11 @@ def _replace_buffer(root: nn.Module, name: str, value: torch.Tensor) -> None:
     """One that is not persistent, and has another shape here, is a cache."""
     path, _, key = name.rpartition(".")
     module = dict(root.named_modules()).get(path)
-    if module is not None and key in _compat.own_buffers(module) and _compat.is_persistent(module, key):
+    if (
+        module is not None
+        and key in _compat.own_buffers(module)
+        and _compat.is_persistent(module, key)
+    ):
         setattr(module, key, value)
 
 

@@ -35,7 +35,9 @@ HandOver = Callable[[Connections, Generation], None]
 class Membership:
     """Mirrors the native `Membership`, which calls it under the group's lock."""
 
-    def __init__(self, group: dist.ProcessGroup, site: Site, terms: Terms, directory: Directory) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, site: Site, terms: Terms, directory: Directory
+    ) -> None:
         assert terms.peer_timeout is not None
         self._site, self._terms, self.directory = site, terms, directory
         self._peer_timeout, self._timeout = terms.peer_timeout, site.timeout.total_seconds()
