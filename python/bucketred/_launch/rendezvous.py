@@ -12,7 +12,7 @@ class Codec:
 
     PickleError = PickleError
 
-    def __init__(self, state: type, node: type) -> None:
+    def __init__(self, state: Any, node: Any) -> None:
         self._state, self._node = state, node
 
     def dumps(self, state: object) -> bytes:
@@ -38,7 +38,7 @@ class Codec:
             return ["set", list(map(self._flatten, value))]
         if isinstance(value, datetime):
             return ["time", value.isoformat()]
-        return ["node", dataclasses.astuple(value)] if type(value) is self._node else value
+        return ["node", dataclasses.astuple(value)] if isinstance(value, self._node) else value
 
     def _rebuild(self, flat: Any) -> Any:
         match flat:
