@@ -72,7 +72,8 @@ class Membership:
         texts = gather_texts(group, device, mine)
         for rank, text in zip(site.ranks, texts, strict=True):
             if text.startswith("!"):
-                self.close() if problem is None else None
+                if problem is None:
+                    self.close()
                 raise Error(f"bucketred.DDP(...) failed on rank {rank}: {text[1:]}") from problem
         members = [records.decode_member(text.encode()) for text in texts]
         first = Generation(0, terms.min_ranks, sorted(members, key=lambda member: member.rank))

@@ -22,7 +22,8 @@ def steps(runtime: Runtime, start: Any, stop: Any, carried: Mapping[str, Any]) -
         if membership:
             _cargo(link, carried, start).check()
     except TypeError as error:
-        link.agree(error, "steps()") if membership else None
+        if membership:
+            link.agree(error, "steps()")
         raise
     if membership is None:
         return itertools.count(start) if stop is None else iter(range(start, stop))
