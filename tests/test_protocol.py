@@ -236,5 +236,12 @@ def test_a_dispute_costs_as_few_ranks_as_it_can(suspects, out):
     assert sorted(map(int, protocol._settle_disputes(notes, set()))) == out
 
 
+def test_a_first_charge_of_silence_waits_for_the_others_timers():
+    old = Generation(0, 1, [Member(rank, rank, "") for rank in range(3)])
+    notes = {r: records.Note(0, r, 0, {"2": SILENT} if r == 0 else {}, None) for r in range(3)}
+    assert protocol._propose(old, notes, notes[1], lambda cause: cause == GONE) is None
+    assert protocol._propose(old, notes, notes[1], lambda cause: True).ranks == [0, 1]
+
+
 if __name__ == "__main__":
-    print(dict(simulate(range(100_000))))
+    print(dict(simulate(range(20_000))))

@@ -131,7 +131,11 @@ def _propose(
     if any(rank not in mine.suspects for rank in absent) and not has_waited(LATE):
         return None
     lost = {rank: mine.suspects.get(rank, LATE) for rank in absent}
-    lost |= _settle_disputes(notes, {member.rank for member in old.newcomers})
+    disputed = _settle_disputes(notes, {member.rank for member in old.newcomers})
+    # Heartbeats time out one by one. A cut-off rank's first charge looks like any other.
+    if set(disputed.values()) - {GONE} and not has_waited(SILENT):
+        return None
+    lost |= disputed
     members = [member for member in old.members if str(member.rank) not in lost]
     for cause in (GONE, SILENT):
         others = [rank for rank in absent if cause == GONE or lost[rank] != GONE]
