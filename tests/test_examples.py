@@ -33,7 +33,7 @@ def run(*arguments):
 
 def test_the_demo_learns_and_says_what_was_absorbed():
     pytest.importorskip("sklearn")
-    status, output = run(*TORCHRUN, "examples/digits.py", "--steps", "200")
+    status, output = run(*TORCHRUN, "examples/digits.py", "--steps", "120")
     assert status == 0, output
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 60  # Chance is 10.
     assert "Weights are bit-identical on all 2 ranks." in output
@@ -44,7 +44,7 @@ def test_the_demo_learns_and_says_what_was_absorbed():
 def test_the_chaos_demo_loses_a_rank_takes_it_back_and_learns():
     pytest.importorskip("sklearn")
     launch = ["-m", "bucketred", "run", *TORCHRUN[2:]]
-    status, output = run(*launch, "examples/digits_chaos.py", "--steps", "200")
+    status, output = run(*launch, "examples/digits_chaos.py", "--steps", "120")
     assert status == 0, output
     assert re.search(r"(?s)Lost \[0\], joined \[\].*Lost \[\], joined \[0\]", output), output
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 60

@@ -1,5 +1,6 @@
 """Installing, and compiling at first import, outside the checkout."""
 
+import filecmp
 import os
 import shutil
 import subprocess
@@ -28,6 +29,27 @@ sys.modules["torch"] = None
 from setuptools import build_meta
 getattr(build_meta, sys.argv[1])(sys.argv[2])
 """
+
+
+# Compiling all again would take minutes. So where the checkout's build has the object, this only
+# preprocesses, which still needs every source and header to be in the wheel.
+QUICK_COMPILER = """#!/bin/sh
+for word; do [ "$last" = -o ] && output=$word; last=$word; done
+case $output in
+*.o | *.gch) [ -f "{objects}/$output" ] && {cxx} "$@" -E && exec cp "{objects}/$output" "$output" ;;
+esac
+exec {cxx} "$@" -O0
+"""
+
+
+def own_objects():
+    """The folder in which the binary that these tests use was built, if it is still there."""
+    from bucketred import _C, _loader
+
+    binary = Path(_C.__file__)
+    folder = _loader._work_folder(binary, os.devnull)
+    is_current = (folder / "_C.so").exists() and filecmp.cmp(folder / "_C.so", binary, False)
+    return folder if is_current else os.devnull
 
 
 def build(kind, source, folder):
@@ -71,8 +93,8 @@ def outputs(*processes):
 
 def test_ranks_that_import_together_compile_once_and_train(site, tmp_path):
     cache, store = tmp_path / "cache", (tmp_path / "store").as_uri()
-    quick = tmp_path / "compiler"  # The other tests have an optimised build.
-    quick.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX", "c++")} "$@" -O0\n')
+    quick = tmp_path / "compiler"
+    quick.write_text(QUICK_COMPILER.format(cxx=os.environ.get("CXX", "c++"), objects=own_objects()))
     quick.chmod(0o755)
     ranks = (start(site, cache, TRAIN, str(rank), store, CXX=str(quick)) for rank in range(2))
     both = outputs(*ranks)

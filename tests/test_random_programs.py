@@ -17,6 +17,11 @@ SEEDS = range(0, int(os.environ.get("BUCKETRED_TEST_SEEDS", 4)), 4)
 STEPS = 60
 
 
+def sizes(usual):
+    """The longer search takes both."""
+    return (2, 3) if len(SEEDS) > 1 else (usual,)
+
+
 def play(first_seed):
     totals = collections.Counter()
     for seed in range(first_seed, first_seed + 4):
@@ -33,7 +38,7 @@ def play(first_seed):
     assert totals["missing_gradients"] > 0 or world.size() == 1
 
 
-@pytest.mark.ranks(2, 3, transports=("auto", "c10d"))
+@pytest.mark.ranks(*sizes(3), transports=("auto", "c10d"))
 @pytest.mark.parametrize("first_seed", SEEDS)
 def test_random_programs_get_the_mean_of_plain_autograd(first_seed):
     play(first_seed + 1000 * world.size())
@@ -67,7 +72,7 @@ def test_random_programs_get_the_mean_by_every_route(first_seed, wrap):
         assert Run(seed, wrap).play(STEPS)["rounds"] >= STEPS
 
 
-@pytest.mark.ranks(2, 3, backend="strict")
+@pytest.mark.ranks(*sizes(2), backend="strict")
 @pytest.mark.parametrize("first_seed", SEEDS)
 def test_random_programs_keep_the_rules_of_nccl(first_seed):
     play(first_seed + 1000 * world.size() + 500)
@@ -90,7 +95,7 @@ def play_stage_3(first_seed):
     assert totals["gathers"] >= totals["unforeseen_gathers"] > 0 or len(SEEDS) > 1
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(*sizes(3))
 @pytest.mark.parametrize("first_seed", SEEDS)
 def test_random_programs_train_sharded_as_they_do_plainly(first_seed):
     play_sharded(first_seed + 1000 * world.size())
@@ -108,7 +113,7 @@ def test_random_sharded_programs_keep_the_rules_of_nccl(first_seed):
     play_sharded(first_seed + 1000 * world.size() + 500)
 
 
-@pytest.mark.ranks(2, 3, transports=("auto", "c10d"))
+@pytest.mark.ranks(*sizes(3), transports=("auto", "c10d"))
 @pytest.mark.parametrize("first_seed", SEEDS)
 def test_random_programs_train_at_stage_3_as_they_do_plainly(first_seed):
     play_stage_3(first_seed + 1000 * world.size() + 750)

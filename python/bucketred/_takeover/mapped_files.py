@@ -10,7 +10,7 @@ import mmap
 import re
 from pathlib import Path
 
-_LEAST = 32 << 20
+_LEAST = 16 << 20
 _MAPPING = re.compile(
     rb"^(\w+)-(\w+) r..p \w+ \S+ [1-9]\d* .*\n(?:[A-Z].*\n)*?Anonymous: +(\d+) kB$", re.MULTILINE
 )
@@ -29,6 +29,9 @@ class Sweeper:
             self._swept = self._loaded
             with contextlib.suppress(OSError):
                 sweep()
+            # The same for whole weights that were freed between blocks that are still in use.
+            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+                trim(0)
 
 
 def sweep() -> None:
