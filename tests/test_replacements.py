@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import time
+import types
 from datetime import timedelta
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 import bucketred
-from bucketred._elastic import state
+from bucketred._elastic import directory, state
 from support import crew as ranks
 from support import faults, trainee
 from support.crew import Crew
@@ -233,6 +234,20 @@ def test_without_its_store_a_job_goes_on_until_a_rank_is_lost_and_then_says_so()
         for rank in (0, 1):
             error = crew.error(crew.hands[rank])
             assert error.startswith("PeerLost") and "the store went with its host" in error
+
+
+def test_the_store_is_not_blamed_for_this_ranks_own_sleep_or_a_swept_key(monkeypatch, tmp_path):
+    clock = [100.0]
+    monkeypatch.setattr(directory, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    ours = directory.Directory(dist.FileStore(str(tmp_path / "store")), "job")
+    with ours._calling():
+        for seconds, unanswered in [(1, 1), (60, 0), (1, 1), (1, 2)]:
+            clock[0] += seconds
+            assert ours.seconds_unanswered() == unanswered
+    ours.put(key := f"{ours.prefix(1)}/0", b"\0\xff")
+    assert ours.get(key) == b"\0\xff"
+    ours.sweep(2)
+    assert ours.get(key) is None and not ours.store.check([key])
 
 
 def test_state_comes_back_as_it_was():

@@ -145,7 +145,7 @@ class Chaos:
         for hand in hands:
             if hand.is_alive:
                 hand.signal(signal.SIGCONT)
-                assert crew.error(hand).startswith("PeerLost: The others have gone on")
+                assert crew.error(hand).startswith("PeerLost: The others have gone on"), hand.log()
                 self.tally["(sleepers that woke and raised)"] += 1
 
     def _await_all(self):

@@ -21,6 +21,8 @@ REPLACEMENT_VARIABLE = "BUCKETRED_REPLACEMENT"
 # Names the job that spans all ranks, for replacements and for `bucketred run`.
 JOB_KEY = "bucketred/job"
 
+_ABSENT = "no such key"  # For a missing key, compare-and-set returns what was expected.
+_LONGEST_LOOK = 2.0
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 
 
@@ -63,6 +65,8 @@ class Directory:
     def __init__(self, store: dist.Store, name: str) -> None:
         self.store, self.name = store, name
         self._calls: dict[int, float] = {}  # When each thread's began.
+        self._looked = time.monotonic()
+        self._resumed = 0.0
 
     @staticmethod
     def find(store: dist.Store) -> "Directory | None":
@@ -120,8 +124,10 @@ class Directory:
             self.store.set(key, value)  # type: ignore[arg-type]
 
     def get(self, key: str) -> bytes | None:
+        """The store's own would wait for a key that a sweep has just deleted."""
         with self._calling():
-            return self.store.get(key) if self.store.check([key]) else None
+            value = self.store.compare_set(key, _ABSENT, _ABSENT)
+        return None if value == _ABSENT.encode() else value
 
     def sweep(self, generation: int) -> None:
         """Deletes what earlier generations have left."""
@@ -133,8 +139,12 @@ class Directory:
                     self.store.delete_key(meetings + rest)
 
     def seconds_unanswered(self) -> float:
+        """For a caller that asks often. A gap means that this process was frozen, not the store."""
         now = time.monotonic()
-        return now - min(list(self._calls.values()), default=now)
+        if now - self._looked > _LONGEST_LOOK:
+            self._resumed = now
+        self._looked = now
+        return now - max(min(list(self._calls.values()), default=now), self._resumed)
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
