@@ -156,7 +156,8 @@ class Chaos:
             for hand in [hand for hand in crew.hands.values() if not hand.is_alive]:
                 errors = hand.reported("raised")
                 assert all(error.startswith("PeerLost") for error in errors), hand.log()
-                assert errors or hand.process.exitcode == -signal.SIGKILL, hand.log()
+                code = hand.process.exitcode
+                assert errors or code == -signal.SIGKILL, f"Exit code {code}. {hand.log()}"
                 self.tally["(lost without a fault)"] += hand not in self._struck
                 crew.replace(hand.rank)
             for hand in [hand for hand in crew.hands.values() if hand.is_frozen]:
