@@ -80,6 +80,7 @@ void Lines::run() {
   using Clock = std::chrono::steady_clock;
   sigset_t all;
   sigfillset(&all);
+  for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);  // For faulthandler.
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
 
   bool is_ticking = false, can_accept = true;
