@@ -1,4 +1,4 @@
-"""The private torch names that a generation's communicators need. Checked on 2.11 to 2.14."""
+"""The private torch names that a generation's communicators need. Run on 2.13, without NCCL."""
 
 import os
 from typing import Any, cast

@@ -83,12 +83,12 @@ def _pass_boundary(
     link: Link, membership: Membership, carried: Mapping[str, Any], step: int
 ) -> None:
     watcher = membership.watcher
-    if not link.native.pass_boundary(watcher.take_knock()):
+    if not link.native.pass_boundary(watcher.is_knocked()):
         return
     # Gradients that differ between the ranks are no state that a peer could give.
     if any(text for text, _ in link.native.poll("local" * link.native.is_accumulating())):
-        watcher.put_knock_off()
         return
+    watcher.forget_knocks()
     # The first of two transactions tells each rank that all have said this.
     cargo = _cargo(link, carried, step)
     watcher.voter.welcomes, membership.hand_over = watcher.voter.committed + 1, cargo.hand_over

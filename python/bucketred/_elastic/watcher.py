@@ -66,7 +66,6 @@ class Watcher:
         self._thread = threading.Thread(target=self._run, name="bucketred-watcher", daemon=True)
         self._losses: dict[int, str] = {}  # By token.
         self._knocks: set[int] = set()
-        self._taken: set[int] = set()
         self._alarm = -1  # The newest generation that some member has called over.
         self._sever_at: float | None = None
         self._failure: Exception | None = None
@@ -108,14 +107,12 @@ class Watcher:
             self._listen(0.02)
         self.found(generation)
 
-    def take_knock(self) -> bool:
-        """Whether a replacement has asked to join since the last call."""
-        knocks, self._knocks = self._knocks, set()
-        self._taken = knocks and knocks - set(self.era.generation.admitted.values())
-        return bool(self._taken)
+    def is_knocked(self) -> bool:
+        """Whether a replacement has asked to join since `forget_knocks`, and is not in."""
+        return bool(self._knocks - set(self.era.generation.admitted.values()))
 
-    def put_knock_off(self) -> None:
-        self._knocks |= self._taken
+    def forget_knocks(self) -> None:
+        self._knocks = set()
 
     def await_after(self, number: int) -> Era:
         """Ends that generation, and returns a newer one."""

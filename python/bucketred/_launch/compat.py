@@ -1,4 +1,4 @@
-"""The launcher's uses of private torch names, each with its reason. Checked on 2.11 to 2.14."""
+"""The launcher's uses of private torch names, each with its reason."""
 
 import pickle
 import signal
