@@ -61,9 +61,11 @@ void bind_values(py::module_& module) {
            py::arg("buffer_source"));
 
   py::class_<Options>(module, "Options")
-      .def(py::init<Caps, bool, bool, bool, bool, std::unordered_set<std::string>, int>(),
+      .def(py::init<Caps, bool, bool, bool, bool, std::unordered_set<std::string>, int, bool,
+                    bool>(),
            py::arg("caps"), py::arg("overlap"), py::arg("shared_memory"), py::arg("sync_at_start"),
-           py::arg("protect_kept_gradients"), py::arg("fresh"), py::arg("stage") = 0);
+           py::arg("protect_kept_gradients"), py::arg("fresh"), py::arg("stage") = 0,
+           py::arg("strict") = false, py::arg("find_nonfinite") = false);
 }
 
 void bind_group(py::module_& module) {

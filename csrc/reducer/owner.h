@@ -37,7 +37,9 @@ struct Options {
   bool protect_kept_gradients;            // False for gradient_as_bucket_view.
   std::unordered_set<std::string> fresh;  // Without `sync_at_start`, these are synced all the same.
   int stage = 0;                          // Of ZeRO.
-  bool can_undo = false;                  // Its group sets this. See [Note: regrouping].
+  bool strict = false;
+  bool find_nonfinite = false;
+  bool can_undo = false;  // Its group sets this. See [Note: regrouping].
 };
 
 // How a wrapper's gradients travel, where that is not as they are.

@@ -49,6 +49,8 @@ class Options:
         protect_kept_gradients: bool,
         fresh: set[str],
         stage: int = 0,
+        strict: bool = False,
+        find_nonfinite: bool = False,
     ) -> None: ...
 
 class Sinks:

@@ -1,6 +1,7 @@
 """The wrapper: the surface of torch's, over a `Runtime`."""
 
 import copy
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -16,6 +17,7 @@ from bucketred import _arguments, _comm_hooks, _compat, _copies, _hook, _precisi
 from bucketred._depot import gathering
 from bucketred._elastic import steps, terms
 from bucketred._errors import Error
+from bucketred._insight.options import Insight
 from bucketred._join import WrapperJoinHook
 from bucketred._link import Link
 from bucketred._runtime import Runtime, Settings
@@ -56,6 +58,12 @@ class DDP(DistributedDataParallel):
             docs/lost-ranks.md.
         peer_timeout: The seconds without a heartbeat after which a frozen or cut-off rank is lost.
             With `min_ranks` the default is 30. Without, it is the process group's timeout.
+        strict: Makes it an error if a parameter arrives twice in a backward, or if no rank has
+            given it a gradient for many rounds. See docs/insight.md for this and the next three.
+        stall_seconds: The wait after which this rank logs who has not come. The default is
+            BUCKETRED_STALL_SECONDS, or 60.
+        find_nonfinite: Names the rank and parameter where a NaN or infinity first appeared.
+        check_replicas_every: Checks every so many steps that all ranks hold the same weights.
     """
 
     __module__ = "bucketred"
@@ -65,6 +73,7 @@ class DDP(DistributedDataParallel):
     _reduce_dtype: torch.dtype | None = None
     _min_ranks: int | None = None
     _peer_timeout: float | None = None
+    _insight: dict[str, Any] = {}  # Plain values, so that a pickle names no class of ours.
 
     # `shard` sets this before construction. A copy of a sharded wrapper is not sharded.
     _stage = 0
@@ -97,6 +106,10 @@ class DDP(DistributedDataParallel):
         reduce_dtype: torch.dtype | None = None,
         min_ranks: int | None = None,
         peer_timeout: float | None = None,
+        strict: bool = False,
+        stall_seconds: float | None = None,
+        find_nonfinite: bool = False,
+        check_replicas_every: int | None = None,
     ) -> None:
         _compat.init_without_reducer(self)
         self.process_group = _arguments.resolve_group(process_group, device_mesh)
@@ -124,6 +137,7 @@ class DDP(DistributedDataParallel):
             _precision.check(mixed_precision)
             _arguments.check_reduce_dtype(reduce_dtype, mixed_precision)
             _shared_memory.check_transport(transport)
+            insight = Insight.of(strict, stall_seconds, find_nonfinite, check_replicas_every)
             self.device_ids = [_compat.device_index(device_ids[0])] if device_ids else None
             self._caps = _arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list, self.device)
         except (Error, TypeError, ValueError) as error:
@@ -149,6 +163,7 @@ class DDP(DistributedDataParallel):
         self.bucket_bytes_cap_default = bucket_cap_mb is None and not bucket_cap_mb_list
         self._overlap, self._transport, self._reduce_dtype = bool(overlap), transport, reduce_dtype
         self._min_ranks, self._peer_timeout = asked.min_ranks, asked.peer_timeout
+        self._insight = dataclasses.asdict(insight)
         buffers_at_start = forward_sync_buffers is not None or broadcast_buffers is not False
         vars(self)["forward_sync_buffers"] = bool(
             buffers_at_start if forward_sync_buffers is None else forward_sync_buffers
@@ -172,6 +187,7 @@ class DDP(DistributedDataParallel):
             stage=self._stage,
             min_ranks=self._min_ranks,
             peer_timeout=self._peer_timeout,
+            insight=Insight(**self._insight),
         )
         runtime = Runtime(self.module, self.process_group, settings)
         runtime.set_no_sync(not self.require_backward_grad_sync)

@@ -132,6 +132,9 @@ class Link:
                 self._shares_memory = True
         return self._shares_memory and transport != "c10d"
 
+    def report_stalls_after(self, seconds: float) -> None:
+        self.patience = seconds
+
     def next_generation(self) -> int:
         """A number for naming subgroups. All ranks must draw it together."""
         return next(self._generations)

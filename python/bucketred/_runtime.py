@@ -21,6 +21,7 @@ from bucketred._elastic import terms
 from bucketred._elastic.membership import Membership
 from bucketred._errors import Error
 from bucketred._handle import Handle, announce_ranks
+from bucketred._insight.options import Insight
 from bucketred._link import Link
 from bucketred._outputs import tensors_in
 from bucketred._owner import Owner
@@ -43,6 +44,7 @@ class Settings:
     stage: int = 0
     min_ranks: int | None = None
     peer_timeout: float | None = None
+    insight: Insight = Insight()
 
 
 class Runtime:
@@ -88,6 +90,7 @@ class Runtime:
         """Collective. The options say what takes rank 0's value: `sync_values` covers shards."""
         try:
             transport, asked = _shared_memory.resolve(self._settings.transport), self._terms()
+            patience = self._settings.insight.patience()
             if asked.min_ranks:
                 terms.check_is_whole(self._module, self._ignored)
         except (Error, ValueError) as error:
@@ -101,7 +104,9 @@ class Runtime:
             "transport": transport,
             "reduce_dtype": str(self._settings.reduce_dtype),
             **asked.settings(),
+            **self._settings.insight.settings(),
         }
+        link.report_stalls_after(patience)
         link.agree(settings)
         if not asked.min_ranks:
             options = self._options(sync_values or sync_shards, protect_kept_gradients=True)
@@ -153,6 +158,8 @@ class Runtime:
             protect_kept_gradients=protect_kept_gradients,
             fresh=fresh,
             stage=stage,
+            strict=self._settings.insight.strict,
+            find_nonfinite=self._settings.insight.find_nonfinite,
         )
 
     def _open(

@@ -1,0 +1,1 @@
+"""What tells users what the reducer has absorbed, and what no reducer can."""

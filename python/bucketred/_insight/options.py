@@ -1,0 +1,60 @@
+"""What a wrapper asks to be told."""
+
+import math
+import os
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+STALL_VARIABLE = "BUCKETRED_STALL_SECONDS"
+_DEFAULT_STALL_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Insight:
+    strict: bool = False
+    stall_seconds: float | None = None
+    find_nonfinite: bool = False
+    check_replicas_every: int | None = None
+
+    @staticmethod
+    def of(strict: Any, stall_seconds: Any, find_nonfinite: Any, every: Any) -> "Insight":
+        for name, value in [("strict", strict), ("find_nonfinite", find_nonfinite)]:
+            if not isinstance(value, Integral) or value not in (0, 1):
+                raise ValueError(f"{name} is {value!r}. Pass True or False.")
+        if stall_seconds is not None:
+            stall_seconds = _seconds("stall_seconds", stall_seconds)
+        if every is not None:
+            if not isinstance(every, Integral) or isinstance(every, bool) or int(every) < 1:
+                raise ValueError(
+                    f"check_replicas_every is {every!r}. Give a whole number of steps, at least "
+                    "1, or None."
+                )
+            every = int(every)
+        return Insight(bool(strict), stall_seconds, bool(find_nonfinite), every)
+
+    def patience(self) -> float:
+        """The seconds after which a wait is reported as a stall. It may be infinite."""
+        if self.stall_seconds is not None:
+            return self.stall_seconds
+        if not (text := os.environ.get(STALL_VARIABLE, "").strip()):
+            return _DEFAULT_STALL_SECONDS
+        try:
+            value: object = float(text)
+        except ValueError:
+            value = text
+        return _seconds(STALL_VARIABLE, value)
+
+    def settings(self) -> dict[str, object]:
+        """Those that all ranks must share."""
+        return {
+            "strict": self.strict,
+            "find_nonfinite": self.find_nonfinite,
+            "check_replicas_every": self.check_replicas_every,
+        }
+
+
+def _seconds(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool) or not 0 < float(value) <= math.inf:
+        raise ValueError(f"{name} is {value!r}. Give seconds above 0, or inf for never.")
+    return float(value)
