@@ -60,14 +60,21 @@ def build(kind, source, folder):
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    """The contents of a wheel that was built from the source distribution."""
+def sdist(tmp_path_factory):
+    """The contents of the source distribution."""
     work = tmp_path_factory.mktemp("install")
     skipped = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, work / "source", ignore=skipped)
     shutil.unpack_archive(build("build_sdist", source, work / "sdist"), work / "unpacked")
     (unpacked,) = (work / "unpacked").iterdir()
-    zipfile.ZipFile(build("build_wheel", unpacked, work / "wheel")).extractall(work / "site")
+    return unpacked
+
+
+@pytest.fixture(scope="module")
+def site(sdist, tmp_path_factory):
+    """The contents of a wheel that was built from it."""
+    work = tmp_path_factory.mktemp("wheel")
+    zipfile.ZipFile(build("build_wheel", sdist, work / "wheel")).extractall(work / "site")
     return work / "site"
 
 
@@ -132,3 +139,17 @@ def test_nccl_is_an_extra_and_never_a_requirement(site):
     (metadata,) = site.glob("*.dist-info/METADATA")
     lines = [line for line in metadata.read_text().splitlines() if "Requires-Dist: nvidia" in line]
     assert lines == ['Requires-Dist: nvidia-nccl-cu12; extra == "cu12"']
+
+
+def test_the_wheel_has_every_module(site):
+    def modules_in(folder):
+        return {path.relative_to(folder) for path in (folder / "bucketred").rglob("*.py")}
+
+    assert modules_in(site) == modules_in(ROOT / "python")
+
+
+def test_the_sdist_and_the_wheel_carry_the_licence(sdist, site):
+    (info,) = site.glob("*.dist-info")
+    assert "License-Expression: MIT" in (info / "METADATA").read_text().splitlines()
+    for copy in (sdist / "LICENSE", info / "licenses" / "LICENSE"):
+        assert copy.read_text() == (ROOT / "LICENSE").read_text()
