@@ -35,6 +35,7 @@ class Checked:
             self._check_params("optimizer", schema.ADAM if is_adam else None)
         if self.config.get("scheduler"):
             self._check_params("scheduler", schema.SCHEDULES.get(self._type_of("scheduler")))
+            self._note_unknown_warmup(self.config["scheduler"]["params"].get("warmup_type", AUTO))
 
     def _section(self, given: Any, known: Schema, prefix: str) -> dict[str, Any]:
         if not isinstance(given, Mapping):
@@ -72,7 +73,9 @@ class Checked:
             try:
                 value = rule(value)
             except ValueError as error:
-                raise BadConfig(f"has {path} = {value!r:.60}. Write {error}.") from None
+                # A Trainer fills in only the exact word, so another spelling cannot stand for it.
+                fix = f'exactly "{AUTO}", or {error}' if _resembles_auto(value) else error
+                raise BadConfig(f"has {path} = {value!r:.60}. Write {fix}.") from None
         return _copy(value)
 
     def _note_unknown(self, prefix: str, key: str, known: Schema) -> None:
@@ -87,6 +90,13 @@ class Checked:
         if is_strict and known.get((likely or "").removeprefix(prefix)) is not TUNES:
             raise BadConfig(f"has {prefix}{key}, which is unknown.{guess or ' Remove it.'}")
         self.notes.append(f"{prefix}{key} is not a key of DeepSpeed's, and is ignored.{guess}")
+
+    def _note_unknown_warmup(self, kind: Any) -> None:
+        if kind not in ("log", "linear", AUTO):
+            self.notes.append(
+                f'scheduler.params.warmup_type is {kind!r}, which counts as "log", as in '
+                'DeepSpeed. Write "log" or "linear".'
+            )
 
     def _check_offloads(self, zero: dict[str, Any]) -> None:
         stage = zero.setdefault("stage", 0)
@@ -122,6 +132,10 @@ def _copy(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _copy(each) for key, each in value.items()}
     return copy.copy(value)
+
+
+def _resembles_auto(value: Any) -> bool:
+    return isinstance(value, str) and value.strip(" .,").lower() == AUTO
 
 
 def _is_harmless(value: Any, rule: Lacks) -> bool:
