@@ -4,28 +4,11 @@
 
 #include "depot/turns.h"
 #include "elastic/transactions.h"
-#include "reducer/round.h"
+#include "reducer/overlap.h"
 #include "transport/shm.h"
 #include "zero/weights.h"
 
 namespace bucketred {
-
-// What a group needs from the process around it.
-class Process {
- public:
-  virtual ~Process() = default;
-
-  // Numbers that move whenever a collective is launched on a communicator of the user's: an ordered
-  // one, and any.
-  virtual uint64_t foreign_collectives() = 0;
-  virtual uint64_t all_collectives() = 0;
-
-  // Whether the current stream is being captured in a CUDA graph.
-  virtual bool is_capturing() = 0;
-
-  // Throws `error` in a form that autograd's engine hands to the user with its class intact.
-  [[noreturn]] virtual void raise(const Error& error) = 0;
-};
 
 // All wrappers of one process group. They share its transports, and one backward is one round for
 // all of them. The group turns the events of a backward into that round.
@@ -119,6 +102,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void watch_backward(const autograd::Task& task);
   void begin_round(Wrapper& wrapper);
   void advance(Wrapper& wrapper, const Slot& arrived);
+  void flush();
   void on_backward_end(const autograd::Watch& watch, std::optional<std::string> failure);
   template <typename Action>
   void as_hook(const Action& action);
@@ -129,19 +113,13 @@ class Group : public std::enable_shared_from_this<Group> {
   Wrapper* find(WrapperId id);
   Wrapper& require(WrapperId id, const char* call);
   void check_not_forked() const;
+  [[noreturn]] static void refuse_capture();
   bool call_roll(bool trains);
-  bool may_overlap(const Reducer& reducer) const;
-  Foreign count_foreign() const;
-  bool shards_in_order() const;
-  bool may_shards_overlap() const;
-  bool communicates() const;
-  void flush();
   void run_rounds(std::optional<Failure> failure, Progress progress = Progress::final);
   RoundEnd::Outcome run_round(std::optional<Failure> failure, Progress progress,
                               bool knocked = false);
   void run_hooks(const std::vector<WrapperId>& ids);
-  template <typename Action>
-  void while_busy(const Action& action, bool trains = false);
+  void while_busy(c10::function_ref<void()> action, bool trains = false);
   void become_idle();
   void close_pending();
   void break_off(const std::string& reason);
@@ -157,6 +135,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::string why_broken_;
   Courier courier_;
   Wrappers wrappers_;
+  Overlap overlap_;
   Turns turns_;
   WrapperId next_id_ = 0;
   Schedule schedule_;
@@ -170,18 +149,9 @@ class Group : public std::enable_shared_from_this<Group> {
   RollCall roll_call_state_ = RollCall::due;
   Attendance attendance_;
 
-  // Another communicator has been seen at work during backward. See Transport::is_ordered.
-  bool crowded_ = false;
-
-  // For sharding. The same on any communicator, on this rank, and the count at the last round's
-  // end.
-  bool is_talkative_ = false;
-  uint64_t foreign_at_rest_ = 0;
-
   // While a backward runs.
   std::shared_ptr<autograd::Watch> watch_;
   std::shared_ptr<Group> self_;  // The other ranks count on this round, whatever the user deletes.
-  std::optional<uint64_t> foreign_at_start_, all_at_start_;
   uint64_t events_ = 0;
 };
 

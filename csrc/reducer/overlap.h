@@ -1,0 +1,59 @@
+#pragma once
+
+#include "reducer/process.h"
+#include "reducer/round.h"
+
+namespace bucketred {
+
+// Decides whether a group's gradients may leave while backward runs. It is called under the group's
+// lock.
+//
+// Where collectives are ordered, a bucket that left during backward could be queued ahead of a
+// user's collective on one rank and behind it on another, and both would wait for ever.
+class Overlap {
+ public:
+  Overlap(const Wrappers& wrappers, const Courier& courier, Process& process)
+      : wrappers_(wrappers), courier_(courier), process_(process) {}
+
+  bool allows(const Reducer& reducer, const Attendance& attendance,
+              const Transport& transport) const;
+
+  // Whether the options of all sharded wrappers do.
+  bool allows_shards() const;
+
+  // The same rules, but that sharding cannot afford to hold all gradients until backward ends.
+  Courier::Traffic traffic(const Transport& transport) const;
+
+  // The user's collectives are counted from the first of these to the second, for the ledger.
+  void begin_round(const Reducer& reducer);
+  Foreign review_backward();
+  void end_backward() { foreign_at_start_ = all_at_start_ = std::nullopt; }
+
+  // The ledger has shown that some rank used another communicator during backward.
+  void note_crowding() { crowded_ = true; }
+
+  // All ranks are at one point: a round, or the making of a wrapper, is over.
+  void come_to_rest();
+
+ private:
+  Foreign count_foreign() const;
+  bool shards_in_order() const;
+  bool communicates() const;
+
+  const Wrappers& wrappers_;
+  const Courier& courier_;
+  Process& process_;
+
+  // Another communicator has been seen at work during backward. See Transport::is_ordered.
+  bool crowded_ = false;
+
+  // For sharding. The same on any communicator, on this rank, and the count at the last round's
+  // end.
+  bool is_talkative_ = false;
+  uint64_t foreign_at_rest_ = 0;
+
+  // While a backward runs.
+  std::optional<uint64_t> foreign_at_start_, all_at_start_;
+};
+
+}  // namespace bucketred

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/error.h"
+
+namespace bucketred {
+
+// What a group needs from the process around it.
+class Process {
+ public:
+  virtual ~Process() = default;
+
+  // Numbers that move whenever a collective is launched on a communicator of the user's: an ordered
+  // one, and any.
+  virtual uint64_t foreign_collectives() = 0;
+  virtual uint64_t all_collectives() = 0;
+
+  // Whether the current stream is being captured in a CUDA graph.
+  virtual bool is_capturing() = 0;
+
+  // Throws `error` in a form that autograd's engine hands to the user with its class intact.
+  [[noreturn]] virtual void raise(const Error& error) = 0;
+};
+
+}  // namespace bucketred
