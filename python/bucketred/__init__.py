@@ -1,7 +1,8 @@
 """A gradient bucket reducer for PyTorch: whatever backward does on each rank, the mean is right."""
 
-from bucketred import _loader
+from bucketred import _doctor, _loader
 
+_doctor.take_over_if_asked()
 _loader.load()
 
 from bucketred import _stock_shards  # noqa: E402

@@ -1,5 +1,6 @@
 """Finds the extension that fits the installed torch, and compiles it once if there is none."""
 
+import functools
 import hashlib
 import importlib.util
 import os
@@ -8,14 +9,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch  # noqa: F401  The extension needs torch's libraries to be loaded.
-from filelock import FileLock
-
 from bucketred import _build
 
 
 def load() -> None:
     """Makes the extension importable as `bucketred._C`."""
+    import torch  # noqa: F401  It needs torch's libraries. The doctor runs without them.
+
     spec = importlib.util.spec_from_file_location("bucketred._C", _obtain())
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
@@ -24,10 +24,21 @@ def load() -> None:
     vars(sys.modules["bucketred"])["_C"] = module
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     if chosen := os.environ.get("BUCKETRED_CACHE"):
         return Path(chosen).expanduser().resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "bucketred"
+
+
+def find_binary(stem: str, cuda: bool) -> Path | None:
+    name = _build.binary_name(stem, cuda)
+    places = (_build.PACKAGE / "_binaries" / name, cache_folder() / name)
+    return next((path for path in places if os.path.exists(path)), None)
+
+
+def cuda_failure_log(stem: str) -> Path:
+    """While it exists, the CUDA build is not tried again."""
+    return cache_folder() / f"{stem}-cuda-failed.log"
 
 
 def _say(message: str) -> None:
@@ -37,16 +48,11 @@ def _say(message: str) -> None:
 def _obtain() -> Path:
     target = _build.Torch.find()
     assert target is not None
-    stem, cache = _build.binary_stem(target), _cache_folder()
-
-    def find(cuda: bool) -> Path | None:
-        name = _build.binary_name(stem, cuda)
-        places = (_build.PACKAGE / "_binaries" / name, cache / name)
-        return next((path for path in places if os.path.exists(path)), None)
-
+    stem, cache = _build.binary_stem(target), cache_folder()
+    find = functools.partial(find_binary, stem)
     if binary := find(cuda=True):
         return binary
-    cuda_log = cache / f"{stem}-cuda-failed.log"
+    cuda_log = cuda_failure_log(stem)
     if not os.path.exists(cuda_log) and (nvcc := _build.find_nvcc(target)):
         try:
             return _compile_once(target, nvcc, cache / _build.binary_name(stem, True), cuda_log)
@@ -62,6 +68,8 @@ def _compile_once(
     target: _build.Torch, nvcc: str | None, binary: Path, failure_log: Path | None = None
 ) -> Path:
     """The first rank to take the lock compiles. The others wait, and find its result."""
+    from filelock import FileLock
+
     _build.find_compiler()
     cache = binary.parent
     try:

@@ -9,6 +9,7 @@ from typing import Any
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import record
 
+from bucketred._doctor import command as doctor
 from bucketred._elastic.directory import STORE_VARIABLE, split_address
 from bucketred._errors import Error
 from bucketred._launch import compat, store
@@ -19,11 +20,11 @@ _STORE = "Serves a store for `bucketred run --store`, to one job at a time. Anyo
 
 
 def main() -> None:
-    commands = {"run": _run, "store": _store}
+    commands = {"run": _run, "store": _store, "doctor": doctor.main}
     parser = argparse.ArgumentParser(
         prog="bucketred",
-        usage="%(prog)s {run,store} ...",
-        epilog=f"run: {_RUN}\nstore: {_STORE}",
+        usage="%(prog)s {run,store,doctor} ...",
+        epilog=f"run: {_RUN}\nstore: {_STORE}\ndoctor: {doctor.SUMMARY}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=commands, help="each has its own --help")

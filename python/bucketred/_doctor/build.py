@@ -1,0 +1,83 @@
+"""The extension's binary, and the tools that would compile it."""
+
+import importlib.metadata
+import os
+import subprocess
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+
+from bucketred import _build, _loader
+from bucketred._doctor.host import Found
+from bucketred._doctor.report import Report
+
+
+def examine(report: Report, found: Found) -> Path | None:
+    """Returns the binary that an import would load, if that has nothing to compile."""
+    report.fact("bucketred", f"{_version()}, {_build.PACKAGE}")
+    cache = _loader.cache_folder()
+    nearest = next(folder for folder in (cache, *cache.parents) if os.path.exists(folder))
+    is_writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    report.fact("cache", f"{cache}{'' if is_writable else ' (not writable)'}")
+    report.fact("compiler", _tool(_build.find_compiler))
+    for name in ("cmake", "ninja"):
+        report.fact(name, _tool(lambda name=name: _build.find_tool(name)))  # type: ignore[misc]
+    headers = Path(sysconfig.get_path("include"))
+    report.fact("Python.h", headers if (headers / "Python.h").exists() else "not found")
+    target = _build.Torch.find() if found.has_torch else None
+    if target is None:
+        return None
+
+    nvcc, stem = _build.find_nvcc(target), _build.binary_stem(target)
+    wanted = f"nvcc for CUDA {target.cuda.partition('.')[0]}" if target.cuda else None
+    report.fact("nvcc", _tool(lambda: nvcc) if nvcc else f"no {wanted}" if wanted else "not needed")
+    log = _loader.cuda_failure_log(stem)
+    binary = _loader.find_binary(stem, cuda=True)
+    if binary is None and (nvcc is None or log.exists()):
+        binary = _loader.find_binary(stem, cuda=False)
+    report.fact("binary", binary or "none yet for this torch and Python")
+    return binary
+
+
+def examine_kernels(report: Report, found: Found, binary: Path) -> None:
+    """Of the binary that has loaded."""
+    stem, _, flavour = binary.stem.rpartition("-")
+    report.fact("extension", f"loads, {'with' if flavour == 'cuda' else 'without'} CUDA kernels")
+    if found.cards and flavour != "cuda":
+        log = _loader.cuda_failure_log(stem)
+        report.note(
+            "Without CUDA kernels, gradients on a card are packed more slowly.",
+            f"Their build failed. Mend what {log} says, and delete that file."
+            if log.exists()
+            else "Put an nvcc of torch's major CUDA version on PATH. The next import builds them.",
+        )
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("bucketred")
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _tool(find: Callable[[], str]) -> str:
+    """Its path, and the line in which it gives its version."""
+    try:
+        command = find()
+        words = [command] if os.path.exists(command) else command.split()
+        result = subprocess.run(
+            [*words, "--version"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=20,
+        )
+    except _build.BuildError:
+        return "not found"
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"does not run ({error})"
+    if result.returncode:
+        return f"{command}, which exits with {result.returncode}"
+    lines = result.stdout.splitlines() or [""]
+    return f"{command} ({next((line for line in lines if ', release ' in line), lines[0])})"
