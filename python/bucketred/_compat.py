@@ -88,7 +88,7 @@ def unignored(named: Iterable[tuple[str, T]], wrapper: DistributedDataParallel) 
     return {name: tensor for name, tensor in named if name not in ignored}
 
 
-def has_optimizer_in_backward(parameter: nn.Parameter) -> bool:
+def has_optimizer_in_backward(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "_in_backward_optimizers")
 
 
@@ -331,6 +331,11 @@ def is_zero_join_hook(hook: join.JoinHook) -> bool:
     return _is_a(hook, "torch.distributed.optim.zero_redundancy_optimizer", "_ZeROJoinHook")
 
 
+def has_joined() -> bool:
+    """A rank that is out of inputs serves the others from the context's exit."""
+    return any(isinstance(each, join.Join) for each in _callers("__exit__"))
+
+
 def has_joined_and_is_uncounted() -> bool:
     """Whether a stock wrapper is giving zeros, under `divide_by_initial_world_size=False`.
 
@@ -347,6 +352,28 @@ def has_joined_and_is_uncounted() -> bool:
 
 def is_backward_running() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def running_backward() -> int | None:
+    """Its number, which no other backward has."""
+    number = torch._C._current_graph_task_id()
+    return None if number == -1 else number
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Moves with each change in place."""
+    try:
+        return tensor._version
+    except RuntimeError:  # It was made in inference mode.
+        return 0
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor] | None:
+    """What a subclass without memory of its own, such as a quantized weight, is made of."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [each for each in inner if isinstance(each, torch.Tensor)]
 
 
 def nodes_of(tensor: torch.Tensor) -> list[Any]:
@@ -424,9 +451,7 @@ def construct_group(
     if backend == "gloo":
         made, kind = dist.ProcessGroupGloo(store, rank, size, timeout), kinds.GLOO
     elif backend == "nccl":
-        options: Any = dist.ProcessGroupNCCL.Options()
-        options._timeout, options.is_high_priority_stream = timeout, high_priority
-        options.global_ranks_in_group, options.group_name = ranks, name
+        options = nccl_options(name, ranks, timeout, high_priority)
         made, kind = dist.ProcessGroupNCCL(store, rank, size, options), kinds.NCCL
     else:
         plugin, kind = dist.Backend._plugins[backend.upper()], kinds.CUSTOM
@@ -439,9 +464,24 @@ def construct_group(
             made = plugin.creator_fn(store, rank, size, timeout)
         if isinstance(made, dist.ProcessGroup):
             return made
+    return group_around({device_type: (kind, made)}, store, name, rank, size)
+
+
+def nccl_options(name: str, ranks: list[int], timeout: timedelta, high_priority: bool) -> Any:
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options._timeout, options.is_high_priority_stream = timeout, high_priority
+    options.global_ranks_in_group, options.group_name = ranks, name
+    return options
+
+
+def group_around(
+    backends: Mapping[str, tuple[Any, Any]], store: dist.Store, name: str, rank: int, size: int
+) -> dist.ProcessGroup:
+    """From a kind and a back end for each type of device. The first is the default."""
     group = dist.ProcessGroup(store, rank, size)
-    group._register_backend(torch.device(device_type), kind, made)
-    group._set_default_backend(kind)
+    for device_type, (kind, backend) in backends.items():
+        group._register_backend(torch.device(device_type), kind, backend)
+    group._set_default_backend(next(iter(backends.values()))[0])
     group._set_group_name(cast(Any, name))
     return group
 

@@ -22,6 +22,8 @@ from bucketred._elastic.membership import Membership
 from bucketred._errors import Error
 from bucketred._handle import Handle, announce_ranks
 from bucketred._insight.options import Insight
+from bucketred._insight.replica_check import ReplicaChecks
+from bucketred._insight.unseen import UnseenGradients
 from bucketred._link import Link
 from bucketred._outputs import tensors_in
 from bucketred._owner import Owner
@@ -72,6 +74,8 @@ class Runtime:
         self.awaits_engine = False  # It was sharded as it was made, and will be again.
         self.gatherings: list[bool] = []  # For each open `gathered()`, whether it edits.
         self.ranks_callbacks: list[Callable[[list[int], list[int]], object]] = []
+        self.replica_checks = ReplicaChecks()  # Its link's, once it is connected.
+        self._unseen = UnseenGradients()
         self._route = _C.Route(settings.reduce_dtype or self.precision.reduce_dtype, hooked=False)
         self._no_sync = self._syncs_buffers = False
         self._is_connected = self._has_run = False
@@ -114,6 +118,11 @@ class Runtime:
         self._open(link, transport, sync_values, sync_buffers, self._route)
         self.handle.settings = settings | {"The comm hook's type": str(self._route.wire)}
         self._is_connected, self._copied = True, None
+        self.replica_checks = ReplicaChecks.of(link)
+        if every := self._settings.insight.check_replicas_every:
+            self.replica_checks.add(self.handle, every, is_sharded=bool(self.stage))
+        if self.group.size() > 1 and not self.stage:  # A sharded step reduces what is left itself.
+            self._unseen.watch(self.handle)
 
     def _terms(self) -> terms.Terms:
         asked = self._settings
@@ -216,6 +225,7 @@ class Runtime:
 
     def set_no_sync(self, value: bool) -> None:
         self._no_sync = value
+        self._unseen.note_no_sync(value)
         if "handle" in vars(self):
             self.handle.sinks.set_no_sync(value)
 
@@ -245,6 +255,7 @@ class Runtime:
         if not self._has_run:
             self._has_run = True
             self._take_over_optimizers()  # They may be applied to a module that is wrapped already.
+        self._unseen.note_no_sync(self._no_sync)
         self.handle.begin_forward(needs_round=torch.is_grad_enabled(), is_local=self._no_sync)
 
     def end_forward(self, output: Any) -> None:
@@ -259,7 +270,10 @@ class Runtime:
 
     def run_hook(self, buckets: list[dist.GradBucket], layout_changed: bool) -> list[torch.Tensor]:
         assert self.comm_hook is not None
-        return self.comm_hook.run(buckets, layout_changed)
+        self._unseen.note_comm_hook()
+        with self.replica_checks.holding_errors():
+            return self.comm_hook.run(buckets, layout_changed)
+        return []
 
     def make_stand_in(self, parameter: torch.Tensor, shard: _C.Shard) -> torch.Tensor:
         return ShardedGradient.of(parameter, shard, weakref.proxy(self))
@@ -273,11 +287,14 @@ class Runtime:
         if self._shards and roster_changed:
             self._shards.regroup()
         if event == _C.Event.values_synced:
+            self._unseen.note_sync(roster_changed)
             return
         is_void = event == _C.Event.round_voided
         if not self._is_connected:
             self.connected().fail_round() if is_void else self.connected().reduce()
             return
+        self._unseen.note_round(roster_changed, self._no_sync)
+        self.replica_checks.after_round(is_void)
         if self._settings.min_ranks:
             self.handle.link.check_is_inside("train")
             announce_ranks(self.handle.link)

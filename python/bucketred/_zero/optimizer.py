@@ -127,6 +127,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         if self._runtime.store and self._runtime.gatherings:
             problem = "step() is inside model.gathered(). Leave that context first."
         slices, norm = self._gather("step()", settings, problem=problem)
+        self._runtime.replica_checks.before_sharded_step(self._runtime.handle)
 
         scaler, has_overflowed = self._scaler, not math.isfinite(norm)
         self._has_skipped = has_overflowed or bool(found_inf)
