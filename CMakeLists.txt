@@ -102,6 +102,7 @@ if(BUCKETRED_CUDA)
   target_link_libraries(cuda_kernels PRIVATE torch_headers)
   target_compile_options(cuda_kernels PRIVATE --fmad=false --expt-relaxed-constexpr)
   target_compile_definitions(_C PRIVATE BUCKETRED_CUDA)
+  target_include_directories(_C SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})  # NVTX.
 
   # Link the CUDA runtime that torch has loaded. A toolkit from pip has only the versioned file.
   string(REGEX MATCH "^[0-9]+" cuda_major ${CMAKE_CUDA_COMPILER_VERSION})
@@ -109,5 +110,5 @@ if(BUCKETRED_CUDA)
     HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib64
           ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib)
   set_target_properties(_C cuda_kernels PROPERTIES CUDA_RUNTIME_LIBRARY None)
-  target_link_libraries(_C PRIVATE cuda_kernels c10_cuda ${BUCKETRED_CUDART})
+  target_link_libraries(_C PRIVATE cuda_kernels c10_cuda ${BUCKETRED_CUDART} ${CMAKE_DL_LIBS})
 endif()

@@ -502,3 +502,26 @@ def test_a_cpu_tensor_moves_to_and_from_a_bucket_on_the_gpu(on_cuda):
     for mode in (Mode.pack, Mode.add):
         _C.move(mode, [(tensor, 0, 6, [0])], bucket, 2, on_cuda.launcher)
     assert tensor.tolist() == [0, 5, 10, 15, 20, 25]
+
+
+def flagged(target: Target, job: Job) -> set[int]:
+    """The pieces that packing flags. It must pack as it does without flags."""
+    copy, memories = copy_of(job, target.device)
+    flags, numbers = _C.pack_with_flags(copy.pieces, copy.bucket, 0.5, target.launcher)
+    assert_same_bits(memories, outcome(target, Mode.pack, job, 0.5))
+    return {number for number, flag in zip(numbers, flags.tolist(), strict=False) if flag}
+
+
+@pytest.mark.parametrize("dtype", [*REAL, torch.complex64], ids=name_of)
+def test_packing_flags_exactly_the_pieces_that_are_not_finite(target, dtype):
+    rng = random.Random(0)
+    tensors = [noise(rng.choice([1, 7, 64]), dtype=dtype, shift=n % 2) for n in range(230)]
+    tensors += [noise(40, 30, dtype=dtype).t(), *(noise(20_003, dtype=dtype) for _ in range(4))]
+    tensors[5] = tensors[5].to(torch.complex128 if dtype.is_complex else torch.float64)
+    tensors[6].fill_(torch.finfo(dtype).max)
+    job = lay_out([*tensors, 9, noise(0, dtype=dtype)], dtype)
+    assert flagged(target, job) == set()
+    places = {0: 0, 5: 0, 107: -1, 108: 0, 229: -1, 230: (3, 4), 231: 0, 232: 9_000, 234: -1}
+    for number, place in places.items():
+        tensors[number][place] = rng.choice([math.nan, math.inf, -math.inf])
+    assert flagged(target, job) == set(places)

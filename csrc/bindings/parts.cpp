@@ -70,16 +70,26 @@ void bind_kernels(py::module_& module) {
       .value("foreach", Launcher::foreach);
 
   using PieceTuple = std::tuple<std::optional<at::Tensor>, int64_t, int64_t, std::vector<int64_t>>;
+  static constexpr auto pieces_of = [](const std::vector<PieceTuple>& tuples,
+                                       const at::Tensor& bucket) {
+    std::vector<Piece> pieces;
+    for (const auto& [tensor, offset, numel, order] : tuples) {
+      TORCH_CHECK(offset >= 0 && offset + numel <= bucket.numel(), "piece outside the bucket");
+      pieces.push_back({tensor ? &*tensor : nullptr, offset, numel, order});
+    }
+    return pieces;
+  };
   module.def(
       "move",
       [](Mode mode, const std::vector<PieceTuple>& tuples, const at::Tensor& bucket, double scale,
+         Launcher launcher) { move(mode, pieces_of(tuples, bucket), bucket, scale, launcher); },
+      WithoutGil());
+  module.def(
+      "pack_with_flags",
+      [](const std::vector<PieceTuple>& tuples, const at::Tensor& bucket, double scale,
          Launcher launcher) {
-        std::vector<Piece> pieces;
-        for (const auto& [tensor, offset, numel, order] : tuples) {
-          TORCH_CHECK(offset >= 0 && offset + numel <= bucket.numel(), "piece outside the bucket");
-          pieces.push_back({tensor ? &*tensor : nullptr, offset, numel, order});
-        }
-        move(mode, pieces, bucket, scale, launcher);
+        Flags flags = pack_with_flags(pieces_of(tuples, bucket), bucket, scale, launcher);
+        return std::pair(flags.nonfinite, flags.pieces);
       },
       WithoutGil());
   module.def("is_fused", &is_fused);

@@ -125,11 +125,31 @@ void move_part(const Job& job, const Segment& segment, int64_t begin, int64_t en
   }
 }
 
+// Looks at each stretch while it is still in the cache.
+template <typename M>
+void pack_part_with_flag(const Job& job, const Segment& segment, int64_t begin, int64_t end) {
+  constexpr int64_t kStretch = 4096;
+  const auto* bucket = static_cast<const typename M::Bucket*>(job.bucket) + segment.offset;
+  int found = 0;
+  for (; begin < end; begin += kStretch) {
+    const int64_t stop = std::min(begin + kStretch, end);
+    move_part<M>(job, segment, begin, stop);
+    for (int64_t i = begin; i < stop; ++i) found |= is_nonfinite(bucket[i]);
+  }
+  if (found) __atomic_store_n(job.flags + (&segment - job.segments.data()), true, __ATOMIC_RELAXED);
+}
+
 }  // namespace
 
 void run_on_cpu(const Job& job) {
   void (*move)(const Job&, const Segment&, int64_t, int64_t) = nullptr;
-  visit_move(job, [&](auto kind) { move = move_part<decltype(kind)>; });
+  visit_move(job, [&](auto kind) {
+    using M = decltype(kind);
+    move = move_part<M>;
+    if constexpr (M::kPacks) {
+      if (job.flags) move = pack_part_with_flag<M>;
+    }
+  });
   int64_t total = 0;
   for (const Segment& segment : job.segments) total += segment.numel;
 

@@ -5,6 +5,7 @@
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 
+#include <cstring>
 #include <type_traits>
 
 #include "kernels/job.h"
@@ -23,6 +24,21 @@ constexpr float kHalfSlack = kHalfMax * (1.f + 1.f / 64);
 C10_HOST_DEVICE inline float forgive_rounding(float value) {
   const float size = fabsf(value);
   return ((size > kHalfMax) & (size <= kHalfSlack)) ? copysignf(kHalfMax, value) : value;
+}
+
+// By the exponent's bits, so that a loop over it is vectorised for every type.
+template <typename T>
+C10_HOST_DEVICE inline bool is_nonfinite(const T& value) {
+  if constexpr (sizeof(T) == 2) {
+    constexpr uint16_t kExponent = std::is_same_v<T, c10::Half> ? 0x7c00 : 0x7f80;
+    return (value.x & kExponent) == kExponent;
+  } else {
+    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+    constexpr auto kExponent = static_cast<Bits>(sizeof(T) == 4 ? 0xffull << 23 : 0x7ffull << 52);
+    Bits bits;
+    memcpy(&bits, &value, sizeof(bits));
+    return (bits & kExponent) == kExponent;
+  }
 }
 
 // One mode between a tensor of T and a bucket of B.

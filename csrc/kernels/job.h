@@ -46,6 +46,9 @@ struct Job {
   std::vector<Segment> segments;
   std::vector<Layout> layouts;
   bool is_cached = false;  // A CPU should keep the bucket in its cache.
+
+  // If set, one for each segment. Packing raises it if it writes a NaN or infinity there.
+  bool* flags = nullptr;
 };
 
 void run_on_cpu(const Job& job);

@@ -1,5 +1,8 @@
 #include "kernels/pack.h"
 
+#include <ATen/ops/isfinite.h>
+#include <ATen/ops/zeros.h>
+
 #include <array>
 #include <map>
 #include <mutex>
@@ -41,37 +44,39 @@ class Jobs {
     }
   }
 
-  // Returns false for a piece that the kernels cannot take.
-  bool add(const Piece& piece) {
+  // Returns the type of its job, or nothing for a piece that the kernels cannot take.
+  std::optional<Type> add(const Piece& piece) {
     const int64_t parts = bucket_.is_complex() ? 2 : 1;
     Segment segment{nullptr, piece.offset * parts, piece.numel * parts, Segment::kDense, 0};
     if (!piece.tensor) {
       job(bucket_type_).segments.push_back(segment);
-      return true;
+      return bucket_type_;
     }
     const at::Tensor& tensor = *piece.tensor;
     const std::optional<Type> type = type_of(tensor);
     if (!type || !is_plain(tensor) || tensor.device() != bucket_.device() ||
         tensor.is_complex() != bucket_.is_complex()) {
-      return false;
+      return std::nullopt;
     }
     Job& chosen = job(*type);
     segment.tensor =
         static_cast<char*>(tensor.data_ptr()) + piece.start.value_or(0) * tensor.element_size();
     if (!is_dense_in(tensor, piece.order)) {
       const std::optional<Layout> layout = layout_of(tensor, piece.order);
-      if (!layout) return false;
+      if (!layout) return std::nullopt;
       segment.layout = static_cast<int32_t>(chosen.layouts.size());
       chosen.layouts.push_back(*layout);
     }
     chosen.segments.push_back(segment);
-    return true;
+    return type;
   }
 
-  void run(Launcher launcher) {
+  // `flags` go by type, and then in the order of `add`.
+  void run(Launcher launcher, bool* flags = nullptr) {
     for (Job& each : jobs_) {
       if (each.segments.empty()) continue;
       each.is_cached = launcher == Launcher::cached;
+      if (flags) each.flags = std::exchange(flags, flags + each.segments.size());
       if (launcher == Launcher::tiles_on_cpu) {
         run_tiles_on_cpu(each);
       } else if (bucket_.is_cpu()) {
@@ -97,21 +102,50 @@ class Jobs {
   std::array<Job, 4> jobs_;
 };
 
+bool is_for_kernels(const at::Tensor& bucket, Launcher launcher) {
+  return launcher != Launcher::foreach && type_of(bucket) && is_fused(bucket.device());
+}
+
 }  // namespace
 
 void move(Mode mode, std::span<const Piece> pieces, const at::Tensor& bucket, double scale,
           Launcher launcher) {
-  const std::optional<Type> bucket_type = type_of(bucket);
-  if (launcher == Launcher::foreach || !bucket_type || !is_fused(bucket.device())) {
-    return move_with_aten(mode, pieces, bucket, scale);
-  }
-  Jobs jobs(mode, bucket, *bucket_type, scale, pieces.size());
+  if (!is_for_kernels(bucket, launcher)) return move_with_aten(mode, pieces, bucket, scale);
+  Jobs jobs(mode, bucket, *type_of(bucket), scale, pieces.size());
   std::vector<Piece> others;
   for (const Piece& piece : pieces) {
     if (piece.numel > 0 && !jobs.add(piece)) others.push_back(piece);
   }
   jobs.run(launcher);
   if (!others.empty()) move_with_aten(mode, others, bucket, scale);
+}
+
+Flags pack_with_flags(std::span<const Piece> pieces, const at::Tensor& bucket, double scale,
+                      Launcher launcher) {
+  std::optional<Jobs> jobs;
+  if (is_for_kernels(bucket, launcher)) {
+    jobs.emplace(Mode::pack, bucket, *type_of(bucket), scale, pieces.size());
+  }
+  std::map<Type, std::vector<size_t>> taken;
+  std::vector<size_t> others;
+  for (size_t number = 0; number < pieces.size(); ++number) {
+    if (pieces[number].numel == 0) continue;
+    const std::optional<Type> type = jobs ? jobs->add(pieces[number]) : std::nullopt;
+    (type ? taken[*type] : others).push_back(number);
+  }
+  Flags flags{at::zeros({std::ssize(pieces)}, bucket.options().dtype(at::kBool)), {}};
+  for (const auto& [type, numbers] : taken) {
+    flags.pieces.insert(flags.pieces.end(), numbers.begin(), numbers.end());
+  }
+  if (jobs) jobs->run(launcher, flags.nonfinite.data_ptr<bool>());
+  for (size_t number : others) {
+    const Piece& piece = pieces[number];
+    move_with_aten(Mode::pack, {&piece, 1}, bucket, scale);
+    const at::Tensor is_finite = at::isfinite(bucket.narrow(0, piece.offset, piece.numel)).all();
+    flags.nonfinite[std::ssize(flags.pieces)].copy_(is_finite.logical_not());
+    flags.pieces.push_back(number);
+  }
+  return flags;
 }
 
 std::optional<Type> type_of(const at::Tensor& tensor) {

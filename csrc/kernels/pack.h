@@ -33,6 +33,15 @@ enum class Launcher {
 void move(Mode mode, std::span<const Piece> pieces, const at::Tensor& bucket, double scale,
           Launcher launcher = Launcher::automatic);
 
+struct Flags {
+  at::Tensor nonfinite;        // Of bool, on the bucket's device.
+  std::vector<size_t> pieces;  // The number of the piece that each is for.
+};
+
+// Packs, and in the same pass flags each piece whose place gets a NaN or infinity.
+Flags pack_with_flags(std::span<const Piece> pieces, const at::Tensor& bucket, double scale,
+                      Launcher launcher = Launcher::automatic);
+
 // The kernels' name for a tensor's type, if they know it.
 std::optional<Type> type_of(const at::Tensor& tensor);
 

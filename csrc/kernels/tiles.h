@@ -23,6 +23,7 @@ struct Batch {
   static constexpr int kMaxLayouts = 4;
 
   void* bucket;
+  bool* flags;  // Null, or that of the first segment.
   double scale;
   int count;
   uint32_t tiles;
@@ -47,10 +48,15 @@ struct Tiling {
     T lane[kLanes];
   };
 
+  // `flag` may be null. All threads that raise it write the same value.
+  C10_HOST_DEVICE static void check(const To& written, bool* flag) {
+    if (flag && is_nonfinite(written)) *flag = true;
+  }
+
   // Moves the whole vectors of a tile; `from` is null for zeros. All loads go before the first
   // store, to keep several in flight.
   C10_HOST_DEVICE static void move_vectors(const From* from, To* to, int vectors, int thread,
-                                           typename M::Math scale) {
+                                           typename M::Math scale, bool* flag) {
     Vector<From> in[kVectorsInFlight] = {};
     Vector<To> out[kVectorsInFlight] = {};
     BUCKETRED_UNROLL
@@ -68,6 +74,9 @@ struct Tiling {
       for (int lane = 0; lane < kLanes; ++lane)
         M::apply(in[i].lane[lane], out[i].lane[lane], scale);
       reinterpret_cast<Vector<To>*>(to)[at] = out[i];
+      if (!flag) continue;
+      BUCKETRED_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) check(out[i].lane[lane], flag);
     }
   }
 
@@ -88,11 +97,13 @@ struct Tiling {
     const auto scale = static_cast<typename M::Math>(batch.scale);
     auto* bucket = static_cast<typename M::Bucket*>(batch.bucket) + segment.offset + start;
     auto* tensor = static_cast<typename M::Tensor*>(segment.tensor);
+    bool* flag = M::kPacks && batch.flags ? batch.flags + low : nullptr;
 
     if (segment.layout != Segment::kDense) {
       for (int i = thread; i < count; i += kThreads) {
         auto* element = tensor + locate(batch.layouts[segment.layout], start + i);
         M::apply(*M::from(element, bucket + i), *M::to(element, bucket + i), scale);
+        check(*M::to(element, bucket + i), flag);
       }
       return;
     }
@@ -101,16 +112,17 @@ struct Tiling {
     To* to = M::to(tensor, bucket);
     const uintptr_t addresses = reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to);
     const int vectors = addresses % kVectorBytes == 0 ? count / kLanes : 0;
-    move_vectors(from, to, vectors, thread, scale);
+    move_vectors(from, to, vectors, thread, scale, flag);
     for (int i = vectors * kLanes + thread; i < count; i += kThreads) {
       M::apply(from ? from[i] : From{}, to[i], scale);
+      check(to[i], flag);
     }
   }
 
   // Calls `launch` with as few batches as hold the job.
   template <typename Launch>
   static void for_each_batch(const Job& job, const Launch& launch) {
-    Batch batch{job.bucket, job.scale, 0, 0, {}, {}};
+    Batch batch{job.bucket, job.flags, job.scale, 0, 0, {}, {}};
     int layouts = 0;
     for (Segment segment : job.segments) {
       const bool strided = segment.layout != Segment::kDense;
@@ -120,6 +132,7 @@ struct Tiling {
       }
       if (batch.count == Batch::kMaxSegments || place == Batch::kMaxLayouts) {
         launch(batch);
+        if (batch.flags) batch.flags += batch.count;
         batch.count = layouts = place = 0;
         batch.tiles = 0;
       }

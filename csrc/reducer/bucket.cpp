@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "autograd/compat.h"
+#include "autograd/marker.h"
 
 namespace bucketred {
 namespace {
@@ -38,8 +39,17 @@ void append_padding(const BucketPlan& plan, std::vector<kernels::Piece>& pieces)
   }
 }
 
-Bucket::Bucket(BucketPlan plan, const Context& context)
+Probe::Source source_at(const BucketPlan& plan, const kernels::Piece& piece,
+                        const Inventory& inventory) {
+  if (!piece.tensor) return nullptr;
+  // Members without elements share the offset of the next.
+  const auto after = std::ranges::upper_bound(plan.members, piece.offset, {}, &Member::offset);
+  return inventory.parameter(std::prev(after)->index);
+}
+
+Bucket::Bucket(BucketPlan plan, int number, const Context& context)
     : plan_(std::move(plan)),
+      number_(number),
       context_(context),
       type_(static_cast<at::ScalarType>(slot_of(0)->descriptor.wire_type)),
       device_(slot_of(0)->tensor.device()),
@@ -209,6 +219,7 @@ void Bucket::pack() {
 }
 
 void Bucket::pack_offered() {
+  const autograd::Marker marker("bucketred::pack bucket", number_);
   context_.streams.join(device_);
   if (state_ == State::empty && (!has_memory() || note_kept_gradients())) allocate();
   if (state_ == State::filling && note_replaced_gradients()) move_to_fresh_memory();
@@ -227,7 +238,9 @@ void Bucket::pack_offered() {
       Streams::use(slot->taken);
       slot->is_lent = leases_[member].holds(slot->taken) && can_lend(member, slot->taken);
       const bool is_in_place = slot->is_lent && !terms_.defined();
-      if (!is_in_place || scale != 1) pieces.push_back(piece(member, &slot->taken));
+      if (!is_in_place || scale != 1 || context_.probe.is_on()) {
+        pieces.push_back(piece(member, &slot->taken));
+      }
     } else if (!may_be_blank) {
       pieces.push_back(piece(member, nullptr));
     }
@@ -235,7 +248,9 @@ void Bucket::pack_offered() {
   const std::vector<size_t> uncopied =
       context_.originals ? copy_originals() : std::vector<size_t>();
   Streams::use(memory_);
-  kernels::move(kernels::Mode::pack, pieces, terms_.defined() ? terms_ : memory_, scale);
+  context_.probe.pack(pieces, terms_.defined() ? terms_ : memory_, scale, [&](size_t number) {
+    return source_at(plan_, pieces[number], context_.inventory);
+  });
 
   for (size_t member : uncopied) keep_original(member);
   for (size_t member : waiting_) {
@@ -294,6 +309,7 @@ std::vector<Extent> Bucket::blanks() const {
 }
 
 void Bucket::launch() {
+  const autograd::Marker marker("bucketred::launch bucket", number_);
   context_.streams.join(device_);
   flight_ = context_.transport.sum(memory_, {scaling().during, blanks(), terms_});
   state_ = State::in_flight;
@@ -301,6 +317,7 @@ void Bucket::launch() {
 
 void Bucket::wait() {
   if (state_ != State::in_flight) return;
+  const autograd::Marker marker("bucketred::wait for bucket", number_);
   state_ = State::summed;
   std::exchange(flight_, nullptr)->wait();
   Streams::use(memory_);

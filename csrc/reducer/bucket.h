@@ -6,6 +6,7 @@
 #include "reducer/inventory.h"
 #include "reducer/lease.h"
 #include "reducer/originals.h"
+#include "reducer/probe.h"
 #include "reducer/scaling.h"
 #include "reducer/streams.h"
 #include "transport/transport.h"
@@ -31,6 +32,7 @@ class Bucket {
     const Options& options;
     Transport& transport;
     Streams& streams;
+    Probe& probe;
     const Attendance& attendance;
     Originals* originals;  // Null unless a round may have to be undone.
 
@@ -42,7 +44,7 @@ class Bucket {
     }
   };
 
-  Bucket(BucketPlan plan, const Context& context);
+  Bucket(BucketPlan plan, int number, const Context& context);
 
   bool has_memory() const { return memory_.defined(); }
   bool is_open() const { return state_ == State::empty || state_ == State::filling; }
@@ -94,6 +96,7 @@ class Bucket {
   void keep_original(size_t member);
 
   BucketPlan plan_;
+  int number_;
   const Context& context_;
   std::vector<c10::DimVector> orders_;
   at::ScalarType type_;
@@ -112,5 +115,9 @@ class Bucket {
 
 // Zeros for the gaps between a bucket's members, which would otherwise carry garbage into the sum.
 void append_padding(const BucketPlan& plan, std::vector<kernels::Piece>& pieces);
+
+// The slot whose gradient a piece of the bucket is.
+Probe::Source source_at(const BucketPlan& plan, const kernels::Piece& piece,
+                        const Inventory& inventory);
 
 }  // namespace bucketred

@@ -117,6 +117,7 @@ HookBucket HookBuckets::pack_one(const Layout& layout) const {
   }
   if (const std::optional<int64_t> dims = layout.sparse_dims) {
     const at::Tensor& gradient = first.grad();
+    context_.probe.inspect_sparse(first);
     bucket.buffer = gradient.defined() ? gradient.detach().to_sparse().clone()
                                        : at::_sparse_coo_tensor_with_dims(
                                              *dims, first.tensor.dim() - *dims,
@@ -136,7 +137,8 @@ HookBucket HookBuckets::pack_one(const Layout& layout) const {
     pieces.push_back({source, member.offset, member.numel, row_major(slot.tensor.dim())});
   }
   bucket.buffer = at::empty({layout.plan.numel}, options);
-  kernels::move(kernels::Mode::pack, pieces, bucket.buffer, 1);
+  context_.probe.pack(pieces, bucket.buffer, 1,
+                      [&](size_t number) { return &slot_of(layout.plan.members[number]); });
   return bucket;
 }
 

@@ -51,8 +51,14 @@ Reducer::Reducer(std::unique_ptr<Owner> owner, Options options, Transport& trans
     : options_(std::move(options)),
       transport_(transport),
       inventory_(std::move(owner), std::move(on_arrival)),
-      context_{inventory_, options_,   transport,
-               streams_,   attendance, options_.can_undo ? &originals_ : nullptr} {
+      probe_(options_.find_nonfinite),
+      context_{inventory_,
+               options_,
+               transport,
+               streams_,
+               probe_,
+               attendance,
+               options_.can_undo ? &originals_ : nullptr} {
   if (options_.stage == 0) {
     policy_ = std::make_unique<Replication>(context_, record_.counts);
   } else {
@@ -153,6 +159,7 @@ void Reducer::note_arrival(Slot& slot, const at::Tensor& incoming) {
   streams_.note(slot.tensor.device());
   if (slot.taken.defined()) streams_.join(slot.tensor.device());
   slot.note_arrival(incoming);
+  probe_.note_arrival(slot);
 }
 
 void Reducer::arrive_locally(Slot& slot, const at::Tensor& incoming) {
@@ -221,6 +228,9 @@ void Reducer::complete(const Section& section, bool is_final) {
     policy_->settle(section);
   }
   if (section.has(Flag::changed)) inventory_.mark_synced();
+  if (auto found = probe_.report(inventory_, transport_.channel(), stats_.rounds + 1)) {
+    warnings_.push_back(std::move(*found));
+  }
   end_round(false);
 }
 
@@ -264,6 +274,7 @@ void Reducer::end_round(bool aborted) {
   }
   policy_->end_round();
   streams_.clear();
+  probe_.end_round();
   const Clock::time_point now = Clock::now(), ended = backward_ended_.value_or(now);
   record_.aborted = aborted;
   record_.backward_seconds = seconds(ended - std::min(ended, began_.value_or(ended)));

@@ -97,6 +97,7 @@ class Reducer {
   Transport& transport_;
   Inventory inventory_;
   Streams streams_;
+  Probe probe_;
   Originals originals_;
   const Bucket::Context context_;
 

@@ -21,7 +21,9 @@ void Replication::plan_afresh() {
 
 void Replication::adopt_plan() {
   buckets_.clear();
-  for (const BucketPlan& plan : planner_->plan().buckets) buckets_.emplace_back(plan, context_);
+  for (const BucketPlan& plan : planner_->plan().buckets) {
+    buckets_.emplace_back(plan, static_cast<int>(buckets_.size()), context_);
+  }
   ++plans_;
 }
 

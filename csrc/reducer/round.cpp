@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "autograd/marker.h"
+
 namespace bucketred {
 
 using Flag = Section::Flag;
@@ -17,6 +19,7 @@ using Flag = Section::Flag;
 //    it hands back the means, and settles whatever else the ledger asks for.
 RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progress, Foreign foreign,
                                 bool knocked) {
+  const autograd::Marker marker("bucketred::round");
   foreign_ = foreign;
   courier_.open();
   if (failure) fail(std::move(*failure), nullptr);
@@ -26,7 +29,10 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
   ledger.set(Ledger::Flag::final, progress == Progress::final);
   ledger.set(Ledger::Flag::apart, progress >= Progress::apart);
   ledger.set(Ledger::Flag::knocked, knocked);
-  ledger.exchange(channel_);
+  {
+    const autograd::Marker exchanging("bucketred::ledger");
+    ledger.exchange(channel_);
+  }
   outcome_.knocked = ledger.has(Ledger::Flag::knocked);
   outcome_.least = ledger.has(Ledger::Flag::accumulating) ? Progress::accumulating
                    : ledger.has(Ledger::Flag::final)      ? Progress::final

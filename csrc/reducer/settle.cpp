@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "autograd/marker.h"
 #include "reducer/sparse.h"
 
 namespace bucketred {
@@ -17,6 +18,7 @@ std::vector<Index> settle_sparse(const std::vector<Index>& indices, const Bucket
   for (Index index : indices) {
     const Slot& slot = *context.inventory.parameter(index);
     context.streams.join(slot.tensor.device());
+    context.probe.inspect_sparse(slot);
     terms.push_back({slot.grad(), slot.descriptor.shape, slot.exact_type(), slot.tensor.device()});
   }
   const std::vector<at::Tensor> means =
@@ -54,7 +56,9 @@ class Parcel {
       }
       pieces.push_back(piece(member, source->defined() ? source : nullptr));
     }
-    kernels::move(kernels::Mode::pack, pieces, memory_, scaling_.before);
+    context.probe.pack(pieces, memory_, scaling_.before, [&](size_t number) {
+      return source_at(plan, pieces[number], context.inventory);
+    });
     flight_ = context.transport.sum(memory_, {scaling_.during, {}});
   }
 
@@ -125,6 +129,7 @@ int64_t settle_dense(const std::vector<Index>& indices, kernels::Mode mode,
 
 void settle(const Section& section, const Bucket::Context& context, Counts& counts) {
   if (!section.any(Mark::dense) && !section.any(Mark::sparse)) return;
+  const autograd::Marker marker("bucketred::settle");
   std::vector<Index> residuals, whole, sparse;
   for (Index index = 0; index < context.inventory.roster().parameters.size(); ++index) {
     const bool is_dense = section.has(Mark::dense, index);

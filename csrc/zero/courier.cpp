@@ -3,9 +3,10 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <c10/util/ThreadLocalDebugInfo.h>
 
 #include <algorithm>
+
+#include "autograd/marker.h"
 
 namespace bucketred {
 namespace {
@@ -106,12 +107,9 @@ void Courier::post(Channel& channel, Batch batch) {
     ++posted_;
     unserved_bytes_ += batch.bytes;
   }
-  // A profiler would otherwise see the gradients allocated, and never freed.
-  auto profiler = c10::ThreadLocalDebugInfo::current();
-  worker_->post([this, &channel, batch = std::move(batch), profiler]() mutable {
+  worker_->post(autograd::with_profiler([this, &channel, batch = std::move(batch)]() mutable {
     std::exception_ptr error = fatal_;
     try {
-      const c10::DebugInfoGuard profiled(profiler);
       const c10::NoGradGuard no_grad;
       if (!error) serve(channel, batch);
     } catch (...) {
@@ -123,7 +121,7 @@ void Courier::post(Channel& channel, Batch batch) {
     is_moving_ = false;
     unserved_bytes_ -= batch.bytes;
     changed_.notify_all();
-  });
+  }));
 }
 
 void Courier::wait_for_room(const Traffic& traffic) {

@@ -1,7 +1,9 @@
 #include "zero/scatter.h"
 
+#include "autograd/marker.h"
 #include "kernels/pack.h"
 #include "kernels/sum.h"
+#include "reducer/probe.h"
 #include "reducer/streams.h"
 #include "zero/messages.h"
 
@@ -18,6 +20,8 @@ Scatter::Scatter(Lane& lane, Shares shares, std::span<const Member> members)
                            members.front().shard->wire(), lane.transport.size())) {}
 
 void Scatter::launch(bool is_early) {
+  const autograd::Marker marker("bucketred::launch bucket", lane_.buckets);
+  number_ = lane_.buckets;
   Transport& transport = lane_.transport;
   all_ = allocate(transport.size());
   mine_ = share_of(transport.rank());
@@ -43,6 +47,7 @@ at::Tensor Scatter::share_of(int rank) const {
 const at::Tensor* Scatter::unpacked(const Run& run) const {
   const at::Tensor& gradient = members_[run.member].gradient;
   if (reach_ == Reach::collectives || !gradient.defined()) return nullptr;
+  if (lane_.probe.is_on()) return nullptr;
   if (gradient.dtype() != all_.dtype() || scaling_.before != 1) return nullptr;
   const bool is_mine = run.rank == lane_.transport.rank();
   return is_mine || (reach_ == Reach::pairs && is_long(run, all_)) ? &gradient : nullptr;
@@ -53,6 +58,7 @@ void Scatter::pack() {
   const int ranks = lane_.transport.size();
   const int64_t share = shares_.share;
   std::vector<kernels::Piece> pieces;
+  std::vector<Probe::Source> sources;
   std::vector<int64_t> filled(ranks);
   const auto fill_up_to = [&](int rank, int64_t end) {
     if (end == filled[rank]) return;
@@ -64,11 +70,16 @@ void Scatter::pack() {
     fill_up_to(run.rank, run.offset);
     filled[run.rank] = run.offset + run.numel;
     if (unpacked(run)) continue;
+    sources.resize(pieces.size());
+    sources.push_back(members_[run.member].shard.get());
     pieces.push_back({&gradient, run.rank * share + run.offset, run.numel, {}, run.start});
   }
   for (int rank = 0; rank < ranks; ++rank) fill_up_to(rank, share);
   for (const Member& member : members_) Streams::use(member.gradient);
-  kernels::move(kernels::Mode::pack, pieces, all_, scaling_.before, kernels::Launcher::cached);
+  sources.resize(pieces.size());
+  lane_.probe.pack(
+      pieces, all_, scaling_.before, [&](size_t number) { return sources[number]; },
+      kernels::Launcher::cached);
 }
 
 std::unique_ptr<Flight> Scatter::send_in_pairs() {
@@ -86,6 +97,7 @@ std::unique_ptr<Flight> Scatter::send_in_pairs() {
 }
 
 void Scatter::wait() {
+  const autograd::Marker marker("bucketred::wait for bucket", number_);
   if (flight_) return flight_->wait();
   for (const at::Tensor& theirs : lane_.transport.show(all_)) {
     terms_.push_back(theirs.narrow(0, mine_.storage_offset(), shares_.share));

@@ -41,6 +41,7 @@ class Scatter {
   void add_up(const Run& run, void* target) const;
 
   Lane& lane_;
+  int64_t number_ = 0;  // Among this round's.
   Shares shares_;
   std::vector<Member> members_;
   Transport::Reach reach_;

@@ -10,6 +10,8 @@
 
 namespace bucketred {
 
+class Probe;
+
 // This rank's slice of one parameter's mean gradient. In a round, autograd's threads and the
 // courier's call it. Between rounds Python does, and only then may it touch the plain fields.
 //
@@ -102,6 +104,7 @@ class Shard : public std::enable_shared_from_this<Shard> {
 // A sharded wrapper, as the courier and the optimizer's step see it.
 struct Lane {
   Transport& transport;
+  Probe& probe;
   int64_t cap;  // In bytes.
   bool is_cast = false;
   std::vector<std::shared_ptr<Shard>> shards = {};  // By Index.

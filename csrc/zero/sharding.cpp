@@ -16,7 +16,7 @@ Sharding::Sharding(const Bucket::Context& context, Courier& courier, Counts& cou
       courier_(courier),
       counts_(counts),
       warnings_(warnings),
-      lane_{context.transport, context.options.caps.back()} {
+      lane_{context.transport, context.probe, context.options.caps.back()} {
   lane_.owner = inventory_.owner();
   courier_.add(lane_);
 }

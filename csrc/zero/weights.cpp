@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "autograd/marker.h"
 #include "depot/hollow.h"
 #include "kernels/pack.h"
 #include "zero/messages.h"
@@ -119,6 +120,7 @@ size_t end_of_chunk(std::span<const std::shared_ptr<Shard>> shards, size_t begin
 
 void update_weights(std::span<const std::shared_ptr<Shard>> shards, const Lane& lane,
                     const StepSlices& step) {
+  const autograd::Marker marker("bucketred::step and gather");
   std::unique_ptr<Gather> in_flight;
   for (size_t begin = 0, end; begin < shards.size(); begin = end) {
     end = end_of_chunk(shards, begin, lane);

@@ -265,6 +265,13 @@ def move(
     launcher: Launcher,
     /,
 ) -> None: ...
+def pack_with_flags(
+    pieces: Sequence[tuple[torch.Tensor | None, int, int, Sequence[int]]],
+    bucket: torch.Tensor,
+    scale: float,
+    launcher: Launcher,
+    /,
+) -> tuple[torch.Tensor, list[int]]: ...
 def is_fused(device: torch.device, /) -> bool: ...
 def packer(
     tensors: Sequence[torch.Tensor], bucket: torch.Tensor, scale: float, /
