@@ -195,3 +195,16 @@ def test_keys_without_effect_get_one_notice_with_their_likely_spelling(monkeypat
     }
     assert not notices(source)
     assert "gradient_clipping is not set, so it is 1.0" in notices({"train_batch_size": 1})[0]
+
+
+@pytest.mark.parametrize("word", ["AUTO", " auto ", "auto,"])
+def test_another_spelling_of_auto_is_refused_with_the_right_one(word):
+    with pytest.raises(bucketred.Error, match='Write exactly "auto", or true or false'):
+        Config(nested("fp16.enabled", word))
+
+
+@pytest.mark.parametrize("kind", ["Linear", "linear,"])
+def test_a_warmup_type_that_deepspeed_takes_for_log_gets_a_notice(kind):
+    scheduler = {"type": "WarmupLR", "params": {"warmup_type": kind}}
+    with pytest.warns(UserWarning, match=f"warmup_type is '{kind}', which counts as \"log\""):
+        Config({**PLAIN, "scheduler": scheduler}).give_notice(trains=True)
