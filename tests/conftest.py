@@ -83,8 +83,6 @@ def _choose_world(config, needs, size):
         pytest.skip(f"needs --device {device}")
     if size < needs.least:
         pytest.skip(f"needs {needs.least} ranks")
-    if world.backend == "nccl" and size > torch.cuda.device_count():
-        pytest.skip(f"NCCL needs {size} cards")
     return world
 
 

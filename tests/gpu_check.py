@@ -20,6 +20,7 @@ NOT_ON_A_GPU = [
     "test_core.py",
     "test_deepspeed_config.py",
     "test_deepspeed_itself.py",
+    "test_docs.py",
     "test_examples.py",
     "test_extras.py",
     "test_five_failures.py",

@@ -11,15 +11,21 @@ from support import world
 from support.models import (
     SMALL_BUCKETS,
     WIDTH,
+    Bag,
+    Boom,
     Chain,
     along,
     batch,
+    bomb,
+    in_backward,
     loss_of,
+    randn,
     reentrant,
     train,
     unruly,
+    weigh_all,
 )
-from support.oracle import Twins, chain
+from support.oracle import Twins, assert_same_on_all_ranks, chain
 from support.sharded import adamw, all_stages, sharded_chain
 
 pytestmark = pytest.mark.ranks(2, device="cuda")
@@ -203,3 +209,34 @@ def test_a_module_may_span_the_host_and_the_card():
 def test_device_ids_move_the_inputs_to_the_card():
     model = bucketred.DDP(Chain(), device_ids=[world.device().index])
     assert model(torch.randn(4, WIDTH)).device == world.device()
+
+
+@pytest.mark.ranks(3, exact=True, device="cuda")
+def test_the_first_large_bucket_does_not_wait_for_a_rank_that_has_failed():
+    """NCCL connects each of its algorithms when a size first calls for it."""
+    model = bucketred.DDP(Bag(large=randn(1 << 24)), init_sync=False)
+    if world.is_last():
+        model.abort_step()
+    else:
+        with pytest.raises(bucketred.StepAborted):
+            weigh_all(model)
+    weigh_all(model)
+    assert_same_on_all_ranks({"head": model.module.large.grad[:1024]})
+
+
+@pytest.mark.ranks(2, least=2, device="cuda")
+def test_a_void_sharded_round_keeps_its_buckets_until_they_have_landed():
+    twins, side = sharded_chain(2), torch.cuda.Stream()
+    twins.steps(3, along(on(side, 0), 1, 2, 3))
+    if not world.is_last():
+        slow = in_backward(lambda: torch.cuda._sleep(100 * _BUSY_CYCLES))
+        with pytest.raises(bucketred.StepAborted):
+            train(twins.model, [on(side, 0), slow, 1, 2, 3])
+        return torch.cuda.synchronize()
+    with pytest.raises(Boom):
+        train(twins.model, [bomb, on(side, 0), 1, 2, 3])
+    twins.model.stats()
+    with torch.cuda.stream(side):
+        canaries = [torch.full((n,), 7.0, device=world.device()) for n in (128, 256) * 200]
+    torch.cuda.synchronize()
+    assert torch.cat(canaries).eq(7).all()

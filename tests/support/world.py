@@ -1,6 +1,7 @@
 """What a test sees of the rank that it runs on."""
 
 import dataclasses
+import os
 from datetime import timedelta
 
 import pytest
@@ -31,6 +32,9 @@ def join(world, rank, store_path):
         _device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(_device)
         torch.backends.cudnn.allow_tf32 = False
+        if world.size > torch.cuda.device_count():
+            # NCCL refuses two ranks on one card, unless it takes them for two hosts.
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
     else:  # Torch's own notes a stack trace for each kind of device: a quarter of some tests' time.
         torch.manual_seed = torch.default_generator.manual_seed
     store = dist.FileStore(store_path, world.size)
