@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import bucketred
 from support import world
+from support.checkpoints import shared_path
 from support.models import along, batch, in_backward, loss_of, reentrant
 from support.oracle import chain, run_together
 
@@ -130,3 +132,15 @@ def test_a_late_arrival_leaves_the_bucket_in_flight_alone():
     twins.steps(3)
     counts = twins.step(along(reentrant(5), 0, 1, 2, 3, 4, 5))
     assert counts["late_gradients"] == 2
+
+
+def test_the_first_round_after_a_checkpoint_does_not_overlap():
+    route = list(range(6))
+    route.insert(1 + 2 * (world.rank() % 3), in_backward(own_collective))
+    saving, resumed = chain(6), chain(6)
+    saving.steps(3, along(*route))
+    with shared_path() as path:
+        bucketred.save(path, saving.model)
+        bucketred.load(path, resumed.model)
+    resumed.plain.module.load_state_dict(resumed.module.state_dict())
+    assert resumed.step(along(*route))["early_launches"] == 0

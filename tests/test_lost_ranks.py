@@ -316,7 +316,7 @@ def test_the_members_group_serves_the_users_collectives_and_raises_at_a_loss():
     if world.rank() == 0:
         die()
     with pytest.raises(RuntimeError):
-        dist.all_reduce(torch.zeros(1), group=model.member_group)
+        dist.all_reduce(torch.zeros(1, device=world.device()), group=model.member_group)
     meet_without(0)  # So none was released by another's next round.
     twins.step()
     group = model.member_group
@@ -500,3 +500,12 @@ def test_wrapping_anew_after_a_loss_says_what_it_needs():
     gc.collect()
     with pytest.raises(bucketred.Error, match="Keep the old wrapper until the new one is made"):
         Survivors()
+
+
+@pytest.mark.ranks(3, exact=True, device="cuda", transports=("c10d",), dying=(0,))
+def test_buckets_still_overlap_after_a_loss():
+    twins = Survivors()
+    twins.steps(3)
+    dist.all_reduce(torch.zeros(1, device=world.device()), group=twins.model.member_group)
+    lose([0], twins)
+    assert twins.steps(5)["early_launches"] > 0

@@ -98,14 +98,16 @@ RoundEnd::Outcome Group::run_round(std::optional<Failure> failure, Progress prog
     if (failure) courier_.void_round();
   }
   std::exception_ptr own_error;
+  std::optional<Foreign> foreign;
   const auto attempt = [&] {
-    const Foreign foreign = overlap_.review_backward();
+    // Once for all attempts, since a regroup replaces a group whose collectives are counted.
+    if (!foreign) foreign = overlap_.review_backward();
     RoundEnd end(wrappers_, schedule_, courier_, channel());
     const auto for_next_attempt = c10::make_scope_exit([&] {
       failure = end.failure();
       if (end.own_error()) own_error = end.own_error();
     });
-    outcome = end.run(failure, progress, foreign, knocked);
+    outcome = end.run(failure, progress, *foreign, knocked);
   };
   while_busy(attempt, trains);
   if (!outcome.error) outcome.error = own_error;

@@ -11,7 +11,11 @@ bool Overlap::allows(const Reducer& reducer, const Attendance& attendance,
   if (!reducer.is_ordered()) return true;
   // A rank that has joined launches only after the ledger, which a device sync here would hold up.
   if (attendance.buffer_source) return false;
-  return !crowded_ && !transport.has_company() && !communicates();
+  // A forecast from a checkpoint is ready before any backward has shown its collectives.
+  const bool is_watched = std::ranges::any_of(wrappers_, [&](const auto& pair) {
+    return pair.second.reducer.get() == &reducer && pair.second.is_watched;
+  });
+  return is_watched && !crowded_ && !transport.has_company() && !communicates();
 }
 
 bool Overlap::allows_shards() const {

@@ -39,7 +39,7 @@ class Policy {
   virtual void begin_round() = 0;
   virtual void arrive(Slot& slot, bool nested) = 0;
 
-  // The next six are for a policy whose buckets leave by plan, in the group's Schedule.
+  // The next seven are for a policy whose buckets leave by plan, in the group's Schedule.
 
   virtual void survey(const autograd::Task& /*outermost*/) {}
 
@@ -49,6 +49,9 @@ class Policy {
 
   // Launches packed buckets, as far as plan order allows. Returns whether all are launched.
   virtual bool launch_packed() { return true; }
+
+  // Whether the buckets of this plan have been through a round. The same on all ranks.
+  virtual bool has_tried_plan() const { return true; }
 
   virtual void launch_all() {}
 

@@ -121,7 +121,7 @@ void Reducer::plan_afresh() {
   }
   ordered_ = on_device_ = false;
   for (const c10::Device device : devices_) {
-    // NCCL connects at its first collective, and blocks for that. Not in the middle of backward.
+    // NCCL starts up in its first collective, and blocks for that. Not in the middle of backward.
     transport_.sum(transport_.allocate(1, at::kFloat, device).zero_())->wait();
     ordered_ |= transport_.is_ordered(device);
     on_device_ |= !device.is_cpu();
@@ -176,6 +176,8 @@ void Reducer::pin_gradients() {
 void Reducer::begin_round() {
   if (began_) return;
   began_ = Clock::now();
+  // A backward that fails may end on another stream, while this one still reads the last means.
+  for (const c10::Device device : devices_) streams_.note(device);
   inventory_.refresh();
   record_.check_seconds = seconds(Clock::now() - *began_);
   policy_->begin_round();

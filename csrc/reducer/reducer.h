@@ -31,6 +31,13 @@ class Reducer {
   bool is_closed() const { return !inventory_.owner(); }
   bool is_ordered() const { return ordered_; }
   bool is_on_device() const { return on_device_; }
+
+  // NCCL picks an algorithm by size, and holds the first launch of each until all ranks make it. A
+  // rank that has failed or joined does that only after the ledger.
+  bool may_launch_before_ledger() const {
+    return !ordered_ || !on_device_ || policy_->has_tried_plan();
+  }
+
   size_t size() const { return inventory_.roster().parameters.size(); }
   Stats stats() const;
 

@@ -20,6 +20,7 @@ void Replication::plan_afresh() {
 }
 
 void Replication::adopt_plan() {
+  has_tried_plan_ = false;
   buckets_.clear();
   for (const BucketPlan& plan : planner_->plan().buckets) {
     buckets_.emplace_back(plan, static_cast<int>(buckets_.size()), context_);
@@ -186,6 +187,7 @@ void Replication::review(const Section& section) {
 }
 
 void Replication::hand_back(const Section& section) {
+  has_tried_plan_ = true;
   for (Bucket& bucket : buckets_) {
     bucket.wait();
     context_.streams.join(bucket.device());

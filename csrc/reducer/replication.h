@@ -27,6 +27,7 @@ class Replication final : public Policy {
   void survey(const autograd::Task& outermost) override;
   bool pack_ready(const Slot& arrived) override;
   bool launch_packed() override;
+  bool has_tried_plan() const override { return has_tried_plan_; }
   void launch_all() override;
   bool launch_without_allocating() override;
   void launch_all_frugally() override;
@@ -61,6 +62,7 @@ class Replication final : public Policy {
   std::vector<Bucket> buckets_;
   HookBuckets hook_buckets_{context_};
   int64_t plans_ = 0;
+  bool has_tried_plan_ = false;
 
   size_t launched_ = 0;
   bool has_backward_ended_ = false;

@@ -102,7 +102,8 @@ template <typename Launch>
 void launch_as_predicted(Wrappers& wrappers, const Schedule& schedule, const Launch& launch) {
   for (WrapperId id : schedule.predicted()) {
     Wrapper& wrapper = wrappers.at(id);
-    if (!wrapper.in_round || !launch(*wrapper.reducer)) return;
+    if (!wrapper.in_round || !wrapper.reducer->may_launch_before_ledger()) return;
+    if (!launch(*wrapper.reducer)) return;
   }
 }
 

@@ -98,6 +98,7 @@ std::unique_ptr<Flight> Scatter::send_in_pairs() {
 
 void Scatter::wait() {
   const autograd::Marker marker("bucketred::wait for bucket", number_);
+  Streams::use(all_);  // Only this stream waits, and a void round delivers nothing.
   if (flight_) return flight_->wait();
   for (const at::Tensor& theirs : lane_.transport.show(all_)) {
     terms_.push_back(theirs.narrow(0, mine_.storage_offset(), shares_.share));
@@ -135,7 +136,6 @@ void Scatter::deliver() {
     Streams::use(slice);
     (member.adds ? added : set).push_back({&slice, run.offset, run.numel, {}, start});
   }
-  Streams::use(mine_);
   kernels::move(kernels::Mode::unpack, set, mine_, scaling_.after);
   kernels::move(kernels::Mode::add, added, mine_, scaling_.after);
 }

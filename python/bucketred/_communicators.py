@@ -18,6 +18,7 @@ from bucketred import _C, _compat
 from bucketred._errors import Error, PeerLost
 
 _DRAIN_SECONDS = 30
+_FLUSH_SECONDS = 0.05  # NCCL's kernels end before its network thread has sent their last bytes.
 _LONGEST_TEXT = 320
 
 
@@ -34,7 +35,7 @@ def gather_numbers(
     if "cpu" in backends:
         device = torch.device("cpu")
     elif device.type not in backends:
-        device = torch.device(next(iter(backends)))
+        device = group.bound_device_id or torch.device(next(iter(backends)))
     sent = torch.tensor(mine, device=device)
     gathered = [torch.empty_like(sent) for _ in range(group.size())]
     dist.all_gather(gathered, sent, group=group)
@@ -194,6 +195,8 @@ def _close_nccl(group: dist.ProcessGroup, device: torch.device, tripwire: _C.Tri
             time.sleep(0.001)
     except RuntimeError:
         return  # CUDA is unusable: after a device error, or in a forked child.
+    if group.size() > 1 and not tripwire.is_tripped:
+        time.sleep(_FLUSH_SECONDS)
     group.abort()
 
 

@@ -77,6 +77,7 @@ class Connections(Communicators):
             self._on_nccl.append(group)
         self._beside(lambda: compat.warm_up(group, device))
         self._with_buckets.append(group)
+        self._beside(lambda: compat.warm_up(self.members, device))  # Or no abort would reach it.
         return group
 
     def _construct_for_user(self) -> dist.ProcessGroup:
