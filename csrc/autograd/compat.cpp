@@ -32,6 +32,9 @@ Node* address_in(const Weak& weak) {
 
 Node* current_node() { return torch::autograd::get_current_node().get(); }
 
+uint64_t next_node_number() { return at::sequence_number::peek(); }
+uint64_t number_of(const Node& node) { return node.sequence_nr(); }
+
 bool is_only_reference(const at::Tensor& tensor) {
   const size_t count = tensor.use_count();
   return count == 1 ||

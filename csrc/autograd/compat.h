@@ -23,6 +23,10 @@ using Node = torch::autograd::Node;
 // that started that backward, if there is one.
 Node* current_node();
 
+// Each thread numbers the nodes that it makes, in ascending order.
+uint64_t next_node_number();
+uint64_t number_of(const Node& node);
+
 // These leave out the reference from an object's own Python wrapper, if nobody holds that wrapper.
 // Torch keeps it for as long as the object lives.
 bool is_only_reference(const at::Tensor& tensor);
