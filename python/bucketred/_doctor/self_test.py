@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import faulthandler
 import hashlib
 import json
 import math
@@ -99,6 +100,7 @@ def _serve(case: Case, rank: int, folder: Path, timeout: float, pipe: Connection
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.enable(log, all_threads=False)
     try:
         device = torch.device(case.devices[rank])
         torch.set_num_threads(1)

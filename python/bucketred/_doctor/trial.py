@@ -124,7 +124,7 @@ def _started(orders: object, log: IO[str], seconds: float) -> Iterator["subproce
     kept = {name: value for name, value in os.environ.items() if not _OF_A_JOB.fullmatch(name)}
     paths = [str(path) for path in sys.path]
     process = subprocess.Popen(
-        [sys.executable, "-X", "faulthandler", "-c", _PROGRAM, json.dumps([paths, orders])],
+        [sys.executable, "-c", _PROGRAM, json.dumps([paths, orders])],
         env=kept | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
