@@ -105,7 +105,7 @@ def by_hand_after_a_round(model):
     ],
 )
 def test_the_first_such_step_warns_with_its_cause_and_the_fix(program, cause):
-    for healthy, set_to_none, depth in [(0, True, 4), (5, True, 4), (5, False, 4), (5, True, 20)]:
+    for healthy, set_to_none, depth in [(0, True, 4), (5, True, 4), (5, False, 4), (35, True, 5)]:
         model, optimizer = pair(depth)
         with warns():
             steps(healthy, train, model, optimizer, set_to_none)

@@ -31,8 +31,6 @@ from bucketred._communicators import is_capturing
 from bucketred._handle import Handle
 from bucketred._insight.replicated import replicated_parameters
 
-_WITNESSES = 8
-_ROUNDS_WITH_ALL = 2  # All parameters are witnesses in the first rounds of a roster.
 _LONGEST_PAUSE = 250  # So that the period is prime, and no habit falls between the looks.
 _COMPARED = 1 << 16  # Elements of a gradient.
 
@@ -115,13 +113,7 @@ class UnseenGradients:
             return
         if roster_changed and (handle := self._handle()):
             self._list_parameters(handle)
-        chosen = self._parameters
-        if len(chosen) > _WITNESSES and self._rounds_of_roster >= _ROUNDS_WITH_ALL:
-            # Each lap begins one further on, as only every other round may be followed by a step.
-            windows = -(-len(chosen) // _WITNESSES)
-            first = sum(divmod(self._rounds_of_roster, windows)) % windows * _WITNESSES
-            chosen = chosen[first : first + _WITNESSES]
-        self._witnesses = _witness(chosen)
+        self._witnesses = _witness(_window(self._parameters, self._rounds_of_roster))
         self._rounds += 1
         self._rounds_of_roster += 1
         self._finished_backward = _compat.running_backward()
@@ -136,7 +128,9 @@ class UnseenGradients:
         record, witnesses = self._record_of(optimizer), self._witnesses
         follows_round, record.round = record.round != self._rounds, self._rounds
         replaced = []
-        for key in witnesses.keys() & record.ids:
+        for key in witnesses if len(witnesses) < len(record.ids) else record.ids:
+            if key not in witnesses or key not in record.ids:
+                continue
             parameter, noted = witnesses[key]
             gradient = parameter.grad
             if gradient is not None and (noted is None or noted() is not gradient):
@@ -205,6 +199,17 @@ class UnseenGradients:
             f"no round has seen, so the ranks' weights may drift apart. {cause}",
             stacklevel=_level_of_user(),
         )
+
+
+def _window(parameters: list[torch.Tensor], rounds: int) -> list[torch.Tensor]:
+    """The witnesses after so many rounds of one roster. Most mistakes are there from the start."""
+    size = 8 if rounds < 32 else 2
+    if rounds < 2 or len(parameters) <= size:
+        return parameters
+    # Each lap begins one further on, as only every other round may be followed by a step.
+    windows = -(-len(parameters) // size)
+    first = (rounds + rounds // windows) % windows * size
+    return parameters[first : first + size]
 
 
 def _witness(parameters: Iterable[torch.Tensor]) -> dict[int, _Witness]:
