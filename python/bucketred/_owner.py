@@ -61,6 +61,7 @@ class Owner:
         self._listener = listener  # A weak reference: it owns this object.
         self._has_scanned = False
         self._tensors: dict[str, torch.Tensor] = {}
+        self.replicated: dict[str, torch.Tensor] = {}  # Parameters, as of the last scan.
         self._lazy: list[torch.Tensor] = []
         self._module_ids: set[int] = set()
         self._names: dict[int, str] = {}  # Of the tensors, by their ids.
@@ -90,6 +91,7 @@ class Owner:
         seen: set[int] = set()
         parameters = list(self._parameters(nodes, seen))
         entries = [entry for entry in parameters if entry.role == _C.Role.parameter]
+        self.replicated = {each.name: each.tensor for each in entries if each.tensor is not None}
         sharded = [entry for entry in parameters if entry.role == _C.Role.sharded]
         sharded += [Entry(node.prefix, _C.Role.sharded, None) for node in nodes if node.is_unit]
         entries += [*sharded, *self._buffers(nodes, seen)]

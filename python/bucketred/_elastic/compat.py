@@ -1,13 +1,13 @@
 """The private torch names that a generation's communicators need. Run on 2.13, without NCCL."""
 
 import os
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from bucketred import _environment
+from bucketred import _compat, _environment
 from bucketred._communicators import Site
 
 _NO_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
@@ -31,9 +31,7 @@ def nccl(store: Any, name: str, site: Site) -> Any:
     has the default group's monitor do so, minutes later. With blocking waits there is no watchdog.
     """
     kind: Any = dist.ProcessGroupNCCL
-    options = kind.Options()
-    options._timeout, options.is_high_priority_stream = site.timeout, site.high_priority
-    options.global_ranks_in_group, options.group_name = site.ranks, name
+    options = _compat.nccl_options(name, site.ranks, site.timeout, site.high_priority)
     options.config.blocking = 0
     own = store.clone()  # NCCL waits in it.
     own.set_timeout(site.timeout)
@@ -49,16 +47,9 @@ def warm_up(group: dist.ProcessGroup, device: torch.device) -> None:
 
 def group_of(site: Site, name: str, gloo: Any = None, nccl: Any = None) -> dist.ProcessGroup:
     kinds = dist.ProcessGroup.BackendType
-    group = dist.ProcessGroup(site.store, site.rank, len(site.ranks))
-    if gloo is not None:
-        group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
-    if nccl is not None:
-        group._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
-    else:
-        group._register_backend(torch.device("cuda"), kinds.GLOO, gloo)
-    group._set_default_backend(kinds.NCCL if gloo is None else kinds.GLOO)
-    group._set_group_name(cast(Any, name))
-    return group
+    backends = {} if gloo is None else {"cpu": (kinds.GLOO, gloo)}
+    backends["cuda"] = (kinds.GLOO, gloo) if nccl is None else (kinds.NCCL, nccl)
+    return _compat.group_around(backends, site.store, name, site.rank, len(site.ranks))
 
 
 def register(group: dist.ProcessGroup, site: Site) -> None:

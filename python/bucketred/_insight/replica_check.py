@@ -16,13 +16,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 import torch.distributed as dist
+from torch.nn.parameter import is_lazy
 
 from bucketred import _C, _compat
+from bucketred._depot.hollow import Hollow
 from bucketred._errors import Error, MismatchError
 from bucketred._handle import Handle, handles_of
 from bucketred._insight.digests import digests_of
-from bucketred._insight.replicated import has_values, replicated_parameters
 from bucketred._link import Link
 
 _SHOWN = 4
@@ -143,10 +145,14 @@ def _answer(handle: Handle) -> str:
     if handle.link.roll_call.is_open and _compat.has_joined():
         return ""
     try:
-        parameters = replicated_parameters(handle.owner)
-        return json.dumps(digests_of({n: p for n, p in parameters.items() if has_values(p)}))
+        named = handle.owner.replicated.items()
+        return json.dumps(digests_of({name: p for name, p in named if _has_values(p)}))
     except Exception as error:  # The others are waiting for an answer.
         return json.dumps(f"{type(error).__name__}: {error}".partition("\n")[0][:400])
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return not (isinstance(tensor, Hollow) or is_lazy(tensor) or tensor.is_meta)
 
 
 def _ranks_by_answer(link: Link, answers: list[str], mine: str) -> dict[str, list[int]]:

@@ -29,7 +29,6 @@ from torch.optim.optimizer import (
 from bucketred import _compat
 from bucketred._communicators import is_capturing
 from bucketred._handle import Handle
-from bucketred._insight.replicated import replicated_parameters
 
 _LONGEST_PAUSE = 250  # So that the period is prime, and no habit falls between the looks.
 _COMPARED = 1 << 16  # Elements of a gradient.
@@ -89,7 +88,7 @@ class UnseenGradients:
         _watching[:] = [*others, weakref.ref(self)]
 
     def _list_parameters(self, handle: Handle) -> None:
-        self._parameters = list(replicated_parameters(handle.owner).values())
+        self._parameters = list(handle.owner.replicated.values())
         self._rounds_of_roster = 0
 
     def note_no_sync(self, is_inside: bool) -> None:
