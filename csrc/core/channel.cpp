@@ -1,7 +1,9 @@
 #include "core/channel.h"
 
-#include <cstring>
 #include <map>
+
+#include "core/error.h"
+#include "core/limits.h"
 
 namespace bucketred {
 namespace {
@@ -13,6 +15,21 @@ uint64_t digest(const std::string& text) {
   return hash;
 }
 
+[[noreturn]] void refuse_length(int rank) {
+  throw Error(Error::Kind::usage,
+              "With the message of rank " + std::to_string(rank) + ", the ranks have more than " +
+                  std::to_string(limits::kPollBytes) +
+                  " bytes to tell each other at once, which is bucketred's limit. Wrap the module "
+                  "in parts, and check that all ranks run the same version of bucketred.");
+}
+
+[[noreturn]] void refuse_text(int rank) {
+  throw Error(Error::Kind::mismatch,
+              "The message of rank " + std::to_string(rank) +
+                  " has arrived garbled. Check that all ranks make the same calls, with the same "
+                  "version of bucketred.");
+}
+
 }  // namespace
 
 std::vector<Answer> poll(Channel& channel, const std::string& answer) {
@@ -20,16 +37,18 @@ std::vector<Answer> poll(Channel& channel, const std::string& answer) {
   summaries[2 * channel.rank()] = digest(answer);
   summaries[2 * channel.rank() + 1] = answer.size();
   channel.merge(summaries);
+  const auto digest_of = [&](int rank) { return summaries[2 * rank]; };
+  const auto length_of = [&](int rank) { return summaries[2 * rank + 1]; };
 
   std::vector<Answer> answers;
   std::map<std::pair<uint64_t, uint64_t>, size_t> known;
   size_t total = 0;
   for (int rank = 0; rank < channel.size(); ++rank) {
-    const uint64_t length = summaries[2 * rank + 1];
-    auto [place, is_new] = known.try_emplace({summaries[2 * rank], length}, answers.size());
+    auto [place, is_new] = known.try_emplace({digest_of(rank), length_of(rank)}, answers.size());
     if (is_new) {
-      answers.push_back({std::string(length, '\0'), {}});
-      total += length;
+      if (length_of(rank) > limits::kPollBytes - total) refuse_length(channel.label(rank));
+      answers.emplace_back();
+      total += length_of(rank);
     }
     answers[place->second].ranks.push_back(rank);
   }
@@ -41,14 +60,17 @@ std::vector<Answer> poll(Channel& channel, const std::string& answer) {
   std::vector<uint64_t> texts((total + 7) / 8);
   char* cursor = reinterpret_cast<char*>(texts.data());
   for (const Answer& each : answers) {
-    if (each.ranks.front() == channel.rank()) std::memcpy(cursor, answer.data(), answer.size());
-    cursor += each.text.size();
+    const int first = each.ranks.front();
+    if (first == channel.rank()) answer.copy(cursor, length_of(first));
+    cursor += length_of(first);
   }
   channel.merge(texts);
   cursor = reinterpret_cast<char*>(texts.data());
   for (Answer& each : answers) {
-    std::memcpy(each.text.data(), cursor, each.text.size());
-    cursor += each.text.size();
+    const int first = each.ranks.front();
+    each.text.assign(cursor, length_of(first));
+    if (digest(each.text) != digest_of(first)) refuse_text(channel.label(first));
+    cursor += length_of(first);
   }
   return answers;
 }

@@ -30,7 +30,8 @@ struct Answer {
 };
 
 // Tells every rank what all ranks answered, ordered by lowest rank. Equal answers travel once, so
-// a thousand ranks that agree cost one answer and a digest each.
+// a thousand ranks that agree cost one answer and a digest each. Answers beyond the limit, or
+// garbled ones, are an Error on all ranks.
 std::vector<Answer> poll(Channel& channel, const std::string& answer);
 
 // The same, for messages: each rank is given by its label.

@@ -52,8 +52,9 @@ struct Descriptor {
 
 std::string encode(std::span<const Descriptor> descriptors);
 
-// Throws an Error for bytes that `encode` did not write.
-std::vector<Descriptor> decode(const std::string& bytes);
+// Throws an Error for bytes that describe no tensors, or too much: see core/limits.h. It is for the
+// reader to refuse, since all ranks read the same bytes and only one may have written them.
+std::vector<Descriptor> decode(const std::string& bytes, const std::string& writer = "a rank");
 
 // "[32000, 512]"
 std::string name_shape(std::span<const int64_t> shape);

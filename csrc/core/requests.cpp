@@ -5,7 +5,7 @@
 namespace bucketred {
 
 Requests::Requests(size_t parameters, bool in_backward, bool is_careful)
-    : words_(word(kHeld, parameters + 63)) {
+    : parameters_(parameters), words_(word(kHeld, parameters + 63)) {
   words_[0] = (in_backward ? kInBackward : 0) | (is_careful ? kCareful : 0);
   for (size_t number = 0; in_backward && number < parameters; number += 64) {
     words_[word(kAwaited, number)] = ~uint64_t{0};
@@ -24,7 +24,8 @@ std::vector<size_t> Requests::due() const {
   for (size_t base = 0; word(kHeld, base) < words_.size(); base += 64) {
     const auto row = [&](Row which) { return words_[word(which, base)]; };
     for (uint64_t bits = (row(kHeld) & ~row(kAwaited)) | row(kOverdue); bits; bits &= bits - 1) {
-      due.push_back(base + std::countr_zero(bits));
+      const size_t number = base + std::countr_zero(bits);
+      if (number < parameters_) due.push_back(number);
     }
   }
   return due;

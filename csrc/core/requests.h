@@ -33,6 +33,7 @@ class Requests {
 
   static size_t word(Row row, size_t number) { return 1 + number / 64 * kRows + row; }
 
+  size_t parameters_;
   std::vector<uint64_t> words_;
 };
 

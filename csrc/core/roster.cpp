@@ -116,7 +116,8 @@ class Table {
 
 Roster agree(const std::vector<Answer>& answers) {
   std::vector<std::vector<Descriptor>> lists;
-  for (const Answer& answer : answers) lists.push_back(decode(answer.text));
+  for (const Answer& answer : answers)
+    lists.push_back(decode(answer.text, name_sorted(answer.ranks)));
   Table parameters(answers.size()), buffers(answers.size());
   for (size_t answer = 0; answer < lists.size(); ++answer) {
     for (const Descriptor& descriptor : lists[answer]) {

@@ -29,6 +29,7 @@ class Tape {
   void require(bool condition) { is_spoiled_ |= !condition; }
 
   bool is_spoiled() const { return is_spoiled_; }
+  uint64_t digest() const { return digest_; }  // Of what it has played so far.
   const std::vector<int64_t>& numbers() const { return numbers_; }
 
  private:
@@ -36,11 +37,16 @@ class Tape {
   void pass(Field& field) {
     if (!plays_) return numbers_.push_back(static_cast<int64_t>(field));
     require(position_ < numbers_.size());
-    if (!is_spoiled_) field = static_cast<Field>(numbers_[position_++]);
+    if (is_spoiled_) return;
+    const int64_t number = numbers_[position_++];
+    field = static_cast<Field>(number);
+    require(static_cast<int64_t>(field) == number);
+    digest_ = (digest_ ^ static_cast<uint64_t>(number)) * 0x100000001b3;
   }
 
   std::vector<int64_t> numbers_;
   size_t position_ = 0;
+  uint64_t digest_ = 0;
   bool plays_ = false, is_spoiled_ = false;
 };
 

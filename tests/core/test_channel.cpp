@@ -73,9 +73,10 @@ TEST(a_poll_carries_any_bytes_of_any_length) {
 std::vector<Descriptor> varied_descriptors() {
   std::vector<Descriptor> all(7, parameter("layer.weight", {127, 128, 16384}));
   all[0] = Descriptor();
+  all[0].role = Role::sharded;
   all[1].name = std::string("gr\xc3\xb6\xc3\x9f\0e", 8) + std::string(300, 'x');
   all[1].role = Role::buffer;
-  all[2].shape = {0, -1, std::numeric_limits<int64_t>::max()};
+  all[2].shape = {0, 1, int64_t{1} << 55};
   all[2].role = Role::cache;
   all[3].order = {2, 0, 1};
   all[3].role = Role::sharded;
