@@ -2,33 +2,13 @@
 
 #include "bindings/python.h"
 #include "bindings/snapshot.h"
+#include "core/names.h"
 #include "kernels/pack.h"
 #include "kernels/slices.h"
 #include "transport/solo.h"
 
 namespace bucketred {
 namespace {
-
-py::dict to_dict(const Counts& counts) {
-  py::dict dict;
-  for (const Counter& counter : kCounters) dict[counter.name] = counts.*counter.field;
-  return dict;
-}
-
-py::dict to_dict(const Stats& stats) {
-  using namespace py::literals;
-  py::list recent;
-  for (const RoundRecord& round : stats.recent) {
-    recent.append(py::dict("aborted"_a = round.aborted,
-                           "backward_seconds"_a = round.backward_seconds,
-                           "check_seconds"_a = round.check_seconds,
-                           "exposed_seconds"_a = round.exposed_seconds, **to_dict(round.counts)));
-  }
-  return py::dict("rounds"_a = stats.rounds, "aborted_rounds"_a = stats.aborted_rounds,
-                  "plans"_a = stats.plans, "buckets"_a = stats.buckets,
-                  "bucket_bytes"_a = stats.bucket_bytes, "shared_memory"_a = stats.shared_memory,
-                  **to_dict(stats.totals), "recent"_a = recent);
-}
 
 void bind_values(py::module_& module) {
   py::enum_<Role>(module, "Role")
@@ -117,7 +97,7 @@ void bind_group(py::module_& module) {
              std::optional<py::gil_scoped_release> release(std::in_place);
              const Stats stats = group.stats(id);
              release.reset();
-             return to_dict(stats);
+             return stats_to_dict(stats);
            })
       .def("close", &Group::close, WithoutGil())
       .def("sinks", &Group::sinks, WithoutGil())
@@ -137,6 +117,8 @@ void bind_group(py::module_& module) {
       .def("abort_step", &Group::abort_step, WithoutGil());
 
   module.def("name_ranks", [](const std::vector<int>& ranks) { return name_ranks(ranks); });
+  module.def("name_parameters",
+             [](const std::vector<std::string>& names) { return name_parameters(names); });
   module.def("is_lent", [](const at::Tensor& tensor) {
     return kernels::is_plain(tensor) && Lease::is_one(tensor.storage());
   });

@@ -41,6 +41,9 @@ void bind_liveness(py::module_& module);
 // Stage 3.
 void bind_depot(py::module_& module);
 
+// Plain data: see docs/insight.md.
+py::dict stats_to_dict(const Stats& stats);
+
 // The text and the ranks of each answer.
 std::vector<std::pair<std::string, std::vector<int>>> to_pairs(std::vector<Answer> answers);
 

@@ -21,12 +21,21 @@ class Section {
     parameters_changed,  // ... and a parameter's is among them, so the plan is void.
     disordered,          // Gradients arrived far from plan order.
     watched,             // A backward of the rank's has begun the round for it.
+    news,                // It has seen what no census has told. See [Note: news].
+    census,              // ... and one is to follow.
+    timed,               // The ranks are to compare their Waits.
   };
 
   enum class Mark {
     packed,  // The parameter's gradient went into its bucket.
     dense,   // A dense gradient is left over: it came late, or is outside the plan.
     sparse,  // A sparse one is.
+
+    // For the Journal, under any policy.
+    given,     // It has a gradient that is new.
+    lacked,    // It is trainable, and has none.
+    repeated,  // It arrived several times.
+    late,      // It arrived after it was sent.
 
     // Sharding has no leftovers. It says whether a slice of an earlier mean was there to add to.
     kept = dense,
@@ -49,7 +58,7 @@ class Section {
 
  private:
   friend class Ledger;
-  static constexpr size_t kHeader = 2, kMarks = 3;
+  static constexpr size_t kHeader = 2, kMarks = 7;
 
   explicit Section(std::span<uint64_t> words) : words_(words) {}
 
@@ -60,7 +69,7 @@ class Section {
   std::span<uint64_t> words_;
 };
 
-// The record that ranks exchange at the end of a round: three bits a parameter and a few flags.
+// The record that ranks exchange at the end of a round: seven bits a parameter and a few flags.
 // It merges by OR, so its size does not grow with the number of ranks.
 class Ledger {
  public:

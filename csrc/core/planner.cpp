@@ -43,7 +43,8 @@ bool Planner::review(const Section& section, std::span<const Index> arrivals, Ch
   observe(section);
   if (++rounds_since_plan_ < pause_) return false;
 
-  bool moved = false;
+  using Kind = PlanCause::Kind;
+  causes_.clear();
   for (Index index = 0; index < habits_.size(); ++index) {
     Habit& habit = habits_[index];
     const Place place = wanted_place(index);
@@ -53,10 +54,13 @@ bool Planner::review(const Section& section, std::span<const Index> arrivals, Ch
       habit.used = 0;
     }
     habit.place = place;
-    moved = true;
+    const Kind entered = place == Place::early ? Kind::used : Kind::late;
+    blame(causes_, place == Place::outside ? Kind::idle : entered, parameters_[index].name);
   }
   const bool disordered = disordered_rounds_ >= disorder_patience_;
-  if (!moved && !disordered && order_observed_) return false;
+  if (disordered) causes_.push_back({Kind::disorder});
+  if (!order_observed_) causes_.push_back({Kind::order});
+  if (causes_.empty()) return false;
 
   if (disordered) disorder_patience_ *= 2;
   disordered_rounds_ = 0;

@@ -7,6 +7,7 @@
 #include "core/channel.h"
 #include "core/ledger.h"
 #include "core/plan.h"
+#include "core/replans.h"
 #include "core/tape.h"
 
 namespace bucketred {
@@ -27,6 +28,9 @@ class Planner {
   // Learns from a completed round, and returns whether the plan changed. `arrivals` are this
   // rank's, by last arrival. Collective: it may use the channel.
   bool review(const Section& section, std::span<const Index> arrivals, Channel& channel);
+
+  // Why, if the last review changed the plan.
+  const PlanCauses& causes() const { return causes_; }
 
   // If this spoils the tape, discard the planner.
   void pass_through(Tape& tape);
@@ -52,6 +56,7 @@ class Planner {
   std::vector<Habit> habits_;
   std::vector<Index> order_;
   Plan plan_;
+  PlanCauses causes_;
 
   bool order_observed_ = false;
   uint64_t disordered_rounds_ = 0;

@@ -70,6 +70,13 @@ class Policy {
   // Packs the rest, and says what this rank has. Throws for a gradient that can have no mean.
   virtual void report(Section section) = 0;
 
+  // What has become of the gradient of a parameter in the roster. It follows `report`.
+  enum class Delivery { none, on_time, late };
+  virtual Delivery delivery(const Slot& slot) const = 0;
+
+  // How long this round's backward has stood still for other ranks.
+  virtual double seconds_held_up() const { return 0; }
+
   // Looks at the merged ledger while buckets may still travel. If it throws, it does on all ranks.
   virtual void review(const Section& section) = 0;
 

@@ -60,7 +60,7 @@ Reducer::Reducer(std::unique_ptr<Owner> owner, Options options, Transport& trans
                attendance,
                options_.can_undo ? &originals_ : nullptr} {
   if (options_.stage == 0) {
-    policy_ = std::make_unique<Replication>(context_, record_.counts);
+    policy_ = std::make_unique<Replication>(context_, record_.counts, replans_);
   } else {
     policy_ = std::make_unique<Sharding>(context_, courier, record_.counts, warnings_);
   }
@@ -86,7 +86,7 @@ void Reducer::sync_values(int source) {
   uint64_t changed[] = {inventory_.changed(), inventory_.parameters_changed()};
   transport_.channel().merge(changed);
   if (changed[0]) adopt(inventory_.negotiate(transport_.channel()));
-  if (changed[1]) plan_afresh();
+  if (changed[1]) plan_for_new_roster();
   std::vector<ValueSync::Item> items = tensors_of(inventory_, source);
   // A tensor that `source` has just been given a shape for has no value there.
   std::vector<uint64_t> is_blank(changed[0] ? items.size() : 0);
@@ -108,6 +108,10 @@ void Reducer::close() {
 }
 
 void Reducer::adopt(Roster roster) {
+  causes_ = journal_.is_adopted()
+                ? compare_rosters(inventory_.roster().parameters, roster.parameters)
+                : PlanCauses{{PlanCause::Kind::regroup}};
+  journal_.adopt(roster.parameters);
   inventory_.adopt(std::move(roster));
   policy_->note_roster();
   roster_changed_ = true;
@@ -136,9 +140,18 @@ void Reducer::plan_afresh() {
   policy_->plan_afresh();
 }
 
+void Reducer::plan_for_new_roster() {
+  plan_afresh();
+  replans_.add(std::exchange(causes_, {}));
+}
+
 Stats Reducer::stats() const {
   Stats stats = stats_;
   stats.shared_memory = options_.shared_memory;
+  stats.findings = journal_.findings();
+  stats.findings_as_of = journal_.ranks_as_of();
+  stats.replans = replans_.recent();
+  stats.waits = waits_.comparison();
   policy_->describe(stats);
   return stats;
 }
@@ -187,6 +200,7 @@ void Reducer::arrive(Slot& slot, const at::Tensor& incoming, bool nested) {
   if (!slot.is_parameter()) return;
   note_arrival(slot, incoming);
   ++record_.counts.arrivals;
+  ++slot.arrivals;
   policy_->arrive(slot, nested);
 }
 
@@ -195,8 +209,28 @@ void Reducer::end_backward() {
   policy_->end_backward();
 }
 
-void Reducer::report(Section section) {
+std::vector<Journal::Sighting> Reducer::sightings(bool has_backward) const {
+  std::vector<Journal::Sighting> seen(size());
+  for (Index index = 0; index < size(); ++index) {
+    const Slot* slot = inventory_.parameter(index);
+    if (!slot) continue;
+    const Policy::Delivery delivery = policy_->delivery(*slot);
+    const bool given =
+        delivery != Policy::Delivery::none && !(has_backward && slot->holds_old_gradient());
+    seen[index] = {given, !given && slot->tensor.requires_grad(),
+                   given && delivery == Policy::Delivery::late, slot->arrivals};
+  }
+  return seen;
+}
+
+void Reducer::report(Section section, bool has_backward) {
   policy_->report(section);
+  std::vector<Journal::Sighting> seen = sightings(has_backward);
+  // A rank that has joined, or has no batch, lacks no parameter's gradient in particular.
+  is_empty_ = !has_backward && std::ranges::none_of(seen, &Journal::Sighting::given);
+  if (is_empty_) seen.assign(size(), {});
+  journal_.report(std::move(seen), section);
+  waits_.report(section);
   inventory_.refresh_buffers();
   section.set(Flag::changed, inventory_.changed());
   section.set(Flag::parameters_changed, inventory_.parameters_changed());
@@ -204,6 +238,19 @@ void Reducer::report(Section section) {
 
 void Reducer::keep_originals() {
   if (options_.can_undo) originals_.copy_leftovers(inventory_, streams_, transport_);
+}
+
+void Reducer::keep_journal(const Section& section, bool is_final, double seconds_waited) {
+  Channel& channel = transport_.channel();
+  const int64_t round = stats_.rounds + 1;
+  replans_.set_round(round);
+  waits_.review(section, seconds_waited + policy_->seconds_held_up(), is_empty_, round, channel);
+  journal_.review(section, is_final, round, channel);
+  if (options_.strict) {
+    journal_.enforce(section, channel);
+  } else if (std::optional<std::string> warning = journal_.take_warning()) {
+    warnings_.push_back(std::move(*warning));
+  }
 }
 
 void Reducer::complete(const Section& section, bool is_final) {
@@ -225,7 +272,7 @@ void Reducer::complete(const Section& section, bool is_final) {
   if (section.has(Flag::parameters_changed)) {
     policy_->settle_new_roster();
     sync_new_values();
-    plan_afresh();
+    plan_for_new_roster();
   } else {
     policy_->settle(section);
   }
@@ -273,6 +320,8 @@ void Reducer::end_round(bool aborted) {
   for (const auto& slot : inventory_.slots()) {
     slot->end_round();
     slot->had_arrived = std::exchange(slot->has_arrived, false);
+    slot->arrivals = 0;
+    if (!slot->had_arrived && slot->is_parameter()) slot->note_unarrived_gradient();
   }
   policy_->end_round();
   streams_.clear();
@@ -282,6 +331,7 @@ void Reducer::end_round(bool aborted) {
   record_.backward_seconds = seconds(ended - std::min(ended, began_.value_or(ended)));
   record_.exposed_seconds = seconds(now - ended);
   stats_.add(std::exchange(record_, {}));
+  replans_.set_round(stats_.rounds);
   is_recorded_ = true;
   began_ = backward_ended_ = std::nullopt;
 }
@@ -297,6 +347,8 @@ void Reducer::undo() {
   policy_->break_off();
   policy_->end_round();
   inventory_.forget_roster();
+  journal_.start_over();
+  waits_.start_over();
   plan_afresh();
 }
 

@@ -63,10 +63,14 @@ class Reducer {
   void end_backward();
 
   // Packs the rest, and says what this rank has. Throws for a gradient that can have no mean.
-  void report(Section section);
+  void report(Section section, bool has_backward);
 
   // Does nothing unless the round may have to be undone.
   void keep_originals();
+
+  // Learns what happened on all ranks, for which this one has waited so long. Collective. If the
+  // wrapper is strict it may throw, on all ranks.
+  void keep_journal(const Section& section, bool is_final, double seconds_waited);
 
   // Puts every mean in its place, and prepares the next round. If the ranks' parameters differ it
   // throws, on all of them. Buffers wait for a round that `is_final` on all ranks.
@@ -95,8 +99,10 @@ class Reducer {
   using Clock = std::chrono::steady_clock;
 
   void note_arrival(Slot& slot, const at::Tensor& incoming);
+  std::vector<Journal::Sighting> sightings(bool has_backward) const;
   void adopt(Roster roster);
   void plan_afresh();
+  void plan_for_new_roster();
   void sync_new_values();
   void end_round(bool aborted);
 
@@ -117,6 +123,11 @@ class Reducer {
   RoundRecord record_;
   bool is_recorded_ = false;  // The round is in `stats_`, and has not committed.
   Stats stats_;
+  Journal journal_;
+  Waits waits_;
+  bool is_empty_ = false;  // This rank has neither a backward nor a gradient in the round.
+  Replans replans_;
+  PlanCauses causes_;  // Of the plan that a new roster calls for.
 
   // For the owner, at the end of the round.
   bool roster_changed_ = false;

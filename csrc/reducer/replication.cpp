@@ -61,7 +61,9 @@ void Replication::resume(std::vector<int64_t> habits) {
   const bool is_new = planner.plan() != planner_->plan();
   planner_ = std::move(planner);
   forecast_ = std::move(forecast);
-  if (is_new) adopt_plan();
+  if (!is_new) return;
+  adopt_plan();
+  replans_.add({{PlanCause::Kind::checkpoint}});
 }
 
 void Replication::arrive_locally(Slot& slot) {
@@ -170,14 +172,19 @@ void Replication::mark_gradients(Section section) const {
   }
 }
 
+Policy::Delivery Replication::delivery(const Slot& slot) const {
+  if (!slot.leftover().defined()) return slot.taken.defined() ? Delivery::on_time : Delivery::none;
+  const bool is_planned = planner_->plan().bucket_of[*slot.index] != Plan::kOutside;
+  return is_planned ? Delivery::late : Delivery::on_time;
+}
+
 void Replication::review(const Section& section) {
-  const Plan& plan = planner_->plan();
   for (Index index = 0; index < size(); ++index) {
     const Slot* slot = inventory_.parameter(index);
     if (!slot) continue;
-    const bool has_leftover = slot->leftover().defined();
-    counts_.late_gradients += has_leftover && plan.bucket_of[index] != Plan::kOutside;
-    if (has_leftover || slot->taken.defined()) continue;
+    const Delivery delivered = delivery(*slot);
+    counts_.late_gradients += delivered == Delivery::late;
+    if (delivered != Delivery::none) continue;
     if (section.is_used(index)) {
       ++counts_.missing_gradients;
     } else {
@@ -201,6 +208,7 @@ void Replication::settle(const Section& section) {
   if (planner_->review(section, forecast_->last_arrivals(), context_.transport.channel())) {
     forecast_->adopt(planner_->plan());
     adopt_plan();
+    replans_.add(planner_->causes());
   }
 }
 

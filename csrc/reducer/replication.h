@@ -10,8 +10,8 @@ namespace bucketred {
 // Every rank gets every mean whole, in `.grad`: buckets by plan, and then settling.
 class Replication final : public Policy {
  public:
-  Replication(const Bucket::Context& context, Counts& counts)
-      : context_(context), inventory_(context.inventory), counts_(counts) {}
+  Replication(const Bucket::Context& context, Counts& counts, Replans& replans)
+      : context_(context), inventory_(context.inventory), counts_(counts), replans_(replans) {}
 
   void note_roster() override { hook_buckets_.invalidate(); }
   void plan_afresh() override;
@@ -34,6 +34,7 @@ class Replication final : public Policy {
 
   void end_backward() override { has_backward_ended_ = true; }
   void report(Section section) override;
+  Delivery delivery(const Slot& slot) const override;
   void review(const Section& section) override;
   void hand_back(const Section& section) override;
   void settle(const Section& section) override;
@@ -56,6 +57,7 @@ class Replication final : public Policy {
   const Bucket::Context& context_;
   const Inventory& inventory_;
   Counts& counts_;  // Of the round.
+  Replans& replans_;
 
   std::optional<Planner> planner_;
   std::optional<Forecast> forecast_;

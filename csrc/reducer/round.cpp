@@ -20,6 +20,7 @@ using Flag = Section::Flag;
 RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progress, Foreign foreign,
                                 bool knocked) {
   const autograd::Marker marker("bucketred::round");
+  const auto began = std::chrono::steady_clock::now();
   foreign_ = foreign;
   courier_.open();
   if (failure) fail(std::move(*failure), nullptr);
@@ -33,6 +34,7 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
     const autograd::Marker exchanging("bucketred::ledger");
     ledger.exchange(channel_);
   }
+  const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began;
   outcome_.knocked = ledger.has(Ledger::Flag::knocked);
   outcome_.least = ledger.has(Ledger::Flag::accumulating) ? Progress::accumulating
                    : ledger.has(Ledger::Flag::final)      ? Progress::final
@@ -71,7 +73,9 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
       Reducer& reducer = *wrappers_.at(*next).reducer;
       wrappers_.at(*next).is_watched |= section.has(Flag::watched);
       if (!section.has(Flag::closed)) {
-        reducer.complete(section, outcome_.least != Progress::accumulating);
+        const bool is_final = outcome_.least != Progress::accumulating;
+        reducer.keep_journal(section, is_final, waited.count());
+        reducer.complete(section, is_final);
       } else if (section.any(Section::Mark::packed)) {
         throw Error(Error::Kind::mismatch,
                     "This backward reaches a bucketred.DDP that some ranks have deleted. Keep the "
@@ -139,16 +143,16 @@ void RoundEnd::unless_failed(const Action& action) {
 }
 
 void RoundEnd::report_to(Ledger& ledger, bool launch) {
-  std::vector<std::pair<Reducer*, Section>> reporting;
+  std::vector<std::pair<const Wrapper*, Section>> reporting;
   for (const auto& [id, wrapper] : wrappers_) {
     if (!wrapper.in_round) continue;
     wrapper.reducer->end_backward();
-    reporting.emplace_back(wrapper.reducer.get(), section_of(ledger, id));
+    reporting.emplace_back(&wrapper, section_of(ledger, id));
   }
   unless_failed([&] {
-    for (auto& [reducer, section] : reporting) {
-      reducer->begin_round();
-      reducer->policy().hand_in();
+    for (auto& [wrapper, section] : reporting) {
+      wrapper->reducer->begin_round();
+      wrapper->reducer->policy().hand_in();
     }
   });
   const std::exception_ptr error = courier_.finish(channel_, foreign_.since_last_round);
@@ -160,7 +164,8 @@ void RoundEnd::report_to(Ledger& ledger, bool launch) {
         return true;
       });
     }
-    for (auto& [reducer, section] : reporting) reducer->report(section);
+    for (auto& [wrapper, section] : reporting)
+      wrapper->reducer->report(section, wrapper->has_entered);
   });
   ledger.set(Ledger::Flag::failed, failure_.has_value());
   // A peer that syncs its device with a bucket in flight cannot reach the ledger until we match it.

@@ -175,6 +175,19 @@ void Slot::end_round() {
   if (user_keeps_gradients_) user_keeps_gradients_ = keeping_.goes_on();
 }
 
+void Slot::note_unarrived_gradient() {
+  if (!grad().defined() || grad().is_inference()) return;
+  unarrived_ = grad().unsafeGetTensorImpl();
+  unarrived_version_ = grad()._version();
+}
+
+// A new tensor often gets the address of the last one, but not a later version.
+bool Slot::holds_old_gradient() const {
+  const at::Tensor& gradient = taken.defined() ? taken : grad();
+  return !has_arrived && gradient.unsafeGetTensorImpl() == unarrived_ && !gradient.is_inference() &&
+         gradient._version() > unarrived_version_;
+}
+
 void Slot::note_kept(const c10::Storage& lease) {
   user_keeps_gradients_ = true;
   keeping_.note_kept(lease);

@@ -64,6 +64,11 @@ class Slot final : public autograd::Tap::Listener {
 
   void end_round();
 
+  // A gradient that did not arrive was assigned by hand, or is an old one that `zero_grad` has kept
+  // and zeroed. The first notes such a gradient after a round, so that the second can tell.
+  void note_unarrived_gradient();
+  bool holds_old_gradient() const;
+
   // Whether its gradients get memory of their own, and not the bucket's. See [Note: lending].
   bool user_keeps_gradients() const { return user_keeps_gradients_; }
   void note_kept(const c10::Storage& lease);
@@ -79,6 +84,7 @@ class Slot final : public autograd::Tap::Listener {
   // Since the last round, local backwards included, and in the span that that round ended.
   bool has_arrived = false;
   bool had_arrived = false;
+  uint32_t arrivals = 0;  // In this round.
 
   at::Tensor taken;
   at::Tensor residual;
@@ -113,6 +119,8 @@ class Slot final : public autograd::Tap::Listener {
 
  private:
   Keeping keeping_;
+  const void* unarrived_ = nullptr;  // Only ever compared.
+  int64_t unarrived_version_ = 0;
 };
 
 // For a pass over slots, any of which may be null, that has come to position `at`.

@@ -3,6 +3,10 @@
 #include <cstdint>
 #include <deque>
 
+#include "core/journal.h"
+#include "core/replans.h"
+#include "core/waits.h"
+
 namespace bucketred {
 
 // What happened to one wrapper on this rank, in one round or summed over all.
@@ -51,11 +55,20 @@ struct Stats {
   int64_t bucket_bytes = 0;
   bool shared_memory = false;
   Counts totals;
+  double backward_seconds = 0, exposed_seconds = 0;
   std::deque<RoundRecord> recent;
+
+  // These speak of all ranks.
+  std::vector<Finding> findings;
+  int64_t findings_as_of = 0;
+  std::deque<Replan> replans;
+  Waits::Comparison waits;
 
   void add(const RoundRecord& round) {
     ++rounds;
     aborted_rounds += round.aborted;
+    backward_seconds += round.backward_seconds;
+    exposed_seconds += round.exposed_seconds;
     for (const Counter& counter : kCounters) totals.*counter.field += round.counts.*counter.field;
     if (recent.size() == kRecent) recent.pop_front();
     recent.push_back(round);
@@ -67,6 +80,8 @@ struct Stats {
     recent.pop_back();
     --rounds;
     aborted_rounds -= round.aborted;
+    backward_seconds -= round.backward_seconds;
+    exposed_seconds -= round.exposed_seconds;
     for (const Counter& counter : kCounters) totals.*counter.field -= round.counts.*counter.field;
     return round;
   }

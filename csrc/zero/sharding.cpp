@@ -148,6 +148,10 @@ void Sharding::report(Section section) {
   }
 }
 
+Policy::Delivery Sharding::delivery(const Slot& slot) const {
+  return is_taken_[*slot.index] || slot.grad().defined() ? Delivery::on_time : Delivery::none;
+}
+
 void Sharding::review(const Section& section) {
   for (Index index = 0; index < lane_.shards.size(); ++index) {
     if (section.has(Mark::kept, index) && section.has(Mark::cleared, index)) {

@@ -28,6 +28,7 @@ class Sharding final : public Policy {
 
   void hand_in() override;
   void report(Section section) override;
+  Delivery delivery(const Slot& slot) const override;
   void review(const Section& section) override;
   void settle_new_roster() override;
   void end_round() override;

@@ -5,7 +5,7 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TextIO, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from bucketred import _arguments, _comm_hooks, _compat, _copies, _hook, _precisi
 from bucketred._depot import gathering
 from bucketred._elastic import steps, terms
 from bucketred._errors import Error
+from bucketred._insight.explanation import explanation
 from bucketred._insight.options import Insight
 from bucketred._join import WrapperJoinHook
 from bucketred._link import Link
@@ -253,7 +254,7 @@ class DDP(DistributedDataParallel):
         self._runtime.connected().abort_step()
 
     def stats(self) -> dict[str, Any]:
-        """This rank's counters since construction, and under "recent" those of the last rounds."""
+        """This rank's counters and timings, and all that `explain` says, as plain data."""
         store, membership = self._runtime.store, self._runtime.membership
         stats = self._runtime.handle.stats() | (store.stats() if store else {})
         if membership:
@@ -261,6 +262,13 @@ class DDP(DistributedDataParallel):
                 generation=membership.settled.number, shared_memory=membership.shares_memory
             )
         return stats
+
+    def explain(self, file: TextIO | None = None) -> None:
+        """Prints how gradients have arrived on all ranks, each re-plan, and where the time went.
+
+        It is not collective, so one rank may call it alone.
+        """
+        print(explanation(self.stats(), self._stage), file=file, flush=True)
 
     @_Computed
     def ranks(self) -> list[int]:

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/census.h"
+#include "core/ledger.h"
+#include "core/roster.h"
+
+namespace bucketred {
+
+// Parameters that have one habit on the same ranks.
+struct Finding {
+  enum class Habit {
+    repeated,   // It has arrived several times in one backward.
+    late,       // It has arrived after it was sent.
+    never,      // These ranks have never given it a gradient, and others have.
+    sometimes,  // They have in some rounds, and not in others.
+    unused,     // No rank has, ever or for many rounds.
+  };
+
+  struct Parameter {
+    std::string name;
+    // In which some rank had it repeated, late, or at all. For `unused`, those since any had.
+    int64_t rounds;
+    int64_t out_of;  // The rounds in which it was trainable, or had a gradient.
+    int most_arrivals;
+  };
+
+  Habit habit;
+  std::optional<std::vector<int>> ranks;  // Nothing where the last census does not say.
+  std::vector<Parameter> parameters;
+};
+
+// How the gradients of one wrapper have arrived on all ranks, kept so that one rank can tell alone.
+//
+// [Note: news]
+// The ledger says in every round what happened to a parameter on *some* rank. Who that was takes a
+// Census, which a rank asks for when it has *news*: a parameter has done there what it never did
+// before. So a steady model has one census in all. A model whose news never ends has a few at once,
+// and then one every `kRoundsPerCensus`.
+class Journal {
+ public:
+  // The final rounds without a gradient that are many. A parameter that has come back from a long
+  // gap, as a rare expert does, is given a multiple of that gap.
+  static constexpr int64_t kPatience = 32;
+  static constexpr int kRoundsPerCensus = 32, kCensusesAtOnce = 8;
+
+  // What one round has done to a parameter on this rank.
+  struct Sighting {
+    bool given = false;
+    bool lacked = false;  // It is trainable, and got no gradient.
+    bool late = false;
+    uint32_t arrivals = 0;
+  };
+
+  // Parameters keep their history for as long as they keep their names.
+  void adopt(std::span<const Agreed> parameters);
+
+  // The ranks are others, which may not have seen the same rounds. Forgets all that they have to
+  // agree on, and takes no note of rounds until the next `adopt`.
+  void start_over();
+  bool is_adopted() const { return is_adopted_; }
+
+  // Before the ledger is exchanged, with one sighting for each parameter. Twice does no harm.
+  void report(std::vector<Sighting> sightings, Section section);
+
+  // Learns from the merged ledger of a round that has not failed. Collective.
+  void review(const Section& section, bool is_final, int64_t round, Channel& channel);
+
+  // One of these follows. The second is collective, and throws the same Error on all ranks.
+  std::optional<std::string> take_warning();
+  void enforce(const Section& section, Channel& channel);
+
+  std::vector<Finding> findings() const;
+
+  // The last round up to which the findings' ranks are complete.
+  int64_t ranks_as_of() const { return ranks_as_of_; }
+
+ private:
+  struct Record {
+    // From merged ledgers, in rounds.
+    int64_t seen = 0, given = 0, lacked = 0, repeated = 0, late = 0;
+    int64_t idle = 0;    // Since the last gradient.
+    int64_t streak = 0;  // The final ones among those, since the ranks last started over.
+    int64_t patience = kPatience;
+
+    Sighting ever;                  // On this rank.
+    std::optional<Index> position;  // In the census.
+    bool is_warned_of = false;
+  };
+
+  void count(Record& record, const Section& section, Index index, bool is_final);
+  void take_census(Channel& channel);
+  std::string describe_idle(std::span<const Index> idle) const;
+  std::string describe_repeats(const Section& section, Channel& channel) const;
+
+  std::vector<std::string> names_;
+  std::vector<Record> records_;
+  bool is_adopted_ = false;
+
+  std::vector<Sighting> sightings_;  // Of the round.
+  std::vector<Index> overdue_;       // Likewise: their streak has reached their patience.
+
+  Census census_;
+  bool has_news_ = true;
+  int credit_ = kCensusesAtOnce * kRoundsPerCensus;  // A round earns one, and a census spends many.
+  int64_t ranks_as_of_ = 0;
+
+  // The pause between two warnings doubles, so experts that fall idle one by one share a few.
+  int64_t pause_ = kPatience, pause_left_ = 0;
+};
+
+}  // namespace bucketred
