@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from bucketred._checkpoint import folder
 from bucketred._checkpoint.items import is_dense, master_key, weight_key
 from bucketred._checkpoint.ranks import explain
-from bucketred._checkpoint.storage import Reader
+from bucketred._checkpoint.reader import Reader
 from bucketred._checkpoint.weights import check_ranks_are_alike, some
 from bucketred._errors import Error
 

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bucketred._checkpoint import limits
 from bucketred._errors import Error
 
 FORMAT_VERSION = 1
@@ -25,7 +26,7 @@ LATEST = "latest"  # In a folder of an engine's checkpoints, it names the last o
 INDEX = ".metadata"  # DCP's name for it.
 _FORMAT = "bucketred checkpoint"
 _GENERATION = re.compile(r"generation-[0-9a-f]{16}")
-_FILE = re.compile(r"__\d+_\d+\.distcp|__\d+\.index|\.metadata(\.tmp)?|bucketred\.json")
+_FILE = re.compile(r"__\d{1,9}_\d{1,9}\.distcp|__\d{1,9}\.index|\.metadata(\.tmp)?|bucketred\.json")
 
 Files = dict[str, dict[str, int]]  # By name, what `measure` says.
 
@@ -48,6 +49,7 @@ class Manifest:
 
     def verify(self, rank: int = 0, size: int = 1) -> None:
         """Checks the sizes of all files, and the contents of this rank's share of them."""
+        _check_size(self.data / INDEX, self.files[INDEX]["bytes"], limits.INDEX_BYTES)
         for number, (name, expected) in enumerate(sorted(self.files.items())):
             file = self.data / name
             if not file.is_file():
@@ -59,6 +61,11 @@ class Manifest:
                 raise Damaged(file, f"{flaw}: it has {found} bytes, not {expected['bytes']}")
             if number % size == rank and measure(file) != expected:
                 raise Damaged(file, "is corrupt: its checksum is wrong")
+
+
+def _check_size(file: Path, size: int, limit: int) -> None:
+    if size > limit:
+        raise Damaged(file, f"has {size} bytes, where the limit is {limit}")
 
 
 def as_path(path: Any) -> Path:
@@ -101,16 +108,23 @@ def write_atomically(file: Path, write: Callable[[Path], object]) -> None:
 
 def latest_tag(root: Path) -> str | None:
     file = root / LATEST
-    return file.read_text(encoding="utf-8-sig").strip() or None if file.is_file() else None
+    if not file.is_file():
+        return None
+    _check_size(file, file.stat().st_size, limits.TAG_BYTES)
+    with contextlib.suppress(UnicodeError):
+        if "\0" not in (tag := file.read_text(encoding="utf-8-sig").strip()):
+            return tag or None
+    raise Damaged(file, "is not the name of a folder")
 
 
 def read_manifest(root: Path) -> Manifest:
     file = root / MANIFEST
     if not file.is_file():
         raise Error(_why_not_a_checkpoint(root))
+    _check_size(file, file.stat().st_size, limits.MANIFEST_BYTES)
     try:
         fields = json.loads(file.read_bytes())
-    except ValueError:
+    except (ValueError, RecursionError):
         raise Damaged(file, "is truncated or corrupt") from None
     if not isinstance(fields, dict) or fields.get("format") != _FORMAT:
         raise Error(f"{file} is not the manifest of a bucketred checkpoint. Choose another path.")
@@ -122,7 +136,9 @@ def read_manifest(root: Path) -> Manifest:
             f"{root} has format version {version}, which is newer than the {FORMAT_VERSION} that "
             "this release reads. Upgrade bucketred."
         )
-    if not (_GENERATION.fullmatch(str(generation)) and _are_files(files)):
+    if not (
+        isinstance(generation, str) and _GENERATION.fullmatch(generation) and _are_files(files)
+    ):
         raise Damaged(file, "is corrupt")
     return Manifest(root / fields["generation"], fields["files"])
 
@@ -195,6 +211,12 @@ def commit(data: Path, files: Files) -> None:
     fields = {"format": _FORMAT, "format_version": FORMAT_VERSION, "generation": data.name}
     draft = data / MANIFEST
     draft.write_text(json.dumps({**fields, "files": files}, indent=1))
+    if draft.stat().st_size > limits.MANIFEST_BYTES or files[INDEX]["bytes"] > limits.INDEX_BYTES:
+        raise Error(
+            f"The checkpoint has too many slices to be loaded again: the limits are "
+            f"{limits.INDEX_BYTES} bytes of index and {limits.MANIFEST_BYTES} of manifest. Shard "
+            "over fewer ranks, or save the model in parts."
+        )
     for path in (draft, data, data.parent):
         sync(path)
     os.replace(draft, data.parent / MANIFEST)

@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 
 from bucketred._checkpoint import folder
 from bucketred._checkpoint.call import Call
-from bucketred._checkpoint.items import EXTRA, HABITS
+from bucketred._checkpoint.items import EXTRA
 from bucketred._checkpoint.ranks import until_done
+from bucketred._checkpoint.reader import Reader
 from bucketred._errors import Error
 
 
@@ -32,8 +33,6 @@ def load_checked(
     path: Any, model: nn.Module, optimizer: Any, check_extra: Callable[[Any], None], *, strict: bool
 ) -> Any:
     """Unless it is `strict`, weights that only one side has are passed over."""
-    from bucketred._checkpoint.storage import Reader
-
     call = Call("bucketred.load", path, model, optimizer)
     ranks, weights, state = call.ranks, call.weights, call.state
     if all(reasons := ranks.gather(lambda: folder.why_absent(call.root))):
@@ -51,7 +50,7 @@ def load_checked(
             state.read(reader)
         values = weights.read(reader)
         backup = weights.copy(but_for_hollow=True) if weights.may_refuse(values[0]) else None
-        return values, backup, extra, reader.value(HABITS) if HABITS in reader else []
+        return values, backup, extra, reader.habits()
 
     (values, slices), backup, extra, habits = ranks.run(read)
     try:

@@ -37,10 +37,13 @@ def decode(data: bytes, what: str) -> Any:
     try:
         return _load(data)
     except Exception as error:
-        raise Error(
-            f"The checkpoint's {what} cannot be loaded: {_reason(error)}. If you trust its source, "
-            "allow the class with torch.serialization.add_safe_globals."
-        ) from error
+        reason = _reason(error)
+        fix = (
+            "If you trust its source, allow the class with torch.serialization.add_safe_globals."
+            if reason.startswith("it holds")
+            else "It is damaged, or another version of torch wrote it. Use another checkpoint."
+        )
+        raise Error(f"The checkpoint's {what} cannot be loaded: {reason}. {fix}") from error
 
 
 def allowing(classes: list[Any]) -> AbstractContextManager[Any]:

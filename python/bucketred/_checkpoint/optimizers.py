@@ -6,12 +6,12 @@ holds the rest of the state and the dtype of the tensor that was stepped.
 """
 
 import abc
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from bucketred._checkpoint import compat
+from bucketred._checkpoint import compat, schema
 from bucketred._checkpoint.items import (
     Items,
     Slice,
@@ -22,13 +22,11 @@ from bucketred._checkpoint.items import (
     weight_key,
 )
 from bucketred._checkpoint.objects import encode
+from bucketred._checkpoint.reader import Reader
 from bucketred._checkpoint.weights import Weights, check_form, some
 from bucketred._errors import Error
 from bucketred._zero.optimizer import ShardedOptimizer
 from bucketred._zero.part import COUNTERS, Part, is_narrow
-
-if TYPE_CHECKING:
-    from bucketred._checkpoint.storage import Reader
 
 # These say how this process runs the optimizer, and so stay as they are.
 _LOCAL_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
@@ -96,7 +94,7 @@ class OptimizerState(abc.ABC):
         ]
         return {"kind": self.kind, "groups": groups, **self._describe_state(items)}
 
-    def check(self, reader: "Reader") -> None:
+    def check(self, reader: Reader) -> None:
         saved = reader.contents["optimizer"]
         if saved is None:
             raise Error(
@@ -122,13 +120,14 @@ class OptimizerState(abc.ABC):
         for name, parameter in self._outsiders.items():
             check_form(name, parameter, reader.form(outsider_key(name)))
 
-    def read(self, reader: "Reader") -> None:
+    def read(self, reader: Reader) -> None:
         """Brings this rank's state to the host, and changes nothing."""
         self._saved = reader.contents["optimizer"]
         self._values = {name: reader.value(outsider_key(name)) for name in self._outsiders}
         known = {name for group in self._saved["groups"] for name in group["params"]}
         stored = (name for name in self._parameters if name in known and state_key(name) in reader)
-        self._read_state(reader, {name: reader.value(state_key(name)) for name in stored})
+        records = {name: reader.record(state_key(name), schema.is_state) for name in stored}
+        self._read_state(reader, records)
 
     @torch.no_grad()
     def replace(self) -> None:
@@ -144,7 +143,7 @@ class OptimizerState(abc.ABC):
     def _describe_state(self, items: Items) -> dict[str, Any]: ...
 
     @abc.abstractmethod
-    def _read_state(self, reader: "Reader", records: dict[str, Any]) -> None: ...
+    def _read_state(self, reader: Reader, records: dict[str, Any]) -> None: ...
 
     @abc.abstractmethod
     def _replace_state(self) -> None: ...
@@ -206,12 +205,12 @@ class _Ordinary(OptimizerState):
             items.add_object(state_key(name), _record(state, elementwise, parameter.dtype), what)
         return {"loose": loose, "custom": whole, "scaler": None}
 
-    def _read_state(self, reader: "Reader", records: dict[str, Any]) -> None:
+    def _read_state(self, reader: Reader, records: dict[str, Any]) -> None:
         self._records, self._states = records, {}
         for name, record in records.items():
             state, parameter = dict(record["rest"]), self._parameters[name]
             for key in record["elementwise"]:
-                value = reader.value(state_key(name, key))
+                value = reader.whole(state_key(name, key), parameter.shape)
                 if not parameter.is_contiguous():  # Fused steps assume the parameter's strides.
                     like = torch.empty_like(parameter, dtype=value.dtype, device="cpu")
                     value = like.copy_(value)
@@ -283,7 +282,7 @@ class _Sharded(OptimizerState):
         scaler = optimizer._scaler.state_dict() if optimizer._runtime.may_overflow else None
         return {"loose": {}, "custom": {}, "scaler": scaler}
 
-    def _read_state(self, reader: "Reader", records: dict[str, Any]) -> None:
+    def _read_state(self, reader: Reader, records: dict[str, Any]) -> None:
         self._read_parts: dict[Any, Part] = {}
         for name, part in self._parts.items():
             if part.start == part.stop:
@@ -292,11 +291,13 @@ class _Sharded(OptimizerState):
             if record := records.get(name):
                 state = {k: _cut(v, name, parameter, part) for k, v in record["rest"].items()}
                 for key in record["elementwise"]:
-                    state[key] = reader.elements(state_key(name, key), part.start, part.stop)
+                    state[key] = reader.elements(
+                        state_key(name, key), parameter.shape, part.start, part.stop
+                    )
             master = self._read_master(reader, name, part) if is_narrow(parameter.dtype) else None
             self._read_parts[parameter] = Part(part.start, part.stop, master, state)
 
-    def _read_master(self, reader: "Reader", name: str, part: Part) -> torch.Tensor | None:
+    def _read_master(self, reader: Reader, name: str, part: Part) -> torch.Tensor | None:
         """Without a master, weights of another dtype are the best that there is."""
         parameter, source = self._parameters[name], reader.contents["weights"].get(name)
         if source is None:
@@ -307,7 +308,7 @@ class _Sharded(OptimizerState):
             form = reader.form(key)
             if form is None or form.dtype == parameter.dtype or not parameter.requires_grad:
                 return None
-        return reader.elements(key, part.start, part.stop).float()
+        return reader.elements(key, parameter.shape, part.start, part.stop).float()
 
     def _replace_state(self) -> None:
         self._optimizer._adopt(self._read_parts)

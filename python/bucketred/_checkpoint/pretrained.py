@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from bucketred import _C
-from bucketred._checkpoint import folder
+from bucketred._checkpoint import folder, limits
 from bucketred._checkpoint.ranks import Ranks
 from bucketred._checkpoint.weights import Weights, check_form, range_of, some, staged, wrapper_of
 from bucketred._errors import Error
@@ -176,10 +176,15 @@ def _list(path: Path) -> list[Path]:
         raise Error(f"{path} does not exist. Pass a path that every rank can read.")
     if path.suffix != ".json":
         return [path]
+    if path.stat().st_size > limits.SAFETENSORS_INDEX_BYTES:
+        raise Error(
+            f"{path} has more than {limits.SAFETENSORS_INDEX_BYTES} bytes, which is the limit for "
+            "an index. Get it again."
+        )
     try:
         names = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
         files = [path.parent / name for name in names]
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Error(f"{path} is not an index with a weight_map. Get it again.") from None
     if absent := [file.name for file in files if not file.is_file()]:
         raise Error(f"{path} lists {some(absent)}, which is not beside it. Get all its files.")

@@ -1,11 +1,10 @@
-"""A generation's files, written and read by `torch.distributed.checkpoint` (DCP).
+"""A generation's files, written by `torch.distributed.checkpoint` (DCP).
 
-DCP's own `save` and `load` run collectives of pickles on a process group, and unpickle freely. So
-its file writer and reader are driven from here, by each rank for itself.
+DCP's own `save` runs collectives of pickles on a process group, and unpickles freely. So its file
+writer is driven from here, by each rank for itself.
 """
 
 import io
-import math
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,11 +13,13 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata as md
-from torch.distributed.checkpoint.planner import LoadItemType, TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from bucketred._checkpoint import compat, folder, objects
-from bucketred._checkpoint.items import CONTENTS, Item, Slice, packed, rank_key
+from bucketred._checkpoint import compat, folder
+from bucketred._checkpoint.index import strides_of
+from bucketred._checkpoint.items import Item, Slice, packed
+from bucketred._checkpoint.reader import Reader as Reader
 from bucketred._errors import Error
 
 _SHARED = "All ranks must pass the same path, on a file system that they share."
@@ -29,7 +30,7 @@ def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[md.ChunkStor
     if not shape:
         yield md.ChunkStorageMetadata(torch.Size(), torch.Size())
         return
-    strides = _strides(shape)
+    strides = strides_of(shape)
     while start < stop:
         offsets = [start // stride % size for stride, size in zip(strides, shape, strict=True)]
         dim = next(
@@ -39,10 +40,6 @@ def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[md.ChunkStor
         sizes = [1] * dim + [count, *shape[dim + 1 :]]
         yield md.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
         start += count * strides[dim]
-
-
-def _strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
 def _chunks(item: torch.Tensor | Slice) -> Iterator[tuple[md.ChunkStorageMetadata, torch.Tensor]]:
@@ -111,7 +108,7 @@ def write_index(data: Path, size: int, aliases: Mapping[str, str]) -> folder.Fil
     entries: dict[str, Any] = {}
     places = {}
     for file in (data / f"__{rank}.index" for rank in range(size)):
-        part = _read_index(file)
+        part = _read_part(file)
         places.update(part.storage_data)
         for key, entry in part.state_dict_metadata.items():
             if entries.setdefault(key, entry) is not entry:
@@ -151,7 +148,8 @@ class _IndexUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it refers to {module}.{name}")
 
 
-def _read_index(file: Path) -> md.Metadata:
+def _read_part(file: Path) -> md.Metadata:
+    """One that a rank of this save has just written."""
     with file.open("rb") as stream:
         try:
             index = _IndexUnpickler(stream).load()
@@ -160,85 +158,3 @@ def _read_index(file: Path) -> md.Metadata:
     if not isinstance(index, md.Metadata):
         raise folder.Damaged(file, "is not an index")
     return index
-
-
-class _Target(dcp.DefaultLoadPlanner):
-    """Takes one item from the reader."""
-
-    def __init__(self, tensor: torch.Tensor | None = None) -> None:
-        self._tensor, self.data = tensor, b""
-
-    def resolve_tensor(self, read_item: dcp.ReadItem) -> Any:
-        return self._tensor
-
-    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
-        self.data = value.getvalue()
-
-
-class Reader:
-    """A verified generation as one rank sees it, which is as rank 0 under another world size."""
-
-    def __init__(self, manifest: folder.Manifest, rank: int = 0, size: int = 1) -> None:
-        index = _read_index(manifest.data / folder.INDEX)
-        if any(place.relative_path not in manifest.files for place in index.storage_data.values()):
-            raise folder.Damaged(manifest.data.parent / folder.MANIFEST, "leaves out a file")
-        self._entries: dict[str, Any] = index.state_dict_metadata
-        self._files = dcp.FileSystemReader(manifest.data)
-        self._files.set_up_storage_reader(index, rank == 0)
-        self._rank = 0
-        self.contents: dict[str, Any] = self.value(CONTENTS)
-        self.is_resized: bool = self.contents["ranks"] != size
-        if rank and not self.is_resized:
-            self._rank = rank
-            self.contents = self.value(CONTENTS)
-
-    def __contains__(self, key: str) -> bool:
-        return self._own(key) in self._entries
-
-    def differs_by_rank(self, key: str) -> bool:
-        return any(rank_key(rank, key) in self._entries for rank in range(self.contents["ranks"]))
-
-    def form(self, key: str) -> torch.Tensor | None:
-        """A tensor with the item's shape and dtype and no elements, unless it is an object."""
-        entry = self._entries[self._own(key)]
-        if isinstance(entry, md.BytesStorageMetadata):
-            return None
-        return torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
-
-    def value(self, key: str) -> Any:
-        if (form := self.form(key)) is not None:
-            return self.elements(key, 0, form.numel()).view(form.shape)
-        target = _Target()
-        self._read(LoadItemType.BYTE_IO, md.MetadataIndex(self._own(key)), torch.Size(), target)
-        return objects.decode(target.data, key)
-
-    def elements(self, key: str, start: int, stop: int) -> torch.Tensor:
-        """A row-major range of a tensor. Every stored chunk is such a range too."""
-        key = self._own(key)
-        entry = self._entries[key]
-        flat = torch.empty(stop - start, dtype=entry.properties.dtype, device="cpu")
-        strides = _strides(entry.size)
-        for box in entry.chunks:
-            first = sum(at * stride for at, stride in zip(box.offsets, strides, strict=True))
-            count = box.sizes.numel()
-            low, high = max(start, first), min(stop, first + count)
-            if low >= high:
-                continue
-            wanted = flat[low - start : high - start]
-            chunk = wanted if high - low == count else flat.new_empty(count)
-            index = md.MetadataIndex(key, box.offsets)
-            self._read(LoadItemType.TENSOR, index, box.sizes, _Target(chunk.view(box.sizes)))
-            if chunk is not wanted:
-                wanted.copy_(chunk[low - first : high - first])
-        return flat
-
-    def _own(self, key: str) -> str:
-        own = rank_key(self._rank, key)
-        return own if own in self._entries else key
-
-    def _read(
-        self, kind: LoadItemType, index: md.MetadataIndex, sizes: torch.Size, target: _Target
-    ) -> None:
-        origin = torch.Size([0] * len(sizes))
-        read = dcp.ReadItem(kind, index, origin, index, origin, sizes)
-        self._files.read_data(dcp.LoadPlan([read]), target).wait()

@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,13 +13,11 @@ from torch.nn.parameter import is_lazy
 from bucketred import _C, _compat, _shards
 from bucketred._checkpoint import compat
 from bucketred._checkpoint.items import Items, Slice, is_dense, master_key, weight_key
+from bucketred._checkpoint.reader import Reader
 from bucketred._ddp import DDP
 from bucketred._depot import fence
 from bucketred._depot.hollow import Hollow, copy_of
 from bucketred._errors import Error
-
-if TYPE_CHECKING:
-    from bucketred._checkpoint.storage import Reader
 
 _SAME_MODEL = "Build the model as it was when it was saved."
 
@@ -126,11 +124,11 @@ class Weights:
     def _is_trained(self, name: str) -> bool:
         return bool(getattr(self._values[name], "requires_grad", False))
 
-    def _stored(self, reader: "Reader") -> dict[str, str]:
+    def _stored(self, reader: Reader) -> dict[str, str]:
         """The names that both sides have, each with that of its data."""
         return {n: source for n, source in reader.contents["weights"].items() if n in self._values}
 
-    def check(self, reader: "Reader", strict: bool) -> None:
+    def check(self, reader: Reader, strict: bool) -> None:
         stored, omitted = self._stored(reader), set(reader.contents["omitted"])
         absent = [name for name in reader.contents["weights"] if name not in stored]
         if absent and (strict or not stored):
@@ -156,7 +154,7 @@ class Weights:
                         f"{_SAME_MODEL}"
                     )
 
-    def read(self, reader: "Reader") -> tuple[dict[str, Any], dict[torch.Tensor, torch.Tensor]]:
+    def read(self, reader: Reader) -> tuple[dict[str, Any], dict[torch.Tensor, torch.Tensor]]:
         """A state dict on the host, and this rank's slice of each hollow parameter. For those, and
         for what the checkpoint omits, the state dict has the module's own values."""
         state, by_source, slices = dict(self._values), {}, {}
@@ -218,7 +216,7 @@ def staged(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return home.slice().copy_(value) if home and home.is_blank else value
 
 
-def check_ranks_are_alike(reader: "Reader") -> None:
+def check_ranks_are_alike(reader: Reader) -> None:
     contents = reader.contents
     if names := [name for name in contents["unshared"] if reader.differs_by_rank(weight_key(name))]:
         raise Error(
@@ -242,7 +240,7 @@ def check_form(name: str, ours: torch.Tensor, saved: torch.Tensor | None) -> Non
     raise Error(f"{name} has {forms} in the model. {_SAME_MODEL}")
 
 
-def _read(reader: "Reader", name: str, ours: Any) -> Any:
+def _read(reader: Reader, name: str, ours: Any) -> Any:
     """A weight that changes its dtype comes from the master, which has more bits."""
     key = weight_key(name)
     saved, home = reader.form(key), _home_of(ours)
@@ -253,8 +251,8 @@ def _read(reader: "Reader", name: str, ours: Any) -> Any:
     if ours.dtype != saved.dtype and master_key(name) in reader:
         key = master_key(name)
     if home:
-        return reader.elements(key, *range_of(ours)).to(ours.dtype)
-    return reader.value(key).to(ours.dtype)
+        return reader.elements(key, ours.shape, *range_of(ours)).to(ours.dtype)
+    return reader.whole(key, ours.shape).to(ours.dtype)
 
 
 def _home_of(value: Any) -> _C.Home | None:
