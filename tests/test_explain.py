@@ -1,6 +1,7 @@
 """What the reducer absorbs is told: by a warning, by `strict=True`, and by `explain()`."""
 
 import contextlib
+import copy
 import io
 import json
 import time
@@ -167,6 +168,12 @@ def test_strict_refuses_a_layer_that_is_cut_off_and_the_next_step_is_right(optio
             twins.model.abort_step()
             raise
     assert twins.steps(2, along(0, 1, 2))["aborted_rounds"] == 0
+
+
+def test_a_copy_is_strict_once_it_has_met_the_other_ranks():
+    model = copy.deepcopy(wrapped(strict=True)[0])
+    unruly(model)
+    assert "layers.1.weight on ranks 1-2" in same_error_on_all_ranks(lambda: unruly(model))
 
 
 # explain() and stats().

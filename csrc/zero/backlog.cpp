@@ -31,6 +31,10 @@ void Backlog::add(std::span<Lane* const> lanes, std::span<const size_t> due, Gra
       if (kind == kinds.end()) kind = kinds.emplace(kind);
       auto mine = held.extract(due.front());
       kind->push_back({shard, mine && !is_void_ ? mine.mapped() : at::Tensor(), shard->expect()});
+      if (lane->was_sent[shard->index]) {
+        lane->bytes_resent += shard->cut().numel * static_cast<int64_t>(elementSize(shard->wire()));
+        if (mine) lane->was_late[shard->index] = true;
+      }
       lane->was_sent[shard->index] = true;
     }
     for (const auto& members : kinds) add_kind(*lane, members);

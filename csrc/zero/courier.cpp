@@ -50,7 +50,9 @@ void Courier::open() {
   for (Lane* lane : lanes_) {
     lane->was_held.clear();
     lane->was_sent.assign(lane->shards.size(), false);
-    lane->buckets = lane->early_buckets = lane->bytes = 0;
+    lane->was_late = lane->was_sent;
+    lane->buckets = lane->early_buckets = lane->bytes = lane->bytes_resent = 0;
+    lane->seconds_held_up = 0;
     for (const auto& shard : lane->shards) {
       shard->reclaim();
       lane->was_held.push_back(shard->is_held());
@@ -97,7 +99,10 @@ void Courier::flush(Channel& channel, const Traffic& traffic) {
     if (posted_ % allowance_.factor() == 0) standing_for_ = posted_;
   }
   post(channel, std::move(batch));
+  const auto began = std::chrono::steady_clock::now();
   wait_for_room(traffic);
+  const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began;
+  for (Lane* lane : lanes_) lane->seconds_held_up += waited.count();
 }
 
 void Courier::post(Channel& channel, Batch batch) {

@@ -111,8 +111,9 @@ struct Lane {
   std::vector<c10::Device> devices = {};            // Theirs, but for the CPU.
 
   // The courier's account of the round.
-  std::vector<bool> was_held = {}, was_sent = {};  // By Index.
-  int64_t buckets = 0, early_buckets = 0, bytes = 0;
+  std::vector<bool> was_held = {}, was_sent = {}, was_late = {};  // By Index.
+  int64_t buckets = 0, early_buckets = 0, bytes = 0, bytes_resent = 0;
+  double seconds_held_up = 0;
   bool has_stalled = false;
 
   Owner* owner = nullptr;  // Null once it is closed.

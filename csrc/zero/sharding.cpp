@@ -72,7 +72,7 @@ void Sharding::cut_parameters() {
   lane_.shards = std::move(shards);
   lane_.is_cast = inventory_.route().wire.has_value();
   lane_.was_sent.assign(parameters.size(), false);
-  is_taken_.assign(parameters.size(), false);
+  is_taken_ = lane_.was_late = lane_.was_sent;
   ++plans_;
 }
 
@@ -149,6 +149,7 @@ void Sharding::report(Section section) {
 }
 
 Policy::Delivery Sharding::delivery(const Slot& slot) const {
+  if (lane_.was_late[*slot.index]) return Delivery::late;
   return is_taken_[*slot.index] || slot.grad().defined() ? Delivery::on_time : Delivery::none;
 }
 
@@ -160,6 +161,7 @@ void Sharding::review(const Section& section) {
                       " was cleared on some ranks and kept on others, and each holds only a slice "
                       "of it. Call zero_grad() on every rank, also on one that has no batch.");
     }
+    counts_.late_gradients += lane_.was_late[index];
     const Slot* slot = inventory_.parameter(index);
     if (!slot || is_taken_[index]) continue;
     if (lane_.was_sent[index]) {
@@ -191,6 +193,7 @@ void Sharding::end_round() {
   is_taken_.assign(is_taken_.size(), false);
   counts_.early_launches = lane_.early_buckets;
   counts_.bytes_sent = last_bytes_ = lane_.bytes;
+  counts_.bytes_resent = lane_.bytes_resent;
   last_buckets_ = lane_.buckets;
   if (lane_.has_stalled && !std::exchange(has_warned_, true)) {
     warnings_.emplace_back(

@@ -29,6 +29,7 @@ class Sharding final : public Policy {
   void hand_in() override;
   void report(Section section) override;
   Delivery delivery(const Slot& slot) const override;
+  double seconds_held_up() const override { return lane_.seconds_held_up; }
   void review(const Section& section) override;
   void settle_new_roster() override;
   void end_round() override;
