@@ -151,7 +151,10 @@ void Forecast::learn() {
 
 void Forecast::pass_through(Tape& tape) {
   for (Parameter& p : parameters_) tape(p.known, p.expected, p.doubt);
-  for (Bucket& bucket : buckets_) tape(bucket.horizon);
+  for (Bucket& bucket : buckets_) {
+    tape(bucket.horizon);
+    tape.require(bucket.horizon < std::ssize(buckets_));
+  }
   tape(experienced_, has_nested_);
 }
 

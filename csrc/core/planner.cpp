@@ -15,14 +15,16 @@ bool can_enter(const Agreed& parameter) { return !parameter.lazy && !parameter.a
 
 // The arrivals of the rank that saw most of the model. Ranks that took different branches have no
 // common clock, so a blend of their orders would be worse than any one of them.
-std::vector<Index> fullest_order(std::span<const Index> arrivals, Channel& channel) {
+std::vector<Index> fullest_order(std::span<const Index> arrivals, size_t parameters,
+                                 Channel& channel) {
   std::vector<uint64_t> counts(channel.size());
   counts[channel.rank()] = arrivals.size();
   channel.merge(counts);
   const auto fullest = std::ranges::max_element(counts);
-  std::vector<uint64_t> order(*fullest);
+  std::vector<uint64_t> order(std::min<uint64_t>(*fullest, parameters));
   if (fullest - counts.begin() == channel.rank()) std::ranges::copy(arrivals, order.begin());
   channel.merge(order);
+  std::erase_if(order, [&](uint64_t index) { return index >= parameters; });
   return {order.begin(), order.end()};
 }
 
@@ -84,6 +86,8 @@ void Planner::pass_through(Tape& tape) {
     Habit& habit = habits_[index];
     Index& next = order_[index];
     tape(habit.place, habit.used, habit.late, habit.idle, habit.patience, next);
+    const bool is_in = habit.place == Place::early || habit.place == Place::at_end;
+    tape.require(is_in ? can_enter(parameters_[index]) : habit.place == Place::outside);
     tape.require(next < is_listed.size() && !is_listed[next]);
     if (tape.is_spoiled()) return;
     is_listed[next] = true;
@@ -117,7 +121,7 @@ Planner::Place Planner::wanted_place(Index index) const {
 
 // A parameter that did not arrive stays right behind the one that it followed before.
 bool Planner::adopt_order(std::span<const Index> arrivals, Channel& channel) {
-  const std::vector<Index> seen = fullest_order(arrivals, channel);
+  const std::vector<Index> seen = fullest_order(arrivals, parameters_.size(), channel);
   std::vector<size_t> position(parameters_.size());
   for (size_t i = 0; i < seen.size(); ++i) position.at(seen[i]) = 2 * (i + 1);
   size_t previous = 0;

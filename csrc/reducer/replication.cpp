@@ -53,11 +53,12 @@ void Replication::resume(std::vector<int64_t> habits) {
   tape.expect(kTapeFormat);
   Planner planner = *planner_;
   planner.pass_through(tape);
+  const uint64_t digest = tape.digest();  // Each rank has its own tape, and all need one plan.
   Forecast forecast(planner.plan());
   forecast.pass_through(tape);
-  uint64_t is_spoiled[] = {tape.is_spoiled()};
-  context_.transport.channel().merge(is_spoiled);
-  if (is_spoiled[0]) return;
+  uint64_t words[] = {tape.is_spoiled(), digest, ~digest};
+  context_.transport.channel().merge(words);
+  if (words[0] || words[1] != ~words[2]) return;
   const bool is_new = planner.plan() != planner_->plan();
   planner_ = std::move(planner);
   forecast_ = std::move(forecast);

@@ -19,7 +19,6 @@ from torch.distributed.checkpoint.storage import WriteResult
 from bucketred._checkpoint import compat, folder
 from bucketred._checkpoint.index import strides_of
 from bucketred._checkpoint.items import Item, Slice, packed
-from bucketred._checkpoint.reader import Reader as Reader
 from bucketred._errors import Error
 
 _SHARED = "All ranks must pass the same path, on a file system that they share."

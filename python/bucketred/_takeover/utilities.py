@@ -127,7 +127,7 @@ def fp32_state_dict(
     checkpoint_dir: Any, tag: str | None = None, **_: Any
 ) -> dict[str, torch.Tensor]:
     from bucketred import export
-    from bucketred._checkpoint.storage import Reader
+    from bucketred._checkpoint.reader import Reader
 
     root = folder.as_path(checkpoint_dir)
     manifest = folder.read_manifest(root / (tag or folder.latest_tag(root) or ""))
