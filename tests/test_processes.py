@@ -5,8 +5,6 @@ import contextvars
 import copy
 import gc
 import os
-import subprocess
-import sys
 import threading
 import time
 
@@ -20,6 +18,7 @@ import bucketred
 from support import world
 from support.models import Chain, train
 from support.pool import DEADLINE_SECONDS
+from support.scripts import two_ranks
 
 SCRIPT = """
 import copy
@@ -67,25 +66,6 @@ time.sleep(3600 * rank)
 module[0].weight.register_hook(lambda _: 1 / 0)
 model(torch.ones(1, 600)).sum().backward()
 """
-
-
-@contextlib.contextmanager
-def two_ranks(script, *arguments):
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-X", "faulthandler", "-c", script, str(rank), *map(str, arguments)],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-    try:
-        yield ranks
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
 
 
 @pytest.mark.parametrize("ending", ["destroy", "return"])

@@ -1,16 +1,83 @@
 #include <pybind11/chrono.h>
 
 #include "bindings/python.h"
+#include "liveness/interrupts.h"
 #include "liveness/lookout.h"
 #include "liveness/mailbox.h"
+#include "liveness/wait.h"
 #include "transport/wire.h"
 
 namespace bucketred {
+namespace {
+
+// For a wait that is written in Python.
+struct WaitContext {
+  std::shared_ptr<Tripwire> tripwire;
+  std::unique_ptr<liveness::Wait> wait = nullptr;
+};
+
+void run_signal_handlers() {
+  const py::gil_scoped_acquire gil;
+  const py::error_scope pending;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+// It goes ahead of the module's own translator. See [Note: Ctrl-C].
+void translate_interruption(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    try {
+      if (error.kind() == Error::Kind::peer_lost) liveness::interrupts::run_handlers();
+      liveness::interrupts::rethrow();
+    } catch (py::error_already_set& raised) {
+      return raised.restore();
+    }
+    throw;
+  }
+}
+
+void bind_waits(py::module_& module) {
+  using namespace liveness;
+  interrupts::serve({run_signal_handlers, reinterpret_cast<const void*>(&PyErr_CheckSignals)});
+  py::register_local_exception_translator(translate_interruption);
+
+  py::class_<Whereabouts, std::shared_ptr<Whereabouts>>(module, "Whereabouts")
+      .def(
+          "follow",
+          [](std::shared_ptr<Whereabouts> self, Group& group) { group.report_to(std::move(self)); },
+          WithoutGil())
+      .def("end_forward", &Whereabouts::end_forward)
+      .def("note_hooked_bucket", &Whereabouts::note_hooked_bucket)
+      .def("tell", &Whereabouts::tell);
+
+  py::class_<WaitContext>(module, "Wait")
+      .def(py::init(
+          [](std::shared_ptr<Tripwire> tripwire) { return WaitContext{std::move(tripwire)}; }))
+      .def("__enter__",
+           [](WaitContext& self) { self.wait = std::make_unique<Wait>(self.tripwire); })
+      .def("__exit__", [](WaitContext& self, const py::args&) { self.wait.reset(); });
+
+  module.def(
+      "keep_watch",
+      [](double seconds, uintptr_t main_thread) {
+        return keep_watch(Seconds(seconds), main_thread);
+      },
+      WithoutGil());
+  module.def("wake_watch", &wake_watch);
+}
+
+}  // namespace
 
 void bind_liveness(py::module_& module) {
   using namespace liveness;
+  bind_waits(module);
   py::class_<Tripwire, std::shared_ptr<Tripwire>>(module, "Tripwire")
       .def(py::init<>())
+      .def(py::init<std::shared_ptr<Whereabouts>>())
+      .def_property_readonly("whereabouts", &Tripwire::whereabouts)
+      .def("interrupt", &Tripwire::interrupt, WithoutGil())
+      .def_property_readonly("is_interrupted", &Tripwire::is_interrupted)
       .def("trip", &Tripwire::trip, WithoutGil())
       .def_property_readonly("is_tripped", &Tripwire::is_tripped)
       .def("blame", &Tripwire::blame, WithoutGil())
@@ -40,6 +107,7 @@ void bind_liveness(py::module_& module) {
                        const std::map<uint64_t, std::string>& all) { self.lines().watch(all); })
       .def("tell", [](Mailbox& self, const Message& message) { self.lines().tell(message); })
       .def("close", [](Mailbox& self) { self.lines().close(); })
+      .def_property_readonly("whereabouts", &Mailbox::whereabouts)
       .def("post", &Mailbox::post)
       .def("collect", &Mailbox::collect, WithoutGil());
 

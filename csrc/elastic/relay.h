@@ -22,6 +22,7 @@ class Relay final : public Transport, private Channel {
 
   // Throws a PeerLost if the generation is over.
   void check() const { now_.tripwire->check(); }
+  void check_not_interrupted() const { now_.tripwire->check_not_interrupted(); }
 
   Channel& channel() override { return *this; }
   void hang_up() override { now_.tripwire->give_up(); }

@@ -22,6 +22,7 @@ void Transactions::run(c10::function_ref<void()> attempt, bool trains) {
       stands = true;
     } catch (const Error& error) {
       if (error.kind() != Error::Kind::peer_lost) throw;
+      relay_->check_not_interrupted();
       const std::chrono::duration<double> waited = Clock::now() - began;
       const Membership::Verdict verdict = membership_->recover(error.what(), waited.count());
       shortage_ = verdict.shortage;

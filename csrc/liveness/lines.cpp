@@ -159,13 +159,25 @@ void Lines::receive(Line& line, News& news) {
   for (Message message; line.inbox.size() >= sizeof(message) && !line.is_closed;) {
     std::memcpy(&message, line.inbox.data(), sizeof(message));
     line.inbox.erase(0, sizeof(message));
-    if (!line.token) {
+    if (!line.token && message.kind == Message::kQuestion && message.value == secret_) {
+      answer(line);
+    } else if (!line.token) {
       line.is_closed = message.kind != Message::kHello || message.value != secret_;
       line.token = message.token;
     } else if (message.kind > Message::kBeat) {
       news.messages.push_back(message);
     }
     line.silence = {};
+  }
+}
+
+void Lines::answer(Line& line) {
+  const std::string text = listener_.answer();
+  uint64_t words[2];
+  for (size_t at = 0; at < text.size(); at += sizeof(words)) {
+    words[0] = words[1] = 0;
+    text.copy(reinterpret_cast<char*>(words), sizeof(words), at);
+    post(line, {Message::kAnswer, static_cast<uint32_t>(text.size() - at), words[0], words[1]});
   }
 }
 

@@ -21,6 +21,10 @@ using Seconds = std::chrono::duration<double>;
 struct Message {
   static constexpr uint32_t kHello = 0, kBeat = 1;  // Other kinds are the listener's.
 
+  // In place of a hello, from a caller that only wants the listener's answer. That is a text, 16
+  // bytes to a message, whose detail is the number of bytes that are left, its own included.
+  static constexpr uint32_t kQuestion = 0x100, kAnswer = 0x101;
+
   uint32_t kind;
   uint32_t detail;
   uint64_t token;
@@ -49,6 +53,9 @@ class Lines {
     virtual ~Listener() = default;
     virtual void on_loss(uint64_t token, Cause cause) = 0;
     virtual void on_message(const Message& message) = 0;
+
+    // It must not use the lines.
+    virtual std::string answer() { return ""; }
 
     // Gets the time that the thread has seen pass, and returns whether to be called again soon.
     virtual bool on_tick(Seconds) { return false; }
@@ -90,6 +97,7 @@ class Lines {
   bool accept_callers();
   void serve(Line& line, News& news);
   void receive(Line& line, News& news);
+  void answer(Line& line);
   void lose(Line& line, int error, News& news);
   static void post(Line& line, const Message& message);
   static void flush(Line& line);

@@ -2,12 +2,15 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace bucketred::liveness {
 namespace {
 
 constexpr uint32_t kGoodbye = 2, kLoss = 3;
+constexpr int kFateBits = 8;
+constexpr uint64_t kMostDropped = UINT32_MAX >> kFateBits;
 
 // For the others to finish what a dead rank had finished.
 constexpr Seconds kGrace(0.4);
@@ -35,6 +38,15 @@ Lookouts& lookouts() {
 }
 
 }  // namespace
+
+Lookout::Loss Lookout::Loss::of(const Message& message) {
+  return {static_cast<Fate>(message.detail % (1 << kFateBits)), message.token, message.value,
+          message.detail >> kFateBits};
+}
+
+Message Lookout::Loss::as(uint32_t kind) const {
+  return {kind, static_cast<uint32_t>(fate) | dropped << kFateBits, rank, exchanges};
+}
 
 Lookout::Lookout(uint64_t secret, int rank, int size, std::optional<Seconds> timeout)
     : rank_(rank), size_(size), process_id_(getpid()) {
@@ -67,9 +79,10 @@ void Lookout::leave() {
   if (getpid() != process_id_) return;
   std::unique_lock lock(mutex_);
   if (std::exchange(has_left_, true)) return;
-  const Message goodbye{kGoodbye, 0, static_cast<uint64_t>(rank_), exchanges_};
+  const auto dropped = static_cast<uint32_t>(std::min(whereabouts()->dropped(), kMostDropped));
+  const Loss own{Fate::left, static_cast<uint64_t>(rank_), exchanges_, dropped};
   lock.unlock();
-  lines_->tell(goodbye);
+  lines_->tell(own.as(kGoodbye));
   lines_->close();
 }
 
@@ -88,11 +101,23 @@ std::string Lookout::blame() {
   return loss_ && !(is_own && loss_->fate == Fate::failed) ? describe(*loss_) : "";
 }
 
+std::string Lookout::advice() {
+  const std::lock_guard lock(mutex_);
+  const uint64_t own = whereabouts()->dropped();
+  if (!loss_ || loss_->dropped <= own) return Tripwire::advice();
+  const uint64_t more = loss_->dropped - own;
+  return " Rank " + std::to_string(loss_->rank) + " has probably run ahead: it had " +
+         std::to_string(more) + (more == 1 ? " more forward" : " more forwards") +
+         " than this rank that no backward followed, as when a batch is skipped or the loss is a "
+         "constant." +
+         Tripwire::advice();
+}
+
 void Lookout::give_up() {
   std::unique_lock lock(mutex_);
   const Loss own{Fate::failed, static_cast<uint64_t>(rank_), 0}, first = loss_.value_or(own);
   lock.unlock();
-  learn({std::max(first.fate, Fate::failed), first.rank, 0});
+  learn({std::max(first.fate, Fate::failed), first.rank, 0, first.dropped});
   trip(describe(first));
 }
 
@@ -107,7 +132,7 @@ void Lookout::on_message(const Message& message) {
     const std::lock_guard lock(mutex_);
     departed_.insert(message.token);
   }
-  learn({static_cast<Fate>(message.detail), message.token, message.value});
+  learn(Loss::of(message));
 }
 
 void Lookout::learn(const Loss& loss) {
@@ -119,7 +144,7 @@ void Lookout::learn(const Loss& loss) {
   loss_ = loss;
   learned_.notify_all();
   lock.unlock();
-  lines_->tell({kLoss, static_cast<uint32_t>(loss.fate), loss.rank, loss.exchanges});
+  lines_->tell(loss.as(kLoss));
 }
 
 bool Lookout::on_tick(Seconds passed) {

@@ -25,6 +25,7 @@ class Lookout final : public Tripwire, private Lines::Listener {
 
   void begin_exchange() override;
   std::string blame() override;
+  std::string advice() override;
   void give_up() override;
 
   // Says goodbye, and ends its thread. The end of the process does that too.
@@ -38,10 +39,16 @@ class Lookout final : public Tripwire, private Lines::Listener {
     Fate fate;
     uint64_t rank;
     uint64_t exchanges;
+    uint32_t dropped = 0;  // See Forwards. Only a rank that leaves in good order says.
+
+    // The fate and that count share a message's detail.
+    static Loss of(const Message& message);
+    Message as(uint32_t kind) const;
   };
 
   void on_loss(uint64_t rank, Lines::Cause cause) override;
   void on_message(const Message& message) override;
+  std::string answer() override { return whereabouts()->tell(); }
   bool on_tick(Seconds passed) override;
 
   void learn(const Loss& loss);

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "liveness/lines.h"
+#include "liveness/whereabouts.h"
 
 namespace bucketred::liveness {
 
@@ -16,6 +17,7 @@ class Mailbox final : private Lines::Listener {
       : lines_(secret, token, timeout, *this) {}
 
   Lines& lines() { return lines_; }
+  const std::shared_ptr<Whereabouts>& whereabouts() const { return whereabouts_; }
 
   void post(const Message& message) {
     const std::lock_guard lock(mutex_);
@@ -36,7 +38,9 @@ class Mailbox final : private Lines::Listener {
   }
 
   void on_message(const Message& message) override { post(message); }
+  std::string answer() override { return whereabouts_->tell(); }
 
+  const std::shared_ptr<Whereabouts> whereabouts_ = std::make_shared<Whereabouts>();
   std::mutex mutex_;
   std::condition_variable posted_;
   std::deque<Message> news_;

@@ -3,8 +3,12 @@
 #include <atomic>
 #include <functional>
 #include <list>
+#include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
+
+#include "liveness/whereabouts.h"
 
 namespace bucketred {
 
@@ -28,7 +32,13 @@ class Tripwire {
     bool came_too_late_;
   };
 
+  Tripwire() : Tripwire(std::make_shared<liveness::Whereabouts>()) {}
+  explicit Tripwire(std::shared_ptr<liveness::Whereabouts> whereabouts)
+      : whereabouts_(std::move(whereabouts)) {}
   virtual ~Tripwire() = default;
+
+  // Those of the group that these communicators serve.
+  const std::shared_ptr<liveness::Whereabouts>& whereabouts() const { return whereabouts_; }
 
   void trip(const std::string& reason);
   bool is_tripped() const { return is_tripped_; }
@@ -43,14 +53,23 @@ class Tripwire {
   // The back end has failed. Returns a sentence on who is to blame, or nothing.
   virtual std::string blame() { return is_tripped() ? reason() : ""; }
 
+  // What to add to that, for ranks that may have drifted apart. It begins with a space.
+  virtual std::string advice();
+
   // This rank will finish nothing more.
   virtual void give_up() { trip("This rank has left its group."); }
 
+  // The same, because of Ctrl-C.
+  void interrupt();
+  bool is_interrupted() const { return is_interrupted_; }
+  void check_not_interrupted() const;
+
  private:
+  const std::shared_ptr<liveness::Whereabouts> whereabouts_;
   std::mutex mutex_;
   std::list<std::function<void()>> actions_;
   std::string reason_;
-  std::atomic<bool> is_tripped_ = false;
+  std::atomic<bool> is_tripped_ = false, is_interrupted_ = false;
 };
 
 }  // namespace bucketred

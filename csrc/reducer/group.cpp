@@ -8,6 +8,8 @@
 
 #include <thread>
 
+#include "liveness/interrupts.h"
+
 namespace bucketred {
 
 using autograd::Sinks;
@@ -88,6 +90,7 @@ void Group::check_not_forked() const {
 void Group::while_busy(c10::function_ref<void()> action, bool trains) {
   check_not_forked();
   state_ = State::busy;
+  if (!whereabouts_->is_at_work()) whereabouts_->go(Place::call);
   const auto done = c10::make_scope_exit([&] { become_idle(); });
   const c10::InferenceMode normal_tensors(false);
   const c10::NoGradGuard no_grad;
@@ -106,8 +109,14 @@ void Group::while_busy(c10::function_ref<void()> action, bool trains) {
     throw;
   } catch (const std::exception& error) {
     break_off(std::string("This rank left its group after an error in a round: ") + error.what());
+    liveness::interrupts::rethrow();
     throw;
   }
+}
+
+void Group::report_to(std::shared_ptr<liveness::Whereabouts> whereabouts) {
+  const Lock lock(mutex_);
+  whereabouts_ = std::move(whereabouts);
 }
 
 void Group::share_memory(SharedMemory memory) {
@@ -236,12 +245,19 @@ void Group::anticipate(WrapperId id, const std::string& place,
   if (Wrapper* wrapper = find(id)) wrapper->reducer->inventory().anticipate(place, parameters);
 }
 
-bool Group::begin_forward(WrapperId id) {
+bool Group::begin_forward(WrapperId id, bool trains) {
   Lock lock(mutex_);
   await_abort(lock);
   close_pending();
   voided_ = Voided::no;
-  return find(id) != nullptr;
+  whereabouts_->begin_forward();
+  Wrapper* wrapper = find(id);
+  if (wrapper && state_ == State::idle && c10::GradMode::is_enabled()) {
+    // Inside join(), a rank may skip what it likes.
+    wrapper->forwards.begin(autograd::next_node_number(),
+                            trains && !wrapper->sinks->no_sync && !roll_call_);
+  }
+  return wrapper != nullptr;
 }
 
 Voided Group::take_voided() {
@@ -280,6 +296,7 @@ void Group::become_idle() {
   overlap_.end_backward();
   roll_call_state_ = RollCall::due;
   attendance_ = {};
+  whereabouts_->come_to_rest();
   if (state_ != State::broken) state_ = State::idle;
   close_pending();
 }
@@ -290,6 +307,7 @@ void Group::break_off(const std::string& reason) {
   state_ = State::busy;
   why_broken_ = reason;
   transport_->hang_up();
+  liveness::interrupts::run_handlers();  // Or one might raise in the Python that the rest calls.
   turns_.break_off();
   courier_.break_off();
   for (auto& [id, wrapper] : wrappers_) wrapper.reducer->break_off();

@@ -27,6 +27,9 @@ class Group : public std::enable_shared_from_this<Group> {
   // of the wrappers that ask for it.
   void share_memory(SharedMemory memory);
 
+  // From now on it says there where this rank is.
+  void report_to(std::shared_ptr<liveness::Whereabouts> whereabouts);
+
   // Collective.
   WrapperId add(std::unique_ptr<Owner> owner, Options options, Route route);
   std::vector<Answer> poll(const std::string& answer);
@@ -49,8 +52,9 @@ class Group : public std::enable_shared_from_this<Group> {
   // Waits until a backward that has raised is dealt with.
   void await_abort();
 
-  // Notes that a step has begun. Returns false if the wrapper has left the group.
-  bool begin_forward(WrapperId id);
+  // Notes that a step has begun. Returns false if the wrapper has left the group. `trains` is
+  // whether the module is in training mode.
+  bool begin_forward(WrapperId id, bool trains);
 
   // Whether the last round was voided, with no forward since. Asking resets it.
   Voided take_voided();
@@ -92,6 +96,7 @@ class Group : public std::enable_shared_from_this<Group> {
  private:
   enum class State { idle, in_backward, busy, broken };
   enum class RollCall { due, under_way, passed, refused };
+  using Place = liveness::Whereabouts::Place;
   using Lock = std::unique_lock<std::recursive_mutex>;
 
   // Inside backward.
@@ -118,6 +123,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void run_rounds(std::optional<Failure> failure, Progress progress = Progress::final);
   RoundEnd::Outcome run_round(std::optional<Failure> failure, Progress progress,
                               bool knocked = false);
+  void note_round(const RoundEnd::Outcome& outcome);
   void run_hooks(const std::vector<WrapperId>& ids);
   void while_busy(c10::function_ref<void()> action, bool trains = false);
   void become_idle();
@@ -133,6 +139,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::recursive_mutex mutex_;
   State state_ = State::idle;
   std::string why_broken_;
+  std::shared_ptr<liveness::Whereabouts> whereabouts_ = std::make_shared<liveness::Whereabouts>();
   Courier courier_;
   Wrappers wrappers_;
   Overlap overlap_;

@@ -1,4 +1,5 @@
 // How a group turns the events of a backward into a round.
+#include "liveness/interrupts.h"
 #include "reducer/group.h"
 
 namespace bucketred {
@@ -33,6 +34,7 @@ void Group::as_hook(const Action& action) {
     action();
   } catch (const Error& error) {
     if (error.kind() == Error::Kind::peer_lost) break_off(error.what());
+    liveness::interrupts::rethrow();
     process_->raise(error);
   }
 }
@@ -56,6 +58,8 @@ void Group::on_sink(WrapperId id, Sinks::Forward forward) {
     Wrapper* wrapper = find(id);
     const std::optional<Task> task = Task::current();
     if (!wrapper || !task) return;
+    if (const auto* node = autograd::current_node())
+      wrapper->forwards.reach(autograd::number_of(*node));
     if (task->runs_whole_graph() || wrapper->reducer->will_accumulate(*task)) {
       enter(*wrapper, *task, forward);
     }
@@ -106,6 +110,7 @@ void Group::watch_backward(const Task& task) {
         });
     self_ = shared_from_this();
     state_ = State::in_backward;
+    whereabouts_->go(Place::backward);
   }
   watch_->follow(task);
 }

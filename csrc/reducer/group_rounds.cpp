@@ -91,6 +91,10 @@ RoundEnd::Outcome Group::run_round(std::optional<Failure> failure, Progress prog
   RoundEnd::Outcome outcome;
   outcome.least = progress;
   auto not_run = c10::make_scope_exit([&] { become_idle(); });
+  whereabouts_->go(watch_                          ? Place::after_backward
+                   : progress == Progress::final   ? Place::round
+                   : progress == Progress::between ? Place::boundary
+                                                   : Place::assembly);
   if (!call_roll(trains)) return outcome;
   not_run.release();
   if (turns_.is_in_use()) {  // The ranks that are still in backward send gradients in their turns.
@@ -113,6 +117,7 @@ RoundEnd::Outcome Group::run_round(std::optional<Failure> failure, Progress prog
   if (!outcome.error) outcome.error = own_error;
   if (outcome.crowded) overlap_.note_crowding();
   voided_ = outcome.voided;
+  note_round(outcome);
   const bool is_void = outcome.voided != Voided::no;
   overlap_.come_to_rest();
   if (!is_void) run_hooks(outcome.touched);
@@ -124,10 +129,21 @@ RoundEnd::Outcome Group::run_round(std::optional<Failure> failure, Progress prog
   return outcome;
 }
 
+void Group::note_round(const RoundEnd::Outcome& outcome) {
+  for (WrapperId id : outcome.touched) {
+    if (Wrapper* wrapper = find(id)) {
+      const auto [forwards, is_a_step] = wrapper->forwards.end_round();
+      whereabouts_->note_dropped(forwards, is_a_step);
+    }
+  }
+  if (!outcome.touched.empty()) whereabouts_->note_round();
+}
+
 // Busy, so that no wrapper is closed meanwhile. An error here is the hook's own, and breaks
 // nothing.
 void Group::run_hooks(const std::vector<WrapperId>& ids) {
   state_ = State::busy;
+  whereabouts_->go(Place::comm_hook);
   const auto done = c10::make_scope_exit([&] { become_idle(); });
   const c10::InferenceMode normal_tensors(false);
   const c10::NoGradGuard no_grad;

@@ -2,6 +2,7 @@
 
 #include "autograd/sinks.h"
 #include "autograd/watch.h"
+#include "reducer/forwards.h"
 #include "reducer/reducer.h"
 
 namespace bucketred {
@@ -25,6 +26,7 @@ struct Wrapper {
 
   std::unique_ptr<Reducer> reducer;
   std::shared_ptr<autograd::Sinks> sinks;
+  Forwards forwards;
 
   // Makes it part of a round that no backward has started.
   void enlist() {

@@ -124,6 +124,7 @@ class C10dTransport final : public Transport {
   }
 
   std::unique_ptr<Flight> sum(const at::Tensor& tensor, const Term& term) override {
+    tripwire_->whereabouts()->note_bucket();
     if (takes_terms(tensor.device())) {
       if (!pair_sums_) pair_sums_.emplace(connection(at::kCPU).wire);
       return pair_sums_->launch(tensor, term);
@@ -133,6 +134,7 @@ class C10dTransport final : public Transport {
   }
 
   std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine) override {
+    tripwire_->whereabouts()->note_bucket();
     const auto collective = [&](c10d::ProcessGroup& group) {
       std::vector<at::Tensor> outputs{as_real(mine)};
       if (is_nccl(mine)) return scatter_flat(group, outputs[0], as_real(all));
@@ -168,6 +170,7 @@ class C10dTransport final : public Transport {
   // Gloo's own reduce-scatter moves twice the bytes that this needs for one, and its all-gather
   // copies the result twice.
   std::unique_ptr<Flight> exchange(const Messages& sent, const Messages& received) override {
+    tripwire_->whereabouts()->note_bucket();
     return connection(at::kCPU).wire->exchange(sent, received, kTag);
   }
 

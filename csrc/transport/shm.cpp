@@ -111,6 +111,7 @@ class ShmTransport final : public Transport, private Channel {
         has_spare_cores_(memory.has_spare_cores),
         heap_(std::make_shared<shm::Heap>(segment_)),
         remains_(std::make_shared<ShmRemains>(segment_, heap_)),
+        whereabouts_(memory.tripwire->whereabouts()),
         peers_(*segment_, memory.timeout, std::move(memory.tripwire)),
         board_(*segment_, peers_),
         queue_(std::make_shared<shm::Queue>(*segment_, peers_)) {}
@@ -158,6 +159,7 @@ class ShmTransport final : public Transport, private Channel {
     if (size() == 1 && term.scale == 1 && term.blanks.empty() && !term.source.defined()) {
       return std::make_unique<Landed>();
     }
+    whereabouts_->note_bucket();
     call.scale = term.scale;
     for (const Extent& blank : term.blanks) leave_out(call, source, blank);
     return launch(call, source, tensor);
@@ -165,6 +167,7 @@ class ShmTransport final : public Transport, private Channel {
 
   std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine) override {
     if (!all.is_cpu()) return devices_->scatter(all, mine);
+    whereabouts_->note_bucket();
     return launch(call_of(Call::Kind::scatter, all, mine), all, mine);
   }
 
@@ -185,6 +188,7 @@ class ShmTransport final : public Transport, private Channel {
   }
 
   std::vector<at::Tensor> show(const at::Tensor& tensor) override {
+    whereabouts_->note_bucket();
     std::vector<uint64_t> addresses(size());
     addresses[rank()] = address_of(tensor);
     merge(addresses);
@@ -252,6 +256,7 @@ class ShmTransport final : public Transport, private Channel {
   const bool has_spare_cores_;
   const std::shared_ptr<shm::Heap> heap_;
   const std::shared_ptr<Remains> remains_;
+  const std::shared_ptr<liveness::Whereabouts> whereabouts_;
   shm::Peers peers_;
   shm::Board board_;
   const std::shared_ptr<shm::Queue> queue_;

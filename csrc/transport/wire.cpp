@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "liveness/wait.h"
 
 namespace bucketred {
 namespace {
@@ -16,9 +17,6 @@ using namespace std::chrono_literals;
 
 constexpr char kSomeRank[] =
     "A rank has died, or did not reach this round before the process group's timeout.";
-
-constexpr char kEveryRound[] =
-    " A rank that runs no backward in a step must call model.reduce() or model.abort_step().";
 
 constexpr char kWeightsLost[] =
     " Its slice of these weights has gone with it. If some ranks go on reading a sharded model "
@@ -54,7 +52,12 @@ class Flights final : public Flight {
 }  // namespace
 
 void sever(c10d::ProcessGroup& group) {
-  if (const auto gloo = gloo_of(group)) close_sockets(*gloo);
+  if (const auto gloo = gloo_of(group)) return close_sockets(*gloo);
+  for (const c10::Device device : group.getDeviceTypes()) {
+    if (!device.is_cpu()) continue;
+    const auto beside = group.getBackend(device.type());
+    if (beside->getBackendName() == "gloo") close_sockets(*beside);
+  }
 }
 
 // A Gloo collective keeps a copy of the launching thread's state, where backward has put a Python
@@ -69,13 +72,14 @@ auto Wire::call(const Action& action) {
   try {
     return action();
   } catch (const std::exception& error) {
+    tripwire_->check_not_interrupted();
     const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
     const std::string said = from_torch ? from_torch->what_without_backtrace() : error.what();
     std::string message = tripwire_->blame();
     if (purpose_ != Purpose::weights) tripwire_->give_up();
     const bool is_named = !message.empty();
     if (!is_named) message = kSomeRank;
-    message += purpose_ == Purpose::weights ? kWeightsLost : kEveryRound;
+    message += purpose_ == Purpose::weights ? kWeightsLost : tripwire_->advice();
     throw Error(Error::Kind::peer_lost,
                 is_named ? message : message + " The back end said: " + said);
   }
@@ -99,11 +103,9 @@ class Wire::Collective final : public Flight {
 
   void wait() override {
     wire_->call([&] {
-      if (wire_->gloo_) {
-        if (has_future_ && !work_->isCompleted()) await_future();
-      } else if (wire_->purpose_ == Purpose::transactions) {
-        return watch_on_host();
-      }
+      if (wire_->gloo_ && has_future_ && !work_->isCompleted()) await_future();
+      const liveness::Wait wait(wire_->tripwire_);
+      if (!wire_->gloo_ && wire_->purpose_ == Purpose::transactions) return watch_on_host();
       work_->wait();
     });
     has_landed_ = true;
@@ -112,10 +114,15 @@ class Wire::Collective final : public Flight {
  private:
   void await_future() {
     const auto future = work_->getFuture();
-    const auto ended = std::make_shared<std::counting_semaphore<2>>(0);
+    const auto ended = std::make_shared<std::counting_semaphore<>>(0);
     future->addCallback([ended](c10::ivalue::Future&) { ended->release(); }, /*uses_future=*/false);
     const Tripwire::Hook hook(*wire_->tripwire_, [&] { ended->release(); });
-    if (!hook.came_too_late()) ended->acquire();
+    liveness::Wait wait(wire_->tripwire_, [&] { ended->release(); });
+    while (!future->completed() && !wire_->tripwire_->is_tripped()) {
+      ended->acquire();
+      wait.heed();
+    }
+    wire_->tripwire_->check_not_interrupted();
     if (!future->completed()) wire_->tripwire_->check();
   }
 
@@ -147,7 +154,12 @@ class Wire::Transfer final : public Flight {
   void wait() override {
     wire_->call([&] {
       const Tripwire::Hook hook(*wire_->tripwire_, [&] { work_->abort(); });
-      if (!(hook.came_too_late() ? work_->wait(1ms) : work_->wait())) wire_->tripwire_->check();
+      liveness::Wait wait(wire_->tripwire_, [&] { work_->abort(); });
+      // An abort ends one wait, and leaves the transfer as it is.
+      while (!(hook.came_too_late() ? work_->wait(1ms) : work_->wait())) {
+        wait.heed();
+        wire_->tripwire_->check();
+      }
     });
   }
 

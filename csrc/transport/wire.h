@@ -54,7 +54,7 @@ class Wire : public std::enable_shared_from_this<Wire> {
   std::optional<Tripwire::Hook> hook_;
 };
 
-// Does nothing to a group on another back end.
+// Does nothing to the group's other back ends.
 void sever(c10d::ProcessGroup& group);
 
 }  // namespace bucketred

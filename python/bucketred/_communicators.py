@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from bucketred import _C, _compat
+from bucketred import _C, _compat, _threads
 from bucketred._errors import Error, PeerLost
+from bucketred._stalls.sentry import MeetingSentry, Sentry, patience_of
 
 _DRAIN_SECONDS = 30
 _FLUSH_SECONDS = 0.05  # NCCL's kernels end before its network thread has sent their last bytes.
@@ -28,7 +29,7 @@ def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
 
 
 def gather_numbers(
-    group: dist.ProcessGroup, device: torch.device, mine: list[int]
+    group: dist.ProcessGroup, device: torch.device, mine: list[int], patience: float | None = None
 ) -> list[list[int]]:
     """For each of the numbers, every rank's. It uses the user's group, on the host if that can."""
     backends = backends_of(group)
@@ -36,16 +37,39 @@ def gather_numbers(
         device = torch.device("cpu")
     elif device.type not in backends:
         device = group.bound_device_id or torch.device(next(iter(backends)))
-    sent = torch.tensor(mine, device=device)
-    gathered = [torch.empty_like(sent) for _ in range(group.size())]
-    dist.all_gather(gathered, sent, group=group)
-    return torch.stack(gathered).t().tolist()
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    store, size = _compat.group_store(group), group.size()
+    sentry = MeetingSentry(store, group.rank(), size, patience_of(patience))
+
+    def gather() -> list[list[int]]:
+        if stream is not None:  # This thread has no device yet.
+            torch.cuda.set_device(stream.device)
+            torch.cuda.set_stream(stream)
+        sent = torch.tensor(mine, device=device)
+        gathered = [torch.empty_like(sent) for _ in range(size)]
+        with sentry.present():
+            dist.all_gather(gathered, sent, group=group)
+            return torch.stack(gathered).t().tolist()
+
+    try:
+        return _threads.run_beside(gather, sentry.tripwire)
+    except BaseException as error:
+        if sentry.tripwire.is_interrupted or not isinstance(error, RuntimeError):
+            _C.sever(group)  # The collective is left behind, and the others must not count on it.
+        elif backends[device.type] == "gloo":
+            raise PeerLost(
+                "A rank has died, or did not come to meet the others before the process group's "
+                f"timeout. The back end said: {error}"
+            ) from error
+        raise
 
 
-def gather_texts(group: dist.ProcessGroup, device: torch.device, mine: str) -> list[str]:
+def gather_texts(
+    group: dist.ProcessGroup, device: torch.device, mine: str, patience: float | None = None
+) -> list[str]:
     """The same for a short text."""
     data = mine.encode()[:_LONGEST_TEXT].ljust(_LONGEST_TEXT, b"\0")
-    columns = gather_numbers(group, device, list(data))
+    columns = gather_numbers(group, device, list(data), patience)
     return [bytes(row).rstrip(b"\0").decode(errors="replace") for row in zip(*columns, strict=True)]
 
 
@@ -56,10 +80,15 @@ class Meeting(NamedTuple):
 
 
 def meet(
-    group: dist.ProcessGroup, device: torch.device, token: int = 0, digest: int = 0
+    group: dist.ProcessGroup,
+    device: torch.device,
+    token: int = 0,
+    digest: int = 0,
+    patience: float | None = None,
 ) -> Meeting:
     """Collective."""
-    names, *brought = gather_numbers(group, device, [secrets.randbits(62) + 1, token, digest])
+    mine = [secrets.randbits(62) + 1, token, digest]
+    names, *brought = gather_numbers(group, device, mine, patience)
     return Meeting(names[0], *(len(set(numbers)) == 1 for numbers in brought))
 
 
@@ -78,9 +107,15 @@ class Site:
     timeout: timedelta
     high_priority: bool
     peer_timeout: float | None
+    patience: float  # The seconds after which a wait is a stall.
 
     @staticmethod
-    def beside(group: dist.ProcessGroup, name: str, peer_timeout: float | None = None) -> "Site":
+    def beside(
+        group: dist.ProcessGroup,
+        name: str,
+        peer_timeout: float | None = None,
+        patience: float | None = None,
+    ) -> "Site":
         return Site(
             _compat.group_store(group),
             name,
@@ -89,6 +124,7 @@ class Site:
             _compat.group_timeout(group),
             _compat.has_high_priority(group),
             peer_timeout,
+            patience_of(patience),
         )
 
     @property
@@ -112,17 +148,22 @@ class Communicators:
         host_is_in_background: bool = False,
         tripwire: _C.Tripwire | None = None,
     ) -> None:
-        """Without a tripwire, it posts a lookout of its own."""
+        """Without a tripwire, it posts a lookout and a sentry of its own."""
         self.site = site
         self._groups: list[dist.ProcessGroup] = []
         lookout = None if tripwire else _post_lookout(site)
         self.tripwire = tripwire or lookout or _C.Tripwire()
+        if not tripwire:
+            whereabouts, secret = self.tripwire.whereabouts, digest_of(site.name)
+            self.sentry = Sentry(whereabouts, site.rank, secret, site.patience)
         with _starting_batch_threads() if host_is_in_background else contextlib.nullcontext():
             self.host = self._construct("gloo", torch.device("cpu"), "host")
-        if lookout:  # All ranks have given their addresses by now.
+        if not tripwire:  # All have given theirs by now. In a stall, the store may be frozen.
+            given = site.store.multi_get([_key_of(site, rank) for rank in range(len(site.ranks))])
+            self.sentry.addresses = {rank: each.decode() for rank, each in enumerate(given)}
+        if lookout:
             weakref.finalize(self, lookout.leave).atexit = False
-            addresses = {rank: site.store.get(_key_of(site, rank)) for rank in lookout.neighbours()}
-            lookout.watch({rank: address.decode() for rank, address in addresses.items()})
+            lookout.watch({rank: self.sentry.addresses[rank] for rank in lookout.neighbours()})
 
     def connect(self, device: torch.device) -> tuple[dist.ProcessGroup, bool]:
         """Returns the communicator, and whether it needs one launch order with all others."""
@@ -141,10 +182,18 @@ class Communicators:
     def _construct(self, backend: str, device: torch.device, purpose: str) -> dist.ProcessGroup:
         site = self.site
         name = f"{site.name}/{purpose}"
-        try:
-            group = _compat.construct_group(
+
+        def construct() -> dist.ProcessGroup:
+            return _compat.construct_group(
                 backend, device.type, site.store, name, site.ranks, site.timeout, site.high_priority
             )
+
+        try:  # Only Gloo's constructor waits for the others.
+            group = (
+                _threads.run_beside(construct, self.tripwire) if backend == "gloo" else construct()
+            )
+        except Error:
+            raise
         except RuntimeError as error:
             raise PeerLost(
                 f"bucketred could not connect the ranks over {backend}. If they are on several "

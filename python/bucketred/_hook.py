@@ -8,7 +8,6 @@ import torch.distributed as dist
 
 from bucketred import _C, _arguments, _compat, _forks, _shared_memory
 from bucketred._communicators import Communicators, Site, meet
-from bucketred._errors import PeerLost
 
 
 class HookState:
@@ -42,16 +41,10 @@ class HookState:
     def _connected(self, device: torch.device) -> _C.StockHook:
         if not self._native:
             group = _arguments.resolve_group(self.process_group, None)
-            try:
-                name = meet(group, device).name
-            except RuntimeError as error:
-                raise PeerLost(
-                    "A rank has died, or did not reach its first bucket before the process "
-                    f"group's timeout. The back end said: {error}"
-                ) from error
-            site = Site.beside(group, f"bucketred/{name:x}")
+            site = Site.beside(group, f"bucketred/{meet(group, device).name:x}")
             communicators = Communicators(site, host_is_in_background=device.type == "cpu")
             memory = _shared_memory.connect_through(communicators, self._transport)
+            self._whereabouts = communicators.tripwire.whereabouts
             self._native.append(_C.StockHook(communicators, memory, self.reduce_dtype))
             _forks.never_destroy_in_child(self._native[0])
             weakref.finalize(self, _close, self._native, weakref.ref(self))
@@ -101,6 +94,7 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
             'torch._dynamo.config.optimize_ddp is "python_reducer", leave it at its default.'
         )
     native = state._connected(bucket.buffer().device)
+    state._whereabouts.note_hooked_bucket(bucket.index() == 0, bucket.is_last())
     return native.submit(bucket, _compat.has_joined_and_is_uncounted())
 
 

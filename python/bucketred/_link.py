@@ -15,6 +15,7 @@ from bucketred._elastic.membership import Membership, broken_groups
 from bucketred._elastic.terms import Terms, is_replacement
 from bucketred._errors import Error, MismatchError
 from bucketred._roll_call import RollCall
+from bucketred._stalls.sentry import Sentry, patience_of
 
 _Key = tuple[dist.ProcessGroup, Terms]
 _by_group: "weakref.WeakValueDictionary[_Key, Link]" = weakref.WeakValueDictionary()
@@ -30,13 +31,17 @@ class Link:
         """Without a site, it is for this rank alone."""
         self.site, self.membership = site, membership
         self.tripwire = _C.Tripwire()
+        self._sentry: Sentry | None = None
         if membership:
-            self.native = _C.Group.elastic(membership)
+            self.native, self._sentry = _C.Group.elastic(membership), membership.watcher.sentry
         elif site:
             communicators = Communicators(site)
             self.native, self.tripwire = _C.Group(communicators), communicators.tripwire
+            self._sentry = communicators.sentry
         else:
             self.native = _C.Group.solo()
+        if self._sentry:
+            self._sentry.whereabouts.follow(self.native)
         self.roll_call = RollCall(self.native)
         self._token = token
         self._shares_memory = False
@@ -49,7 +54,12 @@ class Link:
         return _forks.is_inherited(self)
 
     @staticmethod
-    def of(group: dist.ProcessGroup, device: torch.device, terms: Terms = _PLAIN) -> "Link":
+    def of(
+        group: dist.ProcessGroup,
+        device: torch.device,
+        terms: Terms = _PLAIN,
+        stall_seconds: object = None,
+    ) -> "Link":
         """Collective. The last wrapper may have been collected on some ranks only, so the ranks
         must agree on whether there is a link. If their terms differ, it is one to say so on."""
         link = Link.existing(group, terms)
@@ -65,12 +75,13 @@ class Link:
                 "gone, so the ranks cannot meet. Keep the old wrapper until the new one is made, "
                 "and give both the same min_ranks, peer_timeout and transport."
             )
-        met = meet(group, device, link._token if link else 0, terms.digest())
+        patience = patience_of(stall_seconds)
+        met = meet(group, device, link._token if link else 0, terms.digest(), patience)
         if link and met.has_one_token and met.has_one_digest:
             return link
         if not met.has_one_digest:
             return Link(Site.beside(group, f"bucketred/{met.name:x}"))
-        site = Site.beside(group, f"bucketred/{met.name:x}", terms.peer_timeout)
+        site = Site.beside(group, f"bucketred/{met.name:x}", terms.peer_timeout, patience)
         membership = Membership.found(group, device, site, terms) if terms.min_ranks else None
         link = _by_group[group, terms] = Link(site, met.name, membership)
         return link
@@ -133,15 +144,21 @@ class Link:
         return self._shares_memory and transport != "c10d"
 
     def report_stalls_after(self, seconds: float) -> None:
-        self.patience = seconds
+        """The newest wrapper decides for all."""
+        if self._sentry:
+            self._sentry.set_patience(seconds)
 
     def next_generation(self) -> int:
         """A number for naming subgroups. All ranks must draw it together."""
         return next(self._generations)
 
-    def begin_forward(self, wrapper: int) -> bool:
+    def begin_forward(self, wrapper: int, trains: bool = False) -> bool:
         self._step = object()
-        return self.native.begin_forward(wrapper)
+        return self.native.begin_forward(wrapper, trains)
+
+    def end_forward(self, has_gradients: bool) -> None:
+        if self._sentry:
+            self._sentry.whereabouts.end_forward(has_gradients)
 
     def abort_step(self, wrapper: int) -> None:
         """Voids the step, unless the error being handled has done so already.

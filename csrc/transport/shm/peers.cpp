@@ -8,6 +8,7 @@
 #include <climits>
 
 #include "core/error.h"
+#include "liveness/wait.h"
 
 namespace bucketred::shm {
 namespace {
@@ -55,9 +56,11 @@ void Peers::await(const std::function<Progress()>& step,
                   const std::function<bool(int)>& is_awaited) {
   std::optional<Clock::time_point> idle_since;
   Clock::time_point checked;
+  std::optional<liveness::Wait> wait;
   for (Progress progress = step(); progress != Progress::done;) {
     if (progress == Progress::some) {
       idle_since.reset();
+      wait.reset();
       progress = step();
       continue;
     }
@@ -69,6 +72,9 @@ void Peers::await(const std::function<Progress()>& step,
       progress = step();
       continue;
     }
+    if (!wait) wait.emplace(tripwire_, [this] { ring(); });
+    wait->heed();
+    tripwire_->check_not_interrupted();
     if (now - checked >= kNap) {
       checked = now;
       for (int rank = 0; rank < segment_.size(); ++rank) {
@@ -132,21 +138,21 @@ std::string Peers::explain() const {
   const uint32_t loss = shared_.loss;
   const auto rank = static_cast<int>(loss >> kCauseBits);
   const std::string who = rank < segment_.size() ? "Rank " + std::to_string(rank) : "A rank";
-  const std::string every_round =
-      " A rank that runs no backward in a step must call model.reduce() or model.abort_step().";
   const auto cause = static_cast<Cause>(loss & ((1 << kCauseBits) - 1));
   // A rank that leaves may only have been the first to hear of another.
   if (loss == 0 || cause == Cause::left) {
-    if (const std::string first = tripwire_->blame(); !first.empty()) return first + every_round;
+    if (const std::string first = tripwire_->blame(); !first.empty())
+      return first + tripwire_->advice();
   }
+  const std::string advice = tripwire_->advice();
   switch (cause) {
     case Cause::died:
-      return who + " has died, or ended before this round." + every_round;
+      return who + " has died, or ended before this round." + advice;
     case Cause::left:
       return who + " has left the group: it has ended, met an error, or deleted its wrapper." +
-             every_round;
+             advice;
     default:
-      return who + " did not reach this round before the process group's timeout." + every_round;
+      return who + " did not reach this round before the process group's timeout." + advice;
   }
 }
 

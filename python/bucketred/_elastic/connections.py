@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from bucketred import _C
+from bucketred import _C, _threads
 from bucketred._communicators import Communicators, Site
 from bucketred._elastic import compat
 from bucketred._elastic.directory import Directory
@@ -21,7 +21,6 @@ from bucketred._errors import Error, PeerLost
 T = TypeVar("T")
 
 _SECONDS_TO_ABORT = 60.0
-_SECONDS_TO_END = 0.2  # For a thread that has been told to.
 
 
 class Connections(Communicators):
@@ -56,7 +55,7 @@ class Connections(Communicators):
                 self._is_severed = True
                 _C.sever(self.members)
             while self._on_nccl:
-                _, abort = _start((group := self._on_nccl.pop()).abort)
+                _, abort = _threads.start((group := self._on_nccl.pop()).abort)
                 self._aborts += [abort] * (group in self._with_buckets)
 
     def stop(self) -> None:
@@ -99,16 +98,18 @@ class Connections(Communicators):
 
     def _beside(self, action: Callable[[], T]) -> T:
         """Runs it on a thread, which is left to itself if the generation ends first."""
-        thread, future = _start(action)
         deadline = time.monotonic() + self._patience
+
+        def check() -> None:
+            nonlocal deadline
+            self.tripwire.check()
+            self._watcher.check_store()
+            if time.monotonic() > deadline:
+                deadline = float("inf")
+                _threads.start(self._suspect_absent)
+
         try:
-            while not wait([future], 0.005).done:
-                self.tripwire.check()
-                self._watcher.check_store()
-                if time.monotonic() > deadline:
-                    deadline = float("inf")
-                    _start(self._suspect_absent)
-            return future.result()
+            return _threads.run_beside(action, self.tripwire, check)
         except Error:
             raise
         except RuntimeError as error:
@@ -118,9 +119,6 @@ class Connections(Communicators):
                 "GLOO_SOCKET_IFNAME to the network interface that joins them. The back end said: "
                 f"{error}"
             ) from None
-        finally:
-            thread.join(_SECONDS_TO_END if future.done() else 0)
-            del future  # Its error's traceback holds this frame.
 
     def _suspect_absent(self) -> None:
         try:
@@ -129,33 +127,6 @@ class Connections(Communicators):
                     self._watcher.voter.suspect(member.token, LATE)
         finally:
             self.tripwire.trip("The ranks did not meet before the process group's timeout.")
-
-
-_threads: set[threading.Thread] = set()
-
-
-def _start(action: Callable[[], T]) -> tuple[threading.Thread, "Future[T]"]:
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(action())
-        except Exception as error:
-            future.set_exception(error.with_traceback(None))
-        finally:
-            _threads.discard(threading.current_thread())
-
-    thread = threading.Thread(target=run, name="bucketred-connecting", daemon=True)
-    _threads.add(thread)
-    thread.start()
-    return thread, future
-
-
-def await_threads() -> None:
-    """One that came back from torch while the interpreter exits would abort the process."""
-    for thread in list(_threads):
-        if thread is not threading.current_thread():
-            thread.join(_SECONDS_TO_END)
 
 
 class _PollingStore(dist.Store):

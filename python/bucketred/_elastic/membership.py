@@ -10,9 +10,9 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from bucketred import _C, _forks, _shared_memory
+from bucketred import _C, _forks, _shared_memory, _threads
 from bucketred._communicators import Site, gather_texts
-from bucketred._elastic import connections, records
+from bucketred._elastic import records
 from bucketred._elastic.connections import Connections
 from bucketred._elastic.directory import Directory, open_store
 from bucketred._elastic.records import Generation
@@ -41,7 +41,9 @@ class Membership:
         assert terms.peer_timeout is not None
         self._site, self._terms, self.directory = site, terms, directory
         self._peer_timeout, self._timeout = terms.peer_timeout, site.timeout.total_seconds()
-        self.watcher = Watcher(directory, dist.get_rank(), self._peer_timeout, self._timeout)
+        self.watcher = Watcher(
+            directory, dist.get_rank(), self._peer_timeout, self._timeout, site.patience
+        )
         self.hand_over: HandOver | None = None  # Between two steps.
         self._group = weakref.ref(group)
         self.loops = 0  # Calls of `steps()`.
@@ -69,7 +71,7 @@ class Membership:
         except RuntimeError as error:
             problem = error
         mine = f"!{problem}" if problem else records.encode(self.watcher.me).decode()
-        texts = gather_texts(group, device, mine)
+        texts = gather_texts(group, device, mine, site.patience)
         for rank, text in zip(site.ranks, texts, strict=True):
             if text.startswith("!"):
                 if problem is None:
@@ -208,7 +210,7 @@ class Membership:
             if (group := self._group()) and self._in_use and self._in_use.has_lost_a_founder:
                 broken_groups.add(group)
             self._retire()
-            connections.await_threads()
+            _threads.await_all()
 
     def _retire(self) -> None:
         old, self._connections, self.watcher.sever = self._connections, None, lambda: None

@@ -12,6 +12,7 @@ from bucketred._elastic.directory import Directory
 from bucketred._elastic.protocol import Voter
 from bucketred._elastic.records import GONE, LATE, SILENT, Generation, Member
 from bucketred._errors import Error, PeerLost
+from bucketred._stalls.sentry import Sentry
 
 _ALARM, _KNOCK, _CLOSE = 2, 3, 4  # Kinds of message. The last is only posted.
 
@@ -54,11 +55,12 @@ class Watcher:
     era: Era
 
     def __init__(
-        self, directory: Directory, rank: int, peer_timeout: float, timeout: float
+        self, directory: Directory, rank: int, peer_timeout: float, timeout: float, patience: float
     ) -> None:
         self._directory, self._peer_timeout = directory, peer_timeout
-        token = secrets.randbits(62)
-        self._mailbox = _C.Mailbox(digest_of(directory.name), token, peer_timeout)
+        token, secret = secrets.randbits(62), digest_of(directory.name)
+        self._mailbox = _C.Mailbox(secret, token, peer_timeout)
+        self.sentry = Sentry(self._mailbox.whereabouts, rank, secret, patience)
         self.me = Member(rank, token, self._mailbox.address)
         self.sever: Callable[[], None] = lambda: None  # Ends the waits that no tripwire does.
         self._patience = {GONE: 0.15, SILENT: min(peer_timeout / 2, 3), LATE: timeout}
@@ -116,10 +118,13 @@ class Watcher:
 
     def await_after(self, number: int) -> Era:
         """Ends that generation, and returns a newer one."""
-        if number >= 0:
+        tripwire = self.era.tripwire
+        if number >= 0 and not tripwire.is_interrupted:
             self._mailbox.post(_C.Message(_ALARM, 0, self.me.token, number))
-        with self._changed:
+        with self._changed, _C.Wait(tripwire):
             while self.era.generation.number <= number:
+                if tripwire.is_interrupted:
+                    tripwire.check()
                 self.check_store()
                 self._changed.wait(0.05)
             return self.era
@@ -190,13 +195,14 @@ class Watcher:
         self._losses = {t: cause for t, cause in self._losses.items() if t in generation.tokens}
         self._watch(generation)
         with self._changed:
-            self.era = Era(generation, _C.Tripwire())
+            self.era = Era(generation, _C.Tripwire(self._mailbox.whereabouts))
             self._act_on_losses()
             self._changed.notify_all()
 
     def _watch(self, generation: Generation) -> None:
         others = [member for member in generation.members if member.token != self.me.token]
         self._mailbox.watch({member.token: member.address for member in others})
+        self.sentry.addresses = {member.rank: member.address for member in generation.members}
 
     def _listen(self, seconds: float) -> None:
         for message in self._mailbox.collect(float(seconds)):

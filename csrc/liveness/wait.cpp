@@ -1,0 +1,126 @@
+#include "liveness/wait.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <utility>
+
+#include "liveness/interrupts.h"
+
+namespace bucketred::liveness {
+
+// The waits of this process.
+class Vigil {
+ public:
+  using Clock = Wait::Clock;
+  using Tripwires = std::vector<std::shared_ptr<Tripwire>>;
+
+  // Never destroyed: threads may wait beyond static destructors. A forked child starts afresh.
+  static Vigil& instance() {
+    static Vigil* current = [] {
+      pthread_atfork(nullptr, nullptr, [] { current = new Vigil; });
+      return new Vigil;
+    }();
+    return *current;
+  }
+
+  Tripwires keep(std::chrono::duration<double> patience, pthread_t main_thread) {
+    const Clock::time_point began = Clock::now();
+    for (;;) {
+      const bool was_deaf = interrupts::listen(main_thread);
+      std::unique_lock lock(mutex);
+      Tripwires struck = look(main_thread, was_deaf);
+      const std::chrono::duration<double> left = patience - (Clock::now() - began);
+      if (!struck.empty() || left.count() <= 0) return struck;
+      if (bell.wait_for(lock, std::min(left, kGlance), [&] { return is_rung; })) {
+        is_rung = false;
+        return {};
+      }
+    }
+  }
+
+  std::mutex mutex;
+  std::vector<Wait*> waits;
+  std::condition_variable bell;
+  bool is_rung = false;
+
+ private:
+  static constexpr std::chrono::duration<double> kGlance{0.1};
+
+  // A round that ends within this time of Ctrl-C leaves the group whole, for a last checkpoint.
+  static constexpr std::chrono::milliseconds kRespite{400};
+
+  Tripwires look(pthread_t main_thread, bool was_deaf) {
+    const Clock::time_point now = Clock::now();
+    // A handler may itself wait, so the innermost counts.
+    const auto found = std::find_if(waits.rbegin(), waits.rend(), [&](const Wait* wait) {
+      return wait->wake_ && pthread_equal(wait->thread_, main_thread);
+    });
+    Wait* const of_main = found == waits.rend() ? nullptr : *found;
+
+    // Of several signals the first counts, or an impatient user would put the end off.
+    std::optional<Clock::time_point> came = interrupts::take();
+    if (!unheeded_) unheeded_ = was_deaf && of_main ? now : came;
+    if (!unjudged_) unjudged_ = came;
+
+    if (of_main && unheeded_ && now >= std::max(*unheeded_, of_main->since_) + kRespite) {
+      unheeded_.reset();
+      of_main->is_woken_ = true;
+      of_main->wake_();
+    }
+    if (of_main) unjudged_.reset();
+    Tripwires struck;
+    if (!unjudged_ || now < *unjudged_ + kRespite) return struck;
+    for (const Wait* wait : waits) {
+      if (wait->since_ <= *unjudged_) struck.push_back(wait->tripwire_);
+    }
+    unjudged_.reset();
+    return struck;
+  }
+
+  // When a signal came that the main thread has not been woken for, and likewise for other threads.
+  std::optional<Clock::time_point> unheeded_, unjudged_;
+};
+
+Wait::Wait(std::shared_ptr<Tripwire> tripwire, std::function<void()> wake)
+    : tripwire_(std::move(tripwire)), wake_(std::move(wake)) {
+  Vigil& vigil = Vigil::instance();
+  const std::lock_guard lock(vigil.mutex);
+  vigil.waits.push_back(this);
+}
+
+Wait::~Wait() {
+  Vigil& vigil = Vigil::instance();
+  const std::lock_guard lock(vigil.mutex);
+  std::erase(vigil.waits, this);
+}
+
+void Wait::heed() {
+  if (is_woken_.exchange(false) && interrupts::run_handlers()) tripwire_->interrupt();
+}
+
+Wait::Longest Wait::longest(const Whereabouts& whereabouts) {
+  Vigil& vigil = Vigil::instance();
+  const std::lock_guard lock(vigil.mutex);
+  const Clock::time_point now = Clock::now();
+  Longest longest;
+  for (const Wait* wait : vigil.waits) {
+    const bool is_here = wait->tripwire_->whereabouts().get() == &whereabouts;
+    Clock::duration& most = is_here ? longest.here : longest.elsewhere;
+    most = std::max(most, now - wait->since_);
+  }
+  return longest;
+}
+
+std::vector<std::shared_ptr<Tripwire>> keep_watch(std::chrono::duration<double> patience,
+                                                  pthread_t main_thread) {
+  return Vigil::instance().keep(patience, main_thread);
+}
+
+void wake_watch() {
+  Vigil& vigil = Vigil::instance();
+  const std::lock_guard lock(vigil.mutex);
+  vigil.is_rung = true;
+  vigil.bell.notify_all();
+}
+
+}  // namespace bucketred::liveness

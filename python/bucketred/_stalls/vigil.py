@@ -1,0 +1,94 @@
+"""The one thread of a process that looks after its waits. See [Note: Ctrl-C]."""
+
+import atexit
+import logging
+import os
+import signal
+import threading
+import time
+import weakref
+from typing import Protocol
+
+from bucketred import _C
+from bucketred._stalls.inquiry import Position
+
+_log = logging.getLogger("bucketred")
+
+_LONGEST_NAP = 3600.0
+_MOST_SIGNALS = 3  # In one wait, for a handler of the user's that cannot run.
+
+
+class Lookable(Protocol):
+    def look(self) -> float:
+        """Must not wait. Returns the seconds until it should be called again."""
+
+
+class _Vigil:
+    def __init__(self) -> None:
+        self._sentries: dict[int, weakref.ref[Lookable]] = {}
+        self._starting = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._is_over = False
+        self._signals: list[float] = []  # When those came.
+
+    def add(self, sentry: Lookable) -> None:
+        sentries, key = self._sentries, id(sentry)
+        sentries[key] = weakref.ref(sentry, lambda _: sentries.pop(key, None))
+        with self._starting:
+            if self._thread is None and not self._is_over:
+                thread = threading.Thread(target=self._run, name="bucketred-vigil", daemon=True)
+                thread.start()
+                self._thread = thread
+        _C.wake_watch()
+
+    def end(self) -> None:
+        """A thread that came back from native code while the interpreter exits would abort it."""
+        self._is_over = True
+        if self._thread:
+            _C.wake_watch()
+            self._thread.join()
+
+    def _run(self) -> None:
+        main_thread = threading.main_thread().ident or 0
+        while not self._is_over:
+            self._judge(_C.keep_watch(self._look(), main_thread))
+
+    def _judge(self, struck: list[_C.Tripwire]) -> None:
+        if struck and self._should_end(struck):
+            for tripwire in struck:
+                tripwire.interrupt()
+
+    def _look(self) -> float:
+        sentries = (reference() for reference in self._sentries.copy().values())
+        return min([_LONGEST_NAP, *(sentry.look() for sentry in sentries if sentry)])
+
+    def _should_end(self, struck: list[_C.Tripwire]) -> bool:
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            return True
+        now = time.monotonic()
+        waited = max(Position.read(each.whereabouts.tell()).wait_ms for each in struck) / 1000
+        self._signals = [*(came for came in self._signals if came > now - waited), now]
+        if (left := _MOST_SIGNALS - len(self._signals)) > 0:
+            _log.warning(
+                "bucketred: This rank waits for others, and the program's handler of SIGINT cannot "
+                "run until that is over. To end the wait and leave the group, press Ctrl-C %s.",
+                "once more" if left == 1 else f"{left} more times",
+            )
+        return left <= 0
+
+
+_vigil = _Vigil()
+
+
+def add(sentry: Lookable) -> None:
+    """It is held weakly."""
+    _vigil.add(sentry)
+
+
+def _start_afresh() -> None:
+    global _vigil
+    _vigil = _Vigil()
+
+
+atexit.register(lambda: _vigil.end())
+os.register_at_fork(after_in_child=_start_afresh)
