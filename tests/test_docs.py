@@ -194,7 +194,7 @@ def test_every_key_of_stats_is_in_the_manual():
     module, code = samples.Net(), all_code()
     model, _ = bucketred.shard(module, torch.optim.SGD(module.parameters()), stage=3)
     model(samples.batch_of(0)).backward()
-    stats = model.stats()
+    stats = model.stats(detail=True)
     assert not [key for key in {*stats, *stats["recent"][0]} if not mentions(code, key)]
 
 

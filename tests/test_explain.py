@@ -73,14 +73,14 @@ def idle_warnings():
 
 
 def habits(model, habit):
-    found = (each for each in model.stats()["habits"] if each["habit"] == habit)
+    found = (each for each in model.stats(detail=True)["habits"] if each["habit"] == habit)
     return {name: each["ranks"] for each in found for name in each["parameters"]}
 
 
 def causes(model):
     return [
         (replan["round"], each["cause"], each["parameters"])
-        for replan in model.stats()["replans"]
+        for replan in model.stats(detail=True)["replans"]
         for each in replan["causes"]
     ]
 
@@ -136,7 +136,7 @@ def test_gradients_from_no_sync_or_assigned_by_hand_count_as_given():
 
     model, steps = wrapped(depth=3, strict=True)
     steps(PATIENCE + 3, program)
-    assert model.stats()["habits"] == []
+    assert model.stats(detail=True)["habits"] == []
 
 
 # strict=True.
@@ -194,7 +194,7 @@ def test_one_rank_alone_explains_five_steps_of_all(stage):
         assert "layers.2.bias: never on ranks 0-1" in text
         assert "layers.3.bias: never, in 5 rounds" in text
         assert "Time exposed after backward" in text and "The slowest is rank" in text
-    stats = model.stats()
+    stats = model.stats(detail=True)
     assert json.loads(json.dumps(stats)) == stats
     exposed = sum(each["exposed_seconds"] for each in stats["recent"])
     assert stats["exposed_seconds"] == pytest.approx(exposed)
@@ -206,7 +206,7 @@ def test_one_rank_alone_explains_five_steps_of_all(stage):
 def test_a_late_arrival_on_another_rank_is_told_at_once_with_its_bytes():
     twins = chain(6)
     twins.steps(10)
-    assert twins.model.stats()["habits"] == []
+    assert twins.model.stats(detail=True)["habits"] == []
     assert "Bytes sent again for late gradients: none" in explained(twins.model)
     resent = twins.step(along(reentrant(5), *range(6)) if world.is_last() else train)[
         "bytes_resent"
@@ -241,7 +241,7 @@ def test_each_replan_has_its_round_its_cause_and_its_parameters():
         (13, "changed", layer(0)),
         (13, "removed", layer(3)),
     ]
-    assert len(model.stats()["replans"]) == model.stats()["plans"] - 1
+    assert len(model.stats(detail=True)["replans"]) == model.stats()["plans"] - 1
     assert "After round 8, layers.3.weight and layers.3.bias left the plan" in explained(model)
 
 
@@ -277,7 +277,7 @@ def test_the_slowest_rank_is_found_though_it_loses_its_time_before_forward(stage
 def test_a_rank_that_has_joined_is_not_said_to_lack_gradients():
     model = bucketred.DDP(Chain(), strict=True)
     uneven.train_unevenly(model, uneven.sgd(model.parameters()), model.join(), uneven.ordinary)
-    stats = model.stats()
+    stats = model.stats(detail=True)
     assert stats["habits"] == [] and stats["waits"]["empty_rounds"] == [3, 0, 5]
     assert "ranks 0, 2 had no backward in 3 to 5 rounds" in explained(model)
 
@@ -293,4 +293,13 @@ def test_after_a_loss_the_ranks_keep_their_numbers_and_the_regroup_is_a_cause():
     assert (4, "regroup", []) in causes(model)
     assert habits(model, "repeated") == dict.fromkeys(layer(1), [1, 2])
     assert habits(model, "never") == dict.fromkeys(layer(2), [1])
-    assert model.stats()["waits"]["ranks"] == [1, 2]
+    assert model.stats(detail=True)["waits"]["ranks"] == [1, 2]
+
+
+def test_without_detail_all_but_the_recent_rounds_is_a_number():
+    model = wrapped()[0]
+    unruly(model)
+    stats = model.stats()
+    numbers = [*stats.pop("recent")[0].values(), *stats.values()]
+    assert all(isinstance(each, int | float) for each in numbers)
+    assert stats["slowest_rank"] in range(-1, world.size()) and stats["exposed_seconds"] > 0

@@ -47,8 +47,7 @@ def assert_all_reduce_works():
 def counted(model, action):
     before = model.stats()
     action()
-    after = model.stats()
-    return {key: after[key] - before[key] for key in after if isinstance(after[key], int)}
+    return {key: value - before[key] for key, value in model.stats().items() if key != "recent"}
 
 
 @on_every_supply

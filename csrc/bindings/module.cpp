@@ -93,11 +93,11 @@ void bind_group(py::module_& module) {
           "poll", [](Group& group, const std::string& mine) { return to_pairs(group.poll(mine)); },
           WithoutGil())
       .def("stats",
-           [](Group& group, WrapperId id) {
+           [](Group& group, WrapperId id, bool detail) {
              std::optional<py::gil_scoped_release> release(std::in_place);
-             const Stats stats = group.stats(id);
+             const Stats stats = group.stats(id, detail);
              release.reset();
-             return stats_to_dict(stats);
+             return stats_to_dict(stats, detail);
            })
       .def("close", &Group::close, WithoutGil())
       .def("sinks", &Group::sinks, WithoutGil())

@@ -42,7 +42,7 @@ void bind_liveness(py::module_& module);
 void bind_depot(py::module_& module);
 
 // Plain data: see docs/insight.md.
-py::dict stats_to_dict(const Stats& stats);
+py::dict stats_to_dict(const Stats& stats, bool detail);
 
 // The text and the ranks of each answer.
 std::vector<std::pair<std::string, std::vector<int>>> to_pairs(std::vector<Answer> answers);

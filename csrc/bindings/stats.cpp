@@ -60,15 +60,17 @@ py::list to_dicts(const Items& items) {
 
 }  // namespace
 
-py::dict stats_to_dict(const Stats& stats) {
-  return py::dict(
-      "rounds"_a = stats.rounds, "aborted_rounds"_a = stats.aborted_rounds, "plans"_a = stats.plans,
-      "buckets"_a = stats.buckets, "bucket_bytes"_a = stats.bucket_bytes,
-      "shared_memory"_a = stats.shared_memory, **to_dict(stats.totals),
-      "backward_seconds"_a = stats.backward_seconds, "exposed_seconds"_a = stats.exposed_seconds,
-      "slowest_rank"_a = stats.waits.slowest_rank().value_or(-1), "waits"_a = to_dict(stats.waits),
-      "habits"_a = to_dicts(stats.findings), "habits_as_of"_a = stats.findings_as_of,
-      "replans"_a = to_dicts(stats.replans), "recent"_a = to_dicts(stats.recent));
+py::dict stats_to_dict(const Stats& stats, bool detail) {
+  py::dict dict("rounds"_a = stats.rounds, "aborted_rounds"_a = stats.aborted_rounds,
+                "plans"_a = stats.plans, "buckets"_a = stats.buckets,
+                "bucket_bytes"_a = stats.bucket_bytes, "shared_memory"_a = stats.shared_memory,
+                **to_dict(stats.totals), "backward_seconds"_a = stats.backward_seconds,
+                "exposed_seconds"_a = stats.exposed_seconds,
+                "slowest_rank"_a = stats.waits.slowest_rank().value_or(-1),
+                "recent"_a = to_dicts(stats.recent));
+  if (!detail) return dict;
+  return py::dict(**dict, "waits"_a = to_dict(stats.waits), "habits"_a = to_dicts(stats.findings),
+                  "habits_as_of"_a = stats.findings_as_of, "replans"_a = to_dicts(stats.replans));
 }
 
 }  // namespace bucketred

@@ -218,11 +218,11 @@ std::shared_ptr<Sinks> Group::sinks(WrapperId id) {
   return wrapper ? wrapper->sinks : nullptr;
 }
 
-Stats Group::stats(WrapperId id) {
+Stats Group::stats(WrapperId id, bool detail) {
   Lock lock(mutex_);
   await_abort(lock);
   const auto found = wrappers_.find(id);
-  return found == wrappers_.end() ? Stats() : found->second.reducer->stats();
+  return found == wrappers_.end() ? Stats() : found->second.reducer->stats(detail);
 }
 
 std::vector<std::string> Group::last_arrived(WrapperId id) {

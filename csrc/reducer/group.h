@@ -40,7 +40,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // Null if the wrapper has left the group, because some rank closed it.
   std::shared_ptr<autograd::Sinks> sinks(WrapperId id);
-  Stats stats(WrapperId id);
+  Stats stats(WrapperId id, bool detail);
   std::vector<std::string> last_arrived(WrapperId id);
   void set_route(WrapperId id, Route route);
   void anticipate(WrapperId id, const std::string& place,

@@ -145,12 +145,14 @@ void Reducer::plan_for_new_roster() {
   replans_.add(std::exchange(causes_, {}));
 }
 
-Stats Reducer::stats() const {
+Stats Reducer::stats(bool detail) const {
   Stats stats = stats_;
   stats.shared_memory = options_.shared_memory;
-  stats.findings = journal_.findings();
-  stats.findings_as_of = journal_.ranks_as_of();
-  stats.replans = replans_.recent();
+  if (detail) {
+    stats.findings = journal_.findings();
+    stats.findings_as_of = journal_.ranks_as_of();
+    stats.replans = replans_.recent();
+  }
   stats.waits = waits_.comparison();
   policy_->describe(stats);
   return stats;

@@ -39,7 +39,7 @@ class Reducer {
   }
 
   size_t size() const { return inventory_.roster().parameters.size(); }
-  Stats stats() const;
+  Stats stats(bool detail) const;
 
   // Whether the module has changed, or has gradients, in a way that no round has seen.
   bool needs_round();

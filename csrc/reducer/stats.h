@@ -58,7 +58,7 @@ struct Stats {
   double backward_seconds = 0, exposed_seconds = 0;
   std::deque<RoundRecord> recent;
 
-  // These speak of all ranks.
+  // These speak of all ranks. The first three are the detail.
   std::vector<Finding> findings;
   int64_t findings_as_of = 0;
   std::deque<Replan> replans;

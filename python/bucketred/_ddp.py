@@ -253,10 +253,14 @@ class DDP(DistributedDataParallel):
         """
         self._runtime.connected().abort_step()
 
-    def stats(self) -> dict[str, Any]:
-        """This rank's counters and timings, and all that `explain` says, as plain data."""
+    def stats(self, *, detail: bool = False) -> dict[str, Any]:
+        """Counters and timings, each a number, and under "recent" those of the last rounds.
+
+        Args:
+            detail: Adds the rest of what `explain` says, as lists and dicts with names and ranks.
+        """
         store, membership = self._runtime.store, self._runtime.membership
-        stats = self._runtime.handle.stats() | (store.stats() if store else {})
+        stats = self._runtime.handle.stats(bool(detail)) | (store.stats() if store else {})
         if membership:
             stats.update(
                 generation=membership.settled.number, shared_memory=membership.shares_memory
@@ -268,7 +272,7 @@ class DDP(DistributedDataParallel):
 
         It is not collective, so one rank may call it alone.
         """
-        print(explanation(self.stats(), self._stage), file=file, flush=True)
+        print(explanation(self._runtime.handle.stats(True), self._stage), file=file, flush=True)
 
     @_Computed
     def ranks(self) -> list[int]:

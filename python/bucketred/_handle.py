@@ -142,8 +142,8 @@ class Handle:
     def last_arrived(self) -> list[str]:
         return self.link.native.last_arrived(self.number)
 
-    def stats(self) -> dict[str, Any]:
-        return self.link.native.stats(self.number)
+    def stats(self, detail: bool = False) -> dict[str, Any]:
+        return self.link.native.stats(self.number, detail)
 
     def on_registration(
         self, parent: nn.Module, name: str, child: nn.Module | nn.Parameter

@@ -154,7 +154,7 @@ class Runtime:
         return {name: (WeakIdRef(p), None if is_lazy(p) else p.shape) for name, p in named}
 
     def _options(
-        self, sync_values: bool, protect_kept_gradients: bool, stage: int = 0, strict: bool = False
+        self, sync_values: bool, protect_kept_gradients: bool, stage: int = 0, reports: bool = False
     ) -> MakeOptions:
         """What has changed while it waited is new, and takes rank 0's value as in any round."""
         caps, overlap, copied = self._settings.caps, self._settings.overlap, self._copied
@@ -167,8 +167,8 @@ class Runtime:
             protect_kept_gradients=protect_kept_gradients,
             fresh=fresh,
             stage=stage,
-            strict=strict,
-            find_nonfinite=self._settings.insight.find_nonfinite,
+            strict=reports and self._settings.insight.strict,
+            find_nonfinite=reports and self._settings.insight.find_nonfinite,
         )
 
     def _open(
@@ -182,8 +182,8 @@ class Runtime:
             listener=weakref.ref(self),
         )
         stage = self._settings.stage if link.site else 0  # Alone, it only waits for a round.
-        strict = self._settings.insight.strict and bool(link.site)  # All ranks must raise.
-        options = self._options(sync_values, self._settings.protect_kept_gradients, stage, strict)
+        protects = self._settings.protect_kept_gradients
+        options = self._options(sync_values, protects, stage, reports=bool(link.site))
         self.handle = Handle(link, owner, options(link.uses_shared_memory(transport)), route)
         self.handle.sinks.set_no_sync(self._no_sync)
         self._take_over_optimizers()

@@ -151,7 +151,7 @@ class Run:
                 except (Exception, pytest.fail.Exception) as error:
                     raise AssertionError(f"Step {self._steps} was {self._log}") from error
         stats = [twins.model.stats() for twins in self._twins]
-        keys = {key for each in stats for key in each if isinstance(each[key], int)}
+        keys = {key for each in stats for key in each} - {"recent"}
         totals = {key: sum(each.get(key, 0) for each in stats) for key in keys}
         return {**totals, "wrappers": len(stats)}
 

@@ -1,4 +1,4 @@
-"""Puts a wrapper's `stats()` into words."""
+"""Puts a wrapper's `stats(detail=True)` into words."""
 
 import statistics
 import textwrap
@@ -66,7 +66,7 @@ def _habits(stats: dict[str, Any]) -> Iterator[str]:
             yield f"{heading}:"
             yield from (f"- {line}." for line in lines[:_LINES_A_HABIT])
         if (others := len(lines) - _LINES_A_HABIT) > 0:
-            yield f'- {others} more like these are in stats()["habits"].'
+            yield f'- {others} more like these are in stats(detail=True)["habits"].'
     if stats["habits"] and stats["habits_as_of"] < stats["rounds"]:
         yield f"The ranks named here are those known in round {stats['habits_as_of']}."
 
