@@ -123,7 +123,7 @@ class DDP(DistributedDataParallel):
             if terms.is_replacement():
                 raise
             Link.of(self.process_group, self.device).agree(error)
-        link = Link.of(self.process_group, self.device, asked)
+        link = Link.of(self.process_group, self.device, asked, stall_seconds)
         try:
             _arguments.check_is_module(module)
             delayed = _arguments.check_delay(

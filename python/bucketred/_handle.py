@@ -85,7 +85,7 @@ class Handle:
                     "would reduce its gradients. Keep the newer wrapper, or wrap the module again."
                 )
             return
-        if not link.begin_forward(self.number) and needs_round:
+        if not link.begin_forward(self.number, self.owner.module.training) and needs_round:
             raise Error(
                 "Another rank has deleted this bucketred.DDP, so it no longer reduces. Keep the "
                 "wrapper on every rank, or wrap the module again on all of them."
@@ -93,6 +93,10 @@ class Handle:
         trains = needs_round or self.owner.module.training
         if link.roll_call.is_open and trains and not _compat.is_backward_running():
             link.roll_call.before_forward(self.number, is_local and needs_round)
+
+    def end_forward(self, has_gradients: bool) -> None:
+        if self._link:
+            self._link.end_forward(has_gradients)
 
     def await_abort(self) -> None:
         if self._link and not self._link.is_inherited:

@@ -260,6 +260,7 @@ class Runtime:
         self.handle.begin_forward(needs_round=torch.is_grad_enabled(), is_local=self._no_sync)
 
     def end_forward(self, output: Any) -> None:
+        self.handle.end_forward(torch.is_grad_enabled())
         if torch.is_grad_enabled():
             for tensor in tensors_in(output):
                 self.handle.sinks.add(tensor)

@@ -109,7 +109,7 @@ def shard_into(
     if stage == 3 and isinstance(module, nn.Module):
         with contextlib.suppress(TypeError, ValueError):  # It is raised below, on all ranks.
             place = device_for(module, group, wishes, options.get("device_ids"))
-    link = Link.of(group, place)
+    link = Link.of(group, place, stall_seconds=options.get("stall_seconds"))
     try:
         _check_values(stage, casts.dtype, asked.loss_scale, options)
         _check_module(module)
