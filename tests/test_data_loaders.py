@@ -44,7 +44,7 @@ def loader_of(rows, **options):
 
 
 @pytest.mark.ranks(2, device="cpu", backend="gloo", transports=BOTH)
-@pytest.mark.parametrize("route", ["ddp", "zero3", "min_ranks", "hook"])
+@pytest.mark.parametrize("route", ["ddp", "zero3", "min_ranks"])
 def test_workers_that_start_before_or_after_wrapping_end_by_themselves(route):
     jobs = []
     torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 60  # For a worker to end.

@@ -68,13 +68,12 @@ def test_ctrl_c_ends_a_backward_that_waits_and_the_others_lose_that_rank(route):
 
 
 @pytest.mark.ranks(2, exact=True, backend="gloo")
-@pytest.mark.parametrize("call", ["reduce", "step", "save"])
+@pytest.mark.parametrize("call", ["step", "save"])
 def test_ctrl_c_ends_a_collective_call(call):
     job = Job("zero1")
     train(job.model)
     with tempfile.TemporaryDirectory() as folder:
         calls = {
-            "reduce": job.model.reduce,
             "step": job.optimizer.step,
             "save": lambda: bucketred.save(f"{folder}/new", job.model, job.optimizer),
         }

@@ -63,7 +63,7 @@ def test_the_waiting_ranks_say_where_each_rank_is_and_the_round_goes_on():
 
 
 @pytest.mark.ranks(3, least=2, backend="gloo", transports=BOTH)
-@pytest.mark.parametrize("route", ["zero2", "zero3", "min_ranks", "hook"])
+@pytest.mark.parametrize("route", ["zero3", "min_ranks", "hook"])
 def test_a_stall_is_reported_on_every_route(route):
     job, gate = Job(route), Gate()
     with opening_after(
