@@ -117,7 +117,7 @@ def _rows(
 def _ledger(run: Run, transports: dict[str, _C.Transport]) -> Table:
     rows: list[dict[str, Cell]] = []
     for parameters in (200, 2_000, 20_000):
-        words = torch.zeros(3 + 3 * -(-parameters // 64), dtype=torch.int64)
+        words = torch.zeros(3 + 7 * -(-parameters // 64), dtype=torch.int64)
         for label, transport in transports.items():
             words.zero_()[-1] = 1 << dist.get_rank() % 62
             transport.merge(words)
