@@ -105,9 +105,8 @@ class Copy:
                 garble_value(index, draw)
         elif way == 2:
             key = draw.choice(records)
-            self.put(
-                key, garble_value([Reader(folder.read_manifest(self.root)).value(key)], draw)[0]
-            )
+            box = [Reader(folder.read_manifest(self.root)).value(key)]
+            self.put(key, next(iter(garble_value(box, draw)), None))
         else:
             name = folder.INDEX if way == 3 else draw.choice(sorted(self.files))
             self.write(name, garbled_bytes(self.read(name), draw))
