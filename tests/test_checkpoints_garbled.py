@@ -19,6 +19,8 @@ from bucketred._checkpoint.reader import Reader
 from support import world
 from support.checkpoints import Run, assert_same, on_first, shared_path
 from support.garbling import FORMAT_1, Copy, refusal_of
+from support.models import Chain, train
+from support.oracle import Twins
 
 _WEIGHT = "model.a.weight"
 
@@ -123,6 +125,19 @@ def test_optimizer_state_of_another_shape_than_its_parameter_is_refused(stage):
         on_first(shrink)
         with pytest.raises(bucketred.Error, match=r"no optimizer.conv.bias.exp_avg of shape \[5\]"):
             Run(stage).load(path.with_name("copy"))
+
+
+@pytest.mark.ranks(2, least=2)
+def test_habits_that_would_give_the_ranks_different_plans_are_left_unused():
+    twins = Twins(Chain(4), bucket_cap_mb=0.001)
+    twins.steps(2, train)
+    handle, plans = twins.model._runtime.handle, twins.model.stats()["plans"]
+    habits = handle.habits()
+    if world.is_last():
+        habits[habits[1] + 5] = 2  # The first parameter is outside the plan.
+    handle.resume(habits)
+    assert twins.model.stats()["plans"] == plans
+    twins.steps(2, train)
 
 
 def test_a_manifest_may_be_as_large_as_its_limit_and_no_larger(copy):
