@@ -127,6 +127,18 @@ def test_optimizer_state_of_another_shape_than_its_parameter_is_refused(stage):
             Run(stage).load(path.with_name("copy"))
 
 
+@pytest.mark.ranks(2)
+def test_state_that_the_optimizer_refuses_changes_nothing():
+    record = {"elementwise": ["exp_avg", "exp_avg_sq"], "rest": {}, "dtype": torch.float32}
+    with shared_path() as path:
+        run = Run().train([0]).save(path).train([1])
+        on_first(lambda: Copy(path, path.with_name("copy")).put("optimizer.conv.bias", record))
+        before = run.state()
+        with pytest.raises(bucketred.Error, match="AdamW refuses .*step"):
+            run.load(path.with_name("copy"))
+        assert_same(run.state(), before)
+
+
 @pytest.mark.ranks(2, least=2)
 def test_habits_that_would_give_the_ranks_different_plans_are_left_unused():
     twins = Twins(Chain(4), bucket_cap_mb=0.001)

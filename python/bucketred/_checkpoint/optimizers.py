@@ -6,6 +6,7 @@ holds the rest of the state and the dtype of the tensor that was stepped.
 """
 
 import abc
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -217,6 +218,21 @@ class _Ordinary(OptimizerState):
                 state[key] = value
             if state:
                 self._states[name] = state
+        if type(self._optimizer).__module__.startswith("torch.optim."):
+            self._try_on_a_twin()
+
+    def _try_on_a_twin(self) -> None:
+        """Torch's optimizers look at their new state only once they have dropped the old."""
+        twin = object.__new__(type(self._optimizer))
+        vars(twin).update(vars(self._optimizer))
+        states = {self._parameters[name]: dict(state) for name, state in self._states.items()}
+        groups = [dict(group) for group in twin.param_groups]
+        try:
+            twin.__setstate__({"state": defaultdict(dict, states), "param_groups": groups})
+        except Exception as error:
+            raise Error(
+                f"{self.kind} refuses the checkpoint's state ({error!r:.200}). {_SAME_OPTIMIZER}"
+            ) from error
 
     def _replace_state(self) -> None:
         optimizer, groups = self._optimizer, self._optimizer.param_groups
