@@ -22,8 +22,8 @@ class _Mallinfo(ctypes.Structure):
     _fields_ = [("counts", ctypes.c_size_t * 10)]
 
 
-def of_process(process):
-    folder = Path(f"/proc/{process}")
+def _according_to_the_kernel():
+    folder = Path("/proc/self")
     status = dict(line.split(":", 1) for line in (folder / "status").read_text().splitlines())
     return {
         "threads": int(status["Threads"]),
@@ -37,7 +37,7 @@ def of_process(process):
 def of_this_process():
     """The allocators' own counts show a leak long before resident memory does."""
     gc.collect()
-    sample = of_process("self") | {"Python objects": sys.getallocatedblocks()}
+    sample = _according_to_the_kernel() | {"Python objects": sys.getallocatedblocks()}
     if mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None):
         mallinfo.restype = _Mallinfo
         counts = mallinfo().counts

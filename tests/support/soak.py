@@ -8,6 +8,7 @@ Memory, threads and descriptors must stay flat: see `footprint`.
 import argparse
 import functools
 import gc
+import os
 import signal
 import sys
 import time
@@ -18,7 +19,7 @@ import torch.distributed as dist
 
 from support import footprint, job, trainee, world
 from support.chaos import Chaos
-from support.crew import Crew
+from support.crew import Crew, report
 from support.hosts import TwoHosts
 from support.programs import Run
 from support.sharded_programs import ShardedRun
@@ -87,21 +88,29 @@ class _Kills(Chaos):
         return "kill"
 
 
-def run_kills(transport, size, rounds, seed):
+def _train_and_report(**options):
+    signal.signal(signal.SIGUSR2, lambda *_: report(footprint=footprint.of_this_process()))
+    gc.freeze()
+    trainee.train(**options)
+
+
+def run_kills(transport, size, rounds, seed, samples):
     options = {"min_ranks": 1, "peer_timeout": 60, "transport": transport}
-    with Crew(trainee.train, size, **options) as crew:
-        kills, spared, footprints = _Kills(crew, seed), crew.hands[0], []
-        for sample in range(1, SAMPLES + 1):
-            for _ in range(1 + rounds // SAMPLES // 200):
+    with Crew(_train_and_report, size, **options) as crew:
+        kills, spared = _Kills(crew, seed), crew.hands[0]
+        for sample in range(1, samples + 1):
+            for _ in range(1 + rounds // samples // 200):
                 kills.strike()
-            goal = max(rounds * sample // SAMPLES, kills._last_step(spared) + 10)
+            goal = max(rounds * sample // samples, kills._last_step(spared) + 10)
             while (step := kills._last_step(spared)) < goal:
                 crew.wait("a step", lambda step=step: kills._last_step(spared) > step)
-            footprints.append(footprint.of_process(spared.process.pid))
+            spared.signal(signal.SIGUSR2)
+            crew.wait("a footprint", lambda n=sample: len(spared.reported("footprint")) == n)
         for hand in crew.hands.values():
             hand.signal(signal.SIGKILL)
             hand.process.join()
-        return {"rounds": trainee.check(crew.all), "kills": kills.faults}, [footprints]
+        counters = {"rounds": trainee.check(crew.all), "kills": kills.faults}
+        return counters, [spared.reported("footprint")]
 
 
 def _judge(footprints):
@@ -128,6 +137,8 @@ def main():
     )
     parser.add_argument("--samples", type=int, default=SAMPLES, help="under 4, only results count")
     args = parser.parse_args()
+    # Torch's record of its last 2,000 collectives would look like a leak while it fills.
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
     hosts = None if args.delay is None else TwoHosts(args.delay / 1000)
     failures = 0
     for kind in (kind for kind in args.kinds if kind != "kills" or not hosts):
@@ -136,7 +147,7 @@ def main():
             began, terms = time.monotonic(), (transport, args.ranks, args.rounds, args.seed)
             try:
                 if kind == "kills":
-                    counters, footprints = run_kills(*terms)
+                    counters, footprints = run_kills(*terms, args.samples)
                 else:
                     counters, footprints = run_programs(kind, *terms, hosts, args.samples)
                 print("  " + ", ".join(f"{count:,} {name}" for name, count in counters.items()))
