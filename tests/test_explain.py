@@ -183,7 +183,9 @@ def test_a_copy_is_strict_once_it_has_met_the_other_ranks():
 def test_one_rank_alone_explains_five_steps_of_all(stage):
     model, steps = wrapped(stage)
     assert "No round has run" in explained(model)
-    steps(5, unruly)
+    steps(1, unruly)
+    assert "Time exposed" in explained(model) and "median" not in explained(model)
+    steps(4, unruly)
     if world.rank() == 0:
         assert habits(model, "repeated") == dict.fromkeys(layer(1), [1, 2])
         assert habits(model, "never") == dict.fromkeys(layer(2), [0, 1])
@@ -193,7 +195,7 @@ def test_one_rank_alone_explains_five_steps_of_all(stage):
         assert "layers.1.bias: up to 3 times on ranks 1-2, in 5 of 5 rounds" in text
         assert "layers.2.bias: never on ranks 0-1" in text
         assert "layers.3.bias: never, in 5 rounds" in text
-        assert "Time exposed after backward" in text and "The slowest is rank" in text
+        assert "The median of the last 5 rounds" in text and "The slowest is rank" in text
     stats = model.stats(detail=True)
     assert json.loads(json.dumps(stats)) == stats
     exposed = sum(each["exposed_seconds"] for each in stats["recent"])

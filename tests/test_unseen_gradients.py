@@ -356,5 +356,14 @@ def test_healthy_steps_get_no_look_and_harmless_suspects_ever_fewer():
     assert not looks
     steps(100, lambda model: (train(model), EDITS[2](model)), model, optimizer)
     assert 0 < len(looks) < 20
+    with warns(BY_HAND):
+        steps(30, by_hand, model, optimizer)
+
+
+@pytest.mark.ranks(2, least=2)
+def test_harmless_suspects_of_one_kind_do_not_hide_a_single_step_of_another():
+    model, optimizer = pair(1)
+    with warns():
+        steps(60, lambda model: (train(model), EDITS[2](model)), model, optimizer)
     with warns(LOCAL):
-        steps(30, local, model, optimizer)
+        steps(1, local, model, optimizer)

@@ -126,11 +126,10 @@ def _costs(stats: dict[str, Any]) -> Iterator[str]:
     recent = stats["recent"]
     exposed = statistics.median(each["exposed_seconds"] for each in recent)
     backward = statistics.median(each["backward_seconds"] for each in recent)
-    yield (
-        f"Time exposed after backward on this rank: {_time(stats['exposed_seconds'])} in all. The "
-        f"median of the last {_counted(len(recent), 'round')} is {_time(exposed)}, after a "
-        f"backward of {_time(backward)}."
-    )
+    text = f"Time exposed after backward on this rank: {_time(stats['exposed_seconds'])}"
+    if len(recent) > 1:
+        text += f" in all. The median of the last {len(recent)} rounds is {_time(exposed)}"
+    yield f"{text}, after a backward of {_time(backward)}."
     if stats["slowest_rank"] >= 0:
         yield from _waits(stats["waits"], stats["slowest_rank"])
 

@@ -4,7 +4,8 @@
 A pass over all parameters would be a large part of the step of a model of tiny tensors. So a round
 notes the gradients of a few, its witnesses, and the next round moves on to others. A step compares
 those, and reads two flags. Only a step that is suspect gets a look at the optimizer's parameters
-and at their values, and an optimizer that keeps passing such looks gets them ever more rarely.
+and at their values. An optimizer that keeps passing such looks gets them ever more rarely, for as
+long as the flags are the same: a harmless habit must not hide one step after `no_sync()`.
 
 Witnesses refer weakly to their gradients, because a gradient that is kept loses its bucket.
 """
@@ -14,8 +15,9 @@ import os
 import sys
 import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -51,6 +53,14 @@ _Witness = tuple[torch.Tensor, "weakref.ref[torch.Tensor] | None"]  # A paramete
 
 
 @dataclass
+class _Looks:
+    """At one optimizer's steps, under one state of the two flags."""
+
+    clean: int = 0
+    pause: int = 0
+
+
+@dataclass
 class _Record:
     """Of one optimizer."""
 
@@ -58,8 +68,7 @@ class _Record:
     groups: int = -1
     ids: frozenset[int] = frozenset()  # Of its parameters.
     round: int = 0  # The last one before its last step.
-    clean_looks: int = 0
-    pause: int = 0
+    looks: dict[tuple[bool, bool], _Looks] = field(default_factory=lambda: defaultdict(_Looks))
 
 
 class UnseenGradients:
@@ -140,13 +149,14 @@ class UnseenGradients:
         if not handle.is_open or handle.link.is_inherited or is_capturing():
             return
 
-        if record.pause:
-            record.pause -= 1
+        looks = record.looks[is_early, self._may_be_local]
+        if looks.pause:
+            looks.pause -= 1
         elif found := self._look(handle, optimizer, replaced, follows_round, is_early):
             return self._warn(handle, optimizer, *found)
         else:
-            record.clean_looks += 1
-            record.pause = min(record.clean_looks**2 // 16, _LONGEST_PAUSE)
+            looks.clean += 1
+            looks.pause = min(looks.clean**2 // 16, _LONGEST_PAUSE)
         witnesses.update(_witness(replaced))
 
     def _record_of(self, optimizer: Optimizer) -> _Record:
