@@ -118,6 +118,25 @@ def test_a_handler_of_the_users_runs_during_the_wait_and_ends_it_only_by_raising
 
 
 @pytest.mark.ranks(2, exact=True, backend="gloo")
+def test_a_handler_that_runs_while_wrapping_is_not_said_to_be_held_up():
+    group, gate, heard = dist.new_group(backend="gloo"), Gate(), []
+    signal.signal(signal.SIGINT, lambda *_: heard.append(True))
+
+    def press_and_open_late(log):
+        press_ctrl_c(log)
+        try:
+            while "waited 0." in (text := log.next_with("bucketred")):
+                pass
+            assert "handler" not in text and heard
+        finally:
+            gate.open()
+
+    with meanwhile(press_and_open_late):
+        gate.wait()
+        bucketred.DDP(Chain(), process_group=group, stall_seconds=0.13)
+
+
+@pytest.mark.ranks(2, exact=True, backend="gloo")
 def test_a_handler_that_cannot_run_has_the_wait_ended_by_the_third_ctrl_c():
     def insist(log):
         press_ctrl_c(log)

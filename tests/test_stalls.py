@@ -11,9 +11,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import bucketred
 from bucketred import _C
+from bucketred._elastic.terms import Terms
+from bucketred._link import Link
 from bucketred._stalls import inquiry, sentry
 from support import world
 from support.losses import meet_without, pids
@@ -237,6 +240,24 @@ def test_ranks_that_keep_in_step_log_nothing():
         assert own.skipped_before and guard._describe_skip(own) is None
         world.gather(None)
         assert log.drain() == []
+
+
+@pytest.mark.ranks(2, backend="gloo")
+def test_a_step_that_all_ranks_skip_is_no_drift_though_one_has_evaluated_before():
+    group = dist.new_group(backend="gloo")  # Its counts begin at zero.
+    job = Job("ddp", process_group=group, stall_seconds=None)
+    for _ in range(2 * world.is_last()):
+        job.model(batch())
+    for _ in range(3):
+        job.step()
+    with Log() as log:
+        skips_on_all_ranks(job.model)
+        world.gather(None)
+        watch = Link.existing(group, Terms())._sentry
+        own = inquiry.Position.read(watch.whereabouts.tell())
+        assert own.skipped_before == 6
+        assert watch._describe_skip(own) is None and not log.drain()
+    world.gather(None)
 
 
 def test_in_a_crowd_only_the_lowest_ranks_ask_all_others():

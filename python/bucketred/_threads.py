@@ -1,8 +1,9 @@
 """Threads for calls that may block in native code, and that their caller may have to leave."""
 
 import atexit
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ _SECONDS_TO_END = 0.2  # For a thread that has been told to.
 _GLANCE_SECONDS = 0.005
 
 _running: set[threading.Thread] = set()
+_waiting: list[threading.Thread] = []  # In Python.
 
 
 def start(
@@ -35,6 +37,22 @@ def start(
     return thread, future
 
 
+@contextlib.contextmanager
+def waiting(tripwire: _C.Tripwire) -> Iterator[None]:
+    """Around a wait for other ranks that is written in Python."""
+    _waiting.append(threading.current_thread())
+    try:
+        with _C.Wait(tripwire):
+            yield
+    finally:
+        _waiting.remove(threading.current_thread())
+
+
+def is_main_waiting_in_python() -> bool:
+    """If so, signal handlers run without our help."""
+    return threading.main_thread() in _waiting
+
+
 def run_beside(
     action: Callable[[], T], tripwire: _C.Tripwire, check: Callable[[], None] = lambda: None
 ) -> T:
@@ -42,7 +60,7 @@ def run_beside(
     `check` raises."""
     thread, future = start(action)
     try:
-        with _C.Wait(tripwire):
+        with waiting(tripwire):
             while not wait([future], _GLANCE_SECONDS).done:
                 if tripwire.is_interrupted:
                     tripwire.check()

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bucketred import _C
+from bucketred import _C, _threads
 from bucketred._communicators import digest_of
 from bucketred._elastic.directory import Directory
 from bucketred._elastic.protocol import Voter
@@ -121,7 +121,7 @@ class Watcher:
         tripwire = self.era.tripwire
         if number >= 0 and not tripwire.is_interrupted:
             self._mailbox.post(_C.Message(_ALARM, 0, self.me.token, number))
-        with self._changed, _C.Wait(tripwire):
+        with self._changed, _threads.waiting(tripwire):
             while self.era.generation.number <= number:
                 if tripwire.is_interrupted:
                     tripwire.check()

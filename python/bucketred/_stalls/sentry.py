@@ -120,7 +120,7 @@ class Sentry(_Sentry):
         return words.stall(self._rank, own, answers)
 
     def _describe_skip(self, own: Position) -> str | None:
-        """None if the others have skipped as many. It is said once."""
+        """None if the others have skipped that step too, or as many. It is said once."""
         addresses = self.addresses
         others = sorted(addresses.keys() - {self._rank}, key=lambda r: (r < self._rank, r))
         deadline = time.monotonic() + _SECONDS_TO_CATCH_UP
@@ -130,6 +130,7 @@ class Sentry(_Sentry):
                 rank: position.rounds
                 for rank, position in sorted(answers.items())
                 if isinstance(position, Position) and position.dropped < own.dropped
+                if position.skipped_before < own.skipped_before
             }
             if behind := [rank for rank, rounds in fewer.items() if rounds >= own.skipped_before]:
                 self._skip_seen = math.inf

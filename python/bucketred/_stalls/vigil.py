@@ -9,7 +9,7 @@ import time
 import weakref
 from typing import Protocol
 
-from bucketred import _C
+from bucketred import _C, _threads
 from bucketred._stalls.inquiry import Position
 
 _log = logging.getLogger("bucketred")
@@ -65,6 +65,8 @@ class _Vigil:
     def _should_end(self, struck: list[_C.Tripwire]) -> bool:
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             return True
+        if _threads.is_main_waiting_in_python():
+            return False
         now = time.monotonic()
         waited = max(Position.read(each.whereabouts.tell()).wait_ms for each in struck) / 1000
         self._signals = [*(came for came in self._signals if came > now - waited), now]
