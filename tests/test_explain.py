@@ -126,6 +126,15 @@ def test_a_layer_that_is_cut_off_later_is_found_though_its_gradient_is_only_zero
     assert "layers.2.bias: none in the last" in explained(model)
 
 
+def test_a_layer_that_is_cut_off_later_is_found_though_its_old_gradient_spans_rounds():
+    model, steps = wrapped()
+    steps(3, set_to_none=False)
+    with idle_warnings() as texts:
+        count = PATIENCE // 2 + 1
+        steps(count, lambda model: [train(model, [0, 1, 3]) for _ in range(2)], set_to_none=False)
+    assert len(texts) == 1 and "layers.2.weight and layers.2.bias." in texts[0]
+
+
 def test_gradients_from_no_sync_or_assigned_by_hand_count_as_given():
     def program(model):
         with model.no_sync():

@@ -176,16 +176,13 @@ void Slot::end_round() {
 }
 
 void Slot::note_unarrived_gradient() {
-  if (!grad().defined() || grad().is_inference()) return;
-  unarrived_ = grad().unsafeGetTensorImpl();
-  unarrived_version_ = grad()._version();
+  if (grad().defined()) unarrived_.emplace(grad().getIntrusivePtr());
 }
 
-// A new tensor often gets the address of the last one, but not a later version.
 bool Slot::holds_old_gradient() const {
   const at::Tensor& gradient = taken.defined() ? taken : grad();
-  return !has_arrived && gradient.unsafeGetTensorImpl() == unarrived_ && !gradient.is_inference() &&
-         gradient._version() > unarrived_version_;
+  return !has_arrived && unarrived_ &&
+         unarrived_->_unsafe_get_target() == gradient.unsafeGetTensorImpl();
 }
 
 void Slot::note_kept(const c10::Storage& lease) {

@@ -64,8 +64,8 @@ class Slot final : public autograd::Tap::Listener {
 
   void end_round();
 
-  // A gradient that did not arrive was assigned by hand, or is an old one that `zero_grad` has kept
-  // and zeroed. The first notes such a gradient after a round, so that the second can tell.
+  // A gradient that did not arrive was assigned by hand, or is an old one that was kept, zeroed or
+  // not. The first notes such a gradient after a round, so that the second can tell.
   void note_unarrived_gradient();
   bool holds_old_gradient() const;
 
@@ -119,8 +119,8 @@ class Slot final : public autograd::Tap::Listener {
 
  private:
   Keeping keeping_;
-  const void* unarrived_ = nullptr;  // Only ever compared.
-  int64_t unarrived_version_ = 0;
+  // It keeps no memory of the gradient's, and no new tensor can get the address meanwhile.
+  std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> unarrived_;
 };
 
 // For a pass over slots, any of which may be null, that has come to position `at`.
