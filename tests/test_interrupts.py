@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 import bucketred
 from support import world
+from support.checkpoints import shared_path
 from support.models import Chain, train
-from support.oracle import chain
 from support.pool import DEADLINE_SECONDS
 from support.scripts import two_ranks
 from support.stalls import PATIENCE, Gate, Job, meanwhile
@@ -106,15 +106,24 @@ def test_ctrl_c_ends_the_wait_for_a_rank_to_wrap():
     world.gather(None)
 
 
-@pytest.mark.ranks(2, exact=True, device="cpu", backend="gloo", transports=BOTH)
-def test_a_handler_of_the_users_runs_during_the_wait_and_ends_it_only_by_raising():
-    twins, gate = chain(stall_seconds=PATIENCE), Gate()
-    twins.step()
-    signal.signal(signal.SIGINT, lambda *_: gate.open())
-    with meanwhile(press_ctrl_c):
+@pytest.mark.ranks(2, exact=True, backend="gloo", transports=BOTH)
+def test_a_handler_of_the_users_runs_after_the_wait_and_may_save_a_checkpoint():
+    job, gate = Job("ddp"), Gate()
+
+    def press_and_open(log):
+        try:
+            press_ctrl_c(log)
+            log.next_with("press Ctrl-C 2 more times")
+        finally:
+            gate.open()
+
+    with shared_path() as path, meanwhile(press_and_open):
+        signal.signal(signal.SIGINT, lambda *_: bucketred.save(path, job.model))
         gate.wait()
-        twins.step()
-    interrupt(twins.model.reduce, leave, SystemExit)
+        train(job.model)
+        if world.rank() == 1:
+            signal.raise_signal(signal.SIGINT)
+        bucketred.load(path, job.model)
 
 
 @pytest.mark.ranks(2, exact=True, backend="gloo")
@@ -137,14 +146,15 @@ def test_a_handler_that_runs_while_wrapping_is_not_said_to_be_held_up():
 
 
 @pytest.mark.ranks(2, exact=True, backend="gloo")
-def test_a_handler_that_cannot_run_has_the_wait_ended_by_the_third_ctrl_c():
+@pytest.mark.parametrize("route", ["ddp", "zero2"])
+def test_a_handler_that_cannot_run_has_the_wait_ended_by_the_third_ctrl_c(route):
     def insist(log):
         press_ctrl_c(log)
         for advice in ("press Ctrl-C 2 more times", "press Ctrl-C once more"):
             log.next_with(advice)
             os.kill(os.getpid(), signal.SIGINT)
 
-    interrupt(Job("zero2").step, leave, SystemExit, insist)
+    interrupt(Job(route).step, leave, SystemExit, insist)
 
 
 @pytest.mark.ranks(2, exact=True, backend="gloo")

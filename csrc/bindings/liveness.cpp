@@ -1,4 +1,5 @@
 #include <pybind11/chrono.h>
+#include <signal.h>
 
 #include "bindings/python.h"
 #include "liveness/interrupts.h"
@@ -22,6 +23,14 @@ void run_signal_handlers() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+// It must run no Python code, such as `signal.getsignal`, or a pending handler would run too.
+bool has_default_handler() {
+  const py::gil_scoped_acquire gil;
+  const py::error_scope pending;
+  const py::object native = py::handle(PyImport_GetModuleDict())["_signal"];
+  return native.attr("getsignal")(SIGINT).is(native.attr("default_int_handler"));
+}
+
 // It goes ahead of the module's own translator. See [Note: Ctrl-C].
 void translate_interruption(std::exception_ptr thrown) {
   try {
@@ -39,7 +48,8 @@ void translate_interruption(std::exception_ptr thrown) {
 
 void bind_waits(py::module_& module) {
   using namespace liveness;
-  interrupts::serve({run_signal_handlers, reinterpret_cast<const void*>(&PyErr_CheckSignals)});
+  interrupts::serve({run_signal_handlers, has_default_handler,
+                     reinterpret_cast<const void*>(&PyErr_CheckSignals)});
   py::register_local_exception_translator(translate_interruption);
 
   py::class_<Whereabouts, std::shared_ptr<Whereabouts>>(module, "Whereabouts")

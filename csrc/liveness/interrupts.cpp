@@ -75,6 +75,10 @@ bool run_handlers() {
   return raised() != nullptr;
 }
 
+bool run_default_handler() {
+  return is_main_thread() && python.has_default_handler() && run_handlers();
+}
+
 void rethrow() {
   if (is_main_thread() && raised()) std::rethrow_exception(std::exchange(raised(), nullptr));
 }

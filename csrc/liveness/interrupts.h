@@ -3,10 +3,11 @@
 // handler of ours stands in front of Python's, and notes the time of each SIGINT. If a wait then
 // goes on for a moment:
 //
-// - On the main thread, it is woken and runs Python's handlers. Unless one raises, it waits on.
-// - On another thread, for which the main thread waits in native code, no handler can run. It is
-//   ended if Python's is the default one, which is sure to raise, and otherwise only at the third
-//   signal.
+// - Python's default handler is sure to raise, so the wait is ended. The main thread is woken to
+// run
+//   that handler. Another thread, for which the main one waits in native code, cannot.
+// - The user's own may save a checkpoint, which it cannot in the middle of a round. It runs after
+//   the wait, which only the third signal ends.
 //
 // To end a wait is to trip its tripwire, so the rank leaves its group as after a loss. On the way
 // to Python, what the handler has raised takes the place of the PeerLost.
@@ -21,7 +22,8 @@ namespace bucketred::liveness::interrupts {
 
 struct Interpreter {
   void (*run_handlers)();  // Throws what one of them raises.
-  const void* code;        // Any function of its own.
+  bool (*has_default_handler)();
+  const void* code;  // Any function of its own.
 };
 
 // Once, before any other call.
@@ -34,9 +36,10 @@ bool listen(pthread_t main_thread);
 // When the first SIGINT since the last call came.
 std::optional<std::chrono::steady_clock::time_point> take();
 
-// These do nothing but on the main thread. The first keeps what a handler raises, and returns
-// whether it has anything. The second throws that.
+// These do nothing but on the main thread. The first two keep what a handler raises, and return
+// whether they have anything. The third throws that.
 bool run_handlers();
+bool run_default_handler();
 void rethrow();
 
 }  // namespace bucketred::liveness::interrupts

@@ -51,7 +51,6 @@ class Vigil {
 
   Tripwires look(pthread_t main_thread, bool was_deaf) {
     const Clock::time_point now = Clock::now();
-    // A handler may itself wait, so the innermost counts.
     const auto found = std::find_if(waits.rbegin(), waits.rend(), [&](const Wait* wait) {
       return wait->wake_ && pthread_equal(wait->thread_, main_thread);
     });
@@ -67,9 +66,9 @@ class Vigil {
       of_main->is_woken_ = true;
       of_main->wake_();
     }
-    if (of_main) unjudged_.reset();
     Tripwires struck;
-    if (!unjudged_ || now < *unjudged_ + kRespite) return struck;
+    // The main thread has the first go, so that its caller sees no PeerLost.
+    if (!unjudged_ || now < *unjudged_ + (of_main ? 2 : 1) * kRespite) return struck;
     for (const Wait* wait : waits) {
       if (wait->since_ <= *unjudged_) struck.push_back(wait->tripwire_);
     }
@@ -95,7 +94,7 @@ Wait::~Wait() {
 }
 
 void Wait::heed() {
-  if (is_woken_.exchange(false) && interrupts::run_handlers()) tripwire_->interrupt();
+  if (is_woken_.exchange(false) && interrupts::run_default_handler()) tripwire_->interrupt();
 }
 
 Wait::Longest Wait::longest(const Whereabouts& whereabouts) {

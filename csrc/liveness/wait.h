@@ -19,7 +19,8 @@ class Wait {
   Wait(const Wait&) = delete;
   ~Wait();
 
-  // If it was woken for a signal, runs Python's handlers. One that raises trips the tripwire.
+  // If it was woken for a signal, runs Python's default handler, and trips the tripwire if it
+  // raises.
   void heed();
 
   // Of the waits under way: in the group of these whereabouts, and in any other.
@@ -39,8 +40,8 @@ class Wait {
 };
 
 // One thread of the process calls this over and over, without the GIL. It returns after `patience`,
-// or after `wake_watch`, or with the tripwires of waits that SIGINT has found on threads that
-// cannot run its handler.
+// or after `wake_watch`, or with the tripwires of waits that SIGINT has found, and that have not
+// run its handler.
 std::vector<std::shared_ptr<Tripwire>> keep_watch(std::chrono::duration<double> patience,
                                                   pthread_t main_thread);
 void wake_watch();

@@ -13,7 +13,7 @@ using namespace liveness;
 TEST(a_signal_ends_the_main_threads_wait_while_others_come_and_go_and_are_looked_at) {
   const auto handler = [](int) {};
   signal(SIGINT, handler);
-  interrupts::serve({[] { throw std::runtime_error("Ctrl-C"); },
+  interrupts::serve({[] { throw std::runtime_error("Ctrl-C"); }, [] { return true; },
                      reinterpret_cast<const void*>(static_cast<void (*)(int)>(handler))});
   const pthread_t main_thread = pthread_self();
   CHECK(interrupts::listen(main_thread));
