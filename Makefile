@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 LAUNCH := $(BIN)/torchrun --standalone --nproc-per-node 2
 CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo demo-chaos preference finetune test chaos bench bench-recovery lint format cuda-build gpu-check clean
+.PHONY: demo demo-chaos preference finetune test chaos tsan fuzz soak huge bench bench-recovery lint format cuda-build gpu-check clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo compiled
@@ -32,6 +32,22 @@ test: $(VENV)/.has-test $(VENV)/transformers4/.installed $(VENV)/peers/.installe
 chaos: $(VENV)/.has-test compiled
 	cd tests && ../$(BIN)/python test_protocol.py
 	cd tests && unshare --user --map-root-user --net ../$(BIN)/python -m support.chaos $(ARGS)
+
+tsan: $(VENV)/.has-test compiled
+	cd tests && ../$(BIN)/python -m support.sanitizers threads weakened extension
+
+fuzz: $(VENV)/.has-test $(VENV)/.has-fuzz compiled
+	cd tests && ../$(BIN)/python -m support.sanitizers decoders checkpoints
+
+# At length on two ranks, then on eight, then on two hosts that are network namespaces.
+soak: $(VENV)/.has-test compiled
+	cd tests && ../$(BIN)/python -m support.soak $(ARGS)
+	cd tests && ../$(BIN)/python -m support.soak --ranks 8 --rounds 200 --samples 1 --kinds plain stage3
+	cd tests && unshare --user --map-root-user --net \
+		../$(BIN)/python -m support.soak --delay 2 --ranks 4 --rounds 400 --samples 2
+
+huge: $(VENV)/.has-test compiled
+	cd tests && ../$(BIN)/python -m support.huge $(ARGS)
 
 bench: $(VENV)/.has-demo compiled
 	$(BIN)/python -m bucketred.bench $(ARGS)

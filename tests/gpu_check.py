@@ -33,7 +33,9 @@ NOT_ON_A_GPU = [
     "test_protocol.py",
     "test_replacements.py",
     "test_restart.py",
+    "test_soak.py",
     "test_sum_kernel.py",
+    "test_threads.py",
     "test_trainer.py",
     "test_trainer_deepspeed.py",
     "test_transformers4.py",
@@ -63,9 +65,10 @@ def stages(cards):
     bench = ["-m", "bucketred.bench", "--device", "cuda"]
     one_card = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     return [
+        ("the doctor", ["-m", "bucketred", "doctor"], {}),
         ("kernels against the CPU's", [*pytest, "tests/test_kernels.py"], {}),
         ("two ranks on one card, over Gloo", [*on_cuda, "--ranks", "2"], one_card),
-        ("a rank a card, over NCCL", [*on_cuda, "--backend", "nccl", "--ranks", str(cards)], {}),
+        ("over NCCL", [*on_cuda, "--backend", "nccl", "--ranks", str(max(cards, 2))], {}),
         ("benchmarks", bench, {}),
     ]
 

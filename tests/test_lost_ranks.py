@@ -74,7 +74,6 @@ def lose(victims, twins, moment="bucket", program=train, **options):
     return twins.step(strike(moment) if world.rank() in victims else program, **options)
 
 
-# Two cards are enough for this one, which is what `make gpu-check` has of NCCL's abort.
 @pytest.mark.ranks(2, 3, least=2, transports=BOTH, dying=(0,))
 @pytest.mark.parametrize("moment", ["forward", "bucket"])
 def test_the_survivors_finish_the_backward_in_which_rank_0_dies(moment):

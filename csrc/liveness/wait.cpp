@@ -60,6 +60,7 @@ class Vigil {
     std::optional<Clock::time_point> came = interrupts::take();
     if (!unheeded_) unheeded_ = was_deaf && of_main ? now : came;
     if (!unjudged_) unjudged_ = came;
+    latest_ = came.value_or(latest_);
 
     if (of_main && unheeded_ && now >= std::max(*unheeded_, of_main->since_) + kRespite) {
       unheeded_.reset();
@@ -70,7 +71,7 @@ class Vigil {
     // The main thread has the first go, so that its caller sees no PeerLost.
     if (!unjudged_ || now < *unjudged_ + (of_main ? 2 : 1) * kRespite) return struck;
     for (const Wait* wait : waits) {
-      if (wait->since_ <= *unjudged_) struck.push_back(wait->tripwire_);
+      if (wait->since_ <= latest_) struck.push_back(wait->tripwire_);
     }
     unjudged_.reset();
     return struck;
@@ -78,6 +79,7 @@ class Vigil {
 
   // When a signal came that the main thread has not been woken for, and likewise for other threads.
   std::optional<Clock::time_point> unheeded_, unjudged_;
+  Clock::time_point latest_;  // The waits that have begun since are left alone.
 };
 
 Wait::Wait(std::shared_ptr<Tripwire> tripwire, std::function<void()> wake)
