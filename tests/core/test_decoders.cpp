@@ -106,14 +106,14 @@ TEST(a_count_of_tensors_beyond_the_limit_is_refused_before_any_is_read) {
         }).find("1048576 parameters and buffers") != std::string::npos);
 }
 
-TEST(the_ledger_of_the_largest_wrapper_has_three_bits_a_tensor) {
+TEST(the_ledger_of_the_largest_wrapper_has_seven_bits_a_tensor) {
   struct Scale : LoneChannel {
     void merge(std::span<uint64_t> words) override { bytes = words.size_bytes(); }
     size_t bytes = 0;
   } scale;
   const size_t sizes[] = {limits::kTensors};
   Ledger(sizes).exchange(scale);
-  CHECK(scale.bytes >= 384 << 10 && scale.bytes < 385 << 10);
+  CHECK(scale.bytes >= 896 << 10 && scale.bytes < 897 << 10);
 }
 
 TEST(a_poll_may_carry_as_many_bytes_as_its_limit_and_no_more) {
