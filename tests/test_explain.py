@@ -1,12 +1,11 @@
 """What the reducer absorbs is told: by a warning, by `strict=True`, and by `explain()`."""
 
-import contextlib
 import copy
+import functools
 import io
 import json
 import time
 import uuid
-import warnings
 
 import pytest
 import torch
@@ -29,7 +28,7 @@ from support.models import (
     train,
     unruly,
 )
-from support.oracle import chain
+from support.oracle import chain, warnings_with
 from support.sharded import sgd
 
 pytestmark = pytest.mark.ranks(3, exact=True)
@@ -63,13 +62,7 @@ def wrapped(stage=0, depth=4, **options):
     return model, steps
 
 
-@contextlib.contextmanager
-def idle_warnings():
-    texts = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield texts
-    texts += [str(each.message) for each in caught if "no rank has had" in str(each.message)]
+idle_warnings = functools.partial(warnings_with, "no rank has had")
 
 
 def habits(model, habit):

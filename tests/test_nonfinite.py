@@ -1,8 +1,7 @@
 """`find_nonfinite` names the rank and the parameter, on every way that a gradient can travel."""
 
-import contextlib
+import functools
 import math
-import warnings
 
 import pytest
 import torch
@@ -12,19 +11,13 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 import bucketred
 from support import world
 from support.models import SMALL_BUCKETS, Chain, along, reentrant, train, unruly
-from support.oracle import chain
+from support.oracle import chain, warnings_with
 from support.sharded import all_stages, sharded_chain
 
 pytestmark = pytest.mark.ranks(2, least=2, transports=("auto", "c10d"))
 
 
-@contextlib.contextmanager
-def findings():
-    texts = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield texts
-    texts += [str(each.message) for each in caught if "NaN or infinity" in str(each.message)]
+findings = functools.partial(warnings_with, "NaN or infinity")
 
 
 def poison(value=math.nan, on=1):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import warnings
 
 import numpy as np
@@ -172,10 +173,13 @@ def run_together(all_twins, program, seed=0):
 
 
 @contextlib.contextmanager
-def new_parameter_warnings():
-    """Yields a list, which holds their texts once the block has ended."""
+def warnings_with(part):
+    """Yields a list, which holds the texts of those that have this part once the block ends."""
     texts = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield texts
-    texts += [str(each.message) for each in caught if "new parameter" in str(each.message)]
+    texts += [str(each.message) for each in caught if part in str(each.message)]
+
+
+new_parameter_warnings = functools.partial(warnings_with, "new parameter")
