@@ -1,4 +1,4 @@
-"""The private torch names that a generation's communicators need. Run on 2.13, without NCCL."""
+"""The private torch names that a generation's communicators need. Run without NCCL only."""
 
 import os
 from typing import Any
