@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <climits>
+#include <utility>
 
 #include "core/error.h"
 #include "liveness/wait.h"
@@ -54,19 +55,19 @@ Peers::Peers(Segment& segment, std::chrono::milliseconds timeout,
 
 void Peers::await(const std::function<Progress()>& step,
                   const std::function<bool(int)>& is_awaited) {
-  std::optional<Clock::time_point> idle_since;
-  Clock::time_point checked;
+  bool is_idle = false;
+  Clock::time_point idle_since, checked;
   std::optional<liveness::Wait> wait;
   for (Progress progress = step(); progress != Progress::done;) {
     if (progress == Progress::some) {
-      idle_since.reset();
+      is_idle = false;
       wait.reset();
       progress = step();
       continue;
     }
     const Clock::time_point now = Clock::now();
-    if (!idle_since) idle_since = checked = now;
-    const auto idle = now - *idle_since;
+    if (!std::exchange(is_idle, true)) idle_since = checked = now;
+    const auto idle = now - idle_since;
     if (idle < kYield) {
       idle < kSpin ? relax() : void(sched_yield());
       progress = step();
