@@ -82,6 +82,7 @@ class Move:
         self._numbers = {p: number for number, unit in enumerate(self._units) for p in unit}
         self._sources: dict[torch.Tensor, torch.Tensor] = {}
         self._blank: set[str] = set()
+        self._room: torch.Tensor | None = None
         self._ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
         self._moves_all = wishes.device is not None or all(p.is_meta for p in self._names)
         for name, tensor in blanks.tensors_of(module).items():
@@ -153,7 +154,7 @@ class Move:
     def fill(self, runtime: Runtime, syncs: bool, slices: Mapping[nn.Parameter, Slice]) -> None:
         """Rank 0's values win if it `syncs`, or any rank has none."""
         handle, store = runtime.handle, runtime.store
-        assert store is not None
+        assert store is not None and handle.link.site is not None
         by_rank = meet(handle, "bucketred.shard(...)", sorted(self._blank - self._ignored))
         blank = set(by_rank[0]) | (self._blank & self._ignored)
         partly_blank = set().union(*by_rank) - blank
@@ -164,8 +165,14 @@ class Move:
             name, source = self._names[parameter], self._sources.pop(parameter)
             if name in blank:
                 continue
-            values = self._values_of(source, name, parameter.device)
-            if syncs or name in partly_blank:
+            is_sent = syncs or name in partly_blank
+            # On NCCL, rank 0's read of a sharded source needs the others to read it too.
+            is_overwritten = is_sent and handle.link.site.rank != 0 and not _C.home_of(source)
+            if is_overwritten or name in self._blank:
+                values = self._room_for(source, parameter.device)
+            else:
+                values = _values_of(source, parameter.device)
+            if is_sent:
                 handle.broadcast(values, 0)
             home = _C.home_of(parameter)
             assert home is not None
@@ -173,16 +180,25 @@ class Move:
             if each := slices.get(parameter):
                 each.seed_master(values[each.start : each.stop])
         self._sources.clear()
+        self._room = None
         fence.end_writing(handle, {store.depot}, "bucketred.shard(...)")
         fence.register(store.depot, runtime)
         hooks.install(self._module, handle.link if store.is_ordered else None, runtime.check_filled)
 
-    def _values_of(self, source: torch.Tensor, name: str, device: torch.device) -> torch.Tensor:
-        if name in self._blank:
-            return torch.empty(source.numel(), dtype=source.dtype, device=device)
-        is_read_only = _C.home_of(source) or source.is_inference()
-        whole = hollow.copy_of(source, device) if is_read_only else source.to(device)
-        return whole.resolve_conj().contiguous().view(-1)
+    def _room_for(self, source: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """One buffer receives all. Sources that were never initialised are resident only once they
+        are written to, and the C library may keep them so after they are freed."""
+        size = source.numel() * source.element_size()
+        if self._room is None or self._room.device != device or len(self._room) < size:
+            self._room = None
+            self._room = torch.empty(max(size, 1), dtype=torch.uint8, device=device)
+        return self._room[:size].view(source.dtype)
+
+
+def _values_of(source: torch.Tensor, device: torch.device) -> torch.Tensor:
+    is_read_only = _C.home_of(source) or source.is_inference()
+    whole = hollow.copy_of(source, device) if is_read_only else source.to(device)
+    return whole.resolve_conj().contiguous().view(-1)
 
 
 def _fill_whole(handle: Handle, tensors: Mapping[str, torch.Tensor | None]) -> None:
