@@ -32,16 +32,28 @@ def leave(*_):
 
 
 def interrupt(
-    call, handler=signal.default_int_handler, raised=KeyboardInterrupt, press=press_ctrl_c
+    call,
+    handler=signal.default_int_handler,
+    raised=KeyboardInterrupt,
+    press=press_ctrl_c,
+    in_engine=False,
 ):
-    """Rank 0 makes the call. Rank 1 returns once that has ended."""
+    """Rank 0 makes the call. Rank 1 returns once that has ended.
+
+    If the main thread sits in autograd's engine, a PeerLost may come first. Python runs the
+    handler at its next call, which from 3.12 on is past the last of torch's frames.
+    """
     gate = Gate()
+    may_come_first = bucketred.PeerLost if in_engine or world.device().type == "cuda" else ()
     signal.signal(signal.SIGINT, handler)
     world.gather(None)
     if world.rank() == 0:
         try:
             with meanwhile(press), pytest.raises(raised):
-                call()
+                try:
+                    call()
+                except may_come_first as error:
+                    assert "Ctrl-C" in str(error)
         finally:
             gate.open()
     gate.wait()
@@ -58,9 +70,8 @@ def assert_rank_0_is_lost(job):
 @pytest.mark.ranks(2, exact=True, backend="gloo", transports=BOTH)
 @pytest.mark.parametrize("route", ["ddp", "zero3", "hook"])
 def test_ctrl_c_ends_a_backward_that_waits_and_the_others_lose_that_rank(route):
-    """Under the hook, as with CUDA, the main thread sits in autograd's engine."""
     job = Job(route)
-    interrupt(job.step)
+    interrupt(job.step, in_engine=route != "ddp")
     if route == "hook":  # Stock's reducer does not survive an error.
         world.rank() and pytest.raises(bucketred.PeerLost, lambda: [job.step(), job.step()])
         return world.gather(None)
@@ -154,7 +165,7 @@ def test_a_handler_that_cannot_run_has_the_wait_ended_by_the_third_ctrl_c(route)
             log.next_with(advice)
             os.kill(os.getpid(), signal.SIGINT)
 
-    interrupt(Job(route).step, leave, SystemExit, insist)
+    interrupt(Job(route).step, leave, SystemExit, insist, in_engine=route != "ddp")
 
 
 @pytest.mark.ranks(2, exact=True, backend="gloo")
