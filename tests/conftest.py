@@ -13,7 +13,7 @@ import inspect
 import pytest
 import torch
 
-from support.pool import Pool
+from support.pool import DEADLINE_SECONDS, Pool
 from support.world import World
 
 
@@ -38,6 +38,9 @@ def pytest_addoption(parser):
         "--transport", choices=["auto", "c10d"], default="auto", help="where a test names none"
     )
     group.addoption("--ranks", type=int, help="the world size, in place of each test's own")
+    group.addoption(
+        "--deadline", type=float, default=DEADLINE_SECONDS, help="in seconds, of each rank test"
+    )
 
 
 def pytest_configure(config):
@@ -101,5 +104,6 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: values[name] for name in inspect.signature(test).parameters}
     # Shared memory would pass the strict back end by.
     default = "c10d" if world.backend == "strict" else pyfuncitem.config.getoption("transport")
-    pools[world].run(test, arguments, transport or default, needs.dying)
+    deadline = pyfuncitem.config.getoption("deadline")
+    pools[world].run(test, arguments, transport or default, needs.dying, deadline)
     return True

@@ -61,7 +61,7 @@ class Pool:
             self._processes.append(process)
         self.is_open = True
 
-    def run(self, function, arguments, transport, dying=()):
+    def run(self, function, arguments, transport, dying=(), seconds=DEADLINE_SECONDS):
         """Fails the test unless `function` returns on all ranks but the `dying`, which must die.
 
         After a failure the ranks may be anywhere, so the pool closes.
@@ -70,7 +70,7 @@ class Pool:
             for pipe, log in zip(self._pipes, self._logs, strict=True):
                 log.write_text("")
                 pipe.send((function.__module__, function.__name__, arguments, transport))
-            outcomes = self._collect(dying)
+            outcomes = self._collect(dying, seconds)
             if not all(
                 _is_fine(rank, outcomes.get(rank), dying) for rank in range(len(self._logs))
             ):
@@ -93,10 +93,10 @@ class Pool:
         self._processes, self._pipes = [], []
         self._folder.cleanup()
 
-    def _collect(self, dying):
+    def _collect(self, dying, seconds):
         outcomes = {}
         waiting = {pipe: rank for rank, pipe in enumerate(self._pipes)}
-        deadline = time.monotonic() + DEADLINE_SECONDS
+        deadline = time.monotonic() + seconds
         while waiting and (ready := wait(waiting, max(0, deadline - time.monotonic()))):
             for pipe in ready:
                 rank = waiting.pop(pipe)
