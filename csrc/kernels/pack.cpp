@@ -11,6 +11,13 @@
 #include "kernels/foreach.h"
 
 namespace bucketred::kernels {
+
+#ifndef BUCKETRED_CUDA
+// Null in this build, unless a library that was loaded earlier defines them, as the tests do.
+[[gnu::weak, gnu::visibility("default")]] void run_on_cuda(const Job& job, int device);
+[[gnu::weak, gnu::visibility("default")]] bool cuda_kernels_run_on(int device);
+#endif
+
 namespace {
 
 // Merges dimensions where it can. Null if too many remain.
@@ -82,9 +89,7 @@ class Jobs {
       } else if (bucket_.is_cpu()) {
         run_on_cpu(each);
       } else {
-#ifdef BUCKETRED_CUDA
         run_on_cuda(each, bucket_.get_device());
-#endif
       }
     }
   }
@@ -164,17 +169,16 @@ std::optional<Type> type_of(const at::Tensor& tensor) {
 }
 
 bool is_fused(c10::Device device) {
-#ifdef BUCKETRED_CUDA
-  if (device.is_cuda()) {
-    static std::mutex mutex;
-    static std::map<int, bool> answers;
-    const std::lock_guard lock(mutex);
-    auto [answer, is_new] = answers.try_emplace(device.index());
-    if (is_new) answer->second = cuda_kernels_run_on(device.index());
-    return answer->second;
-  }
+  if (!device.is_cuda()) return device.is_cpu();
+#ifndef BUCKETRED_CUDA
+  if (!cuda_kernels_run_on) return false;
 #endif
-  return device.is_cpu();
+  static std::mutex mutex;
+  static std::map<int, bool> answers;
+  const std::lock_guard lock(mutex);
+  auto [answer, is_new] = answers.try_emplace(device.index());
+  if (is_new) answer->second = cuda_kernels_run_on(device.index());
+  return answer->second;
 }
 
 bool is_plain(const at::Tensor& tensor) {
