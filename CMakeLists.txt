@@ -5,7 +5,8 @@ project(bucketred LANGUAGES CXX)
 
 set(BUCKETRED_TORCH_DIR "" CACHE PATH "torch's package folder; without it only core is built")
 set(BUCKETRED_PYTHON_INCLUDE "" CACHE PATH "The folder that holds Python.h")
-option(BUCKETRED_CUDA "Build the CUDA kernels" OFF)
+set(BUCKETRED_NVTX_INCLUDE "" CACHE PATH "The folder that holds nvtx3, if there is one")
+option(BUCKETRED_CUDA "Launch the CUDA kernels" OFF)
 option(BUCKETRED_WERROR "Treat compiler warnings as errors" OFF)
 option(BUCKETRED_CORE_TESTS "Build the tests of core, under ASan and UBSan" OFF)
 
@@ -83,7 +84,8 @@ foreach(source IN LISTS sources)
   set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 target_link_directories(_C PRIVATE ${BUCKETRED_TORCH_DIR}/lib)
-target_link_libraries(_C PRIVATE core liveness loops shm torch_headers c10 torch_cpu torch_python)
+target_link_libraries(_C PRIVATE core liveness loops shm torch_headers c10 torch_cpu torch_python
+  ${CMAKE_DL_LIBS})
 
 # at::parallel_for is inline OpenMP. Only GCC's runtime is the one that torch has loaded.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
@@ -93,22 +95,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   target_link_options(_C PRIVATE $<HOST_LINK:-fopenmp>)
 endif()
 
+# The kernels themselves are compiled apart, by python/bucketred/_cuda, and launched through the
+# driver. So this needs no CUDA toolkit, and the binary is the same for every card.
 if(BUCKETRED_CUDA)
-  # A100 and H100, with PTX for later cards.
-  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "")
-  set(CMAKE_CUDA_STANDARD 20)
-  enable_language(CUDA)
-  add_library(cuda_kernels OBJECT csrc/kernels/cuda.cu)
-  target_link_libraries(cuda_kernels PRIVATE torch_headers)
-  target_compile_options(cuda_kernels PRIVATE --fmad=false --expt-relaxed-constexpr)
   target_compile_definitions(_C PRIVATE BUCKETRED_CUDA)
-  target_include_directories(_C SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})  # NVTX.
-
-  # Link the CUDA runtime that torch has loaded. A toolkit from pip has only the versioned file.
-  string(REGEX MATCH "^[0-9]+" cuda_major ${CMAKE_CUDA_COMPILER_VERSION})
-  find_library(BUCKETRED_CUDART NAMES libcudart.so.${cuda_major} REQUIRED
-    HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib64
-          ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib)
-  set_target_properties(_C cuda_kernels PROPERTIES CUDA_RUNTIME_LIBRARY None)
-  target_link_libraries(_C PRIVATE cuda_kernels c10_cuda ${BUCKETRED_CUDART} ${CMAKE_DL_LIBS})
+  target_include_directories(_C SYSTEM PRIVATE ${BUCKETRED_NVTX_INCLUDE})
 endif()

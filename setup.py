@@ -4,12 +4,11 @@ In pip's isolated build it is not, and the first import compiles them instead: s
 python/bucketred/_loader.py. The metadata is in pyproject.toml.
 """
 
-import importlib.util
+import importlib
 import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from setuptools import Distribution, setup
 from setuptools.command.build_py import build_py
@@ -17,15 +16,9 @@ from setuptools.command.build_py import build_py
 ROOT = Path(__file__).resolve().parent
 
 
-def load_builder() -> Any:
-    spec = importlib.util.spec_from_file_location("builder", ROOT / "python/bucketred/_build.py")
-    assert spec is not None and spec.loader is not None
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-builder = load_builder()
+# Importing the package would import torch, and compile.
+sys.path.append(str(ROOT / "python/bucketred"))
+builder = importlib.import_module("_build")
 torch = builder.Torch.find()
 
 
@@ -44,18 +37,19 @@ class BuildWithSources(build_py):
             self.compile_into(package / "_binaries")
 
     def compile_into(self, folder: Path) -> None:
-        nvcc = builder.find_nvcc(torch)
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                binary = builder.compile_extension(torch, nvcc, Path(scratch))
+                binary = builder.compile_extension(torch, Path(scratch))
             except builder.MissingTool as error:
                 # pip installs cmake and ninja only after this build.
                 self.warn(f"{error}\nThe first import will compile instead.")
                 return
             folder.mkdir()
-            shutil.copy(
-                binary, folder / builder.binary_name(builder.binary_stem(torch), bool(nvcc))
-            )
+            shutil.copy(binary, folder / builder.binary_name(torch))
+        if torch.cuda:
+            # A wheel may go to any host, so this one's cards do not count.
+            for why in builder.compile_kernels(torch.cuda, folder, cards=[]).missing.values():
+                self.warn(why)
 
 
 class MaybeBinary(Distribution):

@@ -2,6 +2,7 @@
 
 #include "bench/floor.h"
 #include "bindings/python.h"
+#include "kernels/cuda_devices.h"
 #include "kernels/pack.h"
 #include "kernels/sum.h"
 
@@ -93,6 +94,9 @@ void bind_kernels(py::module_& module) {
       },
       WithoutGil());
   module.def("is_fused", &is_fused);
+  py::class_<CudaImage>(module, "CudaImage").def(py::init<std::string, int, int, std::string>());
+  module.def("set_cuda_images", &set_cuda_images);
+  module.def("cuda_failure", &cuda_failure);
 
   // Prepares a pack, so that a benchmark does not time the conversion of its arguments.
   module.def("packer", [](std::vector<at::Tensor> tensors, at::Tensor bucket, double scale) {

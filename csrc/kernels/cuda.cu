@@ -1,46 +1,39 @@
-#include <c10/cuda/CUDAException.h>
-#include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
-
+// The kernels' entry points. NVRTC compiles this file apart from the extension: see
+// python/bucketred/_cuda. cuda_module.cpp finds each kernel by its name.
+#ifdef __CUDACC_RTC__
+#include "kernels/nvrtc_prelude.h"
+#endif
 #include "kernels/tiles.h"
 
 namespace bucketred::kernels {
-namespace {
+
+using f16 = c10::Half;
+using bf16 = c10::BFloat16;
+using f32 = float;
+using f64 = double;
 
 // __grid_constant__ lets threads index the argument in place, without a private copy of it.
-template <typename M>
-__global__ void __launch_bounds__(kThreads) move_tiles(const __grid_constant__ Batch batch) {
-  Tiling<M>::move_tile(batch, blockIdx.x, static_cast<int>(threadIdx.x));
-}
-
-struct Launcher {
-  const Job& job;
-  cudaStream_t stream;
-
-  template <typename M>
-  void operator()(M) const {
-    Tiling<M>::for_each_batch(job, [this](const Batch& batch) {
-      move_tiles<M><<<batch.tiles, kThreads, 0, stream>>>(batch);
-      C10_CUDA_KERNEL_LAUNCH_CHECK();
-    });
+#define BUCKETRED_KERNEL(mode, Tensor, Bucket)                                          \
+  extern "C" __global__ void __launch_bounds__(kThreads)                                \
+      bucketred_##mode##_##Tensor##_##Bucket(const __grid_constant__ Batch batch) {     \
+    Tiling<Move<Mode::mode, Tensor, Bucket>>::move_tile(batch, blockIdx.x,              \
+                                                        static_cast<int>(threadIdx.x)); \
   }
-};
 
-}  // namespace
+#define BUCKETRED_FOR_ALL_BUCKETS(mode, Tensor) \
+  BUCKETRED_KERNEL(mode, Tensor, f16)           \
+  BUCKETRED_KERNEL(mode, Tensor, bf16)          \
+  BUCKETRED_KERNEL(mode, Tensor, f32)           \
+  BUCKETRED_KERNEL(mode, Tensor, f64)
 
-void run_on_cuda(const Job& job, int device) {
-  const auto index = static_cast<c10::DeviceIndex>(device);
-  const c10::cuda::CUDAGuard guard(index);
-  visit_move(job, Launcher{job, c10::cuda::getCurrentCUDAStream(index)});
-}
+#define BUCKETRED_FOR_ALL_TYPES(mode)   \
+  BUCKETRED_FOR_ALL_BUCKETS(mode, f16)  \
+  BUCKETRED_FOR_ALL_BUCKETS(mode, bf16) \
+  BUCKETRED_FOR_ALL_BUCKETS(mode, f32)  \
+  BUCKETRED_FOR_ALL_BUCKETS(mode, f64)
 
-bool cuda_kernels_run_on(int device) {
-  const c10::cuda::CUDAGuard guard(static_cast<c10::DeviceIndex>(device));
-  cudaFuncAttributes attributes;
-  const cudaError_t status =
-      cudaFuncGetAttributes(&attributes, move_tiles<Move<Mode::pack, float, float>>);
-  if (status != cudaSuccess) static_cast<void>(cudaGetLastError());  // Clears it.
-  return status == cudaSuccess;
-}
+BUCKETRED_FOR_ALL_TYPES(pack)
+BUCKETRED_FOR_ALL_TYPES(unpack)
+BUCKETRED_FOR_ALL_TYPES(add)
 
 }  // namespace bucketred::kernels

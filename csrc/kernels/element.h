@@ -1,12 +1,14 @@
 // What happens to one element, and where it lies: shared by the CPU and CUDA launchers.
 #pragma once
 
+#ifndef __CUDACC_RTC__  // NVRTC gets these from nvrtc_prelude.h.
 #include <c10/macros/Macros.h>
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 
 #include <cstring>
 #include <type_traits>
+#endif
 
 #include "kernels/job.h"
 
@@ -94,6 +96,7 @@ C10_HOST_DEVICE inline int64_t locate(const Layout& layout, int64_t index) {
   return position + index * layout.strides[0];
 }
 
+#ifndef __CUDACC_RTC__
 template <typename Visitor>
 void visit_type(Type type, const Visitor& visitor) {
   switch (type) {
@@ -126,5 +129,6 @@ void visit_move(const Job& job, const Visitor& visitor) {
     });
   });
 }
+#endif
 
 }  // namespace bucketred::kernels

@@ -1,7 +1,10 @@
 #pragma once
 
+// NVRTC compiles this header too, without the parts that only the host uses.
+#ifndef __CUDACC_RTC__
 #include <cstdint>
 #include <vector>
+#endif
 
 namespace bucketred::kernels {
 
@@ -36,6 +39,7 @@ struct Segment {
   uint32_t first_tile;  // Set by the launcher that needs it.
 };
 
+#ifndef __CUDACC_RTC__
 // One pass over a bucket.
 struct Job {
   Mode mode;
@@ -59,5 +63,6 @@ void run_tiles_on_cpu(const Job& job);
 // In a CUDA build only. The job goes on the device's current stream.
 void run_on_cuda(const Job& job, int device);
 bool cuda_kernels_run_on(int device);
+#endif
 
 }  // namespace bucketred::kernels

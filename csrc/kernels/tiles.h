@@ -119,6 +119,7 @@ struct Tiling {
     }
   }
 
+#ifndef __CUDACC_RTC__
   // Calls `launch` with as few batches as hold the job.
   template <typename Launch>
   static void for_each_batch(const Job& job, const Launch& launch) {
@@ -147,6 +148,7 @@ struct Tiling {
     }
     if (batch.count > 0) launch(batch);
   }
+#endif
 };
 
 }  // namespace bucketred::kernels

@@ -5,20 +5,21 @@ from bucketred import _doctor, _loader
 _doctor.take_over_if_asked()
 _loader.load()
 
-from bucketred import _stock_shards  # noqa: E402
-from bucketred._attach import attach  # noqa: E402
-from bucketred._checkpoint.loading import load  # noqa: E402
-from bucketred._checkpoint.pretrained import load_safetensors  # noqa: E402
-from bucketred._checkpoint.saving import save  # noqa: E402
-from bucketred._checkpoint.weights import full_state_dict  # noqa: E402
-from bucketred._ddp import DDP  # noqa: E402
-from bucketred._deepspeed.entry import initialize  # noqa: E402
-from bucketred._errors import Error, MismatchError, PeerLost, StepAborted  # noqa: E402
-from bucketred._hook import HookState, allreduce_hook  # noqa: E402
-from bucketred._zero.entry import shard  # noqa: E402
-from bucketred._zero.optimizer import ShardedOptimizer  # noqa: E402
+with _loader.blaming_an_untested_torch():
+    from bucketred import _stock_shards
+    from bucketred._attach import attach
+    from bucketred._checkpoint.loading import load
+    from bucketred._checkpoint.pretrained import load_safetensors
+    from bucketred._checkpoint.saving import save
+    from bucketred._checkpoint.weights import full_state_dict
+    from bucketred._ddp import DDP
+    from bucketred._deepspeed.entry import initialize
+    from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
+    from bucketred._hook import HookState, allreduce_hook
+    from bucketred._zero.entry import shard
+    from bucketred._zero.optimizer import ShardedOptimizer
 
-_stock_shards.protect()
+    _stock_shards.protect()
 
 __all__ = [
     "DDP",

@@ -1,6 +1,6 @@
 """Compiles the extension against the installed torch.
 
-setup.py runs this file by its path, so it must not import from the package.
+setup.py imports this file without the package, and `make cuda-build` runs it by its path.
 """
 
 import hashlib
@@ -14,11 +14,21 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
+if __package__:
+    from bucketred._cuda import images, nvrtc
+else:
+    from _cuda import images, nvrtc  # type: ignore[no-redef]
+
 PACKAGE = Path(__file__).resolve().parent
+OLDEST_TORCH, NEWEST_TESTED_TORCH = (2, 11), (2, 16)
+TESTED = "{}.{} to {}.{}".format(*OLDEST_TORCH, *NEWEST_TESTED_TORCH)
+INSTALL_TESTED = 'pip install "torch>={}.{},<{}.{}"'.format(
+    *OLDEST_TORCH, NEWEST_TESTED_TORCH[0], NEWEST_TESTED_TORCH[1] + 1
+)
 
 
 class BuildError(ImportError):
-    """The extension could not be compiled."""
+    """The extension could not be compiled, or does not fit this torch."""
 
 
 class MissingTool(BuildError):
@@ -44,6 +54,23 @@ class Torch:
         exec((folder / "version.py").read_text(), fields)
         return Torch(folder, fields["__version__"], fields["git_version"], fields["cuda"])
 
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+
+    @property
+    def is_untested(self) -> bool:
+        return self.release > NEWEST_TESTED_TORCH
+
+    def advice(self, otherwise: str) -> str:
+        """The likely cause of a failure, and its fix."""
+        if not self.is_untested:
+            return otherwise
+        return (
+            f"That is newer than the releases that it was tested with, {TESTED}. Update bucketred, "
+            f"or go back to one of those: {INSTALL_TESTED}"
+        )
+
 
 def source_root() -> Path:
     """The folder with CMakeLists.txt and csrc: shipped in the package, or the checkout."""
@@ -61,32 +88,31 @@ def target_name(torch: Torch) -> str:
     return f"torch-{torch.version}-{torch.commit[:8]}-{sysconfig.get_config_var('SOABI')}"
 
 
-def binary_stem(torch: Torch) -> str:
+def binary_name(torch: Torch) -> str:
     root, digest = source_root(), hashlib.sha256()
     for path in source_files(root):
         digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
-    return f"{target_name(torch)}-{digest.hexdigest()[:16]}"
+    return f"{target_name(torch)}-{digest.hexdigest()[:16]}-{'cuda' if torch.cuda else 'cpu'}.so"
 
 
-def binary_name(stem: str, cuda: bool) -> str:
-    return f"{stem}-{'cuda' if cuda else 'cpu'}.so"
+def say(message: str) -> None:
+    print(f"bucketred: {message}", file=sys.stderr, flush=True)
 
 
-def find_nvcc(torch: Torch) -> str | None:
-    """An nvcc whose runtime is the one that torch loads."""
+def count_jobs() -> int:
+    # A file that includes torch's Python headers takes the compiler over a gigabyte.
+    text = os.environ.get("MAX_JOBS") or str(min(len(os.sched_getaffinity(0)), 8))
+    if not text.strip().isdecimal() or int(text) == 0:
+        raise BuildError(f"MAX_JOBS is {text!r}. Set it to a number of processes, or unset it.")
+    return int(text)
+
+
+def find_nvtx(torch: Torch) -> Path | None:
     if torch.cuda is None:
         return None
-    homes = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"))
-    candidates = [os.environ.get("CUDACXX"), *(f"{home}/bin/nvcc" for home in homes if home)]
-    for candidate in (*candidates, "nvcc", "/usr/local/cuda/bin/nvcc"):
-        nvcc = shutil.which(candidate) if candidate else None
-        if nvcc is None:
-            continue
-        banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
-        release = re.search(r"release (\d+)\.", banner)
-        if release and release[1] == torch.cuda.split(".")[0]:
-            return nvcc
-    return None
+    homes = (*nvrtc.pip_folders(torch.cuda, "nvtx"), *nvrtc.toolkit_folders())
+    folders = (home / "include" for home in homes)
+    return next((each for each in folders if os.path.exists(each / "nvtx3/nvToolsExt.h")), None)
 
 
 def find_tool(name: str) -> str:
@@ -111,9 +137,7 @@ def find_compiler() -> str:
     )
 
 
-def compile_extension(
-    torch: Torch, nvcc: str | None, build_dir: Path, *, werror: bool = False
-) -> Path:
+def compile_extension(torch: Torch, build_dir: Path, *, werror: bool = False) -> Path:
     """Returns the binary, inside `build_dir`. A folder that is used again builds incrementally."""
     compiler, cmake = find_compiler(), find_tool("cmake")
     python_include = Path(sysconfig.get_path("include"))
@@ -129,33 +153,58 @@ def compile_extension(
         "BUCKETRED_TORCH_DIR": torch.folder,
         "BUCKETRED_PYTHON_INCLUDE": python_include,
         "BUCKETRED_WERROR": werror,
-        "BUCKETRED_CUDA": nvcc is not None,
+        "BUCKETRED_CUDA": torch.cuda is not None,
+        "BUCKETRED_NVTX_INCLUDE": find_nvtx(torch) or "",
     }
     configure = [cmake, "-G", "Ninja", "-S", str(source_root()), "-B", str(build_dir)]
     configure += [f"-D{name}={value}" for name, value in options.items()]
-    # A file that includes torch's Python headers takes the compiler over a gigabyte.
-    jobs = os.environ.get("MAX_JOBS") or str(min(len(os.sched_getaffinity(0)), 8))
-    environment = {**os.environ, "CXX": compiler, **({"CUDACXX": nvcc} if nvcc else {})}
-    for command in (configure, [cmake, "--build", str(build_dir), "--parallel", jobs]):
+    environment = {**os.environ, "CXX": compiler}
+    for command in (configure, [cmake, "--build", str(build_dir), "--parallel", str(count_jobs())]):
         result = subprocess.run(
-            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            command,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
         )
         if result.returncode != 0:
+            advice = torch.advice(
+                "It needs g++ 11 or later, and 2 GiB of memory for each of MAX_JOBS processes."
+            )
             raise BuildError(
-                f"bucketred did not compile against torch {torch.version}. It needs torch 2.11 to "
-                f"2.14, and g++ 11 or later. The build ended with:\n{result.stdout[-6000:]}"
+                f"bucketred did not compile against torch {torch.version}. {advice}\n"
+                f"The build ended with:\n{result.stdout[-6000:]}"
             )
     return build_dir / "_C.so"
+
+
+def compile_kernels(
+    cuda: str, cache: Path, *read_only: Path, cards: list[int] | None = None, werror: bool = False
+) -> images.Images:
+    """For `cards`, or else those of this host, unless TORCH_CUDA_ARCH_LIST says otherwise."""
+    builder = images.Builder(cuda, source_root() / "csrc", count_jobs, say, werror)
+    try:
+        return builder.obtain(cache, *read_only, cards=cards)
+    except ValueError as error:
+        raise BuildError(str(error)) from None
 
 
 def main() -> None:
     """Compiles the CUDA build with warnings as errors, into the folder given. It needs no GPU."""
     torch = Torch.find()
-    nvcc = find_nvcc(torch) if torch else None
-    if torch is None or nvcc is None:
-        sys.exit("This needs a CUDA build of torch, and an nvcc of the same major version.")
-    binary = compile_extension(torch, nvcc, Path(sys.argv[1]), werror=True)
+    if len(sys.argv) != 2 or torch is None or torch.cuda is None:
+        sys.exit("This needs a CUDA build of torch on Python's path, and a folder to build in.")
+    folder = Path(sys.argv[1]).resolve()
+    try:
+        kernels = compile_kernels(torch.cuda, folder, cards=[], werror=True)
+        if kernels.missing:
+            sys.exit("\n".join(kernels.missing.values()))
+        binary = compile_extension(torch, folder, werror=True)
+    except BuildError as error:
+        sys.exit(str(error))
     print(f"Compiled {binary} against torch {torch.version}")
+    print(f"Compiled the kernels for {', '.join(map(str, kernels.files))}")
 
 
 if __name__ == "__main__":

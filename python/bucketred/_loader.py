@@ -1,5 +1,6 @@
 """Finds the extension that fits the installed torch, and compiles it once if there is none."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -7,21 +8,99 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bucketred import _build
+from bucketred._cuda.images import Images
+
+if TYPE_CHECKING:
+    import torch
+
+_SHIPPED = _build.PACKAGE / "_binaries"
 
 
 def load() -> None:
-    """Makes the extension importable as `bucketred._C`."""
+    """Makes the extension importable as `bucketred._C`, and gives it the CUDA kernels."""
     import torch  # noqa: F401  It needs torch's libraries. The doctor runs without them.
 
-    spec = importlib.util.spec_from_file_location("bucketred._C", _obtain())
+    target = _torch()
+    if target.release < _build.OLDEST_TORCH:
+        raise _build.BuildError(
+            f"bucketred does not work with torch {target.version}, which is too old. Run: "
+            f"{_build.INSTALL_TESTED}"
+        )
+    binary = find_binary(target) or _compile_once(target)
+    spec = importlib.util.spec_from_file_location("bucketred._C", binary)
     assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        advice = target.advice(f"Delete {binary}, which the next import compiles again.")
+        raise _build.BuildError(
+            f"bucketred did not load with torch {target.version}. {advice}\nThe error was: {error}"
+        ) from error
     sys.modules[spec.name] = module
     vars(sys.modules["bucketred"])["_C"] = module
+    if kernels := cuda_kernels():
+        module.set_cuda_images(
+            [
+                module.CudaImage(str(path), image.capability, image.newest, path.read_bytes())
+                for image, path in kernels.files.items()
+            ]
+        )
+
+
+@contextlib.contextmanager
+def blaming_an_untested_torch() -> Iterator[None]:
+    """Around the package's imports, which use names that a newer torch may have changed."""
+    try:
+        yield
+    except Exception as error:
+        target = _torch()
+        is_other_package = isinstance(error, ModuleNotFoundError) and not (
+            error.name or ""
+        ).startswith("torch")
+        if not target.is_untested or is_other_package:
+            raise
+        raise _build.BuildError(
+            f"bucketred did not load with torch {target.version}. {target.advice('')}\n"
+            f"The error was: {type(error).__name__}: {error}"
+        ) from error
+
+
+@functools.cache
+def cuda_kernels() -> Images | None:
+    """None if torch has no CUDA."""
+    if (cuda := _torch().cuda) is None:
+        return None
+    kernels = _build.compile_kernels(cuda, cache_folder(), _SHIPPED)
+    if kernels.missing and not kernels.files:
+        _build.say(f"going on without the CUDA kernels. {next(iter(kernels.missing.values()))}")
+    return kernels
+
+
+def why_no_kernels(device: "torch.device") -> str:
+    """The cause and its fix, for a device of which `_C.is_fused` has said no."""
+    import torch
+
+    from bucketred import _C
+
+    if device.type != "cuda":
+        return f"Its kernels are for CPUs and NVIDIA's cards, and not for {device.type} devices."
+    if torch.version.hip:
+        return f"This torch is for ROCm {torch.version.hip}, and the kernels are for CUDA only."
+    if (kernels := cuda_kernels()) is None:
+        return f"Torch {torch.__version__} was built without CUDA. Install a CUDA build."
+    major, minor = torch.cuda.get_device_capability(device)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return kernels.why_none_for(10 * major + minor) or (
+        f"The CUDA driver did not load the kernels: {_C.cuda_failure(index)}. If it is older than "
+        f"CUDA {torch.version.cuda}, update it, or set TORCH_CUDA_ARCH_LIST={major}.{minor}. If a "
+        "file is damaged, delete it."
+    )
 
 
 def cache_folder() -> Path:
@@ -30,48 +109,24 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "bucketred"
 
 
-def find_binary(stem: str, cuda: bool) -> Path | None:
-    name = _build.binary_name(stem, cuda)
-    places = (_build.PACKAGE / "_binaries" / name, cache_folder() / name)
-    return next((path for path in places if os.path.exists(path)), None)
+def find_binary(target: _build.Torch) -> Path | None:
+    name = _build.binary_name(target)
+    return next(filter(os.path.exists, (_SHIPPED / name, cache_folder() / name)), None)
 
 
-def cuda_failure_log(stem: str) -> Path:
-    """While it exists, the CUDA build is not tried again."""
-    return cache_folder() / f"{stem}-cuda-failed.log"
-
-
-def _say(message: str) -> None:
-    print(f"bucketred: {message}", file=sys.stderr, flush=True)
-
-
-def _obtain() -> Path:
+def _torch() -> _build.Torch:
     target = _build.Torch.find()
     assert target is not None
-    stem, cache = _build.binary_stem(target), cache_folder()
-    find = functools.partial(find_binary, stem)
-    if binary := find(cuda=True):
-        return binary
-    cuda_log = cuda_failure_log(stem)
-    if not os.path.exists(cuda_log) and (nvcc := _build.find_nvcc(target)):
-        try:
-            return _compile_once(target, nvcc, cache / _build.binary_name(stem, True), cuda_log)
-        except _build.BuildError as error:
-            if not os.path.exists(cuda_log) and find(cuda=False) is None:
-                raise
-            reason = f"See {cuda_log}, and delete it to retry." if cuda_log.exists() else error
-            _say(f"going on without the CUDA kernels, which did not build. {reason}")
-    return find(cuda=False) or _compile_once(target, None, cache / _build.binary_name(stem, False))
+    return target
 
 
-def _compile_once(
-    target: _build.Torch, nvcc: str | None, binary: Path, failure_log: Path | None = None
-) -> Path:
+def _compile_once(target: _build.Torch) -> Path:
     """The first rank to take the lock compiles. The others wait, and find its result."""
     from filelock import FileLock
 
     _build.find_compiler()
-    cache = binary.parent
+    cache = cache_folder()
+    binary = cache / _build.binary_name(target)
     try:
         cache.mkdir(parents=True, exist_ok=True)
         lock = FileLock(cache / f"{_build.target_name(target)}.lock")
@@ -84,18 +139,12 @@ def _compile_once(
     with held, tempfile.TemporaryDirectory(prefix="bucketred-") as scratch:
         if binary.exists():
             return binary
-        if failure_log and failure_log.exists():
-            raise _build.BuildError(failure_log.read_text())
-        _say(
-            f"compiling for torch {target.version}{' with CUDA' if nvcc else ''} into {cache}. "
+        untested = f", which is newer than the tested {_build.TESTED}," * target.is_untested
+        _build.say(
+            f"compiling for torch {target.version}{untested} into {cache}. "
             "This happens once, and takes a few minutes."
         )
-        try:
-            built = _build.compile_extension(target, nvcc, _work_folder(binary, scratch))
-        except _build.BuildError as error:
-            if failure_log:
-                failure_log.write_text(str(error))
-            raise
+        built = _build.compile_extension(target, _work_folder(binary, scratch))
         # Ranks that do not wait for the lock must never see half a file.
         partial = binary.with_suffix(".partial")
         shutil.copy(built, partial)

@@ -103,7 +103,7 @@ def check_extension(_):
         f"-DBUCKETRED_PYTHON_INCLUDE={sysconfig.get_path('include')}",
         source=ROOT,
     ).with_suffix(".so")
-    name = _build.binary_name(_build.binary_stem(_build.Torch.find()), cuda=False)
+    name = _build.binary_name(_build.Torch.find())
     runtime = succeed("g++", "-print-file-name=libtsan.so").strip()
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(binary, Path(folder) / name)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bucketred import _build, _loader
+from bucketred._cuda.nvrtc import Nvrtc
 from bucketred._doctor.host import Found
 from bucketred._doctor.report import Report
 
@@ -28,29 +29,12 @@ def examine(report: Report, found: Found) -> Path | None:
     if target is None:
         return None
 
-    nvcc, stem = _build.find_nvcc(target), _build.binary_stem(target)
-    wanted = f"nvcc for CUDA {target.cuda.partition('.')[0]}" if target.cuda else None
-    report.fact("nvcc", _tool(lambda: nvcc) if nvcc else f"no {wanted}" if wanted else "not needed")
-    log = _loader.cuda_failure_log(stem)
-    binary = _loader.find_binary(stem, cuda=True)
-    if binary is None and (nvcc is None or log.exists()):
-        binary = _loader.find_binary(stem, cuda=False)
+    if target.cuda:
+        nvrtc = Nvrtc.find(target.cuda)
+        report.fact("NVRTC", f"{nvrtc.path} ({nvrtc.version})" if nvrtc else "not found")
+    binary = _loader.find_binary(target)
     report.fact("binary", binary or "none yet for this torch and Python")
     return binary
-
-
-def examine_kernels(report: Report, found: Found, binary: Path) -> None:
-    """Of the binary that has loaded."""
-    stem, _, flavour = binary.stem.rpartition("-")
-    report.fact("extension", f"loads, {'with' if flavour == 'cuda' else 'without'} CUDA kernels")
-    if found.cards and flavour != "cuda":
-        log = _loader.cuda_failure_log(stem)
-        report.note(
-            "Without CUDA kernels, gradients on a card are packed more slowly.",
-            f"Their build failed. Mend what {log} says, and delete that file."
-            if log.exists()
-            else "Put an nvcc of torch's major CUDA version on PATH. The next import builds them.",
-        )
 
 
 def _version() -> str:
@@ -80,4 +64,4 @@ def _tool(find: Callable[[], str]) -> str:
     if result.returncode:
         return f"{command}, which exits with {result.returncode}"
     lines = result.stdout.splitlines() or [""]
-    return f"{command} ({next((line for line in lines if ', release ' in line), lines[0])})"
+    return f"{command} ({lines[0]})"

@@ -13,12 +13,15 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from bucketred import _build
 from bucketred._doctor.report import Report
 from bucketred._insight.options import STALL_VARIABLE, Insight
 
-_TORCH = 'pip install "torch>=2.11,<2.15"'
+_TORCH = _build.INSTALL_TESTED
 _TRANSPORT = "BUCKETRED_TRANSPORT"
-_SHOWN = re.compile(r"(BUCKETRED|NCCL|TORCH_NCCL|GLOO)_.*|CUDA_VISIBLE_DEVICES|RANK|WORLD_SIZE")
+_SHOWN = re.compile(
+    r"(BUCKETRED|NCCL|TORCH_NCCL|GLOO)_.*|CUDA_VISIBLE_DEVICES|TORCH_CUDA_ARCH_LIST|RANK|WORLD_SIZE"
+)
 WITHOUT_SHARED_MEMORY = f"To do without shared memory, set {_TRANSPORT}=c10d."
 
 
@@ -43,8 +46,13 @@ def examine_torch(report: Report, found: Found) -> None:
     found.has_torch = True
     report.fact("torch", f"{torch.__version__}, {Path(torch.__file__).parent}")
     release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-    if not (2, 11) <= release <= (2, 14):
-        report.problem(f"bucketred needs torch 2.11 to 2.14, not {torch.__version__}.", _TORCH)
+    if release < _build.OLDEST_TORCH:
+        report.problem(f"Torch {torch.__version__} is too old for bucketred.", _TORCH)
+    elif release > _build.NEWEST_TESTED_TORCH:
+        report.note(
+            f"Torch {torch.__version__} is newer than the tested releases, {_build.TESTED}.",
+            f"None, if all else here passes. Otherwise update bucketred, or run: {_TORCH}",
+        )
     found.has_gloo = dist.is_available() and dist.is_gloo_available()
     found.has_nccl = dist.is_available() and dist.is_nccl_available()
     report.fact("Gloo", "yes" if found.has_gloo else "no")
@@ -58,7 +66,8 @@ def examine_torch(report: Report, found: Found) -> None:
 def examine_cuda(report: Report, found: Found) -> None:
     import torch
 
-    report.fact("CUDA", torch.version.cuda or "none in this torch")
+    without = f"none: this torch is for ROCm {torch.version.hip}" if torch.version.hip else None
+    report.fact("CUDA", torch.version.cuda or without or "none in this torch")
     nccl = ".".join(map(str, torch.cuda.nccl.version())) if found.has_nccl else None
     report.fact("NCCL", nccl or "none in this torch")
     with warnings.catch_warnings(record=True) as caught:  # How torch tells of an old driver.

@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bucketred
-from bucketred import _C, _compat
+from bucketred import _C, _compat, _loader
 from bucketred._doctor.trial import MARK, Case, describe_exit
 
 _RANKS, _STEPS, _WIDTH = 2, 4, 32
@@ -38,12 +38,14 @@ class WrongMean(Exception):
 
 
 def run(cases: list[list[Any]], folder: str, timeout: float) -> None:
-    """Reports the binary, and then each case. The ranks are forks, so it must not start CUDA."""
-    _say(binary=_C.__file__)
+    """Reports the kernels, and then each case. The ranks are forks, so it must not start CUDA."""
+    kernels = _loader.cuda_kernels()
+    _say(kernels=[str(target) for target in kernels.files] if kernels else [])
     _compat.not_compiled(lambda: None)()  # Imports the compiler once for all ranks.
     for number, case in enumerate(cases):
         failure, fix = _run_case(Case(*case), Path(folder, str(number)), timeout)
-        _say(failure=failure, fix=fix)
+        reasons = {path.read_text() for path in Path(folder, str(number)).glob("*.unfused")}
+        _say(failure=failure, fix=fix, unfused=" ".join(sorted(reasons)))
 
 
 def _say(**facts: object) -> None:
@@ -106,6 +108,8 @@ def _serve(case: Case, rank: int, folder: Path, timeout: float, pipe: Connection
         torch.set_num_threads(1)
         if device.type == "cuda":
             torch.cuda.set_device(device)
+        if not _C.is_fused(device):
+            (folder / f"{rank}.unfused").write_text(_loader.why_no_kernels(device))
         dist.init_process_group(
             case.backend,
             store=dist.FileStore(str(folder / "store"), _RANKS),

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from bucketred._doctor import build
 from bucketred._doctor.host import WITHOUT_SHARED_MEMORY, Found
 from bucketred._doctor.report import Report
 
@@ -95,11 +94,14 @@ def _follow(
             is_missing = first["kind"] == "ModuleNotFoundError"
             report.problem(what, _fix_of_import(None if is_missing else binary))
         return []
-    build.examine_kernels(report, found, Path(first["binary"]))
+    report.fact("extension", "loads")
+    report.fact("CUDA kernels", ", ".join(first["kernels"]) or "none")
     for number, case in enumerate(cases):
         if (result := next(heard, None)) is None:
             return cases[number:]
         report.fact(case.name, "failed" if result["failure"] else "passed")
+        if result["unfused"]:
+            report.note("Without kernels, gradients are packed more slowly.", result["unfused"])
         if result["failure"]:
             fix = result["fix"] or case.fix
             report.problem(f'The self-test "{case.name}" failed. {result["failure"]}', fix)
