@@ -115,6 +115,11 @@ class PythonOwner final : public Owner {
     return made.is_none() ? at::Tensor() : made.cast<at::Tensor>();
   }
 
+  std::string why_no_kernels(c10::Device device) override {
+    const py::gil_scoped_acquire gil;
+    return py::str(py::module_::import("bucketred._loader").attr("why_no_kernels")(device));
+  }
+
   void notify(Event event, bool roster_changed, const std::vector<std::string>& warnings) override {
     const py::gil_scoped_acquire gil;
     call("notify", event, roster_changed, warnings);
@@ -133,9 +138,21 @@ class PythonOwner final : public Owner {
 
 class PythonProcess final : public Process {
  public:
-  uint64_t foreign_collectives() override { return ask<uint64_t>("foreign_collectives"); }
-  uint64_t all_collectives() override { return ask<uint64_t>("all_collectives"); }
+  uint64_t foreign_collectives() override {
+    return ask<uint64_t>("foreign_collectives") + foreign::count_unnumbered();
+  }
+
+  uint64_t all_collectives() override {
+    return ask<uint64_t>("all_collectives") + foreign::count_unnumbered();
+  }
+
   bool is_capturing() override { return ask<bool>("is_capturing"); }
+
+  void without_gil(c10::function_ref<void()> action) override {
+    std::optional<py::gil_scoped_release> release;
+    if (PyGILState_Check()) release.emplace();
+    action();
+  }
 
   void raise(const Error& error) override {
     const py::gil_scoped_acquire gil;

@@ -24,6 +24,7 @@ class Section {
     news,                // It has seen what no census has told. See [Note: news].
     census,              // ... and one is to follow.
     timed,               // The ranks are to compare their Waits.
+    allocates,           // Putting the means in place takes memory, so a MemoryCheck follows.
   };
 
   enum class Mark {
@@ -80,6 +81,10 @@ class Ledger {
     final,
     apart,
     knocked,  // A replacement waits to be let in.
+
+    // See [Note: notices].
+    in_backward,  // A rank has yet to write its ledger, so the exchange must be repeated.
+    launching,    // ... and it launches the next wrapper of the Schedule.
   };
 
   // Takes the number of parameters of each wrapper.

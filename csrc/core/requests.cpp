@@ -6,7 +6,7 @@ namespace bucketred {
 
 Requests::Requests(size_t parameters, bool in_backward, bool is_careful)
     : parameters_(parameters), words_(word(kHeld, parameters + 63)) {
-  words_[0] = (in_backward ? kInBackward : 0) | (is_careful ? kCareful : 0);
+  words_[0] = (in_backward ? kInBackward | kRunning : 0) | (is_careful ? kCareful : 0);
   for (size_t number = 0; in_backward && number < parameters; number += 64) {
     words_[word(kAwaited, number)] = ~uint64_t{0};
   }

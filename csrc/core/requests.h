@@ -16,11 +16,15 @@ class Requests {
   // This rank holds a gradient of the parameter. One that is `overdue` cannot wait for the others'.
   void offer(size_t number, bool overdue);
 
+  // This rank stands still in its backward until none is running.
+  void stand() { words_[0] &= ~kRunning; }
+
   void exchange(Channel& channel) { channel.merge(words_); }
   std::span<uint64_t> words() { return words_; }  // For an exchange that carries more.
 
   // After the exchange, the same on all ranks.
   bool any_in_backward() const { return words_[0] & kInBackward; }
+  bool any_running() const { return words_[0] & kRunning; }
   bool any_careful() const { return words_[0] & kCareful; }
 
   // The parameters to reduce now, in ascending order: those that are overdue on any rank, and those
@@ -28,7 +32,7 @@ class Requests {
   std::vector<size_t> due() const;
 
  private:
-  static constexpr uint64_t kInBackward = 1, kCareful = 2;
+  static constexpr uint64_t kInBackward = 1, kCareful = 2, kRunning = 4;
   enum Row { kHeld, kAwaited, kOverdue, kRows };
 
   static size_t word(Row row, size_t number) { return 1 + number / 64 * kRows + row; }

@@ -1,8 +1,15 @@
 #include "core/turn.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 namespace bucketred {
+
+// FNV-1a: the standard hash may differ between hosts.
+Rendezvous::Rendezvous(std::string_view name, int ranks) : word_(0xcbf29ce484222325) {
+  for (const char letter : name) word_ = (word_ ^ static_cast<uint8_t>(letter)) * 0x100000001b3;
+  word_ = word_ << 24 | static_cast<uint64_t>(ranks);
+}
 
 Turn::Turn(Stand stand, bool is_in_round, size_t depots, size_t units, Requests requests)
     : depots_(depots), words_(1 + (depots + units + 63) / 64), requests_(std::move(requests)) {
@@ -17,6 +24,20 @@ void Turn::exchange(Channel& channel) {
   channel.merge(words_);
   std::ranges::copy(std::span(words_).subspan(own), theirs.begin());
   words_.resize(own);
+  const bool will_any_run = (words_[0] & kAwaitsRound) && !is_any_on_its_way();
+  if (least() == Stand::before_foreign && !will_any_run) release(channel);
+}
+
+void Turn::release(Channel& channel) {
+  std::vector<uint64_t> by_rank(channel.size());
+  by_rank[channel.rank()] = rendezvous_.word();
+  channel.merge(by_rank);
+  std::unordered_map<uint64_t, int> present;
+  for (uint64_t word : by_rank) ++present[word];
+  const auto is_complete = [&](uint64_t word) {
+    return present[word] == Rendezvous::ranks_in(word);
+  };
+  is_released_ = is_complete(rendezvous_.word()) || std::ranges::none_of(by_rank, is_complete);
 }
 
 }  // namespace bucketred

@@ -1,25 +1,50 @@
 #pragma once
 
 #include <bit>
+#include <string_view>
 
 #include "core/requests.h"
 
 namespace bucketred {
+
+// Names a collective of the user's, alike on all its ranks, and says how many those are.
+class Rendezvous {
+ public:
+  Rendezvous() = default;  // None.
+  Rendezvous(std::string_view name, int ranks);
+
+  uint64_t word() const { return word_; }
+  static int ranks_in(uint64_t word) { return static_cast<int>(word & kRanks); }
+
+ private:
+  static constexpr uint64_t kRanks = (1 << 24) - 1;
+
+  uint64_t word_ = 0;
+};
 
 // What the ranks tell each other to agree on the next gathers and reduce-scatters, where all must
 // launch them in one order. See [Note: turns].
 class Turn {
  public:
   // Why a rank is in this turn. It waits until all others are at least as far.
-  enum class Stand { running, end_of_forward, end_of_serving, collective };
+  enum class Stand { running, before_foreign, end_of_forward, end_of_serving, collective };
 
   // It takes the number of all depots and of all their units.
   Turn(Stand stand, bool is_in_round, size_t depots, size_t units, Requests requests);
 
   void keep(size_t depot) { set(depot); }
   void ask_for(size_t unit) { set(depots_ + unit); }
+  void stand_before(Rendezvous rendezvous) { rendezvous_ = rendezvous; }
+
+  // This rank stands only until all are in the round, and then runs on.
+  void await_round() { words_[0] |= kAwaitsRound; }
 
   void exchange(Channel& channel);
+
+  // After the exchange: whether this rank may launch the collective that it stands before. If all
+  // ranks of some collective stand before it, only they may. If not, it has ranks in other groups
+  // or is part of a batch, and all may.
+  bool is_released() const { return is_released_; }
 
   // After the exchange, the same on all ranks.
   Stand least() const { return static_cast<Stand>(std::countr_zero(words_[0])); }
@@ -30,14 +55,18 @@ class Turn {
   const Requests& requests() const { return requests_; }
 
  private:
-  static constexpr uint64_t kOutside = 1 << 8, kOnItsWay = 1 << 9;
+  static constexpr uint64_t kOutside = 1 << 8, kOnItsWay = 1 << 9, kAwaitsRound = 1 << 10;
 
   void set(size_t bit) { words_[1 + bit / 64] |= uint64_t{1} << bit % 64; }
   bool has(size_t bit) const { return words_[1 + bit / 64] >> bit % 64 & 1; }
 
+  void release(Channel& channel);
+
   size_t depots_;
   std::vector<uint64_t> words_;
   Requests requests_;
+  Rendezvous rendezvous_;
+  bool is_released_ = false;
 };
 
 }  // namespace bucketred

@@ -13,7 +13,7 @@ constexpr char kServe[] =
     "On this back end, a rank serves its slices of the weights only inside the model's forward, "
     "inside backward, and at the end of `with model.serving():`. Enter that context on every rank, "
     "around whatever reads weights on some ranks only or a different number of times, such as "
-    "generate() or state_dict(), and launch your own collectives after it.";
+    "generate() or state_dict().";
 
 }  // namespace
 
@@ -37,7 +37,11 @@ class Turns::Shelf::Ticket final : public Delivery {
   // If it throws no PeerLost, it has sent nothing.
   void launch(Transport& transport) {
     all_ = transport.allocate(unit_.ranks() * unit_.shares.share, unit_.type, unit_.device);
-    mine_ = unit_.share.to(unit_.device, unit_.type, /*non_blocking=*/true);
+    mine_ = unit_.share;
+    if (mine_.device() != unit_.device || !transport.can_use(mine_)) {
+      mine_ = all_.narrow(0, unit_.rank * unit_.shares.share, unit_.shares.share);
+      mine_.copy_(unit_.share, /*non_blocking=*/true);
+    }
     flight_ = transport.gather(mine_, all_);
     if (place_) *std::exchange(place_, nullptr) = nullptr;
   }
@@ -91,6 +95,8 @@ void Turns::pass(const Unit& unit) {
 void Turns::flush() {
   if (!context_.may_overlap()) return;
   take();
+  awaits_round_ = true;
+  const auto ended = c10::make_scope_exit([&] { awaits_round_ = false; });
   while (!completed_ || completed_->is_any_on_its_way()) {
     if (!posted_.valid()) post(Stand::end_of_serving, /*runs_ahead=*/false);
     complete(Stand::end_of_serving);
@@ -100,17 +106,45 @@ void Turns::flush() {
 void Turns::begin_forward() {
   forward_has_gradients_ = c10::GradMode::is_enabled();
   has_given_up_ = false;
+  note_thread();
+}
+
+void Turns::begin_serving() {
+  ++serving_;
+  note_thread();
+}
+
+void Turns::note_thread() {
+  const bool is_in_pass = forward_has_gradients_ || serving_ > 0;
+  thread_ = is_in_pass ? std::this_thread::get_id() : std::thread::id();
+}
+
+void Turns::stand_before(Rendezvous rendezvous) {
+  const auto ended = c10::make_scope_exit([&] { rendezvous_ = {}; });
+  is_careful_ |= current_pass() != nullptr;
+  complete(Stand::before_foreign);
+  rendezvous_ = rendezvous;
+  do {
+    post(Stand::before_foreign, /*runs_ahead=*/false);
+    complete(Stand::before_foreign);
+  } while (!completed_->is_released());
 }
 
 void Turns::end_forward() {
-  const auto ended = c10::make_scope_exit([&] { forward_has_gradients_.reset(); });
+  const auto ended = c10::make_scope_exit([&] {
+    forward_has_gradients_.reset();
+    note_thread();
+  });
   if (has_given_up_) return;
   end(forward_);
   stand(Stand::end_of_forward);
 }
 
 void Turns::end_serving() {
-  const auto ended = c10::make_scope_exit([&] { --serving_; });
+  const auto ended = c10::make_scope_exit([&] {
+    --serving_;
+    note_thread();
+  });
   is_careful_ |= current_pass() != nullptr;  // A collective of the user's will follow.
   stand(Stand::end_of_serving);
 }
@@ -134,7 +168,7 @@ bool Turns::may_run_ahead() {
   if (!pass || is_careful_ || !context_.may_overlap()) return false;
   const uint64_t foreign = context_.foreign_collectives();
   is_careful_ = std::exchange(pass->foreign, foreign).value_or(foreign) != foreign;
-  return pass->is_known && !is_careful_ && !shelves_.front()->transport.has_company();
+  return pass->is_known && !is_careful_ && !context_.has_neighbour();
 }
 
 void Turns::end(Pass& pass) {
@@ -144,9 +178,9 @@ void Turns::end(Pass& pass) {
   }
 }
 
-bool Turns::is_patient() const {
-  return serving_ > 0 || autograd::Task::current() ||
-         forward_has_gradients_.value_or(c10::GradMode::is_enabled());
+bool Turns::is_patient(Stand stand) const {
+  return stand == Stand::before_foreign || stand >= Stand::end_of_serving || serving_ > 0 ||
+         autograd::Task::current() || forward_has_gradients_.value_or(c10::GradMode::is_enabled());
 }
 
 void Turns::take() {
@@ -176,6 +210,8 @@ void Turns::post(Stand stand, bool runs_ahead) {
   Turn turn(
       stand, courier.is_open(), shelves_.size(), units,
       courier.offer_in_turn(/*in_backward=*/stand != Stand::collective, context_.may_overlap()));
+  turn.stand_before(rendezvous_);
+  if (awaits_round_) turn.await_round();
   units = 0;
   for (size_t number = 0; number < shelves_.size(); ++number) {
     const Shelf& shelf = *shelves_[number];
@@ -191,7 +227,7 @@ void Turns::post(Stand stand, bool runs_ahead) {
         return std::move(turn);
       });
   posted_ = exchange->get_future();
-  if (!runs_ahead && (stand >= Stand::end_of_serving || is_patient())) return (*exchange)();
+  if (!runs_ahead && is_patient(stand)) return (*exchange)();
   if (!worker_) worker_ = std::make_unique<Worker>();
   worker_->post([exchange] { (*exchange)(); });
 }
@@ -199,8 +235,7 @@ void Turns::post(Stand stand, bool runs_ahead) {
 // A turn that it gives up on stays posted, and the others will match it with their next.
 void Turns::complete(Stand stand) {
   if (!posted_.valid()) return;
-  const bool may_give_up = stand < Stand::end_of_serving && !is_patient();
-  if (may_give_up && posted_.wait_for(patience_) != std::future_status::ready) {
+  if (!is_patient(stand) && posted_.wait_for(patience_) != std::future_status::ready) {
     has_given_up_ = true;
     last_read_ = nullptr;
     throw Error(Error::Kind::usage,

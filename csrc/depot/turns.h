@@ -19,13 +19,14 @@ namespace bucketred {
 // 2. When the exchange is complete, all launch the union, in one order. A rank drops a unit that it
 //    has not asked for.
 // 3. A rank that has nothing more to ask for *stands*: at the end of an outermost forward, of
-//    `serving()`, and before anything collective. It takes turns until all others stand too.
+//    `serving()`, and before anything collective, also of the user's. It takes turns until all
+//    others stand too.
 //
 // Inside a forward or a round, a rank *runs ahead*: it leaves its turn to a thread, and completes
 // it when it takes the next. It asks a unit earlier to make up for that, so ranks that read what
 // they read last time never wait for an exchange. Ranks that differ would then launch at different
-// points, which is safe only while the user launches nothing there. So it is not done the first
-// time, nor ever after that has been seen.
+// points, which is safe only while nothing else is launched there unannounced. So it is not done
+// the first time, nor ever after a collective of the user's has been seen.
 class Turns {
  public:
   // A depot, as the ranks that serve it see it. It stays until all have closed it.
@@ -43,6 +44,7 @@ class Turns {
     std::function<std::shared_ptr<Transport>()> channel_owner;
     std::function<uint64_t()> foreign_collectives;
     std::function<bool()> may_overlap;
+    std::function<bool()> has_neighbour;  // See Overlap.
   };
 
   explicit Turns(Context context) : context_(std::move(context)) {}
@@ -60,8 +62,15 @@ class Turns {
 
   void begin_forward();
   void end_forward();
-  void begin_serving() { ++serving_; }
+  void begin_serving();
   void end_serving();
+
+  // Whether the caller is inside an outermost forward or `serving()`. It needs no lock.
+  bool is_this_threads_pass() const { return thread_ == std::this_thread::get_id(); }
+
+  // Afterwards, all ranks of that collective have launched the same. See [Note: foreign
+  // collectives].
+  void stand_before(Rendezvous rendezvous);
 
   // Afterwards the channel is free, on all ranks.
   void stand_for_collective();
@@ -83,8 +92,9 @@ class Turns {
 
   Pass* current_pass();
   bool may_run_ahead();
-  bool is_patient() const;
+  bool is_patient(Stand stand) const;
   void end(Pass& pass);
+  void note_thread();
   void take();
   void stand(Stand stand);
   void post(Stand stand, bool runs_ahead);
@@ -104,6 +114,9 @@ class Turns {
   Pass forward_, backward_;
   std::optional<bool> forward_has_gradients_;  // Inside an outermost forward.
   int serving_ = 0;
+  std::atomic<std::thread::id> thread_;
+  Rendezvous rendezvous_;  // This and the next are for the turns that it posts now.
+  bool awaits_round_ = false;
   bool is_careful_ = false;
   bool has_given_up_ = false;
   int64_t waits_ = 0;

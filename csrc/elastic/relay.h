@@ -37,7 +37,6 @@ class Relay final : public Transport, private Channel {
     return now_.transport->takes_terms(device);
   }
   bool is_ordered(c10::Device device) override { return now_.transport->is_ordered(device); }
-  bool has_company() const override { return now_.transport->has_company(); }
 
   std::unique_ptr<Flight> sum(const at::Tensor& tensor, const Term& term) override;
   std::unique_ptr<Flight> scatter(const at::Tensor& all, const at::Tensor& mine) override;

@@ -22,6 +22,7 @@ void Transactions::run(c10::function_ref<void()> attempt, bool trains) {
       stands = true;
     } catch (const Error& error) {
       if (error.kind() != Error::Kind::peer_lost) throw;
+      agreements_.notices.reset();  // Their thread uses the generation's channel.
       relay_->check_not_interrupted();
       const std::chrono::duration<double> waited = Clock::now() - began;
       const Membership::Verdict verdict = membership_->recover(error.what(), waited.count());
@@ -56,7 +57,7 @@ void Transactions::undo() {
 void Transactions::connect() {
   relay_->follow(membership_->connect());
   is_connected_ = true;
-  auto [wrappers, schedule, next_id] = agreements_;
+  auto [wrappers, schedule, notices, next_id] = agreements_;
   const auto word = [](WrapperId id) { return " " + std::to_string(id) + ","; };
   std::string mine = std::to_string(next_id);
   for (const auto& [id, wrapper] : wrappers) mine += wrapper.reducer->is_closed() ? "" : word(id);

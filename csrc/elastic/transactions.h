@@ -13,6 +13,7 @@ class Transactions {
   struct Agreements {
     Wrappers& wrappers;
     Schedule& schedule;
+    Notices& notices;
     WrapperId& next_id;
   };
 

@@ -12,6 +12,7 @@
 #include "reducer/scaling.h"
 #include "reducer/sparse.h"
 #include "reducer/streams.h"
+#include "transport/foreign.h"
 
 namespace bucketred {
 namespace {
@@ -71,6 +72,7 @@ void StockHook::submit(StockBucket bucket, Done done) {
     });
   }
   // The first bucket on a type of device opens its communicator, so it goes this way too.
+  foreign::announce({{"comm hook", transport_->size()}, !device.is_cpu()});
   launcher_.wait_until_idle();
   launch(*passage);
   if (!passage->error) is_ordered_[device.type()] = transport_->is_ordered(device);
@@ -143,7 +145,9 @@ void StockHook::launch(Passage& passage) {
     }
     const SparseTerm term{wire, wire.sizes(), wire.scalar_type(), wire.device()};
     int64_t bytes = 0;
-    wire = sum_sparse({&term, 1}, 1.0 / passage.counted, *transport_, bytes).front();
+    MemoryCheck memory;
+    wire = sum_sparse({&term, 1}, 1.0 / passage.counted, *transport_, memory, bytes).front();
+    memory.check("bucketred.attach(ddp) can skip such a step and go on.");
     if (wire.defined()) return;
     throw Error(Error::Kind::mismatch,
                 c10::str("The ranks' gradients in bucket ", passage.bucket.index,

@@ -74,6 +74,13 @@ bool Bucket::can_lend(size_t member, const at::Tensor& like) const {
          kernels::is_dense_in(like, orders_[member]);
 }
 
+// To a member that has no gradient on this rank.
+bool Bucket::can_lend_mean(size_t member) const {
+  const Slot& slot = *slot_of(member);
+  return can_lend(member, slot.tensor) && slot.gradient_type() == type_ &&
+         !slot.user_keeps_gradients();
+}
+
 bool Bucket::can_move_in(size_t member) const {
   const Slot* slot = slot_of(member);
   return slot && slot->taken.defined() && !slot->is_lent && !slot->user_keeps_gradients() &&
@@ -323,6 +330,20 @@ void Bucket::wait() {
   Streams::use(memory_);
 }
 
+// ATen's operations, which stand in for the kernels, make temporaries.
+bool Bucket::allocates_to_hand_back() const {
+  const bool is_fused = kernels::is_fused(device_);
+  if (!is_fused && scaling().after != 1) return true;
+  for (size_t member = 0; member < plan_.members.size(); ++member) {
+    const Slot* slot = slot_of(member);
+    if (!slot || slot->is_lent) continue;
+    const bool has_own = slot->taken.defined();
+    if (has_own ? !is_fused || !kernels::is_plain(slot->taken) : !can_lend_mean(member))
+      return true;
+  }
+  return false;
+}
+
 void Bucket::hand_back(const Section& section) {
   const double scale = scaling().after;
   std::vector<kernels::Piece> pieces;
@@ -331,8 +352,7 @@ void Bucket::hand_back(const Section& section) {
     if (!slot || !section.has(Section::Mark::packed, plan_.members[member].index)) continue;
     at::Tensor mean = std::move(slot->taken);
     if (!mean.defined()) {
-      slot->is_lent = can_lend(member, slot->tensor) && slot->gradient_type() == type_ &&
-                      !slot->user_keeps_gradients();
+      slot->is_lent = can_lend_mean(member);
       mean = slot->is_lent ? leases_[member].tensor_like(slot->tensor) : slot->new_gradient();
     }
     slot->give_back(std::move(mean));

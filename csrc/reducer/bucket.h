@@ -5,6 +5,7 @@
 #include "kernels/pack.h"
 #include "reducer/inventory.h"
 #include "reducer/lease.h"
+#include "reducer/memory_check.h"
 #include "reducer/originals.h"
 #include "reducer/probe.h"
 #include "reducer/scaling.h"
@@ -33,6 +34,7 @@ class Bucket {
     Transport& transport;
     Streams& streams;
     Probe& probe;
+    MemoryCheck& memory;  // For all that is allocated after the ledger.
     const Attendance& attendance;
     Originals* originals;  // Null unless a round may have to be undone.
 
@@ -70,6 +72,7 @@ class Bucket {
 
   // Puts the mean into `.grad` of every member that some rank packed.
   void hand_back(const Section& section);
+  bool allocates_to_hand_back() const;
 
   void end_round();
 
@@ -83,6 +86,7 @@ class Bucket {
   Scaling scaling() const { return context_.scaling(type_, device_); }
   kernels::Piece piece(size_t member, const at::Tensor* tensor) const;
   bool can_lend(size_t member, const at::Tensor& like) const;
+  bool can_lend_mean(size_t member) const;
   bool can_move_in(size_t member) const;
   bool is_accumulating(size_t member) const;
   bool note_kept_gradients();

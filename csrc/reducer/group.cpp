@@ -8,7 +8,7 @@
 
 #include <thread>
 
-#include "liveness/interrupts.h"
+#include "reducer/neighbours.h"
 
 namespace bucketred {
 
@@ -19,23 +19,25 @@ using autograd::Watch;
 namespace {
 
 std::atomic<uint64_t> groups_made = 0;
+constexpr uint64_t kEndsLast = uint64_t{1} << 63;
 
 }  // namespace
 
 Group::Group(std::unique_ptr<Transport> transport, std::unique_ptr<Process> process, bool ends_last)
-    : number_(groups_made++ | uint64_t{ends_last} << 63),
+    : number_(groups_made++ | (ends_last ? kEndsLast : 0)),
       process_id_(getpid()),
       process_(std::move(process)),
       transport_(std::move(transport)),
       overlap_(wrappers_, courier_, *process_),
       turns_({courier_, [this] { return shared_memory_ ? shared_memory_ : transport_; },
               [this] { return process_->foreign_collectives(); },
-              [this] { return overlap_.allows_shards(); }}) {}
+              [this] { return overlap_.allows_shards(); },
+              [this] { return overlap_.has_neighbour(); }}) {}
 
 Group::Group(std::unique_ptr<Membership> membership, std::unique_ptr<Process> process)
     : Group(nullptr, std::move(process), /*ends_last=*/false) {
   transactions_.emplace(std::move(membership),
-                        Transactions::Agreements{wrappers_, schedule_, next_id_});
+                        Transactions::Agreements{wrappers_, schedule_, notices_, next_id_});
   transport_ = transactions_->transport();
 }
 
@@ -87,7 +89,8 @@ void Group::check_not_forked() const {
 // Runs a collective action, and again after a loss if the group goes on. Only a mismatch, or a lack
 // of ranks, is thrown by all ranks alike. After any other error this rank is out of step, and hangs
 // up so that the others do not wait for it.
-void Group::while_busy(c10::function_ref<void()> action, bool trains) {
+void Group::while_busy(c10::function_ref<void()> action, bool trains,
+                       c10::function_ref<void(const std::exception&)> make_room) {
   check_not_forked();
   state_ = State::busy;
   if (!whereabouts_->is_at_work()) whereabouts_->go(Place::call);
@@ -95,7 +98,14 @@ void Group::while_busy(c10::function_ref<void()> action, bool trains) {
   const c10::InferenceMode normal_tensors(false);
   const c10::NoGradGuard no_grad;
   try {
-    turns_.stand_for_collective();
+    try {
+      turns_.stand_for_collective();
+    } catch (const c10::OutOfMemoryError& error) {
+      // Another rank waits for this one's slices of a unit.
+      if (!make_room) throw;
+      make_room(error);
+      turns_.stand_for_collective();
+    }
     transactions_ ? transactions_->run(action, trains) : action();
   } catch (const Error& error) {
     if (error.kind() == Error::Kind::too_few) {
@@ -149,10 +159,11 @@ WrapperId Group::add(std::unique_ptr<Owner> owner, Options options, Route route)
     added.reducer->start();
     failed.release();
   });
+  if (!(number_ & kEndsLast)) neighbours::add(number_, weak, added.sinks);
   wrappers_.emplace(id, std::move(added));
   schedule_.add(id);
   for (auto& [other, wrapper] : wrappers_) wrapper.is_watched = false;
-  overlap_.come_to_rest();
+  come_to_rest();
   voided_ = Voided::no;
   try {
     wrappers_.at(id).reducer->notify_owner(Owner::Event::values_synced);
@@ -286,11 +297,19 @@ void Group::resume(WrapperId id, std::vector<int64_t> habits) {
   while_busy([&] { policy.resume(habits); });
 }
 
+// All ranks are at one point, where the devices may have changed.
+void Group::come_to_rest() {
+  if (needs_notices(wrappers_)) foreign::listen(before_foreign);
+  overlap_.come_to_rest();
+}
+
 void Group::become_idle() {
   for (auto& [id, wrapper] : wrappers_) {
     wrapper.part = Wrapper::Part::untouched;
     wrapper.in_round = wrapper.has_entered = wrapper.surveyed = false;
   }
+  has_round_ = false;
+  notices_.reset();
   watch_.reset();
   self_.reset();  // Whoever called in holds the group too.
   overlap_.end_backward();
@@ -308,6 +327,7 @@ void Group::break_off(const std::string& reason) {
   why_broken_ = reason;
   transport_->hang_up();
   liveness::interrupts::run_handlers();  // Or one might raise in the Python that the rest calls.
+  notices_.reset();
   turns_.break_off();
   courier_.break_off();
   for (auto& [id, wrapper] : wrappers_) wrapper.reducer->break_off();

@@ -4,7 +4,9 @@
 
 #include "depot/turns.h"
 #include "elastic/transactions.h"
+#include "liveness/interrupts.h"
 #include "reducer/overlap.h"
+#include "transport/foreign.h"
 #include "transport/shm.h"
 #include "zero/weights.h"
 
@@ -112,6 +114,14 @@ class Group : public std::enable_shared_from_this<Group> {
   template <typename Action>
   void as_hook(const Action& action);
 
+  // Beside collectives that are not this group's. The first two take the locks that they need.
+  static void before_foreign(const foreign::Collective& collective);
+  static void meet_neighbours();
+  void make_way(const foreign::Collective& collective);
+  bool is_in_this_round() const;
+  void end_overlap();
+  void on_another_thread(c10::function_ref<void()> action);
+
   Channel& channel() { return (shared_memory_ ? *shared_memory_ : *transport_).channel(); }
   Lock lock_for_user(const char* call);
   void await_abort(Lock& lock);
@@ -125,7 +135,9 @@ class Group : public std::enable_shared_from_this<Group> {
                               bool knocked = false);
   void note_round(const RoundEnd::Outcome& outcome);
   void run_hooks(const std::vector<WrapperId>& ids);
-  void while_busy(c10::function_ref<void()> action, bool trains = false);
+  void while_busy(c10::function_ref<void()> action, bool trains = false,
+                  c10::function_ref<void(const std::exception&)> make_room = nullptr);
+  void come_to_rest();
   void become_idle();
   void close_pending();
   void break_off(const std::string& reason);
@@ -146,6 +158,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Turns turns_;
   WrapperId next_id_ = 0;
   Schedule schedule_;
+  Notices notices_;
   std::optional<Transactions> transactions_;
   Voided voided_ = Voided::no;
 
@@ -160,6 +173,19 @@ class Group : public std::enable_shared_from_this<Group> {
   std::shared_ptr<autograd::Watch> watch_;
   std::shared_ptr<Group> self_;  // The other ranks count on this round, whatever the user deletes.
   uint64_t events_ = 0;
+  std::atomic<bool> has_round_ = false;  // Any thread may read it.
 };
+
+template <typename Action>
+void Group::as_hook(const Action& action) {
+  const Lock lock(mutex_);
+  try {
+    action();
+  } catch (const Error& error) {
+    if (error.kind() == Error::Kind::peer_lost) break_off(error.what());
+    liveness::interrupts::rethrow();
+    process_->raise(error);
+  }
+}
 
 }  // namespace bucketred

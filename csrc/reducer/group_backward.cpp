@@ -1,6 +1,6 @@
 // How a group turns the events of a backward into a round.
-#include "liveness/interrupts.h"
 #include "reducer/group.h"
+#include "reducer/neighbours.h"
 
 namespace bucketred {
 
@@ -27,19 +27,8 @@ bool is_in_round(const Wrappers::value_type& pair) { return pair.second.in_round
 
 void Group::refuse_capture() { throw Error(Error::Kind::usage, kCannotCapture); }
 
-template <typename Action>
-void Group::as_hook(const Action& action) {
-  const Lock lock(mutex_);
-  try {
-    action();
-  } catch (const Error& error) {
-    if (error.kind() == Error::Kind::peer_lost) break_off(error.what());
-    liveness::interrupts::rethrow();
-    process_->raise(error);
-  }
-}
-
 void Group::on_arrival(WrapperId id, Slot& slot, const at::Tensor& incoming) {
+  const bool had_round = has_round_;
   as_hook([&] {
     Wrapper* wrapper = find(id);
     const std::optional<Task> task = Task::current();
@@ -51,9 +40,11 @@ void Group::on_arrival(WrapperId id, Slot& slot, const at::Tensor& incoming) {
     advance(*wrapper, slot);
     if (courier_.is_full()) flush();
   });
+  if (!had_round && has_round_) meet_neighbours();
 }
 
 void Group::on_sink(WrapperId id, Sinks::Forward forward) {
+  const bool had_round = has_round_;
   as_hook([&] {
     Wrapper* wrapper = find(id);
     const std::optional<Task> task = Task::current();
@@ -64,6 +55,7 @@ void Group::on_sink(WrapperId id, Sinks::Forward forward) {
       enter(*wrapper, *task, forward);
     }
   });
+  if (!had_round && has_round_) meet_neighbours();
 }
 
 // Returns whether the backward is a round for this wrapper.
@@ -86,6 +78,10 @@ bool Group::enter(Wrapper& wrapper, const Task& task, std::optional<Sinks::Forwa
   if (!call_roll(/*trains=*/true)) return false;
   wrapper.part = part;
   wrapper.in_round = wrapper.has_entered = true;
+  if (!has_round_.exchange(true) &&
+      neighbours::are_in_graph(number_, watch_->outermost().value_or(task))) {
+    overlap_.note_neighbour();
+  }
   begin_round(wrapper);
   return true;
 }
@@ -124,7 +120,9 @@ void Group::begin_round(Wrapper& wrapper) {
 }
 
 void Group::flush() {
-  turns_.is_in_use() ? turns_.flush() : courier_.flush(channel(), overlap_.traffic(*transport_));
+  if (turns_.is_in_use()) return turns_.flush();
+  if (overlap_.neighbour_holds_shards()) courier_.note_held_for_neighbour();
+  courier_.flush(channel(), overlap_.traffic());
 }
 
 void Group::advance(Wrapper& wrapper, const Slot& arrived) {
@@ -135,8 +133,12 @@ void Group::advance(Wrapper& wrapper, const Slot& arrived) {
     wrapper.reducer->policy().survey(*outermost);
   }
   if (!wrapper.reducer->policy().pack_ready(arrived)) return;
-  launch_as_predicted(wrappers_, schedule_, [&](Reducer& reducer) {
-    return overlap_.allows(reducer, attendance_, *transport_) && reducer.policy().launch_packed();
+  launch_as_predicted(wrappers_, schedule_, [&](Reducer& reducer, size_t place) {
+    if (!overlap_.allows(reducer, attendance_)) return false;
+    if (place == notices_.count() && needs_notices(wrappers_)) {
+      notices_.post(channel(), blank_ledger(wrappers_));
+    }
+    return reducer.policy().launch_packed();
   });
 }
 

@@ -106,20 +106,25 @@ RoundEnd::Outcome Group::run_round(std::optional<Failure> failure, Progress prog
   const auto attempt = [&] {
     // Once for all attempts, since a regroup replaces a group whose collectives are counted.
     if (!foreign) foreign = overlap_.review_backward();
-    RoundEnd end(wrappers_, schedule_, courier_, channel());
+    RoundEnd end(wrappers_, schedule_, notices_, courier_, channel());
     const auto for_next_attempt = c10::make_scope_exit([&] {
       failure = end.failure();
       if (end.own_error()) own_error = end.own_error();
     });
     outcome = end.run(failure, progress, *foreign, knocked);
   };
-  while_busy(attempt, trains);
+  while_busy(attempt, trains, [&](const std::exception& error) {
+    if (!failure) own_error = std::current_exception();
+    failure = failure.value_or(Failure::of(error));
+    courier_.void_round();
+    for (const auto& [id, wrapper] : wrappers_) wrapper.reducer->clear_gradients();
+  });
   if (!outcome.error) outcome.error = own_error;
   if (outcome.crowded) overlap_.note_crowding();
   voided_ = outcome.voided;
   note_round(outcome);
   const bool is_void = outcome.voided != Voided::no;
-  overlap_.come_to_rest();
+  come_to_rest();
   if (!is_void) run_hooks(outcome.touched);
   for (WrapperId id : outcome.touched) {
     const auto event = is_void ? Owner::Event::round_voided : Owner::Event::round_completed;

@@ -20,7 +20,14 @@ void Group::update(WrapperId id, const std::vector<std::shared_ptr<Shard>>& shar
                    const StepSlices& step) {
   const Lock lock = lock_for_user("optimizer.step()");
   const Lane& lane = sharding_of(require(id, "it")).lane();
-  while_busy([&] { update_weights(shards, lane, step); });
+  MemoryCheck memory;
+  while_busy([&] { update_weights(shards, lane, step, memory); });
+  if (!memory.has_failed()) return;
+  for (const auto& [other, wrapper] : wrappers_) wrapper.reducer->clear_gradients();
+  voided_ = Voided::announced;
+  memory.check(
+      "No weight has changed, and this step's gradients are cleared on every rank: go on with the "
+      "next batch.");
 }
 
 void Group::broadcast(WrapperId id, const at::Tensor& flat, int source) {

@@ -96,13 +96,31 @@ void HookBuckets::pack(const Section& section, Counts& counts) {
   if (!is_current_) lay_out();
   agree_on_sparsity();
 
-  packed_.clear();
+  discard();
   bytes_ = 0;
-  for (const Layout& layout : layouts_) {
-    const at::Tensor& buffer = packed_.emplace_back(pack_one(layout)).buffer;
-    bytes_ += (buffer.is_sparse() ? buffer._values() : buffer).nbytes();
-  }
+  context_.memory.attempt([&] {
+    for (const Layout& layout : layouts_) {
+      const at::Tensor& buffer = packed_.emplace_back(pack_one(layout)).buffer;
+      bytes_ += (buffer.is_sparse() ? buffer._values() : buffer).nbytes();
+      if (!buffer.is_sparse()) reserve_gradients(layout);
+    }
+  });
   counts.bytes_sent += bytes_;
+}
+
+// After the hook it would be too late to tell the other ranks that there is no memory for them.
+void HookBuckets::reserve_gradients(const Layout& layout) {
+  for (const Member& member : layout.plan.members) {
+    const Slot& slot = slot_of(member);
+    if (is_used_[member.index] && !Slot::can_receive(slot.grad())) {
+      reserved_[member.index] = slot.new_gradient();
+    }
+  }
+}
+
+void HookBuckets::discard() {
+  packed_.clear();
+  reserved_.clear();
 }
 
 // The memory is the hook's to keep or resize, so it is new in every round.
@@ -149,6 +167,7 @@ void HookBuckets::run(Owner& owner) {
   for (size_t number = 0; number < results.size(); ++number) {
     unpack(layouts_.at(number), results[number]);
   }
+  reserved_.clear();
 }
 
 void HookBuckets::unpack(const Layout& layout, const at::Tensor& result) const {
@@ -162,7 +181,10 @@ void HookBuckets::unpack(const Layout& layout, const at::Tensor& result) const {
       const at::Layout wanted = slot.tensor.layout();
       return assign_sparse(gradient, wanted == at::kStrided ? result : result.to_sparse(wanted));
     }
-    if (!Slot::can_receive(gradient)) gradient = slot.new_gradient();
+    if (!Slot::can_receive(gradient)) {
+      const auto reserved = reserved_.find(member.index);
+      gradient = reserved == reserved_.end() ? slot.new_gradient() : reserved->second;
+    }
     pieces.push_back({&gradient, member.offset, member.numel, row_major(slot.tensor.dim())});
   }
   if (!pieces.empty()) kernels::move(kernels::Mode::unpack, pieces, result, 1);

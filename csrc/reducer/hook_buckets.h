@@ -30,7 +30,7 @@ class HookBuckets {
   // Runs the hook on what was packed, and puts its results into `.grad` where some rank had one.
   void run(Owner& owner);
 
-  void discard() { packed_.clear(); }
+  void discard();
 
   // Of the last round.
   int64_t count() const { return std::ssize(layouts_); }
@@ -47,6 +47,7 @@ class HookBuckets {
   void lay_out();
   void agree_on_sparsity();
   HookBucket pack_one(const Layout& layout) const;
+  void reserve_gradients(const Layout& layout);
   void unpack(const Layout& layout, const at::Tensor& result) const;
 
   const Bucket::Context& context_;
@@ -58,6 +59,7 @@ class HookBuckets {
 
   std::vector<bool> is_used_;  // By Index.
   std::vector<HookBucket> packed_;
+  std::unordered_map<Index, at::Tensor> reserved_;
   int64_t bytes_ = 0;
 };
 

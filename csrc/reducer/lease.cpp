@@ -1,15 +1,56 @@
 #include "reducer/lease.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/record_stream_ops.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/library.h>
+
+#include <mutex>
 
 #include "autograd/compat.h"
 #include "core/prefetch.h"
 #include "kernels/pack.h"
+#include "reducer/streams.h"
 
 namespace bucketred {
 namespace {
 
-void end_lease(void* memory) { delete static_cast<c10::Storage*>(memory); }
+// What a lease's storage owns.
+struct Loan {
+  explicit Loan(c10::Storage memory) : memory(std::move(memory)) {}
+
+  const c10::Storage memory;
+  std::mutex mutex;
+  std::vector<c10::Stream> recorded;
+};
+
+void end_lease(void* loan) { delete static_cast<Loan*>(loan); }
+
+Loan* loan_of(const c10::Storage& storage) {
+  return storage.data_ptr().cast_context<Loan>(end_lease);
+}
+
+// Every call passes this key just before its device's kernel, and torch leaves it free here.
+constexpr c10::DispatchKey kBeforeDevice = c10::DispatchKey::BackendSelect;
+
+void record_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream stream) {
+  Loan* loan = tensor.has_storage() && !tensor.is_cpu() ? loan_of(tensor.storage()) : nullptr;
+  if (!loan) {
+    const c10::DispatchKeySet rest(c10::DispatchKeySet::FULL_AFTER, kBeforeDevice);
+    return at::_ops::record_stream::redispatch(keys & rest, tensor, stream);
+  }
+  c10::impl::VirtualGuardImpl(tensor.device().type())
+      .recordDataPtrOnStream(loan->memory.data_ptr(), stream);
+  const std::lock_guard lock(loan->mutex);
+  if (!std::ranges::count(loan->recorded, stream)) loan->recorded.push_back(stream);
+}
+
+void intercept_record_stream() {
+  // Never destroyed: gradients may outlive all else.
+  [[maybe_unused]] static const torch::Library* library =
+      &(new torch::Library(torch::Library::IMPL, "aten", kBeforeDevice, __FILE__, __LINE__))
+           ->impl("record_stream", TORCH_FN(record_stream));
+}
 
 }  // namespace
 
@@ -17,11 +58,12 @@ Lease::Lease(const at::Tensor& memory, const Member& member)
     : memory_(memory.storage()),
       start_(static_cast<char*>(memory.data_ptr()) + member.offset * memory.element_size()),
       bytes_(member.numel * memory.element_size()) {
+  if (!memory.is_cpu()) intercept_record_stream();
   renew();
 }
 
 void Lease::renew() {
-  at::DataPtr data(start_, new c10::Storage(memory_), end_lease, memory_.device());
+  at::DataPtr data(start_, new Loan(memory_), end_lease, memory_.device());
   storage_ = c10::Storage(c10::Storage::use_byte_size_t(), bytes_, std::move(data),
                           memory_.allocator(), memory_.resizable());
 }
@@ -39,7 +81,17 @@ bool Lease::is_in_use() {
   if (!is_one(storage_)) renew();  // `share_memory_()` or `resize_()` has moved it elsewhere.
   if (last_.defined() && (!holds(last_) || last_.requires_grad())) last_.reset();
   if (last_.defined() && !autograd::is_only_reference(last_)) return true;
-  return autograd::count_references(storage_) > (last_.defined() ? 2u : 1u);
+  if (autograd::count_references(storage_) > (last_.defined() ? 2u : 1u)) return true;
+  if (memory_.device_type() != at::kCPU) await_recorded_streams();
+  return false;
+}
+
+void Lease::await_recorded_streams() const {
+  Loan& loan = *loan_of(storage_);
+  const std::lock_guard lock(loan.mutex);
+  for (const c10::Stream stream : std::exchange(loan.recorded, {})) {
+    Streams::wait_for(stream, memory_.device());
+  }
 }
 
 void Lease::prefetch_tensor() const {

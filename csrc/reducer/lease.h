@@ -8,6 +8,9 @@ namespace bucketred {
 
 // One member's part of a bucket's memory, as a storage of its own. A gradient on a lease is no
 // view: `detach_()` works, and it saves at its own size. It keeps the bucket's memory alive.
+//
+// Torch's allocator ignores `record_stream` on memory that is not its own. So a kernel in front of
+// torch's notes the stream here, and the bucket waits for it before it writes to the lease again.
 class Lease {
  public:
   Lease(const at::Tensor& memory, const Member& member);
@@ -18,7 +21,8 @@ class Lease {
   const c10::Storage& storage() const { return storage_; }
   bool holds(const at::Tensor& tensor) const;
 
-  // Whether anyone else can still see this memory. Call it before each use of the lease.
+  // Whether anyone else can still see this memory. If not, the current stream may write to it. Call
+  // it before each use of the lease.
   bool is_in_use();
 
   // Makes `gradient`, whose values are here already, a tensor on this memory, and so frees its own.
@@ -41,6 +45,7 @@ class Lease {
   bool can_reuse_for(const at::Tensor& like) const;
 
   void renew();
+  void await_recorded_streams() const;
 
   c10::Storage memory_;
   void* start_;

@@ -4,18 +4,29 @@
 
 namespace bucketred {
 
-bool Overlap::allows(const Reducer& reducer, const Attendance& attendance,
-                     const Transport& transport) const {
+bool Overlap::allows(const Reducer& reducer, const Attendance& attendance) const {
+  return allows_when_alone(reducer, attendance) && !(reducer.is_ordered() && has_neighbour_);
+}
+
+bool Overlap::is_possible(const Attendance& attendance) const {
+  if (courier_.has_lanes()) return shards_in_order() && allows_shards() && !needs_lock_step();
+  return std::ranges::any_of(wrappers_, [&](const auto& pair) {
+    const Reducer& reducer = *pair.second.reducer;
+    return reducer.is_ordered() && allows_when_alone(reducer, attendance);
+  });
+}
+
+bool Overlap::allows_when_alone(const Reducer& reducer, const Attendance& attendance) const {
   // The courier's launches fall at other points of backward on each rank, so these follow them all.
   if (!reducer.options().overlap || courier_.has_lanes()) return false;
   if (!reducer.is_ordered()) return true;
-  // A rank that has joined launches only after the ledger, which a device sync here would hold up.
+  // A rank that has joined runs the user's collectives at other points than these do.
   if (attendance.buffer_source) return false;
   // A forecast from a checkpoint is ready before any backward has shown its collectives.
   const bool is_watched = std::ranges::any_of(wrappers_, [&](const auto& pair) {
     return pair.second.reducer.get() == &reducer && pair.second.is_watched;
   });
-  return is_watched && !crowded_ && !transport.has_company() && !communicates();
+  return is_watched && !crowded_ && !communicates();
 }
 
 bool Overlap::allows_shards() const {
@@ -25,15 +36,26 @@ bool Overlap::allows_shards() const {
   });
 }
 
-Courier::Traffic Overlap::traffic(const Transport& transport) const {
-  const bool is_watched = std::ranges::all_of(wrappers_, [](const auto& pair) {
+bool Overlap::are_shards_watched() const {
+  return std::ranges::all_of(wrappers_, [](const auto& pair) {
     return pair.second.reducer->options().stage == 0 || pair.second.is_watched;
   });
-  const bool has_company = transport.has_company();
-  Courier::Traffic traffic{Courier::Pace::free, has_company || is_talkative_ || !is_watched};
-  if (!allows_shards() || (shards_in_order() && has_company)) {
+}
+
+bool Overlap::needs_lock_step() const {
+  return shards_in_order() && (!are_shards_watched() || crowded_ || communicates());
+}
+
+bool Overlap::neighbour_holds_shards() const {
+  return has_neighbour_ && shards_in_order() && allows_shards();
+}
+
+Courier::Traffic Overlap::traffic() const {
+  const bool may_block = has_neighbour_ || is_talkative_ || !are_shards_watched();
+  Courier::Traffic traffic{Courier::Pace::free, may_block};
+  if (!allows_shards() || neighbour_holds_shards()) {
     traffic.pace = Courier::Pace::at_end;
-  } else if (shards_in_order() && (!is_watched || crowded_ || communicates())) {
+  } else if (needs_lock_step()) {
     traffic.pace = Courier::Pace::lock_step;
     traffic.foreign = count_foreign().since_last_round;
   }
@@ -54,6 +76,11 @@ Foreign Overlap::review_backward() {
   Foreign foreign = count_foreign();
   foreign.in_earlier_backward = crowded_;
   return foreign;
+}
+
+void Overlap::end_backward() {
+  foreign_at_start_ = all_at_start_ = std::nullopt;
+  has_neighbour_ = false;
 }
 
 void Overlap::come_to_rest() {

@@ -15,27 +15,41 @@ class Overlap {
   Overlap(const Wrappers& wrappers, const Courier& courier, Process& process)
       : wrappers_(wrappers), courier_(courier), process_(process) {}
 
-  bool allows(const Reducer& reducer, const Attendance& attendance,
-              const Transport& transport) const;
+  bool allows(const Reducer& reducer, const Attendance& attendance) const;
+
+  // Whether some rank may have ordered collectives under way in this backward that others have not
+  // launched yet. The same on all ranks.
+  bool is_possible(const Attendance& attendance) const;
 
   // Whether the options of all sharded wrappers do.
   bool allows_shards() const;
 
   // The same rules, but that sharding cannot afford to hold all gradients until backward ends.
-  Courier::Traffic traffic(const Transport& transport) const;
+  Courier::Traffic traffic() const;
 
   // The user's collectives are counted from the first of these to the second, for the ledger.
   void begin_round(const Reducer& reducer);
   Foreign review_backward();
-  void end_backward() { foreign_at_start_ = all_at_start_ = std::nullopt; }
+  void end_backward();
 
-  // The ledger has shown that some rank used another communicator during backward.
+  // Some rank has used another communicator during backward.
   void note_crowding() { crowded_ = true; }
+
+  // Another group takes part in this rank's backward. Their launches then wait for its end, where
+  // the groups have an order.
+  void note_neighbour() { has_neighbour_ = true; }
+  bool has_neighbour() const { return has_neighbour_; }
+
+  // Whether that makes a sharded wrapper keep whole gradients, against its options.
+  bool neighbour_holds_shards() const;
 
   // All ranks are at one point: a round, or the making of a wrapper, is over.
   void come_to_rest();
 
  private:
+  bool allows_when_alone(const Reducer& reducer, const Attendance& attendance) const;
+  bool are_shards_watched() const;
+  bool needs_lock_step() const;
   Foreign count_foreign() const;
   bool shards_in_order() const;
   bool communicates() const;
@@ -54,6 +68,7 @@ class Overlap {
 
   // While a backward runs.
   std::optional<uint64_t> foreign_at_start_, all_at_start_;
+  bool has_neighbour_ = false;
 };
 
 }  // namespace bucketred

@@ -84,6 +84,9 @@ class Owner {
   // Makes what `.grad` holds for a gradient that is sharded, once. See [Note: stand-ins].
   virtual at::Tensor make_stand_in(const at::Tensor& parameter, std::shared_ptr<Shard> shard) = 0;
 
+  // The reason, and what to do about it.
+  virtual std::string why_no_kernels(c10::Device device) = 0;
+
   // All ranks call this together, when the group is idle again.
   enum class Event { values_synced, round_completed, round_voided };
   virtual void notify(Event event, bool roster_changed,

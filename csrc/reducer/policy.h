@@ -39,7 +39,7 @@ class Policy {
   virtual void begin_round() = 0;
   virtual void arrive(Slot& slot, bool nested) = 0;
 
-  // The next seven are for a policy whose buckets leave by plan, in the group's Schedule.
+  // The next six are for a policy whose buckets leave by plan, in the group's Schedule.
 
   virtual void survey(const autograd::Task& /*outermost*/) {}
 
@@ -55,9 +55,8 @@ class Policy {
 
   virtual void launch_all() {}
 
-  // For a void round, which may be void for want of memory. The first returns whether all are
-  // launched. The second holds one new bucket at a time, so all ranks must be launching by then.
-  virtual bool launch_without_allocating() { return true; }
+  // For a void round, which may be void for want of memory. It holds one new bucket at a time, so
+  // all ranks must be sure to launch them.
   virtual void launch_all_frugally() {}
 
   // After backward, in this order.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <cstdint>
 
 #include "core/error.h"
@@ -18,6 +20,9 @@ class Process {
 
   // Whether the current stream is being captured in a CUDA graph.
   virtual bool is_capturing() = 0;
+
+  // Runs `action` with the GIL released, if this thread holds it.
+  virtual void without_gil(c10::function_ref<void()> action) = 0;
 
   // Throws `error` in a form that autograd's engine hands to the user with its class intact.
   [[noreturn]] virtual void raise(const Error& error) = 0;

@@ -4,7 +4,6 @@
 
 #include "core/error.h"
 #include "reducer/replication.h"
-#include "reducer/values.h"
 #include "zero/sharding.h"
 
 namespace bucketred {
@@ -12,6 +11,8 @@ namespace bucketred {
 using Flag = Section::Flag;
 
 namespace {
+
+constexpr char kStartAgain[] = "Free some, and wrap the module again.";
 
 double seconds(std::chrono::duration<double> span) { return span.count(); }
 
@@ -52,13 +53,8 @@ Reducer::Reducer(std::unique_ptr<Owner> owner, Options options, Transport& trans
       transport_(transport),
       inventory_(std::move(owner), std::move(on_arrival)),
       probe_(options_.find_nonfinite),
-      context_{inventory_,
-               options_,
-               transport,
-               streams_,
-               probe_,
-               attendance,
-               options_.can_undo ? &originals_ : nullptr} {
+      context_{inventory_, options_, transport,  streams_,
+               probe_,     memory_,  attendance, options_.can_undo ? &originals_ : nullptr} {
   if (options_.stage == 0) {
     policy_ = std::make_unique<Replication>(context_, record_.counts, replans_);
   } else {
@@ -74,10 +70,11 @@ void Reducer::start() {
   adopt(inventory_.negotiate(transport_.channel()));
   plan_afresh();
   if (options_.sync_at_start) {
-    ValueSync(tensors_of(inventory_, std::nullopt), transport_).finish();
+    sync(tensors_of(inventory_, std::nullopt));
   } else {
     sync_new_values();
   }
+  memory_.check(kStartAgain);
   inventory_.mark_synced();
 }
 
@@ -97,11 +94,23 @@ void Reducer::sync_values(int source) {
   for (size_t number = 0; number < is_blank.size(); ++number) {
     if (is_blank[number]) items[number].source = items[number].agreed->source;
   }
-  ValueSync(std::move(items), transport_).finish();
+  sync(std::move(items));
+  memory_.check(kStartAgain);
   inventory_.mark_synced();
 }
 
+// It does nothing if some rank has no memory for it.
+std::vector<size_t> Reducer::sync(std::vector<ValueSync::Item> items) {
+  if (items.empty()) return {};
+  std::optional<ValueSync> values;
+  memory_.attempt([&] { values.emplace(std::move(items), transport_, memory_); });
+  if (!memory_.agree(transport_.channel())) return {};
+  values->launch();
+  return values->finish();
+}
+
 void Reducer::close() {
+  buffers_.reset();
   originals_.clear();
   inventory_.close();
   policy_->close();
@@ -126,15 +135,17 @@ void Reducer::plan_afresh() {
   ordered_ = on_device_ = false;
   for (const c10::Device device : devices_) {
     // NCCL starts up in its first collective, and blocks for that. Not in the middle of backward.
-    transport_.sum(transport_.allocate(1, at::kFloat, device).zero_())->wait();
+    at::Tensor zero;
+    memory_.attempt([&] { zero = transport_.allocate(1, at::kFloat, device).zero_(); });
+    if (memory_.agree(transport_.channel())) transport_.sum(zero)->wait();
     ordered_ |= transport_.is_ordered(device);
     on_device_ |= !device.is_cpu();
     static std::atomic<bool> warned = false;
     if (!kernels::is_fused(device) && !warned.exchange(true)) {
       warnings_.push_back("This build of bucketred has no kernels for " + device.str() +
                           ", so it packs gradients with ATen's foreach operations, which is "
-                          "slower. For CUDA, put an nvcc of torch's major CUDA version on PATH: "
-                          "the next import then builds the kernels.");
+                          "slower. " +
+                          inventory_.owner()->why_no_kernels(device));
     }
   }
   policy_->plan_afresh();
@@ -236,10 +247,15 @@ void Reducer::report(Section section, bool has_backward) {
   inventory_.refresh_buffers();
   section.set(Flag::changed, inventory_.changed());
   section.set(Flag::parameters_changed, inventory_.parameters_changed());
+  buffers_.reset();
+  if (inventory_.changed() || is_closed()) return;
+  buffers_.emplace(buffers_of(inventory_, context_.attendance.buffer_source), transport_, memory_);
+  section.set(Flag::allocates, buffers_->has_sparse());
 }
 
 void Reducer::keep_originals() {
-  if (options_.can_undo) originals_.copy_leftovers(inventory_, streams_, transport_);
+  if (!options_.can_undo) return;
+  memory_.attempt([&] { originals_.copy_leftovers(inventory_, streams_, transport_); });
 }
 
 void Reducer::keep_journal(const Section& section, bool is_final, double seconds_waited) {
@@ -258,17 +274,17 @@ void Reducer::keep_journal(const Section& section, bool is_final, double seconds
 void Reducer::complete(const Section& section, bool is_final) {
   policy_->review(section);
   owes_buffers_ = !is_final && !inventory_.roster().buffers.empty();
-  const std::optional<int> source = context_.attendance.buffer_source;
   if (section.has(Flag::changed)) {
+    buffers_.reset();
     Roster roster = inventory_.negotiate(transport_.channel());
     policy_->hand_back(section);  // While the old roster says whose gradients the buckets hold.
     adopt(std::move(roster));
-    ValueSync(buffers_of(inventory_, source), transport_).finish();
+    sync(buffers_of(inventory_, context_.attendance.buffer_source));
   } else {
-    ValueSync buffers(is_final ? buffers_of(inventory_, source) : std::vector<ValueSync::Item>(),
-                      transport_);
+    if (is_final) buffers_->launch();
     policy_->hand_back(section);
-    buffers.finish();
+    buffers_->finish();
+    buffers_.reset();
   }
 
   if (section.has(Flag::parameters_changed)) {
@@ -278,6 +294,12 @@ void Reducer::complete(const Section& section, bool is_final) {
   } else {
     policy_->settle(section);
   }
+  if (section.has(Flag::changed) || section.has(Flag::allocates)) {
+    memory_.agree(transport_.channel());
+  }
+  memory_.check(
+      "This step's gradients are cleared on every rank: skip the optimizer step and go on with the "
+      "next batch.");
   if (section.has(Flag::changed)) inventory_.mark_synced();
   if (auto found = probe_.report(inventory_, transport_.channel(), stats_.rounds + 1)) {
     warnings_.push_back(std::move(*found));
@@ -294,7 +316,8 @@ void Reducer::sync_new_values() {
     items.push_back({slot, &agreed, agreed.source, !slot->is_blank});
   }
   std::vector<uint64_t> differed(items.size());
-  for (size_t number : ValueSync(items, transport_).finish()) differed[number] = 1;
+  for (size_t number : sync(items)) differed[number] = 1;
+  if (memory_.has_failed()) return;
   for (const ValueSync::Item& item : items) item.slot->is_blank = false;
   transport_.channel().merge(differed);
 
@@ -326,8 +349,10 @@ void Reducer::end_round(bool aborted) {
     if (!slot->had_arrived && slot->is_parameter()) slot->note_unarrived_gradient();
   }
   policy_->end_round();
-  streams_.clear();
+  streams_.end_round();
   probe_.end_round();
+  buffers_.reset();
+  memory_ = {};
   const Clock::time_point now = Clock::now(), ended = backward_ended_.value_or(now);
   record_.aborted = aborted;
   record_.backward_seconds = seconds(ended - std::min(ended, began_.value_or(ended)));
@@ -346,6 +371,8 @@ void Reducer::commit() {
 void Reducer::undo() {
   originals_.restore(inventory_, streams_);
   if (std::exchange(is_recorded_, false)) record_ = stats_.take_back();
+  buffers_.reset();
+  memory_ = {};
   policy_->break_off();
   policy_->end_round();
   inventory_.forget_roster();
@@ -371,6 +398,7 @@ void Reducer::break_off() {
 }
 
 void Reducer::clear_gradients() {
+  buffers_.reset();
   if (is_closed()) return;
   originals_.clear();
   inventory_.owner()->clear_gradients();

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "reducer/policy.h"
+#include "reducer/values.h"
 
 namespace bucketred {
 
@@ -30,10 +31,11 @@ class Reducer {
   const Options& options() const { return options_; }
   bool is_closed() const { return !inventory_.owner(); }
   bool is_ordered() const { return ordered_; }
+  const std::vector<c10::Device>& devices() const { return devices_; }
   bool is_on_device() const { return on_device_; }
 
-  // NCCL picks an algorithm by size, and holds the first launch of each until all ranks make it. A
-  // rank that has failed or joined does that only after the ledger.
+  // NCCL picks an algorithm by size, and holds the first launch of each until all ranks make it.
+  // That must not happen in the middle of backward.
   bool may_launch_before_ledger() const {
     return !ordered_ || !on_device_ || policy_->has_tried_plan();
   }
@@ -104,6 +106,7 @@ class Reducer {
   void plan_afresh();
   void plan_for_new_roster();
   void sync_new_values();
+  std::vector<size_t> sync(std::vector<ValueSync::Item> items);
   void end_round(bool aborted);
 
   const Options options_;
@@ -111,13 +114,15 @@ class Reducer {
   Inventory inventory_;
   Streams streams_;
   Probe probe_;
+  MemoryCheck memory_;
   Originals originals_;
   const Bucket::Context context_;
 
   std::vector<c10::Device> devices_;
   bool ordered_ = false;
   bool on_device_ = false;
-  bool owes_buffers_ = false;  // The last round was not final on all ranks.
+  std::optional<ValueSync> buffers_;  // Made before the ledger, which can still report a failure.
+  bool owes_buffers_ = false;         // The last round was not final on all ranks.
 
   std::optional<Clock::time_point> began_, backward_ended_;
   RoundRecord record_;

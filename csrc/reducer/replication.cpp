@@ -98,7 +98,7 @@ bool Replication::pack_ready(const Slot& arrived) {
   }
   return 0 < std::erase_if(forecast_->ready(), [&](int32_t number) {
            if (buckets_[number].device() != device) return false;
-           buckets_[number].pack();
+           if (buckets_[number].is_open()) buckets_[number].pack();
            return true;
          });
 }
@@ -121,15 +121,12 @@ void Replication::launch_all() {
   while (launched_ < buckets_.size()) launch_next();
 }
 
-bool Replication::launch_without_allocating() {
-  while (launched_ < buckets_.size() && buckets_[launched_].has_memory()) launch_next();
-  return launched_ == buckets_.size();
-}
-
 void Replication::launch_all_frugally() {
-  while (!launch_without_allocating()) {
+  while (launched_ < buckets_.size()) {
     Bucket& bucket = buckets_[launched_];
+    const bool had_memory = bucket.has_memory();
     launch_next();
+    if (had_memory) continue;
     bucket.wait();
     bucket.release();
   }
@@ -141,6 +138,9 @@ void Replication::report(Section section) {
   }
   check_gradients();
   mark_gradients(section);
+  section.set(Section::Flag::allocates,
+              section.any(Mark::dense) || section.any(Mark::sparse) || inventory_.route().hooked ||
+                  std::ranges::any_of(buckets_, &Bucket::allocates_to_hand_back));
   section.set(Section::Flag::disordered, buckets_.size() > 1 && forecast_->disordered());
 }
 
@@ -199,7 +199,7 @@ void Replication::hand_back(const Section& section) {
   for (Bucket& bucket : buckets_) {
     bucket.wait();
     context_.streams.join(bucket.device());
-    bucket.hand_back(section);
+    context_.memory.attempt([&] { bucket.hand_back(section); });
   }
 }
 

@@ -29,7 +29,6 @@ class Replication final : public Policy {
   bool launch_packed() override;
   bool has_tried_plan() const override { return has_tried_plan_; }
   void launch_all() override;
-  bool launch_without_allocating() override;
   void launch_all_frugally() override;
 
   void end_backward() override { has_backward_ended_ = true; }

@@ -8,11 +8,28 @@ namespace bucketred {
 
 using Flag = Section::Flag;
 
+Failure Failure::of(const std::exception& error) {
+  const std::string text = error.what();
+  return {Cause::backward, text.substr(0, text.find('\n'))};
+}
+
+Ledger blank_ledger(const Wrappers& wrappers) {
+  std::vector<size_t> sizes;
+  for (const auto& [id, wrapper] : wrappers) sizes.push_back(wrapper.reducer->size());
+  return Ledger(sizes);
+}
+
+bool needs_notices(const Wrappers& wrappers) {
+  return std::ranges::any_of(wrappers,
+                             [](const auto& pair) { return pair.second.reducer->is_ordered(); });
+}
+
 // 0. If the group has sharded wrappers, the courier finishes with their gradients.
 // 1. Each rank launches the buckets that the schedule lets it, and packs the rest of the wrappers
 //    that its backward touched. A rank that has failed clears its gradients, so it sends zeros.
 // 2. The ranks exchange the ledger while those buckets travel. If a rank finds there a wrapper that
-//    its own backward did not touch, it packs that too, and all exchange the ledger again.
+//    its own backward did not touch, it packs that too, and all exchange the ledger again. So they
+//    do if a rank that is still in backward has sent a notice instead.
 // 3. Each rank launches what is left. By now every rank has launched every bucket of every touched
 //    wrapper, once, in one order, whatever went wrong anywhere.
 // 4. If the ledger shows a failure, all ranks discard the sums. Otherwise each wrapper completes:
@@ -25,15 +42,7 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
   courier_.open();
   if (failure) fail(std::move(*failure), nullptr);
 
-  Ledger ledger = write_ledger();
-  ledger.set(Ledger::Flag::accumulating, progress == Progress::accumulating);
-  ledger.set(Ledger::Flag::final, progress == Progress::final);
-  ledger.set(Ledger::Flag::apart, progress >= Progress::apart);
-  ledger.set(Ledger::Flag::knocked, knocked);
-  {
-    const autograd::Marker exchanging("bucketred::ledger");
-    ledger.exchange(channel_);
-  }
+  Ledger ledger = exchange_ledger(progress, knocked);
   const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began;
   outcome_.knocked = ledger.has(Ledger::Flag::knocked);
   outcome_.least = ledger.has(Ledger::Flag::accumulating) ? Progress::accumulating
@@ -114,10 +123,19 @@ std::optional<Failure> RoundEnd::failure() const {
   return failure_ || !has_cleared_ ? failure_ : Failure{Failure::Cause::earlier, ""};
 }
 
-Ledger RoundEnd::write_ledger() {
-  std::vector<size_t> sizes;
-  for (const auto& [id, wrapper] : wrappers_) sizes.push_back(wrapper.reducer->size());
-  Ledger ledger(sizes);
+Ledger RoundEnd::exchange_ledger(Progress progress, bool knocked) {
+  for (;;) {
+    Ledger ledger = write_ledger(progress, knocked);
+    const autograd::Marker marker("bucketred::ledger");
+    if (notices_.exchange(channel_, ledger)) {
+      wrappers_.at(schedule_.predicted().at(notices_.count() - 1)).in_round = true;
+    }
+    if (!ledger.has(Ledger::Flag::in_backward)) return ledger;
+  }
+}
+
+Ledger RoundEnd::write_ledger(Progress progress, bool knocked) {
+  Ledger ledger = blank_ledger(wrappers_);
   report_to(ledger, /*launch=*/true);
   for (const auto& [id, wrapper] : wrappers_) {
     Section section = section_of(ledger, id);
@@ -130,6 +148,10 @@ Ledger RoundEnd::write_ledger() {
     }));
   }
   ledger.set(Ledger::Flag::crowded, foreign_.in_backward != 0 || foreign_.in_earlier_backward);
+  ledger.set(Ledger::Flag::accumulating, progress == Progress::accumulating);
+  ledger.set(Ledger::Flag::final, progress == Progress::final);
+  ledger.set(Ledger::Flag::apart, progress >= Progress::apart);
+  ledger.set(Ledger::Flag::knocked, knocked);
   return ledger;
 }
 
@@ -159,7 +181,8 @@ void RoundEnd::report_to(Ledger& ledger, bool launch) {
   if (error && !failure_) fail(error);
   unless_failed([&] {
     if (launch) {
-      launch_as_predicted(wrappers_, schedule_, [](Reducer& reducer) {
+      launch_as_predicted(wrappers_, schedule_, [&](Reducer& reducer, size_t place) {
+        if (place >= notices_.count() && needs_notices(wrappers_)) return false;
         reducer.policy().launch_all();
         return true;
       });
@@ -170,9 +193,9 @@ void RoundEnd::report_to(Ledger& ledger, bool launch) {
   ledger.set(Ledger::Flag::failed, failure_.has_value());
   // A peer that syncs its device with a bucket in flight cannot reach the ledger until we match it.
   if (failure_ && launch) {
-    launch_as_predicted(wrappers_, schedule_, [](Reducer& reducer) {
-      return reducer.policy().launch_without_allocating();
-    });
+    for (WrapperId id : std::span(schedule_.predicted()).first(notices_.count())) {
+      wrappers_.at(id).reducer->policy().launch_all_frugally();
+    }
   }
 }
 
@@ -184,8 +207,7 @@ void RoundEnd::fail(std::exception_ptr thrown) {
     fail({Failure::Cause::mismatch, error.what()}, nullptr);
   } catch (const std::exception& error) {
     // Most likely there was no memory for a bucket, and clearing the gradients makes room.
-    const std::string text = error.what();
-    fail({Failure::Cause::backward, text.substr(0, text.find('\n'))}, thrown);
+    fail(Failure::of(error), thrown);
   }
 }
 

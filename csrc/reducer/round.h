@@ -3,6 +3,7 @@
 #include <map>
 
 #include "core/error.h"
+#include "core/notices.h"
 #include "core/schedule.h"
 #include "reducer/wrapper.h"
 #include "zero/courier.h"
@@ -19,6 +20,8 @@ struct Failure {
     mismatch = 'm',
     earlier = 'e',  // The round runs again after a loss, and was void the first time.
   };
+
+  static Failure of(const std::exception& error);
 
   Cause cause;
   std::string detail;
@@ -62,8 +65,13 @@ class RoundEnd {
     std::vector<WrapperId> touched;
   };
 
-  RoundEnd(Wrappers& wrappers, Schedule& schedule, Courier& courier, Channel& channel)
-      : wrappers_(wrappers), schedule_(schedule), courier_(courier), channel_(channel) {}
+  RoundEnd(Wrappers& wrappers, Schedule& schedule, Notices& notices, Courier& courier,
+           Channel& channel)
+      : wrappers_(wrappers),
+        schedule_(schedule),
+        notices_(notices),
+        courier_(courier),
+        channel_(channel) {}
 
   // It throws only if this rank can no longer keep in step with the others.
   Outcome run(std::optional<Failure> failure, Progress progress, Foreign foreign, bool knocked);
@@ -73,7 +81,8 @@ class RoundEnd {
   std::exception_ptr own_error() const { return own_error_; }
 
  private:
-  Ledger write_ledger();
+  Ledger exchange_ledger(Progress progress, bool knocked);
+  Ledger write_ledger(Progress progress, bool knocked);
   void report_to(Ledger& ledger, bool launch);
   template <typename Action>
   void unless_failed(const Action& action);
@@ -87,6 +96,7 @@ class RoundEnd {
 
   Wrappers& wrappers_;
   Schedule& schedule_;
+  Notices& notices_;
   Courier& courier_;
   Channel& channel_;
   std::optional<Failure> failure_;
@@ -96,14 +106,20 @@ class RoundEnd {
   Outcome outcome_;
 };
 
-// Launches what may leave before the ledger. See Schedule. `launch` does it for one wrapper, and
-// returns whether it has launched all of its buckets.
+Ledger blank_ledger(const Wrappers& wrappers);
+
+// Whether launches ahead of the ledger must be announced. See [Note: notices].
+bool needs_notices(const Wrappers& wrappers);
+
+// Launches what may leave before the ledger. See Schedule. `launch` does it for one wrapper, given
+// with its place there, and returns whether it has launched all of its buckets.
 template <typename Launch>
 void launch_as_predicted(Wrappers& wrappers, const Schedule& schedule, const Launch& launch) {
+  size_t place = 0;
   for (WrapperId id : schedule.predicted()) {
     Wrapper& wrapper = wrappers.at(id);
     if (!wrapper.in_round || !wrapper.reducer->may_launch_before_ledger()) return;
-    if (!launch(*wrapper.reducer)) return;
+    if (!launch(*wrapper.reducer, place++)) return;
   }
 }
 

@@ -18,15 +18,16 @@ std::vector<Index> settle_sparse(const std::vector<Index>& indices, const Bucket
   for (Index index : indices) {
     const Slot& slot = *context.inventory.parameter(index);
     context.streams.join(slot.tensor.device());
-    context.probe.inspect_sparse(slot);
+    context.memory.attempt([&] { context.probe.inspect_sparse(slot); });
     terms.push_back({slot.grad(), slot.descriptor.shape, slot.exact_type(), slot.tensor.device()});
   }
-  const std::vector<at::Tensor> means =
-      sum_sparse(terms, 1.0 / context.divisor(), context.transport, counts.bytes_sent);
+  const std::vector<at::Tensor> means = sum_sparse(
+      terms, 1.0 / context.divisor(), context.transport, context.memory, counts.bytes_sent);
   std::vector<Index> rest;
   for (size_t i = 0; i < indices.size(); ++i) {
     if (means[i].defined()) {
-      assign_sparse(context.inventory.parameter(indices[i])->grad(), means[i]);
+      context.memory.attempt(
+          [&] { assign_sparse(context.inventory.parameter(indices[i])->grad(), means[i]); });
     } else {
       rest.push_back(indices[i]);
     }
@@ -59,13 +60,19 @@ class Parcel {
     context.probe.pack(pieces, memory_, scaling_.before, [&](size_t number) {
       return source_at(plan, pieces[number], context.inventory);
     });
-    flight_ = context.transport.sum(memory_, {scaling_.during, {}});
   }
+
+  void launch() { flight_ = context_.transport.sum(memory_, {scaling_.during, {}}); }
 
   int64_t bytes() const { return static_cast<int64_t>(memory_.nbytes()); }
 
   void deliver() {
     flight_->wait();
+    context_.memory.attempt([&] { unpack(); });
+  }
+
+ private:
+  void unpack() {
     std::vector<kernels::Piece> pieces;
     for (const Member& member : plan_.members) {
       Slot& slot = slot_of(member);
@@ -77,7 +84,6 @@ class Parcel {
     kernels::move(mode_, pieces, memory_, scaling_.after);
   }
 
- private:
   Slot& slot_of(const Member& member) const { return *context_.inventory.parameter(member.index); }
 
   kernels::Piece piece(const Member& member, const at::Tensor* tensor) const {
@@ -116,12 +122,16 @@ int64_t settle_dense(const std::vector<Index>& indices, kernels::Mode mode,
   int64_t bytes = 0;
   std::deque<Parcel> parcels;
   for (const BucketPlan& bucket : plan.buckets) {
-    bytes += parcels.emplace_back(bucket, mode, context).bytes();
+    std::optional<Parcel> parcel;
+    context.memory.attempt([&] { parcel.emplace(bucket, mode, context); });
+    if (!context.memory.agree(context.transport.channel())) break;
+    parcels.emplace_back(std::move(*parcel)).launch();
+    bytes += parcels.back().bytes();
     if (parcels.size() < 2) continue;
     parcels.front().deliver();
     parcels.pop_front();
   }
-  parcels.front().deliver();
+  if (!parcels.empty()) parcels.front().deliver();
   return bytes;
 }
 

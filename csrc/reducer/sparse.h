@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "reducer/memory_check.h"
 #include "transport/transport.h"
 
 namespace bucketred {
@@ -15,9 +16,9 @@ struct SparseTerm {
 
 // For each term, the sum over ranks times `scale`: coalesced, and in the ranks' layout if they have
 // one. It is undefined where the ranks split the dimensions differently into sparse and dense.
-// Adds what this rank sends to `bytes`. Collective.
+// Adds what this rank sends to `bytes`. Collective. If `memory` fails, there are no sums.
 std::vector<at::Tensor> sum_sparse(std::span<const SparseTerm> terms, double scale,
-                                   Transport& transport, int64_t& bytes);
+                                   Transport& transport, MemoryCheck& memory, int64_t& bytes);
 
 // Makes `target` hold `value` and stay the same object, if their layouts allow it.
 void assign_sparse(at::Tensor& target, const at::Tensor& value);

@@ -23,14 +23,21 @@ void Streams::note_stream(c10::Device device) {
 
 void Streams::join(c10::Device device) {
   if (device.is_cpu()) return;
-  const c10::Stream current = current_stream(device);
-  for (const c10::Stream& other : noted_) {
-    if (other == current || other.device() != device) continue;
-    c10::Event event(device.type());
-    event.record(other);
-    event.block(current);
+  for (const auto* streams : {&noted_, &earlier_}) {
+    for (const c10::Stream& other : *streams) {
+      if (other.device() == device) wait_for(other, device);
+    }
   }
+  std::erase_if(earlier_, [&](const c10::Stream& other) { return other.device() == device; });
   note_stream(device);
+}
+
+void Streams::wait_for(c10::Stream other, c10::Device device) {
+  const c10::Stream current = current_stream(device);
+  if (other == current) return;
+  c10::Event event(other.device_type());
+  event.record(other);
+  event.block(current);
 }
 
 void Streams::use(const at::Tensor& tensor) {

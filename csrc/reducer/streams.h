@@ -22,13 +22,20 @@ class Streams {
 
   void clear() { noted_.clear(); }
 
+  // Like `clear`, but the next `join` on each device still waits for its streams. The user may read
+  // a gradient on the stream that made it, and free it, with no event: the allocator allows that.
+  void end_round() { earlier_ = std::exchange(noted_, {}); }
+
+  // Makes the current stream of `device` wait for `other`.
+  static void wait_for(c10::Stream other, c10::Device device);
+
   // Keeps the allocator from reusing a tensor's memory before the current stream is done with it.
   static void use(const at::Tensor& tensor);
 
  private:
   void note_stream(c10::Device device);
 
-  std::vector<c10::Stream> noted_;
+  std::vector<c10::Stream> noted_, earlier_;
 };
 
 }  // namespace bucketred

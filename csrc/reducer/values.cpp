@@ -36,8 +36,8 @@ bool has_same_bits(const at::Tensor& tensor, const at::Tensor& place) {
 
 }  // namespace
 
-ValueSync::ValueSync(std::vector<Item> items, Transport& transport)
-    : items_(std::move(items)), transport_(transport) {
+ValueSync::ValueSync(std::vector<Item> items, Transport& transport, MemoryCheck& memory)
+    : items_(std::move(items)), transport_(transport), memory_(memory) {
   // Keyed by what all ranks agree on, so that all cut and order the chunks alike.
   std::map<std::tuple<std::string_view, std::string_view, int32_t, int>, Chunk> open;
   for (size_t number = 0; number < items_.size(); ++number) {
@@ -46,19 +46,35 @@ ValueSync::ValueSync(std::vector<Item> items, Transport& transport)
     if (agreed.lazy || tensor.numel() == 0 || transport.size() == 1) continue;
     if (home_of(tensor)) continue;  // Its one value is in its depot.
     if (tensor.layout() != at::kStrided) {
-      sync_sparse(number);
+      sparse_.push_back(number);
       continue;
     }
     Chunk& chunk = open[{agreed.dtype, agreed.device, agreed.device_slot, items_[number].source}];
     chunk.items.push_back(number);
     chunk.numel += tensor.numel();
     if (chunk.numel * tensor.element_size() >= chunk_bytes(tensor)) {
-      launch(std::exchange(chunk, {}));
+      add(std::exchange(chunk, {}));
     }
   }
   for (auto& [key, chunk] : open) {
-    if (!chunk.items.empty()) launch(std::move(chunk));
+    if (!chunk.items.empty()) add(std::move(chunk));
   }
+  large_.allocate(transport);
+  small_.allocate(transport);
+}
+
+void ValueSync::add(Chunk chunk) {
+  constexpr int64_t kSmallBytes = 1 << 20;
+  const at::Tensor& like = items_[chunk.items.front()].slot->tensor;
+  const int64_t bytes = chunk.numel * like.element_size();
+  chunk.is_large = bytes > kSmallBytes;
+  chunk.block = (chunk.is_large ? large_ : small_).request(bytes, like.device());
+  waiting_.push_back(std::move(chunk));
+}
+
+void ValueSync::launch() {
+  for (size_t number : sparse_) sync_sparse(number);
+  for (Chunk& chunk : std::exchange(waiting_, {})) launch_one(std::move(chunk));
 }
 
 std::vector<at::Tensor> ValueSync::places(const Chunk& chunk) const {
@@ -72,15 +88,14 @@ std::vector<at::Tensor> ValueSync::places(const Chunk& chunk) const {
   return places;
 }
 
-void ValueSync::launch(Chunk chunk) {
-  constexpr int64_t kSmallBytes = 1 << 20;
-  const auto is_large = [](const Chunk& each) { return each.memory.nbytes() > kSmallBytes; };
-  while (std::ranges::count_if(in_flight_, is_large) > 1) land_oldest();
+void ValueSync::launch_one(Chunk chunk) {
+  while (std::ranges::count_if(in_flight_, &Chunk::is_large) > 1) land_oldest();
 
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const Item& first = items_[chunk.items.front()];
   const at::Tensor& like = first.slot->tensor;
-  chunk.memory = transport_.allocate(chunk.numel, like.scalar_type(), like.device());
+  chunk.memory =
+      (chunk.is_large ? large_ : small_).get(chunk.block, chunk.numel, like.scalar_type());
   if (is_source(first)) {
     std::vector<at::Tensor> values;
     for (size_t number : chunk.items) values.push_back(items_[number].slot->tensor);
@@ -102,7 +117,9 @@ void ValueSync::land_oldest() {
   for (size_t i = 0; i < received.size(); ++i) {
     const Item& item = items_[chunk.items[i]];
     const at::Tensor& tensor = item.slot->tensor;
-    if (item.compare && !has_same_bits(tensor, received[i])) differed_.push_back(chunk.items[i]);
+    memory_.attempt([&] {
+      if (item.compare && !has_same_bits(tensor, received[i])) differed_.push_back(chunk.items[i]);
+    });
     if (kernels::is_plain(tensor) && tensor.is_non_overlapping_and_dense()) {
       targets.push_back(tensor);
       values.push_back(received[i]);
@@ -119,12 +136,14 @@ void ValueSync::sync_sparse(size_t number) {
   const SparseTerm term{is_source(item) ? tensor : at::Tensor(), tensor.sizes(),
                         tensor.scalar_type(), tensor.device()};
   int64_t bytes = 0;
-  const at::Tensor value = sum_sparse({&term, 1}, 1, transport_, bytes).front();
-  if (item.compare) {
-    const at::Tensor difference = tensor.detach().to_sparse().sub(value.to_sparse()).coalesce();
-    if (difference._values().any().item<bool>()) differed_.push_back(number);
-  }
-  assign_sparse(tensor, value);
+  const at::Tensor value = sum_sparse({&term, 1}, 1, transport_, memory_, bytes).front();
+  memory_.attempt([&] {
+    if (item.compare) {
+      const at::Tensor difference = tensor.detach().to_sparse().sub(value.to_sparse()).coalesce();
+      if (difference._values().any().item<bool>()) differed_.push_back(number);
+    }
+    assign_sparse(tensor, value);
+  });
 }
 
 std::vector<size_t> ValueSync::finish() {

@@ -4,13 +4,14 @@
 #include <span>
 
 #include "core/roster.h"
+#include "reducer/memory_check.h"
+#include "reducer/scratch.h"
 #include "reducer/slot.h"
-#include "transport/transport.h"
 
 namespace bucketred {
 
 // Gives tensors the value that they have on their source rank, without a version bump: a retained
-// graph may have saved them. Collective. It starts at construction and lands in `finish`.
+// graph may have saved them.
 class ValueSync {
  public:
   struct Item {
@@ -20,7 +21,14 @@ class ValueSync {
     bool compare = false;  // Find out whether this rank's value differed. It syncs the device.
   };
 
-  ValueSync(std::vector<Item> items, Transport& transport);
+  // Allocates what dense tensors need, and tells nobody: all ranks must have one before `launch`.
+  ValueSync(std::vector<Item> items, Transport& transport, MemoryCheck& memory);
+
+  // Sparse tensors, like comparing, need memory later on.
+  bool has_sparse() const { return !sparse_.empty(); }
+
+  // Collective.
+  void launch();
 
   // Returns the numbers of the compared items that differed on this rank.
   std::vector<size_t> finish();
@@ -29,18 +37,25 @@ class ValueSync {
   struct Chunk {
     std::vector<size_t> items;
     int64_t numel = 0;
+    bool is_large = false;
+    Scratch::Number block = 0;
     at::Tensor memory;
     std::unique_ptr<Flight> flight;
   };
 
   bool is_source(const Item& item) const { return item.source == transport_.rank(); }
   std::vector<at::Tensor> places(const Chunk& chunk) const;
-  void launch(Chunk chunk);
+  void add(Chunk chunk);
+  void launch_one(Chunk chunk);
   void land_oldest();
   void sync_sparse(size_t number);
 
   std::vector<Item> items_;
   Transport& transport_;
+  MemoryCheck& memory_;
+  std::vector<size_t> sparse_;
+  std::vector<Chunk> waiting_;
+  Scratch large_{2}, small_{SIZE_MAX};
   std::deque<Chunk> in_flight_;
   std::vector<size_t> differed_;
 };

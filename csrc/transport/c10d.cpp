@@ -3,10 +3,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_real.h>
 
-#include <atomic>
 #include <cstring>
 #include <map>
 
+#include "transport/foreign.h"
 #include "transport/pair_sums.h"
 
 namespace bucketred {
@@ -102,11 +102,7 @@ class C10dTransport final : public Transport {
         purpose_(communicators.are_for_transactions ? Wire::Purpose::transactions
                                                     : Wire::Purpose::rounds),
         channel_(std::make_shared<Wire>(std::move(communicators.host), tripwire_, purpose_),
-                 *tripwire_) {
-    ++alive_;
-  }
-
-  ~C10dTransport() override { --alive_; }
+                 *tripwire_) {}
 
   void hang_up() override { tripwire_->give_up(); }
 
@@ -117,7 +113,6 @@ class C10dTransport final : public Transport {
   }
 
   bool is_ordered(c10::Device device) override { return connection(device).is_ordered; }
-  bool has_company() const override { return alive_ > 1; }
 
   bool takes_terms(c10::Device device) const override {
     return device.is_cpu() && purpose_ == Wire::Purpose::transactions;
@@ -196,10 +191,9 @@ class C10dTransport final : public Transport {
     if (tensor.numel() == 0) return std::make_unique<Landed>();
     Wire& wire = *connection(tensor.device()).wire;
     const c10::DeviceGuard guard(tensor.device());
+    const foreign::OwnLaunches own;
     return wire.launch(collective, has_future);
   }
-
-  static inline std::atomic<int> alive_ = 0;
 
   // First, so that it goes last: it keeps the owners of the communicators alive.
   std::function<Communicator(c10::Device)> connect_;

@@ -149,7 +149,6 @@ class ShmTransport final : public Transport, private Channel {
     return !device.is_cpu() && devices_->is_ordered(device);
   }
 
-  bool has_company() const override { return devices_->has_company(); }
   bool takes_terms(c10::Device device) const override { return device.is_cpu(); }
 
   std::unique_ptr<Flight> sum(const at::Tensor& tensor, const Term& term) override {

@@ -21,7 +21,6 @@ class SoloTransport final : public Transport {
   }
 
   bool is_ordered(c10::Device) override { return false; }
-  bool has_company() const override { return false; }
 
   std::unique_ptr<Flight> sum(const at::Tensor&, const Term&) override {
     return std::make_unique<Landed>();

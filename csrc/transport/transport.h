@@ -55,8 +55,8 @@ using Messages = std::vector<std::vector<at::Tensor>>;
 // How the ranks of a group reach each other. Collectives match by the order of their launch. On a
 // device, they start after the work that is on the current stream. A failure is a PeerLost.
 //
-// One thread at a time may use the channel or launch. Any thread may allocate, or wait for a
-// flight.
+// One thread at a time may use the channel, and one may launch. Any thread may allocate, or wait
+// for a flight.
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -85,9 +85,6 @@ class Transport {
   // Whether collectives on this device run one at a time with those of other communicators, as
   // NCCL's may. Ranks must then launch all of them, ours and the user's, in one order.
   virtual bool is_ordered(c10::Device device) = 0;
-
-  // Whether this process has communicators of another transport too.
-  virtual bool has_company() const = 0;
 
   // These take flat tensors from `allocate`. `all` has an equal share for each rank, of the size of
   // `mine`, which may be this rank's share. `scatter` leaves the sum of that share in `mine`.

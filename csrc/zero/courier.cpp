@@ -196,11 +196,12 @@ void Courier::send_in_turn(const Requests& requests) {
   backlog_.launch(requests.any_in_backward());
 }
 
-// Returns whether any rank is still in backward.
-bool Courier::serve(Channel& channel, Batch& batch) {
+// Returns what the ranks have told each other.
+Requests Courier::serve(Channel& channel, Batch& batch) {
   const OnStreams streams(batch.streams, served_);
   Requests requests(count_parameters(), batch.in_backward, batch.traffic.pace != Pace::free);
   offer(std::exchange(batch.gradients, {}), batch.in_backward, requests);
+  if (batch.stands) requests.stand();
   requests.exchange(channel);
 
   // From here on the other couriers need nothing of their ranks' backward.
@@ -213,7 +214,24 @@ bool Courier::serve(Channel& channel, Batch& batch) {
     backlog_.launch(batch.in_backward);
   }
   if (!requests.any_in_backward()) backlog_.land();
-  return requests.any_in_backward();
+  return requests;
+}
+
+void Courier::stand(Channel& channel) {
+  Batch batch = cut_batch();
+  batch.stands = true;
+  if (worker_) worker_->wait_until_idle();
+  if (fatal_) std::rethrow_exception(fatal_);
+  while (serve(channel, batch).any_running()) {
+  }
+  // Ranks have posted different numbers of batches, and lock step counts on equal ones.
+  const std::lock_guard lock(mutex_);
+  posted_ = done_ = 1;
+  is_moving_ = false;
+}
+
+void Courier::note_held_for_neighbour() {
+  for (Lane* lane : lanes_) lane->was_held_for_neighbour = true;
 }
 
 std::exception_ptr Courier::finish(Channel& channel, uint64_t foreign) {
@@ -223,7 +241,7 @@ std::exception_ptr Courier::finish(Channel& channel, uint64_t foreign) {
   last.traffic.foreign = foreign;
   if (worker_) worker_->wait_until_idle();
   if (fatal_) std::rethrow_exception(fatal_);
-  while (serve(channel, last)) {
+  while (serve(channel, last).any_in_backward()) {
   }
   return backlog_.take_error();
 }

@@ -64,6 +64,13 @@ class Courier {
   bool is_full() const { return is_full_; }
   void flush(Channel& channel, const Traffic& traffic);
 
+  // In the middle of backward, ahead of a collective of the user's: serves the other ranks until
+  // each stands too or has ended its backward. All have then launched the same.
+  void stand(Channel& channel);
+
+  // For a warning: whole gradients pile up because another group takes part in this backward.
+  void note_held_for_neighbour();
+
   // In place of `announce` and `flush`, where the ranks take turns: see [Note: turns]. The caller
   // exchanges the requests, and the courier's thread has no part in it.
   Requests offer_in_turn(bool in_backward, bool may_overlap);
@@ -89,6 +96,7 @@ class Courier {
     std::vector<c10::Stream> streams;  // For each device, one on which its gradients are ready.
     Traffic traffic;
     bool in_backward = true;
+    bool stands = false;
   };
 
   Batch cut_batch();
@@ -97,7 +105,7 @@ class Courier {
   size_t count_parameters() const;
   void offer(Gradients fresh, bool is_overdue, Requests& requests);
   void follow_served();
-  bool serve(Channel& channel, Batch& batch);
+  Requests serve(Channel& channel, Batch& batch);
   void reset();
 
   std::vector<Lane*> lanes_;

@@ -114,6 +114,7 @@ struct Lane {
   std::vector<bool> was_held = {}, was_sent = {}, was_late = {};  // By Index.
   int64_t buckets = 0, early_buckets = 0, bytes = 0, bytes_resent = 0;
   double seconds_held_up = 0;
+  bool was_held_for_neighbour = false;
   bool has_stalled = false;
 
   Owner* owner = nullptr;  // Null once it is closed.

@@ -201,6 +201,12 @@ void Sharding::end_round() {
         "whole gradients in memory than its budget. If backward runs a collective of your own at "
         "different points on different ranks, pass overlap=False to be spared the wait.");
   }
+  if (lane_.was_held_for_neighbour && !std::exchange(has_warned_of_neighbour_, true)) {
+    warnings_.emplace_back(
+        "This sharded model keeps whole gradients until backward ends, because that backward also "
+        "runs through a wrapper with other communicators. To save that memory, give both the same "
+        "process group, min_ranks and peer_timeout.");
+  }
 }
 
 void Sharding::clear_gradients() {

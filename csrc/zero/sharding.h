@@ -49,6 +49,7 @@ class Sharding final : public Policy {
   Lane lane_;
   std::vector<bool> is_taken_;  // By Index, in this round.
   bool is_cut_ = false;         // For the roster that `plan_afresh` is about to be told of.
+  bool has_warned_of_neighbour_ = false;
   bool has_warned_ = false;
   int64_t plans_ = 0, last_buckets_ = 0, last_bytes_ = 0;
 };

@@ -1,10 +1,9 @@
 #include "zero/weights.h"
 
-#include <ATen/ops/empty.h>
-
 #include "autograd/marker.h"
 #include "depot/hollow.h"
 #include "kernels/pack.h"
+#include "reducer/scratch.h"
 #include "zero/messages.h"
 
 namespace bucketred {
@@ -13,9 +12,10 @@ namespace {
 // A parameter's elements in row-major order: the parameter itself, or a copy that goes back into
 // it.
 struct Rows {
-  explicit Rows(const at::Tensor& parameter) : parameter(parameter), flat(parameter) {
-    if (kernels::is_plain(parameter) && parameter.is_contiguous()) return;
-    flat = at::empty(parameter.sizes(), parameter.options()).copy_(parameter);
+  static int64_t bytes_to_copy(const at::Tensor& parameter) {
+    constexpr int64_t kStep = 64;
+    if (kernels::is_plain(parameter) && parameter.is_contiguous()) return 0;
+    return (parameter.numel() * parameter.element_size() + kStep - 1) / kStep * kStep;
   }
 
   void finish() const {
@@ -29,15 +29,14 @@ struct Rows {
 class Gather {
  public:
   // All but the first `ending` members go on in the next bucket.
-  Gather(Transport& transport, Shares shares, std::span<const Rows> members, size_t ending)
+  Gather(Transport& transport, Shares shares, at::Tensor bucket, std::span<const Rows> members,
+         size_t ending)
       : transport_(transport),
         ending_(ending),
         reach_(transport.reach(members.front().parameter.device())),
         shares_(std::move(shares)),
-        members_(members.begin(), members.end()) {
-    const at::Tensor& like = members.front().parameter;
-    const int64_t numel = shares_.share * (reach_ == Reach::views ? 1 : transport.size());
-    bucket_ = transport.allocate(numel, like.scalar_type(), like.device());
+        members_(members.begin(), members.end()),
+        bucket_(std::move(bucket)) {
     const at::Tensor mine = reach_ == Reach::views ? bucket_ : share_of(transport.rank());
     move(kernels::Mode::pack, mine,
          [&](const Run& run) { return run.rank == transport.rank() ? run.offset : kLeftOut; });
@@ -116,35 +115,122 @@ size_t end_of_chunk(std::span<const std::shared_ptr<Shard>> shards, size_t begin
   return end;
 }
 
+// What steps in one call of the optimizer, and how it is then gathered.
+struct Chunk {
+  struct Bucket {
+    Shares shares;
+    int64_t numel;
+    Scratch::Number block;
+  };
+
+  size_t begin, end;
+  std::vector<at::Tensor> gathered = {};
+  std::vector<Bucket> buckets = {};
+  Scratch::Number rows_block = 0;
+};
+
+// All memory is allocated ahead: once a slice has stepped, there is no way back.
+class Update {
+ public:
+  Update(std::span<const std::shared_ptr<Shard>> shards, const Lane& lane)
+      : shards_(shards), lane_(lane) {
+    for (size_t begin = 0; begin < shards.size(); begin = chunks_.back().end) {
+      add_chunk(begin, end_of_chunk(shards, begin, lane));
+    }
+  }
+
+  bool needs_memory() const { return !buckets_.is_empty() || !shown_buckets_.is_empty(); }
+
+  void allocate() {
+    for (Scratch* scratch : {&buckets_, &shown_buckets_, &rows_})
+      scratch->allocate(lane_.transport);
+  }
+
+  void run(const StepSlices& step) {
+    std::unique_ptr<Gather> in_flight;
+    for (Chunk& chunk : chunks_) {
+      step(chunk.begin, chunk.end);
+      for (const auto& shard : shards_.subspan(chunk.begin, chunk.end - chunk.begin)) {
+        // A graph that has saved the parameter must notice, as after any optimizer's step.
+        shard->parameter().unsafeGetTensorImpl()->bump_version();
+      }
+      const std::vector<Rows> members = rows_of(chunk);
+      for (auto bucket = chunk.buckets.begin(); bucket != chunk.buckets.end(); ++bucket) {
+        const size_t first = bucket->shares.first_member;
+        const auto theirs = std::span(members).subspan(first, bucket->shares.members);
+        const size_t after =
+            bucket + 1 == chunk.buckets.end() ? members.size() : bucket[1].shares.first_member;
+        const at::Tensor& like = chunk.gathered.front();
+        auto next = std::make_unique<Gather>(
+            lane_.transport, std::move(bucket->shares),
+            scratch_for(like).get(bucket->block, bucket->numel, like.scalar_type()), theirs,
+            std::min(theirs.size(), after - first));
+        if (const auto last = std::exchange(in_flight, std::move(next))) last->land();
+      }
+    }
+    if (in_flight) in_flight->land();
+  }
+
+ private:
+  bool is_shown(const at::Tensor& like) const {
+    return lane_.transport.reach(like.device()) == Transport::Reach::views;
+  }
+
+  Scratch& scratch_for(const at::Tensor& like) {
+    return is_shown(like) ? shown_buckets_ : buckets_;
+  }
+
+  void add_chunk(size_t begin, size_t end) {
+    Chunk& chunk = chunks_.emplace_back(Chunk{begin, end});
+    std::vector<Cut> cuts;
+    int64_t copied = 0;
+    for (const auto& shard : shards_.subspan(begin, end - begin)) {
+      if (lane_.transport.size() == 1 || home_of(shard->parameter())) continue;
+      chunk.gathered.push_back(shard->parameter());
+      cuts.push_back(shard->cut());
+      copied += Rows::bytes_to_copy(shard->parameter());
+    }
+    if (cuts.empty()) return;
+    const at::Tensor& like = chunk.gathered.front();
+    if (copied > 0) chunk.rows_block = rows_.request(copied, like.device());
+    for (Shares& shares : lane_.lay_out(cuts, like.scalar_type())) {
+      const int64_t numel = shares.share * (is_shown(like) ? 1 : lane_.transport.size());
+      const auto block = scratch_for(like).request(numel * like.element_size(), like.device());
+      chunk.buckets.push_back({std::move(shares), numel, block});
+    }
+  }
+
+  std::vector<Rows> rows_of(const Chunk& chunk) const {
+    std::vector<Rows> members;
+    int64_t offset = 0;
+    for (const at::Tensor& parameter : chunk.gathered) {
+      Rows& rows = members.emplace_back(Rows{parameter, parameter});
+      const int64_t bytes = Rows::bytes_to_copy(parameter);
+      if (bytes == 0) continue;
+      rows.flat = rows_.get(chunk.rows_block, parameter.numel(), parameter.scalar_type(), offset)
+                      .view(parameter.sizes())
+                      .copy_(parameter);
+      offset += bytes;
+    }
+    return members;
+  }
+
+  const std::span<const std::shared_ptr<Shard>> shards_;
+  const Lane& lane_;
+  std::vector<Chunk> chunks_;
+
+  // Two are under way at a time. The others may read one that was shown until the next has been.
+  Scratch buckets_{2}, shown_buckets_{3}, rows_{2};
+};
+
 }  // namespace
 
 void update_weights(std::span<const std::shared_ptr<Shard>> shards, const Lane& lane,
-                    const StepSlices& step) {
+                    const StepSlices& step, MemoryCheck& memory) {
   const autograd::Marker marker("bucketred::step and gather");
-  std::unique_ptr<Gather> in_flight;
-  for (size_t begin = 0, end; begin < shards.size(); begin = end) {
-    end = end_of_chunk(shards, begin, lane);
-    step(begin, end);
-    std::vector<Rows> members;
-    std::vector<Cut> cuts;
-    for (const auto& shard : shards.subspan(begin, end - begin)) {
-      // A graph that has saved the parameter must notice, as after any optimizer's step.
-      shard->parameter().unsafeGetTensorImpl()->bump_version();
-      if (lane.transport.size() == 1 || home_of(shard->parameter())) continue;
-      members.emplace_back(shard->parameter());
-      cuts.push_back(shard->cut());
-    }
-    if (members.empty()) continue;
-    std::vector<Shares> buckets = lane.lay_out(cuts, members.front().parameter.scalar_type());
-    for (auto shares = buckets.begin(); shares != buckets.end(); ++shares) {
-      const auto theirs = std::span(members).subspan(shares->first_member, shares->members);
-      const size_t after = shares + 1 == buckets.end() ? members.size() : shares[1].first_member;
-      const size_t ending = std::min(theirs.size(), after - shares->first_member);
-      auto next = std::make_unique<Gather>(lane.transport, std::move(*shares), theirs, ending);
-      if (const auto last = std::exchange(in_flight, std::move(next))) last->land();
-    }
-  }
-  if (in_flight) in_flight->land();
+  Update update(shards, lane);
+  memory.attempt([&] { update.allocate(); });
+  if (!update.needs_memory() || memory.agree(lane.transport.channel())) update.run(step);
 }
 
 void broadcast_weights(const at::Tensor& flat, int source, const Lane& lane) {

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "reducer/memory_check.h"
 #include "zero/shard.h"
 
 namespace bucketred {
@@ -12,9 +13,9 @@ using StepSlices = std::function<void(size_t begin, size_t end)>;
 
 // Steps the shards a few at a time, and gives all ranks each one's new slices, in place, while the
 // next few step. A hollow parameter's slices stay where they are. All ranks must pass the same
-// shards, in an order that keeps each type together.
+// shards, in an order that keeps each type together. If `memory` fails, nothing has stepped.
 void update_weights(std::span<const std::shared_ptr<Shard>> shards, const Lane& lane,
-                    const StepSlices& step);
+                    const StepSlices& step, MemoryCheck& memory);
 
 // Gives a flat tensor the values that it has on `source`, half a cap at a time.
 void broadcast_weights(const at::Tensor& flat, int source, const Lane& lane);

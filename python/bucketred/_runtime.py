@@ -29,7 +29,7 @@ from bucketred._outputs import tensors_in
 from bucketred._owner import Owner
 from bucketred._precision import Precision
 from bucketred._replicas import MakeOptions, ShardReplicas
-from bucketred._zero.stand_in import ShardedGradient
+from bucketred._zero.stand_in import ShardedGradient, blank_for
 
 _Form = tuple[WeakIdRef, torch.Size | None]  # Which tensor, and its shape unless it is lazy.
 
@@ -118,6 +118,9 @@ class Runtime:
         self._open(link, transport, sync_values, sync_buffers, self._route)
         self.handle.settings = settings | {"The comm hook's type": str(self._route.wire)}
         self._is_connected, self._copied = True, None
+        for parameter in self.parameters().values() if self.stage else ():
+            if parameter.is_floating_point() and not parameter.is_cpu:
+                blank_for(parameter)
         self.replica_checks = ReplicaChecks.of(link)
         if every := self._settings.insight.check_replicas_every:
             self.replica_checks.add(self.handle, every, is_sharded=bool(self.stage))

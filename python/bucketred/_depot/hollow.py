@@ -165,6 +165,8 @@ def _handler_of(operation: Any) -> Handler:
         return compat.call_composite if compat.is_composite(operation) else _view
     if name in _NEED_NO_VALUES:
         return _without_values
+    if name == "record_stream":  # Each read records its own stream on what it has gathered.
+        return lambda *_: None
     if name in _VIEWS_IN_PLACE:
         return _view_in_place
     if written := compat.written_arguments(operation):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from bucketred._errors import MismatchError
 from bucketred._zero.lineup import Lineup
-from bucketred._zero.meeting import meet, name_values
+from bucketred._zero.meeting import Problem, meet, name_values
 from bucketred._zero.slices import Slice
 
 _OPTIONS = ("lr", "weight_decay", "betas", "eps", "momentum", "maximize")
@@ -25,7 +25,7 @@ def agree(
     call: str,
     slices: list[Slice],
     mine: Report,
-    problem: str | None,
+    problem: Problem,
 ) -> list[Report]:
     """Returns each rank's report. Raises on all unless they have the same slices and settings."""
     digest = zlib.crc32(array.array("q", [each.index << 24 | each.group for each in slices]))

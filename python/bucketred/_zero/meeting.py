@@ -3,19 +3,27 @@
 import json
 from typing import Any
 
+import torch
+
 from bucketred import _C
-from bucketred._errors import MismatchError
+from bucketred._errors import MismatchError, StepAborted
 from bucketred._handle import Handle
 
+Problem = str | torch.OutOfMemoryError | None
 
-def meet(handle: Handle, call: str, mine: Any = None, problem: str | None = None) -> list[Any]:
+
+def meet(handle: Handle, call: str, mine: Any = None, problem: Problem = None) -> list[Any]:
     """Returns what each rank has brought. Raises on all, unless all are in the same call and none
-    has a problem."""
-    polled = handle.link.native.poll(json.dumps([handle.number, call, problem, mine]))
+    has a problem. A lack of memory voids the step."""
+    lack = None
+    if isinstance(problem, torch.OutOfMemoryError):
+        lack, problem = str(problem).split("\n")[0][:400], None
+    polled = handle.link.native.poll(json.dumps([handle.number, call, problem, lack, mine]))
     answers = {}
     for text, ranks in polled:
         answers.update(dict.fromkeys(ranks, json.loads(text)))
-    numbers, calls, problems, values = zip(*(answers[r] for r in sorted(answers)), strict=True)
+    by_rank = [answers[rank] for rank in sorted(answers)]
+    numbers, calls, problems, lacks, values = zip(*by_rank, strict=True)
     if len(set(calls)) > 1:
         raise MismatchError(
             f"The ranks are in different calls: {name_values(calls)}. Each holds a slice of every "
@@ -30,6 +38,13 @@ def meet(handle: Handle, call: str, mine: Any = None, problem: str | None = None
     if found := next(filter(None, problems), None):
         ranks = [rank for rank, each in enumerate(problems) if each == found]
         raise MismatchError(f"On {_C.name_ranks(ranks)}, {found}")
+    if short := [rank for rank, each in enumerate(lacks) if each is not None]:
+        handle.owner.clear_gradients()
+        raise StepAborted(
+            f"bucketred ran out of memory on {_C.name_ranks(short)} ({lacks[short[0]]}). No weight "
+            "has changed, and this step's gradients are cleared on every rank: go on with the next "
+            "batch."
+        )
     return list(values)
 
 

@@ -16,7 +16,7 @@ from bucketred._zero import compat, norms, state_dicts
 from bucketred._zero.agreement import Report, agree
 from bucketred._zero.engine import Engine
 from bucketred._zero.lineup import Lineup
-from bucketred._zero.meeting import meet
+from bucketred._zero.meeting import Problem, meet
 from bucketred._zero.part import Part
 from bucketred._zero.scaler import Scaler, parameters_behind
 from bucketred._zero.slices import Slice
@@ -175,7 +175,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         call: str,
         settings: dict[str, float],
         order: float | None = None,
-        problem: str | None = None,
+        problem: Problem = None,
     ) -> tuple[list[Slice], float]:
         """Meets the other ranks. Returns the slices that have gradients, and their norm. Without an
         `order`, that is only measured if it may have overflowed."""
@@ -185,7 +185,10 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         problem = problem or lineup.find_problem(slices)
         term = None
         if not problem and (order or self._runtime.may_overflow):
-            term = norms.term_of([each.shard for each in slices], order or 2)
+            try:
+                term = norms.term_of([each.shard for each in slices], order or 2)
+            except torch.OutOfMemoryError as error:
+                problem = error
         if order is None:
             for depot in self._depots_of(slices):
                 depot.begin_writing()
@@ -223,9 +226,9 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             except BaseException as error:  # The others are gathering, and this rank must too.
                 errors.append(error)
 
+        handle.update([each.shard for each in slices], step_some)
         for each in slices:
             each.is_settled = True
-        handle.update([each.shard for each in slices], step_some)
         self._engine.end_step()
         failure = repr(errors[0])[:400] if errors else None
         failures = fence.end_writing(handle, self._depots_of(slices), "step()", failure)

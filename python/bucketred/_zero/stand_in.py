@@ -1,5 +1,6 @@
 """What `.grad` holds while the gradient is sharded. See [Note: stand-ins]."""
 
+import functools
 import math
 from numbers import Real
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ from bucketred import _C
 from bucketred._errors import Error
 from bucketred._handle import Handle
 from bucketred._zero import compat, norms
-from bucketred._zero.meeting import meet
+from bucketred._zero.meeting import Problem, meet
 
 _SCALINGS = ("mul_", "div_")
 _CLAMPS = ("clamp_", "clamp_min_", "clamp_max_", "nan_to_num_")
@@ -24,6 +25,17 @@ class Model(Protocol):
     def connected(self) -> Handle: ...
 
 
+def blank_for(parameter: torch.Tensor) -> torch.Tensor:
+    """Call it ahead of a round, at whose end an allocation must not fail."""
+    return _nan(parameter.grad_dtype or parameter.dtype, parameter.device)
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _nan(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.full((), math.nan, dtype=dtype, device=device)
+
+
 class ShardedGradient(torch.Tensor):
     """Beneath it is one NaN, for native code that reads a tensor's memory without asking."""
 
@@ -34,9 +46,7 @@ class ShardedGradient(torch.Tensor):
 
     @staticmethod
     def of(parameter: torch.Tensor, shard: _C.Shard, model: Model) -> "ShardedGradient":
-        dtype = parameter.grad_dtype or parameter.dtype
-        blank = torch.full((), math.nan, dtype=dtype, device=parameter.device)
-        made = compat.as_subclass(blank.expand(parameter.shape), ShardedGradient)
+        made = compat.as_subclass(blank_for(parameter).expand(parameter.shape), ShardedGradient)
         made._shard, made._model = shard, model
         return made
 
@@ -55,6 +65,8 @@ class ShardedGradient(torch.Tensor):
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         if name == compat.UNSCALE_OPERATOR:
             return _check_and_unscale(*args)
+        if name == "record_stream":  # No stream can read it.
+            return None
         target, *operands = args
         if name in ("detach", "alias") and target._shard.is_current():
             return cls.of(target._shard.parameter, target._shard, target._model)
@@ -104,10 +116,14 @@ def _check_and_unscale(gradients: list[Any], found: torch.Tensor, unscale: torch
     sharded = [each for each in gradients if isinstance(each, ShardedGradient)]
     shards, handle = [each._shard for each in sharded], sharded[0]._model.connected()
     handle.assemble()
-    problem = None
+    problem: Problem = None
     if len(sharded) < len(gradients):
         problem = "some gradients are not reduced yet. Call model.reduce() before the GradScaler."
-    terms = meet(handle, "GradScaler's check", norms.term_of(shards), problem)
+    try:
+        term = norms.term_of(shards)
+    except torch.OutOfMemoryError as error:
+        term, problem = math.nan, error
+    terms = meet(handle, "GradScaler's check", term, problem)
     if not math.isfinite(sum(terms)):
         found.fill_(1)
     factor = float(unscale)

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <exception>
+#include <memory>
+
+#include "core/ledger.h"
+#include "core/worker.h"
+
+namespace bucketred {
+
+// Tells the other ranks which wrappers' buckets this one launches ahead of the ledger. It is called
+// under the group's lock, and has a thread of its own for the exchanges.
+//
+// [Note: notices]
+// A device-wide sync can come at any moment, and waits for every collective that the rank has
+// launched. So a rank must never wait on the host for a peer while it holds back a collective that
+// this peer has launched. But a rank that has skipped a wrapper, has failed, or is in `reduce()`
+// does not know what the others launch.
+// 1. Before a rank launches the first bucket of the next wrapper in the Schedule, it posts a
+//    *notice*: a ledger with two flags and nothing else. It does not wait for the exchange.
+// 2. Notices and ledgers match each other on the channel. So a rank that waits for the ledger gets
+//    the notice instead. It launches all of that wrapper, and offers its ledger again.
+// The n-th notice of a round is always for the n-th wrapper, so it needs no name.
+class Notices {
+ public:
+  // How many wrappers of the Schedule, from its start, some rank is known to launch.
+  size_t count() const { return count_; }
+
+  // `blank` is a ledger of this round in which nothing is set.
+  void post(Channel& channel, Ledger blank);
+
+  // Exchanges `ledger` after all that was posted. Returns whether it has met a notice.
+  bool exchange(Channel& channel, Ledger& ledger);
+
+  // Waits for what was posted, which must have been matched or have failed, and forgets it.
+  void reset();
+
+ private:
+  size_t count_ = 0;
+  std::exception_ptr error_;  // The thread's, until it is idle.
+  std::unique_ptr<Worker> worker_;
+};
+
+}  // namespace bucketred

@@ -1,0 +1,98 @@
+// How a group keeps its launches in one order with those of the user, and of other groups.
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <future>
+
+#include "reducer/group.h"
+#include "reducer/neighbours.h"
+
+namespace bucketred {
+
+// Only the thread that runs a group's forward or backward concerns it. Any other must not even wait
+// for its lock: it may be running the callback of a future that the lock's holder waits for.
+void Group::before_foreign(const foreign::Collective& collective) {
+  const bool is_in_backward = autograd::Task::current().has_value();
+  for (const auto& group : neighbours::all()) {
+    if (!(is_in_backward && group->has_round_) && !group->turns_.is_this_threads_pass()) continue;
+    group->process_->without_gil([&] { group->as_hook([&] { group->make_way(collective); }); });
+  }
+}
+
+void Group::make_way(const foreign::Collective& collective) {
+  if (state_ == State::busy || state_ == State::broken) return;
+  if (turns_.is_in_use()) {
+    if (!is_in_this_round() && !turns_.is_this_threads_pass()) return;
+    return on_another_thread([&] { turns_.stand_before(collective.rendezvous); });
+  }
+  // The courier's thread goes on launching while this one waits in a collective on the host.
+  if (is_in_this_round() && (collective.is_ordered || !courier_.has_lanes())) end_overlap();
+}
+
+// All groups, so that ranks stand in them in one order, whichever their backward has reached first.
+void Group::meet_neighbours() {
+  std::vector<std::shared_ptr<Group>> groups = neighbours::all();
+  std::erase_if(groups, [](const auto& group) { return !group->has_round_; });
+  if (groups.size() < 2) return;
+  for (const auto& group : groups) {
+    group->as_hook([&] {
+      if (!group->is_in_this_round() || group->overlap_.has_neighbour()) return;
+      if (!group->turns_.is_in_use()) group->end_overlap();
+      group->overlap_.note_neighbour();
+    });
+  }
+}
+
+bool Group::is_in_this_round() const {
+  const std::optional<autograd::Task> task = autograd::Task::current();
+  if (!task || !has_round_ || state_ != State::in_backward) return false;
+  return !task->is_outermost() || !watch_->belongs_to_another(*task);
+}
+
+// For good. The ranks first launch all that any of them has begun to.
+void Group::end_overlap() {
+  const bool has_overlapped = overlap_.is_possible(attendance_);
+  overlap_.note_crowding();
+  if (!has_overlapped) return;
+  try {
+    on_another_thread([&] {
+      if (courier_.has_lanes()) return courier_.stand(channel());
+      for (bool has_met_notice = true; has_met_notice;) {
+        for (WrapperId id : std::span(schedule_.predicted()).first(notices_.count())) {
+          Wrapper& wrapper = wrappers_.at(id);
+          wrapper.in_round = true;
+          wrapper.reducer->begin_round();
+          wrapper.reducer->policy().launch_all();
+        }
+        Ledger standing = blank_ledger(wrappers_);
+        standing.set(Ledger::Flag::in_backward);
+        has_met_notice = notices_.exchange(channel(), standing);
+      }
+    });
+  } catch (const Error& error) {
+    // A transaction finds the loss when backward is over.
+    if (!transactions_ || error.kind() != Error::Kind::peer_lost) throw;
+  }
+}
+
+// The caller may be inside `batch_isend_irecv`, or another of NCCL's groups. That would hold back
+// all that its thread launches until the group ends, with torch's events recorded too early.
+void Group::on_another_thread(c10::function_ref<void()> action) {
+  std::vector<c10::Stream> streams;
+  for (const auto& [id, wrapper] : wrappers_) {
+    for (const c10::Device device : wrapper.reducer->devices()) {
+      streams.push_back(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    }
+  }
+  std::async(std::launch::async, [&] {
+    for (const c10::Stream stream : streams) {
+      const c10::impl::VirtualGuardImpl guard(stream.device_type());
+      guard.setDevice(stream.device());
+      guard.exchangeStream(stream);
+    }
+    const c10::NoGradGuard no_grad;
+    action();
+  }).get();
+}
+
+}  // namespace bucketred
