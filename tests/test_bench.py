@@ -57,6 +57,7 @@ def test_under_torchrun_it_says_where_stock_fails_and_finds_one_copy_of_the_grad
     assert steps["stock"]["Step, ms"] == "fails" and "ready only once" in output
     for ours in ("bucketred", "bucketred, c10d"):
         assert steps[ours]["MiB sent twice"] == 0
+        assert steps[ours]["Times as fast as stock"]["median"] > 0
         assert memory[ours]["Held"] == pytest.approx(memory["bare"]["Held"], abs=0.1)
         assert memory[ours]["Peak"] <= memory["stock, views, static"]["Peak"] + 0.1
 

@@ -63,6 +63,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], help="default: cuda, if there is a GPU")
     add("--backend", choices=["gloo", "nccl"], help="default: nccl, if each rank has a GPU")
     add("--repetitions", type=int, help="of every measurement, in place of its own number")
+    add("--small", action="store_true", help="rehearse: a tiny bucket, and tiny forms of models")
     add("--no-memory", action="store_true", help="leave out the memory sections")
     add("--deepspeed", action="store_true", help="add DeepSpeed, which you install")
     args = parser.parse_intermixed_args(arguments)
@@ -102,7 +103,7 @@ def _join(args: argparse.Namespace) -> Run:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it announces every recording.
     dist.init_process_group(args.backend)
     models = [name for name in WORKLOADS if name in args.names]
-    return Run(device, models, args.repetitions, args.deepspeed)
+    return Run(device, models, args.repetitions, args.deepspeed, args.small)
 
 
 def _open_report(folder: Path, machine: dict[str, object]) -> Report | None:

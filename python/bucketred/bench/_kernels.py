@@ -11,7 +11,6 @@ from bucketred.bench import _machine
 from bucketred.bench._run import Run, require
 from bucketred.bench._table import Cell, Spread, Table
 
-_BUCKET_BYTES = 25 << 20
 _BUCKETS = 8  # Each call gets the next, so that it does not find its memory in a cache.
 _LEAD_CYCLES = 20_000_000  # About 10 ms, for the host to queue all of a sample's kernels.
 _TYPES = {
@@ -45,9 +44,13 @@ def _copies(source: torch.Tensor, bucket: torch.Tensor, count: int) -> dict[str,
     return copies
 
 
+def _bucket_mib(run: Run) -> float:
+    return 0.125 if run.is_small else 25
+
+
 def _row(run: Run, types: str, count: int) -> dict[str, Cell]:
     theirs, wire = _TYPES[types]
-    numel = _BUCKET_BYTES // wire.itemsize
+    numel = int(_bucket_mib(run) * 2**20) // wire.itemsize
     sets = [
         _copies(
             torch.randn(numel, dtype=theirs, device=run.device),
@@ -78,9 +81,10 @@ def _row(run: Run, types: str, count: int) -> dict[str, Cell]:
 
 
 def measure(run: Run) -> Iterator[Table]:
+    counts = [8] if run.is_small else [8, 400]
     yield Table(
-        "Packing a 25 MiB bucket",
-        [_row(run, types, count) for types in _TYPES for count in (8, 400)],
+        f"Packing a {_bucket_mib(run)} MiB bucket",
+        [_row(run, types, count) for types in _TYPES for count in counts],
         "GB/s read and written by one rank, while all ranks do the same. Only bucketred scales as "
         "it copies. foreach is torch._foreach_copy_, and the plain copy moves one flat tensor.",
         charted=["bucketred", "foreach", "per tensor", "plain copy"],

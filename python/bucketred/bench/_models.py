@@ -1,7 +1,7 @@
 """The models that the benchmarks train. A forward draws its own batch, and returns the loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -35,14 +35,15 @@ class SmallTensors(nn.Module):
 class Transformer(nn.Module):
     """16 tokens: nearly all cost is per byte."""
 
-    def __init__(self) -> None:
+    def __init__(self, depth: int = 9, width: int = 512) -> None:
         super().__init__()
-        self.layers = nn.Sequential(
-            *(nn.TransformerEncoderLayer(512, 8, 2048, 0.0, batch_first=True) for _ in range(9))
-        )
+        self.width = width
+        layer = partial(nn.TransformerEncoderLayer, width, 8, 4 * width, 0.0, batch_first=True)
+        self.layers = nn.Sequential(*(layer() for _ in range(depth)))
 
     def forward(self, generator: Generator) -> Tensor:
-        hidden: Tensor = self.layers(_random(generator, next(self.parameters()), 1, 16, 512))
+        tokens = _random(generator, next(self.parameters()), 1, 16, self.width)
+        hidden: Tensor = self.layers(tokens)
         return hidden.sin().mean()
 
 
@@ -95,10 +96,12 @@ class Tower(nn.Module):
 class Gpt(nn.Module):
     """GPT-2's shape: norms first, causal attention, and an embedding that is also the head."""
 
-    def __init__(self, depth: int, width: int, batch_on_gpu: int) -> None:
+    def __init__(
+        self, depth: int, width: int, batch_on_gpu: int, words: int = 50257, length: int = 1024
+    ) -> None:
         super().__init__()
-        self.batch_on_gpu = batch_on_gpu
-        self.tokens, self.positions = nn.Embedding(50257, width), nn.Embedding(1024, width)
+        self.shape_on_gpu = (batch_on_gpu, length)
+        self.tokens, self.positions = nn.Embedding(words, width), nn.Embedding(length, width)
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=0.02)
         self.layers = nn.ModuleList(
@@ -111,7 +114,7 @@ class Gpt(nn.Module):
 
     def forward(self, generator: Generator) -> Tensor:
         weight = self.tokens.weight
-        batch, length = (1, 32) if weight.is_cpu else (self.batch_on_gpu, 1024)
+        batch, length = (1, 32) if weight.is_cpu else self.shape_on_gpu
         text = torch.randint(len(weight), (batch, length + 1), generator=generator)
         text = text.to(weight.device)
         mask = nn.Transformer.generate_square_subsequent_mask(length, weight.device, weight.dtype)
@@ -172,15 +175,24 @@ class Workload:
     repetitions: int = 30
     dtype: torch.dtype = torch.float32
     is_for_gpus: bool = False
+    tiny: Callable[[], nn.Module] | None = None  # Built in its place for a rehearsal.
+
+    def shrunk(self) -> "Workload":
+        return replace(self, title=f"{self.title}, shrunk", build=self.tiny) if self.tiny else self
 
 
 _UNUSED, _STATIC = {"find_unused_parameters": True}, {"static_graph": True}
+_TINY_GPT = partial(Gpt, 1, 64, 1, words=512, length=32)
 
 WORKLOADS = {
-    "transformer": Workload("Transformer, 16 tokens", Transformer),
+    "transformer": Workload(
+        "Transformer, 16 tokens", Transformer, tiny=partial(Transformer, 1, 64)
+    ),
     "moe": Workload("MoE, 4 of 16 experts a rank", Experts, _UNUSED),
-    "small": Workload("Tensors of 256 floats", SmallTensors, repetitions=200),
-    "gpt2": Workload("GPT-2", partial(Gpt, 12, 768, 4), repetitions=10),
+    "small": Workload(
+        "Tensors of 256 floats", SmallTensors, repetitions=200, tiny=partial(SmallTensors, 8)
+    ),
+    "gpt2": Workload("GPT-2", partial(Gpt, 12, 768, 4), repetitions=10, tiny=_TINY_GPT),
     "resnet": Workload("ResNet-50", ResNet, repetitions=20),
     "tower": Workload("Tower run 3 times", partial(Tower, range(3, 4)), _STATIC, 20),
     "varying": Workload("Tower run 0 to 4 times", partial(Tower, range(5)), _UNUSED, 20),

@@ -48,6 +48,7 @@ class Run:
     models: list[str]  # Those that were named, if any.
     fixed_repetitions: int | None
     deepspeed: bool
+    is_small: bool = False  # A rehearsal, whose figures mean nothing.
 
     def repetitions(self, usual: int) -> int:
         return self.fixed_repetitions or usual

@@ -113,6 +113,8 @@ def _table(run: Run, workload: Workload) -> Table:
         if best:
             share = Spread.of_medians(costs[label], costs[best]) if counters else None
             row["Share of stock's cost"] = share
+            speed = Spread.of_ratios(times[best], times[label]) if counters else None
+            row["Times as fast as stock"] = speed
         rows.append({**row, "Tail, ms": 1e3 * _tail(run, model), **counters})
 
     notes = [f'Stock\'s best is "{best}".' if best else "No setting of stock's can train it."]

@@ -27,7 +27,7 @@ def bare(module: nn.Module, **_: object) -> nn.Module:
 def workloads(run: Run, usual: list[str] | None = None) -> Iterator[Workload]:
     fitting = [name for name, each in WORKLOADS.items() if not each.is_for_gpus]
     names = run.models or usual or (fitting if run.device.type == "cpu" else WORKLOADS)
-    return (WORKLOADS[name] for name in names)
+    return (WORKLOADS[name].shrunk() if run.is_small else WORKLOADS[name] for name in names)
 
 
 def generator_for(number: int) -> torch.Generator:
