@@ -1,21 +1,30 @@
 # Each target sets up all that it needs, in a virtual environment inside the checkout.
 PYTHON ?= python3
 TORCH ?= 2.13.0
-CUDA_TORCH ?= 2.14.1
+OUT ?= build/gpu-check
+CARD =
 
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
-LAUNCH := $(BIN)/torchrun --standalone --nproc-per-node 2
+ifeq ($(CARD),simulated)
+ON_CARD := $(BIN)/python tests/simulated_card/run.py
+else ifneq ($(CARD),)
+$(error CARD is "$(CARD)". Give CARD=simulated, or leave it out)
+endif
+LAUNCH := $(ON_CARD) $(BIN)/torchrun --standalone --nproc-per-node 2
+# Two files at a time, since ranks spend much of a test waiting. A file's tests share their ranks.
+PYTEST := $(BIN)/python -m pytest -p support.tiers -n 2 --dist loadfile --no-loadscope-reorder
 CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo demo-chaos preference finetune test chaos tsan fuzz soak huge bench bench-recovery lint format cuda-build gpu-check clean
+.PHONY: demo demo-chaos preference finetune test test-long chaos tsan fuzz soak huge bench bench-recovery lint format cuda-build gpu-check clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo compiled
 	$(LAUNCH) examples/digits.py $(ARGS)
 
 demo-chaos: $(VENV)/.has-demo compiled
-	$(BIN)/python -m bucketred run --standalone --nproc-per-node 2 examples/digits_chaos.py $(ARGS)
+	$(ON_CARD) $(BIN)/python -m bucketred run --standalone --nproc-per-node 2 \
+		examples/digits_chaos.py $(ARGS)
 
 preference: $(VENV)/.has-examples compiled
 	$(LAUNCH) examples/preference.py $(ARGS)
@@ -24,9 +33,12 @@ finetune: $(VENV)/.has-transformers compiled
 	$(LAUNCH) -m bucketred.patch examples/finetune.py --deepspeed examples/ds_config.json \
 		--output_dir build/finetuned $(ARGS)
 
-# Two files at a time, since ranks spend much of a test waiting. A file's tests share their ranks.
-test: $(VENV)/.has-test $(VENV)/transformers4/.installed $(VENV)/peers/.installed compiled
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+# The two together are the whole suite. tests/support/tiers.py divides it.
+test: $(VENV)/.has-test compiled
+	$(PYTEST) --tier=quick $(ARGS)
+
+test-long: $(VENV)/.has-test $(VENV)/transformers4/.installed $(VENV)/peers/.installed compiled
+	$(PYTEST) --tier=long $(ARGS)
 
 # What the tests of lost ranks do, at length. The partitions need a network of their own to cut.
 chaos: $(VENV)/.has-test compiled
@@ -66,14 +78,18 @@ format: $(VENV)/.has-lint
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
 
-# Compiles all C++ and CUDA with warnings as errors. It needs nvcc and no GPU, and of a CUDA build
-# of torch only the headers and libraries.
-cuda-build: $(VENV)/.has-demo build/torch-$(CUDA_TORCH)/.installed
-	PYTHONPATH=build/torch-$(CUDA_TORCH) $(BIN)/python python/bucketred/_build.py build/cuda-$(CUDA_TORCH)
+# Compiles all C++ and CUDA against the newest torch, with warnings as errors. It needs no GPU.
+cuda-build: $(VENV)/.has-demo build/newest-torch/.installed
+	PYTHONPATH=build/newest-torch $(BIN)/python python/bucketred/_build.py build/cuda
 
+ifeq ($(CARD),simulated)
+gpu-check: $(VENV)/.has-test compiled
+	SIMULATED_CARDS=1 $(ON_CARD) $(BIN)/python tests/gpu_check --out "$(OUT)" $(ARGS)
+else
 # Installs nothing: it uses $(PYTHON) and the torch that is there.
 gpu-check:
-	$(PYTHON) tests/gpu_check.py
+	$(PYTHON) tests/gpu_check --out "$(OUT)" $(ARGS)
+endif
 
 clean:
 	rm -rf .venv-* build dist python/*.egg-info
@@ -115,6 +131,7 @@ $(VENV)/torchft/.installed: | $(VENV)/.ready
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) torchft==0.2.0
 	touch $@
 
-build/torch-%/.installed: | $(VENV)/.ready
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) torch==$*
+build/newest-torch/.installed: requirements/newest-torch.txt | $(VENV)/.ready
+	rm -rf $(@D) build/cuda
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
 	touch $@

@@ -134,7 +134,11 @@ def report_accuracy(read_outs: list[ReadOut]) -> None:
 
 
 def main() -> None:
-    args = common.argument_parser(__doc__, STEPS, "find_unused_parameters").parse_args()
+    parser = common.argument_parser(__doc__, STEPS, "find_unused_parameters")
+    parser.add_argument(
+        "--min-accuracy", type=float, default=0, metavar="PERCENT", help="fail if it ends below"
+    )
+    args = parser.parse_args()
     with common.process_group(args.stock) as device:
         training, held_out = load_split(device)
         torch.manual_seed(0)
@@ -142,9 +146,11 @@ def main() -> None:
         # Small buckets for a small model, so that some can leave while backward still runs.
         model = common.wrap(reader, device, args.stock, bucket_cap_mb=1)
         train(model, reader, training, held_out, args.steps)
-        report_accuracy(read_all(reader, held_out))
+        report_accuracy(read_outs := read_all(reader, held_out))
         common.check_weights_match(reader, device)
         common.report_reducer(model, device)
+    if 100 * digit_accuracy(read_outs) < args.min_accuracy:
+        raise SystemExit(f"The held-out accuracy is below {args.min_accuracy:g}%.")
 
 
 if __name__ == "__main__":

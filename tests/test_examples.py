@@ -1,4 +1,4 @@
-"""The examples and the GPU check, started as a user starts them."""
+"""The examples, started as a user starts them."""
 
 import os
 import re
@@ -71,7 +71,8 @@ def test_the_preference_example_lowers_its_held_out_loss():
     assert "Weights are bit-identical on all 2 ranks." in output
 
 
-def test_the_gpu_check_fails_without_a_gpu():
-    status, output = run("tests/gpu_check.py")
+def test_the_demo_fails_below_the_accuracy_that_it_is_asked_for():
+    pytest.importorskip("sklearn")
+    status, output = run(*TORCHRUN, "examples/digits.py", "--steps=1", "--min-accuracy=60")
     assert status != 0
-    assert "finds no GPU" in output
+    assert "The held-out accuracy is below 60%." in output

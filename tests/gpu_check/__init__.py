@@ -1,0 +1,1 @@
+"""`make gpu-check`. This process never imports torch: each step is a command of its own."""

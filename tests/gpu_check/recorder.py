@@ -1,0 +1,73 @@
+"""A pytest plugin: it notes each test as it starts and ends, and bounds it in time.
+
+A later pytest with the same `--record` leaves out the tests that the file has.
+"""
+
+import faulthandler
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+_MESSAGE_CHARACTERS = 3000
+
+
+def pytest_addoption(parser):
+    parser.addoption("--record", type=Path, help="a file of JSON lines")
+    parser.addoption("--test-seconds", type=float, help="for each test")
+    parser.addoption("--at-most", type=int, help="run only so many tests, evenly spread")
+
+
+def pytest_configure(config):
+    if hasattr(config.option, "deadline"):
+        config.option.deadline = config.getoption("test_seconds")
+    config.pluginmanager.register(Recorder(config))
+
+
+class Recorder:
+    def __init__(self, config):
+        self._path, self._seconds = config.getoption("record"), config.getoption("test_seconds")
+        self._most = config.getoption("at_most")
+        self._stderr = os.dup(2)  # That of the process, which pytest does not capture yet.
+        self._outcome = self._message = None
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items):
+        if self._most:
+            items[:] = items[:: max(1, len(items) // self._most)][: self._most]
+        seen = {json.loads(line)["test"] for line in self._path.read_text().splitlines()}
+        items[:] = [item for item in items if item.nodeid not in seen]
+
+    def pytest_collectreport(self, report):
+        if not report.passed:
+            self._note(report.nodeid, report.outcome, _message_of(report))
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self, item):
+        # Ranks have the same deadline, but first they must start, and then show their stacks.
+        seconds = self._seconds * (2 if item.get_closest_marker("ranks") else 1)
+        message = f"It killed pytest, or was still running after {seconds:g} s. See the log."
+        self._note(item.nodeid, "unfinished", message)
+        self._outcome, self._message = "passed", ""
+        faulthandler.dump_traceback_later(seconds, exit=True, file=self._stderr)
+        yield
+        faulthandler.cancel_dump_traceback_later()
+        self._note(item.nodeid, self._outcome, self._message)
+
+    def pytest_runtest_logreport(self, report):
+        if not report.passed and self._outcome != "failed":
+            self._outcome, self._message = report.outcome, _message_of(report)
+        if report.failed:  # At once, since pytest may be killed before its summary.
+            os.write(self._stderr, f"\n{report.longreprtext}\n".encode(errors="replace"))
+
+    def _note(self, test, outcome, message):
+        with open(self._path, "a") as file:
+            print(json.dumps({"test": test, "outcome": outcome, "message": message}), file=file)
+
+
+def _message_of(report):
+    if report.skipped and isinstance(report.longrepr, tuple):
+        return re.sub("^Skipped: ", "", report.longrepr[2])
+    return report.longreprtext[:_MESSAGE_CHARACTERS]
