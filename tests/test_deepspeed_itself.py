@@ -15,7 +15,7 @@ from support import world
 from support.engines import PEERS, STAGES, Net, batch, config
 from support.frameworks import on_two_ranks
 
-pytestmark = pytest.mark.skipif(not PEERS.exists(), reason="make test installs DeepSpeed")
+pytestmark = pytest.mark.skipif(not PEERS.exists(), reason="make test-long installs DeepSpeed")
 
 
 @functools.cache

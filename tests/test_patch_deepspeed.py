@@ -44,7 +44,7 @@ def run(folder, text, *arguments, **variables):
 @pytest.mark.parametrize("deepspeed", ["absent", "installed", "broken"])
 def test_a_loop_is_taken_over_whether_or_not_deepspeed_is_installed(deepspeed, tmp_path):
     if deepspeed == "installed" and not PEERS.exists():
-        pytest.skip("make test installs DeepSpeed")
+        pytest.skip("make test-long installs DeepSpeed")
     (tmp_path / "deepspeed").mkdir()  # As projects name their folder of configs.
     if deepspeed == "broken":
         (tmp_path / "deepspeed/__init__.py").write_text("raise OSError('CUDA_HOME is not set')")
@@ -113,7 +113,7 @@ print(round(module.weight.item(), 4))
 def test_our_trainer_takes_over_from_an_installed_deepspeed_before_the_model_is_loaded(tmp_path):
     pytest.importorskip("transformers")
     if not PEERS.exists():
-        pytest.skip("make test installs DeepSpeed")
+        pytest.skip("make test-long installs DeepSpeed")
     script = """
 import transformers
 from bucketred.integrations.transformers import Trainer

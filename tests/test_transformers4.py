@@ -1,4 +1,4 @@
-"""The Trainer's and Accelerate's tests again, on the older releases that `make test` installs."""
+"""The Trainer's and Accelerate's tests again, on the older releases of `make test-long`."""
 
 import sys
 from pathlib import Path
@@ -17,7 +17,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 """
 
 
-@pytest.mark.skipif(not OLDER.exists(), reason="make test installs transformers 4")
+@pytest.mark.skipif(not OLDER.exists(), reason="make test-long installs transformers 4")
 def test_the_tests_pass_on_transformers_4():
     files = ["tests/test_trainer.py", "tests/test_accelerate.py", "tests/test_trainer_deepspeed.py"]
     path = path_with(OLDER)

@@ -8,7 +8,7 @@ from torch import nn
 
 from support import world
 
-PEERS = Path(sys.prefix) / "peers"  # Where `make test` installs DeepSpeed.
+PEERS = Path(sys.prefix) / "peers"  # Where `make test-long` installs DeepSpeed.
 WIDTH, HIDDEN = 8, 2100  # Wide enough for stage 3 to shard the weights.
 STAGES = [0, 1, 2, 3]
 
