@@ -55,5 +55,29 @@ TEST(a_turn_gives_all_ranks_the_union_and_the_least_stand) {
   });
 }
 
+// Each rank stands before the collective of its name and size, or runs if it has none.
+void check_release(std::vector<std::pair<std::string, int>> calls, std::vector<bool> released) {
+  run_ranks(static_cast<int>(calls.size()), [&](Channel& channel) {
+    const auto& [name, ranks] = calls[channel.rank()];
+    Turn turn(name.empty() ? Stand::running : Stand::before_foreign, true, 1, 1,
+              Requests(1, true, false));
+    if (!name.empty()) turn.stand_before({name, ranks});
+    turn.exchange(channel);
+    CHECK(turn.is_released() == released[channel.rank()]);
+  });
+}
+
+TEST(a_collective_of_the_user_waits_for_a_rank_that_still_runs) {
+  check_release({{"pair", 2}, {"pair", 2}, {"", 0}}, {false, false, false});
+}
+
+TEST(a_collective_that_has_all_its_ranks_goes_before_one_that_lacks_some) {
+  check_release({{"pair", 2}, {"all", 3}, {"pair", 2}}, {true, false, true});
+}
+
+TEST(all_go_on_where_no_collective_has_all_its_ranks) {
+  check_release({{"0 1", 2}, {"1 2", 2}, {"0 2", 2}}, {true, true, true});
+}
+
 }  // namespace
 }  // namespace bucketred::testing
