@@ -49,11 +49,12 @@ class Nvrtc:
         return list(known)
 
     def compile(self, source: Path, output: Path, options: list[str], *, werror: bool) -> None:
-        """In another process, because from CUDA 12.9 a compilation starts CUDA, for its cache."""
+        """In another process, so that a crash of the compiler is an error like any other."""
+        if tuple(map(int, self.version.split("."))) >= (12, 9):
+            options = [*options, "--no-cache"]  # It would start CUDA to reach the driver's cache.
         command = [sys.executable, "-I", "-S", __file__, self.path, str(source), str(output)]
         result = subprocess.run(
             [*command, *options],
-            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "CUDA_CACHE_DISABLE": "1"},
             capture_output=True,
             text=True,
             errors="replace",
