@@ -5,6 +5,9 @@
 
 The numbers are the world sizes to try, which `--ranks` replaces. Such a test takes parameters, but
 no fixtures. The marker's options are those of `_Ranks`.
+
+A test that runs on the simulated card gets the marker `card`, so `-m card` selects them all. A rank
+test runs there if it is for "cuda", has "card" among its transports, or is marked `also_on_card`.
 """
 
 import dataclasses
@@ -13,6 +16,7 @@ import inspect
 import pytest
 import torch
 
+from support import card
 from support.pool import DEADLINE_SECONDS, Pool
 from support.world import World
 
@@ -21,18 +25,22 @@ from support.world import World
 class _Ranks:
     least: int = 1  # It makes no sense on fewer ranks.
     exact: bool = False  # It is written for these world sizes, whatever `--ranks` says.
-    device: str | None = None  # It is for this type of device only.
+    device: str | None = None  # It is for this device only. Without a GPU, "cuda" is simulated.
     backend: str | None = None  # It needs this back end, whatever `--backend` says.
-    # It runs on each of these, whatever `--transport` says. "strict" is c10d on that back end.
+    # It runs on each of these, whatever `--transport` says. "card" is the simulated card and NCCL.
     transports: tuple[str, ...] = ()
     dying: tuple[int, ...] = ()  # These ranks end their own process.
 
 
 def pytest_addoption(parser):
     group = parser.getgroup("bucketred")
-    group.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where models live")
     group.addoption(
-        "--backend", choices=["gloo", "nccl", "strict"], default="gloo", help="of the groups"
+        "--device", choices=["cpu", "cuda", "simulated"], default="cpu", help="where models live"
+    )
+    group.addoption(
+        "--backend",
+        choices=["gloo", "nccl", "strict"],
+        help="default: nccl on the simulated card, or gloo",
     )
     group.addoption(
         "--transport", choices=["auto", "c10d"], default="auto", help="where a test names none"
@@ -45,6 +53,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, **options): run on every rank of a group")
+    config.addinivalue_line("markers", "also_on_card: run a rank test on the simulated card too")
+    config.addinivalue_line("markers", "card: needs the simulated card")
     device, backend = config.getoption("device"), config.getoption("backend")
     if device == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError("--device cuda needs a GPU, and torch finds none.")
@@ -53,12 +63,30 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if marker := metafunc.definition.get_closest_marker("ranks"):
-        chosen = metafunc.config.getoption("ranks")
-        sizes = [chosen] if chosen and not _Ranks(**marker.kwargs).exact else marker.args
-        metafunc.parametrize("_world_size", sizes, ids=lambda size: f"{size}ranks", indirect=True)
-        if transports := _Ranks(**marker.kwargs).transports:
-            metafunc.parametrize("_transport", transports, indirect=True)
+    if (marker := metafunc.definition.get_closest_marker("ranks")) is None:
+        return
+    needs, chosen = _Ranks(**marker.kwargs), metafunc.config.getoption("ranks")
+    sizes = [chosen] if chosen and not needs.exact else marker.args
+    cases = [(size, transport) for transport in needs.transports or [None] for size in sizes]
+    is_wanted_on_card = metafunc.definition.get_closest_marker("also_on_card")
+    if is_wanted_on_card and needs.device is None and "card" not in needs.transports:
+        cases.append((sizes[0], "card"))
+    if metafunc.config.getoption("device") != "cpu":  # The other cases are on a card then.
+        cases = [case for case in cases if case[1] != "card"] or cases
+    names = [f"{size}ranks" + f"-{transport}" * bool(transport) for size, transport in cases]
+    metafunc.parametrize(("_world_size", "_transport"), cases, ids=names, indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("ranks") and _world_of(item).device_type == "simulated":
+            item.add_marker("card")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("card"):
+        card.require()
 
 
 @pytest.fixture(autouse=True)
@@ -79,14 +107,15 @@ def _pools():
         pool.close()
 
 
-def _choose_world(config, needs, size):
-    world = World(size, needs.backend or config.getoption("backend"), config.getoption("device"))
-    device = "cpu" if world.backend == "strict" else needs.device
-    if device not in (None, world.device_type):
-        pytest.skip(f"needs --device {device}")
-    if size < needs.least:
-        pytest.skip(f"needs {needs.least} ranks")
-    return world
+def _world_of(item):
+    needs, case = _Ranks(**item.get_closest_marker("ranks").kwargs), item.callspec.params
+    size, device = case["_world_size"], item.config.getoption("device")
+    if "strict" in (case["_transport"], needs.backend):
+        return World(size, "strict", device)
+    if case["_transport"] == "card" or (needs.device, device) == ("cuda", "cpu"):
+        return World(size, needs.backend or "nccl", "simulated")
+    usual = "nccl" if device == "simulated" else "gloo"
+    return World(size, needs.backend or item.config.getoption("backend") or usual, device)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -95,15 +124,18 @@ def pytest_pyfunc_call(pyfuncitem):
     if marker is None:
         return None
     needs, values, test = _Ranks(**marker.kwargs), pyfuncitem.funcargs, pyfuncitem.obj
-    transport = values["_transport"]
-    if transport == "strict":
-        needs, transport = dataclasses.replace(needs, backend="strict"), None
-    world, pools = _choose_world(pyfuncitem.config, needs, values["_world_size"]), values["_pools"]
+    world, pools, option = _world_of(pyfuncitem), values["_pools"], pyfuncitem.config.getoption
+    if (needs.device == "cpu" or world.backend == "strict") and world.device_type != "cpu":
+        pytest.skip("needs --device cpu")
+    if world.size < needs.least:
+        pytest.skip(f"needs {needs.least} ranks")
     if world not in pools or not pools[world].is_open:
         pools[world] = Pool(world)
     arguments = {name: values[name] for name in inspect.signature(test).parameters}
-    # Shared memory would pass the strict back end by.
-    default = "c10d" if world.backend == "strict" else pyfuncitem.config.getoption("transport")
-    deadline = pyfuncitem.config.getoption("deadline")
-    pools[world].run(test, arguments, transport or default, needs.dying, deadline)
+    transport = values["_transport"] if values["_transport"] != "card" else None
+    if world.backend == "strict":
+        transport = "c10d"
+    pools[world].run(
+        test, arguments, transport or option("transport"), needs.dying, option("deadline")
+    )
     return True

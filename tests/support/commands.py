@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+from simulated_card import build
 from support.pool import DEADLINE_SECONDS
 
 
@@ -31,6 +32,12 @@ def python(*arguments, cwd=None, prefix=(), deadline=DEADLINE_SECONDS, **variabl
                 os.killpg(process.pid, signal.SIGKILL)
             raise
     return subprocess.CompletedProcess(arguments, process.returncode, output, errors)
+
+
+def python_on_card(*arguments, **options):
+    """The same with simulated cards. The test needs the marker `card`."""
+    prefix = [sys.executable, build.TESTS / "simulated_card" / "run.py"]
+    return python(*arguments, prefix=prefix, CUDA_VISIBLE_DEVICES="0,1,2,3", **options)
 
 
 def path_with(*folders):

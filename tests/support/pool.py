@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from support import card
 from support.world import join
 
 DEADLINE_SECONDS = 240
@@ -25,10 +26,11 @@ _PRELOADED = ["torch", "torch._dynamo", "pytest", "bucketred"]
 _FRAMEWORKS = ["transformers.trainer", "peft"]  # Those that are not installed are passed over.
 
 
-def forking_context(has_frameworks=True):
+def forking_context(has_frameworks=True, has_simulated_card=False):
     """A fork server imports torch once for the whole suite. None of its imports may start CUDA,
-    which would not survive the fork, so frameworks are among them only for CPUs."""
-    context = multiprocessing.get_context("forkserver")
+    which would not survive the fork, so frameworks are among them only where there is no GPU."""
+    plain = multiprocessing.get_context("forkserver")
+    context = card.ForkingContext() if has_simulated_card else plain
     context.set_forkserver_preload(_PRELOADED + _FRAMEWORKS * has_frameworks)
     return context
 
@@ -44,7 +46,7 @@ def write_output_to(log):
 
 class Pool:
     def __init__(self, world):
-        context = forking_context(has_frameworks=world.device_type == "cpu")
+        context = forking_context(world.device_type != "cuda", world.device_type == "simulated")
         self._folder = tempfile.TemporaryDirectory(prefix="bucketred-ranks-")
         folder = Path(self._folder.name)
         self._logs = [folder / f"rank{rank}.log" for rank in range(world.size)]
@@ -69,7 +71,7 @@ class Pool:
         try:
             for pipe, log in zip(self._pipes, self._logs, strict=True):
                 log.write_text("")
-                pipe.send((function.__module__, function.__name__, arguments, transport))
+                pipe.send((function.__module__, function.__name__, arguments, transport, dying))
             outcomes = self._collect(dying, seconds)
             if not all(
                 _is_fine(rank, outcomes.get(rank), dying) for rank in range(len(self._logs))
@@ -136,16 +138,19 @@ def _serve(world, rank, store_path, log, pipe):
             modules = len(sys.modules)
             gc.freeze()
         outcome = _call(*pipe.recv())
-        gc.collect()  # No wrapper of this test may live into the next.
+        if outcome[0] == "skipped":
+            gc.collect()
         pipe.send(outcome)
 
 
-def _call(module, name, arguments, transport):
+def _call(module, name, arguments, transport, dying):
     os.environ["BUCKETRED_TRANSPORT"] = transport
     try:
         function = getattr(importlib.import_module(module), name)
         torch.manual_seed(0)
         function(**arguments)
+        gc.collect()  # No wrapper of this test may live into the next.
+        card.assert_no_reports(has_lost_ranks=bool(dying))
     except pytest.skip.Exception as skip:
         return "skipped", str(skip)
     except (Exception, pytest.fail.Exception) as error:

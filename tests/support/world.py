@@ -18,7 +18,7 @@ TIMEOUT = timedelta(seconds=300)  # Longer than a test's deadline, which shows t
 class World:
     size: int
     backend: str = "gloo"
-    device_type: str = "cpu"
+    device_type: str = "cpu"  # Or "cuda", or "simulated" for ranks that get the simulated card.
 
 
 _device = torch.device("cpu")
@@ -28,7 +28,7 @@ _side_group = None
 def join(world, rank, store_path):
     global _device, _side_group
     torch.set_num_threads(1)
-    if world.device_type == "cuda":
+    if world.device_type != "cpu":
         _device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(_device)
         torch.backends.cudnn.allow_tf32 = False
