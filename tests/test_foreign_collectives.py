@@ -75,10 +75,7 @@ def early_launches(twins):
     return twins.model.stats()["recent"][-1]["early_launches"]
 
 
-@every_stage
-@pytest.mark.parametrize("name", COLLECTIVES)
-@pytest.mark.parametrize("plain_steps", [0, 3], ids=["from the start", "in a later step"])
-def test_ranks_may_differ_before_a_collective(plain_steps, name, stage):
+def differ_before(name, stage, plain_steps):
     twins = twins_at(stage)
     if plain_steps:
         twins.steps(plain_steps)
@@ -88,6 +85,32 @@ def test_ranks_may_differ_before_a_collective(plain_steps, name, stage):
         for step in range(2):
             twins.steps(1, experts(COLLECTIVES[name], step))
     twins.steps(1)
+
+
+early_and_late = pytest.mark.parametrize("plain_steps", [0, 3], ids=["at once", "in a later step"])
+
+
+@early_and_late
+@pytest.mark.parametrize("stage", [0, 3], ids="stage{}".format)
+@pytest.mark.parametrize("name", COLLECTIVES)
+def test_ranks_may_differ_before_a_collective(name, stage, plain_steps):
+    differ_before(name, stage, plain_steps)
+
+
+# Few cases, since each waits for seconds to learn how far apart the ranks stand still.
+@pytest.mark.ranks(2, least=2, device="cuda", backend="nccl")
+@pytest.mark.parametrize(
+    ("name", "stage", "plain_steps"),
+    [
+        ("all_to_all", 1, 3),
+        ("all_to_all", 2, 3),
+        ("ring", 2, 0),
+        ("ring", 2, 3),
+        ("on_the_host", 2, 3),
+    ],
+)
+def test_ranks_that_shard_gradients_may_differ_before_a_collective(name, stage, plain_steps):
+    differ_before(name, stage, plain_steps)
 
 
 @every_stage

@@ -127,14 +127,19 @@ def test_a_sharded_step_changes_no_weight_and_the_next_is_right(is_first, stage)
     before = weights_of(model.module)
     causes = set()
     for _ in each_allocation():
+        cause = None
         try:
             step()
-        except ERRORS as error:
+        except (*ERRORS, bucketred.Error) as error:
             model.abort_step()
-            spare_the_rest()
-            causes.add(str(error).partition(" on ")[0])
-            assert_unchanged(model.module, before)
+            cause = str(error).partition(" on ")[0]
+            assert isinstance(error, ERRORS) or cause == "The optimizer raised"
         spare_the_rest()
+        causes.update(said := world.gather(cause))
+        assert all(said) or not any(said)
+        assert_same_on_all_ranks(weights_of(model.module))
+        if cause and "The optimizer raised" not in said:  # That one says that some have changed.
+            assert_unchanged(model.module, before)
 
         optimizer.zero_grad()
         before = weights_of(model.module)
