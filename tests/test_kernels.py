@@ -138,6 +138,8 @@ def reference(mode: Mode, job: Job, scale: float) -> list[torch.Tensor]:
         value = parts_of(source).to(wide) * torch.tensor(scale, dtype=wide)
         if mode == Mode.add:
             value = value + parts_of(result).to(wide)
+        if result.dtype in (torch.float16, torch.bfloat16):
+            value = value.float()  # The kernels round fp64 twice, as torch's older releases do.
         result.copy_(torch.view_as_complex(value.contiguous()) if result.is_complex() else value)
     return memories
 

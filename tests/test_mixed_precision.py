@@ -120,6 +120,7 @@ def test_a_sparse_embedding_gets_a_sparse_mean_in_full_precision():
     assert (gradient.to_dense() == 1 / world.size()).all()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_module_is_cast_too():
     model = mixed(torch.jit.script(torch.nn.Linear(2, 1, device=world.device())))
     for _ in range(2):

@@ -31,7 +31,8 @@ at::Tensor compute(Mode mode, const at::Tensor& from, const at::Tensor& to, doub
     const at::Tensor parts = value.is_complex() ? at::view_as_real(value) : value;
     parts.copy_(at::where(parts.abs().le(kHalfSlack), parts.clamp(-kHalfMax, kHalfMax), parts));
   }
-  return value;
+  // The kernels round fp64 to 16 bits by way of fp32, where torch 2.16 would round once.
+  return to.element_size() == 2 ? value.to(at::kFloat) : value;
 }
 
 }  // namespace
