@@ -43,6 +43,16 @@ def test_it_takes_torchs_arguments_in_torchs_order_with_torchs_defaults():
     assert differing <= {"broadcast_buffers"}  # True up to torch 2.12, which is what None means.
 
 
+def test_each_public_method_of_torchs_wrapper_is_ours_or_known_to_need_no_reducer():
+    """A release that adds one fails here, until someone has read what it does."""
+    inherited = {
+        *("forward", "no_sync", "train", "scatter", "gather", "to_kwargs"),
+        *("join", "join_device", "join_process_group", "will_sync_module_buffers"),
+    }
+    theirs = {name for name in vars(DistributedDataParallel) if not name.startswith("_")}
+    assert theirs - set(vars(bucketred.DDP)) == inherited
+
+
 @pytest.mark.ranks(2, backend="gloo")
 def test_it_has_the_public_attributes_of_torchs_wrapper():
     options = {"bucket_cap_mb": 3, "dim": 1, "static_graph": True, "gradient_as_bucket_view": True}

@@ -77,11 +77,25 @@ void bind_waits(py::module_& module) {
   module.def("wake_watch", &wake_watch);
 }
 
+void bind_aborter(py::module_& module) {
+  py::class_<Aborter, std::shared_ptr<Aborter>>(module, "Aborter")
+      .def(py::init([](const c10::intrusive_ptr<c10d::ProcessGroup>& group,
+                       std::optional<Aborter::Seconds> host_timeout) {
+        return std::make_shared<Aborter>(group->getBackend(c10::kCUDA), host_timeout);
+      }))
+      .def("start", &Aborter::start)
+      .def("wait", &Aborter::wait, WithoutGil())
+      .def("connect", &Aborter::connect, WithoutGil())
+      .def("share_with_user", &Aborter::share_with_user)
+      .def_static("note_python_exits", &Aborter::note_python_exits, WithoutGil());
+}
+
 }  // namespace
 
 void bind_liveness(py::module_& module) {
   using namespace liveness;
   bind_waits(module);
+  bind_aborter(module);
   py::class_<Tripwire, std::shared_ptr<Tripwire>>(module, "Tripwire")
       .def(py::init<>())
       .def(py::init<std::shared_ptr<Whereabouts>>())

@@ -41,11 +41,12 @@ void bind_values(py::module_& module) {
            py::arg("buffer_source"));
 
   py::class_<Options>(module, "Options")
-      .def(py::init<Caps, bool, bool, bool, bool, std::unordered_set<std::string>, int, bool,
+      .def(py::init<Caps, bool, bool, bool, bool, std::unordered_set<std::string>, int, bool, bool,
                     bool>(),
            py::arg("caps"), py::arg("overlap"), py::arg("shared_memory"), py::arg("sync_at_start"),
            py::arg("protect_kept_gradients"), py::arg("fresh"), py::arg("stage") = 0,
-           py::arg("strict") = false, py::arg("find_nonfinite") = false);
+           py::arg("strict") = false, py::arg("find_nonfinite") = false,
+           py::arg("lazy_buckets") = false);
 }
 
 void bind_group(py::module_& module) {

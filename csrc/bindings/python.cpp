@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
+#include "transport/aborter.h"
 #include "transport/c10d.h"
 #include "transport/solo.h"
 
@@ -255,8 +256,9 @@ std::unique_ptr<Transport> wrap_transport(const py::object& communicators,
   if (memory) return make_shm_transport(std::move(*memory), wrap_transport(communicators));
   const auto connect = [held = hold_object(communicators)](c10::Device device) {
     return with_peers([&] {
-      auto [group, ordered] = held->attr("connect")(device).cast<std::pair<GroupPtr, bool>>();
-      return Communicator{std::move(group), ordered};
+      using Parts = std::tuple<GroupPtr, bool, std::shared_ptr<Aborter>>;
+      auto [group, ordered, aborter] = held->attr("connect")(device).cast<Parts>();
+      return Communicator{std::move(group), ordered, std::move(aborter)};
     });
   };
   return make_c10d_transport({communicators.attr("host").cast<GroupPtr>(), connect,

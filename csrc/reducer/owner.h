@@ -39,7 +39,8 @@ struct Options {
   int stage = 0;                          // Of ZeRO.
   bool strict = false;
   bool find_nonfinite = false;
-  bool can_undo = false;  // Its group sets this. See [Note: regrouping].
+  bool lazy_buckets = false;  // A bucket's memory then lasts only as long as its gradients.
+  bool can_undo = false;      // Its group sets this. See [Note: regrouping].
 };
 
 // How a wrapper's gradients travel, where that is not as they are.

@@ -236,7 +236,10 @@ void Replication::abandon() {
 }
 
 void Replication::end_round() {
-  for (Bucket& bucket : buckets_) bucket.end_round();
+  for (Bucket& bucket : buckets_) {
+    bucket.end_round();
+    if (context_.options.lazy_buckets) bucket.release();
+  }
   launched_ = 0;
   has_backward_ended_ = false;
 }

@@ -5,7 +5,7 @@
 
 #include <atomic>
 #include <cstring>
-#include <map>
+#include <list>
 
 #include "transport/pair_sums.h"
 
@@ -99,10 +99,10 @@ class C10dTransport final : public Transport {
   explicit C10dTransport(Communicators communicators)
       : connect_(std::move(communicators.connect)),
         tripwire_(std::move(communicators.tripwire)),
-        purpose_(communicators.are_for_transactions ? Wire::Purpose::transactions
-                                                    : Wire::Purpose::rounds),
-        channel_(std::make_shared<Wire>(std::move(communicators.host), tripwire_, purpose_),
-                 *tripwire_) {
+        is_for_transactions_(communicators.are_for_transactions),
+        channel_(
+            std::make_shared<Wire>(std::move(communicators.host), tripwire_, Wire::Purpose::rounds),
+            *tripwire_) {
     ++alive_;
   }
 
@@ -120,7 +120,7 @@ class C10dTransport final : public Transport {
   bool has_company() const override { return alive_ > 1; }
 
   bool takes_terms(c10::Device device) const override {
-    return device.is_cpu() && purpose_ == Wire::Purpose::transactions;
+    return device.is_cpu() && is_for_transactions_;
   }
 
   std::unique_ptr<Flight> sum(const at::Tensor& tensor, const Term& term) override {
@@ -176,16 +176,22 @@ class C10dTransport final : public Transport {
 
  private:
   struct Connection {
+    c10::Device device;
     std::shared_ptr<Wire> wire;
     bool is_ordered;
   };
 
   const Connection& connection(c10::Device device) {
-    auto known = connections_.find(device.type());
-    if (known != connections_.end()) return known->second;
-    auto [group, is_ordered] = connect_(device);
-    const auto wire = std::make_shared<Wire>(std::move(group), tripwire_, purpose_);
-    return connections_.emplace(device.type(), Connection{wire, is_ordered}).first->second;
+    for (const Connection& known : connections_) {
+      const bool is_of_its_type = known.device.type() == device.type();
+      if (known.is_ordered && !device.is_cpu() ? known.device == device : is_of_its_type) {
+        return known;
+      }
+    }
+    auto [group, is_ordered, aborter] = connect_(device);
+    const auto wire = std::make_shared<Wire>(std::move(group), tripwire_, Wire::Purpose::rounds,
+                                             std::move(aborter));
+    return connections_.emplace_back(Connection{device, wire, is_ordered});
   }
 
   bool is_nccl(const at::Tensor& tensor) { return tensor.is_cuda() && is_ordered(tensor.device()); }
@@ -204,9 +210,9 @@ class C10dTransport final : public Transport {
   // First, so that it goes last: it keeps the owners of the communicators alive.
   std::function<Communicator(c10::Device)> connect_;
   const std::shared_ptr<Tripwire> tripwire_;
-  const Wire::Purpose purpose_;
+  const bool is_for_transactions_;
   C10dChannel channel_;
-  std::map<c10::DeviceType, Connection> connections_;
+  std::list<Connection> connections_;
   std::optional<PairSums> pair_sums_;
 };
 

@@ -12,16 +12,20 @@ class ProcessGroup;
 
 namespace bucketred {
 
+class Aborter;
+
 // A process group that only the reducer uses.
 struct Communicator {
   c10::intrusive_ptr<c10d::ProcessGroup> group;
-  bool ordered;  // See Transport::is_ordered.
+  bool ordered;                      // See Transport::is_ordered.
+  std::shared_ptr<Aborter> aborter;  // On NCCL.
 };
 
 struct Communicators {
   c10::intrusive_ptr<c10d::ProcessGroup> host;  // On Gloo. It carries the channel.
 
-  // The one for a type of device. All ranks call it at the same point, and at most once a type.
+  // The one for a device. All ranks call it at the same point, and at most once a device. One that
+  // is not ordered serves all devices of its type.
   std::function<Communicator(c10::Device)> connect;
 
   std::shared_ptr<Tripwire> tripwire;

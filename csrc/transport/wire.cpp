@@ -92,7 +92,9 @@ class Wire::Collective final : public Flight {
 
   // Whoever drops a group waits for its collectives, so that is left to a thread.
   ~Collective() override {
-    if (!wire_->gloo_ || has_landed_ || work_->isCompleted()) return;
+    if (has_landed_) return;
+    if (wire_->aborter_) wire_->aborter_->keep(std::move(work_));
+    if (!wire_->gloo_ || work_->isCompleted()) return;
     std::thread([gloo = wire_->gloo_, work = std::move(work_)] {
       try {
         work->wait();
@@ -105,7 +107,10 @@ class Wire::Collective final : public Flight {
     wire_->call([&] {
       if (wire_->gloo_ && has_future_ && !work_->isCompleted()) await_future();
       const liveness::Wait wait(wire_->tripwire_);
-      if (!wire_->gloo_ && wire_->purpose_ == Purpose::transactions) return watch_on_host();
+      Aborter* const aborter = wire_->aborter_.get();
+      if (aborter && aborter->waits_on_host()) {
+        return aborter->wait_on_host(*work_, *wire_->tripwire_);
+      }
       work_->wait();
     });
     has_landed_ = true;
@@ -124,20 +129,6 @@ class Wire::Collective final : public Flight {
     }
     wire_->tripwire_->check_not_interrupted();
     if (!future->completed()) wire_->tripwire_->check();
-  }
-
-  // These communicators' `wait` blocks, and keeps the timeout, but looks only once a millisecond.
-  // An aborted kernel ends too, with garbage. The tripwire trips before anything is aborted.
-  void watch_on_host() {
-    const Tripwire& tripwire = *wire_->tripwire_;
-    const auto patience = std::chrono::steady_clock::now() + 1s;
-    while (!work_->isCompleted() && std::chrono::steady_clock::now() < patience) {
-      tripwire.check();
-      std::this_thread::sleep_for(20us);
-    }
-    work_->wait();
-    tripwire.check();
-    if (const std::exception_ptr error = work_->exception()) std::rethrow_exception(error);
   }
 
   const std::shared_ptr<Wire> wire_;
@@ -169,9 +160,10 @@ class Wire::Transfer final : public Flight {
 };
 
 Wire::Wire(c10::intrusive_ptr<c10d::ProcessGroup> group, std::shared_ptr<Tripwire> tripwire,
-           Purpose purpose)
+           Purpose purpose, std::shared_ptr<Aborter> aborter)
     : gloo_(gloo_of(*group)),
       tripwire_(std::move(tripwire)),
+      aborter_(std::move(aborter)),
       purpose_(purpose),
       rank_(group->getRank()),
       size_(group->getSize()) {
@@ -183,6 +175,7 @@ std::unique_ptr<Flight> Wire::launch(c10::function_ref<Work(c10d::ProcessGroup&)
                                      bool has_future) {
   Work work = call([&] {
     tripwire_->check();
+    const auto held = aborter_ ? aborter_->hold_off() : std::unique_lock<std::timed_mutex>();
     return collective(*group_);
   });
   return std::make_unique<Collective>(shared_from_this(), std::move(work), has_future);

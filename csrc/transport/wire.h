@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "liveness/tripwire.h"
+#include "transport/aborter.h"
 #include "transport/transport.h"
 
 namespace bucketred {
@@ -20,12 +21,12 @@ class Wire : public std::enable_shared_from_this<Wire> {
 
   enum class Purpose {
     rounds,
-    transactions,  // A wait on NCCL then lasts until the host has seen the collective succeed.
-    weights,       // A failure concerns only its caller.
+    weights,  // A failure concerns only its caller.
   };
 
+  // A group on NCCL comes with its aborter.
   Wire(c10::intrusive_ptr<c10d::ProcessGroup> group, std::shared_ptr<Tripwire> tripwire,
-       Purpose purpose);
+       Purpose purpose, std::shared_ptr<Aborter> aborter = nullptr);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -49,6 +50,7 @@ class Wire : public std::enable_shared_from_this<Wire> {
   c10::intrusive_ptr<c10d::ProcessGroup> group_;  // Not for weights, which outlive Python.
   c10::intrusive_ptr<c10d::Backend> gloo_;
   const std::shared_ptr<Tripwire> tripwire_;
+  const std::shared_ptr<Aborter> aborter_;
   const Purpose purpose_;
   const int rank_, size_;
   std::optional<Tripwire::Hook> hook_;

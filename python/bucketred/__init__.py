@@ -14,12 +14,14 @@ with _loader.blaming_an_untested_torch():
     from bucketred._checkpoint.weights import full_state_dict
     from bucketred._ddp import DDP
     from bucketred._deepspeed.entry import initialize
+    from bucketred._elastic import terms as _terms
     from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
     from bucketred._hook import HookState, allreduce_hook
     from bucketred._zero.entry import shard
     from bucketred._zero.optimizer import ShardedOptimizer
 
     _stock_shards.protect()
+    _terms.prepare_replacement()
 
 __all__ = [
     "DDP",

@@ -64,6 +64,11 @@ def _check_can_take_over(stock: DistributedDataParallel) -> None:
             "A join() context of this wrapper exists, and is made for stock's reducer. Call attach "
             "before join(), or once that context has been left and dropped."
         )
+    if _compat.awaits_finalization(stock):
+        raise Error(
+            "This wrapper has begun a step that finalize_backward() has yet to end. Call attach "
+            "after that."
+        )
     if _compat.zero_knows_the_buckets(stock):
         raise Error(
             "ZeroRedundancyOptimizer's comm hook has noted stock's buckets, and cannot follow "

@@ -1,5 +1,6 @@
 """The reducer's own communicators, so that its traffic is never mistaken for the user's."""
 
+import atexit
 import contextlib
 import dataclasses
 import hashlib
@@ -22,6 +23,8 @@ _DRAIN_SECONDS = 30
 _FLUSH_SECONDS = 0.05  # NCCL's kernels end before its network thread has sent their last bytes.
 _LONGEST_TEXT = 320
 
+atexit.register(_C.Aborter.note_python_exits)
+
 
 def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
     """The name of the group's back end for each type of device."""
@@ -35,8 +38,10 @@ def gather_numbers(
     backends = backends_of(group)
     if "cpu" in backends:
         device = torch.device("cpu")
+    elif group.bound_device_id is not None:  # It takes tensors on that card only.
+        device = group.bound_device_id
     elif device.type not in backends:
-        device = group.bound_device_id or torch.device(next(iter(backends)))
+        device = torch.device(next(iter(backends)))
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     store, size = _compat.group_store(group), group.size()
     sentry = MeetingSentry(store, group.rank(), size, patience_of(patience))
@@ -103,7 +108,9 @@ class Site:
     store: dist.Store
     name: str  # Never used before in this store.
     ranks: list[int]  # Global.
+    global_rank: int  # Torch forgets it when the default group is destroyed.
     backends: dict[str, str]
+    card: torch.device | None  # The one that the user's group is bound to.
     timeout: timedelta
     high_priority: bool
     peer_timeout: float | None
@@ -116,11 +123,14 @@ class Site:
         peer_timeout: float | None = None,
         patience: float | None = None,
     ) -> "Site":
+        ranks = _compat.ranks_of(group)
         return Site(
             _compat.group_store(group),
             name,
-            dist.get_process_group_ranks(group),
+            ranks,
+            ranks[group.rank()],
             backends_of(group),
+            group.bound_device_id,
             _compat.group_timeout(group),
             _compat.has_high_priority(group),
             peer_timeout,
@@ -129,15 +139,40 @@ class Site:
 
     @property
     def rank(self) -> int:
-        return self.ranks.index(dist.get_rank())
+        return self.ranks.index(self.global_rank)
 
     def within(self, name: str, members: list[int]) -> "Site":
         ranks = [self.ranks[member] for member in members]
         return dataclasses.replace(self, name=f"{self.name}/{name}", ranks=ranks)
 
+    def spec(
+        self, purpose: str, card: torch.device | None, survives_loss: bool = False
+    ) -> _compat.GroupSpec:
+        name = f"{self.name}/{purpose}"
+        return _compat.GroupSpec(
+            dist.PrefixStore(name, self.store),
+            name,
+            self.ranks,
+            self.rank,
+            self.timeout,
+            self.high_priority,
+            card,
+            survives_loss,
+        )
+
+
+class Communicator(NamedTuple):
+    group: dist.ProcessGroup
+    is_ordered: bool  # It needs one launch order with all others.
+    aborter: _C.Aborter | None  # On NCCL.
+
 
 class Communicators:
-    """One for the ledger, and one for each type of device. The native transport owns this."""
+    """One for the ledger, and those for devices. The native transport owns this.
+
+    Gloo has one for each type of device. NCCL has one for each card, since from torch 2.15 it
+    serves no more. The ranks pair them in the order of their first use.
+    """
 
     are_for_transactions = False
 
@@ -150,14 +185,14 @@ class Communicators:
     ) -> None:
         """Without a tripwire, it posts a lookout and a sentry of its own."""
         self.site = site
-        self._groups: list[dist.ProcessGroup] = []
+        self._made: list[Communicator] = []
         lookout = None if tripwire else _post_lookout(site)
         self.tripwire = tripwire or lookout or _C.Tripwire()
         if not tripwire:
             whereabouts, secret = self.tripwire.whereabouts, digest_of(site.name)
             self.sentry = Sentry(whereabouts, site.rank, secret, site.patience)
         with _starting_batch_threads() if host_is_in_background else contextlib.nullcontext():
-            self.host = self._construct("gloo", torch.device("cpu"), "host")
+            self.host = self._construct("gloo", torch.device("cpu"), "host").group
         if not tripwire:  # All have given theirs by now. In a stall, the store may be frozen.
             given = site.store.multi_get([_key_of(site, rank) for rank in range(len(site.ranks))])
             self.sentry.addresses = {rank: each.decode() for rank, each in enumerate(given)}
@@ -165,8 +200,7 @@ class Communicators:
             weakref.finalize(self, lookout.leave).atexit = False
             lookout.watch({rank: self.sentry.addresses[rank] for rank in lookout.neighbours()})
 
-    def connect(self, device: torch.device) -> tuple[dist.ProcessGroup, bool]:
-        """Returns the communicator, and whether it needs one launch order with all others."""
+    def connect(self, device: torch.device) -> Communicator:
         backend = self.site.backends.get(device.type, "gloo")
         if not _compat.can_construct(backend):
             raise Error(
@@ -174,22 +208,18 @@ class Communicators:
                 "Use a process group on nccl or gloo."
             )
         with _starting_batch_threads() if backend == "gloo" else contextlib.nullcontext():
-            group = self._construct(backend, device, device.type)
-        if backend.startswith("nccl"):
-            weakref.finalize(self, _close_nccl, group, device, self.tripwire)
-        return group, backend != "gloo"
+            made = self._construct(backend, device, f"{device.type}{len(self._made)}")
+        self._made.append(made)
+        return made
 
-    def _construct(self, backend: str, device: torch.device, purpose: str) -> dist.ProcessGroup:
-        site = self.site
-        name = f"{site.name}/{purpose}"
+    def _construct(self, backend: str, device: torch.device, purpose: str) -> Communicator:
+        spec = self.site.spec(purpose, device if device.index is not None else None)
 
-        def construct() -> dist.ProcessGroup:
-            return _compat.construct_group(
-                backend, device.type, site.store, name, site.ranks, site.timeout, site.high_priority
-            )
+        def construct() -> Communicator:
+            return construct_communicator(spec, backend, device, spec.store)
 
         try:  # Only Gloo's constructor waits for the others.
-            group = (
+            made = (
                 _threads.run_beside(construct, self.tripwire) if backend == "gloo" else construct()
             )
         except Error:
@@ -200,8 +230,20 @@ class Communicators:
                 "hosts, set GLOO_SOCKET_IFNAME to the network interface that joins them: the "
                 f"ledger travels over Gloo, also beside NCCL. The back end said: {error}"
             ) from error
-        self._groups.append(group)
-        return group
+        if made.aborter:
+            weakref.finalize(self, _close_nccl, made, device, self.tripwire, os.getpid())
+        return made
+
+
+def construct_communicator(
+    spec: _compat.GroupSpec, backend: str, device: torch.device, store: dist.Store
+) -> Communicator:
+    group = _compat.construct_group(spec, {device.type: backend}, {backend: store})
+    aborter = None
+    if backend.startswith("nccl"):
+        waits_block = spec.survives_loss or _compat.nccl_waits_block()
+        aborter = _C.Aborter(group, spec.timeout if waits_block else None)
+    return Communicator(group, backend != "gloo", aborter)
 
 
 def _post_lookout(site: Site) -> _C.Lookout | None:
@@ -232,21 +274,29 @@ def _starting_batch_threads() -> Iterator[None]:
         yield
 
 
-def _close_nccl(group: dist.ProcessGroup, device: torch.device, tripwire: _C.Tripwire) -> None:
-    """Lets the last round finish, unless a rank is lost, and aborts.
+def _close_nccl(
+    nccl: Communicator, device: torch.device, tripwire: _C.Tripwire, process: int
+) -> None:
+    """Lets the last round finish, unless a rank is lost, and starts the abort.
 
     An orderly shutdown waits for the other ranks, whose wrappers may be collected much later.
     """
+    assert nccl.aborter is not None
     try:
-        done = torch.cuda.current_stream(device).record_event()
-        deadline = time.monotonic() + _DRAIN_SECONDS
-        while not (tripwire.is_tripped or done.query()) and time.monotonic() < deadline:
-            time.sleep(0.001)
-    except RuntimeError:
-        return  # CUDA is unusable: after a device error, or in a forked child.
+        if os.getpid() == process and not tripwire.is_tripped:
+            with contextlib.suppress(RuntimeError):  # After a device error, CUDA is unusable.
+                done = torch.cuda.current_stream(device).record_event()
+                deadline = time.monotonic() + _DRAIN_SECONDS
+                while not (tripwire.is_tripped or done.query()) and time.monotonic() < deadline:
+                    time.sleep(0.001)
+            let_nccl_flush(nccl.group, tripwire)
+    finally:
+        nccl.aborter.start()
+
+
+def let_nccl_flush(group: dist.ProcessGroup, tripwire: _C.Tripwire) -> None:
     if group.size() > 1 and not tripwire.is_tripped:
         time.sleep(_FLUSH_SECONDS)
-    group.abort()
 
 
 def foreign_collectives() -> int:

@@ -1,6 +1,7 @@
-"""Every use of a private torch name from Python, each with its reason. Checked on 2.11 to 2.14."""
+"""Every use of a private torch name from Python, each with its reason. Checked on 2.11 to 2.16."""
 
 import contextlib
+import dataclasses
 import gc
 import inspect
 import os
@@ -18,6 +19,8 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.algorithms import join
 from torch.distributed.utils import _cast_forward_inputs
 from torch.nn.parallel import DistributedDataParallel
+
+from bucketred import _environment
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -250,6 +253,17 @@ def has_join_context(stock: DistributedDataParallel) -> bool:
     return any(type(each) is kind and each.ddp is stock for each in objects)
 
 
+def awaits_finalization(stock: DistributedDataParallel) -> bool:
+    """Its reducer shows this only by refusing to set the manual mode."""
+    if not getattr(stock, "_require_manual_backward_finalization", False):
+        return False
+    try:
+        cast(Any, stock).require_manual_backward_finalization = True
+    except RuntimeError:
+        return True
+    return False
+
+
 def zero_knows_the_buckets(stock: DistributedDataParallel) -> bool:
     """`hook_with_zero_step` and its kin hold their optimizer, which notes each bucket once."""
     hooks = [hook for hook, _ in comm_hooks_of(stock)]
@@ -426,64 +440,139 @@ def group_timeout(group: dist.ProcessGroup) -> timedelta:
     return max(timeouts, default=dist.default_pg_timeout)
 
 
+def ranks_of(group: dist.ProcessGroup) -> list[int]:
+    """`reconfigure()` numbers a group's ranks anew, and leaves torch's table of them as it was."""
+    listed = dist.get_process_group_ranks(group)
+    return listed if len(listed) == group.size() else list(range(group.size()))
+
+
+def configuration_of(group: dist.ProcessGroup) -> str | None:
+    """What changes at each `reconfigure()`, or None for a group that was not made for that."""
+    can_change = any(getattr(options, "enable_reconfigure", False) for options in _options(group))
+    return str(cast(Any, group).get_reconfigure_handle()) if can_change else None
+
+
 def has_high_priority(group: dist.ProcessGroup) -> bool:
     return any(getattr(options, "is_high_priority_stream", False) for options in _options(group))
 
 
+# Torch's own. From 2.15 the first is the second, and before that the last.
+NCCL_BACKENDS = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
+
+# At an error, NCCL's watchdog ends the process under torchrun's setting. Under any other it may
+# still have the default group's monitor do so, minutes later. With blocking waits there is none.
+_NO_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+
+
+def nccl_waits_block() -> bool:
+    """Whether the user has asked for that."""
+    value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
+    return value.lower() in ("1", "y", "yes", "t", "true")
+
+
+def backend_plugin(backend: str) -> Any:
+    """Its registered creator, or None. Torch's own back ends have one from 2.14, on demand."""
+    if register := getattr(dist.Backend, "_ensure_backend_registered", None):
+        register(backend)
+    return dist.Backend._plugins.get(backend.upper())
+
+
 def can_construct(backend: str) -> bool:
-    return backend in ("gloo", "nccl") or backend.upper() in dist.Backend._plugins
+    """MPI's creator needs the ranks outside the group too."""
+    return backend in ("gloo", "nccl") or (backend != "mpi" and bool(backend_plugin(backend)))
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupSpec:
+    store: dist.Store  # The group's. Each back end has its own.
+    name: str
+    ranks: list[int]  # Global.
+    rank: int  # This one's place among them.
+    timeout: timedelta
+    high_priority: bool
+    card: torch.device | None  # NCCL's. Left to itself, torch guesses one from the rank.
+    survives_loss: bool  # It can be aborted at any moment, and nothing of it ends the process.
 
 
 def construct_group(
-    backend: str,
-    device_type: str,
-    store: dist.Store,
-    name: str,
-    ranks: list[int],
-    timeout: timedelta,
-    high_priority: bool = False,
+    spec: GroupSpec,
+    backends: Mapping[str, str],
+    stores: Mapping[str, dist.Store],
+    empty: dist.ProcessGroup | None = None,
 ) -> dist.ProcessGroup:
-    """A process group of these global ranks, for one type of device, that torch does not list."""
-    rank, size = ranks.index(dist.get_rank()), len(ranks)
-    store = dist.PrefixStore(name, store)
-    kinds = dist.ProcessGroup.BackendType
-    made: Any
-    if backend == "gloo":
-        made, kind = dist.ProcessGroupGloo(store, rank, size, timeout), kinds.GLOO
-    elif backend == "nccl":
-        options = nccl_options(name, ranks, timeout, high_priority)
-        made, kind = dist.ProcessGroupNCCL(store, rank, size, options), kinds.NCCL
-    else:
-        plugin, kind = dist.Backend._plugins[backend.upper()], kinds.CUSTOM
-        if plugin.extended_api:
-            options = c10d._DistributedBackendOptions()
-            options.store, options.group_rank, options.group_size = store, rank, size
-            options.timeout, options.group_id, options.global_ranks_in_group = timeout, name, ranks
-            made = plugin.creator_fn(options, None)
-        else:
-            made = plugin.creator_fn(store, rank, size, timeout)
-        if isinstance(made, dist.ProcessGroup):
-            return made
-    return group_around({device_type: (kind, made)}, store, name, rank, size)
+    """A process group that torch does not list. Only Gloo connects here.
 
-
-def nccl_options(name: str, ranks: list[int], timeout: timedelta, high_priority: bool) -> Any:
-    options: Any = dist.ProcessGroupNCCL.Options()
-    options._timeout, options.is_high_priority_stream = timeout, high_priority
-    options.global_ranks_in_group, options.group_name = ranks, name
-    return options
-
-
-def group_around(
-    backends: Mapping[str, tuple[Any, Any]], store: dist.Store, name: str, rank: int, size: int
-) -> dist.ProcessGroup:
-    """From a kind and a back end for each type of device. The first is the default."""
-    group = dist.ProcessGroup(store, rank, size)
-    for device_type, (kind, backend) in backends.items():
-        group._register_backend(torch.device(device_type), kind, backend)
-    group._set_default_backend(next(iter(backends.values()))[0])
-    group._set_group_name(cast(Any, name))
+    Args:
+        backends: Their names, by type of device. The first is the default.
+        stores: By the name of the back end.
+        empty: The object to fill, if not a plain one.
+    """
+    default = next(iter(backends.values()))
+    group = empty or dist.ProcessGroup(spec.store, spec.rank, len(spec.ranks))
+    if spec.card is not None and any(map(backend_plugin, set(backends.values()) - {"gloo"})):
+        group.bound_device_id = spec.card
+    made: dict[str, Any] = {}
+    for device_type, backend in backends.items():
+        if backend not in made:
+            made[backend] = _construct_backend(spec, backend, stores[backend], group)
+        if isinstance(made[backend], dist.ProcessGroup):  # It is written in Python.
+            return cast(dist.ProcessGroup, made[backend])
+        group._register_backend(torch.device(device_type), _kind_of(backend), made[backend])
+    group._set_default_backend(_kind_of(default))
+    group._set_group_name(cast(Any, spec.name))
     return group
+
+
+def _kind_of(backend: str) -> Any:
+    return dist.Backend.backend_type_map.get(backend, dist.ProcessGroup.BackendType.CUSTOM)
+
+
+def _construct_backend(
+    spec: GroupSpec, backend: str, store: dist.Store, group: dist.ProcessGroup
+) -> Any:
+    rank, size, plugin = spec.rank, len(spec.ranks), backend_plugin(backend)
+    if backend == "gloo" and spec.survives_loss:
+        return _eager_gloo(spec, store)
+    if backend == "gloo" and plugin is None:
+        return dist.ProcessGroupGloo(store, rank, size, spec.timeout)
+    options = _nccl_options(spec) if backend in NCCL_BACKENDS else None
+    with _environment.variables(_NO_WATCHDOG) if spec.survives_loss else contextlib.nullcontext():
+        if plugin is None:
+            return dist.ProcessGroupNCCL(store, rank, size, cast(Any, options))
+        if not plugin.extended_api:
+            return plugin.creator_fn(store, rank, size, spec.timeout)
+        common: Any = c10d._DistributedBackendOptions()
+        common.store, common.group_rank, common.group_size = store, rank, size
+        common.timeout, common.group_id = spec.timeout, spec.name
+        common.global_ranks_in_group = spec.ranks
+        newer = {"process_group": group, "group_desc": "bucketred", "enable_reconfigure": False}
+        for name, value in newer.items():
+            if hasattr(type(common), name):
+                setattr(common, name, value)
+        return plugin.creator_fn(common, options)
+
+
+def _eager_gloo(spec: GroupSpec, store: dist.Store) -> Any:
+    """Only its options can overrule TORCH_GLOO_LAZY_INIT, which a replacement has set, and its
+    creator takes none."""
+    kind: Any = dist.ProcessGroupGloo
+    names = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+    devices = [kind.create_device(interface=name, lazy_init=False) for name in names]
+    options = kind._Options()
+    options._devices = devices or [kind.create_default_device(lazy_init=False)]
+    options._timeout = spec.timeout
+    return kind(store, spec.rank, len(spec.ranks), options)
+
+
+def _nccl_options(spec: GroupSpec) -> Any:
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options._timeout, options.is_high_priority_stream = spec.timeout, spec.high_priority
+    options.global_ranks_in_group, options.group_name = spec.ranks, spec.name
+    if hasattr(options, "lazy_init"):  # Without it, 2.15 waits for all ranks in its constructor.
+        options.lazy_init = True
+    if spec.survives_loss:  # NCCL can be aborted at any moment only if none of its calls blocks.
+        options.config.blocking = 0
+    return options
 
 
 def listed_groups() -> list[dist.ProcessGroup]:

@@ -16,7 +16,7 @@ from bucketred._errors import Error
 # Of a pickled wrapper. A state without one is that of a stock wrapper.
 FORMAT = 1
 _FORMAT_KEY = "_bucketred_format"
-_LIVE = ("_runtime", "reducer", "logger", "process_group", "_stage")
+LIVE = ("_runtime", "reducer", "logger", "process_group", "_stage")
 
 W = TypeVar("W", bound=DistributedDataParallel)
 
@@ -34,7 +34,7 @@ def check_group(wrapper: Any) -> None:
 
 def state_of(wrapper: nn.Module) -> dict[str, Any]:
     state = nn.Module.__getstate__(wrapper)
-    return {**{key: state[key] for key in state if key not in _LIVE}, _FORMAT_KEY: FORMAT}
+    return {**{key: state[key] for key in state if key not in LIVE}, _FORMAT_KEY: FORMAT}
 
 
 def deep_copy(wrapper: W, memo: dict[int, Any]) -> W:

@@ -70,11 +70,15 @@ class DDP(DistributedDataParallel):
     __module__ = "bucketred"
 
     # For a wrapper that was attached, or pickled without them.
+    lazy_bucket_allocation = False
+    _require_manual_backward_finalization = False
     _transport = "auto"
     _reduce_dtype: torch.dtype | None = None
     _min_ranks: int | None = None
     _peer_timeout: float | None = None
     _insight: dict[str, Any] = {}  # Plain values, so that a pickle names no class of ours.
+
+    _unpicklable_attrs = _copies.LIVE  # The compiler leaves these out when it saves its guards.
 
     # `shard` sets this before construction. A copy of a sharded wrapper is not sharded.
     _stage = 0
@@ -101,6 +105,7 @@ class DDP(DistributedDataParallel):
         bucket_cap_mb_list: Sequence[float] | None = None,
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
+        lazy_bucket_allocation: bool = False,
         *,
         overlap: bool = True,
         transport: str = "auto",
@@ -160,6 +165,7 @@ class DDP(DistributedDataParallel):
         self.mixed_precision = mixed_precision
         self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
         self.batched_grad_copy = batched_grad_copy
+        self.lazy_bucket_allocation = lazy_bucket_allocation
         self.bucket_bytes_cap_list = list(self._caps) if bucket_cap_mb_list else []
         self.bucket_bytes_cap_default = bucket_cap_mb is None and not bucket_cap_mb_list
         self._overlap, self._transport, self._reduce_dtype = bool(overlap), transport, reduce_dtype
@@ -189,9 +195,11 @@ class DDP(DistributedDataParallel):
             min_ranks=self._min_ranks,
             peer_timeout=self._peer_timeout,
             insight=Insight(**self._insight),
+            lazy_buckets=bool(self.lazy_bucket_allocation),
         )
         runtime = Runtime(self.module, self.process_group, settings)
         runtime.set_no_sync(not self.require_backward_grad_sync)
+        runtime.finalization.require(self._require_manual_backward_finalization)
         runtime.set_buffer_sync(self.forward_sync_buffers and "buffer_hook" not in vars(self))
         for hook, state in self._comm_hooks:
             runtime.set_comm_hook(state, hook)
@@ -342,6 +350,21 @@ class DDP(DistributedDataParallel):
 
     broadcast_buffers = forward_sync_buffers  # Its name up to torch 2.12.
 
+    @property
+    def require_manual_backward_finalization(self) -> bool:
+        """If true, call `finalize_backward` once after each backward outside `no_sync()`."""
+        return self._require_manual_backward_finalization
+
+    @require_manual_backward_finalization.setter
+    def require_manual_backward_finalization(self, required: bool) -> None:
+        self._runtime.finalization.require(bool(required))
+        self._require_manual_backward_finalization = bool(required)
+
+    @property
+    def should_finalize_after_backward(self) -> bool:
+        """Always, in that mode: until backward is over, any gradient may arrive again."""
+        return self._require_manual_backward_finalization
+
     # Torch's wrapper stores these lists. Here they would go stale, and pin replaced tensors.
 
     @property
@@ -364,6 +387,10 @@ class DDP(DistributedDataParallel):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._runtime.handle.await_abort()
         super().zero_grad(set_to_none)
+
+    def finalize_backward(self) -> None:
+        """As in torch. The means are in `.grad` already, and the current stream waits for them."""
+        self._runtime.finalization.finalize()
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
         """As in torch. Call it once, on every rank, between steps.

@@ -17,7 +17,7 @@ from bucketred._errors import Error, MismatchError
 from bucketred._roll_call import RollCall
 from bucketred._stalls.sentry import Sentry, patience_of
 
-_Key = tuple[dist.ProcessGroup, Terms]
+_Key = tuple[dist.ProcessGroup, str | None, Terms]
 _by_group: "weakref.WeakValueDictionary[_Key, Link]" = weakref.WeakValueDictionary()
 _PLAIN = Terms()
 
@@ -83,12 +83,12 @@ class Link:
             return Link(Site.beside(group, f"bucketred/{met.name:x}"))
         site = Site.beside(group, f"bucketred/{met.name:x}", terms.peer_timeout, patience)
         membership = Membership.found(group, device, site, terms) if terms.min_ranks else None
-        link = _by_group[group, terms] = Link(site, met.name, membership)
+        link = _by_group[_key(group, terms)] = Link(site, met.name, membership)
         return link
 
     @staticmethod
     def existing(group: dist.ProcessGroup, terms: Terms) -> "Link | None":
-        return _by_group.get((group, terms))
+        return _by_group.get(_key(group, terms))
 
     @staticmethod
     def _of_replacement(group: dist.ProcessGroup, terms: Terms) -> "Link":
@@ -98,7 +98,7 @@ class Link:
                 "one in. Give every wrapper the same min_ranks, peer_timeout and transport."
             )
         site = Site.beside(group, "", terms.peer_timeout)
-        link = _by_group[group, terms] = Link(
+        link = _by_group[_key(group, terms)] = Link(
             site, 0, Membership.of_replacement(group, site, terms)
         )
         return link
@@ -178,6 +178,10 @@ class Link:
             self.native.abort_step(wrapper, _C.Cause.user)
         if errors:
             vars(errors[0]).setdefault("_bucketred_steps", {})[id(self._step)] = self._step
+
+
+def _key(group: dist.ProcessGroup, terms: Terms) -> _Key:
+    return group, _compat.configuration_of(group), terms
 
 
 def _errors_being_handled() -> Iterator[BaseException]:

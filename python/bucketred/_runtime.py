@@ -20,6 +20,7 @@ from bucketred._depot.store import Store
 from bucketred._elastic import terms
 from bucketred._elastic.membership import Membership
 from bucketred._errors import Error
+from bucketred._finalization import ManualFinalization
 from bucketred._handle import Handle, announce_ranks
 from bucketred._insight.options import Insight
 from bucketred._insight.replica_check import ReplicaChecks
@@ -47,6 +48,7 @@ class Settings:
     min_ranks: int | None = None
     peer_timeout: float | None = None
     insight: Insight = Insight()
+    lazy_buckets: bool = False
 
 
 class Runtime:
@@ -75,10 +77,12 @@ class Runtime:
         self.gatherings: list[bool] = []  # For each open `gathered()`, whether it edits.
         self.ranks_callbacks: list[Callable[[list[int], list[int]], object]] = []
         self.replica_checks = ReplicaChecks()  # Its link's, once it is connected.
+        self.finalization = ManualFinalization()
         self._unseen = UnseenGradients()
         self._route = _C.Route(settings.reduce_dtype or self.precision.reduce_dtype, hooked=False)
         self._no_sync = self._syncs_buffers = False
         self._is_connected = self._has_run = False
+        self._configuration: str | None = None  # That of the group when it connected.
         self._shards: ShardReplicas | None = None
         self._stepped_in_backward: list[nn.Parameter] = []
         self._copied: dict[str, _Form] | None = None  # The parameters when it began to wait.
@@ -118,6 +122,7 @@ class Runtime:
         self._open(link, transport, sync_values, sync_buffers, self._route)
         self.handle.settings = settings | {"The comm hook's type": str(self._route.wire)}
         self._is_connected, self._copied = True, None
+        self._configuration = None if asked.min_ranks else _compat.configuration_of(self.group)
         self.replica_checks = ReplicaChecks.of(link)
         if every := self._settings.insight.check_replicas_every:
             self.replica_checks.add(self.handle, every, is_sharded=bool(self.stage))
@@ -169,6 +174,7 @@ class Runtime:
             stage=stage,
             strict=reports and self._settings.insight.strict,
             find_nonfinite=reports and self._settings.insight.find_nonfinite,
+            lazy_buckets=self._settings.lazy_buckets,
         )
 
     def _open(
@@ -197,7 +203,7 @@ class Runtime:
 
     def ranks(self) -> list[int]:
         membership = self.membership
-        return membership.settled.ranks if membership else dist.get_process_group_ranks(self.group)
+        return membership.settled.ranks if membership else _compat.ranks_of(self.group)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self._module.named_parameters() if name not in self._ignored}
@@ -213,6 +219,13 @@ class Runtime:
 
     def serving(self) -> AbstractContextManager[None]:
         return self.store.serving() if self.store else nullcontext()
+
+    def _check_not_reconfigured(self) -> None:
+        if self._configuration and self._configuration != _compat.configuration_of(self.group):
+            raise Error(
+                "The process group has been reconfigured, and this wrapper still connects the old "
+                "ranks. Wrap the module again after each reconfigure()."
+            )
 
     def check_filled(self) -> None:
         if self.blanks:
@@ -253,6 +266,9 @@ class Runtime:
     # Around the module's forward.
 
     def begin_forward(self) -> None:
+        self.finalization.begin_forward()
+        if torch.is_grad_enabled():
+            self._check_not_reconfigured()
         if not self._has_run:
             self._has_run = True
             self._take_over_optimizers()  # They may be applied to a module that is wrapped already.
@@ -262,6 +278,8 @@ class Runtime:
     def end_forward(self, output: Any) -> None:
         self.handle.end_forward(torch.is_grad_enabled())
         if torch.is_grad_enabled():
+            if not self._no_sync:
+                self.finalization.expect_backward()
             for tensor in tensors_in(output):
                 self.handle.sinks.add(tensor)
 
@@ -295,6 +313,8 @@ class Runtime:
         if not self._is_connected:
             self.connected().fail_round() if is_void else self.connected().reduce()
             return
+        self._check_not_reconfigured()  # The module may have been called around its wrapper.
+        self.finalization.note_round(is_void, self._module.parameters())
         self._unseen.note_round(roster_changed, self._no_sync)
         self.replica_checks.after_round(is_void)
         if self._settings.min_ranks:

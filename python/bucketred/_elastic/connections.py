@@ -3,24 +3,30 @@
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from bucketred import _C, _threads
-from bucketred._communicators import Communicators, Site
+from bucketred import _C, _compat, _threads
+from bucketred._communicators import (
+    Communicator,
+    Communicators,
+    Site,
+    construct_communicator,
+    let_nccl_flush,
+)
 from bucketred._elastic import compat
 from bucketred._elastic.directory import Directory
+from bucketred._elastic.member_group import MemberGroup
 from bucketred._elastic.records import LATE
 from bucketred._elastic.watcher import Era, Watcher, pause_after
 from bucketred._errors import Error, PeerLost
 
 T = TypeVar("T")
 
-_SECONDS_TO_ABORT = 60.0
+_SECONDS_TO_ABORT = 2.0
 
 
 class Connections(Communicators):
@@ -33,65 +39,89 @@ class Connections(Communicators):
     ) -> None:
         self._era, self._directory, self._watcher = era, directory, watcher
         self._patience = patience
-        self._on_nccl: list[dist.ProcessGroup] = []
-        self._with_buckets: list[dist.ProcessGroup] = []
-        self._aborts: list[Future[None]] = []  # Of those.
+        self._aborters: list[_C.Aborter] = []
         self._severing = threading.Lock()
         self._is_severed = False
         super().__init__(site, tripwire=era.tripwire)
         self._patience = site.timeout.total_seconds()
-        self.members = self._beside(self._construct_for_user)
+        self._members = self._beside(self._construct_for_user)
+        self._adopt(self._members.aborter)
         if site.rank == 0 and era.generation.number > 0:
             self._beside(lambda: directory.sweep(era.generation.number))
-        compat.register(self.members, site)
+        compat.register(self._members, site)
+
+    def member_group(self) -> dist.ProcessGroup:
+        compat.register(self._members, self.site)  # The user may have had torch destroy it.
+        return self._members
+
+    def flush(self) -> None:
+        """For the user's last collective. A vote has followed each of ours."""
+        if self._members.aborter:
+            let_nccl_flush(self._members, self.tripwire)
 
     def sever(self) -> None:
         """Ends the user's collectives, and NCCL's kernels. The tripwire must have tripped.
 
-        An abort waits for a communicator that is still connecting, so each has a thread.
+        It does not wait: a bucket that a kernel can still write to stays with its aborter.
         """
         with self._severing:
             if not self._is_severed:
                 self._is_severed = True
-                _C.sever(self.members)
-            while self._on_nccl:
-                _, abort = _threads.start((group := self._on_nccl.pop()).abort)
-                self._aborts += [abort] * (group in self._with_buckets)
-
-    def stop(self) -> None:
-        """Returns once no kernel can write to a bucket any more."""
-        self.sever()
-        wait(self._aborts, _SECONDS_TO_ABORT)
+                _C.sever(self._members)
+            for aborter in self._aborters:
+                aborter.start()
 
     def retire(self) -> None:
-        self.stop()
-        compat.unregister(self.members)
+        self.sever()
+        compat.unregister(self._members)
 
-    def _construct(self, backend: str, device: torch.device, purpose: str) -> dist.ProcessGroup:
-        site, name = self.site, f"{self.site.name}/{purpose}"
+    def give_aborts_a_moment(self) -> None:
+        """So that their memory is free for the next generation."""
+        deadline = time.monotonic() + _SECONDS_TO_ABORT
+        for aborter in self._aborters:
+            aborter.wait(max(0.0, deadline - time.monotonic()))
+
+    def _adopt(self, aborter: _C.Aborter | None) -> None:
+        if aborter:
+            with self._severing:
+                self._aborters.append(aborter)
+                if self._is_severed:
+                    aborter.start()
+
+    def _construct(self, backend: str, device: torch.device, purpose: str) -> Communicator:
+        spec = self.site.spec(purpose, device if device.type == "cuda" else None, True)
+        made = self._beside(
+            lambda: construct_communicator(spec, backend, device, self._store(backend, spec.name))
+        )
+        self._adopt(made.aborter)
+        if made.aborter:
+            self._connect(made.aborter, device)
+            if self._members.aborter:  # Or no abort would reach it while it connects for the user.
+                self._connect(self._members.aborter, self._members.bound_device_id or device)
+        return made
+
+    def _connect(self, aborter: _C.Aborter, device: torch.device) -> None:
+        self._beside(lambda: aborter.connect(device, self.tripwire))
+
+    def _construct_for_user(self) -> MemberGroup:
+        site = self.site
+        spec, on_cuda = site.spec("members", site.card, True), site.backends.get("cuda", "gloo")
+        stores = {each: self._store(each, f"{spec.name}/{each}") for each in {"gloo", on_cuda}}
+        group = compat.empty_group(MemberGroup, site)
+        group.tripwire = self.tripwire
+        _compat.construct_group(spec, {"cpu": "gloo", "cuda": on_cuda}, stores, group)
+        if on_cuda != "gloo":
+            group.aborter = _C.Aborter(group, site.timeout)
+            group.aborter.share_with_user()
+        return group
+
+    def _store(self, backend: str, name: str) -> dist.Store:
         if backend == "gloo":
-            return self._beside(lambda: compat.group_of(site, name, self._gloo(name)))
-        group = compat.group_of(site, name, nccl=self._beside(lambda: self._nccl(name)))
-        with self._severing:
-            self._on_nccl.append(group)
-        self._beside(lambda: compat.warm_up(group, device))
-        self._with_buckets.append(group)
-        self._beside(lambda: compat.warm_up(self.members, device))  # Or no abort would reach it.
-        return group
-
-    def _construct_for_user(self) -> dist.ProcessGroup:
-        name = f"{self.site.name}/members"
-        nccl = self._nccl(f"{name}/nccl") if self.site.backends.get("cuda") == "nccl" else None
-        group = compat.group_of(self.site, name, self._gloo(name), nccl)
-        self._on_nccl += [group] if nccl else []
-        return group
-
-    def _gloo(self, name: str) -> object:
-        self._directory.put(self._mark_of(self.site.ranks[self.site.rank]), b"here")
-        return compat.gloo(_PollingStore(self._directory, name, self.tripwire.check), self.site)
-
-    def _nccl(self, name: str) -> object:
-        return compat.nccl(self._directory.store, name, self.site)
+            self._directory.put(self._mark_of(self.site.global_rank), b"here")
+            return _PollingStore(self._directory, name, self.tripwire.check)
+        own = cast(Any, self._directory.store).clone()  # NCCL waits in it.
+        own.set_timeout(self.site.timeout)
+        return dist.PrefixStore(name, own)
 
     def _mark_of(self, rank: int) -> str:
         return f"{self.site.name}/here/{rank}"

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from bucketred import _C, _forks, _shared_memory, _threads
+from bucketred import _C, _compat, _forks, _shared_memory, _threads
 from bucketred._communicators import Site, gather_texts
 from bucketred._elastic import records
 from bucketred._elastic.connections import Connections
@@ -42,7 +42,7 @@ class Membership:
         self._site, self._terms, self.directory = site, terms, directory
         self._peer_timeout, self._timeout = terms.peer_timeout, site.timeout.total_seconds()
         self.watcher = Watcher(
-            directory, dist.get_rank(), self._peer_timeout, self._timeout, site.patience
+            directory, site.global_rank, self._peer_timeout, self._timeout, site.patience
         )
         self.hand_over: HandOver | None = None  # Between two steps.
         self._group = weakref.ref(group)
@@ -65,7 +65,7 @@ class Membership:
         assert terms.min_ranks is not None
         problem: Exception | None = None
         try:
-            if others := set(site.backends.values()) - {"gloo", "nccl"}:
+            if others := set(site.backends.values()) - {"gloo", *_compat.NCCL_BACKENDS}:
                 raise refusal(f"the {others.pop()} back end", "only gloo and nccl can be aborted")
             self = Membership(group, site, terms, Directory(open_store(site.store), site.name))
         except RuntimeError as error:
@@ -110,7 +110,7 @@ class Membership:
                 "This rank is in no group now: it is a replacement whose loop over model.steps() "
                 "has yet to begin, or it has raised PeerLost."
             )
-        return self._connections.members
+        return self._connections.member_group()
 
     def invite_replacements(self) -> None:
         with contextlib.suppress(RuntimeError):  # A store that is lost matters at the next loss.
@@ -142,7 +142,9 @@ class Membership:
     def connect(self) -> tuple[Connections, _C.SharedMemory | None] | None:
         if not self.watcher.has_started:
             return None
-        self._retire()
+        if old := self._retire():
+            old.give_aborts_a_moment()
+            del old
         era = self.watcher.era
         self._in_use = generation = era.generation
         era.tripwire.check()
@@ -186,7 +188,7 @@ class Membership:
                 return True, ""
             raise PeerLost(f"{_name_fates(voter.suspects())} {lost}".strip()) from None
         if self._connections:
-            self._connections.stop()
+            self._connections.sever()
         if watcher.me.token not in new.tokens:
             raise PeerLost(watcher.explain_eviction(new))
         if not new.has_weights:
@@ -206,16 +208,19 @@ class Membership:
     def close(self) -> None:
         if self in _open and not _forks.is_inherited(self):
             _open.discard(self)
+            if self._connections:
+                self._connections.flush()
             self.watcher.close()
             if (group := self._group()) and self._in_use and self._in_use.has_lost_a_founder:
                 broken_groups.add(group)
             self._retire()
             _threads.await_all()
 
-    def _retire(self) -> None:
+    def _retire(self) -> Connections | None:
         old, self._connections, self.watcher.sever = self._connections, None, lambda: None
         if old:
             old.retire()
+        return old
 
 
 def _name_fates(causes: dict[str, str]) -> str:

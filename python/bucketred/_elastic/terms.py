@@ -10,6 +10,7 @@ from torch import nn
 
 from bucketred import _shared_memory
 from bucketred._communicators import digest_of
+from bucketred._elastic import compat
 from bucketred._elastic.directory import REPLACEMENT_VARIABLE, STORE_VARIABLE, split_address
 from bucketred._errors import Error
 from bucketred._shards import find_shards
@@ -65,6 +66,12 @@ class Terms:
 
 def is_replacement() -> bool:
     return os.environ.get(REPLACEMENT_VARIABLE, "").strip() not in ("", "0")
+
+
+def prepare_replacement() -> None:
+    """Before its script makes the default group."""
+    if is_replacement():
+        compat.connect_nccl_lazily()
 
 
 def refusal(what: str, why: str) -> Error:

@@ -1,0 +1,176 @@
+"""Each NCCL communicator is ended once, and no error, destructor or exit waits for its abort."""
+
+import gc
+import os
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import bucketred
+import simulated_card
+from support import commands, world
+from support.losses import die
+from support.models import Chain, in_backward, ranked, train
+from support.oracle import chain
+
+both_kinds = pytest.mark.parametrize("options", [{}, {"min_ranks": 1}], ids=["plain", "min_ranks"])
+
+SCRIPT = """
+import gc, os, sys, time
+import torch, torch.distributed as dist
+import bucketred, simulated_card
+
+def start(name):
+    store = dist.FileStore(f"{sys.argv[1]}/{name}", 2)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=2)
+    return [bucketred.DDP(torch.nn.Linear(4, 4).cuda(), min_ranks=k) for k in (None, 1)]
+
+def step():
+    for model in models:
+        model.zero_grad()
+        model(torch.full((1, 4), float(rank), device="cuda")).sum().backward()
+        assert model.module.weight.grad.eq(0.5).all()
+    total = torch.ones(1, device="cuda")
+    dist.all_reduce(total, group=models[1].member_group)
+    assert total.item() == 2
+
+rank = int(os.environ["RANK"])
+torch.cuda.set_device(rank)
+models = start("first")
+step()
+"""
+
+ENDINGS = {
+    "return": "",
+    "destroy": "dist.destroy_process_group()",
+    # The other's watcher then aborts, half a second after this rank has gone.
+    "destroy, and one stays": "dist.destroy_process_group(); time.sleep(2 * rank)",
+    "destroy, then delete": "dist.destroy_process_group(); del models; gc.collect()",
+    "destroy the members": "dist.destroy_process_group(models[1].member_group); step()",
+    "start again": (
+        "dist.destroy_process_group(); old, models = models, start('second'); step()\n"
+        "del old; gc.collect(); step(); dist.destroy_process_group()"
+    ),
+    "fork": "child = os.fork() or sys.exit(); assert os.waitpid(child, 0)[1] == 0; step()",
+    "aborts block": "held = simulated_card.aborts_block(); held.__enter__(); models.append(held)",
+}
+
+
+def run_script(folder, ending):
+    """The card fails a process that has used a communicator after its end."""
+    script = folder / "script.py"
+    script.write_text(f"{SCRIPT}{ending}\nprint('done')")
+    launch = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
+    return commands.python_on_card(*launch, "--nproc-per-node", 2, script, folder, deadline=120)
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_script_ends_cleanly(ending, tmp_path):
+    done = run_script(tmp_path, ENDINGS[ending])
+    assert (done.returncode, done.stdout.count("done")) == (0, 2), done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def finishes_while_aborts_block(action):
+    """The aborts are let go in the end, so that a failure does not take the test's deadline."""
+    if not simulated_card.is_active():
+        pytest.skip("only the simulated card can hold an abort")
+    hold = simulated_card.aborts_block()
+    hold.__enter__()
+    timer = threading.Timer(30, hold.__exit__, [None] * 3)
+    timer.start()
+    simulated_card.counts()
+    try:
+        action()
+        assert timer.is_alive(), "It has waited for an abort."
+        deadline = time.monotonic() + 10
+        while not simulated_card.counts()["aborts"]:
+            assert time.monotonic() < deadline, "Nothing was aborted."
+            time.sleep(0.01)
+    finally:
+        timer.cancel()
+        hold.__exit__(None, None, None)
+
+
+def last_rank_dies(model):
+    is_victim = world.is_last() and isinstance(model, bucketred.DDP)
+    train(model, [0, in_backward(die if is_victim else lambda: None), 1, 2, 3])
+
+
+@pytest.mark.ranks(2, exact=True, transports=("card",), dying=(1,))
+@pytest.mark.parametrize("options", [{}, {"min_ranks": 2}], ids=["plain", "too few"])
+def test_peer_lost_does_not_wait_for_the_abort(options):
+    twins = chain(**options)
+    twins.steps(3)
+    world.gather(None)
+
+    def lose():
+        with pytest.raises(bucketred.PeerLost, match="Rank 1"):
+            twins.step(last_rank_dies)
+        assert twins.module.layers[0].weight.isfinite().all()
+
+    finishes_while_aborts_block(lose)
+
+
+@pytest.mark.ranks(3, exact=True, transports=("card",), dying=(2,))
+def test_survivors_go_on_while_their_aborts_block_and_keep_the_buckets_that_were_in_flight():
+    twins = chain(min_ranks=2)
+    twins.steps(3)
+    world.gather(None)
+    memory = []
+
+    def go_on():
+        for program in (last_rank_dies, train, train):
+            twins.zero_grad()
+            twins.run(program)
+            twins._group = twins.model.member_group
+            twins.check()
+        memory.append(torch.cuda.memory_allocated())
+
+    finishes_while_aborts_block(go_on)
+    assert twins.model.ranks == [0, 1]
+    deadline = time.monotonic() + 10
+    while torch.cuda.memory_allocated() >= memory[0]:
+        assert time.monotonic() < deadline, "The abort's end has freed no bucket."
+        time.sleep(0.01)
+
+
+@pytest.mark.ranks(2, transports=("card",))
+@both_kinds
+def test_deleting_a_wrapper_does_not_wait_for_the_abort(options):
+    models = [bucketred.DDP(Chain(), **options)]
+    train(models[0])
+    finishes_while_aborts_block(lambda: (models.clear(), gc.collect()))
+
+
+@pytest.mark.ranks(2, exact=True, transports=("card",), dying=(1,))
+def test_peer_lost_ends_a_wait_that_the_user_has_made_blocking():
+    os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
+    twins = chain()
+    twins.steps(3)
+    world.gather(None)
+
+    def lose():
+        with pytest.raises(bucketred.PeerLost, match="Rank 1"):
+            twins.step(last_rank_dies)
+
+    finishes_while_aborts_block(lose)
+
+
+@pytest.mark.ranks(2, transports=("c10d", "card"))
+@pytest.mark.parametrize("end", ["destroy", "abort"])
+def test_a_member_group_that_one_rank_has_ended_is_there_again_after_the_next_round(end):
+    twins = chain(min_ranks=2)
+    twins.step()
+    if world.is_last():
+        group = twins.model.member_group
+        dist.destroy_process_group(group) if end == "destroy" else group.abort()
+    twins.steps(2)
+    total = ranked()
+    dist.all_reduce(total, group=twins.model.member_group)
+    assert total.tolist() == [sum(range(world.size()))] * 3
+    assert twins.model.stats()["generation"] == (end == "abort")
