@@ -39,7 +39,7 @@ def pytest_addoption(parser):
     )
     group.addoption(
         "--backend",
-        choices=["gloo", "nccl", "strict"],
+        choices=["gloo", "nccl"],
         help="default: nccl on the simulated card, or gloo",
     )
     group.addoption(
@@ -58,7 +58,7 @@ def pytest_configure(config):
     device, backend = config.getoption("device"), config.getoption("backend")
     if device == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError("--device cuda needs a GPU, and torch finds none.")
-    if (device, backend) in [("cpu", "nccl"), ("cuda", "strict")]:
+    if (device, backend) == ("cpu", "nccl"):
         raise pytest.UsageError(f"--backend {backend} does not work with --device {device}.")
 
 
@@ -69,7 +69,7 @@ def pytest_generate_tests(metafunc):
     sizes = [chosen] if chosen and not needs.exact else marker.args
     cases = [(size, transport) for transport in needs.transports or [None] for size in sizes]
     is_wanted_on_card = metafunc.definition.get_closest_marker("also_on_card")
-    if is_wanted_on_card and needs.device is None and "card" not in needs.transports:
+    if is_wanted_on_card and not (needs.device or needs.backend or "card" in needs.transports):
         cases.append((sizes[0], "card"))
     if metafunc.config.getoption("device") != "cpu":  # The other cases are on a card then.
         cases = [case for case in cases if case[1] != "card"] or cases
@@ -110,8 +110,6 @@ def _pools():
 def _world_of(item):
     needs, case = _Ranks(**item.get_closest_marker("ranks").kwargs), item.callspec.params
     size, device = case["_world_size"], item.config.getoption("device")
-    if "strict" in (case["_transport"], needs.backend):
-        return World(size, "strict", device)
     if case["_transport"] == "card" or (needs.device, device) == ("cuda", "cpu"):
         return World(size, needs.backend or "nccl", "simulated")
     usual = "nccl" if device == "simulated" else "gloo"
@@ -125,16 +123,16 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     needs, values, test = _Ranks(**marker.kwargs), pyfuncitem.funcargs, pyfuncitem.obj
     world, pools, option = _world_of(pyfuncitem), values["_pools"], pyfuncitem.config.getoption
-    if (needs.device == "cpu" or world.backend == "strict") and world.device_type != "cpu":
+    if needs.device == "cpu" and world.device_type != "cpu":
         pytest.skip("needs --device cpu")
+    if values["_transport"] == "card" and option("device") == "cuda":
+        pytest.skip("is for the simulated card alone")
     if world.size < needs.least:
         pytest.skip(f"needs {needs.least} ranks")
     if world not in pools or not pools[world].is_open:
         pools[world] = Pool(world)
     arguments = {name: values[name] for name in inspect.signature(test).parameters}
     transport = values["_transport"] if values["_transport"] != "card" else None
-    if world.backend == "strict":
-        transport = "c10d"
     pools[world].run(
         test, arguments, transport or option("transport"), needs.dying, option("deadline")
     )

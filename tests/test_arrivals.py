@@ -17,7 +17,7 @@ from support.models import (
 )
 from support.oracle import chain
 
-pytestmark = pytest.mark.ranks(2, 3)
+pytestmark = [pytest.mark.ranks(2, 3), pytest.mark.also_on_card]
 
 
 def test_buckets_leave_during_backward_and_each_is_sent_once():

@@ -34,7 +34,7 @@ from support.oracle import (
     new_parameter_warnings,
 )
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.also_on_card]
 
 
 def trained_chain():

@@ -23,6 +23,8 @@ from support.checkpoints import (
 )
 from support.models import SMALL_BUCKETS, Chain, reentrant, train
 
+pytestmark = pytest.mark.also_on_card
+
 FORMAT_1 = Path(__file__).parent / "data" / "checkpoint-format-1"
 
 

@@ -42,7 +42,7 @@ from support.oracle import (
     gradients,
 )
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.also_on_card]
 
 
 def hooked(twins, state, hook):
@@ -240,7 +240,6 @@ def test_a_forced_change_of_layout_resets_power_sgd_with_one_warning(change):
 
 
 def test_post_local_sgd_averages_until_its_start_and_then_stays_local():
-    world.needs_futures()
     state = post_localSGD_hook.PostLocalSGDState(None, None, 3, post_local_gradient_allreduce=False)
     twins = hooked(chain(), state, post_localSGD_hook.post_localSGD_hook)
     for number in range(3):
@@ -259,7 +258,6 @@ def test_an_all_reduce_hook_on_a_smaller_group_averages_over_that_group():
 
 
 def test_a_compressing_wrapper_around_a_hook_works():
-    world.needs_futures()
     twins = hooked(chain(), None, default_hooks.bf16_compress_wrapper(default_hooks.allreduce_hook))
     twins.run()
     assert_rounded_mean(twins, torch.bfloat16)

@@ -63,7 +63,7 @@ def test_a_copy_reduces_by_itself_with_the_options_of_its_original(duplicate, ar
     original.step()
 
 
-@pytest.mark.ranks(2, 3, least=2, backend="strict")
+@pytest.mark.ranks(2, 3, least=2, device="cuda", backend="nccl")
 @each_way
 def test_one_rank_alone_may_copy_and_evaluate_and_the_original_keeps_its_overlap(duplicate):
     original = chain()

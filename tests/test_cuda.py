@@ -1,4 +1,4 @@
-"""What only a GPU can check: streams, host syncs, graphs and moves between devices."""
+"""What needs a card: streams, host syncs, graphs and moves between devices."""
 
 import contextlib
 
@@ -7,7 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
-from support import world
+from support import card, world
 from support.models import (
     SMALL_BUCKETS,
     WIDTH,
@@ -27,40 +27,9 @@ from support.models import (
 )
 from support.oracle import Twins, assert_same_on_all_ranks, chain
 from support.sharded import adamw, all_stages, sharded_chain
+from support.streams import BUSY_CYCLES, delayed, on, on_a_side_stream
 
 pytestmark = pytest.mark.ranks(2, device="cuda")
-
-_BUSY_CYCLES = 20_000_000
-
-
-def delayed(_, x):
-    """Holds up the stream in backward, so that a missing wait reads unfinished gradients."""
-    x = x.clone()
-    x.register_hook(lambda gradient: torch.cuda._sleep(_BUSY_CYCLES))
-    return x
-
-
-def on(stream, *route):
-    def stop(module, x):
-        outer = torch.cuda.current_stream()
-        stream.wait_stream(outer)
-        with torch.cuda.stream(stream):
-            y = module(x, route)
-        outer.wait_stream(stream)
-        x.record_stream(stream)
-        y.record_stream(outer)
-        return y
-
-    return stop
-
-
-@contextlib.contextmanager
-def on_a_side_stream():
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        yield side
-    torch.cuda.current_stream().wait_stream(side)
 
 
 @contextlib.contextmanager
@@ -149,6 +118,7 @@ def test_a_sharded_step_without_clipping_never_waits_for_the_device(stage):
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_capturing_a_round_in_a_graph_is_a_clear_error(stage):
+    card.needs_a_real_one("CUDA graphs")
     twins, x = sharded_chain(stage) if stage else chain(), batch()
     with on_a_side_stream() as side:
         twins.steps(3)
@@ -162,6 +132,7 @@ def test_capturing_a_round_in_a_graph_is_a_clear_error(stage):
 
 
 def test_a_backward_that_was_captured_inside_no_sync_is_reduced_after_each_replay():
+    card.needs_a_real_one("CUDA graphs")
     twins, graph, x = chain(), torch.cuda.CUDAGraph(), batch().detach()
     with on_a_side_stream() as side:
         twins.steps(3)
@@ -179,6 +150,7 @@ def test_a_backward_that_was_captured_inside_no_sync_is_reduced_after_each_repla
 
 @pytest.mark.parametrize("before_wrapping", [True, False])
 def test_a_graphed_submodule_gets_the_mean(before_wrapping):
+    card.needs_a_real_one("CUDA graphs")
     twins = chain()
     if before_wrapping:
         del twins.model
@@ -229,7 +201,7 @@ def test_a_void_sharded_round_keeps_its_buckets_until_they_have_landed():
     twins, side = sharded_chain(2), torch.cuda.Stream()
     twins.steps(3, along(on(side, 0), 1, 2, 3))
     if not world.is_last():
-        slow = in_backward(lambda: torch.cuda._sleep(100 * _BUSY_CYCLES))
+        slow = in_backward(lambda: torch.cuda._sleep(100 * BUSY_CYCLES))
         with pytest.raises(bucketred.StepAborted):
             train(twins.model, [on(side, 0), slow, 1, 2, 3])
         return torch.cuda.synchronize()

@@ -32,7 +32,7 @@ from support.oracle import chain, warnings_with
 from support.sharded import sgd
 
 pytestmark = pytest.mark.ranks(3, exact=True)
-on_every_transport = pytest.mark.ranks(3, exact=True, transports=("auto", "c10d", "strict"))
+on_every_transport = pytest.mark.ranks(3, exact=True, transports=("auto", "c10d", "card"))
 every_stage = pytest.mark.parametrize("stage", [0, 1, 2, 3])
 
 PATIENCE = 32
@@ -250,7 +250,6 @@ def test_each_replan_has_its_round_its_cause_and_its_parameters():
 
 
 def test_under_a_comm_hook_habits_are_told_and_outlive_the_new_plan():
-    world.needs_futures()
     model, steps = wrapped()
     steps(2, unruly)
     model.register_comm_hook(None, lambda _, bucket: default_hooks.allreduce_hook(None, bucket))

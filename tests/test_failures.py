@@ -22,7 +22,7 @@ from support.models import (
 )
 from support.oracle import chain
 
-pytestmark = pytest.mark.ranks(2, 3, transports=("auto", "c10d"))
+pytestmark = [pytest.mark.ranks(2, 3, transports=("auto", "c10d")), pytest.mark.also_on_card]
 
 FAILING_ROUTES = {
     "first_node": [0, 1, 2, 3, bomb],

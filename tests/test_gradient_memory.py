@@ -10,7 +10,7 @@ from support import world
 from support.models import SMALL_BUCKETS, Bag, Chain, along, randn, reentrant, train, weigh_all
 from support.oracle import Twins, exact, gradients
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.also_on_card]
 either_view_setting = pytest.mark.parametrize("as_view", [False, True])
 
 WAYS_TO_KEEP = {

@@ -20,7 +20,7 @@ from support import world
 from support.commands import python
 from support.engines import STAGES, Net, batch, config, run_steps
 
-on_ranks = pytest.mark.ranks(2, least=2, transports=("auto", "strict"))
+on_ranks = pytest.mark.ranks(2, least=2, transports=("auto", "card"))
 on_two = pytest.mark.ranks(2, least=2)
 FP16 = {"enabled": True, "initial_scale_power": 8, "loss_scale_window": 2}
 DECAY = {"type": "WarmupDecayLR", "params": {"total_num_steps": 9, "warmup_num_steps": 2}}

@@ -36,7 +36,7 @@ from support.uneven import (
     train_unevenly,
 )
 
-pytestmark = pytest.mark.ranks(2, 3, least=2)
+pytestmark = [pytest.mark.ranks(2, 3, least=2), pytest.mark.also_on_card]
 
 
 def diverging(model, rank, step):
@@ -66,7 +66,7 @@ def test_training_matches_one_process_and_a_joined_rank_gives_zeros(program, div
     assert_trained_like(model.module, expected)
 
 
-@pytest.mark.ranks(2, 3, least=2, backend="strict")
+@pytest.mark.ranks(2, 3, least=2, device="cuda", backend="nccl")
 def test_it_keeps_the_rules_of_nccl():
     model = bucketred.DDP(Chain(), bucket_cap_mb=SMALL_BUCKETS)
     expected = in_one_process(model.module, diverging)

@@ -1,4 +1,4 @@
-"""On a back end that behaves as NCCL may, buckets overlap backward only while that is safe."""
+"""On NCCL, buckets overlap backward only while that is safe."""
 
 import pytest
 import torch
@@ -10,39 +10,13 @@ from support.checkpoints import shared_path
 from support.models import along, batch, in_backward, loss_of, reentrant
 from support.oracle import chain, run_together
 
-pytestmark = pytest.mark.ranks(2, 3, least=2, backend="strict")
+pytestmark = pytest.mark.ranks(2, 3, least=2, device="cuda", backend="nccl")
 
 
 def own_collective():
-    ones = torch.ones(3)
+    ones = torch.ones(3, device=world.device())
     dist.all_reduce(ones)
     assert ones.tolist() == [world.size()] * 3
-
-
-def test_the_strict_back_end_catches_launches_in_different_orders():
-    groups = [dist.group.WORLD, dist.new_group()]
-    order = groups[::-1] if world.is_last() else groups
-    works = [dist.all_reduce(torch.ones(3), group=group, async_op=True) for group in order]
-    for work in works:
-        with pytest.raises(RuntimeError, match="deadlock"):
-            work.wait()
-
-
-def test_the_strict_back_end_catches_a_write_to_a_buffer_in_flight():
-    buffer = torch.ones(3)
-    work = dist.all_reduce(buffer, async_op=True)
-    buffer[1] = 0
-    with pytest.raises(RuntimeError, match="in flight"):
-        work.wait()
-
-
-def test_the_strict_back_end_shows_poison_until_the_wait():
-    buffer = torch.ones(3)
-    work = dist.all_reduce(buffer, async_op=True)
-    own_collective()  # The first collective is over by now.
-    assert buffer.isnan().all()
-    work.wait()
-    assert buffer.tolist() == [world.size()] * 3
 
 
 def test_buckets_overlap_backward_from_the_second_round():

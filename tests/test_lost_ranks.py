@@ -42,6 +42,8 @@ from support.models import (
 )
 from support.oracle import Twins, assert_mean, assert_same_on_all_ranks, gradients, run_together
 
+pytestmark = pytest.mark.also_on_card
+
 BOTH = ("auto", "c10d")
 
 

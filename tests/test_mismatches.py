@@ -8,7 +8,7 @@ from support import world
 from support.models import Bag, Chain, linear, randn, train, weigh_all
 from support.oracle import Twins
 
-pytestmark = pytest.mark.ranks(2, 3, least=2)
+pytestmark = [pytest.mark.ranks(2, 3, least=2), pytest.mark.also_on_card]
 
 
 def same_mismatch_everywhere(action):

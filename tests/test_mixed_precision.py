@@ -14,7 +14,7 @@ from support import world
 from support.models import SMALL_BUCKETS, Boom, Chain, batch, bomb, loss_of, randn, train
 from support.oracle import assert_close, assert_same_on_all_ranks, exact, gradients
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.also_on_card]
 
 LOW = torch.bfloat16
 

@@ -14,7 +14,7 @@ from support.models import SMALL_BUCKETS, Chain, along, reentrant, train, unruly
 from support.oracle import chain, warnings_with
 from support.sharded import all_stages, sharded_chain
 
-pytestmark = pytest.mark.ranks(2, least=2, transports=("auto", "c10d"))
+pytestmark = [pytest.mark.ranks(2, least=2, transports=("auto", "c10d")), pytest.mark.also_on_card]
 
 
 findings = functools.partial(warnings_with, "NaN or infinity")

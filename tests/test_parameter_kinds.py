@@ -24,7 +24,7 @@ from support.models import (
 )
 from support.oracle import Twins, assert_mean, assert_same_on_all_ranks, gradients
 
-pytestmark = pytest.mark.ranks(2, 3, transports=("auto", "c10d"))
+pytestmark = [pytest.mark.ranks(2, 3, transports=("auto", "c10d")), pytest.mark.also_on_card]
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 

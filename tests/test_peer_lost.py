@@ -15,6 +15,8 @@ from support.losses import die, meet_without, pids
 from support.models import Chain, in_backward, train
 from support.oracle import chain
 
+pytestmark = pytest.mark.also_on_card
+
 
 def wrapped(route):
     module = Chain().to(world.device())

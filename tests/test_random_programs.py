@@ -72,7 +72,7 @@ def test_random_programs_get_the_mean_by_every_route(first_seed, wrap):
         assert Run(seed, wrap).play(STEPS)["rounds"] >= STEPS
 
 
-@pytest.mark.ranks(*sizes(2), backend="strict")
+@pytest.mark.ranks(*sizes(2), device="cuda", backend="nccl")
 @pytest.mark.parametrize("first_seed", SEEDS)
 def test_random_programs_keep_the_rules_of_nccl(first_seed):
     play(first_seed + 1000 * world.size() + 500)
@@ -107,7 +107,7 @@ def test_random_programs_train_sharded_over_the_back_end_too(first_seed):
     play_sharded(first_seed + 1000 * world.size() + 250)
 
 
-@pytest.mark.ranks(2, backend="strict")
+@pytest.mark.ranks(2, device="cuda", backend="nccl")
 @pytest.mark.parametrize("first_seed", SEEDS)
 def test_random_sharded_programs_keep_the_rules_of_nccl(first_seed):
     play_sharded(first_seed + 1000 * world.size() + 500)
@@ -119,7 +119,7 @@ def test_random_programs_train_at_stage_3_as_they_do_plainly(first_seed):
     play_stage_3(first_seed + 1000 * world.size() + 750)
 
 
-@pytest.mark.ranks(2, backend="strict")
+@pytest.mark.ranks(2, device="cuda", backend="nccl")
 @pytest.mark.parametrize("first_seed", SEEDS)
 def test_random_programs_at_stage_3_keep_the_rules_of_nccl(first_seed):
     play_stage_3(first_seed + 1000 * world.size() + 875)

@@ -93,11 +93,9 @@ def mismatch(action, *arguments):
     return str(caught.value)
 
 
-@pytest.mark.ranks(3, exact=True, transports=("auto", "c10d", "strict"))
+@pytest.mark.ranks(3, exact=True, transports=("auto", "c10d", "card"))
 @pytest.mark.parametrize("options", [{}, {"min_ranks": 2}], ids=["plain", "min_ranks"])
 def test_one_bit_on_one_rank_is_named_on_all_at_the_next_check(options):
-    if options and dist.get_backend() == "strict":
-        pytest.skip("min_ranks needs Gloo or NCCL")
     model = bucketred.DDP(Chain(), check_replicas_every=3, **options)
     optimizer, idle = sgd(model), model.module.layers[3].bias
     steps(3, model, optimizer, unruly)
@@ -193,7 +191,7 @@ def test_what_is_not_replicated_is_left_out():
     assert "differ: frozen differs" in mismatch(train, model)
 
 
-@pytest.mark.ranks(2, least=2, transports=("auto", "strict"))
+@pytest.mark.ranks(2, least=2, transports=("auto", "card"))
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_a_sharded_optimizer_checks_its_whole_weights_before_it_steps(stage):
     def micro_batches(model):

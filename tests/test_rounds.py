@@ -19,7 +19,7 @@ from support.models import (
 )
 from support.oracle import Twins, chain, exact
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.also_on_card]
 
 
 def assert_stays_local(twins, program):

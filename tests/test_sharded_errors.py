@@ -26,6 +26,8 @@ from support.sharded import (
     weights_of,
 )
 
+pytestmark = pytest.mark.also_on_card
+
 
 class SignDescent(optim.Optimizer):
     def __init__(self, parameters):

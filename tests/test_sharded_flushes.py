@@ -15,7 +15,7 @@ from support.sharded import ShardedTwins, both_stages, sharded_chain
 
 
 def all_reduce():
-    total = torch.ones(1)
+    total = torch.ones(1, device=world.device())
     dist.all_reduce(total)
     assert total == world.size()
 
@@ -23,7 +23,7 @@ def all_reduce():
 collective = in_backward(all_reduce)
 
 
-@pytest.mark.ranks(2, 3, backend="strict")
+@pytest.mark.ranks(2, 3, device="cuda", backend="nccl")
 @both_stages
 def test_a_collective_in_backward_keeps_its_order_with_the_buckets(stage):
     twins = sharded_chain(stage)
@@ -32,7 +32,7 @@ def test_a_collective_in_backward_keeps_its_order_with_the_buckets(stage):
     twins.steps(2, along(0, 1, collective, 2, collective, 3))
 
 
-@pytest.mark.ranks(2, least=2, backend="strict")
+@pytest.mark.ranks(2, least=2, device="cuda", backend="nccl")
 def test_each_models_first_backward_is_watched_whatever_rounds_came_before():
     first, second = sharded_chain(2), sharded_chain(2)
     first.steps(1)
@@ -41,10 +41,10 @@ def test_each_models_first_backward_is_watched_whatever_rounds_came_before():
     second.steps(2, along(0, 1, collective, late, 2, 3))
 
 
-@pytest.mark.ranks(2, least=2, backend="strict")
+@pytest.mark.ranks(2, least=2, device="cuda", backend="nccl")
 def test_ranks_may_enter_the_model_on_either_side_of_a_collective():
-    works = []
-    stop = in_backward(lambda: works.append(dist.all_reduce(torch.ones(1), async_op=True)))
+    works, one = [], torch.ones(1, device=world.device())
+    stop = in_backward(lambda: works.append(dist.all_reduce(one, async_op=True)))
 
     def program(model):
         x = stop(None, model(batch(), [0, 1]))

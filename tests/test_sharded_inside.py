@@ -16,6 +16,8 @@ from support import world
 from support.models import WIDTH, batch, linear, loss_of, randn
 from support.oracle import assert_close, assert_same_on_all_ranks, exact
 
+pytestmark = pytest.mark.also_on_card
+
 KINDS = ["fairscale", "torch_fsdp", "fsdp2"]
 
 

@@ -24,7 +24,10 @@ from support.sharded import (
 )
 
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
-pytestmark = pytest.mark.filterwarnings("ignore:Gradients pass through fp16")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Gradients pass through fp16"),
+    pytest.mark.also_on_card,
+]
 
 
 def linear_loss(bag):

@@ -37,6 +37,8 @@ from support.sharded import (
     weights_of,
 )
 
+pytestmark = pytest.mark.also_on_card
+
 OPTIMIZERS = {
     "SGD": functools.partial(optim.SGD, lr=0.1),
     "SGD fused": functools.partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True, fused=True),

@@ -99,7 +99,7 @@ def test_wrappers_on_both_transports_may_share_a_backward():
             twins.check()
 
 
-@on_ranks(2, 3, backend="strict", transports=("c10d",))
+@on_ranks(2, 3, device="cuda", backend="nccl", transports=("c10d",))
 def test_the_ledger_may_go_through_memory_while_buckets_keep_the_rules_of_nccl():
     """As for the GPU ranks of one host."""
     holder, twins = chain(transport="shm"), chain()

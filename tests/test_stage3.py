@@ -33,6 +33,8 @@ from support.models import (
 from support.sharded import ShardedTwins, adamw, sgd, sharded_chain, weights_of
 from support.stage3 import hollow_names, llama, on_every_supply, shard, tokens
 
+pytestmark = pytest.mark.also_on_card
+
 
 def takes_turns():
     return dist.get_backend() != "gloo"
@@ -132,7 +134,7 @@ def test_over_gloo_one_rank_may_evaluate_and_take_the_state_dict_while_others_wa
     twins.steps(1)
 
 
-@pytest.mark.ranks(2, backend="strict", exact=True)
+@pytest.mark.ranks(2, device="cuda", backend="nccl", exact=True)
 def test_in_turns_a_rank_that_nobody_serves_raises_naming_the_fix_and_loses_nothing():
     with mock.patch.object(store, "_PATIENCE", timedelta(seconds=0.2)):
         twins = sharded_chain(3)
@@ -153,7 +155,7 @@ def test_in_turns_a_rank_that_nobody_serves_raises_naming_the_fix_and_loses_noth
     assert_all_reduce_works()
 
 
-@pytest.mark.ranks(2, transports=("c10d", "strict"), least=2)
+@pytest.mark.ranks(2, transports=("c10d", "card"), least=2)
 def test_ranks_that_repeat_themselves_have_each_unit_ordered_before_they_need_it():
     twins = sharded_chain(3, depth=8)
 
@@ -389,7 +391,7 @@ def test_a_model_that_was_built_under_inference_mode_is_sharded():
     assert model(batch()).isfinite().all()
 
 
-@pytest.mark.ranks(2, backend="strict")
+@pytest.mark.ranks(2, device="cuda", backend="nccl")
 def test_beside_a_stage_3_model_gradients_still_wait_for_the_end_if_overlap_is_off():
     """The user's all-reduce falls after other gradients on each rank."""
     reference, _ = shard(Chain().requires_grad_(False))
@@ -402,7 +404,7 @@ def test_beside_a_stage_3_model_gradients_still_wait_for_the_end_if_overlap_is_o
 # Errors.
 
 
-@pytest.mark.ranks(2, transports=("c10d", "strict"))
+@pytest.mark.ranks(2, transports=("c10d", "card"))
 def test_a_rank_without_room_for_its_slices_raises_on_all_and_leaves_the_module_whole():
     module, full = Chain(), mock.Mock(side_effect=torch.OutOfMemoryError("simulated"))
     no_room = mock.patch.object(bucketred._C.Unit, "with_shares", full)

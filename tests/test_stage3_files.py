@@ -50,7 +50,7 @@ def assert_state(model, expected):
     torch.testing.assert_close(bucketred.full_state_dict(model), expected, rtol=0, atol=0)
 
 
-@pytest.mark.ranks(2, transports=("strict",))
+@pytest.mark.ranks(2, device="cuda", backend="nccl")
 def test_what_one_rank_saves_is_whole_and_loads_without_bucketred():
     twins = ShardedTwins(llama(tie_word_embeddings=True), 3)
     twins.steps(1, lambda model: model(text := tokens(), labels=text).loss.backward())

@@ -76,7 +76,7 @@ def test_a_stall_is_reported_on_every_route(route):
         job.step()
 
 
-@pytest.mark.ranks(3, least=2, transports=("strict",))
+@pytest.mark.ranks(3, least=2, device="cuda", backend="nccl")
 def test_on_an_ordered_back_end_a_wait_for_sharded_weights_is_reported():
     job, gate = Job("zero3", bucket_cap_mb=SMALL_BUCKETS), Gate()
     with opening_after(gate, "waiting in forward, after round 2"):

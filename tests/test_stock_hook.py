@@ -26,12 +26,10 @@ from support.models import (
 from support.oracle import Twins, assert_rounded_mean, assert_same_on_all_ranks
 from support.uneven import assert_trained_like, in_one_process, ordinary, sgd, train_unevenly
 
-pytestmark = pytest.mark.ranks(2, 3, transports=("auto", "c10d"))
+pytestmark = [pytest.mark.ranks(2, 3, transports=("auto", "c10d")), pytest.mark.also_on_card]
 
 
 def hooked(module, reduce_dtype=None, hook=bucketred.allreduce_hook, **options):
-    if dist.get_backend() == "strict":
-        options["init_sync"] = False
     stock = DistributedDataParallel(module, **{"bucket_cap_mb": SMALL_BUCKETS, **options})
     stock.register_comm_hook(bucketred.HookState(options.get("process_group"), reduce_dtype), hook)
     return stock
@@ -102,24 +100,23 @@ def test_backward_goes_on_while_a_bucket_waits_for_a_slow_rank():
     check_steps(twins, 2, lambda model: train(model, route))
 
 
-@pytest.mark.ranks(2, 3, backend="strict")
+@pytest.mark.ranks(2, 3, device="cuda", backend="nccl")
 def test_on_an_ordered_back_end_it_keeps_its_place_among_the_users_collectives():
-    threads = set()
+    threads, launchers = set(), set()
 
     def noting(state, bucket):
+        launchers.add(threading.get_ident())
         future = bucketred.allreduce_hook(state, bucket)
         return future.then(lambda done: threads.add(threading.get_ident()) or done.value())
 
-    own = in_backward(lambda: dist.all_reduce(torch.ones(3)))
+    own = in_backward(lambda: dist.all_reduce(torch.ones(3, device=world.device())))
     twins = Twins(Chain(), hooked, hook=noting)
-    # Stock's own rebuild and used-parameter exchanges need futures, so it stays in its first step.
-    check_steps(twins, 1, lambda model: train(model, [0, own, 1, own, 2, 3]))
-    assert threads == {threading.get_ident()}
+    check_steps(twins, 3, lambda model: train(model, [0, own, 1, own, 2, 3]))
+    assert threads == launchers and len(threads) == 1
 
 
 @pytest.mark.parametrize("divides_by_all", [True, False])
 def test_it_follows_join(divides_by_all):
-    world.needs_futures()
     stock = hooked(Chain())
     expected = in_one_process(stock.module, ordinary, divides_by_all)
     context = stock.join(divide_by_initial_world_size=divides_by_all)

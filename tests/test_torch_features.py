@@ -99,7 +99,6 @@ def test_buffer_synchronisation_can_be_switched_after_construction():
 
 
 def test_a_buffer_comm_hook_replaces_the_broadcast_and_its_futures_are_awaited():
-    world.needs_futures()
     twins = Twins(marked_by_rank())
     twins.module.state.fill_(1 + world.rank())
     twins.model._register_buffer_comm_hook(
@@ -214,7 +213,6 @@ def test_an_optimizer_in_backward_steps_once_on_the_mean(how):
     if how == "after wrapping":
         _apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), {"lr": 0.1})
     if how == "fused":
-        world.needs_futures()
         model._register_fused_optim(torch.optim.SGD, 0.1)
     for step in range(3):
         for twin in (plain, model):
@@ -279,7 +277,6 @@ def test_a_compiled_model_is_split_at_buckets_and_keeps_its_overlap(where):
     module = copy.deepcopy(plain)
     torch.compiler.reset()
     if where == "attached":
-        world.needs_futures()
         model = bucketred.attach(DistributedDataParallel(module, bucket_cap_mb=1))
     else:
         inner = torch.compile(module, backend=backend) if where == "inside" else module

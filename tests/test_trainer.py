@@ -15,6 +15,7 @@ from support.frameworks import (
     launched,
     logged,
     on_two_ranks,
+    on_two_ranks_and_cards,
     samples,
     training_arguments,
 )
@@ -48,7 +49,7 @@ def one_process(kind=transformers.Trainer, **options):
     return trainer
 
 
-@on_two_ranks
+@on_two_ranks_and_cards
 def test_it_accumulates_clips_evaluates_saves_and_resumes_as_one_process():
     options = {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "steps", "save_steps": 3}
     reference = one_process(**options)
@@ -89,7 +90,7 @@ class CallsItsModel(transformers.Trainer):
         return self.model(**inputs)["loss"]
 
 
-@on_two_ranks
+@on_two_ranks_and_cards
 def test_a_subclass_that_calls_self_model_is_reduced_once_a_step():
     class Converted(Trainer, CallsItsModel):
         pass
@@ -116,7 +117,7 @@ def test_evaluating_before_training_does_not_leave_the_ranks_apart(compiled):
     assert_trained_as(trainer.model, reference.model)
 
 
-@on_two_ranks
+@on_two_ranks_and_cards
 def test_training_twice_goes_on_with_the_same_wrapper():
     with alone() as folder:
         reference = make(transformers.Trainer, folder, batch=4)
@@ -161,7 +162,7 @@ def test_a_callback_may_unwrap_a_compiled_model():
     assert_trained_as(trainer.model, reference.model)
 
 
-@on_two_ranks
+@on_two_ranks_and_cards
 def test_seq2seq_accumulates_clips_evaluates_saves_and_resumes_as_one_process():
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 16}
     config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)

@@ -16,7 +16,14 @@ from safetensors.torch import load_file
 import bucketred
 from support import world
 from support.engines import STAGES
-from support.frameworks import alone, assert_same_weights, launched, logged, on_two_ranks
+from support.frameworks import (
+    alone,
+    assert_same_weights,
+    launched,
+    logged,
+    on_two_ranks,
+    on_two_ranks_and_cards,
+)
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -77,7 +84,7 @@ def load_plainly(path):
     return Llama.from_pretrained(path)
 
 
-@on_two_ranks
+@on_two_ranks_and_cards
 @pytest.mark.parametrize("stage", STAGES)
 def test_it_trains_evaluates_saves_and_resumes_as_one_process(stage):
     reference = one_process()
@@ -139,7 +146,7 @@ class OwnSteps(transformers.Trainer):
             self.model.save_pretrained(output_dir, state_dict=state_dict)
 
 
-@on_two_ranks
+@on_two_ranks_and_cards
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_a_subclass_with_lora_divides_once_and_saves_no_frozen_weight(stage):
     reference = one_process(with_lora)
@@ -161,7 +168,7 @@ def test_a_subclass_with_lora_divides_once_and_saves_no_frozen_weight(stage):
         assert_same_weights(resumed.model, trainer.model, 0)
 
 
-@pytest.mark.ranks(2, exact=True, backend="strict")
+@pytest.mark.ranks(2, exact=True, device="cuda", backend="nccl")
 def test_stage_3_loads_trains_and_saves_whole_modules_beside_lora_by_the_rules_of_nccl():
     def adapt(model):
         lora = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["down_proj"])
@@ -228,7 +235,7 @@ def test_a_config_is_refused_as_the_arguments_are_made():
         arguments(str(folder), deepspeed=settings)
 
 
-@on_two_ranks
+@on_two_ranks_and_cards
 def test_from_pretrained_shards_ties_and_initialises_what_the_files_lack():
     plain, tokens = fine_tuning.pretrained(), torch.arange(5)[None]
     with job() as folder:
@@ -306,7 +313,7 @@ def test_from_pretrained_never_has_the_whole_model_on_a_rank():
         assert resident_mib("VmHWM") - before < 0.85 * size and size > 300, args.deepspeed
 
 
-@on_two_ranks
+@on_two_ranks_and_cards
 def test_scripts_gather_edit_and_consolidate_as_under_deepspeed():
     plain = fine_tuning.pretrained()
     with job() as folder:

@@ -12,7 +12,7 @@ from support import world
 from support.models import WIDTH, Bag, Chain, along, batch, loss_of, randn, train
 from support.oracle import Twins, assert_same_on_all_ranks, gradients, new_parameter_warnings
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.also_on_card]
 
 
 class Result:

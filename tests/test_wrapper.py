@@ -155,8 +155,6 @@ def test_forward_may_return_a_parameter_itself():
 
 @pytest.mark.ranks(3, exact=True)
 def test_on_a_subgroup_the_other_ranks_do_nothing():
-    if dist.get_backend() == "strict":
-        pytest.skip("the strict back end has no subgroups")
     group, side = dist.new_group([1, 2]), dist.new_group([1, 2], backend="gloo")
     if world.rank() == 0:
         with pytest.raises(bucketred.Error, match="not a member"):

@@ -1,1 +1,1 @@
-"""What the multi-process tests share: ranks, an oracle, small models and a strict transport."""
+"""What the multi-process tests share: ranks, an oracle, small models and the simulated card."""

@@ -1,5 +1,6 @@
 """The simulated card for tests: when they may skip, and ranks that have it."""
 
+import contextlib
 import multiprocessing.context
 import os
 from multiprocessing import forkserver, popen_forkserver
@@ -30,13 +31,12 @@ def assert_no_reports(has_lost_ranks=False):
     Unless a kernel may be waiting for the dead, it syncs, so that the next test starts afresh.
     """
     if simulated_card.is_active():
-        try:
+        with contextlib.suppress(torch.distributed.DistBackendError):  # It comes with a report.
             simulated_card.await_collectives()
             for card in range(0 if has_lost_ranks else torch.cuda.device_count()):
                 torch.cuda.synchronize(card)
-        finally:
-            if reports := simulated_card.reports():
-                raise AssertionError("\n".join(["The simulated card reports:", *reports]))
+        if reports := simulated_card.reports():
+            raise AssertionError("\n".join(["The simulated card reports:", *reports]))
 
 
 def needs_a_real_one(feature):

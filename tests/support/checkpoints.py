@@ -7,7 +7,6 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -120,8 +119,6 @@ def shared_folder():
 @functools.cache
 def last_ranks(count):
     """Collective. The group of the last ranks, or None outside it."""
-    if dist.get_backend() == "strict":
-        pytest.skip("the strict back end has no subgroups")
     ranks = list(range(world.size() - count, world.size()))
     group = dist.new_group(ranks, timeout=world.TIMEOUT)
     return group if world.rank() in ranks else None

@@ -21,6 +21,7 @@ WIDTH = 6
 MAX_NORM = 0.1  # Low enough to clip every step.
 
 on_two_ranks = pytest.mark.ranks(2, exact=True, device="cpu", backend="gloo")
+on_two_ranks_and_cards = pytest.mark.ranks(2, exact=True, transports=("auto", "card"))
 
 
 class Awkward(nn.Module):
@@ -64,7 +65,7 @@ def adam(parameters):
 
 
 def training_arguments(kind, folder, batch, **options):
-    """For a Trainer on CPUs that accumulates, and logs every step."""
+    """For a Trainer that accumulates, and logs every step."""
     defaults = {
         "per_device_train_batch_size": batch,
         "per_device_eval_batch_size": batch,
@@ -76,7 +77,7 @@ def training_arguments(kind, folder, batch, **options):
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
-        "use_cpu": True,
+        "use_cpu": not world.is_on_card(),
     }
     return kind(folder, **{**defaults, **options})
 
@@ -95,7 +96,9 @@ def assert_same_weights(module, reference, tolerance=1e-9):
 
 def assert_trained_as(module, reference):
     """For an `Awkward`."""
-    assert not torch.equal(module.tower.weight, Awkward().tower.weight), "It has not trained"
+    assert not torch.equal(module.tower.weight, Awkward().tower.weight.to(module.tower.weight)), (
+        "It has not trained"
+    )
     assert_same_weights(module, reference)
     assert_same_on_all_ranks(dict(module.named_parameters()))
 
@@ -119,7 +122,8 @@ def _forget_accelerate_state():
 @contextlib.contextmanager
 def alone():
     """Frameworks see a single process. Yields a folder of this rank's own."""
-    with tempfile.TemporaryDirectory() as folder, _environment():
+    on_card = {"ACCELERATE_TORCH_DEVICE": str(world.device())} if world.is_on_card() else {}
+    with tempfile.TemporaryDirectory() as folder, _environment(**on_card):
         yield folder
 
 
@@ -140,7 +144,7 @@ def launched():
             TORCHELASTIC_RUN_ID="test",
             OMP_NUM_THREADS="1",
             # Older releases choose "cpu:0", to which torch.load cannot map a checkpoint.
-            ACCELERATE_TORCH_DEVICE="cpu",
+            ACCELERATE_TORCH_DEVICE=str(world.device()),
         ),
     ):
         yield world.gather(folder)[0]

@@ -22,5 +22,4 @@ def averaging(calls, bucket):
 
 
 def power_sgd(**options):
-    world.needs_futures()
     return powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, **options)

@@ -2,7 +2,8 @@
 
 A run is a series of eras. Within one, each rank mostly repeats a habit, so that the reducer learns
 it, guesses from it and is then proved wrong. Ranks share only what the contract asks of them: the
-number of rounds in a step, and the changes to the parameters.
+number of rounds in a step, and the changes to the parameters. On a card, parts of routes and whole
+steps also run on side streams, and a rank may sync at any moment.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from torch import nn
 from torch.nn import functional
 
 import bucketred
-from support import models, strict, world
+from support import models, streams, world
 from support.models import WIDTH, Boom, Chain, batch, linear, loss_of, randn
 from support.oracle import Twins, exact, gradients, run_together
 
@@ -53,6 +54,8 @@ def _compile(route):
         "lookup": _lookup,
         "shift": lambda: _shift,
         "bomb": lambda: models.bomb,
+        "stream": lambda number, *inner: streams.on(streams.side_stream(number), *_compile(inner)),
+        "sync": lambda: streams.syncing,
     }
     return [stop if isinstance(stop, int) else stops[stop[0]](*stop[1:]) for stop in route]
 
@@ -68,6 +71,8 @@ def _draw_route(rng, layers, nesting=2):
             route.append(("lookup", rng.choices(range(_ROWS), k=4), rng.random() < 0.8))
         else:
             route.append(rng.choice(layers))
+        if world.is_on_card() and (roll := rng.random()) < 0.3:
+            route.append(("sync",) if roll < 0.04 else ("stream", rng.randrange(2), route.pop()))
     return route
 
 
@@ -131,7 +136,6 @@ _CHANGES = [_resize, _cast, _replace, toggle_frozen, toggle_frozen, restride_on_
 class Run:
     def __init__(self, seed, wrap=bucketred.DDP):
         self._wrapper = wrap
-        strict.seed(seed)
         self._shared = random.Random(seed)
         self._own = random.Random(f"{seed}/{world.rank()}")
         self._twins = [self._wrap() for _ in range(self._shared.choice([1, 1, 2, 3]))]
@@ -147,13 +151,24 @@ class Run:
                 self._steps += 1
                 self._log = []
                 try:
-                    self._step()
+                    with self._surroundings():
+                        self._step()
                 except (Exception, pytest.fail.Exception) as error:
                     raise AssertionError(f"Step {self._steps} was {self._log}") from error
         stats = [twins.model.stats() for twins in self._twins]
         keys = {key for each in stats for key in each} - {"recent"}
         totals = {key: sum(each.get(key, 0) for each in stats) for key in keys}
         return {**totals, "wrappers": len(stats)}
+
+    @contextlib.contextmanager
+    def _surroundings(self):
+        with contextlib.ExitStack() as stack:
+            if world.is_on_card():
+                stack.enter_context(streams.unasked_syncs(self._own.getrandbits(30)))
+                if (number := self._own.randrange(8)) < 3:
+                    self._log.append(("on stream", number))
+                    stack.enter_context(streams.on_a_side_stream(streams.side_stream(number)))
+            yield
 
     def _wrap(self):
         return Twins(

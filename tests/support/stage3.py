@@ -8,8 +8,8 @@ from bucketred._depot.hollow import ShardedParameter
 from support import world
 from support.models import SMALL_BUCKETS
 
-# Shared memory, a serving thread, and turns on the back end that behaves as NCCL may.
-on_every_supply = pytest.mark.ranks(2, transports=("auto", "c10d", "strict"))
+# Shared memory, a serving thread, and turns on NCCL.
+on_every_supply = pytest.mark.ranks(2, transports=("auto", "c10d", "card"))
 
 
 def hollow_names(module):

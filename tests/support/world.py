@@ -4,12 +4,10 @@ import dataclasses
 import os
 from datetime import timedelta
 
-import pytest
 import torch
 import torch.distributed as dist
 
 from bucketred._communicators import _starting_batch_threads
-from support import strict
 
 TIMEOUT = timedelta(seconds=300)  # Longer than a test's deadline, which shows the stacks.
 
@@ -38,8 +36,6 @@ def join(world, rank, store_path):
     else:  # Torch's own notes a stack trace for each kind of device: a quarter of some tests' time.
         torch.manual_seed = torch.default_generator.manual_seed
     store = dist.FileStore(store_path, world.size)
-    if world.backend == "strict":
-        strict.install(store, rank, world.size, TIMEOUT)
     dist.init_process_group(
         world.backend, store=store, rank=rank, world_size=world.size, timeout=TIMEOUT
     )
@@ -49,6 +45,10 @@ def join(world, rank, store_path):
 
 def device():
     return _device
+
+
+def is_on_card():
+    return _device.type == "cuda"
 
 
 def rank():
@@ -61,12 +61,6 @@ def size():
 
 def is_last():
     return rank() == size() - 1
-
-
-def needs_futures():
-    """For a test whose comm hook runs collectives itself."""
-    if dist.get_backend() == "strict":
-        pytest.skip("the strict back end has no futures")
 
 
 def gather(value, group=None):
