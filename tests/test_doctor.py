@@ -1,6 +1,7 @@
 """`bucketred doctor` reports on a healthy host, and above all on a broken one."""
 
 import copy
+import json
 import sys
 from pathlib import Path
 
@@ -110,6 +111,37 @@ def test_a_slightly_wrong_mean_fails_the_self_test():
 )
 def test_the_cards_decide_what_is_tested_on_them(cards, has_nccl, last):
     assert list(trial.cases_for(host.Found(cards=cards, has_nccl=has_nccl)))[-1].name == last
+
+
+@pytest.mark.parametrize(
+    ("version", "code", "words"),
+    [("2.10.0", 1, "Problem: Torch 2.10.0 is too old"), ("2.16.0+cu132", 0, "\nNo problems")]
+    + [("2.17.0.dev1", 0, "Note: Torch 2.17.0.dev1 is newer than the tested releases")],
+)
+def test_an_older_torch_is_a_problem_and_a_newer_one_a_note(
+    version, code, words, monkeypatch, capsys
+):
+    monkeypatch.setattr(torch, "__version__", version)
+    host.examine_torch(report := Report(), host.Found())
+    assert report.finish() == code
+    text = capsys.readouterr().out
+    assert words in text and ("Note" in text) == ("Note" in words)
+
+
+def test_a_rank_without_kernels_has_its_reason_reported(tmp_path, monkeypatch, capsys):
+    def serve(case, rank, folder, timeout, pipe):
+        monkeypatch.setattr(self_test._C, "is_fused", lambda device: False)
+        monkeypatch.setattr(self_test.dist, "init_process_group", None)  # Ends the rank there.
+        real_serve(case, rank, folder, timeout, pipe)
+
+    real_serve, case = self_test._serve, next(trial.cases_for(host.Found()))
+    monkeypatch.setattr(self_test, "_serve", serve)
+    monkeypatch.setattr(self_test._loader, "why_no_kernels", lambda device: f"Not for {device}.")
+    self_test.run([list(case)], str(tmp_path), 60)
+    lines = capsys.readouterr().out.split(trial.MARK)[1:]
+    trial._follow(report := Report(), None, [case], map(json.loads, lines))
+    report.finish()
+    assert "packed more slowly.\n  Fix: Not for cpu." in capsys.readouterr().out
 
 
 def test_another_programs_word_doctor_is_left_to_it(monkeypatch):

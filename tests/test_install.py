@@ -1,11 +1,14 @@
 """Installing, and compiling at first import, outside the checkout."""
 
 import filecmp
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -80,6 +83,7 @@ def site(sdist, tmp_path_factory):
 
 def start(site, cache, *arguments, **variables):
     environment = {**os.environ, "PYTHONPATH": str(site), "BUCKETRED_CACHE": str(cache)}
+    environment["TORCH_CUDA_ARCH_LIST"] = "9.0"  # Beside a CUDA build, one image is quicker.
     return subprocess.Popen(
         [sys.executable, "-c", *arguments],
         cwd=site.parent,
@@ -126,19 +130,105 @@ def test_a_cache_that_cannot_be_written_names_the_setting(site, tmp_path):
 
 
 def test_a_binary_is_not_used_with_another_torch():
-    from dataclasses import replace
-
     from bucketred import _build
 
     ours = _build.Torch.find()
     others = [replace(ours, version="2.12.0+cu126"), replace(ours, commit="0" * 40)]
-    assert len({_build.binary_stem(torch) for torch in [ours, *others]}) == 3
+    assert len({_build.binary_name(torch) for torch in [ours, *others]}) == 3
 
 
-def test_nccl_is_an_extra_and_never_a_requirement(site):
+def test_no_package_of_nvidias_is_required_outside_the_tests(site):
     (metadata,) = site.glob("*.dist-info/METADATA")
-    lines = [line for line in metadata.read_text().splitlines() if "Requires-Dist: nvidia" in line]
-    assert lines == ['Requires-Dist: nvidia-nccl-cu12; extra == "cu12"']
+    lines = re.findall(r"Requires-Dist: (?:nvidia|cuda).*", metadata.read_text())
+    assert all(re.fullmatch(r'Requires-Dist: [\w-]+; extra == "test"', line) for line in lines)
+
+
+def write_torch_metadata(version, write):
+    folder = f"torch-{version}.dist-info"
+    write(f"{folder}/METADATA", f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n")
+    write(f"{folder}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+    write(f"{folder}/RECORD", "")
+
+
+@pytest.mark.parametrize(
+    ("version", "stays"),
+    [("2.11.0", True), ("2.11.0.dev20260101+cu128", True), ("2.11.0a0+eb65b36.nv26.02", True)]
+    + [("2.13.0+rocm7.1", True), ("2.16.0+cu132", True), ("2.17.0.dev20261201+cu132", True)]
+    + [("3.0.0", True), ("2.10.0", False)],
+)
+def test_pip_replaces_no_torch_from_2_11_on(site, version, stays, tmp_path):
+    """With all extras that use torch, and with another torch on offer."""
+    (tmp_path / f"torch-{version}.dist-info").mkdir()
+    write_torch_metadata(version, lambda name, text: (tmp_path / name).write_text(text))
+    with zipfile.ZipFile(tmp_path / "torch-2.14.1-py3-none-any.whl", "w") as offered:
+        write_torch_metadata("2.14.1", offered.writestr)
+    (wheel,) = site.parent.glob("wheel/*.whl")
+    command = [sys.executable, "-m", "pip", "--isolated", "install", "--dry-run", "--quiet"]
+    command += ["--report=-", "--no-index", f"--find-links={tmp_path}", f"{wheel}[test]"]
+    variables = {**os.environ, "PYTHONPATH": str(tmp_path), "PIP_CONFIG_FILE": os.devnull}
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    names = {each["metadata"]["name"] for each in json.loads(result.stdout)["install"]}
+    assert names - {"bucketred"} == (set() if stays else {"torch"})
+
+
+# Makes the installed torch pass for another release, which has this binary in the cache.
+IMPORT_AS = """
+import dataclasses, importlib.util, shutil, sys
+from pathlib import Path
+import torch.distributed
+version, binary, change = sys.argv[1:]
+spec = importlib.util.find_spec("bucketred")
+sys.modules["bucketred"] = package = importlib.util.module_from_spec(spec)
+from bucketred import _build, _loader
+other = dataclasses.replace(_build.Torch.find(), version=version, cuda=None)
+_build.Torch.find = lambda: other
+if binary:
+    shutil.copy(binary, _loader.cache_folder() / _build.binary_name(other))
+exec(change)
+try:
+    spec.loader.exec_module(package)
+    print("imported", package.DDP.__name__)
+except Exception as error:
+    print(f"raised {type(error).__name__}: {error}")
+"""
+NEWER = (
+    "torch 2.99.0. That is newer than the releases that it was tested with, 2.11 to 2.16. Update "
+    'bucketred, or go back to one of those: pip install "torch>=2.11,<2.17"'
+)
+MOVED = "del torch.nn.parallel.DistributedDataParallel"
+
+
+@pytest.mark.parametrize(
+    ("version", "binary", "change", "words"),
+    [
+        ("2.99.0", "good", "", "imported DDP"),
+        ("2.99.0", "none", "", f"BuildError: bucketred did not compile against {NEWER}"),
+        ("2.99.0", "bad", "", f"BuildError: bucketred did not load with {NEWER}"),
+        ("2.99.0", "good", MOVED, f"{NEWER}\nThe error was: ImportError: cannot import name"),
+        ("2.16.1", "none", "", "did not compile against torch 2.16.1. It needs g++ 11"),
+        ("2.16.1", "bad", "", "did not load with torch 2.16.1. Delete"),
+        ("2.16.1", "good", MOVED, "raised ImportError: cannot import name"),
+        ("2.10.0", "good", "", "torch 2.10.0, which is too old. Run: pip install"),
+    ],
+)
+def test_a_newer_torch_is_tried_and_is_named_as_the_cause_if_it_fails(
+    site, version, binary, change, words, tmp_path
+):
+    from bucketred import _C
+
+    path = {"good": _C.__file__, "bad": __file__, "none": ""}[binary]
+    (output,) = outputs(start(site, tmp_path, IMPORT_AS, version, path, change, CXX="false"))
+    assert words in output, output
+
+
+def test_ci_compiles_against_the_newest_tested_torch():
+    from bucketred import _build
+
+    pin = re.search(
+        r"^torch==(\d+)\.(\d+)", (ROOT / "requirements/newest-torch.txt").read_text(), re.M
+    )
+    assert tuple(map(int, pin.groups())) == _build.NEWEST_TESTED_TORCH
 
 
 def test_the_wheel_has_every_module(site):

@@ -69,7 +69,7 @@ def run(report: Report, found: Found, binary: Path | None, timeout: float) -> No
         orders = {"cases": cases, "folder": folder, "timeout": timeout}
         with open(Path(folder, "log"), "w+", errors="replace") as log:
             with _started(orders, log, seconds) as process:
-                unheard = _follow(report, found, binary, cases, _reports_of(process))
+                unheard = _follow(report, binary, cases, _reports_of(process))
             log.seek(0)
             ending = f"{describe_exit(process.returncode)}\n{log.read()[-2000:]}"
     if unheard is None:
@@ -80,7 +80,7 @@ def run(report: Report, found: Found, binary: Path | None, timeout: float) -> No
 
 
 def _follow(
-    report: Report, found: Found, binary: Path | None, cases: list[Case], heard: Iterator[Any]
+    report: Report, binary: Path | None, cases: list[Case], heard: Iterator[Any]
 ) -> list[Case] | None:
     """Returns the cases that the process has left open, or None if it has said nothing at all."""
     if (first := next(heard, None)) is None:
