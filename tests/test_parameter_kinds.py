@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import bucketred
-from support import world
+from support import card, world
 from support.models import (
     SMALL_BUCKETS,
     WIDTH,
@@ -160,6 +160,9 @@ def test_a_gradient_that_is_sparse_on_some_ranks_only_ends_dense_on_all():
 
 @pytest.mark.parametrize("layout", ["sparse_coo", "sparse_csr"])
 def test_a_sparse_parameter_is_synchronised_and_reduced(layout):
+    if layout == "sparse_csr":
+        card.needs_a_real_one("compressed sparse tensors")
+
     def make(value):
         mask = torch.eye(WIDTH, device=world.device())
         return Bag(matrix=(mask * value).to_sparse(layout=getattr(torch, layout)))

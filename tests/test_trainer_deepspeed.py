@@ -237,7 +237,8 @@ def test_a_config_is_refused_as_the_arguments_are_made():
 
 @on_two_ranks_and_cards
 def test_from_pretrained_shards_ties_and_initialises_what_the_files_lack():
-    plain, tokens = fine_tuning.pretrained(), torch.arange(5)[None]
+    plain = fine_tuning.pretrained().to(world.device())
+    tokens = torch.arange(5, device=world.device())[None]
     with job() as folder:
         args = arguments(str(folder), deepspeed=config(3))
         model = Llama.from_pretrained(folder / "base")
@@ -315,7 +316,7 @@ def test_from_pretrained_never_has_the_whole_model_on_a_rank():
 
 @on_two_ranks_and_cards
 def test_scripts_gather_edit_and_consolidate_as_under_deepspeed():
-    plain = fine_tuning.pretrained()
+    plain = fine_tuning.pretrained().to(world.device())
     with job() as folder:
         trainer = on_ranks(folder, config(3))
         from deepspeed import zero

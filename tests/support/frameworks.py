@@ -1,6 +1,7 @@
 """What the tests of frameworks share: a model that stock DDP cannot train, and ways to run it.
 
-The one-process run that a test compares with is made on each rank, inside `alone()`.
+The one-process run that a test compares with is made on each rank, inside `alone()`, and on the
+CPU.
 """
 
 import contextlib
@@ -77,7 +78,7 @@ def training_arguments(kind, folder, batch, **options):
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
-        "use_cpu": not world.is_on_card(),
+        "use_cpu": not (world.is_on_card() and "LOCAL_RANK" in os.environ),
     }
     return kind(folder, **{**defaults, **options})
 
@@ -89,16 +90,14 @@ def logged(trainer, key):
 def assert_same_weights(module, reference, tolerance=1e-9):
     ours, theirs = dict(module.named_parameters()), dict(reference.named_parameters())
     assert ours.keys() == theirs.keys()
-    largest, name = max(((ours[n] - theirs[n]).abs().max().item(), n) for n in ours)
+    largest, name = max(((ours[n].cpu() - theirs[n].cpu()).abs().max().item(), n) for n in ours)
     assert largest <= tolerance, f"{name} is {largest} away from the one-process run"
     return largest
 
 
 def assert_trained_as(module, reference):
     """For an `Awkward`."""
-    assert not torch.equal(module.tower.weight, Awkward().tower.weight.to(module.tower.weight)), (
-        "It has not trained"
-    )
+    assert not torch.equal(module.tower.weight.cpu(), Awkward().tower.weight), "It has not trained"
     assert_same_weights(module, reference)
     assert_same_on_all_ranks(dict(module.named_parameters()))
 
@@ -122,8 +121,7 @@ def _forget_accelerate_state():
 @contextlib.contextmanager
 def alone():
     """Frameworks see a single process. Yields a folder of this rank's own."""
-    on_card = {"ACCELERATE_TORCH_DEVICE": str(world.device())} if world.is_on_card() else {}
-    with tempfile.TemporaryDirectory() as folder, _environment(**on_card):
+    with tempfile.TemporaryDirectory() as folder, _environment():
         yield folder
 
 

@@ -1,5 +1,6 @@
 #include "card/streams.h"
 
+#include <Python.h>
 #include <c10/util/Exception.h>
 #include <pthread.h>
 #include <unistd.h>
@@ -38,14 +39,15 @@ struct PrivateClockOwner {
   }
 };
 
-bool takes_turns_with_main_thread() {
+bool keeps_waits_to_itself() {
   char name[16] = {};
   pthread_getname_np(pthread_self(), name, sizeof(name));
-  return gettid() == getpid() || std::string_view(name).starts_with("pt_autograd");
+  if (gettid() == getpid() || std::string_view(name).starts_with("pt_autograd")) return false;
+  return std::string_view(name).starts_with("pt_gloo") || PyGILState_GetThisThreadState();
 }
 
 void note_host_has_seen(const Clock& clock) {
-  if (!private_clock && !takes_turns_with_main_thread()) {
+  if (!private_clock && keeps_waits_to_itself()) {
     thread_local const PrivateClockOwner owner;
     private_clock = new Clock;
   }
