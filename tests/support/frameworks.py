@@ -1,6 +1,7 @@
 """What the tests of frameworks share: a model that stock DDP cannot train, and ways to run it.
 
-The one-process run that a test compares with is made on each rank, inside `alone()`.
+The one-process run that a test compares with is made on each rank, inside `alone()`, and on the
+CPU.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ WIDTH = 6
 MAX_NORM = 0.1  # Low enough to clip every step.
 
 on_two_ranks = pytest.mark.ranks(2, exact=True, device="cpu", backend="gloo")
+on_two_ranks_and_cards = pytest.mark.ranks(2, exact=True, transports=("auto", "card"))
 
 
 class Awkward(nn.Module):
@@ -64,7 +66,7 @@ def adam(parameters):
 
 
 def training_arguments(kind, folder, batch, **options):
-    """For a Trainer on CPUs that accumulates, and logs every step."""
+    """For a Trainer that accumulates, and logs every step."""
     defaults = {
         "per_device_train_batch_size": batch,
         "per_device_eval_batch_size": batch,
@@ -76,7 +78,7 @@ def training_arguments(kind, folder, batch, **options):
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
-        "use_cpu": True,
+        "use_cpu": not (world.is_on_card() and "LOCAL_RANK" in os.environ),
     }
     return kind(folder, **{**defaults, **options})
 
@@ -88,14 +90,14 @@ def logged(trainer, key):
 def assert_same_weights(module, reference, tolerance=1e-9):
     ours, theirs = dict(module.named_parameters()), dict(reference.named_parameters())
     assert ours.keys() == theirs.keys()
-    largest, name = max(((ours[n] - theirs[n]).abs().max().item(), n) for n in ours)
+    largest, name = max(((ours[n].cpu() - theirs[n].cpu()).abs().max().item(), n) for n in ours)
     assert largest <= tolerance, f"{name} is {largest} away from the one-process run"
     return largest
 
 
 def assert_trained_as(module, reference):
     """For an `Awkward`."""
-    assert not torch.equal(module.tower.weight, Awkward().tower.weight), "It has not trained"
+    assert not torch.equal(module.tower.weight.cpu(), Awkward().tower.weight), "It has not trained"
     assert_same_weights(module, reference)
     assert_same_on_all_ranks(dict(module.named_parameters()))
 
@@ -140,7 +142,7 @@ def launched():
             TORCHELASTIC_RUN_ID="test",
             OMP_NUM_THREADS="1",
             # Older releases choose "cpu:0", to which torch.load cannot map a checkpoint.
-            ACCELERATE_TORCH_DEVICE="cpu",
+            ACCELERATE_TORCH_DEVICE=str(world.device()),
         ),
     ):
         yield world.gather(folder)[0]
