@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import bucketred
 import simulated_card
+from bucketred import _compat
 from support import commands, world
 from support.losses import die
 from support.models import Chain, in_backward, ranked, train
@@ -174,3 +175,58 @@ def test_a_member_group_that_one_rank_has_ended_is_there_again_after_the_next_ro
     dist.all_reduce(total, group=twins.model.member_group)
     assert total.tolist() == [sum(range(world.size()))] * 3
     assert twins.model.stats()["generation"] == (end == "abort")
+
+
+def collective(name, group):
+    """A call for two ranks, the tensor that it writes, and what rank 1 must then hold there."""
+    mine, pair = ranked(2) + 1, torch.zeros(4, device=world.device())
+    halves, (scatter_flat, gather_flat) = list(pair.split(2)), _compat.flat_collectives()
+    both, is_root = torch.cat([mine, mine]), world.rank() == 1
+    return {
+        "all_reduce": (lambda: dist.all_reduce(mine, group=group), mine, [3, 3]),
+        "broadcast": (lambda: dist.broadcast(mine, 0, group), mine, [1, 1]),
+        "reduce": (lambda: dist.reduce(mine, 1, group=group), mine, [3, 3]),
+        "all_gather": (lambda: dist.all_gather(halves, mine, group), pair, [1, 1, 2, 2]),
+        "flat gather": (lambda: gather_flat(pair, mine, group), pair, [1, 1, 2, 2]),
+        "flat scatter": (lambda: scatter_flat(mine, both, group=group), mine, [3, 3]),
+        "gather": (
+            lambda: dist.gather(mine, halves if is_root else None, 1, group),
+            pair,
+            [1, 1, 2, 2],
+        ),
+        "scatter": (
+            lambda: dist.scatter(mine, None if is_root else halves, 0, group),
+            mine,
+            [0, 0],
+        ),
+        "all_to_all": (lambda: dist.all_to_all_single(pair, both, group=group), pair, [1, 1, 2, 2]),
+        "barrier": (lambda: dist.barrier(group), mine, [2, 2]),
+    }[name]
+
+
+COLLECTIVES = [
+    *("all_reduce", "broadcast", "reduce", "all_gather", "flat gather", "flat scatter"),
+    *("gather", "scatter", "all_to_all", "barrier"),
+]
+
+
+@pytest.mark.ranks(2, exact=True, transports=("c10d", "card"))
+def test_the_member_group_serves_every_collective():
+    model = bucketred.DDP(Chain(), min_ranks=1)
+    for name in COLLECTIVES:
+        call, result, expected = collective(name, model.member_group)
+        call()
+        assert world.rank() == 0 or result.tolist() == expected, name
+
+
+@pytest.mark.ranks(2, exact=True, device="cuda", backend="nccl", dying=(0,))
+@pytest.mark.parametrize("name", COLLECTIVES)
+def test_a_collective_on_the_member_group_raises_at_a_loss(name):
+    model = bucketred.DDP(Chain(), min_ranks=1)
+    call, _, _ = collective(name, model.member_group)
+    call()  # NCCL connects.
+    world.gather(None)
+    if world.rank() == 0:
+        die()
+    with pytest.raises(RuntimeError):
+        call()
