@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import bucketred
-from support import world
+from support import card, world
 from support.models import (
     SMALL_BUCKETS,
     WIDTH,
@@ -24,7 +24,7 @@ from support.models import (
 )
 from support.oracle import Twins, assert_mean, assert_same_on_all_ranks, gradients
 
-pytestmark = pytest.mark.ranks(2, 3, transports=("auto", "c10d"))
+pytestmark = [pytest.mark.ranks(2, 3, transports=("auto", "c10d")), pytest.mark.also_on_card]
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 
@@ -160,6 +160,9 @@ def test_a_gradient_that_is_sparse_on_some_ranks_only_ends_dense_on_all():
 
 @pytest.mark.parametrize("layout", ["sparse_coo", "sparse_csr"])
 def test_a_sparse_parameter_is_synchronised_and_reduced(layout):
+    if layout == "sparse_csr":
+        card.needs_a_real_one("compressed sparse tensors")
+
     def make(value):
         mask = torch.eye(WIDTH, device=world.device())
         return Bag(matrix=(mask * value).to_sparse(layout=getattr(torch, layout)))

@@ -43,6 +43,16 @@ def test_it_takes_torchs_arguments_in_torchs_order_with_torchs_defaults():
     assert differing <= {"broadcast_buffers"}  # True up to torch 2.12, which is what None means.
 
 
+def test_each_public_method_of_torchs_wrapper_is_ours_or_known_to_need_no_reducer():
+    """A release that adds one fails here, until someone has read what it does."""
+    inherited = {
+        *("forward", "no_sync", "train", "scatter", "gather", "to_kwargs"),
+        *("join", "join_device", "join_process_group", "will_sync_module_buffers"),
+    }
+    theirs = {name for name in vars(DistributedDataParallel) if not name.startswith("_")}
+    assert theirs - set(vars(bucketred.DDP)) == inherited
+
+
 @pytest.mark.ranks(2, backend="gloo")
 def test_it_has_the_public_attributes_of_torchs_wrapper():
     options = {"bucket_cap_mb": 3, "dim": 1, "static_graph": True, "gradient_as_bucket_view": True}
@@ -99,7 +109,6 @@ def test_buffer_synchronisation_can_be_switched_after_construction():
 
 
 def test_a_buffer_comm_hook_replaces_the_broadcast_and_its_futures_are_awaited():
-    world.needs_futures()
     twins = Twins(marked_by_rank())
     twins.module.state.fill_(1 + world.rank())
     twins.model._register_buffer_comm_hook(
@@ -214,7 +223,6 @@ def test_an_optimizer_in_backward_steps_once_on_the_mean(how):
     if how == "after wrapping":
         _apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), {"lr": 0.1})
     if how == "fused":
-        world.needs_futures()
         model._register_fused_optim(torch.optim.SGD, 0.1)
     for step in range(3):
         for twin in (plain, model):
@@ -279,7 +287,6 @@ def test_a_compiled_model_is_split_at_buckets_and_keeps_its_overlap(where):
     module = copy.deepcopy(plain)
     torch.compiler.reset()
     if where == "attached":
-        world.needs_futures()
         model = bucketred.attach(DistributedDataParallel(module, bucket_cap_mb=1))
     else:
         inner = torch.compile(module, backend=backend) if where == "inside" else module
