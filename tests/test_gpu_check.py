@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu_check import binary, selection, stages, steps
+from gpu_check import binary, stages, steps
 from gpu_check.machine import Machine
 from gpu_check.report import Report, UnusableReport
 from gpu_check.schedule import Schedule
@@ -40,6 +40,7 @@ def test_passes(): pass
 def test_fails(): assert 1 + 1 == 3, "a wrong sum"
 def test_hangs(): time.sleep(600)
 def test_skips(): pytest.skip("no such thing here")
+def test_needs_hjson(): raise ModuleNotFoundError("No module named 'hjson'")
 def test_crashes(): os.abort()
 def test_passes_at_last(): pass
 """
@@ -117,11 +118,11 @@ def test_tests_go_on_after_one_that_fails_hangs_or_crashes(tmp_path):
     code, results = check(tmp_path, {"a/tests": steps.Tests([tmp_path / "test_some.py"])})
     details = results["a/tests"]["details"]
     assert code == 1 and results["a/tests"]["status"] == "failed"
-    assert details["counts"] == {"passed": 2, "failed": 1, "unfinished": 2, "skipped": 1}
+    assert details["counts"] == {"passed": 2, "failed": 1, "unfinished": 2, "skipped": 2}
     failures = {name.partition("::")[2]: text for name, text in details["failures"].items()}
     assert list(failures) == ["test_fails", "test_hangs", "test_crashes"]
     assert "a wrong sum" in failures["test_fails"]
-    assert details["skips"] == {"no such thing here": 1}
+    assert details["skips"] == {"no such thing here": 1, "it needs the package hjson": 1}
     assert " in test_hangs" in (tmp_path / "out/a.log").read_text()
 
 
@@ -129,15 +130,26 @@ def test_tests_go_on_after_one_that_fails_hangs_or_crashes(tmp_path):
     ("text", "status"),
     [
         ("import pytest\npytest.importorskip('no_such_package')", "skipped"),
+        ("raise ModuleNotFoundError(\"No module named 'safetensors'\")", "skipped"),
         ("import no_such_package", "failed"),
         ("", "failed"),
     ],
-    ids=["skipped", "broken", "empty"],
+    ids=["skipped", "lacking", "broken", "empty"],
 )
 def test_a_check_in_which_no_test_has_run_does_not_pass(tmp_path, text, status):
     (tmp_path / "test_some.py").write_text(text)
     code, results = check(tmp_path, {"a/tests": steps.Tests([tmp_path / "test_some.py"])})
     assert (code, results["a/tests"]["status"]) == (1, status)
+
+
+def test_the_parts_of_the_tests_have_each_file_once(tmp_path):
+    (tmp_path / "some").mkdir()
+    for count in (1, 2, 4):
+        tests = "".join(f"def test_{number}(): pass\n" for number in range(count))
+        (tmp_path / "some" / f"test_{count}.py").write_text(tests)
+    plan = {f"a/{part}": steps.Tests([tmp_path / "some", f"--part={part}/2"]) for part in (1, 2)}
+    code, results = check(tmp_path, plan)
+    assert code == 0 and [each["reason"] for each in results.values()] == ["5 passed", "2 passed"]
 
 
 def test_the_report_is_written_as_it_goes_and_a_later_run_adds_to_it(tmp_path):
@@ -207,12 +219,6 @@ def test_only_ranks_that_share_a_card_pass_for_separate_hosts():
         return "NCCL_HOSTID=rank${local_rank}" in arguments
 
     assert has_own_host(1) and not has_own_host(2)
-
-
-def test_each_chosen_file_of_tests_exists_and_runs_once_over_nccl():
-    files = selection.CORE + selection.REST
-    assert len(set(files)) == len(files) and set(selection.OVER_GLOO) <= set(files)
-    assert not [file for file in files if not (ROOT / "tests" / file).exists()]
 
 
 def test_without_a_gpu_it_says_so_and_fails(tmp_path):

@@ -3,7 +3,7 @@
   core      The build, a plain all-reduce over NCCL, the kernels, and the core tests
   scripts   Whole jobs under torchrun: the demo, sharding, Trainer, a kill, a clean exit
   speed     The kernel's bandwidth, and one rank's step beside stock DDP and FSDP2
-  rest      The other tests over NCCL, and the core tests over Gloo
+  rest      The doctor, some tests over Gloo, and the other tests over NCCL
 
 It installs nothing. It exits with 0 if no step has failed or was left out for lack of time.
 """

@@ -11,12 +11,19 @@ from pathlib import Path
 
 import pytest
 
+from gpu_check import selection
+
 _MESSAGE_CHARACTERS = 3000
+
+# pip would have installed these, and the check installs nothing.
+_LACKS_A_PACKAGE = re.compile(r"ModuleNotFoundError: No module named '(hjson|safetensors)'")
 
 
 def pytest_addoption(parser):
     parser.addoption("--record", type=Path, help="a file of JSON lines")
     parser.addoption("--test-seconds", type=float, help="for each test")
+    parser.addoption("--rehearsed", action="store_true", help="see selection.py")
+    parser.addoption("--part", default="1/1", help="I/N: run the Ith of each N files")
     parser.addoption("--at-most", type=int, help="run only so many tests, evenly spread")
 
 
@@ -34,11 +41,24 @@ class Recorder:
         self._outcome = self._message = None
 
     @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items):
+    def pytest_collection_modifyitems(self, config, items):
+        if config.getoption("rehearsed"):
+            items[:] = filter(selection.is_rehearsed, items)
+        part, parts = map(int, config.getoption("part").split("/"))
+        ours = sorted({item.path for item in items})[part - 1 :: parts]
+        items[:] = [item for item in items if item.path in ours]
         if self._most:
             items[:] = items[:: max(1, len(items) // self._most)][: self._most]
         seen = {json.loads(line)["test"] for line in self._path.read_text().splitlines()}
         items[:] = [item for item in items if item.nodeid not in seen]
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_make_collect_report(self):
+        _skip_for_a_package((yield).get_result())
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self):
+        _skip_for_a_package((yield).get_result())
 
     def pytest_collectreport(self, report):
         if not report.passed:
@@ -65,6 +85,12 @@ class Recorder:
     def _note(self, test, outcome, message):
         with open(self._path, "a") as file:
             print(json.dumps({"test": test, "outcome": outcome, "message": message}), file=file)
+
+
+def _skip_for_a_package(report):
+    if report.failed and (found := _LACKS_A_PACKAGE.search(report.longreprtext)):
+        reason = f"it needs the package {found[1]}"
+        report.outcome, report.longrepr = "skipped", (report.fspath, 0, reason)
 
 
 def _message_of(report):

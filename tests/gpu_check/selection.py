@@ -1,5 +1,9 @@
-"""The test files that run on a card, most informative first."""
+"""The rank tests that a real card gets: those that CI runs on the simulated one.
 
+So a failure is no mistake of the test's, but for the few that the simulated card has to skip.
+"""
+
+# Most informative first.
 CORE = [
     "test_cuda.py",
     "test_rounds.py",
@@ -11,9 +15,20 @@ CORE = [
     "test_checkpoints.py",
 ]
 
-REST = [
-    "test_lost_ranks.py",
-    "test_random_programs.py",
-]
+# Most of these tests kill a rank, so that the next must start CUDA and NCCL anew.
+SLOW = ["test_lost_ranks.py"]
 
-OVER_GLOO = ["test_cuda.py", "test_rounds.py", "test_sharded_steps.py", "test_stage3.py"]
+
+def is_rehearsed(item):
+    """For a pytest item under `--device cuda`. See tests/conftest.py."""
+    if (marker := item.get_closest_marker("ranks")) is None:
+        return False
+    device, transports = marker.kwargs.get("device"), marker.kwargs.get("transports") or [None]
+    size, transport = item.callspec.params["_world_size"], item.callspec.params["_transport"]
+    if transport == "card":  # It is for the simulated card alone.
+        return False
+    if device is not None:
+        return device == "cuda"
+    is_asked = item.get_closest_marker("also_on_card") and size == marker.args[0]
+    is_asked = is_asked and not marker.kwargs.get("backend")
+    return transport == transports[0] and bool(is_asked or "card" in transports)

@@ -1,5 +1,6 @@
 """What each stage runs. On the simulated card the steps are the same, at small sizes."""
 
+import math
 import sys
 
 from gpu_check import selection
@@ -13,6 +14,7 @@ _TORCHRUN = ("-m", "torch.distributed.run")
 _BUCKETRED_RUN = ("-m", "bucketred", "run", "--max-replacements=1")
 _ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 _FOR_TESTS = ("pytest", "numpy")
+_RANK_TESTS = ("--rehearsed", "--device=cuda")
 
 
 def plan(machine):
@@ -39,10 +41,10 @@ def _core(machine):
     all_reduce = _two_ranks(machine, f"{_SCRIPTS}/all_reduce.py")
     kernels = ["tests/test_kernels.py", "-k", "cuda or every_gpu", *_sample(machine)]
     return {
-        "build": Build([f"{_SCRIPTS}/build.py", "{folder}/build.json"], seconds=450),
+        "build": Build([f"{_SCRIPTS}/build.py", "{folder}/build.json"], seconds=math.inf),
         "all-reduce": Command(all_reduce, seconds=90, variables={"NCCL_DEBUG": "INFO"}),
         "kernels": Tests(kernels, 240, (BUILD,), _FOR_TESTS),
-        **_rank_tests(machine, selection.CORE, "nccl"),
+        **_over_nccl(machine, selection.CORE),
     }
 
 
@@ -82,10 +84,12 @@ def _speed(machine):
 
 
 def _rest(machine):
+    over_gloo = ["tests/test_rounds.py", *_RANK_TESTS, "--backend=gloo"]
     return {
         "doctor": Command(["-m", "bucketred", "doctor"], needs=(BUILD,)),
-        **_rank_tests(machine, selection.REST, "nccl"),
-        **_rank_tests(machine, selection.OVER_GLOO, "gloo"),
+        "gloo": Tests(over_gloo, 240, (BUILD,), _FOR_TESTS),
+        **_over_nccl(machine, selection.SLOW),
+        **_other_files(machine),
     }
 
 
@@ -99,18 +103,27 @@ def _two_ranks(machine, *arguments, launcher=_TORCHRUN):
     return [*launcher, *flags, "env", *variables, sys.executable, *arguments]
 
 
-def _rank_tests(machine, files, backend):
-    """A step for each file. The tests' own run on the simulated card covers them in full, so a
-    rehearsal takes only the first."""
-    needs = (BUILD, ALL_REDUCE) if backend == "nccl" else (BUILD,)
-    options = ["-m", "ranks", "--device=cuda", f"--backend={backend}"]
-    if len(machine.cards) == 1:  # Ranks take turns on it, so each one more slows all.
-        options.append("--ranks=2")
+def _over_nccl(machine, files):
+    """A step for each file. CI runs them in full anyway, so a rehearsal samples the first."""
+    options = [*_RANK_TESTS, "--backend=nccl", *_sample(machine)]
     return {
-        f"{backend}-{file.removeprefix('test_').removesuffix('.py')}": Tests(
-            [f"tests/{file}", *options, *_sample(machine)], 240, needs, _FOR_TESTS
+        file.removeprefix("test_").removesuffix(".py"): Tests(
+            [f"tests/{file}", *options], 240, (BUILD, ALL_REDUCE), _FOR_TESTS
         )
         for file in (files[:1] if machine.is_simulated else files)
+    }
+
+
+def _other_files(machine):
+    """All that selection.py does not name, in parts that can run side by side."""
+    named = [f"--ignore=tests/{file}" for file in selection.CORE + selection.SLOW]
+    arguments = ["tests", *named, *_RANK_TESTS, "--backend=nccl", *_sample(machine)]
+    parts = 1 if machine.is_simulated else 3
+    return {
+        f"others-{part}": Tests(
+            [*arguments, f"--part={part}/{parts}"], math.inf, (BUILD, ALL_REDUCE), _FOR_TESTS
+        )
+        for part in range(1, parts + 1)
     }
 
 

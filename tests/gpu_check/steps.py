@@ -61,7 +61,7 @@ class Command:
     """It passes if Python, given these arguments, exits with `exit_code` and has said `says`."""
 
     arguments: list
-    seconds: float = 120
+    seconds: float = 120  # Its stage may end it sooner.
     needs: tuple[str, ...] = ()  # Steps without which it would only waste the card's time.
     packages: tuple[str, ...] = ()
     variables: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -117,6 +117,7 @@ class Tests(Command):
         path.touch()
         pytest = ["-m", "pytest", "-v", "-p", "no:cacheprovider", "-p", "gpu_check.recorder"]
         ours = [f"--record={path}", f"--test-seconds={seconds}", "--basetemp={folder}/tmp"]
+        pytest.append("--continue-on-collection-errors")
         tests = {}
         while True:
             before = len(tests)

@@ -17,7 +17,9 @@ LONG = [
     "test_install.py",
     "test_transformers4.py",
     "test_deepspeed_itself.py",
+    "test_patch_deepspeed.py",
     "test_gpu_check_rehearsal.py",
+    "test_tiers.py",
 ]
 
 # Of the tests on the simulated card, only these are quick.

@@ -182,11 +182,11 @@ class Workload:
 
 
 _UNUSED, _STATIC = {"find_unused_parameters": True}, {"static_graph": True}
-_TINY_GPT = partial(Gpt, 1, 64, 1, words=512, length=32)
+_TINY_GPT = partial(Gpt, 1, 128, 1, words=512, length=32)
 
 WORKLOADS = {
     "transformer": Workload(
-        "Transformer, 16 tokens", Transformer, tiny=partial(Transformer, 1, 64)
+        "Transformer, 16 tokens", Transformer, tiny=partial(Transformer, 1, 128)
     ),
     "moe": Workload("MoE, 4 of 16 experts a rank", Experts, _UNUSED),
     "small": Workload(
