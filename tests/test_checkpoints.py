@@ -117,7 +117,8 @@ def test_training_goes_on_as_in_plain_torch_on_fewer_ranks(before, after):
             run.load(path)
             run.train(range(3, 6), same_batch=True)
             plain = Run(None).train(range(6), same_batch=True)
-            torch.testing.assert_close(run.module.state_dict(), plain.module.state_dict())
+            ours, theirs = run.module.state_dict(), plain.module.state_dict()
+            torch.testing.assert_close(ours, theirs, check_device=after < 3)  # Or on the host.
 
 
 @pytest.mark.ranks(3)

@@ -151,7 +151,8 @@ def test_in_turns_a_rank_that_nobody_serves_raises_naming_the_fix_and_loses_noth
         assert_all_reduce_works()
     with twins.model.serving():
         if world.rank() == 0:
-            torch.testing.assert_close(twins.model.state_dict(), twins.plain.state_dict())
+            expected = {name: each.cpu() for name, each in twins.plain.state_dict().items()}
+            torch.testing.assert_close(twins.model.state_dict(), expected)
     assert_all_reduce_works()
 
 

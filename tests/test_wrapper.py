@@ -30,7 +30,7 @@ from support.models import (
 )
 from support.oracle import Twins, assert_mean, exact, gradients, run_together
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.also_on_card]
 
 
 @pytest.mark.ranks(2, 3)
