@@ -7,8 +7,8 @@ from support.manual import ROOT
 
 
 def collected(*arguments):
-    pytest = ["-m", "pytest", "-p", "support.tiers", "-p", "no:cacheprovider", "--collect-only"]
-    done = commands.python(*pytest, "-q", *arguments, cwd=ROOT)
+    command = ["-m", "pytest", "-p", "support.tiers", "-p", "no:cacheprovider", "--collect-only"]
+    done = commands.python(*command, "-q", *arguments, cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr
     return [line for line in done.stdout.splitlines() if line.startswith("tests/") and "::" in line]
 
@@ -26,7 +26,7 @@ def test_each_test_is_in_exactly_one_tier(suite):
 
 
 def test_each_entry_matches_a_test(suite):
-    entries = [*tiers.LONG, *tiers.QUICK_ON_CARD, *tiers.LONGEST_FIRST]
+    entries = [*tiers.LONG, *tiers.LONGEST_FIRST]
     assert not [entry for entry in entries if not any(tiers.matches(entry, t) for t in suite)]
 
 

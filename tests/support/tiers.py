@@ -1,49 +1,95 @@
 """A pytest plugin that divides the suite: `--tier=quick` for `make test`, and `--tier=long`.
 
-A test is quick unless this file says otherwise. An entry is a file's name, or the start of a test's
-id, and may hold `*`. Files that the command line names are run in full, whatever the tier.
+A test is quick unless `LONG` has it. Files that the command line names are run in full, whatever
+the tier. `ARGS=--durations=50` shows what to move when the quick tier nears 8 minutes.
 """
 
 import re
 
 import pytest
 
+# An entry is the start of a test's id, and may hold `*`.
 LONG = [
-    # Sanitizers, chaos, soak, installs, and other releases of frameworks.
+    # Sanitizers, chaos, soak and the GPU check's rehearsal.
     "test_core.py",
     "test_threads.py",
     "test_chaos.py",
+    "test_protocol.py",
     "test_soak.py",
+    "test_gpu_check_rehearsal.py",
+    # Installing and compiling, and the releases of frameworks that only `make test-long` installs.
     "test_install.py",
+    "test_cuda_build.py",
     "test_transformers4.py",
     "test_deepspeed_itself.py",
     "test_patch_deepspeed.py",
-    "test_gpu_check_rehearsal.py",
+    # Whole programs, each of which imports torch anew.
+    "test_bench.py",
+    "test_doctor.py",
+    "test_five_failures.py",
+    "test_launcher.py",
+    "test_patch.py",
+    "test_processes.py",
     "test_tiers.py",
-]
-
-# Of the tests on the simulated card, only these are quick.
-QUICK_ON_CARD = [
-    "test_simulated_card.py",
-    "test_cuda.py",
+    "test_examples.py::test_the_chaos_demo",
+    "test_examples.py::test_the_demo_fails",
+    "test_examples.py::test_the_preference_example",
+    "test_examples.py::test_stock_ddp",
+    "test_simulated_card.py::test_the_kernels_tests",
+    # Tests that wait for timeouts, or start new ranks after each kill.
+    "test_checkpoints_faults.py",
+    "test_data_loaders.py",
+    "test_interrupts.py",
+    "test_peer_lost.py",
+    "test_replacements.py",
+    "test_restart.py",
+    "test_stalls.py",
+    "test_lost_ranks.py::*[3ranks-c10d",
+    "test_lost_ranks.py::*[3ranks-card",
+    "test_lost_ranks.py::*frozen_rank",
+    "test_lost_ranks.py::*slow_rank",
+    # The costliest of the rest.
+    "test_sharded_memory.py",
+    "test_checkpoints.py::*-card",
+    "test_random_programs.py::*[3ranks",
+    "test_random_programs.py::*every_route",
+    "test_random_programs.py::*sharded",
+    "test_random_programs.py::*stage_3",
+    "test_torch_features.py::*compiled",
+    "test_trainer.py::*compiled",
+    "test_trainer.py::test_gpt2",
+    "test_trainer.py::test_t5",
 ]
 
 # These start first, so that neither worker is left alone with one of them at the end.
 LONGEST_FIRST = [
     "test_gpu_check_rehearsal.py",
+    "test_random_programs.py",
+    "test_install.py",
     "test_transformers4.py",
+    "test_core.py",
+    "test_examples.py",
+    "test_launcher.py",
+    "test_patch_deepspeed.py",
+    "test_patch.py",
+    "test_cuda_build.py",
+    "test_restart.py",
+    "test_stalls.py",
+    "test_lost_ranks.py",
+    "test_five_failures.py",
+    "test_chaos.py",
+    "test_soak.py",
+    "test_checkpoints.py",
+    "test_stock_hook.py",
+    "test_sharded_steps.py",
+    "test_stage3.py",
+    "test_trainer_deepspeed.py",
+    "test_trainer.py",
 ]
 
 
 def matches(entry, test):
     return re.match(".*".join(map(re.escape, entry.split("*"))), test.removeprefix("tests/"))
-
-
-def tier_of(test, is_on_card):
-    is_long = any(matches(entry, test) for entry in LONG) or (
-        is_on_card and not any(matches(entry, test) for entry in QUICK_ON_CARD)
-    )
-    return "long" if is_long else "quick"
 
 
 def pytest_addoption(parser):
@@ -56,18 +102,18 @@ def _chosen_tier(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """The quick tier does not import a long file, whose packages it may not have."""
+    """The quick tier does not even import a file that is long as a whole."""
     return (_chosen_tier(config) == "quick" and collection_path.name in LONG) or None
 
 
-@pytest.hookimpl(trylast=True)  # After conftest.py has marked the card's tests.
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if tier := _chosen_tier(config):
-        kept, others = [], []
+        tiers = {"quick": [], "long": []}
         for item in items:
-            is_ours = tier_of(item.nodeid, bool(item.get_closest_marker("card"))) == tier
-            (kept if is_ours else others).append(item)
-        config.hook.pytest_deselected(items=others)
-        items[:] = kept
+            is_long = any(matches(entry, item.nodeid) for entry in LONG)
+            tiers["long" if is_long else "quick"].append(item)
+        items[:] = tiers.pop(tier)
+        config.hook.pytest_deselected(items=tiers.popitem()[1])
     places = {name: place for place, name in enumerate(LONGEST_FIRST)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
