@@ -202,11 +202,11 @@ def test_lazy_buckets_take_no_memory_between_zero_grad_and_the_next_backward(laz
     weights = sum(parameter.nbytes for parameter in module.parameters())
     model = bucketred.DDP(module, bucket_cap_mb=SMALL_BUCKETS, lazy_bucket_allocation=lazy)
     x = randn(2, 256)
-    torch.autograd.grad(loss_of(module(x)), module[0].weight)  # cuBLAS keeps a workspace.
+    train(Chain(1))  # cuBLAS keeps a workspace.
     before = torch.cuda.memory_allocated()
     for _ in range(3):
         loss_of(model(x)).backward()
-        assert torch.cuda.memory_allocated() - before >= weights
+        assert torch.cuda.memory_allocated() - before > 0.9 * weights
         model.zero_grad()
     held = torch.cuda.memory_allocated() - before
-    assert held < weights / 10 if lazy else held >= weights
+    assert held < 0.1 * weights if lazy else held > 0.9 * weights

@@ -22,7 +22,7 @@ both_kinds = pytest.mark.parametrize("options", [{}, {"min_ranks": 1}], ids=["pl
 SCRIPT = """
 import gc, os, sys, time
 import torch, torch.distributed as dist
-import bucketred, simulated_card
+import bucketred
 
 def start(name):
     store = dist.FileStore(f"{sys.argv[1]}/{name}", 2)
@@ -38,7 +38,13 @@ def step():
     dist.all_reduce(total, group=models[1].member_group)
     assert total.item() == 2
 
-rank = int(os.environ["RANK"])
+children = []
+for rank in range(2):  # They share the imports, and end as whole processes do.
+    if (child := os.fork()) == 0:
+        break
+    children.append(child)
+else:
+    sys.exit(any([os.waitpid(child, 0)[1] for child in children]))
 torch.cuda.set_device(rank)
 models = start("first")
 step()
@@ -56,22 +62,16 @@ ENDINGS = {
         "del old; gc.collect(); step(); dist.destroy_process_group()"
     ),
     "fork": "child = os.fork() or sys.exit(); assert os.waitpid(child, 0)[1] == 0; step()",
-    "aborts block": "held = simulated_card.aborts_block(); held.__enter__(); models.append(held)",
+    "aborts block": "sys.modules['_simulated_card'].hold_aborts(True)",
 }
-
-
-def run_script(folder, ending):
-    """The card fails a process that has used a communicator after its end."""
-    script = folder / "script.py"
-    script.write_text(f"{SCRIPT}{ending}\nprint('done')")
-    launch = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
-    return commands.python_on_card(*launch, "--nproc-per-node", 2, script, folder, deadline=120)
 
 
 @pytest.mark.card
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_script_ends_cleanly(ending, tmp_path):
-    done = run_script(tmp_path, ENDINGS[ending])
+    """The card fails a process that has used a communicator after its end."""
+    script = f"{SCRIPT}{ENDINGS[ending]}\nprint('done')"
+    done = commands.python_on_card("-c", script, tmp_path, deadline=120)
     assert (done.returncode, done.stdout.count("done")) == (0, 2), done.stderr
     assert "Traceback" not in done.stderr
 

@@ -1,5 +1,6 @@
 """The process group that `DDP.member_group` lends to the user."""
 
+import contextvars
 import re
 from typing import Any
 
@@ -33,20 +34,36 @@ class MemberGroup(dist.ProcessGroup):
             self.aborter.start()
 
 
-def _make_asynchronous(name: str) -> None:
-    """NCCL has no work for a synchronous call to wait for, so an abort would leave garbage in
-    silence. Given a work, torch's functions wait for it, which blocks here, and raises."""
+class _Asynchronous:
+    """A collective method that always returns a work, for which torch's functions then wait.
 
-    def collective(self: MemberGroup, *args: Any, **kwargs: Any) -> Any:
-        for argument in (*args, *kwargs.values()):
-            if hasattr(argument, "asyncOp"):
-                argument.asyncOp = True
-        return getattr(dist.ProcessGroup, name)(self, *args, **kwargs)
+    On NCCL a synchronous call has none, so an abort would leave garbage in silence. The wait blocks
+    the host, and raises.
+    """
 
-    # By this name pybind11 knows that the override is calling its base, and must not run again.
-    collective.__code__ = collective.__code__.replace(co_name=name)
-    setattr(MemberGroup, name, collective)
+    # Torch's C++ looks for overrides in Python, and must find none while it serves one.
+    _is_inside = contextvars.ContextVar("is_inside", default=False)
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, group: MemberGroup | None, owner: type | None = None) -> Any:
+        bound = self._method.__get__(group, owner)
+        if group is None or self._is_inside.get():
+            return bound
+
+        def collective(*args: Any, **kwargs: Any) -> Any:
+            for argument in (*args, *kwargs.values()):
+                if hasattr(argument, "asyncOp"):
+                    argument.asyncOp = True
+            token = self._is_inside.set(True)
+            try:
+                return bound(*args, **kwargs)
+            finally:
+                self._is_inside.reset(token)
+
+        return collective
 
 
 for _name in filter(_COLLECTIVE.match, vars(dist.ProcessGroup)):
-    _make_asynchronous(_name)
+    setattr(MemberGroup, _name, _Asynchronous(vars(dist.ProcessGroup)[_name]))
