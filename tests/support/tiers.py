@@ -28,6 +28,7 @@ LONG = [
     "test_doctor.py",
     "test_five_failures.py",
     "test_launcher.py",
+    "test_nccl_lifetime.py::test_a_script",
     "test_patch.py",
     "test_processes.py",
     "test_tiers.py",
