@@ -337,7 +337,8 @@ def test_scripts_gather_edit_and_consolidate_as_under_deepspeed():
         state = trainer.model_wrapped._zero3_consolidated_16bit_state_dict()
         expected = bucketred.full_state_dict(trainer.model_wrapped)
         torch.testing.assert_close(state, None if world.rank() else expected, rtol=0, atol=0)
-        if world.rank() == 0:  # Alone, which DeepSpeed would not survive.
+        # Over Gloo it is alone, which DeepSpeed would not survive.
+        if world.rank() == 0 or torch.distributed.get_backend() == "nccl":
             trainer.save_model(str(folder / "final"))
         world.gather("saved")
         assert_same_weights(load_plainly(folder / "final"), trainer.model, 0)

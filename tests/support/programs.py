@@ -42,8 +42,11 @@ def _shift(net, x):
 
 
 def _lookup(rows, sparse):
-    indices = torch.tensor(rows, device=world.device())
-    return lambda net, x: x + functional.embedding(indices, net.table.weight, sparse=sparse)
+    def stop(net, x):
+        indices = torch.tensor(rows).to(world.device(), non_blocking=True)
+        return x + functional.embedding(indices, net.table.weight, sparse=sparse)
+
+    return stop
 
 
 def _compile(route):

@@ -38,12 +38,16 @@ def on_a_side_stream(side=None):
 
 
 def on(stream, *route):
-    """A stop that follows this route on another stream."""
+    """A stop that follows this route on another stream.
+
+    It multiplies by one at both ends. Otherwise a residual connection hands one gradient to two
+    streams, and autograd itself adds to it in place on one while the other still reads it.
+    """
 
     def stop(module, x):
         x.record_stream(stream)
         with on_a_side_stream(stream):
-            y = module(x, route)
+            y = module(x * 1, route) * 1
         y.record_stream(torch.cuda.current_stream())
         return y
 
