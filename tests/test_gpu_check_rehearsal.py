@@ -77,6 +77,24 @@ def assert_has_ratios(steps):
             assert "fails" not in table["note"] and "other weights" not in table["note"], table
 
 
+FORGETS_THE_OPTIMIZER = """
+import runpy, sys, bucketred
+load = bucketred.load
+bucketred.load = lambda path, model, optimizer: load(path, model, None)
+sys.path.insert(0, "tests/gpu_check/scripts")
+runpy.run_module("sharded", run_name="__main__")
+"""
+
+
+def test_a_script_fails_on_a_checkpoint_that_loses_the_optimizers_state(tmp_path):
+    one_rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    arguments = ["-c", FORGETS_THE_OPTIMIZER, "2", tmp_path]
+    done = commands.python_on_card(*arguments, cwd=ROOT, **one_rank, **store)
+    assert "right: the checkpoint has the weights' bits" in done.stdout, done.stderr
+    assert done.returncode == 1 and "WRONG" in done.stderr, done.stderr
+
+
 def test_a_real_card_gets_only_tests_that_run_on_the_simulated_one(tmp_path):
     def collected(python, *options):
         done = python("-m", "pytest", "--collect-only", "-q", *options, cwd=ROOT, **path)

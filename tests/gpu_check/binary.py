@@ -11,7 +11,7 @@ class UnusableBinary(Exception):
 
 
 def _kernels_in(cache):
-    return sorted(cache.glob("kernels-*/*.cubin"))
+    return sorted(path for path in cache.glob("kernels-*/*") if path.suffix in (".cubin", ".ptx"))
 
 
 def pack(extension, cache, folder):

@@ -12,7 +12,8 @@ CORE = [
     "test_sharded_steps.py",
     "test_stage3.py",
     "test_launch_order.py",
-    "test_checkpoints.py",
+    "test_device_syncs.py",
+    "test_foreign_collectives.py",
 ]
 
 # Most of these tests kill a rank, so that the next must start CUDA and NCCL anew.
@@ -29,6 +30,7 @@ def is_rehearsed(item):
         return False
     if device is not None:
         return device == "cuda"
-    is_asked = item.get_closest_marker("also_on_card") and size == marker.args[0]
-    is_asked = is_asked and not marker.kwargs.get("backend")
-    return transport == transports[0] and bool(is_asked or "card" in transports)
+    if "card" in transports:
+        return transport == transports[0]
+    is_asked = item.get_closest_marker("also_on_card") and "backend" not in marker.kwargs
+    return bool(is_asked) and (size, transport) == (marker.args[0], transports[0])

@@ -84,7 +84,7 @@ def _speed(machine):
 
 
 def _rest(machine):
-    over_gloo = ["tests/test_rounds.py", *_RANK_TESTS, "--backend=gloo"]
+    over_gloo = ["tests/test_cuda.py", "tests/test_rounds.py", *_RANK_TESTS, "--backend=gloo"]
     return {
         "doctor": Command(["-m", "bucketred", "doctor"], needs=(BUILD,)),
         "gloo": Tests(over_gloo, 240, (BUILD,), _FOR_TESTS),

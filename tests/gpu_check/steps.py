@@ -13,6 +13,11 @@ from gpu_check.machine import Machine
 from gpu_check.report import Result
 
 _ENDING_CHARACTERS = 3000  # Of a failure's output, in the report. The log has all of it.
+_PYTEST = (
+    *("-m", "pytest", "-v", "--continue-on-collection-errors"),
+    *("-p", "no:cacheprovider", "-p", "gpu_check.recorder"),
+)
+_NO_TESTS = 5  # One of pytest's exit codes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Attempt:
 
     def __init__(self, context, name, deadline):
         self.context, self._deadline = context, deadline
-        self._seconds = deadline - time.monotonic()
+        self.started, self._seconds = time.time(), deadline - time.monotonic()
         self.folder = context.scratch / name
         self.folder.mkdir(parents=True)
         self._log = self.folder / "log"
@@ -92,7 +97,7 @@ class Build(Command):
         facts = json.loads((attempt.folder / "build.json").read_text())
         extension = Path(facts["extension"])
         binary.pack(extension, Path(facts["cache"]), attempt.context.out)
-        is_new = "bucketred: compiling for torch" in attempt.output()
+        is_new = extension.stat().st_mtime > attempt.started
         reason = "compiled" if is_new else "a built binary was reused"
         return Result("passed", reason, {"extension": extension.name, "compiled": is_new})
 
@@ -115,13 +120,11 @@ class Tests(Command):
     def run(self, attempt):
         path, seconds = attempt.folder / "tests.jsonl", attempt.context.test_seconds
         path.touch()
-        pytest = ["-m", "pytest", "-v", "-p", "no:cacheprovider", "-p", "gpu_check.recorder"]
         ours = [f"--record={path}", f"--test-seconds={seconds}", "--basetemp={folder}/tmp"]
-        pytest.append("--continue-on-collection-errors")
         tests = {}
         while True:
             before = len(tests)
-            code = attempt.python([*pytest, *ours, *self.arguments], self.variables)
+            code = attempt.python([*_PYTEST, *ours, *self.arguments], self.variables)
             records = [json.loads(line) for line in path.read_text().splitlines()]
             tests = {record["test"]: record for record in records}
             is_cut = len(tests) > before and records[-1]["outcome"] == "unfinished"
@@ -135,7 +138,8 @@ class Tests(Command):
         skips = collections.Counter(t["message"] for t in tests if t["outcome"] == "skipped")
         details = {"counts": dict(counts), "failures": bad, "skips": dict(skips)}
         totals = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-        if code is None or (not bad and code != 0 and not (code == 5 and skips)):
+        is_explained = code == 0 or bad or (code == _NO_TESTS and skips)
+        if code is None or not is_explained:
             failure = attempt.failure("; ".join(filter(None, [attempt.describe(code), totals])))
             return dataclasses.replace(failure, details={**details, **failure.details})
         if bad or counts["passed"]:
