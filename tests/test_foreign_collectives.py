@@ -1,7 +1,9 @@
 """The user's collectives inside forward and backward need no flag, wherever the ranks differ."""
 
 import functools
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -43,13 +45,24 @@ def ring():
     assert received[0].item() == before
 
 
+def halo():
+    """The ranks at the ends have half as many operations in their batch."""
+    others = [rank for rank in (world.rank() - 1, world.rank() + 1) if 0 <= rank < world.size()]
+    received = {rank: torch.empty_like(mine()) for rank in others}
+    batch = [dist.P2POp(dist.isend, mine(), rank) for rank in others]
+    batch += [dist.P2POp(dist.irecv, received[rank], rank) for rank in others]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    assert [each[0].item() for each in received.values()] == others
+
+
 def on_the_host():
     torch.cuda.synchronize()
     assert world.gather(world.rank()) == list(range(world.size()))
 
 
 COLLECTIVES = {
-    each.__name__: each for each in (all_to_all, functional_all_reduce, ring, on_the_host)
+    each.__name__: each for each in (all_to_all, functional_all_reduce, ring, halo, on_the_host)
 }
 
 
@@ -152,6 +165,47 @@ def test_a_collective_may_stand_inside_serving_after_different_reads():
         all_to_all()
     for layer, output in zip(route, outputs, strict=True):
         torch.testing.assert_close(output, twins.plain.module.layers[layer](x))
+
+
+def test_inside_serving_ranks_may_differ_before_a_collective_in_autograd_grad():
+    def gradient_of(model):
+        route = [0, in_backward(all_to_all), *range(1, 2 + world.rank())]
+        return torch.autograd.grad(loss_of(model(x, route)), x)
+
+    twins, x = sharded_chain(3), batch()
+    expected = gradient_of(twins.plain)
+    with twins.model.serving():
+        actual = gradient_of(twins.model)
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_rank_without_a_batch_may_run_a_collective_on_the_host_outside_backward():
+    def program(model):
+        if not world.is_last():
+            return train(model, [0, 1, in_backward(lambda: world.gather(0)), 2, 3])
+        world.gather(0)
+        model.reduce()
+
+    twins = chain()
+    twins.steps(3)
+    twins.steps(2, program)
+
+
+@pytest.mark.ranks(2, exact=True, device="cpu")
+def test_two_threads_with_a_process_group_each_do_not_wait_for_each_others_round():
+    def work(number):
+        loss = loss_of(pair[number].model(inputs[number]))
+        time.sleep(0.5 * (number != world.rank()))
+        loss.backward()
+
+    pair = [chain(process_group=dist.new_group()) for _ in range(2)]
+    torch.manual_seed(world.rank())
+    inputs = [batch(), batch()]
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(work, range(2)))
+    for twins, x in zip(pair, inputs, strict=True):
+        loss_of(twins.plain(x)).backward()
+        twins.check()
 
 
 NEIGHBOURS = {

@@ -12,7 +12,7 @@ import bucketred
 import simulated_card
 from support import world
 from support.models import SMALL_BUCKETS, WIDTH, Chain, batch, loss_of, randn, reentrant
-from support.oracle import assert_mean, assert_same_on_all_ranks, exact, gradients
+from support.oracle import assert_mean, assert_same_on_all_ranks, chain, exact, gradients
 from support.sharded import assert_unchanged, weights_of
 
 pytestmark = pytest.mark.ranks(2, least=2, transports=("card",))
@@ -156,3 +156,19 @@ def test_a_sharded_step_changes_no_weight_and_the_next_is_right(is_first, stage)
             model, optimizer = wrap()
         before = weights_of(model.module)
     assert "bucketred ran out of memory" in causes
+
+
+def test_a_wrapper_for_which_there_is_no_room_leaves_the_first_one_working():
+    twins, second = chain(), Chain()
+    twins.steps(2)
+    for n in itertools.count(1):
+        simulated_card.fail_allocation(n * world.is_last())
+        try:
+            bucketred.DDP(second)
+        except bucketred.Error as error:
+            assert "out of memory" in str(error)
+        left = simulated_card.fail_allocation(0)
+        twins.step()
+        if world.gather(left > 0)[-1]:
+            break
+    assert n > 2

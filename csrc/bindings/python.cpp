@@ -149,6 +149,10 @@ class PythonProcess final : public Process {
 
   bool is_capturing() override { return ask<bool>("is_capturing"); }
 
+  InBatch place_in_batch(const std::string& group) override {
+    return static_cast<InBatch>(ask<int>("place_in_batch", group));
+  }
+
   void without_gil(c10::function_ref<void()> action) override {
     std::optional<py::gil_scoped_release> release;
     if (PyGILState_Check()) release.emplace();
@@ -162,10 +166,12 @@ class PythonProcess final : public Process {
   }
 
  private:
-  template <typename Result>
-  static Result ask(const char* function) {
+  template <typename Result, typename... Args>
+  static Result ask(const char* function, const Args&... args) {
     const py::gil_scoped_acquire gil;
-    return py::module_::import("bucketred._communicators").attr(function)().cast<Result>();
+    return py::module_::import("bucketred._foreign")
+        .attr(function)(args...)
+        .template cast<Result>();
   }
 };
 

@@ -20,6 +20,9 @@ class Error : public std::runtime_error {
 
   Kind kind() const { return kind_; }
 
+  // Whether all ranks throw it at the same point, and so are still in step.
+  bool is_agreed() const { return kind_ == Kind::mismatch || kind_ == Kind::step_aborted; }
+
  private:
   Kind kind_;
 };

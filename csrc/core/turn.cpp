@@ -11,6 +11,12 @@ Rendezvous::Rendezvous(std::string_view name, int ranks) : word_(0xcbf29ce484222
   word_ = word_ << 24 | static_cast<uint64_t>(ranks);
 }
 
+Rendezvous Rendezvous::of_batch() {
+  Rendezvous batch;
+  batch.word_ = kBatch;
+  return batch;
+}
+
 Turn::Turn(Stand stand, bool is_in_round, size_t depots, size_t units, Requests requests)
     : depots_(depots), words_(1 + (depots + units + 63) / 64), requests_(std::move(requests)) {
   words_[0] = uint64_t{1} << static_cast<int>(stand);
@@ -35,9 +41,13 @@ void Turn::release(Channel& channel) {
   std::unordered_map<uint64_t, int> present;
   for (uint64_t word : by_rank) ++present[word];
   const auto is_complete = [&](uint64_t word) {
-    return present[word] == Rendezvous::ranks_in(word);
+    return present[word] == Rendezvous::ranks_in(word) && !Rendezvous::is_batch(word);
   };
-  is_released_ = is_complete(rendezvous_.word()) || std::ranges::none_of(by_rank, is_complete);
+  const auto is_smaller = [&](uint64_t word) {
+    return word != 0 && Rendezvous::ranks_in(word) < Rendezvous::ranks_in(rendezvous_.word());
+  };
+  is_released_ = is_complete(rendezvous_.word()) || (std::ranges::none_of(by_rank, is_complete) &&
+                                                     std::ranges::none_of(by_rank, is_smaller));
 }
 
 }  // namespace bucketred

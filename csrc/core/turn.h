@@ -13,11 +13,17 @@ class Rendezvous {
   Rendezvous() = default;  // None.
   Rendezvous(std::string_view name, int ranks);
 
+  // Of sends and receives. It is never complete, since its ranks are not known.
+  static Rendezvous of_batch();
+
   uint64_t word() const { return word_; }
+  static bool is_batch(uint64_t word) { return word == kBatch; }
   static int ranks_in(uint64_t word) { return static_cast<int>(word & kRanks); }
 
  private:
   static constexpr uint64_t kRanks = (1 << 24) - 1;
+
+  static constexpr uint64_t kBatch = 2;  // It counts as a pair, and has no name.
 
   uint64_t word_ = 0;
 };
@@ -42,8 +48,8 @@ class Turn {
   void exchange(Channel& channel);
 
   // After the exchange: whether this rank may launch the collective that it stands before. If all
-  // ranks of some collective stand before it, only they may. If not, it has ranks in other groups
-  // or is part of a batch, and all may.
+  // ranks of some collective stand before it, only they may. If not, each has ranks in other groups
+  // or is a batch of sends and receives, and those with the fewest ranks may.
   bool is_released() const { return is_released_; }
 
   // After the exchange, the same on all ranks.

@@ -119,6 +119,12 @@ void Turns::note_thread() {
   thread_ = is_in_pass ? std::this_thread::get_id() : std::thread::id();
 }
 
+bool Turns::is_this_threads_pass() const {
+  const std::thread::id thread = thread_;
+  return thread == std::this_thread::get_id() ||
+         (thread != std::thread::id() && autograd::Task::current());
+}
+
 void Turns::stand_before(Rendezvous rendezvous) {
   const auto ended = c10::make_scope_exit([&] { rendezvous_ = {}; });
   is_careful_ |= current_pass() != nullptr;

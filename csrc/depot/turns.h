@@ -65,8 +65,9 @@ class Turns {
   void begin_serving();
   void end_serving();
 
-  // Whether the caller is inside an outermost forward or `serving()`. It needs no lock.
-  bool is_this_threads_pass() const { return thread_ == std::this_thread::get_id(); }
+  // Whether the caller is inside an outermost forward or `serving()`, or in a backward that has
+  // been started there, which may have a thread of its own. It needs no lock.
+  bool is_this_threads_pass() const;
 
   // Afterwards, all ranks of that collective have launched the same. See [Note: foreign
   // collectives].

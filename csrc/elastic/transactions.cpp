@@ -5,18 +5,18 @@ namespace bucketred {
 void Transactions::run(c10::function_ref<void()> attempt, bool trains) {
   using Clock = std::chrono::steady_clock;
   const Clock::time_point began = Clock::now();
-  std::exception_ptr mismatch;
+  std::exception_ptr agreed;
   for (bool stands = false; !stands;) {
     if (trains) check_quorum();
-    mismatch = nullptr;
+    agreed = nullptr;
     try {
       if (!is_connected_) connect();
       relay_->check();
       try {
         attempt();
       } catch (const Error& error) {
-        if (error.kind() != Error::Kind::mismatch) throw;
-        mismatch = std::current_exception();
+        if (!error.is_agreed()) throw;
+        agreed = std::current_exception();
       }
       vote();
       stands = true;
@@ -33,7 +33,7 @@ void Transactions::run(c10::function_ref<void()> attempt, bool trains) {
   membership_->commit();
   for (auto& [id, wrapper] : agreements_.wrappers) wrapper.reducer->commit();
   relay_->clean_up();
-  if (mismatch) std::rethrow_exception(mismatch);
+  if (agreed) std::rethrow_exception(agreed);
 }
 
 void Transactions::check_quorum() const {

@@ -22,7 +22,7 @@ class Transactions {
 
   std::shared_ptr<Transport> transport() const { return relay_; }
 
-  // Calls `attempt` until it stands, once in each generation. A mismatch is a result like any
+  // Calls `attempt` until it stands, once in each generation. An agreed error is a result like any
   // other.
   void run(c10::function_ref<void()> attempt, bool trains);
 

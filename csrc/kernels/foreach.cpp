@@ -57,7 +57,7 @@ void move_with_aten(Mode mode, std::span<const Piece> pieces, const at::Tensor& 
     const bool can_scale = mode == Mode::pack && (to.element_size() > 2 || !to.is_cpu());
     if (alike && mode != Mode::add && (scale == 1 || can_scale)) {
       sources.push_back(from);
-      targets.push_back(to);
+      targets.push_back(to.variable_data());  // On a card, the copy would bump its version.
     } else {
       to.copy_(compute(mode, from, to, scale));
     }

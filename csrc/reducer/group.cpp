@@ -87,8 +87,8 @@ void Group::check_not_forked() const {
 }
 
 // Runs a collective action, and again after a loss if the group goes on. Only a mismatch, or a lack
-// of ranks, is thrown by all ranks alike. After any other error this rank is out of step, and hangs
-// up so that the others do not wait for it.
+// of memory or of ranks, is thrown by all ranks alike. After any other error this rank is out of
+// step, and hangs up so that the others do not wait for it.
 void Group::while_busy(c10::function_ref<void()> action, bool trains,
                        c10::function_ref<void(const std::exception&)> make_room) {
   check_not_forked();
@@ -113,7 +113,7 @@ void Group::while_busy(c10::function_ref<void()> action, bool trains,
         if (wrapper.in_round) wrapper.reducer->abandon();
         wrapper.reducer->clear_gradients();
       }
-    } else if (error.kind() != Error::Kind::mismatch) {
+    } else if (!error.is_agreed()) {
       break_off(error.what());
     }
     throw;

@@ -109,6 +109,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void watch_backward(const autograd::Task& task);
   void begin_round(Wrapper& wrapper);
   void advance(Wrapper& wrapper, const Slot& arrived);
+  bool may_launch_early(const Reducer& reducer, size_t place);
   void flush();
   void on_backward_end(const autograd::Watch& watch, std::optional<std::string> failure);
   template <typename Action>
@@ -118,7 +119,9 @@ class Group : public std::enable_shared_from_this<Group> {
   static void before_foreign(const foreign::Collective& collective);
   static void meet_neighbours();
   void make_way(const foreign::Collective& collective);
+  bool may_be_in_this_round() const;  // It needs no lock.
   bool is_in_this_round() const;
+  void launch_all_early();
   void end_overlap();
   void on_another_thread(c10::function_ref<void()> action);
 
@@ -173,7 +176,12 @@ class Group : public std::enable_shared_from_this<Group> {
   std::shared_ptr<autograd::Watch> watch_;
   std::shared_ptr<Group> self_;  // The other ranks count on this round, whatever the user deletes.
   uint64_t events_ = 0;
-  std::atomic<bool> has_round_ = false;  // Any thread may read it.
+
+  // Any thread may read these: whether the backward is a round that has yet to end, the thread of
+  // its latest event, and its outermost task if that is known.
+  std::atomic<bool> has_round_ = false;
+  std::atomic<std::thread::id> round_thread_;
+  std::atomic<uint64_t> round_task_ = UINT64_MAX;
 };
 
 template <typename Action>

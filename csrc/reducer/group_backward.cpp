@@ -109,6 +109,8 @@ void Group::watch_backward(const Task& task) {
     whereabouts_->go(Place::backward);
   }
   watch_->follow(task);
+  round_thread_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+  if (task.is_outermost()) round_task_.store(task.id(), std::memory_order_relaxed);
 }
 
 void Group::begin_round(Wrapper& wrapper) {
@@ -134,12 +136,17 @@ void Group::advance(Wrapper& wrapper, const Slot& arrived) {
   }
   if (!wrapper.reducer->policy().pack_ready(arrived)) return;
   launch_as_predicted(wrappers_, schedule_, [&](Reducer& reducer, size_t place) {
-    if (!overlap_.allows(reducer, attendance_)) return false;
-    if (place == notices_.count() && needs_notices(wrappers_)) {
-      notices_.post(channel(), blank_ledger(wrappers_));
-    }
-    return reducer.policy().launch_packed();
+    return may_launch_early(reducer, place) && reducer.policy().launch_packed();
   });
+}
+
+// If so, the other ranks have been sent a notice where they need one.
+bool Group::may_launch_early(const Reducer& reducer, size_t place) {
+  if (!overlap_.allows(reducer, attendance_)) return false;
+  if (place == notices_.count() && needs_notices(wrappers_)) {
+    notices_.post(channel(), blank_ledger(wrappers_));
+  }
+  return true;
 }
 
 void Group::on_backward_end(const Watch& watch, std::optional<std::string> failure) {

@@ -11,28 +11,56 @@ namespace bucketred {
 
 // Only the thread that runs a group's forward or backward concerns it. Any other must not even wait
 // for its lock: it may be running the callback of a future that the lock's holder waits for.
-void Group::before_foreign(const foreign::Collective& collective) {
-  const bool is_in_backward = autograd::Task::current().has_value();
-  for (const auto& group : neighbours::all()) {
-    if (!(is_in_backward && group->has_round_) && !group->turns_.is_this_threads_pass()) continue;
-    group->process_->without_gil([&] { group->as_hook([&] { group->make_way(collective); }); });
+void Group::before_foreign(const foreign::Collective& called) {
+  std::vector<std::shared_ptr<Group>> groups = neighbours::all();
+  std::erase_if(groups, [](const auto& group) {
+    return !group->may_be_in_this_round() && !group->turns_.is_this_threads_pass();
+  });
+  if (groups.empty()) return;
+  Process& process = *groups.front()->process_;
+  foreign::Collective collective = called;
+  if (called.pairwise_on) {
+    // A batch leaves as one, and ranks have different numbers of operations in it.
+    const Process::InBatch place = process.place_in_batch(*called.pairwise_on);
+    if (place == Process::InBatch::later) return;
+    if (place == Process::InBatch::first) collective.rendezvous = Rendezvous::of_batch();
   }
+  process.without_gil([&] {
+    for (const auto& group : groups) group->as_hook([&] { group->make_way(collective); });
+  });
 }
 
 void Group::make_way(const foreign::Collective& collective) {
   if (state_ == State::busy || state_ == State::broken) return;
   if (turns_.is_in_use()) {
     if (!is_in_this_round() && !turns_.is_this_threads_pass()) return;
+    // Sends on the host need not pair up one by one, and no call tells when the last has come.
+    if (collective.pairwise_on && !collective.is_ordered) return;
     return on_another_thread([&] { turns_.stand_before(collective.rendezvous); });
   }
-  // The courier's thread goes on launching while this one waits in a collective on the host.
-  if (is_in_this_round() && (collective.is_ordered || !courier_.has_lanes())) end_overlap();
+  if (!is_in_this_round()) return;
+  if (collective.is_ordered) return end_overlap();
+  // The courier's thread goes on launching while this one waits on the host.
+  if (!courier_.has_lanes()) launch_all_early();
+}
+
+// Ahead of a collective on the host, which may wait for a rank that is in a device-wide sync. The
+// order is of no concern there, so this waits for nobody.
+void Group::launch_all_early() {
+  if (!overlap_.is_possible(attendance_)) return;
+  overlap_.note_crowding_from_next_round();
+  const c10::NoGradGuard no_grad;
+  launch_as_predicted(wrappers_, schedule_, [&](Reducer& reducer, size_t place) {
+    if (!may_launch_early(reducer, place)) return false;
+    reducer.policy().launch_all();
+    return true;
+  });
 }
 
 // All groups, so that ranks stand in them in one order, whichever their backward has reached first.
 void Group::meet_neighbours() {
   std::vector<std::shared_ptr<Group>> groups = neighbours::all();
-  std::erase_if(groups, [](const auto& group) { return !group->has_round_; });
+  std::erase_if(groups, [](const auto& group) { return !group->may_be_in_this_round(); });
   if (groups.size() < 2) return;
   for (const auto& group : groups) {
     group->as_hook([&] {
@@ -41,6 +69,12 @@ void Group::meet_neighbours() {
       group->overlap_.note_neighbour();
     });
   }
+}
+
+// The lock of another thread's group may be held for as long as its ledger takes.
+bool Group::may_be_in_this_round() const {
+  const std::optional<autograd::Task> task = has_round_ ? autograd::Task::current() : std::nullopt;
+  return task && (round_task_ == task->id() || round_thread_ == std::this_thread::get_id());
 }
 
 bool Group::is_in_this_round() const {

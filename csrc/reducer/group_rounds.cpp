@@ -87,6 +87,7 @@ void Group::run_rounds(std::optional<Failure> failure, Progress progress) {
 
 RoundEnd::Outcome Group::run_round(std::optional<Failure> failure, Progress progress,
                                    bool knocked) {
+  has_round_ = false;
   const bool trains = progress < Progress::apart;
   RoundEnd::Outcome outcome;
   outcome.least = progress;

@@ -74,7 +74,7 @@ void Overlap::begin_round(const Reducer& reducer) {
 Foreign Overlap::review_backward() {
   is_talkative_ |= all_at_start_ && process_.all_collectives() != *all_at_start_;
   Foreign foreign = count_foreign();
-  foreign.in_earlier_backward = crowded_;
+  foreign.in_earlier_backward = crowded_ || will_be_crowded_;
   return foreign;
 }
 

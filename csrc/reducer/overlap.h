@@ -34,6 +34,7 @@ class Overlap {
 
   // Some rank has used another communicator during backward.
   void note_crowding() { crowded_ = true; }
+  void note_crowding_from_next_round() { will_be_crowded_ = true; }  // The ledger tells all.
 
   // Another group takes part in this rank's backward. Their launches then wait for its end, where
   // the groups have an order.
@@ -59,7 +60,7 @@ class Overlap {
   Process& process_;
 
   // Another communicator has been seen at work during backward. See Transport::is_ordered.
-  bool crowded_ = false;
+  bool crowded_ = false, will_be_crowded_ = false;
 
   // For sharding. The same on any communicator, on this rank, and the count at the last round's
   // end.

@@ -21,6 +21,10 @@ class Process {
   // Whether the current stream is being captured in a CUDA graph.
   virtual bool is_capturing() = 0;
 
+  // Where a send or a receive on the process group of this name stands in `batch_isend_irecv`.
+  enum class InBatch { no, first, later };
+  virtual InBatch place_in_batch(const std::string& group) = 0;
+
   // Runs `action` with the GIL released, if this thread holds it.
   virtual void without_gil(c10::function_ref<void()> action) = 0;
 

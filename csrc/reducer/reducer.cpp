@@ -12,8 +12,6 @@ using Flag = Section::Flag;
 
 namespace {
 
-constexpr char kStartAgain[] = "Free some, and wrap the module again.";
-
 double seconds(std::chrono::duration<double> span) { return span.count(); }
 
 // Without a `source`, each tensor has that of the roster.
@@ -74,7 +72,7 @@ void Reducer::start() {
   } else {
     sync_new_values();
   }
-  memory_.check(kStartAgain);
+  memory_.check("Free some, and wrap the module again.");
   inventory_.mark_synced();
 }
 
@@ -95,7 +93,7 @@ void Reducer::sync_values(int source) {
     if (is_blank[number]) items[number].source = items[number].agreed->source;
   }
   sync(std::move(items));
-  memory_.check(kStartAgain);
+  std::exchange(memory_, {}).check("The ranks' weights may differ: wrap the module again.");
   inventory_.mark_synced();
 }
 

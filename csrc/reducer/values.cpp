@@ -121,7 +121,7 @@ void ValueSync::land_oldest() {
       if (item.compare && !has_same_bits(tensor, received[i])) differed_.push_back(chunk.items[i]);
     });
     if (kernels::is_plain(tensor) && tensor.is_non_overlapping_and_dense()) {
-      targets.push_back(tensor);
+      targets.push_back(tensor.variable_data());  // On a card, the copy would bump its version.
       values.push_back(received[i]);
     } else {
       copy_into_expanded(tensor, received[i]);

@@ -38,15 +38,12 @@ void tell_listener(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue>
   if (group->getSize() == 1 || !type || type == at::kMeta || !group->hasBackends()) return;
 
   const bool is_ordered = group->getBackend(*type)->getBackendName() != "gloo";
-  std::string name = group->getGroupName();
-  int ranks = group->getSize();
-  if (const c10::IValue* peer = argument("dst") ? argument("dst") : argument("src")) {
-    const int64_t own = group->getRank(), other = peer->toInt();
-    name += c10::str(" ", std::min(own, other), " ", std::max(own, other));
-    ranks = 2;
-    unnumbered += is_ordered;
-  }
-  current_listener.load()({{name, ranks}, is_ordered});
+  const std::string& name = group->getGroupName();
+  const c10::IValue* peer = argument("dst") ? argument("dst") : argument("src");
+  if (!peer) return current_listener.load()({{name, group->getSize()}, is_ordered});
+  const int64_t own = group->getRank(), other = peer->toInt();
+  const Rendezvous pair(c10::str(name, " ", std::min(own, other), " ", std::max(own, other)), 2);
+  announce({pair, is_ordered, name});
 }
 
 void before_launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 
 #include "core/turn.h"
 
@@ -16,6 +18,9 @@ namespace bucketred::foreign {
 struct Collective {
   Rendezvous rendezvous;
   bool is_ordered;  // See Transport::is_ordered.
+
+  // For a send or a receive, the name of its process group.
+  std::optional<std::string> pairwise_on = std::nullopt;
 };
 
 using Listener = void (*)(const Collective&);

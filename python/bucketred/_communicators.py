@@ -297,28 +297,3 @@ def _close_nccl(
 def let_nccl_flush(group: dist.ProcessGroup, tripwire: _C.Tripwire) -> None:
     if group.size() > 1 and not tripwire.is_tripped:
         time.sleep(_FLUSH_SECONDS)
-
-
-def foreign_collectives() -> int:
-    """Moves whenever the user launches a collective on a back end that keeps them in order."""
-    return _count_collectives(but_on="gloo")
-
-
-def all_collectives() -> int:
-    return _count_collectives(but_on=None)
-
-
-def _count_collectives(but_on: str | None) -> int:
-    try:
-        return sum(
-            _compat.collectives_launched(group, device_type)
-            for group in _compat.listed_groups()
-            for device_type, backend in backends_of(group).items()
-            if backend != but_on
-        )
-    except RuntimeError:
-        return time.monotonic_ns()  # A back end that does not count may be in use at any time.
-
-
-def is_capturing() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -579,6 +579,12 @@ def listed_groups() -> list[dist.ProcessGroup]:
     return list(c10d._world.pg_map)
 
 
+def open_batch_on(group_name: str) -> object:
+    """Inside `batch_isend_irecv` on that group, an object that no other batch has. Else None."""
+    batches = list(c10d._world.pg_coalesce_state.items())
+    return next((batch for group, batch in batches if group.group_name == group_name), None)
+
+
 def collectives_launched(group: dist.ProcessGroup, device_type: str) -> int:
     """The back end's sequence number. A group written in Python is its own back end."""
     source: Any = group._get_backend(torch.device(device_type)) if group._device_types else group

@@ -61,7 +61,8 @@ void check_release(std::vector<std::pair<std::string, int>> calls, std::vector<b
     const auto& [name, ranks] = calls[channel.rank()];
     Turn turn(name.empty() ? Stand::running : Stand::before_foreign, true, 1, 1,
               Requests(1, true, false));
-    if (!name.empty()) turn.stand_before({name, ranks});
+    if (!name.empty())
+      turn.stand_before(name == "batch" ? Rendezvous::of_batch() : Rendezvous(name, ranks));
     turn.exchange(channel);
     CHECK(turn.is_released() == released[channel.rank()]);
   });
@@ -77,6 +78,10 @@ TEST(a_collective_that_has_all_its_ranks_goes_before_one_that_lacks_some) {
 
 TEST(all_go_on_where_no_collective_has_all_its_ranks) {
   check_release({{"0 1", 2}, {"1 2", 2}, {"0 2", 2}}, {true, true, true});
+}
+
+TEST(a_batch_of_sends_goes_before_the_collective_of_a_rank_that_has_none) {
+  check_release({{"batch", 0}, {"batch", 0}, {"all", 3}}, {true, true, false});
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from bucketred import _C, _communicators, _compat
+from bucketred import _C, _compat, _foreign
 from bucketred._depot import compat, fence
 from bucketred._errors import Error
 from bucketred._zero.compat import NO_TORCH_FUNCTION
@@ -211,7 +211,7 @@ def _values_of(argument: Any) -> Any:
         return list(map(_values_of, argument))
     if not isinstance(argument, Hollow):
         return argument
-    if argument.is_cuda and _communicators.is_capturing():
+    if argument.is_cuda and _foreign.is_capturing():
         raise Error(
             f"{_name_of(argument)} is sharded, and a CUDA graph would replay without gathering it. "
             "Capture only what reads no sharded parameter, or use stage 2."

@@ -29,7 +29,7 @@ from torch.optim.optimizer import (
 )
 
 from bucketred import _compat
-from bucketred._communicators import is_capturing
+from bucketred._foreign import is_capturing
 from bucketred._handle import Handle
 
 _LONGEST_PAUSE = 250  # So that the period is prime, and no habit falls between the looks.
