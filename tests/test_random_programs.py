@@ -72,7 +72,7 @@ def test_random_programs_get_the_mean_by_every_route(first_seed, wrap):
         assert Run(seed, wrap).play(STEPS)["rounds"] >= STEPS
 
 
-@pytest.mark.ranks(*sizes(2), device="cuda", backend="nccl")
+@pytest.mark.ranks(*sizes(2), device="cuda", backend="nccl", transports=("auto", "c10d"))
 @pytest.mark.parametrize("first_seed", SEEDS)
 def test_random_programs_keep_the_rules_of_nccl(first_seed):
     play(first_seed + 1000 * world.size() + 500)
