@@ -51,6 +51,15 @@ bool is_written(const c10::Argument& argument) {
   return argument.alias_info() && argument.alias_info()->isWrite();
 }
 
+// The CPU's kernel would round the factor to the type of a 16-bit tensor.
+void scale_as_on_cuda(torch::jit::Stack& stack) {
+  const double factor = torch::jit::pop(stack).toDouble();
+  for (const at::Tensor& each : torch::jit::pop(stack).toTensorVector()) {
+    const bool is_narrow = at::isReducedFloatingType(each.scalar_type());
+    is_narrow ? each.copy_(each.to(at::kFloat).mul_(factor)) : each.mul_(factor);
+  }
+}
+
 // Where an operator's arguments are.
 struct Survey {
   std::optional<c10::Device> card;
@@ -170,7 +179,8 @@ class KernelOnCpu final : public c10::OperatorKernel {
     if (syncs_ || (survey.has_mask && name_ == "index")) {
       host_waits(record(current_stream()), name_, /*is_avoidable=*/true);
     }
-    op.callBoxed(stack);
+    const bool scales = name_ == "_foreach_mul_" && stack->back().isDouble();
+    scales ? scale_as_on_cuda(*stack) : op.callBoxed(stack);
     stand_ins.write_back();
     for (size_t i = first; i < stack->size(); ++i) {
       for_each_tensor((*stack)[i],

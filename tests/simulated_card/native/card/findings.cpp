@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <span>
 #include <sstream>
 #include <utility>
 
@@ -25,6 +26,14 @@ struct Findings {
 bool is_tracing() {
   static const bool answer = getenv("SIMULATED_CARD_TRACE") != nullptr;
   return answer;
+}
+
+// dladdr searches all of a library's symbols, so its answers are kept.
+const Dl_info& file_of(void* address) {
+  const auto lock = lock_cards();
+  const auto [found, is_new] = immortal<std::map<void*, Dl_info>>().try_emplace(address);
+  if (is_new) dladdr(address, &found->second);
+  return found->second;
 }
 
 // This is what faulthandler calls. It needs no GIL.
@@ -77,11 +86,11 @@ std::string native_callers() {
   void* frames[128];
   const int depth = backtrace(frames, std::size(frames));
   std::ostringstream text;
-  for (int i = 0; i < depth; ++i) {
-    Dl_info info;
-    if (!dladdr(frames[i], &info) || !std::string(info.dli_fname).ends_with("-cpu.so")) continue;
-    if (text.tellp() == 0) text << " from " << info.dli_fname << std::hex << std::showbase;
-    text << ' ' << static_cast<char*>(frames[i]) - static_cast<char*>(info.dli_fbase) - 1;
+  for (void* frame : std::span(frames, depth)) {
+    const Dl_info& file = file_of(frame);
+    if (!file.dli_fname || !std::string_view(file.dli_fname).ends_with("-cpu.so")) continue;
+    if (text.tellp() == 0) text << " from " << file.dli_fname << std::hex << std::showbase;
+    text << ' ' << static_cast<char*>(frame) - static_cast<char*>(file.dli_fbase) - 1;
   }
   return text.str();
 }

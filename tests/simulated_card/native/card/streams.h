@@ -1,7 +1,7 @@
 // The order among streams, and what the host knows of their progress.
 //
-// The main thread and autograd's take turns, so they share one clock, which all threads see. Any
-// other thread keeps what it has waited for to itself, until it calls `share_waits` or ends.
+// The main thread, autograd's and the extension's share one clock, which all threads see. Gloo's
+// and Python's others keep what they have waited for, until they call `share_waits` or end.
 #pragma once
 
 #include "card/clock.h"
