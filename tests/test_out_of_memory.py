@@ -158,17 +158,12 @@ def test_a_sharded_step_changes_no_weight_and_the_next_is_right(is_first, stage)
     assert "bucketred ran out of memory" in causes
 
 
-def test_a_wrapper_for_which_there_is_no_room_leaves_the_first_one_working():
-    twins, second = chain(), Chain()
+def test_a_wrapper_with_no_room_for_rank_0s_weights_leaves_the_first_one_working():
+    twins, second, third = chain(), Chain(), Chain()
     twins.steps(2)
-    for n in itertools.count(1):
-        simulated_card.fail_allocation(n * world.is_last())
-        try:
-            bucketred.DDP(second)
-        except bucketred.Error as error:
-            assert "out of memory" in str(error)
-        left = simulated_card.fail_allocation(0)
-        twins.step()
-        if world.gather(left > 0)[-1]:
-            break
-    assert n > 2
+    simulated_card.counts()
+    bucketred.DDP(second)
+    simulated_card.fail_allocation(simulated_card.counts()["allocations"] * world.is_last())
+    with pytest.raises(bucketred.StepAborted, match="out of memory on rank 1 .* wrap the module"):
+        bucketred.DDP(third)
+    twins.steps(2)

@@ -32,7 +32,7 @@ def _count_collectives(but_on: str | None) -> int:
 
 
 def place_in_batch(group_name: str) -> int:
-    """For a send or a receive: 0 outside `batch_isend_irecv`, 1 for its first, 2 for a later one."""
+    """Of a send or a receive in `batch_isend_irecv`: 1 for its first, 2 for others, 0 outside."""
     global _last_batch
     batch = _compat.open_batch_on(group_name)
     if batch is None:
