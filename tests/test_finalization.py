@@ -43,6 +43,7 @@ SESSIONS = {
     "accumulating": "on local !finalize:no_gradient_reduction forward backward finalize",
     "evaluating first": "on forward backward evaluate finalize",
     "set after forward": "forward !on:after_forward backward on forward backward finalize",
+    "set as it is": "forward off backward on forward on backward on finalize",
     "unset too early": "on forward backward !off:after_forward finalize off forward backward",
 }
 

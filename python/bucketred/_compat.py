@@ -254,13 +254,14 @@ def has_join_context(stock: DistributedDataParallel) -> bool:
 
 
 def awaits_finalization(stock: DistributedDataParallel) -> bool:
-    """Its reducer shows this only by refusing to set the manual mode."""
+    """Its reducer shows this only by refusing to leave the manual mode."""
     if not getattr(stock, "_require_manual_backward_finalization", False):
         return False
     try:
-        cast(Any, stock).require_manual_backward_finalization = True
+        cast(Any, stock).require_manual_backward_finalization = False
     except RuntimeError:
         return True
+    cast(Any, stock).require_manual_backward_finalization = True
     return False
 
 

@@ -21,6 +21,8 @@ class ManualFinalization:
         self._ready: list[tuple[torch.device, torch.cuda.Event]] | None = None
 
     def require(self, required: bool) -> None:
+        if required == self.is_required:
+            return
         if self._awaits_backward or self._is_due:
             raise Error(
                 "require_manual_backward_finalization cannot be set after forward, while a "
