@@ -1,4 +1,4 @@
-"""Stage 3's uses of private torch names, each with its reason. Checked on 2.11 to 2.14."""
+"""Stage 3's uses of private torch names, each with its reason. Checked on 2.11 to 2.16."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

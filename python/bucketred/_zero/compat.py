@@ -1,4 +1,4 @@
-"""Sharding's uses of private torch names, each with its reason. Checked on 2.11 to 2.14."""
+"""Sharding's uses of private torch names, each with its reason. Checked on 2.11 to 2.16."""
 
 import collections
 from collections.abc import Callable
