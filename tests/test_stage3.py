@@ -129,7 +129,8 @@ def test_over_gloo_one_rank_may_evaluate_and_take_the_state_dict_while_others_wa
     if world.rank() == 0:
         with torch.inference_mode():
             torch.testing.assert_close(twins.model(x := batch()), twins.plain(x))
-        torch.testing.assert_close(twins.model.state_dict(), twins.plain.state_dict())
+        expected = {name: each.cpu() for name, each in twins.plain.state_dict().items()}
+        torch.testing.assert_close(twins.model.state_dict(), expected)
     dist.barrier()
     twins.steps(1)
 
@@ -354,9 +355,9 @@ def test_load_state_dict_and_sharding_again_keep_whole_values():
     twins.steps(1)
 
 
-@pytest.mark.ranks(2, transports=("auto", "c10d"), backend="gloo")
+@pytest.mark.ranks(2, device="cpu", transports=("auto", "c10d"), backend="gloo")
 def test_what_is_gathered_in_the_middle_of_a_step_is_not_kept():
-    """As a logging thread may do."""
+    """As a logging thread may do. The read races with the step, which a simulated card reports."""
     twins = sharded_chain(3, depth=1)
     step = twins.optimizer._engine.step
 
