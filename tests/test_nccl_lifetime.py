@@ -117,6 +117,19 @@ COLLECTIVES = [
 
 
 @pytest.mark.ranks(2, exact=True, transports=("c10d", "card"))
+def test_the_member_group_takes_a_batch_of_sends_and_receives():
+    model = bucketred.DDP(Chain(), min_ranks=1)
+    other, group, received = 1 - world.rank(), model.member_group, ranked()
+    batch = [dist.P2POp(dist.isend, ranked(), other, group)]
+    batch.append(dist.P2POp(dist.irecv, received, other, group))
+    for _ in range(2):
+        received.fill_(-1)
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
+        assert received.tolist() == [other] * 3
+
+
+@pytest.mark.ranks(2, exact=True, transports=("c10d", "card"))
 def test_the_member_group_serves_every_collective():
     model = bucketred.DDP(Chain(), min_ranks=1)
     for name in COLLECTIVES:

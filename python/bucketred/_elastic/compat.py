@@ -1,7 +1,10 @@
 """The private torch names that the group of members and a replacement need."""
 
+import functools
+import inspect
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -22,6 +25,34 @@ def empty_group(kind: type[G], site: Site) -> G:
     except TypeError:
         group = construct(site.rank, len(site.ranks))
     return group
+
+
+@functools.cache
+def keep_batches_whole(kind: type[dist.ProcessGroup]) -> None:
+    """Older releases launch a `batch_isend_irecv` on a subclass one operation at a time, which
+    deadlocks on NCCL. So its check of the operations moves them to a plain group."""
+    if "type" not in inspect.unwrap(dist.batch_isend_irecv).__code__.co_names:
+        return  # It asks `isinstance`.
+    check = c10d._check_p2p_op_list
+
+    def check_and_move(operations: Any) -> None:
+        check(operations)
+        if isinstance(group := operations[0].group, kind):
+            plain = _plain_twin(group, operations[0].tensor.device)
+            for operation in operations:
+                operation.group = plain
+
+    vars(c10d)["_check_p2p_op_list"] = check_and_move
+
+
+def _plain_twin(group: Any, device: torch.device) -> dist.ProcessGroup:
+    twin: Any = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+    twin.bound_device_id = group.bound_device_id
+    backend, kind = group._get_backend(device), dist.ProcessGroup.BackendType.CUSTOM
+    twin._register_backend(device, kind, backend)
+    twin._set_default_backend(kind)
+    plain: dist.ProcessGroup = twin
+    return plain
 
 
 def register(group: dist.ProcessGroup, site: Site) -> None:

@@ -113,6 +113,7 @@ class Connections(Communicators):
         if on_cuda != "gloo":
             group.aborter = _C.Aborter(group, site.timeout)
             group.aborter.share_with_user()
+            compat.keep_batches_whole(MemberGroup)
         return group
 
     def _store(self, backend: str, name: str) -> dist.Store:
