@@ -49,11 +49,24 @@ def _lookup(rows, sparse):
     return stop
 
 
+def _on_one_stream(route):
+    """Torch recomputes on the stream of the node that asks first, which is unsafe for the rest."""
+    flat = []
+    for stop in route:
+        if isinstance(stop, int) or stop[0] not in ("stream", "reentrant"):
+            flat.append(stop)
+        elif stop[0] == "stream":
+            flat += _on_one_stream(stop[2:])
+        else:
+            flat.append(("reentrant", *_on_one_stream(stop[1:])))
+    return flat
+
+
 def _compile(route):
     """Routes are kept as plain data, which a failure can print."""
     stops = {
         "reentrant": lambda *inner: models.reentrant(*_compile(inner)),
-        "recomputed": lambda *inner: models.recomputed(*_compile(inner)),
+        "recomputed": lambda *inner: models.recomputed(*_compile(_on_one_stream(inner))),
         "lookup": _lookup,
         "shift": lambda: _shift,
         "bomb": lambda: models.bomb,
