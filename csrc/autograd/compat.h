@@ -1,4 +1,4 @@
-// Every use of autograd's private parts, and all that differs between torch 2.11 and 2.14.
+// Every use of autograd's private parts, and all that differs between torch 2.11 and 2.16.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -72,6 +72,11 @@ bool Lease::is_one(const c10::Storage& storage) {
   return storage.data_ptr().get_deleter() == end_lease;
 }
 
+const c10::Storage& Lease::allocation_of(const c10::Storage& storage) {
+  const Loan* loan = loan_of(storage);
+  return loan ? loan->memory : storage;
+}
+
 bool Lease::holds(const at::Tensor& tensor) const {
   return tensor.defined() && kernels::is_plain(tensor) &&
          tensor.storage().unsafeGetStorageImpl() == storage_.unsafeGetStorageImpl();

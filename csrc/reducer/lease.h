@@ -18,6 +18,9 @@ class Lease {
   // Whether a storage is that of any lease.
   static bool is_one(const c10::Storage& storage);
 
+  // What the allocator knows of: a lease's bucket, or any other storage itself.
+  static const c10::Storage& allocation_of(const c10::Storage& storage);
+
   const c10::Storage& storage() const { return storage_; }
   bool holds(const at::Tensor& tensor) const;
 

@@ -45,10 +45,11 @@ void Streams::use(const at::Tensor& tensor) {
   if (tensor.is_sparse()) {
     use(tensor._indices());
     use(tensor._values());
-  } else if (tensor.has_storage() && !Lease::is_one(tensor.storage())) {
-    // A lease is not the allocator's. Its bucket records the memory that it is part of.
+  } else if (tensor.has_storage()) {
+    // A lease may be the last reference to memory that its bucket has left.
     c10::impl::VirtualGuardImpl(tensor.device().type())
-        .recordDataPtrOnStream(tensor.storage().data_ptr(), current_stream(tensor.device()));
+        .recordDataPtrOnStream(Lease::allocation_of(tensor.storage()).data_ptr(),
+                               current_stream(tensor.device()));
   }
 }
 
