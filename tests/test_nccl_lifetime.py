@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import bucketred
 from bucketred import _compat
@@ -114,6 +115,20 @@ COLLECTIVES = [
     *("all_reduce", "broadcast", "reduce", "all_gather", "flat gather", "flat scatter"),
     *("gather", "scatter", "all_to_all", "barrier"),
 ]
+
+
+@pytest.mark.ranks(2, exact=True, transports=("c10d",))
+def test_the_member_group_launches_on_a_plain_group_for_which_torch_releases_the_gil():
+    class Probe(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if operation.namespace == "c10d":
+                launchers.append(type(dist.ProcessGroup.unbox(args[1])))
+            return operation(*args, **(kwargs or {}))
+
+    model, launchers, total = bucketred.DDP(Chain(), min_ranks=1), [], ranked()
+    with Probe():
+        dist.all_reduce(total, group=model.member_group)
+    assert launchers == [dist.ProcessGroup] and total.tolist() == [1] * 3
 
 
 @pytest.mark.ranks(2, exact=True, transports=("c10d", "card"))

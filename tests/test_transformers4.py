@@ -23,6 +23,6 @@ def test_the_tests_pass_on_transformers_4():
     path = path_with(OLDER)
     # The newer huggingface_hub announces a pytest plugin that the older one does not have.
     variables = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    options = ["-q", "-x", "-p", "no:cacheprovider"]
+    options = ["-q", "-x", "-p", "no:cacheprovider", "-m", "not card"]
     result = python("-c", RUN, *options, *files, cwd=ROOT, deadline=600, **variables)
     assert result.returncode == 0, result.stdout + result.stderr

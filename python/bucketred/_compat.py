@@ -499,17 +499,15 @@ def construct_group(
     spec: GroupSpec,
     backends: Mapping[str, str],
     stores: Mapping[str, dist.Store],
-    empty: dist.ProcessGroup | None = None,
 ) -> dist.ProcessGroup:
     """A process group that torch does not list. Only Gloo connects here.
 
     Args:
         backends: Their names, by type of device. The first is the default.
         stores: By the name of the back end.
-        empty: The object to fill, if not a plain one.
     """
     default = next(iter(backends.values()))
-    group = empty or dist.ProcessGroup(spec.store, spec.rank, len(spec.ranks))
+    group = dist.ProcessGroup(spec.store, spec.rank, len(spec.ranks))
     if spec.card is not None and any(map(backend_plugin, set(backends.values()) - {"gloo"})):
         group.bound_device_id = spec.card
     made: dict[str, Any] = {}
@@ -518,13 +516,13 @@ def construct_group(
             made[backend] = _construct_backend(spec, backend, stores[backend], group)
         if isinstance(made[backend], dist.ProcessGroup):  # It is written in Python.
             return cast(dist.ProcessGroup, made[backend])
-        group._register_backend(torch.device(device_type), _kind_of(backend), made[backend])
-    group._set_default_backend(_kind_of(default))
+        group._register_backend(torch.device(device_type), backend_kind(backend), made[backend])
+    group._set_default_backend(backend_kind(default))
     group._set_group_name(cast(Any, spec.name))
     return group
 
 
-def _kind_of(backend: str) -> Any:
+def backend_kind(backend: str) -> Any:
     return dist.Backend.backend_type_map.get(backend, dist.ProcessGroup.BackendType.CUSTOM)
 
 

@@ -56,6 +56,7 @@ class _Process(multiprocessing.context.ForkServerProcess):
             mock.patch.dict(os.environ, build.environment()),
             mock.patch.object(forkserver, "connect_to_new_process", _server.connect_to_new_process),
         ):
+            os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # That is about the real cards.
             return popen_forkserver.Popen(process)
 
 

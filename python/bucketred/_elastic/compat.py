@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -16,21 +17,27 @@ G = TypeVar("G", bound=dist.ProcessGroup)
 _TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
 
 
-def empty_group(kind: type[G], site: Site) -> G:
-    """In older releases, a subclass cannot be given a store."""
+def group_over(plain: Any, kind: type[G], site: Site, backends: Mapping[str, str]) -> G:
+    """A group of a subclass with the same back ends. In older releases it cannot have a store."""
     construct: Any = kind
-    group: G
+    group: Any
     try:
         group = construct(site.store, site.rank, len(site.ranks))
     except TypeError:
         group = construct(site.rank, len(site.ranks))
-    return group
+    group.bound_device_id = plain.bound_device_id
+    for device_type, backend in backends.items():
+        device = torch.device(device_type)
+        group._register_backend(device, _compat.backend_kind(backend), plain._get_backend(device))
+    group._set_default_backend(_compat.backend_kind(backends["cpu"]))
+    group._set_group_name(plain.group_name)
+    return cast(G, group)
 
 
 @functools.cache
-def keep_batches_whole(kind: type[dist.ProcessGroup]) -> None:
+def keep_batches_whole(kind: type[Any]) -> None:
     """Older releases launch a `batch_isend_irecv` on a subclass one operation at a time, which
-    deadlocks on NCCL. So its check of the operations moves them to a plain group."""
+    deadlocks on NCCL. So its check of the operations moves them to that group's `plain`."""
     if "type" not in inspect.unwrap(dist.batch_isend_irecv).__code__.co_names:
         return  # It asks `isinstance`.
     check = c10d._check_p2p_op_list
@@ -38,21 +45,10 @@ def keep_batches_whole(kind: type[dist.ProcessGroup]) -> None:
     def check_and_move(operations: Any) -> None:
         check(operations)
         if isinstance(group := operations[0].group, kind):
-            plain = _plain_twin(group, operations[0].tensor.device)
             for operation in operations:
-                operation.group = plain
+                operation.group = group.plain
 
     vars(c10d)["_check_p2p_op_list"] = check_and_move
-
-
-def _plain_twin(group: Any, device: torch.device) -> dist.ProcessGroup:
-    twin: Any = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
-    twin.bound_device_id = group.bound_device_id
-    backend, kind = group._get_backend(device), dist.ProcessGroup.BackendType.CUSTOM
-    twin._register_backend(device, kind, backend)
-    twin._set_default_backend(kind)
-    plain: dist.ProcessGroup = twin
-    return plain
 
 
 def register(group: dist.ProcessGroup, site: Site) -> None:

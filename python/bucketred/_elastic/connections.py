@@ -107,9 +107,10 @@ class Connections(Communicators):
         site = self.site
         spec, on_cuda = site.spec("members", site.card, True), site.backends.get("cuda", "gloo")
         stores = {each: self._store(each, f"{spec.name}/{each}") for each in {"gloo", on_cuda}}
-        group = compat.empty_group(MemberGroup, site)
-        group.tripwire = self.tripwire
-        _compat.construct_group(spec, {"cpu": "gloo", "cuda": on_cuda}, stores, group)
+        backends = {"cpu": "gloo", "cuda": on_cuda}
+        plain = _compat.construct_group(spec, backends, stores)
+        group = compat.group_over(plain, MemberGroup, site, backends)
+        group.plain, group.tripwire = plain, self.tripwire
         if on_cuda != "gloo":
             group.aborter = _C.Aborter(group, site.timeout)
             group.aborter.share_with_user()

@@ -1,7 +1,7 @@
 """The process group that `DDP.member_group` lends to the user."""
 
-import contextvars
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -9,7 +9,8 @@ import torch.distributed as dist
 from bucketred import _C
 
 _COLLECTIVE = re.compile(
-    r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|barrier)"
+    r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|barrier|send|recv)"
+    r"|_(start|end)_coalescing"
 )
 
 
@@ -20,6 +21,7 @@ class MemberGroup(dist.ProcessGroup):
     thread may abort this one at any moment. NCCL survives only one of the two.
     """
 
+    plain: dist.ProcessGroup  # It has the same back ends, and runs the collectives.
     tripwire: _C.Tripwire
     aborter: _C.Aborter | None = None
 
@@ -34,36 +36,22 @@ class MemberGroup(dist.ProcessGroup):
             self.aborter.start()
 
 
-class _Asynchronous:
-    """A collective method that always returns a work, for which torch's functions then wait.
+def _passed_on(name: str) -> Callable[..., Any]:
+    """Torch runs a subclass's inherited collectives with the GIL held. A launch that blocks would
+    stop the watcher's thread, and Gloo's launch waits for a thread that may want the GIL.
 
-    On NCCL a synchronous call has none, so an abort would leave garbage in silence. The wait blocks
-    the host, and raises.
+    The call is always asynchronous, and torch's functions then wait for its work. On NCCL a
+    synchronous call has none, so an abort would leave garbage in silence. The wait raises.
     """
 
-    # Torch's C++ looks for overrides in Python, and must find none while it serves one.
-    _is_inside = contextvars.ContextVar("is_inside", default=False)
+    def collective(group: MemberGroup, *args: Any, **kwargs: Any) -> Any:
+        for argument in (*args, *kwargs.values()):
+            if hasattr(argument, "asyncOp"):
+                argument.asyncOp = True
+        return getattr(group.plain, name)(*args, **kwargs)
 
-    def __init__(self, method: Any) -> None:
-        self._method = method
-
-    def __get__(self, group: MemberGroup | None, owner: type | None = None) -> Any:
-        bound = self._method.__get__(group, owner)
-        if group is None or self._is_inside.get():
-            return bound
-
-        def collective(*args: Any, **kwargs: Any) -> Any:
-            for argument in (*args, *kwargs.values()):
-                if hasattr(argument, "asyncOp"):
-                    argument.asyncOp = True
-            token = self._is_inside.set(True)
-            try:
-                return bound(*args, **kwargs)
-            finally:
-                self._is_inside.reset(token)
-
-        return collective
+    return collective
 
 
 for _name in filter(_COLLECTIVE.match, vars(dist.ProcessGroup)):
-    setattr(MemberGroup, _name, _Asynchronous(vars(dist.ProcessGroup)[_name]))
+    setattr(MemberGroup, _name, _passed_on(_name))
