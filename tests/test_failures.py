@@ -107,11 +107,12 @@ def test_when_backward_raises_everywhere_each_rank_gets_its_own_error():
 
 def test_the_handler_may_run_a_collective_of_its_own():
     twins = trained_chain()
-    with fails_on_last_rank():
-        fail_at("backward", twins.model)
-    count = torch.ones(1, device=world.device())
-    dist.all_reduce(count)
-    assert count.item() == world.size()
+    for _ in range(100 if world.is_on_card() else 1):  # There it races the device's thread.
+        count = torch.ones(1, device=world.device())
+        with fails_on_last_rank():
+            fail_at("backward", twins.model)
+        dist.all_reduce(count)
+        assert count.item() == world.size()
     assert_void_and_recovers(twins)
 
 

@@ -136,6 +136,7 @@ void Group::share_memory(SharedMemory memory) {
 
 WrapperId Group::add(std::unique_ptr<Owner> owner, Options options, Route route) {
   const Lock lock = lock_for_user("bucketred.DDP(...)");
+  users_thread_ = std::this_thread::get_id();
   const WrapperId id = next_id_++;
   const std::weak_ptr<Group> weak = weak_from_this();
   Wrapper added;
@@ -262,6 +263,7 @@ bool Group::begin_forward(WrapperId id, bool trains) {
   close_pending();
   voided_ = Voided::no;
   whereabouts_->begin_forward();
+  if (state_ == State::idle) users_thread_ = std::this_thread::get_id();
   Wrapper* wrapper = find(id);
   if (wrapper && state_ == State::idle && c10::GradMode::is_enabled()) {
     // Inside join(), a rank may skip what it likes.
@@ -303,6 +305,12 @@ void Group::come_to_rest() {
   overlap_.come_to_rest();
 }
 
+void Group::set_watch(std::shared_ptr<Watch> watch) {
+  watch_ = watch;
+  const std::lock_guard guard(shown_watch_mutex_);
+  shown_watch_.swap(watch);
+}
+
 void Group::become_idle() {
   for (auto& [id, wrapper] : wrappers_) {
     wrapper.part = Wrapper::Part::untouched;
@@ -310,7 +318,7 @@ void Group::become_idle() {
   }
   has_round_ = false;
   notices_.reset();
-  watch_.reset();
+  set_watch(nullptr);
   self_.reset();  // Whoever called in holds the group too.
   overlap_.end_backward();
   roll_call_state_ = RollCall::due;

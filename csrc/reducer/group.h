@@ -118,6 +118,7 @@ class Group : public std::enable_shared_from_this<Group> {
   // Beside collectives that are not this group's. The first two take the locks that they need.
   static void before_foreign(const foreign::Collective& collective);
   static void meet_neighbours();
+  void await_failed_round();
   void make_way(const foreign::Collective& collective);
   bool may_be_in_this_round() const;  // It needs no lock.
   bool is_in_this_round() const;
@@ -141,6 +142,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void while_busy(c10::function_ref<void()> action, bool trains = false,
                   c10::function_ref<void(const std::exception&)> make_room = nullptr);
   void come_to_rest();
+  void set_watch(std::shared_ptr<autograd::Watch> watch);
   void become_idle();
   void close_pending();
   void break_off(const std::string& reason);
@@ -182,6 +184,11 @@ class Group : public std::enable_shared_from_this<Group> {
   std::atomic<bool> has_round_ = false;
   std::atomic<std::thread::id> round_thread_;
   std::atomic<uint64_t> round_task_ = UINT64_MAX;
+
+  // Likewise: `watch_`, and the thread that made the latest wrapper or ran the latest forward.
+  std::mutex shown_watch_mutex_;
+  std::shared_ptr<autograd::Watch> shown_watch_;
+  std::atomic<std::thread::id> users_thread_;
 };
 
 template <typename Action>

@@ -98,12 +98,12 @@ void Group::watch_backward(const Task& task) {
     on_backward_end(*std::shared_ptr(watch_), "");
   }
   if (!watch_) {
-    watch_ = std::make_shared<Watch>(
+    set_watch(std::make_shared<Watch>(
         number_, [weak = weak_from_this()](const Watch& watch, std::optional<std::string> failure) {
           if (const auto group = weak.lock()) {
             group->as_hook([&] { group->on_backward_end(watch, std::move(failure)); });
           }
-        });
+        }));
     self_ = shared_from_this();
     state_ = State::in_backward;
     whereabouts_->go(Place::backward);

@@ -13,6 +13,7 @@ namespace bucketred {
 // for its lock: it may be running the callback of a future that the lock's holder waits for.
 void Group::before_foreign(const foreign::Collective& called) {
   std::vector<std::shared_ptr<Group>> groups = neighbours::all();
+  for (const auto& group : groups) group->await_failed_round();
   std::erase_if(groups, [](const auto& group) {
     return !group->may_be_in_this_round() && !group->turns_.is_this_threads_pass();
   });
@@ -27,6 +28,21 @@ void Group::before_foreign(const foreign::Collective& called) {
   }
   process.without_gil([&] {
     for (const auto& group : groups) group->as_hook([&] { group->make_way(collective); });
+  });
+}
+
+// On a card, the device's thread finishes the round of a backward that has raised, while the user's
+// handler runs already. A collective there must follow that round's, as it does on the other ranks.
+void Group::await_failed_round() {
+  if (users_thread_ != std::this_thread::get_id() || autograd::Task::current()) return;
+  std::unique_lock guard(shown_watch_mutex_);
+  const std::shared_ptr<autograd::Watch> watch = shown_watch_;
+  guard.unlock();
+  if (!watch) return;
+  process_->without_gil([&] {
+    if (watch->is_running()) return;
+    Lock lock(mutex_);
+    if (has_round_) await_abort(lock);  // If not, it is over, or this thread is in it.
   });
 }
 
