@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bucketred import _C, _compat
+from bucketred import _C, _compat, _optimizer_steps
 from bucketred._errors import Error
 from bucketred._link import Link
 from bucketred._owner import Owner
@@ -38,6 +38,7 @@ class Handle:
         self._sinks = link.native.sinks(self.number)
         self._leave = weakref.finalize(self, _leave, link, self.number)
         _listen_for_registrations()
+        _optimizer_steps.listen()
         _open.add(self)
 
     def close(self) -> None:

@@ -19,16 +19,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from bucketred import _compat
+from bucketred import _compat, _optimizer_steps
 from bucketred._foreign import is_capturing
 from bucketred._handle import Handle
 
@@ -279,25 +274,18 @@ _watching: list["weakref.ref[UnseenGradients]"] = []
 
 @functools.cache
 def _listen_for_steps() -> None:
-    """A closure makes its gradients inside the step, so such a step is checked afterwards.
+    """A closure makes its gradients inside the step, so such a step is checked afterwards."""
 
-    The hooks are never removed: the collector could do that while torch iterates over them.
-    """
-
-    def before(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and not _has_closure(args, kwargs):
+    def before(optimizer: Optimizer, has_closure: bool) -> None:
+        if not has_closure:
             _check(optimizer)
 
-    def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if _has_closure(args, kwargs) and not torch.compiler.is_compiling():
+    def after(optimizer: Optimizer, has_closure: bool) -> None:
+        if has_closure:
             _check(optimizer)
 
-    register_optimizer_step_pre_hook(before)
-    register_optimizer_step_post_hook(after)
-
-
-def _has_closure(args: Any, kwargs: Any) -> bool:
-    return callable(args[1] if len(args) > 1 else kwargs.get("closure"))
+    _optimizer_steps.before_step.append(before)
+    _optimizer_steps.after_step.append(after)
 
 
 def _check(optimizer: Optimizer) -> None:
