@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import json
 import os
 import pickle
 import signal
@@ -10,14 +9,15 @@ import time
 import types
 from datetime import timedelta
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import bucketred
-from bucketred._elastic import directory, state
+from bucketred._elastic import directory
+from bucketred._owner import Owner
+from bucketred._transfer.state import GroupWire, TrainingState
 from support import crew as ranks
 from support import faults, trainee
 from support.crew import Crew
@@ -88,11 +88,11 @@ class Counts(nn.Linear):
 
 
 def refuse(*_, **__):
-    raise AssertionError("Something was unpickled.")
+    raise AssertionError("A pickle was loaded that could run code.")
 
 
 def has_much_state(width=4, bucket_cap_mb=1, moment=None):
-    pickle.loads = pickle.load = pickle.Unpickler = torch.load = refuse
+    pickle.loads = pickle.load = pickle.Unpickler = refuse
     torch.manual_seed(os.getpid())
     module, other = Counts(width), nn.Linear(2, 2)
     model = bucketred.DDP(module, min_ranks=1, bucket_cap_mb=bucket_cap_mb)
@@ -100,7 +100,7 @@ def has_much_state(width=4, bucket_cap_mb=1, moment=None):
     model.register_ranks_callback(lambda *change: ranks.report(change=change))
     optimizer = torch.optim.AdamW([*module.parameters(), *other.parameters()], lr=0.01)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, list(range(0, 9999, 7)), 0.99)
-    progress = {"seen": 0}
+    progress = {"seen": 0, "by": collections.defaultdict(lambda: collections.defaultdict(int))}
     if moment:
         faults.arm(moment, signal.SIGKILL)
     for step in model.steps(start=10, optimizer=optimizer, scheduler=scheduler, progress=progress):
@@ -112,6 +112,7 @@ def has_much_state(width=4, bucket_cap_mb=1, moment=None):
         optimizer.step()
         scheduler.step()
         progress["seen"] += len(model.ranks)
+        progress["by"][step % 3][step // 4] += 1
         values = [*module.parameters(), *module.buffers(), *other.parameters()]
         facts = [[v.tolist() for v in values], module.calls, module.bias.requires_grad, progress]
         ranks.report(step=step, ranks=model.ranks, all=[step, facts, scheduler.get_last_lr()])
@@ -127,7 +128,7 @@ def assert_joins(crew, rank):
     assert new.reported("change") == [[[], [rank]]]
 
 
-def test_a_replacement_for_rank_0_takes_all_state_from_a_peer_and_unpickles_nothing():
+def test_a_replacement_for_rank_0_takes_all_state_from_a_peer_and_runs_no_pickled_code():
     with Crew(has_much_state, 3) as crew:
         crew.wait("some steps", lambda: len(crew.hands[0].reports) > 3)
         lose(crew, 0)
@@ -250,17 +251,58 @@ def test_the_store_is_not_blamed_for_this_ranks_own_sleep_or_a_swept_key(monkeyp
     assert ours.get(key) is None and not ours.store.check([key])
 
 
-def test_state_comes_back_as_it_was():
-    value = {
-        "plain": [None, True, 2**70, float("inf"), "</script>", b"\xff", (1, [2]), {3}],
-        (1, "key"): collections.Counter({3: 1}),
-        4: [torch.bfloat16, np.float32(0.1), np.arange(3)],
-    }
-    tensors = [torch.ones(2, 3).t(), torch.eye(3).to_sparse(), torch.eye(3).to_sparse_csr()]
-    sent = []
-    flat = json.loads(json.dumps(state.flatten([value, tensors], sent, "state")))
-    same_value, same_tensors = state.rebuild(flat, sent)
-    assert repr(same_value) == repr(value)
-    torch.testing.assert_close(same_tensors, tensors, rtol=0, atol=0)
-    with pytest.raises(TypeError, match="load is no dtype"):
-        state.rebuild(["dtype", "load"], [])
+def tells_nothing(has_scheduler=True):
+    torch.manual_seed(os.getpid())
+    module, probe = nn.Linear(4, 4), nn.Linear(4, 4)
+    optimizer, own = torch.optim.AdamW(module.parameters()), torch.optim.Adam(probe.parameters())
+    model = bucketred.DDP(module, min_ranks=1)
+    if has_scheduler:
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 17)
+    for step in model.steps():
+        (model(torch.randn(4)) + probe(torch.randn(4))).square().sum().backward()
+        for each in (optimizer, own):
+            each.step()
+            each.zero_grad()
+        scheduler.step()
+        count = own.state[probe.bias]["step"].item()
+        ranks.report(ranks=model.ranks, all=[step, module.weight.tolist()], own=count)
+        time.sleep(0.005)
+
+
+def test_a_replacement_takes_the_optimizer_and_scheduler_that_steps_was_not_given():
+    with Crew(tells_nothing, 2) as crew:
+        lose(crew, 1)
+        error = crew.error(crew.replace(1, has_scheduler=False))
+        assert (
+            "MismatchError: The job has the scheduler CosineAnnealingLR of the optimizer" in error
+        )
+        new, old = crew.replace(1), crew.hands[0]
+        crew.wait("the replacement", lambda: len(new.reports) > 8 or not new.is_alive)
+        first = new.reported("all")[0][0]
+        crew.wait("its peer", lambda: len(old.reports) > first + 8)
+        assert new.reported("all")[:8] == old.reported("all")[first:][:8]
+        assert new.reported("own")[0] == 1
+
+
+@pytest.mark.ranks(2, exact=True)
+def test_a_rank_that_is_behind_catches_up_and_keeps_what_is_its_own():
+    rank = dist.get_rank()
+    torch.manual_seed(0)
+    module, own = nn.Linear(4, 4), torch.full([4], float(rank), requires_grad=True)
+    optimizer = torch.optim.Adam([*module.parameters(), own])
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (module(torch.ones(4)).square().sum() + own.sum()).backward()
+            optimizer.step()
+
+    train(3 - rank)
+    before = own.tolist()
+    state = TrainingState([Owner(module, set())])
+    wire = GroupWire(dist.new_group(backend="gloo"))
+    state.receive(wire, 0) if rank else state.send(wire, [1])
+    assert own.tolist() == before and optimizer.state[own]["step"] == 3 - rank
+    train(2)
+    dist.all_gather_object(both := [None, None], module.weight.tolist())
+    assert both[0] == both[1]

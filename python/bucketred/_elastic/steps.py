@@ -5,11 +5,16 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from bucketred._elastic.handover import Cargo
+from bucketred import _optimizer_steps
+from bucketred._elastic.handover import Handover
 from bucketred._elastic.membership import Membership
-from bucketred._handle import announce_ranks, handles_of
+from bucketred._handle import Handle, announce_ranks, handles_of
 from bucketred._link import Link
 from bucketred._runtime import Runtime
+from bucketred._transfer import search
+from bucketred._transfer.state import PLAIN, TrainingState
+
+_Counts = list[tuple[_optimizer_steps.Steps, int]]  # Optimizers' steps before the loop began.
 
 
 def steps(runtime: Runtime, start: Any, stop: Any, carried: Mapping[str, Any]) -> Iterator[int]:
@@ -20,7 +25,7 @@ def steps(runtime: Runtime, start: Any, stop: Any, carried: Mapping[str, Any]) -
         for name, each in carried.items():
             _check_can_carry(name, each)
         if membership:
-            _cargo(link, carried, start).check()
+            _check_can_send(link, carried)
     except TypeError as error:
         if membership:
             link.agree(error, "steps()")
@@ -50,9 +55,23 @@ def _check_can_carry(name: str, value: Any) -> None:
         )
 
 
-def _cargo(link: Link, carried: Mapping[str, Any], step: int) -> Cargo:
+def _handles(link: Link) -> list[Handle]:
+    return sorted(handles_of(link), key=lambda handle: handle.number)
+
+
+def _check_can_send(link: Link, carried: Mapping[str, Any]) -> None:
+    """Raises now what a replacement would meet later. It makes no search."""
+    owners = [handle.owner for handle in _handles(link)]
+    found = search.describe(owners, carried, carried.values())
+    try:
+        TrainingState(owners, carried, found=found).check()
+    except TypeError as error:
+        raise TypeError(f"{error}, which cannot be sent to a replacement. {PLAIN}") from None
+
+
+def _prepare(link: Link, carried: Mapping[str, Any], earlier: _Counts, step: int) -> Handover:
     assert link.membership is not None
-    handles = sorted(handles_of(link), key=lambda handle: handle.number)
+    handles = _handles(link)
     setup: dict[str, object] = {
         "The number of calls of steps()": link.membership.loops,
         "What steps() carries": {name: type(carried[name]).__name__ for name in sorted(carried)},
@@ -60,27 +79,30 @@ def _cargo(link: Link, carried: Mapping[str, Any], step: int) -> Cargo:
     }
     for handle in handles:
         setup |= {f"{name} of wrapper {handle.number}": v for name, v in handle.settings.items()}
-    return Cargo([handle.owner for handle in handles], carried, setup, step)
+    owners = [handle.owner for handle in handles]
+    retired = [each.optimizer() for each, count in earlier if each.finished == count]
+    return Handover(TrainingState(owners, carried, setup, retired=retired, for_newcomer=True), step)
 
 
 def _loop(
     link: Link, membership: Membership, step: int, stop: int | None, carried: Mapping[str, Any]
 ) -> Iterator[int]:
+    earlier = [(each, each.finished) for each in _optimizer_steps.all_steps() if each.finished]
     if membership.is_outside:
         membership.watcher.be_admitted()
-        step = _meet(link, membership, _cargo(link, carried, step))
+        step = _meet(link, membership, _prepare(link, carried, earlier, step))
     elif stop is None or step < stop:
-        _pass_boundary(link, membership, carried, step)
+        _pass_boundary(link, membership, carried, earlier, step)
     while stop is None or step < stop:
         announce_ranks(link)
         yield step
         step += 1
         if stop is None or step < stop:
-            _pass_boundary(link, membership, carried, step)
+            _pass_boundary(link, membership, carried, earlier, step)
 
 
 def _pass_boundary(
-    link: Link, membership: Membership, carried: Mapping[str, Any], step: int
+    link: Link, membership: Membership, carried: Mapping[str, Any], earlier: _Counts, step: int
 ) -> None:
     watcher = membership.watcher
     if not link.native.pass_boundary(watcher.is_knocked()):
@@ -90,17 +112,17 @@ def _pass_boundary(
         return
     watcher.forget_knocks()
     # The first of two transactions tells each rank that all have said this.
-    cargo = _cargo(link, carried, step)
-    watcher.voter.welcomes, membership.hand_over = watcher.voter.committed + 1, cargo.hand_over
+    handover = _prepare(link, carried, earlier, step)
+    watcher.voter.welcomes, membership.hand_over = watcher.voter.committed + 1, handover.run
     link.native.poll("")
     membership.end_generation()
-    _meet(link, membership, cargo)
+    _meet(link, membership, handover)
 
 
-def _meet(link: Link, membership: Membership, cargo: Cargo) -> int:
-    membership.hand_over = cargo.hand_over
+def _meet(link: Link, membership: Membership, handover: Handover) -> int:
+    membership.hand_over = handover.run
     try:
         link.native.poll("")
     finally:
         membership.hand_over = membership.watcher.voter.welcomes = None
-    return cargo.step
+    return handover.step
