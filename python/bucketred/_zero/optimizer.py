@@ -30,6 +30,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
     """
 
     __module__ = "bucketred"
+    _is_half_stepped = False  # An update has begun, and has not finished on all ranks.
 
     def __init__(
         self, original: optim.Optimizer, runtime: Runtime, offloads: bool, loss_scale: float
@@ -226,6 +227,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             except BaseException as error:  # The others are gathering, and this rank must too.
                 errors.append(error)
 
+        self._is_half_stepped = True
         handle.update([each.shard for each in slices], step_some)
         for each in slices:
             each.is_settled = True
@@ -238,8 +240,10 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             raise Error(
                 f"The optimizer raised on {_C.name_ranks(failed)} ({failures[failed[0]]}). All "
                 "ranks have the same weights, but only some slices have taken this step. Remove "
-                "the cause, and load a checkpoint if the run must be exact."
+                "the cause, and load a checkpoint if the run must be exact. Until then, or until "
+                "a step has finished, no checkpoint can be saved."
             )
+        self._is_half_stepped = False
 
     # State.
 
@@ -300,6 +304,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             if part.state and each.start < each.stop:
                 counts_there = bool(group.get("fused") or group.get("capturable"))
                 self.state[parameter] = each.state_at_home(part.state, counts_there)
+        self._is_half_stepped = False
 
 
 def _as_number(value: Any) -> float:

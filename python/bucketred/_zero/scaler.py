@@ -17,6 +17,7 @@ class Scaler:
         self.scale = scale
         self.is_in_use = False
         self.has_scaled = False  # On this rank, since the last step.
+        self.restored: dict[str, Any] = {}  # What a checkpoint gave, for the next one to keep.
         self._good_steps = 0
 
     def apply(self, loss: torch.Tensor) -> torch.Tensor:
