@@ -105,16 +105,28 @@ def test_ddp_options_and_the_comm_hook_reach_the_wrapper():
 
 
 @on_two_ranks
-def test_a_model_that_is_unfrozen_after_prepare_warns_until_it_is_prepared_again():
+def test_a_model_that_is_unfrozen_after_prepare_is_averaged_with_or_without_another_prepare():
     with launched():
         accelerator = Accelerator(cpu=True)
         module = accelerator.prepare(nn.Linear(1, 1).requires_grad_(False)).requires_grad_()
-        with pytest.warns(UserWarning, match="not averaged. Prepare it again"):
-            accelerator.backward(module(ranks_input()).sum())
-        model = accelerator.prepare(module)
-        model.zero_grad()
-        accelerator.backward(model(ranks_input()).sum())
-    assert module.weight.grad.item() == pytest.approx(0.5)
+        for prepares in (False, False, True):
+            model = accelerator.prepare(module) if prepares else module
+            model.zero_grad()
+            accelerator.backward(model(ranks_input()).sum())
+            assert module.weight.grad.item() == pytest.approx(0.5)
+
+
+@on_two_ranks
+def test_a_model_that_was_prepared_for_evaluation_is_averaged_only_if_it_trains():
+    with launched():
+        accelerator = Accelerator(cpu=True)
+        trained, judge = (
+            accelerator.prepare_model(nn.Linear(1, 1), evaluation_mode=True) for _ in range(2)
+        )
+        accelerator.prepare(adam(trained.parameters()))
+        accelerator.backward((trained(ranks_input()) + judge(ranks_input())).sum())
+    assert trained.weight.grad.item() == pytest.approx(0.5)
+    assert judge.weight.grad.item() == ranks_input().item()
 
 
 @on_two_ranks
@@ -194,9 +206,10 @@ def test_other_kinds_of_parallelism_are_refused(kind):
             accelerator.prepare(Awkward())
 
 
-def test_ranks_that_accelerate_does_not_connect_are_warned():
+def test_ranks_that_accelerate_does_not_connect_may_not_train():
     with alone():
         accelerator = Accelerator(cpu=True)
         os.environ["WORLD_SIZE"] = "2"
-        with pytest.warns(UserWarning, match="no gradient is averaged"):
-            accelerator.prepare(Awkward())
+        model = accelerator.prepare(nn.Linear(1, 1))
+        with pytest.raises(bucketred.Error, match="no gradient is averaged"):
+            accelerator.backward(model(torch.ones(1)).sum())

@@ -90,6 +90,70 @@ trainer = lightning.Trainer(accelerator="cpu", devices=2, max_steps=1, barebones
 trainer.fit(Module(), torch.utils.data.DataLoader(torch.tensor([[1.0], [2.0]])))
 """
 
+EVALUATES_FIRST = """
+import sys, accelerate, lightning, torch, torch.distributed as dist, transformers
+import bucketred.integrations.transformers as ours
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(8, 1)
+        torch.nn.init.zeros_(self.layer.weight)
+
+    def forward(self, x, labels):
+        return {"loss": (self.layer(x)[:, 0] - labels).square().mean()}
+
+    def training_step(self, batch):
+        return self(**batch)["loss"]
+
+    validation_step = training_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+def check(model):
+    dist.all_gather_object(both := [0, 0], model.layer.weight.tolist())
+    assert both[0] == both[1] and model.layer.weight.any(), both
+    sys.stdout.write("together\\n")
+
+def trainer(kind, model, **options):
+    arguments = transformers.TrainingArguments(
+        "out", use_cpu=True, ddp_backend="gloo", max_steps=2, learning_rate=0.1, report_to=[],
+        save_strategy="no", disable_tqdm=True, **options
+    )
+    return kind(model, arguments, train_dataset=data, eval_dataset=data[:8])
+
+torch.manual_seed(0)
+torch.compiler.set_stance("force_eager")
+data = [{"x": torch.randn(8), "labels": torch.randn(())} for _ in range(32)]
+for kind in (transformers.Trainer, ours.Trainer):
+    first = trainer(kind, model := Model())
+    first.predict(data)
+    first.train(), check(model)
+    first.evaluate(), first.train(), check(model)
+    trainer(kind, model).train(), first.train(), check(model)
+
+for frozen, again in ((False, True), (False, False), (True, False)):
+    accelerator, model = accelerate.Accelerator(cpu=True), Model().requires_grad_(not frozen)
+    accelerator.prepare_model(model, evaluation_mode=True)
+    optimizer = accelerator.prepare(model.requires_grad_().configure_optimizers())
+    outer = accelerator.prepare(model) if again else model
+    for batch in accelerator.prepare(torch.utils.data.DataLoader(data, 8)):
+        accelerator.backward(outer(**batch)["loss"])
+        optimizer.step()
+    check(model)
+
+fitter = lightning.Trainer(accelerator="cpu", devices=2, max_steps=2, barebones=True)
+fitter.validate(model := Model(), loader := torch.utils.data.DataLoader(data, 8))
+fitter.fit(model, loader), check(model)
+
+for kind in (transformers.Trainer, ours.Trainer):
+    accelerate.state.AcceleratorState._reset_state()
+    first = trainer(kind, model := Model(), torch_compile_backend="eager")
+    first.evaluate(), first.train(), check(model)
+    assert hasattr(first.model_wrapped, "_orig_mod")
+"""
+
 DESCRIBE = """
 import sys
 print(sys.argv, sys.path, sys.flags, sys.warnoptions, "torch" in sys.modules)
@@ -167,6 +231,32 @@ for _ in range(2):
     notice, rest = result.stderr.split("stepped", 1)
     assert "FSDP is not taken over" in notice
     assert "FSDP" not in rest and UNUSED in rest
+
+
+@pytest.mark.parametrize("summed", ["loss.detach()", "module.weight.grad"])
+def test_ranks_without_a_wrapper_fail_unless_they_average_by_hand(summed, tmp_path):
+    script = f"""
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+optimizer = torch.optim.SGD((module := torch.nn.Linear(4, 1, bias=False)).parameters())
+for _ in range(2):
+    (loss := module(torch.randn(4)).sum()).backward()
+    dist.all_reduce({summed})
+    optimizer.step()
+dist.barrier()
+dist.destroy_process_group()
+"""
+    result = python(*TORCHRUN, *PATCH, write(tmp_path, script))
+    fails = "grad" not in summed
+    assert bool(result.returncode) == ("nothing averaged its" in result.stderr) == fails
+
+
+def test_a_model_is_wrapped_whatever_the_frameworks_have_done_with_it_before(tmp_path):
+    for name in ("transformers", "accelerate", "lightning"):
+        pytest.importorskip(name)
+    result = python(*TORCHRUN, *PATCH, write(tmp_path, EVALUATES_FIRST), cwd=tmp_path, deadline=400)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("together\n") == 2 * 12, result.stdout
 
 
 @pytest.mark.parametrize(

@@ -4,17 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim import Optimizer
 
-from bucketred import _imports
+from bucketred import _imports, _optimizer_steps, _traffic
 from bucketred._ddp import DDP
 from bucketred._deepspeed.engine import Engine
 from bucketred._takeover import switch
 from bucketred._takeover.zero import Holder
-from bucketred.integrations import _clipping, _slices
+from bucketred.integrations import _clipping, _slices, _wrapping
 
 
 def install(
@@ -22,36 +20,43 @@ def install(
     on_wrapper: Callable[[], None],
     on_engine: Callable[[], object],
     on_first_step: Callable[[bool], None],
-) -> None:
+) -> _traffic.TrafficWatch:
     """The callbacks tell whether it is of use. The last hears whether there are several ranks."""
     _rebind()
     DDP.__name__ = DistributedDataParallel.__name__  # Scripts unwrap by it. Pickle does not use it.
-    is_waiting = True
+    is_waiting, traffic = True, _traffic.TrafficWatch()
 
-    def after_step(*_: Any) -> None:
+    def after_step(optimizer: Optimizer, _: bool) -> None:
         nonlocal is_waiting
-        if is_waiting and not torch.compiler.is_compiling():
+        traffic.after_step(optimizer, _optimizer_steps.steps_of(optimizer).finished)
+        if is_waiting:
             is_waiting = False
-            on_first_step(dist.is_initialized() and dist.get_world_size() > 1)
+            on_first_step(_traffic.is_one_of_several())
 
-    step_hook = register_optimizer_step_post_hook(after_step)
+    _optimizer_steps.listen()
+    _optimizer_steps.after_step.append(after_step)
     construct = DDP.__init__
 
     @functools.wraps(construct)
     def construct_and_tell(self: DDP, *args: Any, **kwargs: Any) -> None:
+        nonlocal is_waiting
         construct(self, *args, **kwargs)
+        traffic.stop()
         if isinstance(self, Engine):
-            step_hook.remove()
+            is_waiting = False
             on_engine()
         elif not isinstance(self, Holder):
             if not asks_for_deepspeed:
-                step_hook.remove()
+                is_waiting = False
             on_wrapper()
 
     DDP.__init__ = construct_and_tell  # type: ignore[method-assign]
     _imports.after_import("accelerate.accelerator", _clipping.install)
     _imports.after_import("transformers.trainer", _slices.install)
+    _imports.after_import("accelerate.accelerator", _wrapping.install_in_accelerate)
+    _imports.after_import("transformers.trainer", _wrapping.install_in_transformers)
     switch.stand_by_under_patch(asks_for_deepspeed)
+    return traffic
 
 
 def _rebind() -> None:

@@ -6,7 +6,7 @@ may even be another Python, which is older or has no bucketred.
 A run reports once, however many processes it has. The launcher leaves a token, an empty file, and
 only the process that manages to delete it may report: the first to build a wrapper, or else the
 script's own process when it exits. If the command asks for DeepSpeed, only an engine counts, and
-the run fails without one.
+the run fails without one. So does each rank that has trained with nothing to average its gradients.
 """
 
 from __future__ import annotations
@@ -25,6 +25,12 @@ _NO_ENGINE = (
     "bucketred took over nothing of DeepSpeed's: the command asks for it, and no engine was made. "
     "Check that --deepspeed reaches the TrainingArguments or deepspeed.initialize, or leave it out."
 )
+_NOT_AVERAGED = (
+    "this rank is one of several, and has stepped an optimizer while nothing averaged its "
+    "gradients, so it has trained a model of its own. Wrap the model in DistributedDataParallel. "
+    "With Accelerate or a Trainer on CPUs, pass cpu=True or use_cpu=True. If the ranks are meant "
+    "to train apart, run the script without bucketred.patch."
+)
 # The patch changes these once they are imported, so it has to be there before they begin. Each of
 # them would import torch anyway.
 _ADAPTED = (
@@ -33,6 +39,7 @@ _ADAPTED = (
 )
 
 _has_wrapper = False
+_traffic: Any = None
 
 
 def _say(message: str) -> None:
@@ -64,19 +71,25 @@ def _on_first_step(is_one_of_several: bool) -> None:
     elif os.path.exists(_TOKEN) and is_one_of_several:
         _say(
             "training has begun on several ranks with no DistributedDataParallel to replace. "
-            "FSDP is not taken over. Without that, gradients may not be averaged at all, as with "
-            "a Trainer that evaluates before it trains."
+            "FSDP is not taken over. If the ranks exchange no gradients in some other way, the "
+            "run will end as a failure."
         )
 
 
 def _on_exit() -> None:
-    # After a traceback, that is the news.
-    if str(os.getpid()) != _OWNER or not _take_token() or hasattr(sys, "last_value"):
+    may_report = str(os.getpid()) == _OWNER and _take_token()
+    if hasattr(sys, "last_value"):  # After a traceback, that is the news.
         return
-    if not _ASKS_FOR_DEEPSPEED:
+    if may_report and _ASKS_FOR_DEEPSPEED:
+        _fail(f"the script has ended, and {_NO_ENGINE}")
+    elif _traffic and _traffic.has_trained_alone:
+        _fail(_NOT_AVERAGED)
+    elif may_report:
         _say("the script built no DistributedDataParallel, so nothing was replaced.")
-        return
-    _say(f"the script has ended, and {_NO_ENGINE}")
+
+
+def _fail(message: str) -> None:
+    _say(message)
     import ctypes
 
     # Python's handlers cannot change the status. C's run once Python has closed the script's files.
@@ -85,12 +98,13 @@ def _on_exit() -> None:
 
 
 def _apply() -> None:
+    global _traffic
     if importlib.util.find_spec("bucketred") is None:
         _say(f"{sys.executable} has no bucketred, so it keeps torch's DistributedDataParallel.")
         return
     from bucketred import _rebinding
 
-    _rebinding.install(_ASKS_FOR_DEEPSPEED, _on_wrapper, _take_token, _on_first_step)
+    _traffic = _rebinding.install(_ASKS_FOR_DEEPSPEED, _on_wrapper, _take_token, _on_first_step)
 
 
 class _AfterImport:

@@ -17,6 +17,16 @@ def set_prepared(model: nn.Module, prepared: bool) -> None:
     untyped._is_accelerate_prepared = prepared
 
 
+def forget_prepared(accelerator: Any, model: nn.Module) -> None:
+    """Preparing it again would list it twice, and `save_state` would write it twice."""
+    set_prepared(model, False)
+    accelerator._models[:] = [each for each in accelerator._models if each is not model]
+
+
+def compiles(accelerator: Any) -> bool:
+    return bool(accelerator.state.dynamo_plugin.backend.value != "NO")
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """What was compiled, whole or by regions. Accelerate's `unwrap_model` takes off DDP too."""
     return getattr(model, "_orig_mod", model)
@@ -24,6 +34,10 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 def prepared_models(accelerator: Any) -> list[nn.Module]:
     return list(accelerator._models)
+
+
+def prepared_optimizers(accelerator: Any) -> list[Any]:
+    return list(accelerator._optimizers)
 
 
 # Lightning. A strategy has no public way to read what its constructor was given.

@@ -1,8 +1,6 @@
 """`from bucketred.integrations.accelerate import Accelerator`"""
 
 import os
-import warnings
-import weakref
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import bucketred
 from bucketred._elastic import terms
 from bucketred._takeover import switch
-from bucketred.integrations import _clipping, _compat, _extras
+from bucketred.integrations import _clipping, _compat, _extras, _wrapping
 
 _extras.require("accelerate", extra="accelerate")
 
@@ -20,8 +18,6 @@ import accelerate  # noqa: E402
 from accelerate.utils import DistributedType, DynamoBackend, compile_regions  # noqa: E402
 
 __all__ = ["Accelerator"]
-
-_left_bare: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # The models that were frozen.
 
 
 class Accelerator(accelerate.Accelerator):
@@ -42,14 +38,12 @@ class Accelerator(accelerate.Accelerator):
         if self.distributed_type == DistributedType.DEEPSPEED:
             return super().prepare_model(model, device_placement, evaluation_mode)
         is_alone = self.distributed_type == DistributedType.NO
-        if is_alone and not evaluation_mode:
-            _warn_of_separate_ranks()
         # Accelerate leaves a frozen model bare, and scripts call its methods directly.
-        is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
-        if not is_alone and not evaluation_mode:
-            _left_bare.add(model) if is_frozen else _left_bare.discard(model)
+        is_frozen = not _wrapping.is_trainable(model)
         if is_alone or evaluation_mode or is_frozen:
-            return super().prepare_model(model, device_placement, evaluation_mode=True)
+            prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
+            _wrapping.note_prepared(self, model, evaluation_mode, device_placement)
+            return prepared
         if isinstance(wrapper := _compat.uncompiled(model), DistributedDataParallel):
             bucketred.attach(wrapper)
             return super().prepare_model(model, device_placement, evaluation_mode=True)
@@ -60,16 +54,10 @@ class Accelerator(accelerate.Accelerator):
         return prepared
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
+        if self.distributed_type == DistributedType.NO:
+            _refuse_separate_ranks()
         super().backward(loss, **kwargs)
-        for model in list(_left_bare):
-            if any(each.requires_grad and each.grad is not None for each in model.parameters()):
-                _left_bare.discard(model)
-                warnings.warn(
-                    f"This {type(model).__name__} was frozen when it was prepared, so it has no "
-                    "wrapper and its gradients are not averaged. Prepare it again after "
-                    "unfreezing it.",
-                    stacklevel=2,
-                )
+        _wrapping.wrap_late(self)
 
 
 def _refuse_other_parallelism(accelerator: Accelerator) -> None:
@@ -89,13 +77,12 @@ def _refuse_other_parallelism(accelerator: Accelerator) -> None:
     )
 
 
-def _warn_of_separate_ranks() -> None:
+def _refuse_separate_ranks() -> None:
     if (size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
-        warnings.warn(
+        raise bucketred.Error(
             f"WORLD_SIZE is {size}, but Accelerate runs this process alone, so no gradient is "
             "averaged. On CPUs, pass cpu=True to Accelerator, or use_cpu=True to "
-            "TrainingArguments.",
-            stacklevel=3,
+            "TrainingArguments. If the processes are meant to train apart, unset WORLD_SIZE."
         )
 
 

@@ -10,7 +10,7 @@ import bucketred
 from bucketred._deepspeed.keys import Checked
 from bucketred._elastic import terms
 from bucketred._takeover import switch
-from bucketred.integrations import _compat, _extras, _slices
+from bucketred.integrations import _compat, _extras, _slices, _wrapping
 
 _extras.require("transformers", "accelerate", extra="transformers")
 
@@ -55,14 +55,10 @@ class Trainer(transformers.Trainer):
             self.accelerator.__class__ = Accelerator
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        # An earlier evaluate() may have left the compiled model here, or another Trainer may have
-        # wrapped the model since. The base class takes either for a wrapper that works.
         outermost = _compat.uncompiled(self.model_wrapped)
         if isinstance(outermost, bucketred.DDP):
             terms.check_suits_framework("Trainer", outermost._min_ranks)
-        is_replaced = isinstance(outermost, bucketred.DDP) and outermost._runtime.handle.is_replaced
-        if self.accelerator.num_processes > 1 and (outermost is self.model or is_replaced):
-            self.model_wrapped = self.model
+        _wrapping.forget_false_wrapper(self)
         # First, because unwrap_model, which a callback may call, hides a compiled wrapper.
         check = _CheckWrapper(self)
         self.callback_handler.callbacks.insert(0, check)

@@ -1,0 +1,128 @@
+"""Sees to it that a model which Accelerate or a Trainer trains on several ranks has a wrapper.
+
+Accelerate marks a model that it has prepared, also for evaluation or while it was frozen, and never
+wraps a marked one. So a Trainer that evaluates before it trains would average nothing.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from bucketred import _compat as torch_compat
+from bucketred import _handle
+from bucketred._ddp import DDP
+from bucketred.integrations import _compat
+
+# By accelerator: the models that it has left bare, each with whether that was for evaluation, and
+# the wrappers that they have been given since.
+_bare: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+_late: "weakref.WeakKeyDictionary[Any, list[DDP]]" = weakref.WeakKeyDictionary()
+
+
+def replicates(accelerator: Any) -> bool:
+    """Whether it is set up for DDP, on several ranks."""
+    layout = getattr(accelerator, "parallelism_config", None)
+    is_split = layout and layout.total_size != layout.dp_replicate_size
+    return accelerator.distributed_type.value.startswith("MULTI_") and not is_split
+
+
+def is_trainable(model: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in model.parameters())
+
+
+def _has_wrapper(model: nn.Module) -> bool:
+    """Inside it, or around one of its parameters."""
+    if any(isinstance(part, DistributedDataParallel) for part in model.modules()):
+        return True
+    own = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
+    wrapped = (handle.owner.module.parameters() for handle in list(_handle._open))
+    return any(id(parameter) in own for parameters in wrapped for parameter in parameters)
+
+
+def _is_split(model: nn.Module) -> bool:
+    """Over the ranks, by DTensors. FSDP's flat slices may lie inside a wrapper."""
+    return any(map(torch_compat.is_dtensor, model.parameters()))
+
+
+def note_prepared(
+    accelerator: Any, model: nn.Module, evaluation_mode: bool, device_placement: bool | None
+) -> None:
+    """If it is left bare and trains after all, `wrap_late` will know."""
+    if evaluation_mode and device_placement is False:
+        return  # So a Trainer prepares a model that reduces its own gradients.
+    module = _compat.uncompiled(model)
+    if replicates(accelerator) and (evaluation_mode or not is_trainable(module)):
+        bare = _bare.setdefault(accelerator, weakref.WeakKeyDictionary())
+        bare[module] = bare.get(module, True) and evaluation_mode
+
+
+def wrap_late(accelerator: Any) -> None:
+    """After a backward. A wrapper reduces a module that is called around it, so the script need
+    not know of it. One that was prepared for evaluation may get gradients that nobody uses."""
+    bare = _bare.get(accelerator, {})
+    for module, is_for_evaluation in list(bare.items()):
+        if _is_optimized(accelerator, module) if is_for_evaluation else is_trainable(module):
+            del bare[module]
+            if not _has_wrapper(module) and not _is_split(module):
+                handler = accelerator.ddp_handler
+                wrapper = DDP(module, **(handler.to_kwargs() if handler else {}))
+                _late.setdefault(accelerator, []).append(wrapper)
+                wrapper.reduce()
+
+
+def _is_optimized(accelerator: Any, module: nn.Module) -> bool:
+    trainable = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
+    groups = (g for each in _compat.prepared_optimizers(accelerator) for g in each.param_groups)
+    return bool(trainable) and any(id(p) in trainable for group in groups for p in group["params"])
+
+
+def forget_false_wrapper(trainer: Any) -> None:
+    """An earlier evaluate() may have left the compiled model as `model_wrapped`, or another Trainer
+    may have wrapped the model since. The Trainer takes either for a wrapper that works."""
+    outermost = _compat.uncompiled(trainer.model_wrapped)
+    is_replaced = isinstance(outermost, DDP) and outermost._runtime.handle.is_replaced
+    if trainer.accelerator.num_processes > 1 and (outermost is trainer.model or is_replaced):
+        trainer.model_wrapped = trainer.model
+
+
+def install_in_accelerate(module: Any) -> None:
+    """On the stock class."""
+    kind = module.Accelerator
+    stock_prepare, stock_backward = kind.prepare_model, kind.backward
+
+    @functools.wraps(stock_prepare)
+    def prepare_model(
+        self: Any, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        if replicates(self) and not evaluation_mode and _compat.is_prepared(model):
+            inner = _compat.uncompiled(model)
+            is_wrapped = any(isinstance(part, DistributedDataParallel) for part in inner.modules())
+            if is_trainable(inner) and not is_wrapped and not _is_split(inner):
+                model = inner if _compat.compiles(self) else model
+                _compat.forget_prepared(self, model)
+        note_prepared(self, model, evaluation_mode, device_placement)
+        return stock_prepare(self, model, device_placement, evaluation_mode)
+
+    @functools.wraps(stock_backward)
+    def backward(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock_backward(self, *args, **kwargs)
+        wrap_late(self)
+
+    kind.prepare_model, kind.backward = prepare_model, backward
+
+
+def install_in_transformers(module: Any) -> None:
+    """On the stock class."""
+    stock: Callable[..., Any] = module.Trainer.train
+
+    @functools.wraps(stock)
+    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if replicates(self.accelerator):
+            forget_false_wrapper(self)
+        return stock(self, *args, **kwargs)
+
+    module.Trainer.train = train
