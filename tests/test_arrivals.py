@@ -1,5 +1,7 @@
 """A gradient may arrive any number of times, or never, and the plan follows its habits."""
 
+import sys
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -91,7 +93,7 @@ def test_the_wrapper_itself_may_be_called_inside_checkpoints():
         assert twins.step(program)["rounds"] == 1
 
 
-@pytest.mark.parametrize(("depth", "around"), [(70, False), (40, True)])
+@pytest.mark.parametrize(("depth", "around"), [(70, False), (40, True), (70, True)])
 def test_deeply_nested_checkpoints_take_one_round(depth, around):
     stop = reentrant(0, 1)
     for _ in range(depth - 1):
@@ -100,6 +102,43 @@ def test_deeply_nested_checkpoints_take_one_round(depth, around):
     for _ in range(2):
         counts = twins.step(lambda model: train(model.module if around else model, [stop]))
         assert counts["rounds"] == 1
+
+
+@pytest.mark.parametrize("depth", [61, 62, 125])
+@pytest.mark.parametrize("first_is_inside", [False, True])
+def test_a_backward_that_the_engine_moves_to_another_thread_is_one_round(depth, first_is_inside):
+    def nested(function, inputs, levels):
+        if not levels:
+            return function(inputs)
+        return checkpoint(lambda x: nested(function, x, levels - 1), inputs, use_reentrant=True)
+
+    def program(model):
+        hidden = nested(model, batch().requires_grad_(), int(first_is_inside))
+        loss_of(nested(model, hidden, 2 if world.rank() else depth)).backward()
+
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(5000)
+    try:
+        assert chain(2).steps(2, program)["rounds"] == 1
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+@pytest.mark.ranks(2, device="cuda")
+@both_ways
+def test_checkpoints_on_the_host_around_work_on_a_card_take_one_round(around):
+    def program(model):
+        def on_card(x):
+            return (model.module if around else model)(x.to(world.device())).cpu()
+
+        def ends_on_card(x):
+            return on_card(x.detach())
+
+        hidden = checkpoint(on_card, batch().detach().cpu().requires_grad_(), use_reentrant=True)
+        first, second = (checkpoint(ends_on_card, hidden, use_reentrant=True) for _ in range(2))
+        loss_of(hidden + first * second).backward()
+
+    assert chain(2).steps(3, program)["rounds"] == 1
 
 
 def test_two_backwards_of_one_forward_are_two_rounds():

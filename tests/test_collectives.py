@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from bucketred import _C, _shared_memory
+from bucketred import _C, MismatchError, _shared_memory
 from bucketred._communicators import Communicators, Site, meet
 from support import world
 from support.sums import REAL, ordered_sum, values
@@ -171,10 +171,22 @@ def test_a_rank_may_launch_far_ahead_and_then_block_elsewhere():
 @pytest.mark.parametrize("way", ["shm", "c10d"])
 def test_the_channel_merges_words_of_any_number_by_or(way):
     transport = connect(way)
-    for turn, count in enumerate([1, 1, 2047, 2048, 10_000, *[3] * 300]):
+    for turn, count in enumerate([1, 1, 2043, 2044, 4090, 4091, 10_000, *[3] * 300]):
         words = torch.arange(count) + turn << 8 | 1 << world.rank()
-        transport.merge(words)
+        transport.exchange(words)
         assert torch.equal(words, torch.arange(count) + turn << 8 | 2 ** world.size() - 1)
+
+
+@on_ranks(2, 3, 5, least=2)
+@pytest.mark.parametrize("way", ["shm", "c10d"])
+@pytest.mark.parametrize(("first", "others"), [(1, 2), (3000, 1), (5, 9000), (3000, 9000)])
+def test_exchanges_of_different_lengths_raise_on_all_and_change_nothing(way, first, others):
+    transport = connect(way)
+    words = torch.full((others if world.rank() else first,), 1 << world.rank())
+    message = f"of {first} words. on rank 0, and .* of {others} words"
+    with pytest.raises(MismatchError, match=message):
+        transport.exchange(words)
+    assert (words == 1 << world.rank()).all()
 
 
 @on_ranks(2)

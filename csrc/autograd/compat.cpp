@@ -1,10 +1,12 @@
 #include "autograd/compat.h"
 
+#include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <cstddef>
+#include <mutex>
 
 namespace bucketred::autograd {
 
@@ -27,6 +29,41 @@ Node* address_in(const Weak& weak) {
     return weak.lock().get();
   }
 }
+
+// The engine has no hook for "the next node", but it reports each one to the profilers' observers.
+// Their list has a lock of its own, and may change while other threads run.
+class NodeObserver {
+ public:
+  using Test = std::function<bool(const Task&)>;
+
+  // Never destroyed: engine threads outlive static destructors.
+  static NodeObserver& instance() {
+    static auto* observer = new NodeObserver;
+    return *observer;
+  }
+
+  void add(Test test) {
+    const std::lock_guard lock(mutex_);
+    if (tests_.empty()) handle_ = at::addGlobalCallback(at::RecordFunctionCallback(on_start));
+    tests_.push_back(std::move(test));
+  }
+
+ private:
+  static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction&) {
+    if (const std::optional<Task> task = Task::current()) instance().offer(*task);
+    return nullptr;
+  }
+
+  void offer(const Task& task) {
+    const std::lock_guard lock(mutex_);
+    const size_t passed = std::erase_if(tests_, [&](const Test& test) { return test(task); });
+    if (passed > 0 && tests_.empty()) at::removeCallback(handle_);
+  }
+
+  std::mutex mutex_;
+  std::vector<Test> tests_;
+  at::CallbackHandle handle_ = 0;
+};
 
 }  // namespace
 
@@ -97,6 +134,16 @@ bool Task::is_outermost() const { return task_->reentrant_depth_ == 0; }
 
 bool Task::has_failed() const { return task_->has_error_; }
 
+// Tasks are numbered as they begin. Those that began on one CPU thread, or on the threads that took
+// its place, share its queue. One that began on a device's thread has that device's.
+std::function<bool(const Task&)> Task::test_for_outer() const {
+  const void* queue =
+      task_->owner_ == torch::autograd::CPU_DEVICE ? task_->cpu_ready_queue_.get() : nullptr;
+  return [id = id(), queue](const Task& other) {
+    return other.id() < id && (!queue || other.task_->cpu_ready_queue_.get() == queue);
+  };
+}
+
 bool Task::runs_whole_graph() const { return task_->exec_info_.empty(); }
 
 bool Task::will_run(Node* node) const {
@@ -119,6 +166,10 @@ std::function<std::string()> Task::error_reader() const {
     const std::string message = result->hasError() ? result->tryRetrieveErrorMessage() : "";
     return message.substr(0, message.find('\n'));
   };
+}
+
+void Task::before_nodes_until(std::function<bool(const Task&)> test) {
+  NodeObserver::instance().add(std::move(test));
 }
 
 void Task::queue_callback(std::function<void()> callback) {

@@ -57,6 +57,11 @@ class Task {
   uint64_t id() const;
   bool is_outermost() const;
   bool has_failed() const;
+
+  // For an inner task. The test says whether another task may be around this one, and outlives
+  // both.
+  std::function<bool(const Task&)> test_for_outer() const;
+
   bool will_run(Node* node) const;
   bool will_accumulate(const at::Tensor& leaf) const;
 
@@ -65,6 +70,10 @@ class Task {
 
   // Gives the first line of the task's error, or nothing. It outlives the task.
   std::function<std::string()> error_reader() const;
+
+  // Calls `test` at the start of each node that any thread runs, until it returns true. It holds up
+  // all of those, so it is for a wait of a node or two.
+  static void before_nodes_until(std::function<bool(const Task&)> test);
 
   // Calls `callback` when the current task has succeeded. If it fails, the callback is destroyed.
   static void queue_callback(std::function<void()> callback);

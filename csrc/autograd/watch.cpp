@@ -37,7 +37,10 @@ struct Climb final : torch::autograd::FunctionPostHook {
 class Watch::Ending : public std::enable_shared_from_this<Ending> {
  public:
   explicit Ending(const Task& task)
-      : id_(task.id()), outermost_(task.is_outermost()), read_error_(task.error_reader()) {}
+      : id_(task.id()),
+        outermost_(task.is_outermost()),
+        is_outer_(outermost_ ? nullptr : task.test_for_outer()),
+        read_error_(task.error_reader()) {}
 
   static void join(const Task& task, std::shared_ptr<Watch> watch) {
     std::shared_ptr<Ending> ending;
@@ -91,14 +94,28 @@ class Watch::Ending : public std::enable_shared_from_this<Ending> {
   void call() {
     const Watches watches = take_watches();
     const auto goes_last = [](const auto& watch) { return watch->goes_last_.load(); };
-    if (Node* outer = outermost_ ? nullptr : current_node()) {
+    if (!outermost_) {
       called_ = true;
-      if (!watches.empty()) outer->add_post_hook(std::make_unique<Climb>(watches));
+      if (!watches.empty()) climb(watches);
     } else if (std::ranges::any_of(watches, goes_last) && !std::exchange(requeued_, true)) {
       queue();
     } else {
       called_ = true;
       end(watches, std::nullopt);
+    }
+  }
+
+  void climb(const Watches& watches) const {
+    if (Node* outer = current_node()) {
+      outer->add_post_hook(std::make_unique<Climb>(watches));
+      return;
+    }
+    for (const std::weak_ptr<Watch> weak : watches) {
+      Task::before_nodes_until([weak, is_outer = is_outer_](const Task& task) {
+        const std::shared_ptr<Watch> watch = weak.lock();
+        if (watch && is_outer(task)) watch->follow(task);
+        return !watch || is_outer(task);
+      });
     }
   }
 
@@ -120,6 +137,7 @@ class Watch::Ending : public std::enable_shared_from_this<Ending> {
 
   const uint64_t id_;
   const bool outermost_;
+  const std::function<bool(const Task&)> is_outer_;
   const std::function<std::string()> read_error_;
   Watches watches_;
   bool requeued_ = false;

@@ -16,9 +16,11 @@ namespace bucketred::autograd {
 // [Note: the end of backward]
 // The engine calls a queued callback when the *current* task ends, and under reentrant
 // checkpointing that is an inner one. From there the watch climbs: it hooks the node that started
-// the inner task, and queues the callback again when that node is done. When a task raises, the
-// engine destroys its callbacks without calling them, before the user's handler runs. That is how a
-// watch learns of failure.
+// the inner task, and queues the callback again when that node is done. An inner task that is
+// over 60 deep, or that spans devices, may end on a thread that does not know this node. The watch
+// then waits for the next node that an outer task runs. When a task raises, the engine destroys its
+// callbacks without calling them, before the user's handler runs. That is how a watch learns of
+// failure.
 //
 // Engine threads call it, and it calls its listener with none of its locks held.
 class Watch : public std::enable_shared_from_this<Watch> {

@@ -91,7 +91,10 @@ void bind_group(py::module_& module) {
              return group.add(std::move(wrapped), std::move(options), route);
            })
       .def(
-          "poll", [](Group& group, const std::string& mine) { return to_pairs(group.poll(mine)); },
+          "poll",
+          [](Group& group, const std::string& call, const std::string& mine) {
+            return to_pairs(group.poll(call, mine));
+          },
           WithoutGil())
       .def("stats",
            [](Group& group, WrapperId id, bool detail) {
@@ -103,6 +106,8 @@ void bind_group(py::module_& module) {
       .def("close", &Group::close, WithoutGil())
       .def("sinks", &Group::sinks, WithoutGil())
       .def("anticipate", &Group::anticipate, WithoutGil())
+      .def("set_rider", &Group::set_rider, WithoutGil())
+      .def("merged_rider", &Group::merged_rider, WithoutGil())
       .def("is_broken", &Group::is_broken, WithoutGil())
       .def("await_abort", py::overload_cast<>(&Group::await_abort), WithoutGil())
       .def("begin_forward", &Group::begin_forward, WithoutGil())

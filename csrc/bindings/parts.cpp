@@ -44,16 +44,17 @@ void bind_transport(py::module_& module) {
           },
           WithoutGil())
       .def(
-          "merge",
+          "exchange",
           [](Transport& transport, const at::Tensor& words) {
             auto* first = reinterpret_cast<uint64_t*>(words.data_ptr<int64_t>());
-            transport.channel().merge({first, static_cast<size_t>(words.numel())});
+            transport.channel().exchange({"exchange()"},
+                                         {first, static_cast<size_t>(words.numel())});
           },
           WithoutGil())
       .def(
           "poll",
-          [](Transport& transport, const std::string& mine) {
-            return to_pairs(poll(transport.channel(), mine));
+          [](Transport& transport, const std::string& call, const std::string& mine) {
+            return to_pairs(poll(transport.channel(), {call, /*stands_alone=*/true}, mine));
           },
           WithoutGil());
 }

@@ -257,6 +257,7 @@ class PythonMembership final : public Membership {
 const char* class_name(Error::Kind kind) {
   switch (kind) {
     case Error::Kind::mismatch:
+    case Error::Kind::out_of_step:
       return "MismatchError";
     case Error::Kind::step_aborted:
       return "StepAborted";

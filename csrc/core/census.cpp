@@ -19,7 +19,7 @@ Census::Census(std::span<const Entry> mine, Channel& channel) : who_(mine.size()
     }
     words.push_back(word);
   }
-  channel.merge(words);
+  channel.exchange({"the census of gradients"}, words);
 
   for (size_t position = 0; position < words.size(); ++position) {
     const uint64_t word = words[position];
@@ -46,7 +46,7 @@ void Census::tell_apart(std::span<const Entry> mine, Channel& channel) {
     }
   }
   if (asked.empty()) return;
-  channel.merge(bits);
+  channel.exchange({"the census of ranks"}, bits);
 
   std::map<std::vector<uint64_t>, Who> known;
   for (size_t number = 0; number < asked.size(); ++number) {

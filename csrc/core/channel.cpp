@@ -1,5 +1,6 @@
 #include "core/channel.h"
 
+#include <algorithm>
 #include <map>
 
 #include "core/error.h"
@@ -9,7 +10,7 @@ namespace bucketred {
 namespace {
 
 // FNV-1a. std::hash may differ between the standard libraries of two hosts.
-uint64_t digest(const std::string& text) {
+uint64_t digest(std::string_view text) {
   uint64_t hash = 0xcbf29ce484222325;
   for (unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
   return hash;
@@ -30,13 +31,67 @@ uint64_t digest(const std::string& text) {
                   "version of bucketred.");
 }
 
+constexpr Topic kExplanation{"the report of ranks that are in different calls"};
+
+constexpr char kSameCalls[] =
+    ". Make the same calls on every rank and in the same order, also on one that had no batch.";
+
+// Each answer is a topic's name, a line break, and what else its header had.
+std::string name_calls(const std::vector<Answer>& answers) {
+  constexpr size_t kShown = 4;
+  const auto name_in = [](const Answer& answer) {
+    return answer.text.substr(0, answer.text.find('\n'));
+  };
+  const bool have_one_name = std::ranges::all_of(
+      answers, [&](const Answer& each) { return name_in(each) == name_in(answers.front()); });
+  std::string text;
+  for (const Answer& answer : std::span(answers).first(std::min(answers.size(), kShown))) {
+    std::string call = have_one_name ? answer.text : name_in(answer);
+    std::ranges::replace(call, '\n', ' ');
+    text += (text.empty() ? "" : ", and ") + call + " on " + name_ranks(answer.ranks);
+  }
+  return text;
+}
+
 }  // namespace
 
-std::vector<Answer> poll(Channel& channel, const std::string& answer) {
+void Channel::exchange(Topic topic, std::span<uint64_t> words) {
+  if (words.empty()) return;
+  const uint32_t number = exchanges_++;
+  const uint64_t name = digest(topic.name), place = uint64_t{number} << 32 ^ words.size();
+  const std::span<uint64_t> first = words.first(std::min(words.size(), kFrameWords - kHeaderWords));
+  frame_.assign({name, ~name, place, ~place});
+  frame_.insert(frame_.end(), first.begin(), first.end());
+  merge(frame_);
+  if ((frame_[0] & frame_[1]) || (frame_[2] & frame_[3])) refuse(topic, words.size(), number);
+  std::ranges::copy(std::span(frame_).subspan(kHeaderWords), first.begin());
+  if (words.size() > first.size()) merge(words.subspan(first.size()));
+}
+
+void Channel::refuse(Topic topic, size_t length, uint32_t number) {
+  if (topic.name == kExplanation.name) refuse_text(label(rank()));
+  restart();
+  const std::string mine = std::string(topic.name) + "\n(exchange " + std::to_string(number) +
+                           ", of " + std::to_string(length) + " words)";
+  const std::string message =
+      "The ranks are in different calls: " + name_calls(poll_by_label(*this, kExplanation, mine)) +
+      kSameCalls;
+  uint64_t is_midway[] = {!topic.stands_alone};
+  try {
+    exchange(kExplanation, is_midway);
+  } catch (const Error& error) {
+    // A rank that has finished this exchange may hang up before the others have.
+    if (error.kind() != Error::Kind::peer_lost) throw;
+    is_midway[0] = true;
+  }
+  throw Error(is_midway[0] ? Error::Kind::out_of_step : Error::Kind::mismatch, message);
+}
+
+std::vector<Answer> poll(Channel& channel, Topic topic, const std::string& answer) {
   std::vector<uint64_t> summaries(2 * channel.size());
   summaries[2 * channel.rank()] = digest(answer);
   summaries[2 * channel.rank() + 1] = answer.size();
-  channel.merge(summaries);
+  channel.exchange(topic, summaries);
   const auto digest_of = [&](int rank) { return summaries[2 * rank]; };
   const auto length_of = [&](int rank) { return summaries[2 * rank + 1]; };
 
@@ -64,7 +119,7 @@ std::vector<Answer> poll(Channel& channel, const std::string& answer) {
     if (first == channel.rank()) answer.copy(cursor, length_of(first));
     cursor += length_of(first);
   }
-  channel.merge(texts);
+  channel.exchange(topic, texts);
   cursor = reinterpret_cast<char*>(texts.data());
   for (Answer& each : answers) {
     const int first = each.ranks.front();
@@ -75,8 +130,8 @@ std::vector<Answer> poll(Channel& channel, const std::string& answer) {
   return answers;
 }
 
-std::vector<Answer> poll_by_label(Channel& channel, const std::string& answer) {
-  std::vector<Answer> answers = poll(channel, answer);
+std::vector<Answer> poll_by_label(Channel& channel, Topic topic, const std::string& answer) {
+  std::vector<Answer> answers = poll(channel, topic, answer);
   for (Answer& each : answers) {
     for (int& rank : each.ranks) rank = channel.label(rank);
   }

@@ -11,6 +11,7 @@ class Error : public std::runtime_error {
   enum class Kind {
     usage,
     mismatch,
+    out_of_step,  // Also a MismatchError, but collectives may be left unmatched.
     step_aborted,
     peer_lost,
     too_few,  // Also a PeerLost. The ranks that are left can still do all but train.
@@ -22,6 +23,9 @@ class Error : public std::runtime_error {
 
   // Whether all ranks throw it at the same point, and so are still in step.
   bool is_agreed() const { return kind_ == Kind::mismatch || kind_ == Kind::step_aborted; }
+
+  // Whether the group's communicators can no longer be used.
+  bool is_fatal() const { return kind_ == Kind::peer_lost || kind_ == Kind::out_of_step; }
 
  private:
   Kind kind_;

@@ -16,6 +16,14 @@ void Section::set_turn(size_t turn) { words_[1] |= uint64_t{1} << std::min<size_
 
 int Section::turn() const { return static_cast<int>(std::bit_width(words_[1] >> 1)); }
 
+void Section::set_rider(const Rider& rider) { std::ranges::copy(rider, &words_[kRider]); }
+
+Section::Rider Section::rider() const {
+  Rider rider;
+  std::copy_n(&words_[kRider], rider.size(), rider.begin());
+  return rider;
+}
+
 Ledger::Ledger(std::span<const size_t> sizes) : starts_{1} {
   for (size_t size : sizes) {
     starts_.push_back(starts_.back() + Section::kHeader + (size + 63) / 64 * Section::kMarks);

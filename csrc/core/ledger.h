@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -57,9 +58,14 @@ class Section {
   void set_turn(size_t turn);
   int turn() const;
 
+  // Words that the wrapper's owner sends along, and that mean nothing to the reducer.
+  using Rider = std::array<uint64_t, 4>;
+  void set_rider(const Rider& rider);
+  Rider rider() const;
+
  private:
   friend class Ledger;
-  static constexpr size_t kHeader = 2, kMarks = 7;
+  static constexpr size_t kRider = 2, kHeader = kRider + std::tuple_size_v<Rider>, kMarks = 7;
 
   explicit Section(std::span<uint64_t> words) : words_(words) {}
 
@@ -77,9 +83,10 @@ class Ledger {
   enum class Flag {
     failed,        // Backward raised, or the user voided the step.
     crowded,       // Another communicator was used during backward.
-    accumulating,  // These three are the rank's Progress.
+    accumulating,  // These four are the rank's Progress.
     final,
     apart,
+    between,
     knocked,  // A replacement waits to be let in.
 
     // See [Note: notices].
@@ -95,7 +102,9 @@ class Ledger {
 
   Section section(size_t number);
 
-  void exchange(Channel& channel) { channel.merge(words_); }
+  void exchange(Channel& channel) {
+    channel.exchange({"a round of gradients (backward, reduce() or the like)"}, words_);
+  }
 
  private:
   std::vector<size_t> starts_;

@@ -19,11 +19,11 @@ std::vector<Index> fullest_order(std::span<const Index> arrivals, size_t paramet
                                  Channel& channel) {
   std::vector<uint64_t> counts(channel.size());
   counts[channel.rank()] = arrivals.size();
-  channel.merge(counts);
+  channel.exchange({"the choice of a rank to plan by"}, counts);
   const auto fullest = std::ranges::max_element(counts);
   std::vector<uint64_t> order(std::min<uint64_t>(*fullest, parameters));
   if (fullest - counts.begin() == channel.rank()) std::ranges::copy(arrivals, order.begin());
-  channel.merge(order);
+  channel.exchange({"the planning of buckets"}, order);
   std::erase_if(order, [&](uint64_t index) { return index >= parameters; });
   return {order.begin(), order.end()};
 }

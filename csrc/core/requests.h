@@ -19,7 +19,7 @@ class Requests {
   // This rank stands still in its backward until none is running.
   void stand() { words_[0] &= ~kRunning; }
 
-  void exchange(Channel& channel) { channel.merge(words_); }
+  void exchange(Channel& channel) { channel.exchange({"a round of sharded gradients"}, words_); }
   std::span<uint64_t> words() { return words_; }  // For an exchange that carries more.
 
   // After the exchange, the same on all ranks.

@@ -27,7 +27,7 @@ void Turn::exchange(Channel& channel) {
   const std::span<uint64_t> theirs = requests_.words();
   const size_t own = words_.size();
   words_.insert(words_.end(), theirs.begin(), theirs.end());
-  channel.merge(words_);
+  channel.exchange({"a gather of sharded weights"}, words_);
   std::ranges::copy(std::span(words_).subspan(own), theirs.begin());
   words_.resize(own);
   const bool will_any_run = (words_[0] & kAwaitsRound) && !is_any_on_its_way();
@@ -37,7 +37,7 @@ void Turn::exchange(Channel& channel) {
 void Turn::release(Channel& channel) {
   std::vector<uint64_t> by_rank(channel.size());
   by_rank[channel.rank()] = rendezvous_.word();
-  channel.merge(by_rank);
+  channel.exchange({"the wait ahead of a collective of yours"}, by_rank);
   std::unordered_map<uint64_t, int> present;
   for (uint64_t word : by_rank) ++present[word];
   const auto is_complete = [&](uint64_t word) {

@@ -43,7 +43,7 @@ void Waits::compare(int64_t round, Channel& channel) {
   const double mean = span_.seconds / static_cast<double>(span_.rounds);
   words[2 * channel.rank()] = static_cast<uint64_t>(mean * kTicksPerSecond);
   words[2 * channel.rank() + 1] = empty_rounds_;
-  channel.merge(words);
+  channel.exchange({"the comparison of waiting times"}, words);
   comparison_ = {span_.first_round, round, {}, {}, {}};
   for (int rank = 0; rank < channel.size(); ++rank) {
     comparison_.ranks.push_back(channel.label(rank));

@@ -19,7 +19,10 @@ class Doomed final : public Flight {
 
 }  // namespace
 
-void Relay::follow(Membership::Generation generation) { now_ = std::move(generation); }
+void Relay::follow(Membership::Generation generation) {
+  now_ = std::move(generation);
+  restart();
+}
 
 void Relay::drop() {
   if (now_.transport) {

@@ -43,7 +43,7 @@ void Transactions::check_quorum() const {
 void Transactions::vote() {
   membership_->hold();
   uint64_t vote[] = {1};
-  relay_->channel().merge(vote);
+  relay_->channel().exchange({"the vote that ends a call"}, vote);
 }
 
 void Transactions::undo() {
@@ -61,7 +61,7 @@ void Transactions::connect() {
   const auto word = [](WrapperId id) { return " " + std::to_string(id) + ","; };
   std::string mine = std::to_string(next_id);
   for (const auto& [id, wrapper] : wrappers) mine += wrapper.reducer->is_closed() ? "" : word(id);
-  for (const Answer& answer : poll(relay_->channel(), mine)) {
+  for (const Answer& answer : poll(relay_->channel(), {"the start of a new generation"}, mine)) {
     next_id = std::max(next_id, static_cast<WrapperId>(std::stoul(answer.text)));
     std::erase_if(wrappers, [&](const auto& pair) {
       const bool leaves = answer.text.find(word(pair.first)) == std::string::npos;

@@ -56,7 +56,8 @@ uint64_t fingerprint(const StockBucket& bucket, at::ScalarType wire) {
 
 // Names the first line in which the ranks' descriptions differ.
 Error explain_difference(const StockBucket& bucket, at::ScalarType wire, Channel& channel) {
-  const std::vector<Answer> answers = poll(channel, describe(bucket, wire));
+  const std::vector<Answer> answers =
+      poll(channel, {"the report of buckets that differ"}, describe(bucket, wire));
   constexpr size_t kShown = 4;
   const std::string& first = answers.front().text;
   size_t alike = first.size();

@@ -116,7 +116,7 @@ void StockHook::compare(Passage& passage) {
   words[1] = ~passage.fingerprint;
   if (passage.blocks) std::ranges::copy(passage.blocks->bits, &words[2]);
   words[kRanks + rank / 64] = uint64_t{passage.bucket.is_uncounted} << rank % 64;
-  transport_->channel().merge(words);
+  transport_->channel().exchange({"a bucket of allreduce_hook"}, words);
   if (words[0] & words[1]) {
     throw explain_difference(passage.bucket, passage.wire.scalar_type(), transport_->channel());
   }

@@ -175,10 +175,10 @@ WrapperId Group::add(std::unique_ptr<Owner> owner, Options options, Route route)
   return id;
 }
 
-std::vector<Answer> Group::poll(const std::string& answer) {
-  const auto ask = [&] { return bucketred::poll(channel(), answer); };
+std::vector<Answer> Group::poll(const std::string& call, const std::string& answer) {
+  const auto ask = [&] { return poll_by_label(channel(), {call, /*stands_alone=*/true}, answer); };
   if (const Lock lock(mutex_); roll_call_state_ == RollCall::under_way) return ask();
-  const Lock lock = lock_for_user("bucketred.DDP(...)");
+  const Lock lock = lock_for_user(call.c_str());
   std::vector<Answer> answers;
   while_busy([&] { answers = ask(); });
   return answers;
@@ -249,6 +249,17 @@ std::vector<std::string> Group::last_arrived(WrapperId id) {
 void Group::set_route(WrapperId id, Route route) {
   const Lock lock = lock_for_user("register_comm_hook()");
   require(id, "register_comm_hook()").reducer->inventory().set_route(route);
+}
+
+void Group::set_rider(WrapperId id, Section::Rider rider) {
+  const Lock lock(mutex_);
+  if (Wrapper* wrapper = find(id)) wrapper->rider = rider;
+}
+
+Section::Rider Group::merged_rider(WrapperId id) {
+  const Lock lock(mutex_);
+  const Wrapper* wrapper = find(id);
+  return wrapper ? wrapper->merged_rider : Section::Rider{};
 }
 
 void Group::anticipate(WrapperId id, const std::string& place,

@@ -34,7 +34,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // Collective.
   WrapperId add(std::unique_ptr<Owner> owner, Options options, Route route);
-  std::vector<Answer> poll(const std::string& answer);
+  std::vector<Answer> poll(const std::string& call, const std::string& answer);  // By label.
   void sync_values(WrapperId id, int source);
 
   // Not collective, and safe at any moment: the garbage collector calls it.
@@ -47,6 +47,11 @@ class Group : public std::enable_shared_from_this<Group> {
   void set_route(WrapperId id, Route route);
   void anticipate(WrapperId id, const std::string& place,
                   const std::vector<at::Tensor>& parameters);
+
+  // What this rank adds to the wrapper's part of every ledger from now on, and the OR of all ranks'
+  // in the latest ledger.
+  void set_rider(WrapperId id, Section::Rider rider);
+  Section::Rider merged_rider(WrapperId id);
 
   // Whether it has lost a rank, or left the others after an error of its own.
   bool is_broken();
@@ -197,7 +202,7 @@ void Group::as_hook(const Action& action) {
   try {
     action();
   } catch (const Error& error) {
-    if (error.kind() == Error::Kind::peer_lost) break_off(error.what());
+    if (error.is_fatal()) break_off(error.what());
     liveness::interrupts::rethrow();
     process_->raise(error);
   }

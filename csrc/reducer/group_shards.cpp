@@ -65,7 +65,7 @@ void Group::with_turns(c10::function_ref<void(Turns&)> action) {
   try {
     action(turns_);
   } catch (const Error& error) {
-    if (error.kind() == Error::Kind::peer_lost) break_off(error.what());
+    if (error.is_fatal()) break_off(error.what());
     throw;
   }
 }

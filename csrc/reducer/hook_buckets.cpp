@@ -75,7 +75,7 @@ void HookBuckets::agree_on_sparsity() {
     const int64_t kind = is_sparse ? gradient.dim() - gradient.dense_dim() : kDense;
     kinds.push_back(uint64_t{gradient.defined()} << std::min(kind, kDense));
   }
-  context_.transport.channel().merge(kinds);
+  context_.transport.channel().exchange({"the layout of a comm hook's buckets"}, kinds);
   auto next = kinds.begin();
   for (Layout& layout : layouts_) {
     const uint64_t merged = layout.may_be_sparse ? *next++ : 0;

@@ -155,7 +155,8 @@ Roster Inventory::negotiate(Channel& channel) {
     descriptors.push_back(slot->descriptor);
     descriptors.back().lazy |= slot->is_parameter() && slot->is_blank;
   }
-  Roster roster = agree(poll_by_label(channel, encode(descriptors)));
+  Roster roster =
+      agree(poll_by_label(channel, {"the comparison of parameters"}, encode(descriptors)));
   std::unordered_map<int, int> by_label;
   for (int rank = 0; rank < channel.size(); ++rank) by_label[channel.label(rank)] = rank;
   for (auto* listed : {&roster.parameters, &roster.buffers}) {

@@ -60,7 +60,7 @@ std::optional<std::string> Probe::report(const Inventory& inventory, Channel& ch
   if (!is_on_) return std::nullopt;
   const std::string mine = find(inventory);
   uint64_t words[] = {!mine.empty(), was_found_};  // A replacement has not seen the last round.
-  channel.merge(words);
+  channel.exchange({"the search for non-finite gradients"}, words);
   was_found_ = words[0];
   if (!words[0] || words[1]) return std::nullopt;
 
@@ -68,7 +68,8 @@ std::optional<std::string> Probe::report(const Inventory& inventory, Channel& ch
   std::string places;
   std::vector<int> rest;
   size_t shown = 0;
-  for (const Answer& answer : poll_by_label(channel, mine)) {
+  for (const Answer& answer :
+       poll_by_label(channel, {"the report of non-finite gradients"}, mine)) {
     if (answer.text.empty()) continue;
     if (++shown > kShown) {
       rest.insert(rest.end(), answer.ranks.begin(), answer.ranks.end());

@@ -79,7 +79,7 @@ void Reducer::start() {
 void Reducer::sync_values(int source) {
   inventory_.refresh();
   uint64_t changed[] = {inventory_.changed(), inventory_.parameters_changed()};
-  transport_.channel().merge(changed);
+  transport_.channel().exchange({"the sync of weights and buffers"}, changed);
   if (changed[0]) adopt(inventory_.negotiate(transport_.channel()));
   if (changed[1]) plan_for_new_roster();
   std::vector<ValueSync::Item> items = tensors_of(inventory_, source);
@@ -88,7 +88,7 @@ void Reducer::sync_values(int source) {
   for (size_t number = 0; number < is_blank.size(); ++number) {
     is_blank[number] = std::exchange(items[number].slot->is_blank, false);
   }
-  transport_.channel().merge(is_blank);
+  transport_.channel().exchange({"the search for parameters without values"}, is_blank);
   for (size_t number = 0; number < is_blank.size(); ++number) {
     if (is_blank[number]) items[number].source = items[number].agreed->source;
   }
@@ -317,7 +317,7 @@ void Reducer::sync_new_values() {
   for (size_t number : sync(items)) differed[number] = 1;
   if (memory_.has_failed()) return;
   for (const ValueSync::Item& item : items) item.slot->is_blank = false;
-  transport_.channel().merge(differed);
+  transport_.channel().exchange({"the comparison of new parameters"}, differed);
 
   const auto first = std::ranges::find(differed, 1u);
   if (first == differed.end()) return;

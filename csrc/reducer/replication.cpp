@@ -57,7 +57,7 @@ void Replication::resume(std::vector<int64_t> habits) {
   Forecast forecast(planner.plan());
   forecast.pass_through(tape);
   uint64_t words[] = {tape.is_spoiled(), digest, ~digest};
-  context_.transport.channel().merge(words);
+  context_.transport.channel().exchange({"the loading of a checkpoint's plan"}, words);
   if (words[0] || words[1] != ~words[2]) return;
   const bool is_new = planner.plan() != planner_->plan();
   planner_ = std::move(planner);

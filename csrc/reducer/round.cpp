@@ -44,24 +44,12 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
 
   Ledger ledger = exchange_ledger(progress, knocked);
   const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began;
+  for (auto& [id, wrapper] : wrappers_) wrapper.merged_rider = section_of(ledger, id).rider();
   outcome_.knocked = ledger.has(Ledger::Flag::knocked);
   outcome_.least = ledger.has(Ledger::Flag::accumulating) ? Progress::accumulating
                    : ledger.has(Ledger::Flag::final)      ? Progress::final
                                                           : Progress::stepping;
-  if (ledger.has(Ledger::Flag::apart) && outcome_.least != Progress::stepping) {
-    ledger.set(Ledger::Flag::failed);
-    if (progress == Progress::apart) {
-      fail({Failure::Cause::mismatch,
-            "a checkpoint was saved or loaded while the others went on training. Call save() and "
-            "load() on every rank"},
-           nullptr);
-    } else if (progress == Progress::between) {
-      fail({Failure::Cause::mismatch,
-            "steps() has gone on to the next step while the others were in a round. A rank that "
-            "runs no backward in a step must call model.reduce() or model.abort_step()"},
-           nullptr);
-    }
-  }
+  check_in_one_call(ledger, progress);
   const std::vector<WrapperId> order = launch_order(ledger);
   outcome_.touched = order;
   outcome_.crowded = ledger.has(Ledger::Flag::crowded);
@@ -94,7 +82,7 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
       }
     }
   } catch (const Error& error) {
-    if (error.kind() == Error::Kind::peer_lost) throw;
+    if (error.is_fatal()) throw;
     for (; next != order.end(); ++next) wrappers_.at(*next).reducer->abandon();
     clear_gradients();
     outcome_.voided = Voided::here;
@@ -117,6 +105,25 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
     wrappers_.extract(id).mapped().reducer->close();
   }
   return std::move(outcome_);
+}
+
+// A rank that is apart, or between two steps, cannot serve the others' rounds.
+void RoundEnd::check_in_one_call(Ledger& ledger, Progress progress) {
+  const bool trains = outcome_.least != Progress::stepping;
+  const bool is_any_between = ledger.has(Ledger::Flag::between);
+  if (ledger.has(Ledger::Flag::apart) + is_any_between + trains < 2) return;
+  ledger.set(Ledger::Flag::failed);
+  if (progress == Progress::apart) {
+    fail({Failure::Cause::mismatch,
+          "a checkpoint was saved or loaded while the others went on training. Call save() and "
+          "load() on every rank"},
+         nullptr);
+  } else if (progress == Progress::between && trains) {
+    fail({Failure::Cause::mismatch,
+          "steps() has gone on to the next step while the others were in a round. A rank that "
+          "runs no backward in a step must call model.reduce() or model.abort_step()"},
+         nullptr);
+  }
 }
 
 std::optional<Failure> RoundEnd::failure() const {
@@ -142,6 +149,7 @@ Ledger RoundEnd::write_ledger(Progress progress, bool knocked) {
     section.set(Flag::closed, wrapper.reducer->is_closed());
     section.set(wrapper.in_round ? Flag::touched : Flag::absent);
     section.set(Flag::watched, wrapper.has_entered);
+    section.set_rider(wrapper.rider);
     if (!wrapper.in_round) continue;
     section.set_turn(std::ranges::count_if(wrappers_, [&](const auto& other) {
       return other.second.in_round && other.second.last_event < wrapper.last_event;
@@ -150,7 +158,8 @@ Ledger RoundEnd::write_ledger(Progress progress, bool knocked) {
   ledger.set(Ledger::Flag::crowded, foreign_.in_backward != 0 || foreign_.in_earlier_backward);
   ledger.set(Ledger::Flag::accumulating, progress == Progress::accumulating);
   ledger.set(Ledger::Flag::final, progress == Progress::final);
-  ledger.set(Ledger::Flag::apart, progress >= Progress::apart);
+  ledger.set(Ledger::Flag::apart, progress == Progress::apart);
+  ledger.set(Ledger::Flag::between, progress == Progress::between);
   ledger.set(Ledger::Flag::knocked, knocked);
   return ledger;
 }
@@ -253,7 +262,7 @@ Error RoundEnd::explain_failure() {
   Error::Kind kind = Error::Kind::step_aborted;
   std::string message;
   size_t shown = 0;
-  for (const Answer& answer : poll_by_label(channel_, mine)) {
+  for (const Answer& answer : poll_by_label(channel_, {"the report of a failed step"}, mine)) {
     if (answer.text.empty() || ++shown > kShown) continue;
     const std::string ranks = name_ranks(answer.ranks), detail = answer.text.substr(1);
     switch (static_cast<Failure::Cause>(answer.text.front())) {

@@ -83,6 +83,7 @@ class RoundEnd {
  private:
   Ledger exchange_ledger(Progress progress, bool knocked);
   Ledger write_ledger(Progress progress, bool knocked);
+  void check_in_one_call(Ledger& ledger, Progress progress);
   void report_to(Ledger& ledger, bool launch);
   template <typename Action>
   void unless_failed(const Action& action);

@@ -27,6 +27,7 @@ struct Wrapper {
   std::unique_ptr<Reducer> reducer;
   std::shared_ptr<autograd::Sinks> sinks;
   Forwards forwards;
+  Section::Rider rider = {}, merged_rider = {};
 
   // Makes it part of a round that no backward has started.
   void enlist() {

@@ -50,11 +50,13 @@ class C10dChannel final : public Channel {
   // twice do no harm to an OR, so the size need not be a power of two.
   void merge(std::span<uint64_t> words) override {
     const int rank = wire_->rank(), size = wire_->size();
-    if (words.empty() || size == 1) return;
+    if (size == 1) return;
     tripwire_.begin_exchange();
     // Copies, because a transfer that failed may still use its tensor.
     const at::Tensor sent = at::empty({std::ssize(words)}, at::kLong);
-    const at::Tensor received = at::empty({std::ssize(words)}, at::kLong);
+    // Gloo lets a message be shorter than its buffer, and aborts the process if it is longer.
+    const at::Tensor received =
+        at::empty({std::max<int64_t>(std::ssize(words), kFrameWords)}, at::kLong);
     for (int distance = 1; distance < size; distance *= 2) {
       std::memcpy(sent.data_ptr(), words.data(), words.size_bytes());
       const auto receiving = wire_->receive(received, (rank + size - distance) % size, kTag);

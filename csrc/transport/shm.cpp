@@ -190,7 +190,7 @@ class ShmTransport final : public Transport, private Channel {
     whereabouts_->note_bucket();
     std::vector<uint64_t> addresses(size());
     addresses[rank()] = address_of(tensor);
-    merge(addresses);
+    Channel::exchange({"a bucket in shared memory"}, addresses);
     shown_ = *block_of(tensor);
     std::vector<at::Tensor> views;
     for (const shm::Address address : addresses) {
@@ -204,7 +204,6 @@ class ShmTransport final : public Transport, private Channel {
   int size() const override { return segment_->size(); }
 
   void merge(std::span<uint64_t> words) override {
-    if (words.empty()) return;  // It would wait for nobody, so what was shown must stay.
     board_.merge(words, [this] { return queue_->work(); });
     shown_.reset();
     if (++exchanges_ % kExchangesPerSweep == 0) heap_->sweep();

@@ -21,7 +21,7 @@ constexpr int64_t kSmallestBudget = 1 << 20;
 // launched a collective of the user's.
 bool may_launch(Channel& channel, bool stands_still, uint64_t foreign) {
   uint64_t words[] = {!stands_still, foreign, ~foreign};
-  channel.merge(words);
+  channel.exchange({"the launch of a reduce-scatter"}, words);
   return !words[0] && words[1] == ~words[2];
 }
 

@@ -42,7 +42,7 @@ void Sharding::cut_parameters() {
     if (old && old->cut().numel == parameters[index].numel()) firsts[index] = old->cut().first + 1;
     if (const auto home = home_of_parameter(slot.tensor)) firsts[index] = home->cut().first + 1;
   }
-  transport.channel().merge(firsts);
+  transport.channel().exchange({"the cutting of parameters into slices"}, firsts);
 
   // Frozen parameters are evened out on their own, for the day that they are unfrozen.
   Cutter trainable(transport.size()), frozen(transport.size());
@@ -180,7 +180,8 @@ void Sharding::settle_new_roster() {
   hand_in();
   Channel& channel = lane_.transport.channel();
   const bool has_failed = courier_.finish(channel, 0) != nullptr;
-  for (const Answer& answer : poll(channel, has_failed ? "failed" : "")) {
+  for (const Answer& answer :
+       poll(channel, {"the report on new slices"}, has_failed ? "failed" : "")) {
     if (answer.text.empty()) continue;
     throw Error(
         Error::Kind::step_aborted,

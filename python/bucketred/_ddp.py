@@ -14,6 +14,7 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 from bucketred import _arguments, _comm_hooks, _compat, _copies, _hook, _precision, _shared_memory
+from bucketred._agreement import agree
 from bucketred._depot import gathering
 from bucketred._elastic import steps, terms
 from bucketred._errors import Error
@@ -21,7 +22,7 @@ from bucketred._insight.explanation import explanation
 from bucketred._insight.options import Insight
 from bucketred._join import WrapperJoinHook
 from bucketred._link import Link
-from bucketred._runtime import Runtime, Settings
+from bucketred._runtime import CALL, Runtime, Settings
 from bucketred._stand_ins import LoggerStandIn, ReducerStandIn
 
 Device = int | str | torch.device
@@ -127,7 +128,8 @@ class DDP(DistributedDataParallel):
         except ValueError as error:
             if terms.is_replacement():
                 raise
-            Link.of(self.process_group, self.device).agree(error)
+            link = Link.of(self.process_group, self.device)
+            agree(link.native, CALL, problem=error)
         link = Link.of(self.process_group, self.device, asked, stall_seconds)
         try:
             _arguments.check_is_module(module)
@@ -147,7 +149,7 @@ class DDP(DistributedDataParallel):
             self.device_ids = [_compat.device_index(device_ids[0])] if device_ids else None
             self._caps = _arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list, self.device)
         except (Error, TypeError, ValueError) as error:
-            link.agree(error)
+            agree(link.native, CALL, problem=error)
 
         self.module = module
         self.device_type = self.device.type

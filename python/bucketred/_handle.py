@@ -2,19 +2,21 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from bucketred import _C, _compat, _optimizer_steps
-from bucketred._errors import Error
+from bucketred._agreement import Problem, agree
+from bucketred._errors import Error, StepAborted
 from bucketred._link import Link
 from bucketred._owner import Owner
 
 _open: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 _AS_IS = _C.Route(None, hooked=False)
+_LONGEST_LACK = 400
 
 
 class Handle:
@@ -116,6 +118,28 @@ class Handle:
     def assemble(self) -> None:
         """Returns once all ranks are here, and every gradient to be sharded has been."""
         self.link.native.assemble(self.number)
+
+    def agree(self, call: str, mine: Any = None, problem: Problem = None) -> list[Any]:
+        """As the function, for a call on this wrapper. A lack of memory voids the step."""
+        if isinstance(problem, torch.OutOfMemoryError):
+            problem = StepAborted(str(problem).partition("\n")[0][:_LONGEST_LACK])
+        same = {"The wrapper's number": self.number}
+        advice = f"The ranks have called {call} for different models. Keep one order on every rank."
+        try:
+            by_rank = agree(self.link.native, call, mine, same=same, problem=problem, advice=advice)
+        except StepAborted:
+            for handle in handles_of(self.link):
+                handle.owner.clear_gradients()
+            raise
+        return list(by_rank.values())
+
+    def set_rider(self, words: Sequence[int]) -> None:
+        """Four unsigned 64-bit words that this rank puts in every ledger from now on."""
+        self.link.native.set_rider(self.number, words)
+
+    def rider(self) -> list[int]:
+        """The OR of all ranks' words in the latest ledger."""
+        return self.link.native.merged_rider(self.number)
 
     def habits(self) -> list[int]:
         """What this rank has learned from earlier rounds, for `resume`, which is collective."""

@@ -1,10 +1,9 @@
 """The native group that all wrappers of one process group share."""
 
 import itertools
-import json
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -13,7 +12,7 @@ from bucketred import _C, _compat, _forks, _shared_memory
 from bucketred._communicators import Communicators, Site, meet
 from bucketred._elastic.membership import Membership, broken_groups
 from bucketred._elastic.terms import Terms, is_replacement
-from bucketred._errors import Error, MismatchError
+from bucketred._errors import Error
 from bucketred._roll_call import RollCall
 from bucketred._stalls.sentry import Sentry, patience_of
 
@@ -110,35 +109,13 @@ class Link:
                 f"{what}. It gets them when its loop `for step in model.steps(...)` begins."
             )
 
-    def agree(
-        self, settings: Mapping[str, object] | Exception, call: str = "bucketred.DDP(...)"
-    ) -> None:
-        """Raises on every rank unless all have the same settings, and none has an error instead."""
-        failed = isinstance(settings, Exception)
-        polled = self.native.poll(json.dumps(str(settings) if failed else settings))
-        if isinstance(settings, Exception):
-            raise settings
-        answers = [(json.loads(text), _C.name_ranks(ranks)) for text, ranks in polled]
-        for answer, ranks in answers:
-            if isinstance(answer, str):
-                raise Error(f"{call} failed on {ranks}: {answer}")
-            if answer.keys() != settings.keys():
-                raise MismatchError(
-                    f"This rank is in {call}, and {ranks} in another call of bucketred's. Wrap the "
-                    "same modules in the same way on every rank."
-                )
-        for name in settings:
-            if any(answer[name] != answers[0][0][name] for answer, _ in answers):
-                values = " and ".join(f"{answer[name]} on {ranks}" for answer, ranks in answers)
-                raise MismatchError(f"{name} is {values}. Pass the same value on every rank.")
-
     def uses_shared_memory(self, transport: str) -> bool:
         """For a wrapper that asks for this transport. Collective: the first time, it connects."""
         if self.membership:
             return False  # Each generation's one transport is chosen for all wrappers.
         if self.site and transport != "c10d" and not self._shares_memory:
-            site, poll = self.site, self.native.poll
-            if memory := _shared_memory.connect_as_asked(transport, poll, site, self.tripwire):
+            site, native = self.site, self.native
+            if memory := _shared_memory.connect_as_asked(transport, native, site, self.tripwire):
                 self.native.share_memory(memory)
                 self._shares_memory = True
         return self._shares_memory and transport != "c10d"

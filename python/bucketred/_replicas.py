@@ -4,7 +4,6 @@ With FSDP or tensor parallelism across the whole group there are none. With a gr
 copies of a sharded model, or runs across them, each set of such ranks gets a reducer of its own.
 """
 
-import json
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 
 from bucketred import _C, _compat
+from bucketred._agreement import agree
 from bucketred._handle import Handle
 from bucketred._link import Link
 from bucketred._owner import Owner
@@ -36,7 +36,7 @@ class ShardReplicas:
         self._module, self._ignored, self._options = module, ignored, options
         self._transport = transport
         self._link = weakref.ref(link)  # The wrapper's handle decides when the link goes.
-        self._places: list[tuple[str, list[int]]] = []
+        self._places: dict[int, dict[str, str]] = {}
         self._teams: list[_Team] = []
 
     @torch.no_grad()
@@ -45,17 +45,16 @@ class ShardReplicas:
         link = self._link()
         assert link is not None
         shards = find_shards(self._module, self._ignored)
-        polled = link.native.poll(json.dumps({shard.name: shard.place for shard in shards}))
-        if polled == self._places:
+        mine = {shard.name: shard.place for shard in shards}
+        places = agree(link.native, "the search for replicas of FSDP's slices", mine)
+        if places == self._places:
             return
-        self._places = polled
-        places = [(json.loads(text), ranks) for text, ranks in polled]
+        self._places = places
 
         # Sorted by name, the teams come in one order on all ranks, so none waits in a circle.
         teams: dict[tuple[int, ...], list[Shard]] = {}
         for shard in sorted(shards, key=lambda shard: shard.name):
-            alike = (ranks for held, ranks in places if held.get(shard.name) == shard.place)
-            members = tuple(sorted(rank for ranks in alike for rank in ranks))
+            members = tuple(r for r, held in places.items() if held.get(shard.name) == shard.place)
             if len(members) > 1:
                 teams.setdefault(members, []).append(shard)
         generation = link.next_generation()

@@ -12,11 +12,11 @@ before a forward's own collectives, and when another joinable expects a turn aft
 backward. A rank that wants a round then repeats its call until no other is at a forward.
 """
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from bucketred import _C
+from bucketred._agreement import agree
 from bucketred._errors import MismatchError
 
 
@@ -70,25 +70,21 @@ class RollCall:
 
     def last_joiner(self) -> int:
         """Its weights are the newest. Collective, once all have joined."""
-        polled = self._native.poll(str(self._forwards))
-        forwards = {rank: int(text) for text, ranks in polled for rank in ranks}
+        forwards = agree(self._native, "the end of join()", self._forwards)
         return max(self._last_active, key=lambda rank: (forwards[rank], rank))
 
     def _poll(self, intent: str) -> _C.Attendance | None:
         """Returns who takes part, if a round is next."""
         divides_by_all = self._contexts[-1].divides_by_all
-        polled = self._native.poll(json.dumps([intent, divides_by_all]))
-        answers = [(*json.loads(text), ranks) for text, ranks in polled]
-        by_all = sorted(rank for _, flag, ranks in answers if flag for rank in ranks)
-        if by_all and not all(flag for _, flag, _ in answers):
+        by_rank = agree(self._native, "join()", [intent, divides_by_all])
+        by_all = [rank for rank, (_, flag) in by_rank.items() if flag]
+        if 0 < len(by_all) < len(by_rank):
             raise MismatchError(
                 f"divide_by_initial_world_size is True on {_C.name_ranks(by_all)} only. Pass the "
                 "same value to join() on every rank."
             )
-        intents = {intent for intent, _, _ in answers}
-        active = sorted(
-            rank for intent, _, ranks in answers if intent != "joined" for rank in ranks
-        )
+        intents = {intent for intent, _ in by_rank.values()}
+        active = [rank for rank, (intent, _) in by_rank.items() if intent != "joined"]
         self._last_active = active or self._last_active
         if "forward" in intents or not active:
             return None

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdRef
 
 from bucketred import _C, _arguments, _compat, _shared_memory
+from bucketred._agreement import agree
 from bucketred._comm_hooks import CommHook, route_of
 from bucketred._depot import blanks
 from bucketred._depot.store import Store
@@ -32,6 +33,7 @@ from bucketred._precision import Precision
 from bucketred._replicas import MakeOptions, ShardReplicas
 from bucketred._zero.stand_in import ShardedGradient, blank_for
 
+CALL = "bucketred.DDP(...)"
 _Form = tuple[WeakIdRef, torch.Size | None]  # Which tensor, and its shape unless it is lazy.
 
 
@@ -102,7 +104,7 @@ class Runtime:
             if asked.min_ranks:
                 terms.check_is_whole(self._module, self._ignored)
         except (Error, ValueError) as error:
-            link.agree(error)
+            agree(link.native, CALL, problem=error)
         settings = {
             "bucket_cap_mb": [cap / 2**20 for cap in self._settings.caps],
             "init_sync": sync_values,
@@ -115,7 +117,7 @@ class Runtime:
             **self._settings.insight.settings(),
         }
         link.report_stalls_after(patience)
-        link.agree(settings)
+        agree(link.native, CALL, same=settings)
         if not asked.min_ranks:
             options = self._options(sync_values or sync_shards, protect_kept_gradients=True)
             self._shards = ShardReplicas(self._module, self._ignored, link, transport, options)

@@ -8,7 +8,6 @@ the same user, that has the secret which the ranks have shared, is given the des
 import contextlib
 import functools
 import hmac
-import json
 import os
 import secrets
 import socket
@@ -21,13 +20,14 @@ from typing import Any, TypeVar
 import torch
 
 from bucketred import _C
+from bucketred._agreement import Channel, agree
 from bucketred._communicators import Communicators, Site
-from bucketred._errors import Error, MismatchError
+from bucketred._errors import Error
 
-Poll = Callable[[str], list[tuple[str, list[int]]]]
 T = TypeVar("T")
 
 VARIABLE = "BUCKETRED_TRANSPORT"
+_CALL = "the choice of a transport"
 _TRANSPORTS = ("auto", "shm", "c10d")
 _SECRET_BYTES = 32
 _PATIENCE_SECONDS = 10  # For what another rank has said is sent.
@@ -55,17 +55,14 @@ def resolve(transport: str) -> str:
 
 
 def connect_as_asked(
-    transport: str, poll: Poll, site: Site, tripwire: _C.Tripwire
+    transport: str, channel: Channel, site: Site, tripwire: _C.Tripwire
 ) -> _C.SharedMemory | None:
     """Collective. None means c10d."""
-    asked = poll(transport)
-    if len(asked) > 1:
-        values = " and ".join(f"{text} on {_C.name_ranks(ranks)}" for text, ranks in asked)
-        raise MismatchError(f"transport is {values}. Pass the same value on every rank.")
+    agree(channel, _CALL, same={"transport": transport})
     if transport == "c10d":
         return None
     try:
-        return _Meeting(poll, site.rank, len(site.ranks)).connect(site.timeout, tripwire)
+        return _Meeting(channel, site.rank, len(site.ranks)).connect(site.timeout, tripwire)
     except Unavailable as problem:
         if transport == "shm":
             raise Error(
@@ -78,9 +75,9 @@ def connect_as_asked(
 
 
 def connect_through(communicators: Communicators, transport: str) -> _C.SharedMemory | None:
-    """The same, for ranks that have no native group to poll."""
-    poll = _C.Transport(communicators, None).poll
-    return connect_as_asked(transport, poll, communicators.site, communicators.tripwire)
+    """The same, for ranks that have no native group."""
+    channel = _C.Transport(communicators, None)
+    return connect_as_asked(transport, channel, communicators.site, communicators.tripwire)
 
 
 _warned = False
@@ -99,11 +96,11 @@ def _warn_once(reason: str) -> None:
 
 
 class _Meeting:
-    def __init__(self, poll: Poll, rank: int, size: int) -> None:
-        self._poll, self._rank, self._size = poll, rank, size
+    def __init__(self, channel: Channel, rank: int, size: int) -> None:
+        self._channel, self._rank, self._size = channel, rank, size
 
     def connect(self, timeout: timedelta, tripwire: _C.Tripwire) -> _C.SharedMemory:
-        hosts = self._poll(json.dumps(socket.gethostname()))
+        hosts = set(self._gather(socket.gethostname()))
         if len(hosts) > 1:
             raise Unavailable(f"they are on {len(hosts)} hosts", is_expected=True)
         with contextlib.ExitStack() as stack:
@@ -164,19 +161,19 @@ class _Meeting:
 
     def _together(self, purpose: str, action: Callable[[], T]) -> T:
         """No rank goes on unless the action has worked on all."""
-        problem = ""
+        problem = None
         try:
             result = action()
         except (OSError, RuntimeError) as error:
-            problem = str(error) or type(error).__name__
-        for text, ranks in self._poll(problem):
-            if text:
-                raise Unavailable(f"{_C.name_ranks(ranks)} could not {purpose} ({text})")
+            problem = f"could not {purpose} ({str(error) or type(error).__name__})"
+        problems = self._gather(problem)
+        if found := next(filter(None, problems), None):
+            ranks = [rank for rank, each in enumerate(problems) if each == found]
+            raise Unavailable(f"{_C.name_ranks(ranks)} {found}")
         return result
 
     def _gather(self, mine: object) -> list[Any]:
-        by_rank = {rank: text for text, ranks in self._poll(json.dumps(mine)) for rank in ranks}
-        return [json.loads(by_rank[rank]) for rank in range(self._size)]
+        return list(agree(self._channel, _CALL, mine).values())
 
 
 def _nothing() -> None:

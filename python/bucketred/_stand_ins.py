@@ -1,7 +1,6 @@
 """Stand-ins for the `reducer` and `logger` of torch's wrapper, which frameworks reach for."""
 
 import collections
-import json
 import weakref
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -37,8 +36,8 @@ class ReducerStandIn:
         """
         handle = self._runtime.connected()
         counts: collections.Counter[str] = collections.Counter()
-        for text, ranks in handle.link.native.poll(json.dumps(handle.last_arrived())):
-            counts.update(dict.fromkeys(json.loads(text), len(ranks)))
+        for names in handle.agree("_get_local_used_map()", handle.last_arrived()):
+            counts.update(names)
         trainable = {name: p for name, p in self._runtime.parameters().items() if p.requires_grad}
         device = next((p.device for p in trainable.values()), None)
         return torch.tensor([counts[name] for name in trainable], dtype=torch.int32, device=device)

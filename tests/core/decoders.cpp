@@ -14,6 +14,10 @@
 namespace bucketred::testing {
 namespace decoders {
 
+std::span<uint64_t> without_header(std::span<uint64_t> words) {
+  return words.subspan(std::min(words.size(), Channel::kHeaderWords));
+}
+
 // Rank 0 of three. The bytes are what the others add to each merge, and then they add nothing.
 class Noise : public Channel {
  public:
@@ -25,7 +29,7 @@ class Noise : public Channel {
 
   void merge(std::span<uint64_t> words) override {
     CHECK(words.size_bytes() <= limits::kPollBytes);
-    for (uint64_t& word : words) word |= next();
+    for (uint64_t& word : without_header(words)) word |= next();
   }
 
   uint64_t next() {
@@ -117,7 +121,7 @@ bool feed_poll(const std::string& bytes) {
   Noise noise(bytes);
   return is_accepted([&] {
     size_t ranks = 0;
-    const std::vector<Answer> answers = poll(noise, kOwnAnswer);
+    const std::vector<Answer> answers = poll(noise, {"a test"}, kOwnAnswer);
     for (const Answer& answer : answers) ranks += answer.ranks.size();
     CHECK_EQ(ranks, 3);
     CHECK_EQ(answers.front().text, kOwnAnswer);
@@ -131,6 +135,7 @@ std::vector<std::string> sample_polls() {
     int size() const override { return real.size(); }
     void merge(std::span<uint64_t> words) override {
       real.merge(words);
+      words = without_header(words);
       bytes += as_bytes(std::vector(words.begin(), words.end()));
     }
     Channel& real;
@@ -140,7 +145,7 @@ std::vector<std::string> sample_polls() {
   for (const char* theirs : {kOwnAnswer, "what the others say"}) {
     run_ranks(3, [&](Channel& channel) {
       Recorder recorder(channel);
-      poll(recorder, channel.rank() == 0 ? kOwnAnswer : theirs);
+      poll(recorder, {"a test"}, channel.rank() == 0 ? kOwnAnswer : theirs);
       if (channel.rank() == 0) samples.push_back(recorder.bytes);
     });
   }

@@ -22,7 +22,9 @@ class Hub {
     std::unique_lock lock(mutex_);
     CHECK(!has_lost_a_rank_);
     if (waiting_ == 0) gathered_.assign(words.size(), 0);
-    CHECK_EQ(words.size(), gathered_.size());
+    CHECK(words.size() == gathered_.size() ||
+          std::max(words.size(), gathered_.size()) <= Channel::kFrameWords);
+    gathered_.resize(std::max(words.size(), gathered_.size()));
     for (size_t i = 0; i < words.size(); ++i) gathered_[i] |= words[i];
     if (++waiting_ == size_) {
       merged_.swap(gathered_);
@@ -32,7 +34,7 @@ class Hub {
     } else {
       completed_.wait(lock, [this, before = merges_] { return merges_ != before; });
     }
-    std::ranges::copy(merged_, words.begin());
+    std::copy_n(merged_.begin(), words.size(), words.begin());
   }
 
   void leave() {

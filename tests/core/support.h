@@ -13,7 +13,7 @@
 namespace bucketred::testing {
 
 // Runs `body` once for each rank, on a thread of its own. What would hang a real group fails the
-// test: merges of different lengths, or a rank that returns while others merge.
+// test: long merges of different lengths, or a rank that returns while others merge.
 void run_ranks(int size, const std::function<void(Channel&)>& body);
 
 // The channel of a group of one.

@@ -1,6 +1,7 @@
 // What travels over the channel: polls, descriptors and the ledger.
 #include <limits>
 
+#include "core/error.h"
 #include "core/ledger.h"
 #include "support.h"
 
@@ -27,14 +28,14 @@ TEST(ranks_are_named_in_runs) {
 
 TEST(a_unanimous_poll_takes_one_merge) {
   LoneChannel channel;
-  CHECK_EQ(poll(channel, "yes").at(0).text, "yes");
+  CHECK_EQ(poll(channel, {"a test"}, "yes").at(0).text, "yes");
   CHECK_EQ(channel.merges, 1);
 }
 
 TEST(a_unanimous_poll_lists_every_rank_under_one_answer) {
   run_ranks(4, [](Channel& channel) {
     for (const char* text : {"", "same"}) {
-      const std::vector<Answer> answers = poll(channel, text);
+      const std::vector<Answer> answers = poll(channel, {"a test"}, text);
       CHECK_EQ(answers.size(), 1);
       CHECK_EQ(answers[0].text, text);
       CHECK_EQ(answers[0].ranks, {0, 1, 2, 3});
@@ -47,7 +48,7 @@ TEST(a_poll_groups_equal_answers_in_order_of_lowest_rank) {
   run_ranks(6, [&](Channel& channel) {
     std::vector<std::string> heard;
     std::vector<std::vector<int>> ranks;
-    for (const Answer& answer : poll(channel, texts[channel.rank()])) {
+    for (const Answer& answer : poll(channel, {"a test"}, texts[channel.rank()])) {
       heard.push_back(answer.text);
       ranks.push_back(answer.ranks);
     }
@@ -64,7 +65,7 @@ TEST(a_poll_carries_any_bytes_of_any_length) {
     return text;
   };
   run_ranks(20, [&](Channel& channel) {
-    const std::vector<Answer> answers = poll(channel, text_of(channel.rank()));
+    const std::vector<Answer> answers = poll(channel, {"a test"}, text_of(channel.rank()));
     CHECK_EQ(answers.size(), 20);
     for (int rank = 0; rank < 20; ++rank) CHECK(answers[rank].text == text_of(rank));
   });
@@ -198,6 +199,43 @@ TEST(an_exchanged_ledger_holds_what_any_rank_wrote) {
     CHECK(ledger.has(Ledger::Flag::failed) && ledger.section(0).has(Flag::changed));
     for (Index index : {0, 40, 80}) CHECK(ledger.section(1).has(Mark::dense, index));
     CHECK_EQ(count_bits(ledger, sizes), 5);
+  });
+}
+
+TEST(ranks_in_different_calls_that_stand_alone_all_throw_and_stay_in_step) {
+  run_ranks(4, [](Channel& channel) {
+    const Topic topic{channel.rank() == 2 ? "save()" : "step()", /*stands_alone=*/true};
+    CHECK_EQ(mismatch_of([&] { poll(channel, topic, "alike"); }).value(),
+             "The ranks are in different calls: step() on ranks 0-1, 3, and save() on rank 2. Make "
+             "the same calls on every rank and in the same order, also on one that had no batch.");
+    CHECK_EQ(poll(channel, {"a test"}, "still in step").size(), 1);
+  });
+}
+
+TEST(a_call_that_meets_a_ledger_of_any_length_leaves_all_ranks_out_of_step) {
+  for (const size_t size : {1, 100'000}) {
+    run_ranks(3, [&](Channel& channel) {
+      std::optional<Error::Kind> kind;
+      try {
+        if (channel.rank() == 0) poll(channel, {"save()", /*stands_alone=*/true}, "");
+        Ledger({&size, 1}).exchange(channel);
+      } catch (const Error& error) {
+        kind = error.kind();
+      }
+      CHECK(kind == Error::Kind::out_of_step);
+    });
+  }
+}
+
+TEST(riders_merge_by_or_and_leave_the_marks_alone) {
+  run_ranks(3, [](Channel& channel) {
+    const size_t sizes[] = {70, 3};
+    Ledger ledger(sizes);
+    ledger.section(0).set_rider({uint64_t{1} << channel.rank(), 0, 5, ~uint64_t{0}});
+    ledger.exchange(channel);
+    CHECK(ledger.section(0).rider() == (Section::Rider{7, 0, 5, ~uint64_t{0}}));
+    CHECK(ledger.section(1).rider() == Section::Rider{});
+    CHECK(!ledger.section(0).any(Section::Mark::packed));
   });
 }
 

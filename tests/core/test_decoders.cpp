@@ -108,7 +108,7 @@ TEST(a_count_of_tensors_beyond_the_limit_is_refused_before_any_is_read) {
 
 TEST(the_ledger_of_the_largest_wrapper_has_seven_bits_a_tensor) {
   struct Scale : LoneChannel {
-    void merge(std::span<uint64_t> words) override { bytes = words.size_bytes(); }
+    void merge(std::span<uint64_t> words) override { bytes += words.size_bytes(); }
     size_t bytes = 0;
   } scale;
   const size_t sizes[] = {limits::kTensors};
@@ -121,21 +121,23 @@ TEST(a_poll_may_carry_as_many_bytes_as_its_limit_and_no_more) {
     int rank() const override { return 0; }
     int size() const override { return 2; }
     void merge(std::span<uint64_t> words) override {
-      if (words.size() > 4) throw words.size_bytes();
-      words[3] = length;
+      if (words.size() > kFrameWords) throw words.size_bytes() + 8 * (kFrameWords - kHeaderWords);
+      if (words.size() == kHeaderWords + 4) words.back() = length;
     }
     uint64_t length = limits::kPollBytes - 4;
   } claim;
   size_t carried = 0;
   try {
-    poll(claim, "mine");
+    poll(claim, {"a test"}, "mine");
   } catch (size_t bytes) {
     carried = bytes;
   }
   CHECK_EQ(carried, limits::kPollBytes);
   for (uint64_t length : {limits::kPollBytes - 3, ~uint64_t{0}}) {
     claim.length = length;
-    CHECK(refusal_of([&] { poll(claim, "mine"); }).starts_with("With the message of rank 1, "));
+    CHECK(refusal_of([&] {
+            poll(claim, {"a test"}, "mine");
+          }).starts_with("With the message of rank 1, "));
   }
 }
 

@@ -117,7 +117,7 @@ class Network {
 class Rank {
  public:
   Rank(Channel& channel, Network& network) : channel_(channel), network_(network) {
-    roster_ = agree(poll(channel, encode(describe_module()))).parameters;
+    roster_ = agree(poll(channel, {"a test"}, encode(describe_module()))).parameters;
     for (WrapperId id : first(kWrappers)) {
       const Planner planner(roster_, {16, 48});
       wrappers_.push_back({planner, Forecast(planner.plan()), {}});
@@ -315,8 +315,8 @@ TEST(on_1024_ranks_a_mismatch_on_a_few_gives_all_the_same_message) {
     if (rank == 7 || rank == 8 || rank == 1023) module[3].shape = {9};
     if (rank == 500) module.pop_back();
     if (rank % 3 == 0) module[0].trainable = false;
-    messages[rank] = mismatch_of([&] { agree(poll(channel, encode(module))); }).value();
-    CHECK_EQ(poll(channel, "still in step").size(), 1);
+    messages[rank] = mismatch_of([&] { agree(poll(channel, {"a test"}, encode(module))); }).value();
+    CHECK_EQ(poll(channel, {"a test"}, "still in step").size(), 1);
   });
   CHECK_EQ(std::ranges::count(messages, messages[0]), kRanks);
   CHECK(messages[0].starts_with("layers.3 has shape [4] on ranks 0-6, 9-1022 and "));

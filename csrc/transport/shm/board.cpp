@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "core/channel.h"
+
 namespace bucketred::shm {
 
 struct alignas(64) Board::Sheet {
-  static constexpr size_t kWords = 2047;  // A ledger of 18,000 parameters.
+  static constexpr size_t kWords = Channel::kFrameWords;  // A ledger of 18,000 parameters.
 
   std::atomic<uint64_t> exchange;
   uint64_t words[kWords];

@@ -17,6 +17,6 @@ class Call:
         self.root: Path = ranks.run(lambda: folder.as_path(path))
         self.weights = ranks.run(lambda: Weights(wrapper))
         self.state = ranks.run(lambda: optimizers.state_of(optimizer, self.weights))
-        ranks.agree(lambda: {"The optimizer": str(self.state), **options})
+        ranks.require_same(lambda: {"The optimizer": str(self.state), **options})
         if self.state:
             self.state.collect()

@@ -38,7 +38,7 @@ def load_checked(
     if all(reasons := ranks.gather(lambda: folder.why_absent(call.root))):
         raise folder.Absent(f"bucketred.load failed: {reasons[0]}")
     manifest = ranks.run(lambda: folder.read_manifest(call.root))
-    ranks.agree(lambda: {"The checkpoint": manifest.data.name})
+    ranks.require_same(lambda: {"The checkpoint": manifest.data.name})
     ranks.run(lambda: manifest.verify(ranks.rank, ranks.size))
 
     def read() -> tuple[Any, dict[str, Any] | None, Any, list[int]]:

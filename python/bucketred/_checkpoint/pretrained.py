@@ -86,7 +86,7 @@ def load_safetensors(
         return unmatched
 
     unmatched = ranks.run(read)
-    ranks.agree(lambda: {"The number of tensors to load": len(values)})
+    ranks.require_same(lambda: {"The number of tensors to load": len(values)})
     weights.write(values, _CALL)
     while values and isinstance(optimizer, ShardedOptimizer):
         optimizer._seed_master(*values.popitem())

@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from bucketred import _C
+from bucketred._agreement import agree
 from bucketred._ddp import DDP
-from bucketred._errors import Error, MismatchError, PeerLost
-from bucketred._zero.meeting import meet, name_values
+from bucketred._errors import Error, PeerLost
 
 T = TypeVar("T")
 
@@ -35,7 +34,7 @@ class Ranks:
         self._link, self._call = handle.link, call
         try:
             handle.assemble()  # As a round begins, so a rank that is in one gets a clear error.
-            meet(handle, call)
+            handle.agree(call)
         except PeerLost as error:
             raise PeerLost(
                 f"Not all ranks came to {call}: one has died, or is doing something else. Call it "
@@ -46,7 +45,6 @@ class Ranks:
         ranks = [dist.get_rank()] if is_alone else wrapper._runtime.ranks()
         self.rank: int = ranks.index(dist.get_rank())
         self.size: int = len(ranks)
-        self._labels = ranks if membership else range(self.size)
         self._generation = membership and membership.settled
 
     def run(self, action: Callable[[], T]) -> T:
@@ -62,38 +60,38 @@ class Ranks:
 
     def gather(self, action: Callable[[], Any]) -> list[Any]:
         """Every rank's result, which must suit JSON."""
-        by_rank = {rank: result for result, ranks in self._poll(action) for rank in ranks}
-        return [by_rank[rank] for rank in range(self.size)]
+        return self._agree(action, is_the_same=False)
 
-    def agree(self, action: Callable[[], dict[str, Any]]) -> None:
+    def require_same(self, action: Callable[[], dict[str, Any]]) -> None:
         """The action names things that must be the same on all ranks."""
-        by_rank = self.gather(action)
-        for name, first in by_rank[0].items():
-            values = [answer[name] for answer in by_rank]
-            if any(value != first for value in values):
-                raise MismatchError(
-                    f"{name} is {name_values(values)}. Call {self._call} on every rank, with the "
-                    "same arguments."
-                )
+        self._agree(action, is_the_same=True)
 
-    def _poll(self, action: Callable[[], Any]) -> list[tuple[Any, list[int]]]:
-        cause = None
+    def _agree(self, action: Callable[[], Any], is_the_same: bool) -> list[Any]:
+        result = problem = None
         try:
-            text = json.dumps({"result": action()})
+            json.dumps(result := action())
         except Exception as error:
-            cause, text = error, json.dumps({"error": explain(error)})
-        answers = [(json.loads(text), ranks) for text, ranks in self._link.native.poll(text)]
+            result, problem = None, Error(explain(error))
+            problem.__cause__ = error
+        mine, same = (None, result) if is_the_same else (result, None)
+        advice = f"Call {self._call} on every rank, with the same arguments."
         try:
-            if self._link.membership and self._link.membership.settled is not self._generation:
-                raise Regrouped
-            for answer, ranks in answers:
-                if "error" in answer:
-                    named = _C.name_ranks([self._labels[rank] for rank in ranks])
-                    where = "" if len(ranks) == self.size else f" on {named}"
-                    raise Error(f"{self._call} failed{where}: {answer['error']}") from cause
+            by_rank = agree(
+                self._link.native, self._call, mine, same=same, problem=problem, advice=advice
+            )
+        except PeerLost:
+            raise
+        except Error:
+            self._check_same_ranks()
+            raise
         finally:
-            del cause  # Its traceback holds this frame, and so all that the action had read.
-        return [(answer["result"], ranks) for answer, ranks in answers]
+            del problem  # Its traceback holds this frame, and so all that the action had read.
+        self._check_same_ranks()
+        return list(by_rank.values())
+
+    def _check_same_ranks(self) -> None:
+        if self._link.membership and self._link.membership.settled is not self._generation:
+            raise Regrouped
 
 
 def explain(error: BaseException) -> str:

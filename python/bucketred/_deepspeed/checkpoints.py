@@ -34,7 +34,7 @@ def save(
 ) -> None:
     ranks = Ranks(engine, "save_checkpoint()")
     root = ranks.run(lambda: folder.as_path(root))
-    ranks.agree(lambda: {"The tag": tag})
+    ranks.require_same(lambda: {"The tag": tag})
     extra = {_FORMAT_KEY: _FORMAT, **record}
     with objects.allowing(_RECORDS):
         saving.save(root / tag, engine, optimizer, extra, omit_frozen=omit_frozen)

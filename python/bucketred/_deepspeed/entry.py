@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from bucketred import _handle
+from bucketred._agreement import agree
 from bucketred._ddp import DDP
 from bucketred._deepspeed import launch, optimizers, schedules, weights
 from bucketred._deepspeed.config import Config
@@ -85,7 +86,7 @@ def initialize(
             elif callable(lr_scheduler):
                 lr_scheduler = lr_scheduler(basic)
     except Exception as error:
-        link.agree(error, _CALL)
+        agree(link.native, _CALL, problem=error)
         raise
     agreed = {
         "zero_optimization.stage": settings.stage,
@@ -95,7 +96,7 @@ def initialize(
         "fp16": settings.get("fp16") if scaler else None,
         "The optimizer's class": type(basic).__name__,
     }
-    link.agree(agreed, _CALL)
+    agree(link.native, _CALL, same=agreed)
     if dist.get_rank() == 0:
         settings.give_notice(trains)
 

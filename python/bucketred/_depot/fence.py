@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from bucketred import _C
+from bucketred._agreement import name_values
 from bucketred._errors import Error, MismatchError
 from bucketred._handle import Handle
-from bucketred._zero.meeting import meet, name_values
 
 if TYPE_CHECKING:
     from bucketred._runtime import Runtime
@@ -48,7 +48,7 @@ def writing(
     handle.assemble()
     for depot in depots:
         depot.begin_writing()
-    brought = meet(handle, call, mine, problem)
+    brought = handle.agree(call, mine, problem)
     if any(each != brought[0] for each in brought):
         raise MismatchError(
             f"{call} is for {name_values(brought)}. Each rank writes its own slice of every "
@@ -64,7 +64,7 @@ def end_writing(handle: Handle, depots: set[_C.Depot], call: str, mine: Any = No
     """The second meeting. Returns what each rank has brought to it."""
     for depot in depots:
         depot.end_writing()
-    brought = meet(handle, call, mine)
+    brought = handle.agree(call, mine)
     for depot in depots:
         depot.forget()
     return brought

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from bucketred import _C, _compat
+from bucketred._agreement import agree, name_values
 from bucketred._communicators import backends_of
 from bucketred._depot import blanks, fence, hollow, hooks, units
 from bucketred._depot.store import Store
@@ -19,7 +20,6 @@ from bucketred._handle import Handle
 from bucketred._link import Link
 from bucketred._runtime import Runtime
 from bucketred._zero.casting import Casts
-from bucketred._zero.meeting import meet, name_values
 from bucketred._zero.slices import Slice
 
 _MOVABLE = (torch.Tensor, nn.Parameter, hollow.ShardedParameter)
@@ -60,7 +60,7 @@ def _resolve(device: Any, name: str) -> torch.device:
 
 
 class Move:
-    """Call `agree`, `hollow_out`, `open` and `fill`. Before the last, `undo` puts all back."""
+    """Call `compare`, `hollow_out`, `open` and `fill`. Before the last, `undo` puts all back."""
 
     def __init__(
         self,
@@ -93,13 +93,13 @@ class Move:
                 )
         blanks.make_caches(module, device)
 
-    def agree(self, link: Link) -> None:
+    def compare(self, link: Link) -> None:
         named = self._names.items()
         mine = {name: self._describe(p) for p, name in named if name not in self._ignored}
-        text = json.dumps(mine)
-        if len(link.native.poll(hashlib.sha256(text.encode()).hexdigest())) == 1:
+        digest = hashlib.sha256(json.dumps(mine).encode()).hexdigest()
+        if len(set(agree(link.native, "bucketred.shard(...)", digest).values())) == 1:
             return
-        answers = {rank: json.loads(t) for t, ranks in link.native.poll(text) for rank in ranks}
+        answers = agree(link.native, "bucketred.shard(...)", mine)
         names = {name: None for rank in sorted(answers) for name in answers[rank]}
         # Forms first: where one differs, other parameters are in other units too.
         for trait, name in itertools.product((0, 1), names):
@@ -155,7 +155,7 @@ class Move:
         """Rank 0's values win if it `syncs`, or any rank has none."""
         handle, store = runtime.handle, runtime.store
         assert store is not None and handle.link.site is not None
-        by_rank = meet(handle, "bucketred.shard(...)", sorted(self._blank - self._ignored))
+        by_rank = handle.agree("bucketred.shard(...)", sorted(self._blank - self._ignored))
         blank = set(by_rank[0]) | (self._blank & self._ignored)
         partly_blank = set().union(*by_rank) - blank
         tensors = blanks.tensors_of(self._module)
@@ -207,7 +207,7 @@ def _fill_whole(handle: Handle, tensors: Mapping[str, torch.Tensor | None]) -> N
         name: "missing" if each is None else f"{each.dtype} of shape {list(each.shape)}"
         for name, each in tensors.items()
     }
-    by_rank = meet(handle, "bucketred.shard(...)", forms)
+    by_rank = handle.agree("bucketred.shard(...)", forms)
     for name, tensor in tensors.items():
         if len(set(found := [each[name] for each in by_rank])) > 1:
             raise MismatchError(f"{name} is {name_values(found)}. Build it alike on every rank.")

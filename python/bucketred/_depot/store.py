@@ -11,7 +11,6 @@ from bucketred import _C, _forks, _shared_memory
 from bucketred._communicators import Communicators
 from bucketred._depot.units import Unit
 from bucketred._handle import Handle
-from bucketred._zero.meeting import meet
 
 T = TypeVar("T")
 
@@ -40,8 +39,8 @@ class Store:
         members = [[shards[parameter] for parameter in unit] for unit in units]
         is_on_host = offloads or all(unit[0].is_cpu for unit in units)
         if is_on_host and not self.is_ordered and link.uses_shared_memory(transport):
-            poll = link.native.poll
-            if memory := _shared_memory.connect_as_asked(transport, poll, site, link.tripwire):
+            channel = link.native
+            if memory := _shared_memory.connect_as_asked(transport, channel, site, link.tripwire):
                 return _allocate(handle, _C.Depot.shared, members, site.rank, cap, memory)
         native = _allocate(handle, _C.Unit.with_shares, members, site.rank, offloads)
         if self.is_ordered:
@@ -83,7 +82,7 @@ def _allocate(handle: Handle, make: Callable[..., T], *arguments: Any) -> T:
         made = make(*arguments)
     except RuntimeError as error:
         problem = f"there is no room for the slices of the weights: {error}"
-    meet(handle, "bucketred.shard(...)", problem=problem)
+    handle.agree("bucketred.shard(...)", problem=problem)
     return made
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bucketred import _optimizer_steps
+from bucketred._agreement import agree
 from bucketred._elastic.handover import Handover
 from bucketred._elastic.membership import Membership
 from bucketred._handle import Handle, announce_ranks, handles_of
@@ -15,6 +16,9 @@ from bucketred._transfer import search
 from bucketred._transfer.state import PLAIN, TrainingState
 
 _Counts = list[tuple[_optimizer_steps.Steps, int]]  # Optimizers' steps before the loop began.
+
+_CALL = "steps()"
+_WELCOME = "the admission of a replacement in steps()"
 
 
 def steps(runtime: Runtime, start: Any, stop: Any, carried: Mapping[str, Any]) -> Iterator[int]:
@@ -28,11 +32,12 @@ def steps(runtime: Runtime, start: Any, stop: Any, carried: Mapping[str, Any]) -
             _check_can_send(link, carried)
     except TypeError as error:
         if membership:
-            link.agree(error, "steps()")
+            agree(link.native, _CALL, problem=error)
         raise
     if membership is None:
         return itertools.count(start) if stop is None else iter(range(start, stop))
-    link.agree({"start": start, "stop": stop, "What steps() carries": sorted(carried)}, "steps()")
+    same = {"start": start, "stop": stop, "What steps() carries": sorted(carried)}
+    agree(link.native, _CALL, same=same)
     membership.loops += 1
     if membership.settled.ranks[0] == membership.watcher.me.rank:
         membership.invite_replacements()
@@ -108,13 +113,13 @@ def _pass_boundary(
     if not link.native.pass_boundary(watcher.is_knocked()):
         return
     # Gradients that differ between the ranks are no state that a peer could give.
-    if any(text for text, _ in link.native.poll("local" * link.native.is_accumulating())):
+    if any(agree(link.native, _WELCOME, link.native.is_accumulating()).values()):
         return
     watcher.forget_knocks()
     # The first of two transactions tells each rank that all have said this.
     handover = _prepare(link, carried, earlier, step)
     watcher.voter.welcomes, membership.hand_over = watcher.voter.committed + 1, handover.run
-    link.native.poll("")
+    agree(link.native, _WELCOME)
     membership.end_generation()
     _meet(link, membership, handover)
 
@@ -122,7 +127,7 @@ def _pass_boundary(
 def _meet(link: Link, membership: Membership, handover: Handover) -> int:
     membership.hand_over = handover.run
     try:
-        link.native.poll("")
+        agree(link.native, _WELCOME)
     finally:
         membership.hand_over = membership.watcher.voter.welcomes = None
     return handover.step

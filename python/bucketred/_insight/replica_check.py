@@ -27,6 +27,7 @@ from bucketred._handle import Handle, handles_of
 from bucketred._insight.digests import digests_of
 from bucketred._link import Link
 
+_CALL = "the check of check_replicas_every"
 _SHOWN = 4
 _CAUSES = (
     "Likely causes: a step on gradients that no round has seen; a step that only some ranks took; "
@@ -80,7 +81,7 @@ class ReplicaChecks:
             count.steps += 1
             is_due = count.steps >= count.every
             if handle.link.membership:
-                is_due = any(text for text, _ in handle.link.native.poll("due" * is_due))
+                is_due = any(handle.agree(_CALL, is_due))
             if is_due:
                 self._check(handle, held)
         if held:
@@ -104,9 +105,10 @@ class ReplicaChecks:
     def _check(self, handle: Handle, held: Exception | None) -> None:
         self._counts[handle].steps = 0
         link, mine = handle.link, _answer(handle)
-        answers = [text for text, _ in link.native.poll(mine) if text]
+        texts = handle.agree(_CALL, mine)
+        answers = set(texts) - {""}
         if len(answers) > 1 or any(text.startswith('"') for text in answers):
-            by_answer = _ranks_by_answer(link, answers, mine)
+            by_answer = _ranks_by_answer(handle, answers, mine)
             if error := _explain([(json.loads(text), ranks) for text, ranks in by_answer.items()]):
                 for each in handles_of(link):
                     each.owner.clear_gradients()
@@ -155,12 +157,12 @@ def _has_values(tensor: torch.Tensor) -> bool:
     return not (isinstance(tensor, Hollow) or is_lazy(tensor) or tensor.is_meta)
 
 
-def _ranks_by_answer(link: Link, answers: list[str], mine: str) -> dict[str, list[int]]:
-    """Global ranks. A poll gives places among the members, who may have changed since."""
+def _ranks_by_answer(handle: Handle, answers: set[str], mine: str) -> dict[str, list[int]]:
+    """Global ranks."""
     by_sum = {zlib.crc32(text.encode()): text for text in answers}
-    polled = link.native.poll(json.dumps([dist.get_rank(), zlib.crc32(mine.encode())]))
+    polled = handle.agree(_CALL, [dist.get_rank(), zlib.crc32(mine.encode())])
     ranks = defaultdict(list)
-    for rank, checksum in sorted(json.loads(text) for text, _ in polled):
+    for rank, checksum in sorted(polled):
         if checksum in by_sum:
             ranks[by_sum[checksum]].append(rank)
     return ranks

@@ -27,7 +27,6 @@ from bucketred._depot.move import Wishes
 from bucketred._errors import Error
 from bucketred._takeover.mapped_files import Sweeper
 from bucketred._zero import entry
-from bucketred._zero.meeting import meet
 
 _CALL, _LOAD = "GatheredParameters", "from_pretrained"
 
@@ -108,11 +107,11 @@ def loading() -> Iterator[None]:
     except Exception as error:
         if (handle := _sites[-1].handle) and not isinstance(error, Error):
             with contextlib.suppress(Error):
-                meet(handle, _LOAD, problem=f"{_LOAD} failed: {error!r:.500}")
+                handle.agree(_LOAD, problem=f"{_LOAD} failed: {error!r:.500}")
         raise
     else:  # Only rank 0 sees a weight that does not fit.
         if handle := _sites[-1].handle:
-            meet(handle, _LOAD)
+            handle.agree(_LOAD)
     finally:
         _sites.pop()
 

@@ -5,9 +5,9 @@ import math
 import zlib
 from typing import Any, NamedTuple, NoReturn
 
+from bucketred._agreement import Problem, name_values
 from bucketred._errors import MismatchError
 from bucketred._zero.lineup import Lineup
-from bucketred._zero.meeting import Problem, meet, name_values
 from bucketred._zero.slices import Slice
 
 _OPTIONS = ("lr", "weight_decay", "betas", "eps", "momentum", "maximize")
@@ -19,7 +19,7 @@ class Report(NamedTuple):
     term: float | None  # Of the norm, if this rank knows of a need for it.
 
 
-def agree(
+def compare_step(
     lineup: Lineup,
     groups: list[dict[str, Any]],
     call: str,
@@ -31,12 +31,12 @@ def agree(
     digest = zlib.crc32(array.array("q", [each.index << 24 | each.group for each in slices]))
     options = [_numbers_in(group) for group in groups]
     digests = [digest, zlib.crc32(repr(options).encode())]
-    answers = meet(lineup.runtime.handle, call, [*digests, mine], problem)
+    answers = lineup.runtime.handle.agree(call, [*digests, mine], problem)
     if any(answer[0] != digests[0] for answer in answers):
         _name_a_difference(lineup, call, set(slices))
     if any(answer[1] != digests[1] for answer in answers):
         named = {f"{key} of group {n}": each[key] for n, each in enumerate(options) for key in each}
-        _check_close(meet(lineup.runtime.handle, call, named))
+        _check_close(lineup.runtime.handle.agree(call, named))
     reports = [Report(*answer[2]) for answer in answers]
     _check_close([report.settings for report in reports])
     return reports
@@ -71,7 +71,7 @@ def _name_a_difference(lineup: Lineup, call: str, stepped: set[Slice]) -> NoRetu
     for parameter, each in lineup.slices.items():
         fate = f"has a gradient in group {each.group}" if each in stepped else "has no gradient"
         mine[names[parameter]] = fate
-    by_rank = meet(lineup.runtime.handle, call, mine)
+    by_rank = lineup.runtime.handle.agree(call, mine)
     for name in names.values():
         fates = [fate.get(name, "is not in the optimizer") for fate in by_rank]
         if len(set(fates)) > 1 and any("group" in fate for fate in fates):

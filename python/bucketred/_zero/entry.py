@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from bucketred import _arguments, _compat, _shared_memory
+from bucketred._agreement import agree
 from bucketred._ddp import DDP
 from bucketred._depot.move import Move, Wishes, device_for
 from bucketred._elastic import terms
@@ -125,7 +126,7 @@ def shard_into(
             sizes = options.get("bucket_cap_mb"), options.get("bucket_cap_mb_list")
             move = Move(module, wishes, _arguments.bucket_caps(*sizes, place)[-1], casts, place)
     except (Error, TypeError, ValueError) as error:
-        link.agree(error, _CALL)
+        agree(link.native, _CALL, problem=error)
     settings = {
         "stage": stage,
         "dtype": str(casts.dtype),
@@ -133,7 +134,7 @@ def shard_into(
         "The optimizer's class": type(optimizer).__name__,
         "offload_parameters": wishes.offload_parameters,
     }
-    link.agree(settings, _CALL)
+    agree(link.native, _CALL, same=settings)
 
     sharded = None
     vars(model)["_stage"] = stage
@@ -160,7 +161,7 @@ def shard_into(
 @contextlib.contextmanager
 def _hollowed(model: DDP, move: Move, link: Link) -> Iterator[None]:
     """After an error inside, the module is as it was."""
-    move.agree(link)
+    move.compare(link)
     try:
         move.hollow_out()
         yield

@@ -9,14 +9,14 @@ import torch
 from torch import nn, optim
 
 from bucketred import _C, _compat
+from bucketred._agreement import Problem
 from bucketred._depot import fence
 from bucketred._errors import Error
 from bucketred._runtime import Runtime
 from bucketred._zero import compat, norms, state_dicts
-from bucketred._zero.agreement import Report, agree
+from bucketred._zero.agreement import Report, compare_step
 from bucketred._zero.engine import Engine
 from bucketred._zero.lineup import Lineup
-from bucketred._zero.meeting import Problem, meet
 from bucketred._zero.part import Part
 from bucketred._zero.scaler import Scaler, parameters_behind
 from bucketred._zero.slices import Slice
@@ -194,7 +194,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             for depot in self._depots_of(slices):
                 depot.begin_writing()
         mine = Report(settings, scaler.has_scaled, term)
-        reports = agree(lineup, self.param_groups, call, slices, mine, problem)
+        reports = compare_step(lineup, self.param_groups, call, slices, mine, problem)
         terms = [report.term for report in reports if report.term is not None]
         if 0 < len(terms) < len(reports):  # A rank without a batch has not seen a scaled loss yet.
             self._runtime.may_overflow = True
@@ -268,7 +268,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         except ValueError as error:
             problem = str(error)
         problem = problem or self._lineup.find_problem(self._lineup.slices.values())
-        meet(self._runtime.handle, "load_state_dict()", problem=problem)
+        self._runtime.handle.agree("load_state_dict()", problem=problem)
         state_dicts.load_options(state_dict, self.param_groups, self._scaler)
         self._adopt(parts)
         compat.after_loading(self)
@@ -278,7 +278,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         self._assemble()
         slices = self._lineup.slices
         problem = self._lineup.find_problem(slices.values())
-        meet(self._runtime.handle, "a checkpoint", problem=problem)
+        self._runtime.handle.agree("a checkpoint", problem=problem)
         parts = {stray: Part(0, 0, None, {}) for stray in self._lineup.strays}
         for parameter, each in slices.items():
             master = each.master_as_followed()

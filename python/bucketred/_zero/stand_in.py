@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import torch
 
 from bucketred import _C
+from bucketred._agreement import Problem
 from bucketred._errors import Error
 from bucketred._handle import Handle
 from bucketred._zero import compat, norms
-from bucketred._zero.meeting import Problem, meet
 
 _SCALINGS = ("mul_", "div_")
 _CLAMPS = ("clamp_", "clamp_min_", "clamp_max_", "nan_to_num_")
@@ -123,7 +123,8 @@ def _check_and_unscale(gradients: list[Any], found: torch.Tensor, unscale: torch
         term = norms.term_of(shards)
     except torch.OutOfMemoryError as error:
         term, problem = math.nan, error
-    terms = meet(handle, "GradScaler's check", term, problem)
+    call = "GradScaler's check (a rank without a batch calls model.reduce() first)"
+    terms = handle.agree(call, term, problem)
     if not math.isfinite(sum(terms)):
         found.fill_(1)
     factor = float(unscale)

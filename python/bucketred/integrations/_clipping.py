@@ -5,7 +5,6 @@ different factors, and their replicas would drift apart.
 """
 
 import functools
-import json
 import math
 from collections.abc import Callable
 from typing import Any
@@ -46,8 +45,8 @@ def _clip(handle: _handle.Handle, given: list[Any], limit: float, order: float) 
         if parameter.grad is not None:
             held.setdefault(places.get(parameter, "whole"), []).append(parameter.grad)
     own = {place: float(torch.nn.utils.get_total_norm(held[place], order)) for place in held}
-    polled = handle.link.native.poll(json.dumps(own))
-    by_place = {place: norm for text, _ in polled for place, norm in json.loads(text).items()}
+    by_rank = handle.agree("clip_grad_norm_()", own)
+    by_place = {place: norm for each in by_rank for place, norm in each.items()}
     terms = [norm if order == math.inf else norm**order for norm in by_place.values()]
     total = torch.tensor(norms.total_of(terms, order), device=given[0].device)
     torch.nn.utils.clip_grads_with_norm_(given, limit, total)
