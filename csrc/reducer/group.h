@@ -73,6 +73,12 @@ class Group : public std::enable_shared_from_this<Group> {
   // rounds have seen all that a sharded wrapper has.
   void assemble(WrapperId id);
 
+  // Serves the rounds of other ranks until all are at an optimizer's step.
+  void meet_for_step();
+
+  // Empty rounds count too, so all ranks have the same number.
+  uint64_t rounds_run() const { return rounds_run_; }
+
   // Collective, between steps. Returns whether any rank has heard a replacement knock.
   bool pass_boundary(bool knocked);
 
@@ -171,6 +177,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Notices notices_;
   std::optional<Transactions> transactions_;
   Voided voided_ = Voided::no;
+  std::atomic<uint64_t> rounds_run_ = 0;
 
   std::mutex closing_mutex_;
   std::vector<WrapperId> closing_;

@@ -35,6 +35,11 @@ void Group::assemble(WrapperId id) {
   run_rounds(std::nullopt, Progress::stepping);
 }
 
+void Group::meet_for_step() {
+  const Lock lock = lock_for_user("engine.step()");
+  if (!roll_call_) run_rounds(std::nullopt, Progress::stepping);
+}
+
 bool Group::pass_boundary(bool knocked) {
   const Lock lock = lock_for_user("steps()");
   return run_round(std::nullopt, Progress::between, knocked).knocked;
@@ -98,6 +103,7 @@ RoundEnd::Outcome Group::run_round(std::optional<Failure> failure, Progress prog
                                                    : Place::assembly);
   if (!call_roll(trains)) return outcome;
   not_run.release();
+  ++rounds_run_;
   if (turns_.is_in_use()) {  // The ranks that are still in backward send gradients in their turns.
     courier_.open();
     if (failure) courier_.void_round();

@@ -26,7 +26,10 @@ void Shard::set_types(at::ScalarType gradient, at::ScalarType wire) {
 }
 
 bool Shard::stands_in() const {
-  return is_lent_ && parameter_.defined() && parameter_.mutable_grad().is_same(stand_in_);
+  if (!is_lent_ || !parameter_.defined()) return false;
+  at::Tensor& gradient = parameter_.mutable_grad();
+  if (is_kept && !gradient.defined()) gradient = stand_in_;
+  return gradient.is_same(stand_in_);
 }
 
 void Shard::drop() {
@@ -58,6 +61,7 @@ void Shard::trim() {
 }
 
 void Shard::clear() {
+  is_kept = false;
   reclaim();
   const Guard guard(mutex_);
   drop();

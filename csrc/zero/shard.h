@@ -80,6 +80,7 @@ class Shard : public std::enable_shared_from_this<Shard> {
   Index index = 0;
   double factor = 1;  // Clipping and unscaling only set this, and the optimizer's cast applies it.
   std::optional<double> squares;  // Their sum over the stored slice, if that is known.
+  bool is_kept = false;           // Emptying `.grad` does not drop the mean: the stand-in returns.
 
  private:
   const at::Tensor& storage();

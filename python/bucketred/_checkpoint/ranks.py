@@ -45,6 +45,7 @@ class Ranks:
         ranks = [dist.get_rank()] if is_alone else wrapper._runtime.ranks()
         self.rank: int = ranks.index(dist.get_rank())
         self.size: int = len(ranks)
+        self.labels: list[int] = ranks if membership else list(range(self.size))
         self._generation = membership and membership.settled
 
     def run(self, action: Callable[[], T]) -> T:
