@@ -398,6 +398,9 @@ def test_what_cannot_outlive_a_rank_is_refused():
     fully_shard(inner.layers[0], mesh=init_device_mesh(world.device().type, (world.size(),)))
     with pytest.raises(bucketred.Error, match="sharded parameters such as layers.0"):
         bucketred.DDP(inner, min_ranks=1)
+    normed = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.SyncBatchNorm(2))
+    with pytest.raises(bucketred.Error, match="does not work with the SyncBatchNorm 1, because"):
+        bucketred.DDP(normed, min_ranks=1)
 
 
 @pytest.mark.ranks(2)

@@ -102,7 +102,7 @@ class Runtime:
             transport, asked = _shared_memory.resolve(self._settings.transport), self._terms()
             patience = self._settings.insight.patience()
             if asked.min_ranks:
-                terms.check_is_whole(self._module, self._ignored)
+                terms.check_can_lose_a_rank(self._module, self._ignored)
         except (Error, ValueError) as error:
             agree(link.native, CALL, problem=error)
         settings = {

@@ -90,6 +90,10 @@ def check_suits_framework(framework: str, min_ranks: object) -> None:
         raise refusal(framework, "it runs collectives of its own on the default process group")
 
 
-def check_is_whole(module: nn.Module, ignored: set[str]) -> None:
+def check_can_lose_a_rank(module: nn.Module, ignored: set[str]) -> None:
     if shards := find_shards(module, ignored):
         raise refusal_of_shards(f"sharded parameters such as {shards[0].name}")
+    for name, each in module.named_modules():
+        if isinstance(each, nn.SyncBatchNorm):
+            why = "unlike a BatchNorm it runs collectives of its own, which fail at the first loss"
+            raise refusal(f"the SyncBatchNorm {name}".rstrip(), why)
