@@ -15,7 +15,10 @@ from datetime import datetime, timezone
 import pytest
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
-from bucketred._launch import command, compat
+import bucketred
+from bucketred._elastic.directory import connect
+from bucketred._launch import agent, command, compat
+from bucketred._launch.admission import Credentials
 from support.pool import DEADLINE_SECONDS
 
 # It trains until the file "stop" exists. The ranks agree on that through a gradient.
@@ -37,6 +40,10 @@ model = bucketred.DDP(module, min_ranks=1, peer_timeout=3)
 optimizer = torch.optim.SGD(module.parameters(), lr=0.1, momentum=0.9)
 told = None
 for step in model.steps(10**9, optimizer=optimizer):
+    if (order := here / f"do-{rank}").exists():
+        code = order.read_text()
+        order.unlink()
+        exec(code)
     optimizer.zero_grad()
     model(torch.tensor([1.0 + int(rank), (here / "stop").exists()])).sum().backward()
     optimizer.step()
@@ -103,6 +110,11 @@ class Cluster:
     def stop_training(self):
         (self.folder / "stop").touch()
 
+    def order(self, rank, code):
+        """That rank runs it once, at its next step."""
+        (self.folder / "order").write_text(code)
+        (self.folder / "order").rename(self.folder / f"do-{rank}")
+
     def saved(self):
         files = self.folder.glob("saved-*")
         return {int(file.name[6:]): json.loads(file.read_text()) for file in files}
@@ -129,6 +141,13 @@ def cluster(tmp_path):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def wait_for_port(port):
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    while not agent._is_listening(f"127.0.0.1:{port}"):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def static(port, node):
@@ -200,6 +219,7 @@ def test_the_stores_agent_outlives_its_workers_and_ends_a_replacement_that_is_to
     cluster.stop_training()
     assert (first.code(), second.code()) == (0, 0), first.output + second.output
     assert list(cluster.saved()) == [1] and not cluster.workers_alive()
+    assert "has finished without ranks [0]" in first.output
     assert "Traceback" not in first.output and "is lost" not in second.output
 
 
@@ -211,9 +231,13 @@ def test_with_a_store_elsewhere_the_first_host_is_lost_and_comes_back(cluster):
     lose(first, first.trainer(0, [0, 1]))
     second.trainer(1, [1])
 
+    stranger = cluster.start(*run, *static(port, 0), cluster.script, "--lr=3")
+    assert stranger.code() == 1 and "belongs to another job" in stranger.output
     again, twice = (cluster.start(*run, *static(port, node), cluster.script) for node in range(2))
     assert twice.code() == 1 and "has no place for this host" in twice.output
     again.trainer(0, [0, 1])
+    keys = connect(f"127.0.0.1:{store_port}").list_keys()
+    assert keys and all(key.lstrip("/").startswith("bucketred/") for key in keys), keys
     cluster.stop_training()
     assert (again.code(), second.code()) == (0, 0), again.output + second.output
     assert cluster.saved()[0] == cluster.saved()[1]
@@ -232,6 +256,153 @@ def test_with_a_store_elsewhere_the_first_host_is_lost_and_comes_back(cluster):
 
     store.process.terminate()
     assert store.code() == 0
+
+
+ECC = "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')"
+
+
+def test_an_exception_is_made_good_by_a_replacement_that_finishes(cluster):
+    run = cluster.start("run", *one_host(2), cluster.script)
+    for count, (rank, code) in enumerate([(0, "raise OSError('no data')"), (0, ECC), (1, ECC)], 1):
+        run.trainer(0, [0, 1], count)
+        cluster.order(rank, code)
+    run.trainer(0, [0, 1], 4)
+    cluster.stop_training()
+    assert run.code() == 0, run.output
+    assert cluster.saved()[0] == cluster.saved()[1]
+
+
+OWN_HOOK = "sys.excepthook = lambda *_: None; "
+RECORDED = "from torch.distributed.elastic.multiprocessing.errors import record; "
+
+
+@pytest.mark.parametrize(
+    ("code", "report"),
+    [
+        (OWN_HOOK + "open('/absent/final.pt')", "train.py.*FileNotFoundError"),
+        (RECORDED + "record(lambda: 1 / 0)()", "ZeroDivisionError"),
+        ("sys.exit(3)", "exitcode +: 3 "),
+        ("import atexit; atexit.register(os.abort); 1 / 0", "ZeroDivisionError"),
+        (OWN_HOOK + "raise ValueError from bucketred.PeerLost()", None),
+        ("raise KeyboardInterrupt", None),
+        (ECC, None),
+    ],
+)
+def test_without_such_a_replacement_the_scripts_own_error_fails_the_run(cluster, code, report):
+    cluster.order(0, f"import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); {code}")
+    run = cluster.start("run", *one_host(2), cluster.script, "--slow-replacements")
+    run.expect("is loading")
+    cluster.stop_training()
+    assert run.code() == (1 if report else 0), run.output
+    assert list(cluster.saved()) == [1] and not cluster.workers_alive()
+    assert not report or re.search(f"Root Cause.*rank +: 0 .*{report}", run.output, re.DOTALL)
+
+
+def test_an_error_fails_the_other_hosts_too_though_its_own_host_is_lost(cluster):
+    port, script = free_port(), (cluster.script, "--slow-replacements")
+    cluster.order(1, "raise OSError('no data')")
+    first, second = (cluster.start("run", *static(port, node), *script) for node in range(2))
+    lose(second, int(second.expect(r"replacement (\d+) is loading")))
+    cluster.stop_training()
+    assert first.code() == 1 and re.search("Rank 1 ended .* OSError: no data", first.output)
+
+
+def test_the_same_exception_twice_ends_the_job_on_every_host(cluster):
+    port, options = free_port(), ("--max-restarts=1", cluster.script)
+    hosts = [cluster.start("run", *static(port, node), *options) for node in range(2)]
+    for count, rank in enumerate([0, 1], 1):
+        hosts[0].trainer(0, [0, 1], count)
+        cluster.order(rank, "open(f'/absent/{step}.pt')")
+    for host in hosts:
+        assert host.code() == 1 and "the same error: FileNotFoundError" in host.output, host.output
+    assert "Started replacement" not in hosts[1].output and not cluster.workers_alive()
+
+
+def test_a_devices_error_twice_on_one_rank_ends_the_job(cluster):
+    run = cluster.start("run", *one_host(2), cluster.script)
+    for count in (1, 2):
+        run.trainer(1, [0, 1], count)
+        cluster.order(1, ECC)
+    assert run.code() == 1 and "the same error: RuntimeError: CUDA" in run.output, run.output
+    assert not cluster.workers_alive()
+
+
+def test_replacements_that_are_refused_twice_leave_the_others_to_finish(cluster):
+    run = cluster.start("run", *one_host(2), cluster.script)
+    pid = run.trainer(1, [0, 1])
+    cluster.script.write_text(TRAINING.replace("Linear(2, 1", "Linear(3, 1"))
+    os.kill(pid, signal.SIGKILL)
+    run.expect("Rank 1 stays out, since two replacements were refused")
+    cluster.stop_training()
+    assert run.code() == 1 and "MismatchError" in run.output and list(cluster.saved()) == [0]
+
+
+def c10d(port, _):
+    return "--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"
+
+
+@pytest.mark.parametrize("rendezvous", [static, c10d])
+def test_a_host_of_another_job_is_refused_before_and_after_training_begins(cluster, rendezvous):
+    port = free_port()
+
+    def start(node, *words):
+        return cluster.start("run", "--local-addr=127.0.0.1", *rendezvous(port, node), *words)
+
+    def refused():
+        stranger = start(1, cluster.script, "--lr=3")
+        assert stranger.code() == 1 and "belongs to another job" in stranger.output
+        return stranger.expect(r"--job-id (\w+)")
+
+    first = start(0, cluster.script)
+    wait_for_port(port)
+    refused()
+    second = start(1, cluster.script)
+    rank, pid = map(int, second.expect(r"rank (\d) pid (\d+) trains"))
+    if rank == 0:  # The c10d rendezvous has put the workers' store there, so that host must stay.
+        assert rendezvous is c10d
+        refused()
+        again = second
+    else:
+        lose(second, pid)
+        first.trainer(0, [0])
+        again = start(1, f"--job-id={refused()}", cluster.script, "--lr=3")
+        again.trainer(1, [0, 1])
+    cluster.stop_training()
+    assert (first.code(), again.code()) == (0, 0), first.output + again.output
+    assert cluster.saved()[0] == cluster.saved()[1]
+
+
+def test_jobs_share_a_store_unless_they_have_one_id(cluster):
+    port = free_port()
+    cluster.start("store", "--host=127.0.0.1", f"--port={port}")
+
+    def start(*options):
+        words = f"--store=127.0.0.1:{port}", f"--master-port={free_port()}", *options
+        return cluster.start("run", *words, cluster.script)
+
+    jobs = [start("--standalone"), start("--standalone"), start()]
+    for job in jobs:
+        job.trainer(0, [0])
+    twin = start()
+    assert twin.code() == 1 and re.search("Another job with the id .* --job-id", twin.output)
+    jobs.append(start("--job-id=twin"))
+    jobs[-1].trainer(0, [0])
+    cluster.stop_training()
+    assert [job.code() for job in jobs] == [0, 0, 0, 0]
+    assert start().code() == 0
+
+
+def test_a_script_of_one_name_must_have_the_same_path_or_the_same_text(tmp_path, monkeypatch):
+    def credentials(folder, text):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "train.py").write_text(text)
+        monkeypatch.chdir(tmp_path / folder)
+        return Credentials.of(command._parser_of_run().parse_args(["train.py"]))
+
+    first = credentials("a", "one")
+    assert first.matches(credentials("a", "edited")) and first.matches(credentials("b", "one"))
+    with pytest.raises(bucketred.Error, match=f"is another script.*--job-id {first.job_id}"):
+        credentials("c", "another").check(first, "first:29500")
 
 
 def test_without_min_ranks_the_first_worker_to_fail_is_the_root_cause(cluster):
@@ -261,6 +432,7 @@ def test_the_rendezvous_reads_its_state_back_and_takes_no_pickle():
         ("run --nnodes two train.py", "--nnodes is 'two'"),
         ("run --nnodes 2 --node-rank 2 train.py", "Give one from 0 to 1"),
         ("run --monitor-interval 0 train.py", "--monitor-interval is 0"),
+        ("run --job-id= train.py", "--job-id is empty"),
         ("store --port 70000", "--port is 70000"),
         ("walk", "invalid choice"),
     ],

@@ -17,11 +17,13 @@ with _loader.blaming_an_untested_torch():
     from bucketred._elastic import terms as _terms
     from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
     from bucketred._hook import HookState, allreduce_hook
+    from bucketred._launch import crashes as _crashes
     from bucketred._zero.entry import shard
     from bucketred._zero.optimizer import ShardedOptimizer
 
     _stock_shards.protect()
     _terms.prepare_replacement()
+    _crashes.record_for_agent()
 
 __all__ = [
     "DDP",

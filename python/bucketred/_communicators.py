@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import os
 import secrets
+import socket
 import time
 import weakref
 from collections.abc import Iterator
@@ -15,13 +16,20 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from bucketred import _C, _compat, _threads
+from bucketred import _C, _compat, _environment, _threads
+from bucketred._elastic import identity
 from bucketred._errors import Error, PeerLost
 from bucketred._stalls.sentry import MeetingSentry, Sentry, patience_of
 
 _DRAIN_SECONDS = 30
 _FLUSH_SECONDS = 0.05  # NCCL's kernels end before its network thread has sent their last bytes.
 _LONGEST_TEXT = 320
+
+INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
+LOOPBACK_INTERFACE, LOOPBACK_ADDRESS = "lo", "127.0.0.1"
+
+# The user's groups whose ranks have found, when they last met, that loopback joins them.
+_on_one_host: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 
 atexit.register(_C.Aborter.note_python_exits)
 
@@ -92,13 +100,40 @@ def meet(
     patience: float | None = None,
 ) -> Meeting:
     """Collective."""
-    mine = [secrets.randbits(62) + 1, token, digest]
-    names, *brought = gather_numbers(group, device, mine, patience)
+    job_id = identity.given()
+    mine = [secrets.randbits(62) + 1, digest_of(job_id) if job_id else 0, _host(), token, digest]
+    names, jobs, hosts, *brought = gather_numbers(group, device, mine, patience)
+    if len(set(jobs) - {0}) > 1:
+        others = [r for r, job in zip(_compat.ranks_of(group), jobs, strict=True) if job != jobs[0]]
+        raise Error(
+            f"This process group mixes ranks of different jobs: the id on {_C.name_ranks(others)} "
+            "is not the first rank's. Give each job a port of its own, or give these ranks one id "
+            f"with {identity.HOW_TO_SET}."
+        )
+    (_on_one_host.add if hosts[0] and len(set(hosts)) == 1 else _on_one_host.discard)(group)
     return Meeting(names[0], *(len(set(numbers)) == 1 for numbers in brought))
 
 
+def _host() -> int:
+    """The same for ranks that share a loopback interface, or 0 if this one must not use that.
+
+    Clones of a machine may have one name. But if that has one address too, and the ranks reach
+    each other there, they are on one host.
+    """
+    if os.environ.get(INTERFACE_VARIABLE) or os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
+        return 0  # With several nodes, a replacement may come from another machine.
+    name, addresses, network = socket.gethostname(), [], 0
+    with contextlib.suppress(OSError, UnicodeError):
+        addresses = sorted({str(found[4][0]) for found in socket.getaddrinfo(name, None)})
+    with contextlib.suppress(OSError):
+        network = os.stat("/proc/thread-self/ns/net").st_ino
+    return digest_of(repr((name, addresses, network)))
+
+
 def digest_of(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
+    return int.from_bytes(
+        hashlib.sha256(text.encode(errors="backslashreplace")).digest()[:7], "little"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +150,7 @@ class Site:
     high_priority: bool
     peer_timeout: float | None
     patience: float  # The seconds after which a wait is a stall.
+    interface: str | None = None  # For Gloo and heartbeats, in place of the default.
 
     @staticmethod
     def beside(
@@ -135,11 +171,18 @@ class Site:
             _compat.has_high_priority(group),
             peer_timeout,
             patience_of(patience),
+            LOOPBACK_INTERFACE if group in _on_one_host else None,
         )
 
     @property
     def rank(self) -> int:
         return self.ranks.index(self.global_rank)
+
+    def listening(self) -> contextlib.AbstractContextManager[None]:
+        """Around the opening of a port for heartbeats, which follows Gloo's variable."""
+        return _environment.variables(
+            {INTERFACE_VARIABLE: self.interface} if self.interface else {}
+        )
 
     def within(self, name: str, members: list[int]) -> "Site":
         ranks = [self.ranks[member] for member in members]
@@ -158,6 +201,7 @@ class Site:
             self.high_priority,
             card,
             survives_loss,
+            self.interface,
         )
 
 
@@ -249,7 +293,7 @@ def construct_communicator(
 def _post_lookout(site: Site) -> _C.Lookout | None:
     """None if it cannot open a port. Gloo then says what is wrong, or does without."""
     lookout = None
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError), site.listening():
         lookout = _C.Lookout(digest_of(site.name), site.rank, len(site.ranks), site.peer_timeout)
     site.store.set(_key_of(site, site.rank), lookout.address if lookout else "none")
     return lookout

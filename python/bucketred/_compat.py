@@ -493,6 +493,7 @@ class GroupSpec:
     high_priority: bool
     card: torch.device | None  # NCCL's. Left to itself, torch guesses one from the rank.
     survives_loss: bool  # It can be aborted at any moment, and nothing of it ends the process.
+    interface: str | None = None  # Gloo's, in place of GLOO_SOCKET_IFNAME.
 
 
 def construct_group(
@@ -530,7 +531,7 @@ def _construct_backend(
     spec: GroupSpec, backend: str, store: dist.Store, group: dist.ProcessGroup
 ) -> Any:
     rank, size, plugin = spec.rank, len(spec.ranks), backend_plugin(backend)
-    if backend == "gloo" and spec.survives_loss:
+    if backend == "gloo" and (spec.survives_loss or spec.interface):
         return _eager_gloo(spec, store)
     if backend == "gloo" and plugin is None:
         return dist.ProcessGroupGloo(store, rank, size, spec.timeout)
@@ -552,10 +553,10 @@ def _construct_backend(
 
 
 def _eager_gloo(spec: GroupSpec, store: dist.Store) -> Any:
-    """Only its options can overrule TORCH_GLOO_LAZY_INIT, which a replacement has set, and its
-    creator takes none."""
+    """Only its options can overrule TORCH_GLOO_LAZY_INIT, which a replacement has set, or name an
+    interface, and its creator takes none."""
     kind: Any = dist.ProcessGroupGloo
-    names = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+    names = filter(None, (spec.interface or os.environ.get("GLOO_SOCKET_IFNAME", "")).split(","))
     devices = [kind.create_device(interface=name, lazy_init=False) for name in names]
     options = kind._Options()
     options._devices = devices or [kind.create_default_device(lazy_init=False)]

@@ -5,21 +5,23 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
 
-from bucketred._elastic import records
+from bucketred._communicators import digest_of
+from bucketred._elastic import identity, records
 from bucketred._elastic.protocol import BLANK
 from bucketred._elastic.records import Generation, Member
 from bucketred._errors import Error
+from bucketred._stalls import inquiry
 
 STORE_VARIABLE = "BUCKETRED_STORE"
 REPLACEMENT_VARIABLE = "BUCKETRED_REPLACEMENT"
 
-# Names the job that spans all ranks, for replacements and for `bucketred run`.
-JOB_KEY = "bucketred/job"
+_NEWEST_KEY = "bucketred/newest"  # The id of the last job to begin, for a refusal's message.
+_WITNESSES = 16  # The members that are asked whether their job still runs.
 
 _ABSENT = "no such key"  # For a missing key, compare-and-set returns what was expected.
 _LONGEST_LOOK = 2.0
@@ -59,6 +61,11 @@ def open_store(of_group: dist.Store) -> dist.Store:
         ) from error
 
 
+def _entry_of(scope: str) -> str:
+    """The key that names the directory. That name is random, so no two runs share a key."""
+    return f"{scope}/directory"
+
+
 class Directory:
     """The `Board` of the protocol. No call waits for another rank, and any thread may make one."""
 
@@ -69,16 +76,43 @@ class Directory:
         self._resumed = 0.0
 
     @staticmethod
-    def find(store: dist.Store) -> "Directory | None":
-        """That of the job that spans all ranks, if they have wrapped a module with `min_ranks`."""
-        return Directory(store, store.get(JOB_KEY).decode()) if store.check([JOB_KEY]) else None
+    def find(store: dist.Store, job_id: str) -> "Directory | None":
+        """That of all ranks of that job, if they have wrapped a module with `min_ranks`."""
+        key = _entry_of(identity.scope(job_id))
+        return Directory(store, store.get(key).decode()) if store.check([key]) else None
 
-    def found(self, generation: Generation, spans_all: bool) -> None:
+    @staticmethod
+    def newest_job_id(store: dist.Store) -> str | None:
+        return json.loads(store.get(_NEWEST_KEY)) if store.check([_NEWEST_KEY]) else None
+
+    def found(self, generation: Generation) -> None:
         keys = [self._key(kind, rank) for kind in ("note", "knock") for rank in generation.ranks]
         self.store.multi_set(keys, [BLANK.decode()] * len(keys))  # type: ignore[attr-defined]
         self.store.set(self._key("generation"), records.encode(generation).decode())
-        if spans_all:
-            self.store.set(JOB_KEY, self.name)
+
+    def publish(self, job_id: str, scopes: list[str], own: Container[str]) -> None:
+        """Lets replacements and agents find it. It raises if a job that still runs has that id.
+
+        Args:
+            scopes: Of all ranks' ids. Without a launcher, each may have arguments of its own.
+            own: The directories that this job has had before.
+        """
+        self.store.set(self._key("scopes"), json.dumps(scopes))
+        ended = {self.name}
+        for key in map(_entry_of, scopes):
+            holder = ""
+            while (holder := self.store.compare_set(key, holder, self.name).decode()) != self.name:
+                if not (holder in own or holder in ended) and self._is_running(holder):
+                    raise Error(identity.second_job(job_id))
+                ended.add(holder)
+        self.store.set(_NEWEST_KEY, json.dumps(job_id))
+
+    def _is_running(self, name: str) -> bool:
+        """Keys outlive their job, so only an answer of a member shows it."""
+        members = Directory(self.store, name).generation().members
+        addresses = {m.rank: m.address for m in members[:: 1 + len(members) // _WITNESSES]}
+        answers = inquiry.ask(addresses, digest_of(name)).values()
+        return any(isinstance(answer, inquiry.Position) for answer in answers)
 
     def generation(self) -> Generation:
         return records.decode_generation(self.read([])[0])
@@ -86,7 +120,8 @@ class Directory:
     def invite_replacements(self, spans_all: bool) -> None:
         self.store.set(self._key("invites"), json.dumps(True))
         if spans_all:  # A wrapper with other terms may have been made since.
-            self.store.set(JOB_KEY, self.name)
+            for scope in json.loads(self.store.get(self._key("scopes"))):
+                self.store.set(_entry_of(scope), self.name)
 
     def invites_replacements(self) -> bool:
         """Whether the ranks have begun a loop over `steps()`."""

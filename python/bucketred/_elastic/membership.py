@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import dataclasses
 import logging
+import os
 import weakref
 from collections.abc import Callable
 
@@ -11,8 +12,14 @@ import torch
 import torch.distributed as dist
 
 from bucketred import _C, _compat, _forks, _shared_memory, _threads
-from bucketred._communicators import Site, gather_texts
-from bucketred._elastic import records
+from bucketred._communicators import (
+    INTERFACE_VARIABLE,
+    LOOPBACK_ADDRESS,
+    LOOPBACK_INTERFACE,
+    Site,
+    gather_texts,
+)
+from bucketred._elastic import identity, records
 from bucketred._elastic.connections import Connections
 from bucketred._elastic.directory import Directory, open_store
 from bucketred._elastic.records import Generation
@@ -22,6 +29,7 @@ from bucketred._errors import Error, PeerLost
 
 _log = logging.getLogger("bucketred")
 _open: "weakref.WeakSet[Membership]" = weakref.WeakSet()
+_directories: set[str] = set()  # The names of all that this process has been in.
 
 # Process groups of the user's that have lost a rank, and have no wrapper that went on.
 broken_groups: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
@@ -41,9 +49,10 @@ class Membership:
         assert terms.peer_timeout is not None
         self._site, self._terms, self.directory = site, terms, directory
         self._peer_timeout, self._timeout = terms.peer_timeout, site.timeout.total_seconds()
-        self.watcher = Watcher(
-            directory, site.global_rank, self._peer_timeout, self._timeout, site.patience
-        )
+        with site.listening():
+            self.watcher = Watcher(
+                directory, site.global_rank, self._peer_timeout, self._timeout, site.patience
+            )
         self.hand_over: HandOver | None = None  # Between two steps.
         self._group = weakref.ref(group)
         self.loops = 0  # Calls of `steps()`.
@@ -56,6 +65,7 @@ class Membership:
         self._futile = 0
         _forks.never_destroy_in_child(self)
         _open.add(self)
+        _directories.add(directory.name)
 
     @staticmethod
     def found(
@@ -63,24 +73,39 @@ class Membership:
     ) -> "Membership":
         """Collective over the user's group."""
         assert terms.min_ranks is not None
-        problem: Exception | None = None
+        job_id, self = identity.of_this_process(), None
+
+        def gather(mine: str | Exception) -> list[str]:
+            problem = mine if isinstance(mine, Exception) else None
+            texts = gather_texts(group, device, f"!{mine}" if problem else str(mine), site.patience)
+            for rank, text in zip(site.ranks, texts, strict=True):
+                if text.startswith("!"):
+                    if self:
+                        self.close()
+                    said = problem if problem and rank == site.global_rank else text[1:]
+                    raise Error(f"bucketred.DDP(...) failed on rank {rank}: {said}") from problem
+            return texts
+
+        mine: str | Exception
         try:
             if others := set(site.backends.values()) - {"gloo", *_compat.NCCL_BACKENDS}:
                 raise refusal(f"the {others.pop()} back end", "only gloo and nccl can be aborted")
             self = Membership(group, site, terms, Directory(open_store(site.store), site.name))
+            mine = f"{identity.scope(job_id)} {records.encode(self.watcher.me).decode()}"
         except RuntimeError as error:
-            problem = error
-        mine = f"!{problem}" if problem else records.encode(self.watcher.me).decode()
-        texts = gather_texts(group, device, mine, site.patience)
-        for rank, text in zip(site.ranks, texts, strict=True):
-            if text.startswith("!"):
-                if problem is None:
-                    self.close()
-                raise Error(f"bucketred.DDP(...) failed on rank {rank}: {text[1:]}") from problem
+            mine = error
+        scopes, texts = zip(*(text.split(" ", 1) for text in gather(mine)), strict=True)
+        assert self is not None
         members = [records.decode_member(text.encode()) for text in texts]
         first = Generation(0, terms.min_ranks, sorted(members, key=lambda member: member.rank))
-        if site.rank == 0:
-            self.directory.found(first, spans_all=len(members) == dist.get_world_size())
+        try:
+            if site.rank == 0:
+                self.directory.found(first)
+                if len(members) == dist.get_world_size():
+                    self.directory.publish(job_id, sorted(set(scopes)), _directories)
+        except RuntimeError as error:
+            mine = error
+        gather(mine)
         self.settled = self._announced = first
         self.watcher.found(first)
         return self
@@ -88,14 +113,26 @@ class Membership:
     @staticmethod
     def of_replacement(group: dist.ProcessGroup, site: Site, terms: Terms) -> "Membership":
         """It works alone until `be_admitted`."""
-        directory = Directory.find(open_store(site.store))
+        store, job_id = open_store(site.store), identity.of_this_process()
+        directory = Directory.find(store, job_id)
+        if directory is None and (other := Directory.newest_job_id(store)):
+            raise Error(
+                f"This process is a replacement with the job id {job_id}, and the store knows only "
+                f"other jobs, the newest with the id {other}. By default an id follows from the "
+                "script, its arguments and the rendezvous id. Start it as the lost worker was "
+                f"started, on its own job's store, or give the id with {identity.HOW_TO_SET}."
+            )
         if directory is None or len(site.ranks) < dist.get_world_size():
             raise Error(
                 "This process is a replacement, and the store knows of no job that it could join. "
                 "That takes a running bucketred.DDP with min_ranks, on a group of all ranks."
             )
+        generation = directory.generation()
+        hosts = {member.address.partition(" ")[0] for member in generation.members}
+        if hosts == {LOOPBACK_ADDRESS} and not os.environ.get(INTERFACE_VARIABLE):
+            site = dataclasses.replace(site, interface=LOOPBACK_INTERFACE)
         self = Membership(group, site, terms, directory)
-        self.settled = self._announced = directory.generation()
+        self.settled = self._announced = generation
         return self
 
     @property
@@ -221,6 +258,11 @@ class Membership:
         if old:
             old.retire()
         return old
+
+
+def has_joined() -> bool:
+    """Whether this replacement has got its weights."""
+    return any(not membership.is_outside for membership in list(_open))
 
 
 def _name_fates(causes: dict[str, str]) -> str:

@@ -4,19 +4,23 @@ import argparse
 import os
 import re
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import record
 
 from bucketred._doctor import command as doctor
+from bucketred._elastic import identity
 from bucketred._elastic.directory import STORE_VARIABLE, split_address
 from bucketred._errors import Error
-from bucketred._launch import compat, store
+from bucketred._launch import compat, crashes, loopback, store
+from bucketred._launch.admission import Credentials
 from bucketred._launch.agent import Agent, Options
 
 _RUN = "Starts workers as torchrun does. If they use min_ranks, it replaces only one that dies."
-_STORE = "Serves a store for `bucketred run --store`, to one job at a time. Anyone can connect."
+_STORE = "Serves a store for `bucketred run --store`, to any number of jobs. Anyone can connect."
 
 
 def main() -> None:
@@ -53,14 +57,28 @@ def _run(words: list[str]) -> None:
     def make_agent(**given: Any) -> Agent:
         nonlocal has_begun
         has_begun = True
-        options = Options(arguments.store, arguments.max_replacements, arguments.node_rank)
+        options = Options(
+            arguments.store,
+            arguments.max_replacements,
+            arguments.node_rank,
+            torchrun.get_rdzv_endpoint(arguments),
+            is_alone,
+            credentials,
+            Path(folder),
+        )
         return Agent(options, **given)
 
     try:
         _check(arguments)
+        is_alone = _most_nodes(arguments) == 1
+        _held_store = loopback.confine(arguments) if is_alone else None
+        credentials = Credentials.of(arguments)  # Second, since --standalone draws a rendezvous id.
+        os.environ[identity.JOB_VARIABLE] = credentials.job_id
         if arguments.store:
             os.environ[STORE_VARIABLE] = arguments.store
-        record(compat.run_with)(make_agent, arguments)
+        with tempfile.TemporaryDirectory(prefix="bucketred-run-") as folder:
+            os.environ[crashes.FOLDER_VARIABLE] = f":{folder}"
+            record(compat.run_with)(make_agent, arguments)
     except (ValueError, AssertionError) as error:  # How torch refuses a flag.
         if has_begun:
             raise
@@ -86,7 +104,19 @@ def _parser_of_run() -> argparse.ArgumentParser:
         default=10,
         help="how often each worker may be replaced (default: 10)",
     )
+    ours.add_argument(
+        "--job-id",
+        "--job_id",
+        metavar="ID",
+        default=identity.given(),
+        help=f"what a host must match to join this job (or {identity.JOB_VARIABLE}; by default it "
+        "follows from the script, its arguments and the rendezvous id)",
+    )
     return parser
+
+
+def _most_nodes(arguments: argparse.Namespace) -> int:
+    return int(arguments.nnodes.rpartition(":")[2])
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -96,13 +126,15 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--max-replacements is {arguments.max_replacements}. Give 0 or more.")
     if arguments.store is not None:
         split_address(arguments.store, "--store")
+    if arguments.job_id is not None and not arguments.job_id.strip():
+        raise ValueError("--job-id is empty. Give all hosts of a job one name, or leave it out.")
     if arguments.monitor_interval <= 0:
         raise ValueError(f"--monitor-interval is {arguments.monitor_interval}. Give more than 0.")
     if re.fullmatch(r"-\d+|0+", arguments.nproc_per_node):
         raise ValueError(f"--nproc-per-node is {arguments.nproc_per_node}. Give 1 or more.")
     if not re.fullmatch(r"(\d+:)?\d+", arguments.nnodes):
         raise ValueError(f"--nnodes is {arguments.nnodes!r}. Give a number, or MIN:MAX.")
-    nodes = int(arguments.nnodes.rpartition(":")[2])
+    nodes = _most_nodes(arguments)
     is_static = arguments.rdzv_backend == "static" and not arguments.standalone
     if is_static and not 0 <= arguments.node_rank < max(nodes, 1):
         raise ValueError(f"--node-rank is {arguments.node_rank}. Give one from 0 to {nodes - 1}.")

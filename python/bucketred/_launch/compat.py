@@ -12,7 +12,7 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, W
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import SubprocessContext
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
-from torch.distributed.elastic.rendezvous import dynamic_rendezvous
+from torch.distributed.elastic.rendezvous import RendezvousParameters, dynamic_rendezvous, utils
 from torch.distributed.launcher import api as launcher
 
 from bucketred._launch.rendezvous import Codec
@@ -38,6 +38,21 @@ def rendezvous_store(spec: WorkerSpec) -> dist.Store | None:
     """The public way to it is to join the rendezvous, which would restart the running workers."""
     handler: Any = spec.rdzv_handler
     return handler._store if handler.get_backend() == "c10d" else None
+
+
+def would_host_rendezvous(arguments: Any) -> bool:
+    """Whether torch would try to open the c10d rendezvous' store in this process."""
+    options = utils._parse_rendezvous_config(arguments.rdzv_conf)
+    if options.get("store_type", "tcp").strip().lower() != "tcp":
+        return False
+    is_host = RendezvousParameters("c10d", "", "", 1, 1, None, **options).get_as_bool("is_host")
+    host = utils.parse_rendezvous_endpoint(arguments.rdzv_endpoint, -1)[0]
+    return utils._matches_machine_hostname(host) if is_host is None else is_host
+
+
+def open_workers_store_with(spec: WorkerSpec, open_store: Callable[[str, int], dist.Store]) -> None:
+    """A rendezvous that is not static opens one for the workers, on every interface."""
+    vars(spec.rdzv_handler)["_create_tcp_store_server"] = open_store
 
 
 def delete_process_groups_keys(store: dist.Store) -> None:

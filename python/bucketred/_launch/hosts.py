@@ -8,11 +8,12 @@ import json
 import sys
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 import torch.distributed as dist
 
+from bucketred._elastic import identity
 from bucketred._elastic.directory import Directory
 from bucketred._elastic.records import Generation
 from bucketred._errors import Error
@@ -41,7 +42,6 @@ class Status(str, Enum):
 class Place:
     """What the rendezvous gave a host."""
 
-    run_id: str
     node: int
     nodes: int
     ranks: list[int]
@@ -58,6 +58,8 @@ class Host:
     generation: int = -1  # In which it has that status.
     has_left: bool = False
     beat: int = 0
+    # By rank, the script's own error that ended it, unless a replacement has finished since.
+    errors: dict[str, str] = field(default_factory=dict)
 
     def encode(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -75,12 +77,6 @@ class Job:
     name: str
     generation: Generation
     invites_replacements: bool
-
-    @staticmethod
-    def read(store: dist.Store) -> "Job | None":
-        if (directory := Directory.find(store)) is None:
-            return None
-        return Job(directory.name, directory.generation(), directory.invites_replacements())
 
 
 @dataclass(frozen=True)
@@ -103,11 +99,35 @@ class Sighting:
 
 
 class Roll:
-    """The hosts' keys. One thread at a time uses it."""
+    """The keys of one job's hosts. One thread at a time uses it."""
 
-    def __init__(self, store: dist.Store) -> None:
-        self.store = store
+    def __init__(self, store: dist.Store, job_id: str) -> None:
+        self.store, self.job_id = store, job_id
         self._last: dict[int, tuple[Host, float, bool]] = {}
+
+    def job(self) -> Job | None:
+        if (directory := Directory.find(self.store, self.job_id)) is None:
+            return None
+        return Job(directory.name, directory.generation(), directory.invites_replacements())
+
+    def count_error(self, job: Job, fingerprint: str, text: str) -> None:
+        if self.store.add(f"{job.name}/errors/{fingerprint}", 1) > 1:
+            self.store.compare_set(f"{job.name}/repeated", "", json.dumps(text))
+
+    def repeated_error(self, job: Job) -> str | None:
+        key = f"{job.name}/repeated"
+        return json.loads(self.store.get(key)) if self.store.check([key]) else None
+
+    def begin(self, host: Host) -> bool:
+        """Writes its key, unless that still beats for another job with the same id."""
+        key, text = self._key(host.place.node), host.encode()
+        old = self.store.compare_set(key, "", text)
+        if old == text.encode():
+            return True
+        deadline = time.monotonic() + SHORT_PATIENCE_SECONDS * (not Host.decode(old).has_left)
+        while time.monotonic() < deadline and self.store.get(key) == old:
+            time.sleep(_EAGER_BEAT_SECONDS)
+        return self.store.compare_set(key, old.decode(), text) == text.encode()
 
     def write(self, host: Host) -> None:
         self.store.set(self._key(host.place.node), host.encode())
@@ -133,9 +153,8 @@ class Roll:
         seen = [self._last[node] for node in range(nodes)]
         return [Sighting(host, now - since, has_beaten) for host, since, has_beaten in seen]
 
-    @staticmethod
-    def _key(node: int) -> str:
-        return f"bucketred/host/{node}"
+    def _key(self, node: int) -> str:
+        return f"{identity.scope(self.job_id)}/host/{node}"
 
 
 @dataclass(frozen=True)
@@ -143,6 +162,8 @@ class View:
     began: float  # All of it is newer than this.
     job: Job | None = None
     others: list[Sighting] | None = None  # Read only while this host is not working.
+    counted: int = 0  # How many of this host's errors the store has.
+    repeated: str | None = None  # An error that has ended two workers, on any hosts.
 
 
 class Reporter:
@@ -154,6 +175,7 @@ class Reporter:
     def __init__(self, roll: Roll, host: Host, address: str, job: Job | None) -> None:
         self.view = View(time.monotonic(), job)
         self._roll, self._written, self._wanted, self._address = roll, host, host, address
+        self._errors: list[tuple[str, str]] = []
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="bucketred-reporter", daemon=True)
         self._thread.start()
@@ -162,8 +184,17 @@ class Reporter:
     def is_blind(self) -> bool:
         return not self._thread.is_alive() or time.monotonic() - self.view.began > _PATIENCE_SECONDS
 
-    def report(self, status: Status, generation: int) -> None:
-        self._wanted = dataclasses.replace(self._wanted, status=status, generation=generation)
+    def report(self, status: Status, generation: int, errors: dict[str, str]) -> None:
+        self._wanted = dataclasses.replace(
+            self._wanted, status=status, generation=generation, errors=errors
+        )
+
+    def count_error(self, fingerprint: str, text: str) -> None:
+        self._errors.append((fingerprint, text))
+        self.hurry()
+
+    def has_counted_all(self, view: View) -> bool:
+        return view.counted == len(self._errors)
 
     def hurry(self) -> None:
         self._wake.set()
@@ -200,5 +231,12 @@ class Reporter:
         began, me, others = time.monotonic(), self._written, None
         if me.status is not Status.WORKING:
             others = [each for each in self._roll.read() if each.host.place.node != me.place.node]
-        job = Job.read(self._roll.store)  # Second, so that no host is ahead of it.
-        self.view = View(began, job if job and job.name != me.after else self.view.job, others)
+        job = self._roll.job()  # Second, so that no host is ahead of it.
+        job = job if job and job.name != me.after else self.view.job
+        counted, repeated = self.view.counted, self.view.repeated
+        if job:
+            for error in self._errors[counted:]:
+                self._roll.count_error(job, *error)
+                counted += 1
+            repeated = repeated or self._roll.repeated_error(job)
+        self.view = View(began, job, others, counted, repeated)

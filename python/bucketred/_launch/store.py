@@ -13,8 +13,7 @@ def serve(host: str | None, port: int) -> None:
     """Returns at SIGINT or SIGTERM."""
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, signal.default_int_handler)
-    # Left to itself, torch listens on every interface, whichever host it is given.
-    listener = _listen(host, port)
+    listener = _listen(host, port, "Give another --port or --host.")
     port = listener.getsockname()[1]
     try:
         store = dist.TCPStore(
@@ -27,7 +26,26 @@ def serve(host: str | None, port: int) -> None:
         pass
 
 
-def _listen(host: str | None, port: int) -> socket.socket:
+def open_for_job(host: str | None, port: int, address: str) -> dist.TCPStore:
+    """A store that torch's rendezvous takes in place of opening its own on that port.
+
+    Args:
+        host: The one address to listen on, or None for all.
+        address: Where this process reaches it.
+    """
+    if not 0 <= port < 65536:
+        raise ValueError(f"The job's port is {port}. Give one from 0 to 65535.")
+    listener = _listen(
+        host, port, "If another job has it, give this one its own --master-port or --rdzv-endpoint."
+    )
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        address, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+
+
+def _listen(host: str | None, port: int, fix: str) -> socket.socket:
+    """Left to itself, torch listens on every interface, whichever host it is given."""
     try:
         if host is None and socket.has_dualstack_ipv6():
             return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
@@ -35,6 +53,5 @@ def _listen(host: str | None, port: int) -> socket.socket:
         return socket.create_server((host or "", port), family=family)
     except OSError as error:
         raise Error(
-            f"Cannot listen on port {port} of {host or 'this host'}: {error.strerror}. "
-            "Give another --port or --host."
+            f"Cannot listen on port {port} of {host or 'this host'}: {error.strerror}. {fix}"
         ) from error

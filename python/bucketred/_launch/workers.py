@@ -1,15 +1,18 @@
 """One rank's processes on this host: the first, and its replacements."""
 
+import dataclasses
 import os
 import signal
 import time
 from collections.abc import Mapping
 from enum import Enum, auto
+from pathlib import Path
 
 from torch.distributed.elastic.multiprocessing import ProcessFailure, SubprocessContext
 
 from bucketred._elastic.records import LATE, SILENT, Generation
-from bucketred._launch import compat
+from bucketred._launch import compat, crashes
+from bucketred._launch.crashes import Crash
 from bucketred._launch.hosts import say
 
 # Time for an evicted worker to raise and say why, and, if the job is over, to save.
@@ -30,10 +33,20 @@ class State(Enum):
 
 
 class Worker:
-    def __init__(self, processes: SubprocessContext, local_rank: int, rank: int) -> None:
+    def __init__(
+        self, processes: SubprocessContext, local_rank: int, rank: int, crash_folder: Path
+    ) -> None:
         self.rank, self.state, self.replacements = rank, State.WORKING, 0
         self.failure: ProcessFailure | None = None  # The last.
         self.exited_at = 0.0
+        # The script's own error, and its report. Only a replacement that finishes clears them.
+        self.error: str | None = None
+        self.failure_by_error: ProcessFailure | None = None
+        self._crash: Crash | None = None  # Of the last process.
+        self._uncounted: Crash | None = None
+        self._refusals: list[str] = []
+        self._crash_folder = crash_folder
+        crashes.take(crash_folder, rank, 0)  # One from before a restart.
         self._processes, self._local_rank = processes, local_rank
         self._error_file = processes.error_files[local_rank]
         self._was_pending = False  # When it exited.
@@ -47,7 +60,7 @@ class Worker:
 
     @property
     def has_crashed(self) -> bool:
-        return bool(compat.process_of(self._processes, self._local_rank).returncode)
+        return not self.is_running and bool(self._code() or self._crash)
 
     def poll(self) -> None:
         process = compat.process_of(self._processes, self._local_rank)
@@ -55,8 +68,11 @@ class Worker:
             return
         self._was_pending = self.state is State.PENDING
         self.state, self.exited_at = State.EXITED, time.monotonic()
-        if code:
+        self._crash = crashes.take(self._crash_folder, self.rank, code)
+        if self.has_crashed:
             self.failure = ProcessFailure(self._local_rank, process.pid, code, self._error_file)
+            if self._crash and self._crash.traceback and not os.path.isfile(self._error_file):
+                self.failure.message = self._crash.traceback.rstrip().replace("\n", "\n  ")
 
     def judge(self, generation: Generation, read_at: float) -> None:
         """Moves on by what the store said at that time, or later."""
@@ -75,6 +91,13 @@ class Worker:
             self.state = State.FORGIVEN
             say(f"Rank {self.rank} {self._ending()}. The job goes on with {generation.ranks}.")
 
+    def take_error_to_count(self) -> Crash | None:
+        """Once the job has gone on without it. An error that ends all ranks is for a restart."""
+        if self.state is not State.FORGIVEN:
+            return None
+        crash, self._uncounted = self._uncounted, None
+        return crash
+
     def await_admission(self, generation: Generation) -> None:
         self.state, self._evicted_at = State.PENDING, None
         self._predecessor = generation.admitted.get(str(self.rank))
@@ -84,6 +107,10 @@ class Worker:
         if self.replacements >= limit:
             self.state = State.RETIRED
             say(f"Rank {self.rank} stays out, since --max-replacements is {limit}.")
+            return
+        if len(set(self._refusals)) < len(self._refusals):
+            self.state = State.RETIRED
+            say(f"Rank {self.rank} stays out, since two replacements were refused for one reason.")
             return
         self.replacements += 1
         if (first := self._processes.error_files[self._local_rank]) not in ("", os.devnull):
@@ -101,7 +128,14 @@ class Worker:
             compat.process_of(self._processes, self._local_rank).wait()
             self.state = State.RETIRED
 
+    def retire(self) -> None:
+        """The agent has ended its process."""
+        if self.is_running:
+            self.state, self._crash = State.RETIRED, None
+
     def _judge_exit(self, generation: Generation, was_member: bool) -> None:
+        if self._crash:
+            self._judge_crash(self._crash, was_member and self._is_evicted(generation))
         if not was_member:
             self.state = State.FORGIVEN if self.has_crashed else State.RETIRED
             say(f"The replacement of rank {self.rank} {self._ending()} before it joined.")
@@ -112,7 +146,22 @@ class Worker:
         elif self._is_evicted(generation):  # The script has caught its PeerLost.
             self.state = State.FORGIVEN
         else:
-            self.state = State.FINISHED
+            self.state, self.error, self.failure_by_error = State.FINISHED, None, None
+
+    def _judge_crash(self, crash: Crash, was_evicted: bool) -> None:
+        if was_evicted and (crash.follows_loss or not crash.traceback):
+            return  # The script has caught its PeerLost.
+        if not crash.is_excused:
+            self.error, self.failure_by_error = crash.headline, self.failure
+        if crash.follows_loss:
+            return
+        if crash.is_refusal:
+            self._refusals.append(crash.fingerprint)
+        elif crash.is_excused:  # Faults of two cards are two accidents, however alike they read.
+            fingerprint = f"{crash.fingerprint} of rank {self.rank}"
+            self._uncounted = dataclasses.replace(crash, fingerprint=fingerprint)
+        else:
+            self._uncounted = crash
 
     def _is_forgiven(self, generation: Generation) -> bool:
         return generation.goes_on and self.rank not in generation.ranks
@@ -141,8 +190,13 @@ class Worker:
                 "steps(), such as dist.barrier(). No other rank would answer it."
             )
 
+    def _code(self) -> int:
+        return compat.process_of(self._processes, self._local_rank).returncode
+
     def _ending(self) -> str:
-        code = compat.process_of(self._processes, self._local_rank).returncode
+        code = self._code()
+        if self._crash and self._crash.traceback:
+            return f"exited with code {code} ({self._crash.headline})"
         if code >= 0:
             return f"exited with code {code}"
         return f"was ended by signal {-code} ({signal.strsignal(-code)})"

@@ -1,0 +1,42 @@
+"""A job's id, which scopes its keys in the store, and which whoever joins it must have too."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+JOB_VARIABLE = "BUCKETRED_JOB_ID"
+
+HOW_TO_SET = f"--job-id, or {JOB_VARIABLE} under another launcher"
+
+_NO_RENDEZVOUS_ID = "none"  # torchrun's default.
+
+
+def of_command(script: str, arguments: Sequence[str], rendezvous_id: str) -> str:
+    """The script counts as it was typed: another machine may keep it in another folder."""
+    words = [os.path.normpath(script), *arguments, rendezvous_id]
+    return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:12]
+
+
+def given() -> str | None:
+    return os.environ.get(JOB_VARIABLE, "").strip() or None
+
+
+def of_this_process() -> str:
+    script, *arguments = sys.argv or [""]
+    rendezvous_id = os.environ.get("TORCHELASTIC_RUN_ID", _NO_RENDEZVOUS_ID)
+    return given() or of_command(script, arguments, rendezvous_id)
+
+
+def scope(job_id: str) -> str:
+    """The prefix of that job's keys. An id may be any text."""
+    digest = hashlib.sha256(job_id.encode(errors="backslashreplace")).hexdigest()
+    return f"bucketred/jobs/{digest[:16]}"
+
+
+def second_job(job_id: str) -> str:
+    return (
+        f"Another job with the id {job_id} is running on this store, and the two would take each "
+        f"other's replacements. Give each job an id of its own with {HOW_TO_SET}."
+    )
