@@ -224,6 +224,34 @@ def test_ranks_that_import_together_compile_each_image_once(host):
     assert sum("compiling the CUDA kernels for sm_90" in said for _, _, said in results) == 1
 
 
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_truncated_images_are_compiled_again(host, has_checksums, tmp_path):
+    whole = host(90, TORCH_CUDA_ARCH_LIST="9.0+PTX")[0]
+    for path in [] if has_checksums else tmp_path.glob("cache/*/*.crc32"):
+        path.unlink()
+    assert host(90, TORCH_CUDA_ARCH_LIST="9.0+PTX") == (whole, [None], "")
+    files = [*tmp_path.glob("cache/*/*.cubin"), *tmp_path.glob("cache/*/*.ptx")]
+    before = [path.read_bytes() for path in files]
+    for path in files:
+        os.truncate(path, path.stat().st_size - 8)
+    assert host(90, TORCH_CUDA_ARCH_LIST="9.0+PTX")[:2] == (whole, [None])
+    assert len(files) == 2 and [path.read_bytes() for path in files] == before
+
+
+@pytest.mark.parametrize("kills", [1, 2])
+def test_a_compiler_that_is_killed_is_tried_again(kills, cuda, small_csrc, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    run, deaths = subprocess.run, [["sh", "-c", "kill -9 $$"]] * kills
+    monkeypatch.setattr(
+        subprocess,
+        "run",
+        lambda words, **options: run(deaths.pop() if deaths else words, **options),
+    )
+    builder = images.Builder(cuda, small_csrc, lambda: 1, print)
+    assert bool(builder.obtain(tmp_path).files) == (kills == 1)
+    assert builder.obtain(tmp_path).why_none_for(90) is None
+
+
 def test_an_edit_to_any_file_that_the_kernels_include_compiles_them_again(host, small_csrc):
     included, left = set(), ["cuda.cu"]
     while left:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -134,7 +135,7 @@ def test_a_binary_is_not_used_with_another_torch():
 
     ours = _build.Torch.find()
     others = [replace(ours, version="2.12.0+cu126"), replace(ours, commit="0" * 40)]
-    assert len({_build.binary_name(torch) for torch in [ours, *others]}) == 3
+    assert len({_build.binary_name(each) for each in [ours, *others]}) == 3
 
 
 def test_no_package_of_nvidias_is_required_outside_the_tests(site):
@@ -217,7 +218,8 @@ def test_a_newer_torch_is_tried_and_is_named_as_the_cause_if_it_fails(
 ):
     from bucketred import _C
 
-    path = {"good": _C.__file__, "bad": __file__, "none": ""}[binary]
+    another_library = str(Path(torch.__file__).with_name("lib") / "libc10.so")
+    path = {"good": _C.__file__, "bad": another_library, "none": ""}[binary]
     (output,) = outputs(start(site, tmp_path, IMPORT_AS, version, path, change, CXX="false"))
     assert words in output, output
 

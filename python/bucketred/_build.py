@@ -15,8 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 if __package__:
+    from bucketred import _cache
     from bucketred._cuda import images, nvrtc
 else:
+    import _cache  # type: ignore[no-redef]
     from _cuda import images, nvrtc  # type: ignore[no-redef]
 
 PACKAGE = Path(__file__).resolve().parent
@@ -176,7 +178,12 @@ def compile_extension(torch: Torch, build_dir: Path, *, werror: bool = False) ->
                 f"bucketred did not compile against torch {torch.version}. {advice}\n"
                 f"The build ended with:\n{result.stdout[-6000:]}"
             )
-    return build_dir / "_C.so"
+    if not _cache.is_whole(binary := build_dir / "_C.so"):
+        raise BuildError(
+            f"bucketred did not compile against torch {torch.version}. The linker left {binary} "
+            "incomplete. Check that its disk has room, and try again."
+        )
+    return binary
 
 
 def compile_kernels(

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bucketred import _build
+from bucketred import _build, _cache
 from bucketred._cuda.images import Images
 
 if TYPE_CHECKING:
@@ -98,8 +98,7 @@ def why_no_kernels(device: "torch.device") -> str:
     index = torch.cuda.current_device() if device.index is None else device.index
     return kernels.why_none_for(10 * major + minor) or (
         f"The CUDA driver did not load the kernels: {_C.cuda_failure(index)}. If it is older than "
-        f"CUDA {torch.version.cuda}, update it, or set TORCH_CUDA_ARCH_LIST={major}.{minor}. If a "
-        "file is damaged, delete it."
+        f"CUDA {torch.version.cuda}, update it, or set TORCH_CUDA_ARCH_LIST={major}.{minor}."
     )
 
 
@@ -110,8 +109,9 @@ def cache_folder() -> Path:
 
 
 def find_binary(target: _build.Torch) -> Path | None:
+    """One that is whole."""
     name = _build.binary_name(target)
-    return next(filter(os.path.exists, (_SHIPPED / name, cache_folder() / name)), None)
+    return next(filter(_cache.is_whole, (_SHIPPED / name, cache_folder() / name)), None)
 
 
 def _torch() -> _build.Torch:
@@ -122,34 +122,61 @@ def _torch() -> _build.Torch:
 
 def _compile_once(target: _build.Torch) -> Path:
     """The first rank to take the lock compiles. The others wait, and find its result."""
-    from filelock import FileLock
-
+    cache, name = cache_folder(), _build.binary_name(target)
+    binary, lock = cache / name, cache / f"{_build.target_name(target)}.compiling"
+    for path in (_SHIPPED / name, binary):
+        if os.path.exists(path) and not _cache.is_whole(path):
+            _build.say(f"{path} is damaged or cannot be read, so it is compiled again.")
     _build.find_compiler()
-    cache = cache_folder()
-    binary = cache / _build.binary_name(target)
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(cache / f"{_build.target_name(target)}.lock")
-        held = lock.acquire()
-    except OSError as error:
-        raise _build.BuildError(
-            f"bucketred must compile itself for torch {target.version}, but cannot write to "
-            f"{cache} ({error.strerror}). Set BUCKETRED_CACHE to a folder that it may use."
-        ) from error
-    with held, tempfile.TemporaryDirectory(prefix="bucketred-") as scratch:
-        if binary.exists():
-            return binary
+    with contextlib.ExitStack() as stack:
+        with _writing_to(cache, target):
+            cache.mkdir(parents=True, exist_ok=True)
+            is_done = functools.partial(_cache.is_whole, binary)
+            if not stack.enter_context(_cache.claim(lock, is_done, _build.say)):
+                return binary
         untested = f", which is newer than the tested {_build.TESTED}," * target.is_untested
         _build.say(
             f"compiling for torch {target.version}{untested} into {cache}. "
             "This happens once, and takes a few minutes."
         )
-        built = _build.compile_extension(target, _work_folder(binary, scratch))
-        # Ranks that do not wait for the lock must never see half a file.
-        partial = binary.with_suffix(".partial")
-        shutil.copy(built, partial)
-        partial.replace(binary)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="bucketred-"))
+        with _writing_to(cache, target):
+            _cache.publish(_compile_in(_work_folder(binary, scratch), target), binary)
     return binary
+
+
+@contextlib.contextmanager
+def _writing_to(cache: Path, target: _build.Torch) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _build.BuildError(
+            f"bucketred must compile itself for torch {target.version}, but cannot write to "
+            f"{cache} ({error}). Set BUCKETRED_CACHE to a folder that it may use."
+        ) from error
+
+
+def _compile_in(folder: Path, target: _build.Torch) -> Path:
+    """Ninja goes by the times of files, so it would link what a dead host has left half written."""
+    folder.mkdir(exist_ok=True)
+    unfinished = folder / "unfinished"
+    damaged = [
+        path for path in (*folder.rglob("*.o"), *folder.glob("*.so")) if not _cache.is_whole(path)
+    ]
+    is_suspect = bool(damaged) or unfinished.exists()
+    for path in (*damaged, *folder.glob("*.a"), folder / "_C.so"):
+        path.unlink(missing_ok=True)
+    unfinished.touch()
+    try:
+        return _build.compile_extension(target, folder)
+    except _build.BuildError:
+        if not is_suspect:
+            raise
+        _build.say(f"an earlier build in {folder} was cut short, so this one starts afresh.")
+        shutil.rmtree(folder, ignore_errors=True)
+        return _build.compile_extension(target, folder)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def _work_folder(binary: Path, scratch: str) -> Path:

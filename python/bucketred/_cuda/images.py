@@ -5,6 +5,7 @@ Each image is a file of its own, so hosts with different cards can share a cache
 
 import hashlib
 import os
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,6 +14,11 @@ from pathlib import Path
 from . import architectures
 from .architectures import LIST_VARIABLE, OLDEST, Target, dotted
 from .nvrtc import CompileError, Nvrtc
+
+if __package__ == "_cuda":
+    import _cache
+else:
+    from bucketred import _cache  # type: ignore[no-redef]
 
 _SOURCES = ("cuda.cu", "nvrtc_prelude.h", "tiles.h", "element.h", "job.h")
 
@@ -106,13 +112,18 @@ class Builder:
 
     def _compile_once(self, nvrtc: Nvrtc, targets: list[Target], folder: Path) -> dict[Target, str]:
         """The first rank to take the lock compiles. The others wait, and find its results."""
-        from filelock import FileLock
+
+        def left() -> list[Target]:
+            return [target for target in targets if not _cache.is_whole(folder / target.file_name)]
 
         def compile_one(target: Target) -> str | None:
             options = [*_OPTIONS, f"--gpu-architecture={target}", f"--include-path={self.csrc}"]
             source = self.csrc / "kernels" / "cuda.cu"
             try:
-                nvrtc.compile(source, folder / target.file_name, options, werror=self.werror)
+                with tempfile.TemporaryDirectory(prefix="bucketred-") as scratch:
+                    image = Path(scratch, target.file_name)
+                    nvrtc.compile(source, image, options, werror=self.werror)
+                    _cache.publish(image, folder / target.file_name)
             except CompileError as error:
                 return (
                     f"NVRTC {nvrtc.version} ({nvrtc.path}) failed to compile the kernels for "
@@ -121,19 +132,20 @@ class Builder:
             return None
 
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock"), ThreadPoolExecutor(self.count_jobs()) as pool:
-            left = [target for target in targets if not (folder / target.file_name).exists()]
-            if left:
-                self.say(
-                    f"compiling the CUDA kernels for {', '.join(map(str, left))} into {folder}."
-                )
-            failures = zip(left, pool.map(compile_one, left), strict=True)
-            return {target: why for target, why in failures if why}
+        with _cache.claim(folder / "compiling", lambda: not left(), self.say) as is_mine:
+            if not (mine := left() if is_mine else []):
+                return {}
+            self.say(f"compiling the CUDA kernels for {', '.join(map(str, mine))} into {folder}.")
+            with ThreadPoolExecutor(self.count_jobs()) as pool:
+                failures = zip(mine, pool.map(compile_one, mine), strict=True)
+                return {target: why for target, why in failures if why}
 
 
 def _images_in(folders: list[Path]) -> dict[Target, Path]:
+    """Those that are whole."""
     paths = (path for folder in folders if os.path.isdir(folder) for path in folder.glob("*"))
-    return {target: path for path in paths if (target := Target.of_file(path.name))}
+    images = ((Target.of_file(path.name), path) for path in paths)
+    return {target: path for target, path in images if target and _cache.is_whole(path)}
 
 
 def _obstacle(nvrtc: Nvrtc, target: Target) -> str | None:

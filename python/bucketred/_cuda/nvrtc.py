@@ -53,14 +53,13 @@ class Nvrtc:
         if tuple(map(int, self.version.split("."))) >= (12, 9):
             options = [*options, "--no-cache"]  # It would start CUDA to reach the driver's cache.
         command = [sys.executable, "-I", "-S", __file__, self.path, str(source), str(output)]
-        result = subprocess.run(
-            [*command, *options],
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
+        for _ in range(2):  # One that was killed, as for lack of memory, may succeed now.
+            result = subprocess.run(
+                [*command, *options], capture_output=True, text=True, errors="replace"
+            )
+            if result.returncode >= 0:
+                break
         if result.returncode != 0 or (werror and result.stderr.strip()):
-            output.unlink(missing_ok=True)
             raise CompileError(result.stderr.strip() or f"It exited with {result.returncode}.")
 
     def _compile_here(self, source: Path, output: Path, options: list[str]) -> None:
@@ -76,10 +75,7 @@ class Nvrtc:
             image = self._fetch("PTX", program).rstrip(b"\0")
         else:
             image = self._fetch("CUBIN", program)
-        # Ranks that do not wait for the lock must never see half a file.
-        partial = output.with_suffix(".partial")
-        partial.write_bytes(image)
-        partial.replace(output)
+        output.write_bytes(image)
 
     def _fetch(self, what: str, program: ctypes.c_void_p) -> bytes:
         size = ctypes.c_size_t()
