@@ -258,6 +258,7 @@ def tells_nothing(has_scheduler=True):
     model = bucketred.DDP(module, min_ranks=1)
     if has_scheduler:
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 17)
+    average = torch.optim.swa_utils.AveragedModel(module)
     for step in model.steps():
         (model(torch.randn(4)) + probe(torch.randn(4))).square().sum().backward()
         for each in (optimizer, own):
@@ -265,7 +266,9 @@ def tells_nothing(has_scheduler=True):
             each.zero_grad()
         scheduler.step()
         count = own.state[probe.bias]["step"].item()
-        ranks.report(ranks=model.ranks, all=[step, module.weight.tolist()], own=count)
+        average.update_parameters(module)
+        weights = [each.weight.tolist() for each in (module, average.module)]
+        ranks.report(ranks=model.ranks, all=[step, weights], own=count)
         time.sleep(0.005)
 
 

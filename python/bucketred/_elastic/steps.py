@@ -13,12 +13,21 @@ from bucketred._handle import Handle, announce_ranks, handles_of
 from bucketred._link import Link
 from bucketred._runtime import Runtime
 from bucketred._transfer import search
+from bucketred._transfer.script import Notes
 from bucketred._transfer.state import PLAIN, TrainingState
-
-_Counts = list[tuple[_optimizer_steps.Steps, int]]  # Optimizers' steps before the loop began.
 
 _CALL = "steps()"
 _WELCOME = "the admission of a replacement in steps()"
+
+
+class _Start:
+    """How things stood when the loop began."""
+
+    def __init__(self, link: Link) -> None:
+        self.counts = [
+            (each, each.finished) for each in _optimizer_steps.all_steps() if each.finished
+        ]
+        self.notes = Notes([handle.owner for handle in _handles(link)])
 
 
 def steps(runtime: Runtime, start: Any, stop: Any, carried: Mapping[str, Any]) -> Iterator[int]:
@@ -74,7 +83,7 @@ def _check_can_send(link: Link, carried: Mapping[str, Any]) -> None:
         raise TypeError(f"{error}, which cannot be sent to a replacement. {PLAIN}") from None
 
 
-def _prepare(link: Link, carried: Mapping[str, Any], earlier: _Counts, step: int) -> Handover:
+def _prepare(link: Link, carried: Mapping[str, Any], start: _Start, step: int) -> Handover:
     assert link.membership is not None
     handles = _handles(link)
     setup: dict[str, object] = {
@@ -85,29 +94,32 @@ def _prepare(link: Link, carried: Mapping[str, Any], earlier: _Counts, step: int
     for handle in handles:
         setup |= {f"{name} of wrapper {handle.number}": v for name, v in handle.settings.items()}
     owners = [handle.owner for handle in handles]
-    retired = [each.optimizer() for each, count in earlier if each.finished == count]
-    return Handover(TrainingState(owners, carried, setup, retired=retired, for_newcomer=True), step)
+    retired = [each.optimizer() for each, count in start.counts if each.finished == count]
+    state = TrainingState(
+        owners, carried, setup, retired=retired, for_newcomer=True, notes=start.notes
+    )
+    return Handover(state, step)
 
 
 def _loop(
     link: Link, membership: Membership, step: int, stop: int | None, carried: Mapping[str, Any]
 ) -> Iterator[int]:
-    earlier = [(each, each.finished) for each in _optimizer_steps.all_steps() if each.finished]
+    start = _Start(link)
     if membership.is_outside:
         membership.watcher.be_admitted()
-        step = _meet(link, membership, _prepare(link, carried, earlier, step))
+        step = _meet(link, membership, _prepare(link, carried, start, step))
     elif stop is None or step < stop:
-        _pass_boundary(link, membership, carried, earlier, step)
+        _pass_boundary(link, membership, carried, start, step)
     while stop is None or step < stop:
         announce_ranks(link)
         yield step
         step += 1
         if stop is None or step < stop:
-            _pass_boundary(link, membership, carried, earlier, step)
+            _pass_boundary(link, membership, carried, start, step)
 
 
 def _pass_boundary(
-    link: Link, membership: Membership, carried: Mapping[str, Any], earlier: _Counts, step: int
+    link: Link, membership: Membership, carried: Mapping[str, Any], start: _Start, step: int
 ) -> None:
     watcher = membership.watcher
     if not link.native.pass_boundary(watcher.is_knocked()):
@@ -117,7 +129,7 @@ def _pass_boundary(
         return
     watcher.forget_knocks()
     # The first of two transactions tells each rank that all have said this.
-    handover = _prepare(link, carried, earlier, step)
+    handover = _prepare(link, carried, start, step)
     watcher.voter.welcomes, membership.hand_over = watcher.voter.committed + 1, handover.run
     agree(link.native, _WELCOME)
     membership.end_generation()

@@ -19,7 +19,7 @@ class Filler:
         self, weights: Iterable[torch.Tensor], key_of: Callable[[Any], Any] = lambda key: key
     ) -> None:
         self._key_of = key_of
-        self._weights = {_storage_of(each) for each in weights if _is_dense(each)}
+        self._weights = {storage_of(each) for each in weights if is_dense(each)}
         self._filled: dict[int, tuple[Any, Any]] = {}  # By the new value's id: it, and the result.
         self._taken: dict[object, Any] = {}  # Two old values may be one, and have parted since.
 
@@ -68,14 +68,14 @@ class Filler:
         return is_free
 
     def _tensor(self, old: Any, new: torch.Tensor, parameter: torch.Tensor | None) -> Any:
-        if not _is_dense(new):
+        if not is_dense(new):
             return new
         if (
-            _is_dense(old)
+            is_dense(old)
             and (old.shape, old.dtype, old.is_cpu) == (new.shape, new.dtype, new.is_cpu)
             and 0 not in old.stride()
             and not old.is_inference()
-            and _storage_of(old) not in self._weights
+            and storage_of(old) not in self._weights
             and self._take((old.device, old.data_ptr()), old)
         ):
             old.detach().copy_(new.detach())
@@ -86,10 +86,10 @@ class Filler:
         return laid_out_like(parameter, new) if is_alike else new.to(parameter.device)
 
 
-def _is_dense(value: Any) -> bool:
+def is_dense(value: Any) -> bool:
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not is_lazy(value)
     return is_plain and value.layout == torch.strided
 
 
-def _storage_of(tensor: torch.Tensor) -> int:
+def storage_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()

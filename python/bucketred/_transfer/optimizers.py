@@ -135,6 +135,14 @@ def _read_items(items: Mapping[str, Any], names: Mapping[int, str]) -> dict[str,
     return data
 
 
+def as_data(value: Any, names: Mapping[int, str]) -> Any:
+    """What `_read` gives, or None if it is no data."""
+    try:
+        return _read(value, names)
+    except (_NotData, RecursionError):
+        return None
+
+
 def _read(value: Any, names: Mapping[int, str], takes_any: bool = False) -> Any:
     """A copy of the containers, in which a parameter that is a key has become its name."""
     if isinstance(value, dict):
@@ -161,6 +169,13 @@ def _read_key(key: Any, names: Mapping[int, str]) -> Any:
     return (_BY_ADDRESS, names[key]) if type(key) is int and key in names else _read(key, names)
 
 
+def key_from(key: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """Undoes `_read_key`."""
+    if type(key) is tuple and len(key) == 2 and key[0] in (_BY_TENSOR, _BY_ADDRESS):
+        return tensors[key[1]] if key[0] == _BY_TENSOR else id(tensors[key[1]])
+    return key
+
+
 class Writer:
     """Writes what `read` has returned in another process into one object."""
 
@@ -176,6 +191,7 @@ class Writer:
         by_id = {id(p): p for o in found.optimizers for g in o.param_groups for p in g["params"]}
         self._tensors = {**parameters, **{name: by_id[key] for key, name in found.names.items()}}
         self._names = {id(tensor): name for name, tensor in self._tensors.items()}
+        self._key = functools.partial(key_from, tensors=self._tensors)
         self._fill = Filler([*weights, *self._tensors.values()], self._key).fill
 
     def write(self, state: dict[str, Any], with_gradients: bool) -> None:
@@ -236,8 +252,3 @@ class Writer:
         for name, new in state["records"].items():
             if _is_record(own.get(name)):
                 self._write_attributes(own[name], new)
-
-    def _key(self, key: Any) -> Any:
-        if type(key) is tuple and len(key) == 2 and key[0] in (_BY_TENSOR, _BY_ADDRESS):
-            return self._tensors[key[1]] if key[0] == _BY_TENSOR else id(self._tensors[key[1]])
-        return key

@@ -18,6 +18,7 @@ from bucketred._owner import Owner
 from bucketred._transfer import modules, optimizers, search
 from bucketred._transfer.filling import Filler
 from bucketred._transfer.matching import Entry, match
+from bucketred._transfer.script import Notes, ScriptState
 from bucketred._transfer.search import Found
 
 PLAIN = "Keep to tensors, NumPy arrays, numbers, strings, lists, tuples, sets and dicts."
@@ -62,6 +63,7 @@ class TrainingState:
         for_newcomer: Whether the receiver has never trained. It then takes gradients too, and the
             tensors that an optimizer updates beside the weights, which might be each rank's own.
         found: In place of the search's result.
+        notes: From the start of the loop. With them, the script's own state travels too.
     """
 
     def __init__(
@@ -73,9 +75,11 @@ class TrainingState:
         retired: Sequence[object] = (),
         for_newcomer: bool = False,
         found: list[Found] | None = None,
+        notes: Notes | None = None,
     ) -> None:
         self._owners, self._setup, self._for_newcomer = owners, dict(setup or {}), for_newcomer
         self._found = search.search(owners, given or {}) if found is None else found
+        self._script = notes and ScriptState(owners, notes)
         self._ids = {id(each.value) for each in self._found}
         self._given = {n: each for n, each in (given or {}).items() if id(each) not in self._ids}
         self._retired = set(map(id, retired))
@@ -120,7 +124,13 @@ class TrainingState:
         manifest = objects.unpack(bytes(text.tolist()), [], "The manifest")
         distinct = [take(dtype, shape) for dtype, shape in manifest["tensors"]]
         pairs = self._check_fit(manifest)
-        self._unpack(manifest, pairs, [distinct[number] for number in manifest["numbers"]])
+        tensors = [distinct[number] for number in manifest["numbers"]]
+        if self._script:
+            of_script = objects.unpack(manifest["script"], tensors, "The script's state")
+            self._script.check_fit(of_script)
+            with self._loading("the script's variables"):
+                self._script.write(of_script)
+        self._unpack(manifest, pairs, tensors)
         return manifest["extra"]
 
     def _pack(self, tensors: list[torch.Tensor]) -> dict[str, Any]:
@@ -136,6 +146,8 @@ class TrainingState:
                 for name, each in self._given.items()
             },
             "found": [self._entry(each, tensors) for each in self._found if each.is_related],
+            "script": self._script
+            and objects.pack(self._script.read(), tensors, "The script's state"),
         }
 
     def _entry(self, found: Found, tensors: list[torch.Tensor]) -> Entry:
