@@ -1,4 +1,5 @@
-"""An optimizer's step on gradients that no round has seen gets one warning, and no other does."""
+"""A step on gradients that no round has seen raises if they were assigned by hand and differ, and
+otherwise gets one warning. No other step gets either."""
 
 import contextlib
 import copy
@@ -6,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
 from torch.distributed.algorithms.join import Join
@@ -18,9 +20,10 @@ from torch.distributed.optim import (
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
-from bucketred._insight import unseen
+from bucketred._insight import assigned
 from support import world
 from support.models import Chain, batch, linear, loss_of, randn, train
+from support.oracle import assert_same_on_all_ranks
 
 LOCAL, BY_HAND, IN_A_HOOK = "outside no_sync()", "by hand", "in a hook"
 
@@ -36,6 +39,27 @@ def warns(*words):
     texts = [str(each.message) for each in ours]
     assert len(ours) == bool(words), texts
     assert all(word in texts[0] and ours[0].filename == __file__ for word in words), texts
+
+
+@contextlib.contextmanager
+def raises(*words):
+    """The same error on every rank."""
+    torch.manual_seed(world.rank())
+    with pytest.raises(bucketred.Error, match=r"model\.reduce\(\)") as caught:
+        yield
+    (text,) = set(world.gather(str(caught.value)))
+    assert all(word in text for word in words), text
+
+
+@contextlib.contextmanager
+def patience(seconds):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(assigned, "_PATIENCE_SECONDS", seconds)
+        yield
+
+
+def assert_same_weights(model):
+    assert_same_on_all_ranks(dict(model.named_parameters()))
 
 
 def pair(depth=4, **options):
@@ -89,6 +113,31 @@ def by_hand(model):
         parameter.grad = gradient
 
 
+def by_hand_inside_no_sync(model):
+    with model.no_sync():
+        by_hand(model)
+
+
+def added_by_hand(model):
+    """As a pipeline adds up its micro-batches."""
+    for parameter in model.parameters():
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        parameter.grad += randn(*parameter.shape)
+
+
+def scaled_by_rank(model):
+    train(model)
+    replacing(lambda gradient: gradient * (1 + world.rank()))(model)
+
+
+def reduced_by_hand(model):
+    by_hand(model)
+    for parameter in model.parameters():
+        parameter.grad = parameter.grad.contiguous()
+        dist.all_reduce(parameter.grad)
+
+
 def by_hand_after_a_round(model):
     train(model)
     by_hand(model)
@@ -100,8 +149,7 @@ def by_hand_after_a_round(model):
     [
         *((each, LOCAL) for each in (local, local_last, local_forward, local_backward)),
         (local_after_a_dropped_round, LOCAL),
-        (by_hand, BY_HAND),
-        (by_hand_after_a_round, BY_HAND),
+        (by_hand_inside_no_sync, BY_HAND),
     ],
 )
 def test_the_first_such_step_warns_with_its_cause_and_the_fix(program, cause):
@@ -112,7 +160,109 @@ def test_the_first_such_step_warns_with_its_cause_and_the_fix(program, cause):
         with warns("SGD steps layers.", cause, "model.reduce()"):
             steps(1, program, model, optimizer, set_to_none)
         with warns():
-            steps(2, program, model, optimizer, set_to_none)
+            steps(1, program, model, optimizer, set_to_none)
+
+
+@pytest.mark.ranks(2, 3, least=2)
+@pytest.mark.also_on_card
+@pytest.mark.parametrize("program", [by_hand, by_hand_after_a_round, added_by_hand, scaled_by_rank])
+def test_the_first_step_on_assigned_gradients_raises_before_it_changes_a_weight(program):
+    for healthy, set_to_none in [(0, True), (3, False), (35, True)]:
+        model, optimizer = pair(2)
+        steps(healthy, train, model, optimizer, set_to_none)
+        before = copy.deepcopy(model.module.state_dict())
+        with raises("SGD steps", BY_HAND, "layers.0.bias differs between rank 0 and rank 1"):
+            steps(1, program, model, optimizer, set_to_none)
+        torch.testing.assert_close(model.module.state_dict(), before, rtol=0, atol=0)
+        with raises():
+            optimizer.step()
+        model.reduce()
+        optimizer.step()
+        assert_same_weights(model)
+
+
+@pytest.mark.ranks(2, least=2)
+@pytest.mark.parametrize("options", [{}, {"min_ranks": 1}])
+def test_gradients_that_the_user_has_reduced_pass_until_a_step_forgets_to(options):
+    model, optimizer = pair(1, **options)
+    with warns():
+        steps(20, reduced_by_hand, model, optimizer)
+    with raises():
+        steps(1, by_hand, model, optimizer)
+    assert_same_weights(model)
+
+
+@pytest.mark.ranks(2, 3, least=2)
+@pytest.mark.parametrize("has_round", [True, False])
+def test_a_rank_that_assigns_while_the_others_run_backward_makes_all_raise(has_round):
+    model, optimizer = pair()
+    steps(2, train, model, optimizer)
+    mine = by_hand_after_a_round if has_round else by_hand
+    with patience(60), raises("different calls", BY_HAND):
+        steps(2, mine if world.is_last() else train, model, optimizer)
+
+
+@pytest.mark.ranks(2, least=2)
+def test_a_rank_that_assigns_while_the_others_wait_in_their_own_collective_hangs_nobody():
+    model, optimizer = pair()
+    with patience(0.05), warnings.catch_warnings(), raises("drifted apart"):
+        warnings.simplefilter("ignore")
+        for _ in range(4):
+            steps(1, by_hand_after_a_round if world.is_last() else train, model, optimizer)
+            dist.barrier()
+
+
+@pytest.mark.ranks(2, least=2)
+def test_ranks_that_assign_at_very_different_times_raise_all_the_same():
+    model, optimizer = pair()
+    with patience(0.01), warnings.catch_warnings(), raises("layers.0.bias differs"):
+        warnings.simplefilter("ignore")
+        if world.rank() == 0:
+            steps(12, by_hand, model, optimizer)
+            dist.barrier()
+            dist.barrier()
+            steps(1, by_hand, model, optimizer)
+        else:
+            dist.barrier()
+            try:
+                steps(1, by_hand, model, optimizer)
+            finally:
+                dist.barrier()
+
+
+@pytest.mark.ranks(2, least=2)
+def test_one_rank_alone_may_assign_and_step_and_then_broadcast_its_weights():
+    model, optimizer = pair()
+    with patience(0.05), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(12):
+            optimizer.zero_grad()
+            train(model)
+            if world.rank() == 0:
+                replacing(lambda gradient: gradient * 0.5)(model)
+                optimizer.step()
+            for parameter in model.parameters():
+                dist.broadcast(parameter.detach(), 0)
+    assert_same_weights(model)
+
+
+@pytest.mark.ranks(2, least=2)
+def test_one_rank_alone_may_replace_the_mean_with_a_copy():
+    model, optimizer = pair()
+    with warns():
+        for _ in range(2):
+            train(model)
+            if world.is_last():
+                replacing(torch.clone)(model)
+            optimizer.step()
+        train(model)
+    assert_same_weights(model)
+
+
+@pytest.mark.ranks(2, least=2)
+def test_without_the_drift_check_assigned_gradients_get_the_warning():
+    with warns(BY_HAND):
+        steps(2, by_hand, *pair(check_drift=False))
 
 
 @pytest.mark.ranks(2, least=2)
@@ -125,7 +275,7 @@ def test_a_habit_on_one_of_many_parameters_is_found_and_named(has_round):
 
     model, optimizer = pair(20)
     steps(3, train, model, optimizer)
-    with warns("layers.17.weight", BY_HAND):
+    with raises("layers.17.weight"):
         steps(10, program, model, optimizer)
 
 
@@ -135,7 +285,7 @@ def test_a_step_in_a_hook_warns():
         optimizers[parameter].step()
         parameter.grad = None
 
-    model = bucketred.DDP(linear(bias=False))
+    model = bucketred.DDP(linear(bias=False), check_drift=False)
     optimizers = {p: optim.Adam([p]) for p in model.parameters()}
     model.module.weight.register_post_accumulate_grad_hook(step)
     with warns("Adam steps weight", IN_A_HOOK, "_apply_optimizer_in_backward"):
@@ -180,8 +330,8 @@ def test_a_parameter_that_was_added_later_is_watched_too():
     model.module.extra = nn.Parameter(torch.zeros(3, device=world.device()))
     optimizer.add_param_group({"params": [model.module.extra]})
     train(model)
-    model.module.extra.grad = randn(3)
-    with warns("steps extra", BY_HAND):
+    with raises("of extra", BY_HAND):
+        model.module.extra.grad = randn(3)
         optimizer.step()
 
 
@@ -287,7 +437,7 @@ def test_of_two_optimizers_only_that_with_local_gradients_warns():
         train(model, [1])
     with warns():
         sgd(model.module.layers[0]).step()
-    with warns("layers.1.weight", LOCAL):
+    with warns("layers.1.bias", LOCAL):
         sgd(model.module.layers[1]).step()
 
 
@@ -347,17 +497,18 @@ def test_a_compiled_step_has_no_more_graphs_for_it():
 def test_healthy_steps_get_no_look_and_harmless_suspects_ever_fewer():
     def look(*arguments):
         looks.append(None)
-        return unseen.UnseenGradients._look(watcher, *arguments)
+        return compare(*arguments)
 
     model, optimizer = pair(1)
-    looks, watcher = [], model._runtime._unseen
-    watcher._look = look
-    steps(5, lambda model: (local(model), train(model)), model, optimizer)
-    assert not looks
-    steps(100, lambda model: (train(model), EDITS[2](model)), model, optimizer)
+    looks, compare = [], assigned.find_difference
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(assigned, "find_difference", look)
+        steps(5, lambda model: (local(model), train(model)), model, optimizer)
+        assert not looks
+        steps(100, lambda model: (train(model), EDITS[2](model)), model, optimizer)
     assert 0 < len(looks) < 20
-    with warns(BY_HAND):
-        steps(30, by_hand, model, optimizer)
+    with raises(BY_HAND):
+        steps(1, by_hand, model, optimizer)
 
 
 @pytest.mark.ranks(2, least=2)

@@ -652,3 +652,23 @@ def flat_collectives() -> tuple[Callable[..., object], Callable[..., object]]:
         getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor),
         getattr(dist, "all_gather_single", dist.all_gather_into_tensor),
     )
+
+
+# Optimizers and pipelines
+
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def is_in_nested_step() -> bool:
+    """For a step's hook: whether another optimizer's step has called this one. Torch keeps no
+    count, but it puts the same function around each class's step."""
+    frame: FrameType | None = sys._getframe()
+    steps = 0
+    while frame := frame and frame.f_back:
+        steps += frame.f_code is _HOOKED_STEP
+    return steps > 1
+
+
+def pipeline_stage_base(module: Any) -> Any:
+    """The class whose methods run the backwards of every stage, and have no hooks."""
+    return module._PipelineStageBase

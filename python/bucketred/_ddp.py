@@ -13,7 +13,15 @@ from torch import nn
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
-from bucketred import _arguments, _comm_hooks, _compat, _copies, _hook, _precision, _shared_memory
+from bucketred import (
+    _arguments,
+    _comm_hooks,
+    _compat,
+    _copies,
+    _hook,
+    _precision,
+    _shared_memory,
+)
 from bucketred._agreement import agree
 from bucketred._depot import gathering
 from bucketred._elastic import steps, terms
@@ -61,11 +69,13 @@ class DDP(DistributedDataParallel):
         peer_timeout: The seconds without a heartbeat after which a frozen or cut-off rank is lost.
             With `min_ranks` the default is 30. Without, it is the process group's timeout.
         strict: Makes it an error if a parameter arrives twice in a backward, or if no rank has
-            given it a gradient for many rounds. See docs/insight.md for this and the next three.
+            given it a gradient for many rounds. See docs/insight.md for this and the next four.
         stall_seconds: The wait after which this rank logs who has not come. The default is
             BUCKETRED_STALL_SECONDS, or 60.
         find_nonfinite: Names the rank and parameter where a NaN or infinity first appeared.
         check_replicas_every: Checks every so many steps that all ranks hold the same weights.
+        check_drift: If false, ranks whose weights drift apart get no error. The default is
+            BUCKETRED_CHECK_DRIFT, or true.
     """
 
     __module__ = "bucketred"
@@ -117,6 +127,7 @@ class DDP(DistributedDataParallel):
         stall_seconds: float | None = None,
         find_nonfinite: bool = False,
         check_replicas_every: int | None = None,
+        check_drift: bool | None = None,
     ) -> None:
         _compat.init_without_reducer(self)
         self.process_group = _arguments.resolve_group(process_group, device_mesh)
@@ -145,7 +156,9 @@ class DDP(DistributedDataParallel):
             _precision.check(mixed_precision)
             _arguments.check_reduce_dtype(reduce_dtype, mixed_precision)
             _shared_memory.check_transport(transport)
-            insight = Insight.of(strict, stall_seconds, find_nonfinite, check_replicas_every)
+            insight = Insight.of(
+                strict, stall_seconds, find_nonfinite, check_replicas_every, check_drift
+            )
             self.device_ids = [_compat.device_index(device_ids[0])] if device_ids else None
             self._caps = _arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list, self.device)
         except (Error, TypeError, ValueError) as error:

@@ -9,11 +9,12 @@ import torch
 from torch.distributed.algorithms.join import Join, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
-from bucketred import _C, _compat
+from bucketred import _C, _compat, _optimizer_steps
 from bucketred._errors import Error, StepAborted
 from bucketred._handle import Handle, handles_of
 from bucketred._roll_call import Terms
 from bucketred._runtime import Runtime
+from bucketred._transfer.state import GroupWire, TrainingState
 
 
 class WrapperJoinHook(JoinHook):
@@ -24,7 +25,8 @@ class WrapperJoinHook(JoinHook):
     ) -> None:
         self._wrapper, self._runtime, self._divides_by_all = wrapper, runtime, divides_by_all
         self._handle: Handle | None = None
-        self._leads = self._was_void = False
+        self._led: list[WrapperJoinHook] = []  # Inside the context, if it leads. It is one of them.
+        self._leads = self._was_void = self._steps_when_joined = False
         self._set_aside: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
         context: Any = _compat.join_under_construction()
         if context is not None and not isinstance(context, _ReportingJoin):
@@ -40,6 +42,7 @@ class WrapperJoinHook(JoinHook):
                 stack.callback(self._leave)
                 self._leads = self is next(h for h in hooks if isinstance(h, WrapperJoinHook))
             if config.enable and self._leads:
+                self._led = [hook for hook in hooks if isinstance(hook, WrapperJoinHook)]
                 terms = Terms(
                     functools.partial(Join.notify_join_context, self._wrapper),
                     self._divides_by_all,
@@ -49,6 +52,7 @@ class WrapperJoinHook(JoinHook):
                 handle.link.roll_call.open(terms, self._wrapper.process_group.size())
                 stack.callback(handle.link.roll_call.close)
                 for hook in filter(_compat.is_zero_join_hook, hooks):
+                    self._steps_when_joined = True
                     vars(hook)["main_hook"] = functools.partial(self._unless_void, hook.main_hook)
                     stack.callback(vars(hook).pop, "main_hook")
             yield
@@ -75,6 +79,33 @@ class WrapperJoinHook(JoinHook):
         source = handle.link.roll_call.last_joiner()
         _compat.note_authoritative_rank(self._wrapper, source)
         handle.sync_values(source)
+        if not self._leads:
+            return
+        has_stepped = any(steps.finished for steps in _optimizer_steps.all_steps())
+        answers = handle.agree("the end of join()", [self._set_aside is not None, has_stepped])
+        behind = [rank for rank, (has_served, _) in enumerate(answers) if has_served]
+        if behind and answers[source][1]:
+            for hook in self._led:
+                hook._runtime.drift.has_left_ranks_behind = True
+            if not self._steps_when_joined:
+                self._catch_up(handle, source, behind)
+
+    def _catch_up(self, handle: Handle, source: int, behind: list[int]) -> None:
+        """With the same weights but an older momentum or schedule, a rank would drift off."""
+        group = self._wrapper.process_group
+        if group.rank() != source and group.rank() not in behind:
+            return
+        owners = [hook._entered().owner for hook in self._led]
+        if any(owner.has_slices for owner in owners):  # Their state is each rank's own.
+            return
+        state = TrainingState(owners, with_modules=False)
+        has_cpu = handle.link.site and "cpu" in handle.link.site.backends
+        wire = GroupWire(group, "cpu" if has_cpu else self._wrapper.device)
+        if group.rank() == source:
+            return state.send(wire, behind)
+        # If its optimizers are others, the drift check says whether that matters.
+        with contextlib.suppress(Error):
+            state.receive(wire, source)
 
     def _entered(self) -> Handle:
         if self._handle is None:
@@ -85,7 +116,7 @@ class WrapperJoinHook(JoinHook):
         """The means were for a sharded optimizer's hook. The user's loop never saw them."""
         for parameter, gradient in self._set_aside or []:
             parameter.grad = gradient
-        self._handle = self._set_aside = None
+        self._handle, self._set_aside, self._led = None, None, []
 
 
 def _off_its_bucket(gradient: torch.Tensor | None) -> torch.Tensor | None:

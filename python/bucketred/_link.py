@@ -125,6 +125,9 @@ class Link:
         if self._sentry:
             self._sentry.set_patience(seconds)
 
+    def is_awaited_in_a_round(self) -> bool:
+        return bool(self._sentry and self._sentry.is_awaited_in_a_round())
+
     def next_generation(self) -> int:
         """A number for naming subgroups. All ranks must draw it together."""
         return next(self._generations)

@@ -62,6 +62,7 @@ class Owner:
         self._has_scanned = False
         self._tensors: dict[str, torch.Tensor] = {}
         self.replicated: dict[str, torch.Tensor] = {}  # Parameters, as of the last scan.
+        self.has_slices = False  # Of FSDP or DTensors.
         self._lazy: list[torch.Tensor] = []
         self._module_ids: set[int] = set()
         self._names: dict[int, str] = {}  # Of the tensors, by their ids.
@@ -103,8 +104,8 @@ class Owner:
         self._names = {id(tensor): name for name, tensor in self._tensors.items()}
         self._watch(nodes)
         has_sync_norm = any(isinstance(node.module, nn.SyncBatchNorm) for node in nodes)
-        is_split = bool(sharded) or any(map(_compat.is_localized, self._tensors.values()))
-        return Listing(entries, communicates=is_split or has_sync_norm)
+        self.has_slices = bool(sharded) or any(map(_compat.is_localized, self._tensors.values()))
+        return Listing(entries, communicates=self.has_slices or has_sync_norm)
 
     def _parameters(self, nodes: list[Node], seen: set[int]) -> Iterator[Entry]:
         for node in nodes:

@@ -23,6 +23,7 @@ from bucketred._elastic.membership import Membership
 from bucketred._errors import Error
 from bucketred._finalization import ManualFinalization
 from bucketred._handle import Handle, announce_ranks
+from bucketred._insight.drift import DriftCheck
 from bucketred._insight.options import Insight
 from bucketred._insight.replica_check import ReplicaChecks
 from bucketred._insight.unseen import UnseenGradients
@@ -80,6 +81,7 @@ class Runtime:
         self.ranks_callbacks: list[Callable[[list[int], list[int]], object]] = []
         self.replica_checks = ReplicaChecks()  # Its link's, once it is connected.
         self.finalization = ManualFinalization()
+        self.drift = DriftCheck()
         self._unseen = UnseenGradients()
         self._route = _C.Route(settings.reduce_dtype or self.precision.reduce_dtype, hooked=False)
         self._no_sync = self._syncs_buffers = False
@@ -101,6 +103,7 @@ class Runtime:
         try:
             transport, asked = _shared_memory.resolve(self._settings.transport), self._terms()
             patience = self._settings.insight.patience()
+            checks_drift = self._settings.insight.checks_drift()
             if asked.min_ranks:
                 terms.check_can_lose_a_rank(self._module, self._ignored)
         except (Error, ValueError) as error:
@@ -132,7 +135,9 @@ class Runtime:
         if every := self._settings.insight.check_replicas_every:
             self.replica_checks.add(self.handle, every, is_sharded=bool(self.stage))
         if self.group.size() > 1 and not self.stage:  # A sharded step reduces what is left itself.
-            self._unseen.watch(self.handle)
+            self._unseen.watch(self.handle, raises=checks_drift)
+            if checks_drift:
+                self.drift.start(self.handle)
 
     def _terms(self) -> terms.Terms:
         asked = self._settings
@@ -245,6 +250,7 @@ class Runtime:
     def set_no_sync(self, value: bool) -> None:
         self._no_sync = value
         self._unseen.note_no_sync(value)
+        self.drift.note_no_sync(value)
         if "handle" in vars(self):
             self.handle.sinks.set_no_sync(value)
 
@@ -278,10 +284,12 @@ class Runtime:
             self._has_run = True
             self._take_over_optimizers()  # They may be applied to a module that is wrapped already.
         self._unseen.note_no_sync(self._no_sync)
+        self.drift.begin_forward(self._no_sync)
         self.handle.begin_forward(needs_round=torch.is_grad_enabled(), is_local=self._no_sync)
 
     def end_forward(self, output: Any) -> None:
         self.handle.end_forward(torch.is_grad_enabled())
+        self.drift.end_forward()
         if torch.is_grad_enabled():
             if not self._no_sync:
                 self.finalization.expect_backward()
@@ -297,7 +305,9 @@ class Runtime:
         assert self.comm_hook is not None
         self._unseen.note_comm_hook()
         with self.replica_checks.holding_errors():
-            return self.comm_hook.run(buckets, layout_changed)
+            results = self.comm_hook.run(buckets, layout_changed)
+            self.drift.note_hook_results(results)
+            return results
         return []
 
     def make_stand_in(self, parameter: torch.Tensor, shard: _C.Shard) -> torch.Tensor:
@@ -313,6 +323,7 @@ class Runtime:
             self._shards.regroup()
         if event == _C.Event.values_synced:
             self._unseen.note_sync(roster_changed)
+            self.drift.note_sync(roster_changed)
             return
         is_void = event == _C.Event.round_voided
         if not self._is_connected:
@@ -322,6 +333,7 @@ class Runtime:
         self.finalization.note_round(is_void, self._module.parameters())
         self._unseen.note_round(roster_changed, self._no_sync)
         self.replica_checks.after_round(is_void)
+        self.drift.after_round(self.handle, roster_changed, is_void)
         if self._settings.min_ranks:
             self.handle.link.check_is_inside("train")
             announce_ranks(self.handle.link)

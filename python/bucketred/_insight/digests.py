@@ -21,7 +21,7 @@ _ODD = 0x5851F42D4C957F2D
 
 @torch.no_grad()
 def digests_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """It waits once for each device, and draws no random numbers."""
+    """That of zeros is empty. It waits once for each device, and draws no random numbers."""
     summers: dict[torch.device, _Summer] = defaultdict(_Summer)
     for name, tensor in tensors.items():
         for part in _dense_parts(tensor):
@@ -31,7 +31,7 @@ def digests_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
         for name, value in summers[device].collect():
             sums[name].append(value)
     return {
-        name: hashlib.blake2b(repr(values).encode(), digest_size=8).hexdigest()
+        name: hashlib.blake2b(repr(values).encode(), digest_size=8).hexdigest() * any(values)
         for name, values in sums.items()
     }
 

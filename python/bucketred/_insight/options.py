@@ -7,6 +7,8 @@ from numbers import Integral, Real
 from typing import Any
 
 STALL_VARIABLE = "BUCKETRED_STALL_SECONDS"
+DRIFT_VARIABLE = "BUCKETRED_CHECK_DRIFT"
+DRIFT_SWITCH = f"pass check_drift=False to the wrapper, or set {DRIFT_VARIABLE}=0."
 _DEFAULT_STALL_SECONDS = 60.0
 
 
@@ -16,10 +18,16 @@ class Insight:
     stall_seconds: float | None = None
     find_nonfinite: bool = False
     check_replicas_every: int | None = None
+    check_drift: bool | None = None
 
     @staticmethod
-    def of(strict: Any, stall_seconds: Any, find_nonfinite: Any, every: Any) -> "Insight":
-        for name, value in [("strict", strict), ("find_nonfinite", find_nonfinite)]:
+    def of(
+        strict: Any, stall_seconds: Any, find_nonfinite: Any, every: Any, check_drift: Any = None
+    ) -> "Insight":
+        flags = {"strict": strict, "find_nonfinite": find_nonfinite}
+        if check_drift is not None:
+            flags["check_drift"], check_drift = check_drift, bool(check_drift)
+        for name, value in flags.items():
             if not isinstance(value, Integral) or value not in (0, 1):
                 raise ValueError(f"{name} is {value!r}. Pass True or False.")
         if stall_seconds is not None:
@@ -31,7 +39,7 @@ class Insight:
                     "1, or None."
                 )
             every = int(every)
-        return Insight(bool(strict), stall_seconds, bool(find_nonfinite), every)
+        return Insight(bool(strict), stall_seconds, bool(find_nonfinite), every, check_drift)
 
     def patience(self) -> float:
         """The seconds after which a wait is reported as a stall. It may be infinite."""
@@ -45,12 +53,20 @@ class Insight:
             value = text
         return _seconds(STALL_VARIABLE, value)
 
+    def checks_drift(self) -> bool:
+        if self.check_drift is not None:
+            return self.check_drift
+        if (text := os.environ.get(DRIFT_VARIABLE, "").strip()) not in ("", "0", "1"):
+            raise ValueError(f"{DRIFT_VARIABLE} is {text!r}. Set it to 0 or 1.")
+        return text != "0"
+
     def settings(self) -> dict[str, object]:
         """Those that all ranks must share."""
         return {
             "strict": self.strict,
             "find_nonfinite": self.find_nonfinite,
             "check_replicas_every": self.check_replicas_every,
+            "check_drift": self.checks_drift(),
         }
 
 

@@ -1,11 +1,15 @@
-"""Warns once of an optimizer's step on gradients that no round has seen.
+"""Watches for an optimizer's step on gradients that no round has seen.
+
+Those that were assigned by hand are compared between the ranks, and raise if they differ. A step on
+those of a local backward, or in a hook, gets one warning: local SGD does that on purpose.
 
 [Note: witnesses]
 A pass over all parameters would be a large part of the step of a model of tiny tensors. So a round
 notes the gradients of a few, its witnesses, and the next round moves on to others. A step compares
 those, and reads two flags. Only a step that is suspect gets a look at the optimizer's parameters
-and at their values. An optimizer that keeps passing such looks gets them ever more rarely, for as
-long as the flags are the same: a harmless habit must not hide one step after `no_sync()`.
+and at their values. An optimizer that keeps passing looks of one kind gets them ever more rarely.
+Kinds are counted apart: a harmless habit must not hide one step after `no_sync()`. The ranks must
+compare at the same steps, so all have the same witnesses, and count anew after a regroup.
 
 Witnesses refer weakly to their gradients, because a gradient that is kept loses its bucket.
 """
@@ -16,7 +20,7 @@ import sys
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 
@@ -26,9 +30,9 @@ from torch.optim import Optimizer
 from bucketred import _compat, _optimizer_steps
 from bucketred._foreign import is_capturing
 from bucketred._handle import Handle
+from bucketred._insight import assigned
 
 _LONGEST_PAUSE = 250  # So that the period is prime, and no habit falls between the looks.
-_COMPARED = 1 << 16  # Elements of a gradient.
 
 _LOCAL = (
     "It is left from a backward that stayed local: one inside no_sync(), or of a forward inside "
@@ -49,10 +53,18 @@ _Witness = tuple[torch.Tensor, "weakref.ref[torch.Tensor] | None"]  # A paramete
 
 @dataclass
 class _Looks:
-    """At one optimizer's steps, under one state of the two flags."""
+    """At one optimizer's steps, of one kind."""
 
     clean: int = 0
     pause: int = 0
+
+    def is_due(self) -> bool:
+        self.pause -= 1
+        return self.pause < 0
+
+    def note_clean(self) -> None:
+        self.clean += 1
+        self.pause = min(self.clean**2 // 16, _LONGEST_PAUSE)
 
 
 @dataclass
@@ -63,7 +75,10 @@ class _Record:
     groups: int = -1
     ids: frozenset[int] = frozenset()  # Of its parameters.
     round: int = 0  # The last one before its last step.
-    looks: dict[tuple[bool, bool], _Looks] = field(default_factory=lambda: defaultdict(_Looks))
+    stepped: dict[str, torch.Tensor] | None = None  # Those of them that the wrapper reduces.
+    compared_after: int = -1  # The last round after which it stepped twice, and all ranks compared.
+    no_syncs: int = 0  # Those that had ended before its last suspect step.
+    looks: dict[object, _Looks] = field(default_factory=lambda: defaultdict(_Looks))
 
 
 class UnseenGradients:
@@ -71,20 +86,22 @@ class UnseenGradients:
 
     def __init__(self) -> None:
         self._handle: weakref.ref[Handle] | None = None  # None while it does not watch.
-        self._has_warned = False
+        self._has_warned = self._raises = False
+        self._attendance = assigned.Attendance()
+        self._named: list[tuple[str, torch.Tensor]] = []
         self._parameters: list[torch.Tensor] = []
         self._witnesses: dict[int, _Witness] = {}
         self._versions: dict[int, int] = {}  # Of their gradients, before any local backward.
         self._records: dict[int, _Record] = {}
-        self._rounds = self._rounds_of_roster = 0
+        self._after_no_sync: dict[int, _Witness] = {}  # As the last one was left.
+        self._rounds = self._rounds_of_roster = self._no_syncs = 0
+        self._suspect_steps = 0  # Since the last round.
         self._finished_backward: int | None = None
-        self._may_be_local = self._is_in_comm_hook = False
+        self._is_in_no_sync = self._may_be_local = self._is_in_comm_hook = False
 
-    def watch(self, handle: Handle) -> None:
+    def watch(self, handle: Handle, raises: bool) -> None:
         """The gradients that are there count as seen: `attach` keeps those of a stock wrapper."""
-        if self._has_warned:
-            return
-        self._handle = weakref.ref(handle)
+        self._handle, self._raises = weakref.ref(handle), raises
         self._list_parameters(handle)
         self._witnesses = _witness(self._parameters)
         _listen_for_steps()
@@ -92,11 +109,19 @@ class UnseenGradients:
         _watching[:] = [*others, weakref.ref(self)]
 
     def _list_parameters(self, handle: Handle) -> None:
-        self._parameters = list(handle.owner.replicated.values())
+        self._named = sorted(handle.owner.replicated.items())
+        self._parameters = [parameter for _, parameter in self._named]
         self._rounds_of_roster = 0
+        for record in list(self._records.values()):
+            record.stepped, record.compared_after = None, -1
+            record.looks.clear()
 
     def note_no_sync(self, is_inside: bool) -> None:
-        """Where it begins, and at each forward."""
+        """Where it begins and ends, and at each forward."""
+        if self._is_in_no_sync and not is_inside:
+            self._after_no_sync = _witness(p for p, _ in self._witnesses.values())
+            self._no_syncs += 1
+        self._is_in_no_sync = is_inside
         if is_inside and self._handle and not self._may_be_local:
             self._versions = {key: _version_of(each) for key, each in self._witnesses.items()}
         self._may_be_local |= is_inside
@@ -107,8 +132,11 @@ class UnseenGradients:
 
     def note_sync(self, roster_changed: bool) -> None:
         """At the end of `join()`, which is about to put older gradients back."""
+        if self._handle is None:
+            return
         self._witnesses = {}
-        if roster_changed and (handle := self._handle and self._handle()):
+        self._rounds, self._suspect_steps = self._rounds + 1, 0
+        if roster_changed and (handle := self._handle()):
             self._list_parameters(handle)
 
     def note_round(self, roster_changed: bool, is_in_no_sync: bool) -> None:
@@ -117,7 +145,7 @@ class UnseenGradients:
         if roster_changed and (handle := self._handle()):
             self._list_parameters(handle)
         self._witnesses = _witness(_window(self._parameters, self._rounds_of_roster))
-        self._rounds += 1
+        self._rounds, self._suspect_steps = self._rounds + 1, 0
         self._rounds_of_roster += 1
         self._finished_backward = _compat.running_backward()
         self._may_be_local = self._is_in_comm_hook = False
@@ -143,16 +171,19 @@ class UnseenGradients:
             return
         if not handle.is_open or handle.link.is_inherited or is_capturing():
             return
+        if _compat.is_in_nested_step():  # It may hold another part of the parameters on each rank.
+            return
 
-        looks = record.looks[is_early, self._may_be_local]
-        if looks.pause:
-            looks.pause -= 1
-        elif found := self._look(handle, optimizer, replaced, follows_round, is_early):
-            return self._warn(handle, optimizer, *found)
-        else:
-            looks.clean += 1
-            looks.pause = min(looks.clean**2 // 16, _LONGEST_PAUSE)
+        if is_early:
+            early = self._stepped(record).values()
+            unseen = (p for p in early if not _compat.has_optimizer_in_backward(p))
+            self._warn(handle, optimizer, unseen, _IN_A_HOOK)
+        elif local := self._local(handle, record, replaced, follows_round):
+            self._warn(handle, optimizer, local, _LOCAL)
+        elif replaced or not follows_round:
+            self._check_assigned(handle, optimizer, replaced, follows_round)
         witnesses.update(_witness(replaced))
+        record.no_syncs = self._no_syncs
 
     def _record_of(self, optimizer: Optimizer) -> _Record:
         key, records = id(optimizer), self._records
@@ -160,44 +191,93 @@ class UnseenGradients:
         if record is None:
             record = records[key] = _Record(weakref.ref(optimizer, lambda _: records.pop(key)))
         if record.groups != len(groups := getattr(optimizer, "param_groups", ())):
-            record.groups = len(groups)
+            record.groups, record.stepped = len(groups), None
             record.ids = frozenset(id(p) for group in groups for p in group["params"])
         return record
 
-    def _look(
+    def _stepped(self, record: _Record) -> dict[str, torch.Tensor]:
+        if record.stepped is None:
+            record.stepped = {name: p for name, p in self._named if id(p) in record.ids}
+        return record.stepped
+
+    def _local(
+        self, handle: Handle, record: _Record, replaced: list[torch.Tensor], follows_round: bool
+    ) -> Collection[torch.Tensor]:
+        """The optimizer's parameters that a local backward may have reached."""
+        if not (self._may_be_local and handle.link.native.is_accumulating()):
+            return []
+        stepped, others = self._stepped(record).values(), self._parameters
+        if not follows_round or all(p.grad is None for p in others if id(p) not in record.ids):
+            return stepped
+        now = ((key, _version_of(each)) for key, each in self._witnesses.items())
+        moved = {key for key, _ in self._versions.items() - now} | set(map(id, replaced))
+        return [p for p in stepped if id(p) in moved]
+
+    def _check_assigned(
         self,
         handle: Handle,
         optimizer: Optimizer,
         replaced: list[torch.Tensor],
         follows_round: bool,
-        is_early: bool,
-    ) -> tuple[torch.Tensor, str] | None:
-        """Returns a parameter whose gradient is unseen, and the cause."""
-        ids, witnesses = self._record_of(optimizer).ids, self._witnesses
-        stepped = [p for p in self._parameters if id(p) in ids]
-        if is_early:
-            early = (p for p in stepped if not _compat.has_optimizer_in_backward(p))
-            return _first_with_gradient(early, _IN_A_HOOK)
-        if stepped and self._may_be_local and handle.link.native.is_accumulating():
-            # The local backward may have reached only another optimizer's parameters.
-            is_shared = any(p.grad is not None for p in self._parameters if id(p) not in ids)
-            if follows_round and is_shared:
-                versions = self._versions.items() - (
-                    (key, _version_of(each)) for key, each in witnesses.items()
-                )
-                moved = {key for key, _ in versions} | set(map(id, replaced))
-                stepped = [p for p in stepped if id(p) in moved]
-            return _first_with_gradient(stepped, _LOCAL)
-        if follows_round:
-            replaced = [p for p in replaced if not _may_come_from(witnesses[id(p)])]
-        else:  # No round will name other witnesses, so the next look has all.
-            witnesses.update(_witness(p for p in stepped if id(p) not in witnesses))
-        suspects = set(map(id, replaced))
-        return _first_with_gradient((p for p in stepped if id(p) in suspects), _BY_HAND)
+    ) -> None:
+        """Collective if all ranks are here. With no round, a change in place is as suspect."""
+        record = self._record_of(optimizer)
+        if not (stepped := self._stepped(record)):
+            return
+        suspects = replaced if follows_round else stepped.values()
+        may_differ = self._were_assigned_in_no_sync(record) or not self._raises
+        if may_differ or handle.link.roll_call.is_open:  # A rank that has joined cannot be asked.
+            return self._warn(handle, optimizer, self._changed(suspects), _BY_HAND)
 
-    def _warn(self, handle: Handle, optimizer: Optimizer, tensor: torch.Tensor, cause: str) -> None:
-        self._has_warned, self._handle = True, None
-        self._parameters, self._witnesses = [], {}
+        # A loop without rounds has nothing else to guard it, so each of its steps is compared.
+        is_habit = not follows_round and record.compared_after == self._rounds
+        looks = record.looks[follows_round]
+        self._suspect_steps += 1
+        if not is_habit:
+            if all(p.grad is None for p in suspects) or not looks.is_due():
+                return
+            step = self._rounds, self._suspect_steps
+            is_harmless = functools.partial(self._is_harmless, suspects)
+            if not self._attendance.should_exchange(handle, step, is_harmless):
+                if not follows_round:
+                    self._attendance.compare_apart(handle, step, optimizer, stepped)
+                return self._warn(handle, optimizer, self._changed(suspects), _BY_HAND)
+        error = assigned.find_difference(handle, optimizer, stepped)
+        self._attendance.clean_up(handle)
+        if not follows_round:
+            record.compared_after = self._rounds
+        if error:
+            record.looks.clear()
+            raise error
+        if not is_habit:
+            looks.note_clean()
+
+    def _were_assigned_in_no_sync(self, record: _Record) -> bool:
+        if self._is_in_no_sync or record.no_syncs == self._no_syncs or not self._may_be_local:
+            return self._is_in_no_sync
+        left = [each for key, each in self._after_no_sync.items() if key in record.ids]
+        return all(p.grad is None or (noted and noted() is p.grad) for p, noted in left)
+
+    def _changed(self, suspects: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+        """Leaves out those whose gradient may still have the values of the last mean."""
+        for parameter in suspects:
+            _, noted = self._witnesses.get(id(parameter), (None, None))
+            old, new = noted and noted(), parameter.grad
+            if old is None or new is None or old is new or not _are_equal(old, new):
+                yield parameter
+
+    def _is_harmless(self, suspects: Iterable[torch.Tensor]) -> bool:
+        return _first_with_gradient(self._changed(suspects)) is None
+
+    def _warn(
+        self, handle: Handle, optimizer: Optimizer, suspects: Iterable[torch.Tensor], cause: str
+    ) -> None:
+        looks = self._record_of(optimizer).looks[cause]
+        if self._has_warned or not looks.is_due():
+            return
+        if (tensor := _first_with_gradient(suspects)) is None:
+            return looks.note_clean()
+        self._has_warned = True
         warnings.warn(
             f"{type(optimizer).__name__} steps {handle.owner.name_of(tensor)} on a gradient that "
             f"no round has seen, so the ranks' weights may drift apart. {cause}",
@@ -207,7 +287,7 @@ class UnseenGradients:
 
 def _window(parameters: list[torch.Tensor], rounds: int) -> list[torch.Tensor]:
     """The witnesses after so many rounds of one roster. Most mistakes are there from the start."""
-    size = 8 if rounds < 32 else 2
+    size = 32 if rounds < 64 else 8
     if rounds < 2 or len(parameters) <= size:
         return parameters
     # Each lap begins one further on, as only every other round may be followed by a step.
@@ -225,32 +305,19 @@ def _version_of(witness: _Witness) -> int:
     return -1 if gradient is None else _compat.version_of(gradient)
 
 
-def _first_with_gradient(
-    parameters: Iterable[torch.Tensor], cause: str
-) -> tuple[torch.Tensor, str] | None:
+def _first_with_gradient(parameters: Iterable[torch.Tensor]) -> torch.Tensor | None:
     """Zeros are the same on all ranks."""
     for parameter in parameters:
         gradient = parameter.grad
         if gradient is not None and gradient.is_sparse:
             gradient = gradient.detach().coalesce().values()
         if gradient is not None and (not _is_plain(gradient) or gradient.any()):
-            return parameter, cause
+            return parameter
     return None
 
 
-def _may_come_from(witness: _Witness) -> bool:
-    """Whether the gradient may be the mean: scaled, clamped, masked or cast. Those keep the signs,
-    or turn them all. A mean outlives its replacement only in a bucket, or nothing can be told."""
-    parameter, noted = witness
-    if noted is None:
-        return False
-    pair = [each for each in (noted(), parameter.grad) if each is not None and _is_plain(each)]
-    if len(pair) < 2 or pair[0].shape != pair[1].shape or pair[0].device != pair[1].device:
-        return True
-    old, new = (each.detach().flatten()[:_COMPARED].real for each in pair)
-    counted = (new != 0) & old.isfinite() & new.isfinite()
-    agreement = (old.sign().float() * new.sign().float())[counted]
-    return bool((agreement > 0).all() | (agreement < 0).all())
+def _are_equal(old: torch.Tensor, new: torch.Tensor) -> bool:
+    return _is_plain(old) and _is_plain(new) and old.device == new.device and old.equal(new)
 
 
 def _is_plain(gradient: torch.Tensor) -> bool:

@@ -104,6 +104,15 @@ class Sentry(_Sentry):
     def _ask(self, ranks: list[int], addresses: dict[int, str]) -> Answers:
         return inquiry.ask({rank: addresses[rank] for rank in ranks}, self._secret)
 
+    def is_awaited_in_a_round(self) -> bool:
+        """Whether one of the next few ranks waits in a round that this rank has not begun."""
+        own, addresses = self._own(), self.addresses
+        others = sorted(addresses.keys() - {self._rank}, key=lambda r: (r < self._rank, r))
+        return any(
+            isinstance(it, Position) and it.is_in_round and it.rounds == own.rounds
+            for it in self._ask(others[:_WITNESSES], addresses).values()
+        )
+
     def _describe_stall(self) -> str | None:
         own, addresses = self._own(), self.addresses
         if not addresses:

@@ -62,6 +62,7 @@ class TrainingState:
         retired: Optimizers of this process that a receiver may lack.
         for_newcomer: Whether the receiver has never trained. It then takes gradients too, and the
             tensors that an optimizer updates beside the weights, which might be each rank's own.
+        with_modules: If false, the modules' own tensors and extra state stay as they are.
         found: In place of the search's result.
         notes: From the start of the loop. With them, the script's own state travels too.
     """
@@ -74,10 +75,12 @@ class TrainingState:
         *,
         retired: Sequence[object] = (),
         for_newcomer: bool = False,
+        with_modules: bool = True,
         found: list[Found] | None = None,
         notes: Notes | None = None,
     ) -> None:
         self._owners, self._setup, self._for_newcomer = owners, dict(setup or {}), for_newcomer
+        self._carried_owners = owners if with_modules else ()
         self._found = search.search(owners, given or {}) if found is None else found
         self._script = notes and ScriptState(owners, notes)
         self._ids = {id(each.value) for each in self._found}
@@ -139,7 +142,7 @@ class TrainingState:
             "forms": [modules.forms_of(owner) for owner in self._owners],
             "modules": [
                 objects.pack(modules.read(owner, self._for_newcomer), tensors, "The module")
-                for owner in self._owners
+                for owner in self._carried_owners
             ],
             "given": {
                 name: objects.pack(_state_of(each), tensors, name)
@@ -205,7 +208,7 @@ class TrainingState:
             except TypeError:  # Only now, since an object that was never used may have no state.
                 return objects.unpack(data, tensors, place, like=own())
 
-        for owner, data in zip(self._owners, manifest["modules"], strict=True):
+        for owner, data in zip(self._carried_owners, manifest["modules"], strict=True):
             with self._loading("the module"):
                 own = partial(modules.read, owner, with_gradients=False)
                 modules.write(owner, unpack(data, "The module", own))
