@@ -19,6 +19,7 @@ from bucketred import (
     _compat,
     _copies,
     _hook,
+    _pipelining,
     _precision,
     _shared_memory,
 )
@@ -222,6 +223,7 @@ class DDP(DistributedDataParallel):
 
     def _install(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        _pipelining.install(DDP)
         self.bucket_bytes_cap = max(*self._caps, 2**20)  # For torch.compile, which needs a MiB.
         vars(self).update(reducer=ReducerStandIn(runtime), logger=LoggerStandIn(self))
 
