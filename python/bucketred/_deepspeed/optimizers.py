@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn, optim
 
-from bucketred._deepspeed import schema
+from bucketred._deepspeed import elementwise, schema
 from bucketred._deepspeed.config import Config
 from bucketred._deepspeed.text import BadConfig
 from bucketred._errors import Error
@@ -96,7 +96,7 @@ def is_vouched_for(optimizer: optim.Optimizer, config: Config) -> bool:
     name = type(optimizer).__name__
     if engine.is_known(type(optimizer)) or type(optimizer).__module__.startswith("torch.optim"):
         return False
-    if _NOT_ELEMENTWISE.search(name):
+    if _NOT_ELEMENTWISE.search(name) or elementwise.needs_whole_tensors(optimizer):
         raise Error(
             f"{name} needs whole tensors, and a slice of one would get another update. Use an "
             "elementwise optimizer such as AdamW, or stage 0 without fp16 and bf16."

@@ -1,11 +1,13 @@
 """Sharding's uses of private torch names, each with its reason. Checked on 2.11 to 2.16."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch.optim import Optimizer
+
+from bucketred import _compat
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=torch.Tensor)
@@ -78,6 +80,41 @@ class StepsForGradScaler:
         """Whether it has found an overflow, or None without one, and what is left to unscale."""
         found, scale = vars(self).get("found_inf"), vars(self).get("grad_scale")
         return None if found is None else bool(found), 1.0 if scale is None else float(scale)
+
+
+# Autograd
+
+ACCUMULATOR: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+def node_class_of(function: Any) -> Any:
+    return function._backward_cls
+
+
+def node_of(root: Any) -> Any:
+    """Of a tensor or a gradient edge. None if autograd is going to refuse it."""
+    if not isinstance(root, torch.Tensor):
+        return root.node
+    if root.grad_fn or not root.requires_grad:
+        return root.grad_fn
+    return torch.autograd.graph.get_gradient_edge(root).node
+
+
+def wrap_backward(wrapper: Callable[..., Any]) -> None:
+    """Has `wrapper(run, roots, seeds)` call `run(seeds)`, for each backward that fills `.grad`.
+
+    Autograd has no hook for the start of a backward. This function is looked up at each call, so it
+    is reached under whichever name a library has imported `torch.autograd.backward`.
+    """
+    autograd: Any = torch.autograd
+    original = autograd._engine_run_backward
+
+    def run_backward(roots: Sequence[Any], seeds: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("accumulate_grad"):
+            return original(roots, seeds, *args, **kwargs)
+        return wrapper(lambda scaled: original(roots, scaled, *args, **kwargs), roots, seeds)
+
+    autograd._engine_run_backward = _compat.not_compiled(run_backward)
 
 
 # Tensors
