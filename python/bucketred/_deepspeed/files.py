@@ -1,12 +1,13 @@
 """The engine's methods that save and load."""
 
 import abc
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from bucketred._checkpoint import folder
+from bucketred._checkpoint import folder, saving
 from bucketred._checkpoint.ranks import Ranks
 from bucketred._ddp import DDP
 from bucketred._deepspeed import checkpoints
@@ -103,11 +104,19 @@ class EngineFiles(DDP):
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Collective. At stage 3 it returns False unless the config lets it gather the weights."""
-        if self._config.stage == 3 and not self.zero_gather_16bit_weights_on_model_save():
-            return False
+        """Collective. If stage 3's config does not let it gather the weights, it returns False, and
+        saves them as a checkpoint beside where the file would be."""
         ranks = Ranks(self, "save_16bit_model()")
         file = ranks.run(lambda: folder.as_path(save_dir) / save_filename)
+        if self._config.stage == 3 and not self.zero_gather_16bit_weights_on_model_save():
+            path = file.with_name(f"{file.name}.sharded")
+            saving.save(path, self, None, None, omit_frozen=exclude_frozen_parameters)
+            warnings.warn(
+                "stage3_gather_16bit_weights_on_model_save is off, so the weights are saved in "
+                f"slices. For one file, run python -m bucketred.export {path} model.safetensors.",
+                stacklevel=2,
+            )
+            return False
         state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
         ranks.from_first(lambda: folder.write_atomically(file, lambda f: torch.save(state, f)))
         return True
