@@ -12,7 +12,7 @@ import torch
 
 import bucketred
 from support import world
-from support.engines import PEERS, STAGES, Net, batch, config
+from support.engines import CLEARS, PEERS, PROGRAMS, STAGES, Dials, Net, batch, config, dials_config
 from support.frameworks import on_two_ranks
 
 pytestmark = pytest.mark.skipif(not PEERS.exists(), reason="make test-long installs DeepSpeed")
@@ -144,6 +144,23 @@ def test_a_config_without_clipping_clips_at_one():
 @pytest.mark.parametrize("stage", [2, 3])
 def test_zero_grad_between_micro_batches_clears_nothing_from_stage_2_on(stage):
     compare(config(stage), 2, 1e-4, before_backward=lambda engine: engine.zero_grad())
+
+
+@on_two_ranks
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_gives_what_the_tests_of_an_engines_step_expect(name, stage):
+    if stage == 0 and name.startswith("plain"):
+        pytest.skip("DeepSpeed refuses a plain backward at stage 0")
+    program, expected = PROGRAMS[name]
+    settings = dials_config(stage, 2, zero_allow_untested_optimizer=True)
+    settings["zero_optimization"]["reduce_bucket_size"] = 1e5
+    for who, clear in CLEARS.items():
+        optimizer = torch.optim.SGD((module := Dials()).parameters(), lr=1)
+        theirs = deepspeed().initialize(model=module, optimizer=optimizer, config=settings)[0]
+        program(theirs, clear)
+        assert (-weights_of(theirs)["inner.weight"][0, :4]).tolist() == expected(stage, who), who
+        theirs.destroy()
 
 
 @on_two_ranks

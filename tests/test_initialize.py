@@ -229,15 +229,6 @@ def test_stage_3_leaves_in_fp32_what_the_model_asks_for():
         assert (twin.first.weight.dtype, twin.last.weight.dtype) == (torch.float16, last)
 
 
-@on_two
-def test_a_plain_backward_is_refused_where_it_would_be_wrong():
-    engine = start(config(2))
-    with pytest.raises(bucketred.Error, match=r"Call engine.backward\(loss\)"):
-        for number in range(2):
-            engine(batch(number)).backward()
-            engine.step()
-
-
 class Adafactor(torch.optim.SGD):
     def step(self, closure=None):
         raise AssertionError
@@ -326,8 +317,12 @@ def test_weights_load_alone_leniently_and_export():
     engine = bucketred.initialize(model=module, config=config(1))[0]
     with shared_folder() as folder:
         trained.save_checkpoint(folder, 7)
-        assert trained.save_16bit_model(folder) and not start(config(3)).save_16bit_model(folder)
+        assert trained.save_16bit_model(folder)
+        with pytest.warns(UserWarning, match="saved in slices.*bucketred.export"):
+            assert not start(config(3)).save_16bit_model(folder)
         torch.testing.assert_close(torch.load(folder / "pytorch_model.bin"), expected)
+        bucketred.load(folder / "pytorch_model.bin.sharded", other := start(config(1), seed=1))
+        torch.testing.assert_close(bucketred.full_state_dict(other), Net().state_dict())
         assert export.main([str(folder), str(file := folder / f"{world.rank()}.safetensors")]) == 0
         torch.testing.assert_close(load_file(file), dict(expected))
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import os
 import pickle
 import signal
@@ -312,6 +313,37 @@ def test_an_ordinary_optimizers_state_is_cut_when_it_is_loaded():
     twins.change(lambda _, optimizer: optimizer.load_state_dict(copy.deepcopy(saved)))
     twins.steps(2, weigh_all)
     assert twins.whole("wide", "step") == 3
+
+
+@pytest.mark.ranks(2, least=2)
+def test_a_state_that_only_one_rank_stores_raises_on_all_at_the_next_step():
+    twins = ShardedTwins(assorted(), 1, adamw)
+    twins.steps(1, weigh_all)
+    if world.rank() == 0:
+        copy.deepcopy(twins.optimizer.state_dict())
+    twins.steps(1, weigh_all)
+    torch.save(twins.optimizer.state_dict(), file := io.BytesIO())
+    twins.steps(1, weigh_all)
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=True)["bucketred"]["format"] == 1
+    checkpoint = {"optimizer": twins.optimizer.state_dict()}
+    if world.rank() == 0:
+        torch.save(checkpoint, io.BytesIO())
+    with pytest.raises(bucketred.MismatchError, match="Only rank 0 stored.*bucketred.save"):
+        twins.optimizer.step()
+    twins.steps(1, weigh_all)
+
+
+@pytest.mark.ranks(2, least=2)
+def test_gradients_that_ranks_divide_by_different_numbers_raise_on_all():
+    twins = ShardedTwins(assorted(), 2, adamw)
+    weigh_all(twins.model)
+    for parameter in twins.module.parameters():
+        if parameter.grad is not None:
+            parameter.grad.div_(100 + world.rank())
+    with pytest.raises(bucketred.MismatchError, match="by different numbers"):
+        twins.optimizer.step()
+    twins.optimizer.zero_grad()
+    twins.steps(1, weigh_all)
 
 
 @pytest.mark.ranks(2, least=2)

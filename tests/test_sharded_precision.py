@@ -242,16 +242,6 @@ def test_fp32_parameters_whose_gradients_pass_through_fp16_are_scaled_and_checke
 
 
 @pytest.mark.ranks(2)
-def test_a_scaled_loss_that_reaches_another_optimizers_parameters_is_warned_of():
-    first, second = sharded_chain(2), sharded_chain(2)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        second.optimizer.scale_loss(loss_of(second.model(batch())))
-    with pytest.warns(UserWarning, match="GradScaler for both"):
-        first.optimizer.scale_loss(loss_of(second.model(first.model(batch()))))
-
-
-@pytest.mark.ranks(2)
 @all_stages
 @pytest.mark.parametrize("dtype", [None, torch.float16], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("unscales", [False, True], ids=["step", "unscale and clip"])

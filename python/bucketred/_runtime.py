@@ -71,6 +71,9 @@ class Runtime:
         self.precision = Precision(module, self._ignored, settings.mixed_precision)
         self.comm_hook: CommHook | None = None
         self.may_overflow = False  # A sharded optimizer has met fp16, or scaled a loss.
+        self.has_engine = False  # It is the wrapper that `initialize` returns.
+        self.gradient_factors = 0.0  # Of what the user has multiplied sharded gradients by.
+        self.training_forwards = 0  # Those with gradients enabled.
         self.rosters = 0  # Moves whenever the ranks have agreed on other parameters.
         self.futures: list[torch.futures.Future[Any]] = []  # The next round waits for these.
         self.stage = settings.stage
@@ -280,6 +283,7 @@ class Runtime:
         self.finalization.begin_forward()
         if torch.is_grad_enabled():
             self._check_not_reconfigured()
+            self.training_forwards += 1
         if not self._has_run:
             self._has_run = True
             self._take_over_optimizers()  # They may be applied to a module that is wrapped already.

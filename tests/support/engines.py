@@ -44,3 +44,107 @@ def run_steps(engine, count):
     for _ in range(count * engine.gradient_accumulation_steps()):
         engine.backward(engine(batch(engine.micro_steps)))
         engine.step()
+
+
+class Dials(nn.Module):
+    """Its loss number k has a gradient of 1 in element k of the weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(20_000, 1, bias=False)
+        nn.init.zeros_(self.inner.weight)
+
+    def forward(self, number, plus=0):
+        picked = self.inner.weight.new_zeros(self.inner.in_features)
+        picked[number] = 1
+        return self.inner(picked).float().sum() + plus
+
+
+def dials_config(stage, micro_batches, **more):
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": micro_batches,
+        "gradient_clipping": 0,
+        "zero_optimization": {"stage": stage},
+        **more,
+    }
+
+
+def _assign_none(engine):
+    for parameter in engine.parameters():
+        parameter.grad = None
+
+
+CLEARS = {
+    "engine": lambda engine: engine.zero_grad(),
+    "optimizer": lambda engine: engine.optimizer.zero_grad(),
+    "optimizer, to zero": lambda engine: engine.optimizer.zero_grad(set_to_none=False),
+    "parent": lambda engine: nn.Sequential(engine.module).zero_grad(),
+    "submodule, to zero": lambda engine: engine.module.inner.zero_grad(set_to_none=False),
+    "assignment": _assign_none,
+}
+
+
+def _clear_before_backward(engine, clear):
+    for number in range(2):
+        loss = engine(number)
+        clear(engine)
+        engine.backward(loss)
+        engine.step()
+
+
+def _clear_before_step(engine, clear, backward=lambda engine, loss: engine.backward(loss)):
+    for number in range(2):
+        backward(engine, engine(number))
+        if number == 1:
+            clear(engine)
+        engine.step()
+
+
+def _clear_after_plain_backward(engine, clear):
+    _clear_before_step(engine, clear, lambda _, loss: loss.backward())
+
+
+def _clear_between_two_losses(engine, clear):
+    for number in range(2):
+        engine.backward(engine(number))
+        if number == 0:
+            clear(engine)
+            engine.backward(engine(2))
+        engine.step()
+
+
+def _add_plain_backward(engine, clear):
+    clear(engine)
+    for number in range(2):
+        engine(number).backward()
+        engine.backward(engine(number + 2), scale_wrt_gas=number == 0)
+        engine.step()
+
+
+def _really_clears(stage, who):
+    return stage == 0 or (stage == 3 and who.startswith("optimizer"))
+
+
+def _first_of_two(stage, who):
+    return 0 if stage == 1 or _really_clears(stage, who) else 0.5
+
+
+def _after_last(stage, who):
+    return [0] * 4 if _really_clears(stage, who) else [0.5, 0.5, 0, 0]
+
+
+# One step of two micro-batches on `Dials`, and how far DeepSpeed 0.20.3 moves the weight in it.
+PROGRAMS = {
+    "zero_grad between micro-batches": (
+        _clear_before_backward,
+        lambda stage, who: [_first_of_two(stage, who), 0.5, 0, 0],
+    ),
+    "zero_grad before step": (_clear_before_step, _after_last),
+    "zero_grad between two losses": (
+        _clear_between_two_losses,
+        lambda stage, who: [_first_of_two(stage, who), 0.5, 0.5, 0],
+    ),
+    "plain backward, then zero_grad": (_clear_after_plain_backward, _after_last),
+    "plain backward beside the engine's": (_add_plain_backward, lambda *_: [0.5, 0.5, 0.5, 1]),
+}

@@ -12,6 +12,10 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from bucketred._deepspeed.config import Config
 from bucketred._deepspeed.files import EngineFiles
 from bucketred._errors import Error, StepAborted
+from bucketred._zero import progress
+from bucketred._zero.backward import Recipient, called_by
+from bucketred._zero.progress import Effort, Progress
+from bucketred._zero.scaler import Scaler
 
 
 class Engine(EngineFiles):
@@ -35,9 +39,18 @@ class Engine(EngineFiles):
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
         self._boundary: bool | None = None  # Set by a framework that counts micro-batches itself.
-        self._has_run_backward = self._has_reduced = self._has_applied = False
-        self._is_mid_step = False  # The last backward was not of a step's last micro-batch.
+        self._has_reduced = self._has_applied = False
+        self._is_mid_step = False  # It has had a micro-batch of this step, and not the last.
         self._norm: float | None = None
+        self._runtime.has_engine = True
+        if optimizer is None:
+            return
+        if self._stage:
+            self._recipient, self._progress = optimizer._recipient, optimizer._progress
+        else:
+            self._recipient = Recipient(self._runtime, Scaler(1.0))
+            self._progress = Progress(self._runtime)
+        self._recipient.serve_engine(self._accumulation)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -71,22 +84,35 @@ class Engine(EngineFiles):
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise Error("engine.backward() takes the loss as a tensor of one element.")
         divided = loss / self._accumulation if scale_wrt_gas else loss
-        self._has_run_backward = True
-        self._is_mid_step = not self.is_gradient_accumulation_boundary()
-        if not loss.requires_grad:  # This rank's batch has reached no parameter.
-            return divided
-        scaled = self.optimizer.scale_loss(divided) if self.fp16_enabled() else divided
-        # Stage 1 has fp32 only in its slices, so for that it has to reduce every time.
-        is_due = self.is_gradient_accumulation_boundary() or (
-            self._stage == 1 and self._config.accumulates_in_fp32
-        )
-        reduces = is_due and self.require_backward_grad_sync and allreduce_gradients
-        with self._restarting(), contextlib.nullcontext() if reduces else self.no_sync():
-            if reduces:
-                self.reducer.prepare_for_backward([scaled])
-            scaled.backward(retain_graph=retain_graph)
-        self._has_reduced = reduces
+        if not self._is_mid_step:  # A zero_grad() counts before a step, and in place of its end.
+            self._release_gradients()
+        self._recipient.other_backward = None
+        if loss.grad_fn is not None:
+            self._progress.note(Effort.SOME)
+        else:  # That is fine if another rank's batch has reached a parameter.
+            self._progress.note(Effort.LEAF_LOSS if loss.requires_grad else Effort.CONSTANT_LOSS)
+        if loss.requires_grad:
+            scaled = self.scale(divided)
+            reduces = self._is_round_due() and self.require_backward_grad_sync
+            reduces = reduces and allreduce_gradients
+            with self._restarting(), contextlib.nullcontext() if reduces else self.no_sync():
+                if reduces:
+                    self.reducer.prepare_for_backward([scaled])
+                with called_by(self._recipient):
+                    scaled.backward(retain_graph=retain_graph)
+            self._has_reduced = reduces
+        self._claim_gradients()
         return divided
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times fp16's scale, for a `backward()` of its own."""
+        self._check_trains("scale")
+        return self._recipient.scale_loss(loss) if self.fp16_enabled() else loss
+
+    def _is_round_due(self) -> bool:
+        """Stage 1 has fp32 only in its slices, so for that it has to reduce every time."""
+        sums_in_slices = self._stage == 1 and self._config.accumulates_in_fp32
+        return sums_in_slices or self.is_gradient_accumulation_boundary()
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """Call it after every backward. After the last micro-batch it steps, and is collective."""
@@ -94,26 +120,20 @@ class Engine(EngineFiles):
         self._has_applied = False
         is_boundary = self.is_gradient_accumulation_boundary()
         if is_boundary:
-            with self._restarting():
-                self._take_step(lr_kwargs or {})
+            self._take_step(lr_kwargs or {})
+        else:
+            self._claim_gradients()
         self.micro_steps += 1
         if is_boundary:
             self._check_scale()
 
     def _take_step(self, lr_kwargs: Mapping[str, Any]) -> None:
-        if not self._has_run_backward and any(p.grad is not None for p in self.parameters()):
-            if self._accumulation > 1 or self.fp16_enabled():
-                raise Error(
-                    "These gradients did not come from engine.backward(), so they are neither "
-                    "divided by the number of micro-batches nor scaled. Call "
-                    "engine.backward(loss) in place of loss.backward()."
-                )
-            self._has_reduced = True
         if self._stage:
             self.optimizer.step()
             self._has_applied = not self.optimizer.overflow
         else:
-            self._step_whole()
+            with self._restarting():
+                self._step_whole()
             self._has_applied = True
             self._clear()
         self.global_steps += 1
@@ -124,10 +144,17 @@ class Engine(EngineFiles):
             self.lr_scheduler.step(**lr_kwargs)
 
     def _step_whole(self) -> None:
-        if not self._has_reduced:
+        handle = self._runtime.connected()
+        has_synced = self._has_reduced or self._recipient.other_backward is not None
+        if not has_synced or handle.link.native.is_accumulating():
             self.reduce()
+        handle.link.native.meet_for_step()  # Other ranks may have had more backwards.
         trained = [p for group in self.optimizer.param_groups for p in group["params"]]
         gradients = [p.grad.coalesce() if p.grad.is_sparse else p.grad for p in _used(trained)]
+        if gradients:
+            self._progress.end_update()
+        else:
+            self._progress.end_empty_step(handle.agree("engine.step()", self._progress.effort()))
         norm = torch.nn.utils.get_total_norm([g.values() if g.is_sparse else g for g in gradients])
         self._norm = float(norm)
         if self._max_norm and (factor := self._max_norm / (self._norm + 1e-6)) < 1:
@@ -135,8 +162,40 @@ class Engine(EngineFiles):
                 parameter.grad.mul_(factor)
         self.optimizer.step()
 
+    # [Note: what zero_grad drops]
+    # DeepSpeed moves gradients out of `.grad` as it reduces them: from stage 2 on in each backward,
+    # and at stage 1 in a step's last. Scripts clear `.grad` afterwards, and lose nothing by it. So
+    # an engine has its shards kept from then on. Until its own `backward` or `step`, they are not:
+    # what is there may be from another model's loss, as in a GAN. A shard finds out only in the
+    # next round that it has been cleared, so until then `step` can still claim that gradient.
+
+    def _claim_gradients(self) -> None:
+        if not self._stage:
+            return
+        keeps = self._config.stage > 1 or (self._config.stage == 1 and self._is_round_due())
+        other, self._recipient.other_backward = self._recipient.other_backward, None
+        if keeps and other and not all(shard.is_in_grad() for shard in other.own):
+            if other.updates != progress.updates():  # It was meant for the one that has stepped.
+                self._progress.note(Effort.CLEARED)
+            else:
+                for shard in other.shared:  # This step's round would drop the other engines'.
+                    shard.is_kept = True
+        for shard in self._runtime.handle.shards():
+            shard.is_kept = keeps and shard.is_in_grad()
+        self._is_mid_step = not self.is_gradient_accumulation_boundary()
+
+    def _release_gradients(self) -> None:
+        self._recipient.other_backward = None
+        for shard in self._runtime.handle.shards() if self._stage else ():
+            shard.is_kept = False
+
+    def _forget_step(self) -> None:
+        self._has_reduced = self._is_mid_step = False
+        self._release_gradients()
+        self._recipient.end_step()
+
     def _clear(self) -> None:
-        self._has_run_backward = self._has_reduced = self._is_mid_step = False
+        self._forget_step()
         self.zero_grad()
         self.optimizer.zero_grad()
 
@@ -165,16 +224,12 @@ class Engine(EngineFiles):
     def _restart_step(self) -> None:
         """Its gradients are gone, so the count of its micro-batches starts again."""
         self.micro_steps -= self.micro_steps % self._accumulation
-        self._has_run_backward = self._has_reduced = self._is_mid_step = False
+        if self.optimizer is not None:
+            self._forget_step()
 
     def abort_step(self) -> None:
         super().abort_step()
         self._restart_step()
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """From stage 2 on, DeepSpeed accumulates where this does not reach."""
-        if not (self._is_mid_step and self._config.stage >= 2):
-            super().zero_grad(set_to_none)
 
     def is_gradient_accumulation_boundary(self) -> bool:
         if self._boundary is not None:

@@ -41,18 +41,24 @@ class EngineOptimizer(ShardedOptimizer):
         """As DeepSpeed's, it also clips, skips what is not finite, and uses the gradients up."""
         if (engine := self._owner()) is None or closure is not None:
             raise Error("This optimizer steps only while its engine lives, and takes no closure.")
-        norm = float(self.clip_grad_norm_(engine.gradient_clipping() or math.inf))
-        if engine.fp16_enabled() or math.isfinite(norm):
-            super().step()
-            self.overflow = self.step_was_skipped
-        else:
-            self.overflow = True
-            warnings.warn("The gradients are not finite, so a step is skipped.", stacklevel=1)
+        engine._claim_gradients()
+        with engine._restarting():
+            norm = float(self.clip_grad_norm_(engine.gradient_clipping() or math.inf))
+            is_refused = not (engine.fp16_enabled() or math.isfinite(norm))
+            if not is_refused:
+                super().step()
+        self.overflow = is_refused or self.step_was_skipped
         engine._norm = self._global_grad_norm = math.inf if self.overflow else norm
         engine._clear()
+        if is_refused:
+            warnings.warn("The gradients are not finite, so a step is skipped.", stacklevel=1)
+            self._progress.end_overflow(can_recover=False)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """At stage 2, DeepSpeed accumulates where this does not reach."""
-        engine = self._owner()
-        if not (engine and engine._is_mid_step and engine.zero_optimization_stage() == 2):
-            super().zero_grad(set_to_none)
+        """Of DeepSpeed's optimizers, those of stage 3 and of bf16 with fp32 sums really clear."""
+        if engine := self._owner():
+            stage = engine.zero_optimization_stage()
+            sums_in_fp32 = engine.bfloat16_enabled() and engine._config.accumulates_in_fp32
+            if stage == 3 or (stage == 1 and sums_in_fp32):
+                engine._release_gradients()
+        super().zero_grad(set_to_none)

@@ -106,10 +106,10 @@ def initialize(
         optimizers.fuse_on(device, basic)
     engine, stepper = _wrap(model, basic, settings, stage, casts, device, is_elementwise)
     _handle.close_inside(model)
-    engine._start(settings, sizes, stepper)
     if stage and stepper is not None:
-        stepper.__class__ = EngineOptimizer
-        stepper._owner, stepper._scaler = weakref.ref(engine), scaler or stepper._scaler
+        stepper.__class__, stepper._owner = EngineOptimizer, weakref.ref(engine)
+        stepper._recipient.scaler = scaler or stepper._scaler
+    engine._start(settings, sizes, stepper)
     engine.lr_scheduler, engine.collate_fn = lr_scheduler if trains else None, collate_fn
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)

@@ -16,7 +16,7 @@ class Hysteresis(Scaler):
     def __init__(self, config: Config) -> None:
         fixed = config.get("fp16.loss_scale", 0)
         super().__init__(float(fixed or 2 ** config.get("fp16.initial_scale_power", 16)))
-        self.dynamic = not fixed
+        self.dynamic, self.is_in_use = not fixed, True
         self.is_exhausted = False  # The last step would have halved the lowest scale.
         self._window = config.get("fp16.loss_scale_window", 1000)
         self._lowest = float(config.get("fp16.min_loss_scale", 1))
@@ -30,6 +30,10 @@ class Hysteresis(Scaler):
         return self.scale
 
     loss_scale = cur_scale
+
+    @property
+    def can_fall(self) -> bool:
+        return self.dynamic
 
     def _adjust(self, has_overflowed: bool) -> None:
         self.is_exhausted = False

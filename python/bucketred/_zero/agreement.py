@@ -5,6 +5,7 @@ import math
 import zlib
 from typing import Any, NamedTuple, NoReturn
 
+from bucketred import _C
 from bucketred._agreement import Problem, name_values
 from bucketred._errors import MismatchError
 from bucketred._zero.lineup import Lineup
@@ -16,6 +17,11 @@ _OPTIONS = ("lr", "weight_decay", "betas", "eps", "momentum", "maximize")
 class Report(NamedTuple):
     settings: dict[str, float]  # They must be the same on all ranks.
     has_scaled: bool
+    has_unscaled: bool
+    has_overflowed_elsewhere: bool  # Its scaled loss has, in another optimizer's gradients.
+    effort: int
+    gradient_factors: float
+    has_stored_state: bool  # It has pickled a `state_dict()`.
     term: float | None  # Of the norm, if this rank knows of a need for it.
 
 
@@ -40,6 +46,24 @@ def compare_step(
     reports = [Report(*answer[2]) for answer in answers]
     _check_close([report.settings for report in reports])
     return reports
+
+
+def compare_uses(reports: list[Report]) -> None:
+    """Raises on all if ranks have each treated their slice as if it were the whole."""
+    factors = [report.gradient_factors for report in reports]
+    if not all(math.isclose(each, factors[0], rel_tol=1e-6, abs_tol=1e-9) for each in factors):
+        raise MismatchError(
+            "The ranks have multiplied or divided .grad by different numbers, and each holds only "
+            "a slice of it. Call zero_grad(), and use the same number on every rank, or scale the "
+            "loss."
+        )
+    storing = [rank for rank, report in enumerate(reports) if report.has_stored_state]
+    if 0 < len(storing) < len(reports):
+        raise MismatchError(
+            f"Only {_C.name_ranks(storing)} stored optimizer.state_dict(), which has one rank's "
+            "slices, so the job could not resume from it. Call bucketred.save(path, model, "
+            "optimizer) on every rank, or store one file for each."
+        )
 
 
 def _numbers_in(group: dict[str, Any]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The optimizer that `shard` returns."""
 
 import math
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -11,15 +12,18 @@ from torch import nn, optim
 from bucketred import _C, _compat
 from bucketred._agreement import Problem
 from bucketred._depot import fence
-from bucketred._errors import Error
+from bucketred._errors import Error, MismatchError
 from bucketred._runtime import Runtime
 from bucketred._zero import compat, norms, state_dicts
-from bucketred._zero.agreement import Report, compare_step
+from bucketred._zero.agreement import Report, compare_step, compare_uses
+from bucketred._zero.backward import Recipient
 from bucketred._zero.engine import Engine
 from bucketred._zero.lineup import Lineup
 from bucketred._zero.part import Part
-from bucketred._zero.scaler import Scaler, parameters_behind
+from bucketred._zero.progress import Progress
+from bucketred._zero.scaler import Scaler
 from bucketred._zero.slices import Slice
+from bucketred._zero.watched_dict import WatchedDict
 
 
 class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
@@ -39,11 +43,13 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         # The same objects, for a scheduler that was made for the original.
         self.param_groups, self.defaults = original.param_groups, original.defaults
         compat.share_step_hooks(original, self)
-        self._has_skipped = self._has_seen_a_loss = False
+        self._has_skipped = False
         self._original, self._kind = original, type(original)
         self._runtime, self._lineup = runtime, Lineup(runtime, offloads)
-        self._scaler = Scaler(loss_scale)
+        self._recipient, self._progress = Recipient(runtime, Scaler(loss_scale)), Progress(runtime)
+        self._efforts: list[int] = []  # The ranks', at their last meeting.
         self._warned: set[str] = set()
+        self._stored = threading.Event()  # Set once a `state_dict()` has been pickled.
         self._refresh()
         self._adopt(state_dicts.cut_whole(original.state, self._lineup))
         self._engine = Engine(original)
@@ -60,19 +66,14 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
 
     # Loss scaling.
 
+    @_compat.not_compiled
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to call `backward()` on, so that small gradients survive in fp16."""
-        self._refresh()
-        self._runtime.may_overflow = True
-        if not self._has_seen_a_loss:
-            self._has_seen_a_loss = True
-            if any(each not in self._lineup.slices for each in parameters_behind(loss)):
-                self._warn_once(
-                    "This loss reaches parameters that are not in this optimizer, and their "
-                    "gradients stay multiplied by its loss_scale. If another optimizer trains "
-                    "them, scale with one torch.amp.GradScaler for both."
-                )
-        return self._scaler.apply(loss)
+        return self._recipient.scale_loss(loss)
+
+    @property
+    def _scaler(self) -> Scaler:
+        return self._recipient.scaler
 
     @property
     def loss_scale(self) -> float:
@@ -138,9 +139,17 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             for each in slices if grad_scale != 1 else ():
                 each.shard.scale(1 / grad_scale)
             self._update(slices)
+        can_recover = (scaler.is_in_use and scaler.can_fall) or found_inf is not None
         if (change := scaler.end_step(has_overflowed)) != 1:
             for each in slices:  # The user may go on accumulating.
                 each.shard.scale(change)
+        self._recipient.end_step()
+        if self._has_skipped:
+            self._progress.end_overflow(can_recover)
+        elif slices:
+            self._progress.end_update()
+        else:
+            self._progress.end_empty_step(self._efforts)
         return loss
 
     def _warn_of_scale(self, slices: list[Slice], has_overflowed: bool) -> None:
@@ -165,7 +174,6 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
     def _refresh(self) -> None:
         if self._lineup.refresh(self.param_groups):
             self._runtime.may_overflow |= self._runtime.has_fp16()
-            self._has_seen_a_loss = False
 
     def _assemble(self) -> None:
         self._runtime.connected().assemble()
@@ -193,13 +201,25 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         if order is None:
             for depot in self._depots_of(slices):
                 depot.begin_writing()
-        mine = Report(settings, scaler.has_scaled, term)
+        recipient = self._recipient
+        mine = Report(
+            settings,
+            scaler.has_scaled,
+            recipient.has_unscaled,
+            recipient.has_overflowed_elsewhere(),
+            self._progress.effort(),
+            self._runtime.gradient_factors,
+            self._stored.is_set(),
+            term,
+        )
         reports = compare_step(lineup, self.param_groups, call, slices, mine, problem)
         terms = [report.term for report in reports if report.term is not None]
         if 0 < len(terms) < len(reports):  # A rank without a batch has not seen a scaled loss yet.
             self._runtime.may_overflow = True
             return self._gather(call, settings, order)
 
+        self._runtime.gradient_factors = 0.0
+        self._stored.clear()
         norm = norms.total_of(terms, order or 2)
         has_scaled = any(report.has_scaled for report in reports)
         if scaler.is_in_use and not has_scaled and norm != 0:
@@ -207,7 +227,18 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 "Earlier losses went through optimizer.scale_loss(), and this step's did not. Call "
                 "zero_grad(), and pass every loss through it."
             )
+        if has_scaled and len({report.has_unscaled for report in reports}) > 1:
+            recipient.end_step()
+            scaler.is_in_use = True
+            raise MismatchError(
+                "In the first step with a loss scale, only some ranks have also run a backward "
+                "without it. Call zero_grad(), and pass every loss through optimizer.scale_loss()."
+            )
+        compare_uses(reports)
         scaler.is_in_use |= has_scaled
+        self._efforts = [report.effort for report in reports]
+        if any(report.has_overflowed_elsewhere for report in reports):
+            norm = math.inf  # Only this optimizer can lower the scale that has caused it.
         return slices, norm * scaler.unscale
 
     def _depots_of(self, slices: list[Slice]) -> set[_C.Depot]:
@@ -220,6 +251,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         errors: list[BaseException] = []
 
         def step_some(begin: int, end: int) -> None:
+            self._is_half_stepped = True
             own = [each for each in slices[begin:end] if each.start < each.stop]
             try:
                 if own and not errors:
@@ -227,15 +259,16 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             except BaseException as error:  # The others are gathering, and this rank must too.
                 errors.append(error)
 
-        self._is_half_stepped = True
         handle.update([each.shard for each in slices], step_some)
         for each in slices:
             each.is_settled = True
         self._engine.end_step()
         failure = repr(errors[0])[:400] if errors else None
         failures = fence.end_writing(handle, self._depots_of(slices), "step()", failure)
-        if errors:
+        # The handler for a lack of memory in backward would go on as if the step were void.
+        if errors and not isinstance(errors[0], torch.OutOfMemoryError):
             raise errors.pop()
+        errors.clear()
         if failed := [rank for rank, failure in enumerate(failures) if failure]:
             raise Error(
                 f"The optimizer raised on {_C.name_ranks(failed)} ({failures[failed[0]]}). All "
@@ -256,12 +289,13 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 "every rank, or call bucketred.save(path, model, optimizer) on every rank."
             )
         marks = state_dicts.marks_of(self.param_groups, self._lineup, self._scaler)
-        return {**super().state_dict(), state_dicts.KEY: marks}
+        return {**super().state_dict(), state_dicts.KEY: WatchedDict(marks, self._stored)}
 
     @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what `state_dict` gave on this rank, or the state of an ordinary optimizer."""
         self._assemble()
+        self._stored.clear()  # If it has only one rank's, this call says so.
         state_dict, problem = compat.before_loading(self, state_dict), None
         try:
             parts = state_dicts.parts_of(state_dict, self.param_groups, self._lineup)

@@ -1,10 +1,6 @@
 """Dynamic loss scaling. All ranks see the same overflows, so they keep the same scale."""
 
-from collections.abc import Iterator
 from typing import Any
-
-import torch
-from torch import nn
 
 _STEPS_TO_GROW = 2000
 _LARGEST = 2.0**32  # Wider types never overflow.
@@ -20,9 +16,9 @@ class Scaler:
         self.restored: dict[str, Any] = {}  # What a checkpoint gave, for the next one to keep.
         self._good_steps = 0
 
-    def apply(self, loss: torch.Tensor) -> torch.Tensor:
-        self.has_scaled = True
-        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.scale
+    @property
+    def can_fall(self) -> bool:
+        return self.scale > 1
 
     @property
     def unscale(self) -> float:
@@ -47,14 +43,3 @@ class Scaler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scale, self._good_steps = float(state["scale"]), int(state["good_steps"])
-
-
-def parameters_behind(loss: torch.Tensor) -> Iterator[nn.Parameter]:
-    """Those that its graph shows, which a reentrant checkpoint's are not."""
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
-                yield leaf

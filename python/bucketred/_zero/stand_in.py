@@ -21,6 +21,8 @@ class Model(Protocol):
     """What a stand-in needs of its wrapper, which it must not keep alive."""
 
     may_overflow: bool
+    has_engine: bool  # Which decides what `zero_grad` drops, also without `set_to_none`.
+    gradient_factors: float  # The sum of each factor less 1, for the ranks to compare.
 
     def connected(self) -> Handle: ...
 
@@ -97,9 +99,13 @@ def _edit(name: str, target: Any, operands: list[Any], options: dict[str, Any]) 
         )
     if not isinstance(target, ShardedGradient):
         getattr(target, name)(*operands, **options)
+    elif name == "zero_" and target._model.has_engine:
+        target._shard.parameter.grad = None
     elif name in _SCALINGS:
         factor = torch.tensor(float(operands[0]), dtype=torch.float64)
-        target._shard.scale(float(factor if name == "mul_" else 1 / factor))
+        by = float(factor if name == "mul_" else 1 / factor)
+        target._shard.scale(by)
+        target._model.gradient_factors += by - 1 if math.isfinite(by) else 0
     elif name in _CLAMPS and target._model.may_overflow:
         raise Error(
             f"{name} would work on gradients that may be multiplied by a loss scale, "

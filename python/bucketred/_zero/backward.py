@@ -1,0 +1,322 @@
+"""Gives each parameter its gradient at the loss scale that its optimizer expects.
+
+[Note: loss scales]
+A backward carries one scale, and may reach the parameters of any number of optimizers. Each sharded
+optimizer stores gradients at its own scale, and any other expects none. Nothing in autograd tells
+which leaves a backward will reach, least of all behind a reentrant checkpoint. So from the first
+scaled loss or the first engine on, every backward of the process passes through `_run`. That walks
+its graph, and the graph of each backward nested in it, and puts a hook on those accumulators that
+need a factor. Every rank converts before it reduces, so ranks may differ in what they call.
+
+The same factor divides a plain `loss.backward()` by an engine's number of micro-batches.
+"""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from bucketred import _C, _compat, _optimizer_steps
+from bucketred._runtime import Runtime
+from bucketred._zero import compat, progress
+from bucketred._zero.scaler import Scaler
+from bucketred._zero.stand_in import ShardedGradient
+
+
+@dataclass
+class OtherBackward:
+    """One that has reached an engine, and was a plain one or another engine's."""
+
+    own: list[_C.Shard]  # Those of this engine that had a gradient when it ended.
+    shared: list[_C.Shard]  # The same of all the engines for which it is another's.
+    updates: int  # `progress.updates()` at that time.
+
+
+class Recipient:
+    """The parameters of a sharded optimizer or of an engine, as a backward sees them."""
+
+    def __init__(self, runtime: Runtime, scaler: Scaler) -> None:
+        self.runtime, self.scaler = runtime, scaler
+        self.micro_batches = 0  # An engine's.
+        self.wants_every_loss = False  # The user has called `scale_loss`.
+        self.other_backward: OtherBackward | None = None  # The last, until the engine takes it.
+        self.end_step()
+        _recipients.add(self)
+
+    def end_step(self) -> None:
+        if self.is_scaled:  # This rank may only have heard of it.
+            _intercept()
+        self.has_unscaled = False  # It has stored a gradient while it had no scale.
+        self.checks: list[torch.Tensor] = []  # Whether what its loss gave to others was finite.
+        # If its last backward left a gradient in an input, the ids of the parameters it reached.
+        self.handed_out: set[int] | None = None
+
+    def serve_engine(self, micro_batches: int) -> None:
+        self.micro_batches = micro_batches
+        _intercept()
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scaler.is_in_use or self.scaler.has_scaled
+
+    @property
+    def scale(self) -> float:
+        return self.scaler.scale if self.is_scaled else 1.0
+
+    def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        _intercept()
+        if not self.is_scaled:
+            for gradient in self.gradients():
+                self.has_unscaled = True
+                gradient.detach().mul_(self.scaler.scale)
+        self.scaler.has_scaled = self.runtime.may_overflow = True
+        self.wants_every_loss = not self.micro_batches
+        if not loss.requires_grad and not self.micro_batches:  # It may be a backward's `gradient`.
+            self.handed_out = set()
+        wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        return _Scale.apply(wide, self)  # type: ignore[no-any-return, no-untyped-call]
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [p.grad for p in self.runtime.parameters().values() if p.grad is not None]
+
+    def has_overflowed_elsewhere(self) -> bool:
+        return not _are_all_true(self.checks)
+
+
+class _Scale(torch.autograd.Function):
+    """Under `_run` it passes gradients on as they are, because the roots have been scaled."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: torch.Tensor, recipient: Recipient) -> torch.Tensor:
+        ctx.recipient, ctx.factor = weakref.ref(recipient), recipient.scaler.scale
+        return loss * recipient.scaler.scale
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient * ctx.factor, None
+
+
+@dataclass
+class _Graph:
+    leaves: dict[Any, torch.Tensor] = field(default_factory=dict)  # By accumulator.
+    scales: list[Any] = field(default_factory=list)  # The nodes of `_Scale`.
+
+    @staticmethod
+    def behind(roots: Sequence[Any]) -> "_Graph":
+        graph, waiting = _Graph(), [compat.node_of(root) for root in roots]
+        seen = {None, *waiting}
+        accumulator, scale = compat.ACCUMULATOR, compat.node_class_of(_Scale)
+        while waiting:
+            if (node := waiting.pop()) is None:
+                continue
+            if type(node) is accumulator:
+                graph.leaves[node] = node.variable
+                continue
+            if type(node) is scale:
+                graph.scales.append(node)
+            for following, _ in node.next_functions:
+                if following not in seen:
+                    seen.add(following)
+                    waiting.append(following)
+        return graph
+
+
+class _Backward:
+    """An outermost backward. Autograd's threads call `prepare` for those nested in it."""
+
+    def __init__(self, recipients: list[Recipient], caller: Recipient | None) -> None:
+        self._caller = caller  # The engine whose `backward` this is.
+        self.scale, self.is_divided = 1.0, caller is not None
+        self.cleanup = contextlib.ExitStack()
+        self._recipients = recipients
+        self._owners = {id(p): r for r in recipients for p in r.runtime.parameters().values()}
+        # A sharded optimizer can start to use its scale only while it holds nothing.
+        unscaled = (r for r in recipients if not r.is_scaled and not r.micro_batches)
+        self._may_start = {r for r in unscaled if not r.gradients()}
+        self._source: Recipient | None = None  # Whose scale it carries.
+        self._is_scaled_by_user = False
+        self._prepared: dict[Any, torch.Tensor] = {}  # Not inputs, which backward frees as it goes.
+        self._reached: set[Recipient] = set()
+
+    def begin(self, roots: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
+        """Chooses the scale, and returns the gradients to start from."""
+        graph = _Graph.behind(roots)
+        owners = {self._owners.get(id(leaf)) for leaf in graph.leaves.values()}
+        scaled = sorted((r for r in owners if r and r.is_scaled), key=lambda r: r.scale)
+        is_continued = False
+        if graph.scales:
+            lowest = min(graph.scales, key=lambda node: node.factor)
+            self.scale, self._source = lowest.factor, lowest.recipient()
+            self._is_scaled_by_user = True
+            for node in graph.scales:
+                self.cleanup.callback(setattr, node, "factor", node.factor)
+                node.factor = 1.0
+        elif source := next((r for r in self._recipients if _continues(r, graph, seeds)), None):
+            self.scale, self._source = source.scale, source if source.is_scaled else None
+            self.is_divided = is_continued = True
+        elif scaled and len(scaled) == len(owners):  # No other leaf could suffer an overflow.
+            self.scale, self._source = scaled[0].scale, scaled[0]
+        self.prepare(graph)
+        if giver := self._source if graph.scales else self._caller:
+            self.cleanup.callback(self._note_handed_out, giver, graph)
+        if is_continued or self.scale == 1:
+            return seeds
+        return tuple(None if seed is None else seed * self.scale for seed in seeds)
+
+    def _note_handed_out(self, source: Recipient, graph: _Graph) -> None:
+        has_inputs = any(x in _input_scales and x.numel() > 1 for x in graph.leaves.values())
+        reached = {id(leaf) for leaf in self._prepared.values()} & self._owners.keys()
+        source.handed_out = reached if has_inputs else None
+
+    def prepare(self, graph: _Graph) -> None:
+        for node, leaf in graph.leaves.items():
+            if node in self._prepared:
+                continue
+            if owner := self._owners.get(id(leaf)):
+                self._reach(owner)
+                factor = owner.scale / self.scale / (self.is_divided or owner.micro_batches or 1)
+            elif isinstance(leaf, nn.Parameter) or leaf in _unscaled:
+                factor = 1 / self.scale
+            else:
+                self._note_input(leaf)
+                continue
+            self._prepared[node] = leaf
+            is_foreign = self._source is not None and owner is not self._source
+            if is_foreign and not (owner and owner.runtime.stage):
+                _unscaled[leaf] = True
+            if is_foreign or factor != 1:
+                source = self._source
+                checks = source.checks if source and is_foreign and source.scaler.can_fall else None
+                hook = node.register_prehook(functools.partial(_convert, factor, checks))
+                self.cleanup.callback(hook.remove)
+
+    def _reach(self, owner: Recipient) -> None:
+        if owner in self._reached:
+            return
+        self._reached.add(owner)
+        owner.runtime.may_overflow |= self._source is not None
+        if owner.is_scaled:
+            owner.scaler.has_scaled |= self._is_scaled_by_user or not owner.wants_every_loss
+        elif self._source and owner in self._may_start:
+            owner.scaler.has_scaled = True
+        else:
+            owner.has_unscaled = True
+
+    def _note_input(self, leaf: torch.Tensor) -> None:
+        """Its gradient stays scaled, for a backward that goes on from it, unless it turns out that
+        an optimizer steps it."""
+        before = _input_scales.pop(leaf, 1.0)
+        if before != self.scale and leaf.grad is not None:
+            leaf.grad = leaf.grad * (self.scale / before)
+        _input_scales[leaf] = self.scale
+
+    def end(self) -> None:
+        shared: list[_C.Shard] = []
+        for engine in self._reached - {self._caller}:
+            if engine.micro_batches:
+                shards = engine.runtime.handle.shards() if engine.runtime.stage else ()
+                shared += (own := [shard for shard in shards if shard.is_in_grad()])
+                engine.other_backward = OtherBackward(own, shared, progress.updates())
+
+
+def _continues(source: Recipient, graph: _Graph, seeds: Sequence[Any]) -> bool:
+    """Whether a backward starts from a gradient that `source` has left in a detached tensor, as in
+    a pipeline or a gradient cache, and so is scaled and divided already."""
+    if (reached := source.handed_out) is None:
+        return False
+    given = [seed for seed in seeds if seed is not None]
+    if any(leaf.grad is seed for leaf in list(_input_scales) for seed in given):
+        return True
+    own = {id(p) for p in source.runtime.parameters().values()}
+    shown = own.intersection(map(id, graph.leaves.values()))
+    if not shown and any(isinstance(leaf, nn.Parameter) for leaf in graph.leaves.values()):
+        return False  # It is another model's.
+    # Another loss would be a number, and reach the parameters that the first has reached.
+    is_new = not reached or (bool(shown) and reached.isdisjoint(shown) and not source.micro_batches)
+    return is_new or any(seed.numel() > 1 for seed in given)
+
+
+def _convert(factor: float, checks: list[torch.Tensor] | None, gradients: Any) -> Any:
+    if (gradient := gradients[0]) is None:
+        return None
+    if checks is not None:
+        checks.append(_is_finite(gradient))
+    return None if factor == 1 else (gradient * factor,)
+
+
+def _is_finite(gradient: Any) -> torch.Tensor:
+    values = gradient.detach()
+    values = values.to_local() if _compat.is_dtensor(values) else values
+    return torch.isfinite(values.coalesce().values() if values.is_sparse else values).all()
+
+
+def _are_all_true(flags: list[torch.Tensor]) -> bool:
+    """With one sync."""
+    return not flags or bool(torch.stack([each.to(flags[0].device) for each in flags]).all())
+
+
+_recipients: weakref.WeakSet[Recipient] = weakref.WeakSet()
+_running: dict[int, _Backward] = {}  # By the thread that started it.
+_callers: dict[int, Recipient] = {}  # By each thread that is in `engine.backward`.
+# Leaves of unsharded optimizers: whether a scaled backward has reached them since their last step.
+_unscaled: Any = WeakIdKeyDictionary()
+_input_scales: Any = WeakIdKeyDictionary()  # Of the gradients of all other leaves.
+
+
+@contextlib.contextmanager
+def called_by(engine: Recipient) -> Iterator[None]:
+    """The backward inside needs no division for any engine, as in DeepSpeed."""
+    _callers[thread := threading.get_ident()] = engine
+    try:
+        yield
+    finally:
+        _callers.pop(thread, None)
+
+
+@functools.cache
+def _intercept() -> None:
+    compat.wrap_backward(_run)
+    _optimizer_steps.before_step.insert(0, _before_step)
+
+
+def _run(run: Callable[[Sequence[Any]], Any], roots: Sequence[Any], seeds: Sequence[Any]) -> Any:
+    thread = threading.get_ident()
+    if _compat.is_backward_running():  # On a GPU, this is a thread of autograd's.
+        if outer := _running.get(thread) or next(reversed(_running.values()), None):
+            outer.prepare(_Graph.behind(roots))
+        return run(seeds)
+    recipients, caller = [r for r in _recipients if r.runtime.handle.is_open], _callers.get(thread)
+    if not any(r.is_scaled or r.micro_batches > (r is caller) for r in recipients):
+        return run(seeds)  # At most an engine's own backward, with nothing to divide by.
+    backward = _running[thread] = _Backward(recipients, caller)
+    with backward.cleanup:
+        backward.cleanup.callback(_running.pop, thread)
+        result = run(backward.begin(roots, seeds))
+    backward.end()
+    return result
+
+
+def _before_step(optimizer: Optimizer, has_closure: bool) -> None:
+    """An unsharded optimizer skips a step whose gradients another's loss scale has overflowed."""
+    if not _unscaled and not _input_scales:
+        return
+    leaves = [leaf for group in optimizer.param_groups for leaf in group["params"]]
+    for leaf in leaves if _input_scales else ():
+        if (scale := _input_scales.pop(leaf, 1.0)) != 1:
+            _unscaled[leaf] = True
+            if leaf.grad is not None:
+                leaf.grad.detach().div_(scale)
+    reached = [leaf for leaf in leaves if _unscaled.get(leaf)]
+    _unscaled.update(dict.fromkeys(reached, False))
+    whole = (p.grad for p in reached if not isinstance(p.grad, ShardedGradient | None))
+    if not _are_all_true(list(map(_is_finite, whole))):
+        for leaf in leaves:
+            leaf.grad = None
