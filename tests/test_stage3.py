@@ -336,9 +336,6 @@ def test_a_write_outside_an_edit_raises_with_the_fix():
     torch.testing.assert_close(weights_of(twins.module), before, rtol=0, atol=0)
     assert weight.tolist() == before["layers.0.weight"].tolist()
     assert f"{weight[0, 1]:.3f}" == f"{before['layers.0.weight'][0, 1]:.3f}"
-    twins.model.state_dict()["module.layers.0.weight"].zero_()
-    with pytest.warns(UserWarning, match="pass the dict to load_state_dict"):
-        twins.model(batch())
     gathers = counted(twins.model, lambda: (repr(weight), torch.zeros_like(weight), weight[2:].t()))
     assert gathers["gathers"] == 0
 

@@ -326,7 +326,7 @@ def test_scripts_gather_edit_and_consolidate_as_under_deepspeed():
             for parameter in edited if world.rank() == 1 else ():
                 parameter.data[0] = 7
         with (
-            pytest.warns(UserWarning, match="the change is dropped"),
+            pytest.raises(bucketred.Error, match="pass modifier_rank=0"),
             zero.GatheredParameters(weight),
         ):
             assert type(weight) is torch.nn.Parameter and weight[0, 0] == norm[0] == 7

@@ -1,5 +1,6 @@
 """Stage 3's uses of private torch names, each with its reason. Checked on 2.11 to 2.16."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -37,6 +38,23 @@ def call_composite(operation: Any, args: Any, kwargs: Any) -> Any:
     return operation._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+@functools.cache
+def before_setting_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """From now on, `a.data = b` calls `check(a, b)` if either has a `__torch_dispatch__`.
+
+    It runs just this one operation, which as a composite never reaches the class of `b`.
+    """
+    operation = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: torch.Tensor, data: torch.Tensor) -> Any:
+        check(tensor, data)
+        return call_composite(operation, (tensor, data), {})
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operation, kernel, "PythonTLSSnapshot")
+    return library  # The kernel lasts as long as this does.
+
+
 def callers_autocast_type(device: torch.device) -> torch.dtype | None:
     """For `__torch_dispatch__`, inside which autocast is always off."""
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
@@ -51,6 +69,11 @@ def version_of(tensor: torch.Tensor) -> int:
 def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> Any:
     """The public method sets an attribute on the hook, which its inert copy would lack."""
     return module._register_state_dict_hook(hook)
+
+
+def loads_by_assigning(local_metadata: dict[str, Any]) -> bool:
+    """Only this key tells a hook of `load_state_dict(assign=True)`."""
+    return bool(local_metadata.get("assign_to_params_buffers"))
 
 
 def transformers_initialiser(module: nn.Module) -> Callable[[nn.Module], object] | None:

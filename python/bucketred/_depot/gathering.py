@@ -1,5 +1,6 @@
 """`model.gathered()`."""
 
+import collections
 import contextlib
 import zlib
 from collections.abc import Callable, Iterator
@@ -10,54 +11,75 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from bucketred import _C
-from bucketred._depot import blanks, fence, hollow, units
+from bucketred._depot import blanks, changes, entries, fence, hollow, parts
 from bucketred._errors import Error
 from bucketred._runtime import Runtime
 
-_WORDS = 1 << 20
+Named = dict[str, nn.Parameter]
+
+_edited: collections.Counter[int] = collections.Counter()  # The open edits, by a parameter's id.
 
 
-class _Visit:
+class Visit:
     """A parameter's time inside the context, where it is an ordinary one."""
 
     def __init__(self, parameter: nn.Parameter, name: str, edit: bool) -> None:
         self.parameter, self.name = parameter, name
         self.home, self._data = _C.home_of(parameter), parameter.detach()
+        self.is_stored = False  # Its values are known to be those of the slices.
+        self.stays = False  # It is to stay as it is now, and whole.
         if self.home is None:
             self._backup = self._data.clone()
         elif edit and self.home.is_blank:
             hollow.make_plain(parameter, blanks.blank_like(parameter, parameter.device))
         else:
+            if edit:
+                entries.catch_up(parameter)
             hollow.make_plain(parameter, hollow.copy_of(parameter))
-        self._mark = None if edit else _checksum(parameter)
+        self._mark = None if edit else changes.checksum(parameter)
+        if self.home:
+            entries.begin_gathering(parameter)
+        if edit:
+            _edited[id(parameter)] += 1
 
-    def has_new_form(self) -> bool:
+    def _has_new_form(self) -> bool:
         return _form_of(self.parameter) != _form_of(self._data)
 
     def is_edited(self) -> bool:
-        return self.has_new_form() or _checksum(self.parameter) != self._mark
+        return self._has_new_form() or changes.checksum(self.parameter) != self._mark
 
-    def undo(self) -> None:
-        if self.home is None:
-            self.parameter.data = self._data
-            self.parameter.data.copy_(self._backup)
-        else:
-            hollow.make_hollow(self.parameter, self._data)
+    def is_only_rounded(self) -> bool:
+        old = hollow.copy_of(self._data) if self.home else self._backup
+        return changes.is_rounding(old, self.parameter.detach())
+
+    def store(self) -> None:
+        """Inside `fence.writing`."""
+        home, values = self.home, self.parameter.detach()
+        if home is None or self._has_new_form() or not hollow.can_store(home, values):
+            self.stays = True
+            return
+        was_blank = home.is_blank
+        fence.write(hollow.stored_at(home), values)
+        home.is_blank = was_blank and bool(values.isnan().any())
+        self._data, self.is_stored = hollow.after_write(self._data), True
+
+    def end(self) -> None:
+        parameter, values = self.parameter, self.parameter.detach()
+        if self._mark is None:
+            _edited[id(parameter)] -= 1
+            if not _edited[id(parameter)]:
+                del _edited[id(parameter)]
+        if self.home:
+            if not self.stays:
+                hollow.make_hollow(parameter, self._data)
+            entries.end_gathering(parameter, values if self.is_stored else None)
+        elif not (self.stays or self.is_stored):
+            parameter.data = self._data
+            parameter.data.copy_(self._backup)
 
 
 def _form_of(tensor: torch.Tensor) -> tuple[list[int], str, str]:
     return list(tensor.shape), str(tensor.dtype), tensor.device.type
-
-
-def _checksum(parameter: nn.Parameter) -> int:
-    """A write to `.data` would not show in the version."""
-    flat = parameter.detach().resolve_conj().reshape(-1).contiguous()
-    words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
-    places = torch.arange(1, min(len(words), _WORDS) + 1, device=words.device)
-    total = places.new_zeros(())
-    for part in words.split(_WORDS):
-        total = 3 * total + (part * places[: len(part)]).sum()
-    return int(total)
 
 
 def _is_plain(parameter: nn.Parameter) -> bool:
@@ -66,88 +88,100 @@ def _is_plain(parameter: nn.Parameter) -> bool:
 
 
 @contextlib.contextmanager
-def gathered(runtime: Runtime, module: nn.Module, parts: Any, edit: bool) -> Iterator[None]:
-    chosen = [module] if parts is None else units.select(module, parts, "The first argument")
-    wanted = {parameter for part in chosen for parameter in units.parameters_in(part)}
-    named = {name: p for name, p in runtime.parameters().items() if p in wanted}
-    with visit(runtime, named, 0 if edit else None, "model.gathered(edit=True)", _refuse_drop):
+def gathered(runtime: Runtime, module: nn.Module, given: Any, edit: bool) -> Iterator[None]:
+    chosen = parts.select(module, [module] if given is None else given, "The first argument")
+
+    def find() -> Named:
+        ignored = runtime.handle.owner.ignored
+        return {name: p for name, p in parts.parameters_in(chosen).items() if name not in ignored}
+
+    call = "model.gathered(edit=True)"
+    with visit(runtime, find(), find, 0 if edit else None, call, _refuse_change):
         yield
 
 
-def _refuse_drop(name: str) -> None:
+def _refuse_change(changed: Visit) -> None:
     raise Error(
-        f"{name} was changed inside model.gathered(), and the change is dropped. To keep it, pass "
-        "edit=True, on every rank."
+        f"{changed.name} was changed inside model.gathered(), and the change is dropped. To keep "
+        "it, pass edit=True, on every rank."
     )
 
 
 @contextlib.contextmanager
 def visit(
     runtime: Runtime,
-    named: dict[str, nn.Parameter],
+    named: Named,
+    find: Callable[[], Named],
     source: int | None,
     call: str,
-    on_drop: Callable[[str], None],
+    on_change: Callable[[Visit], None],
 ) -> Iterator[None]:
-    """The values of the rank `source` are kept. Without one, it only reads."""
+    """The values of the rank `source` are kept. Without one, it only reads, and calls `on_change`
+    before it drops a change. An edit calls `find` at its end, for parameters that are new."""
     edit = source is not None
     if edit and not all(runtime.gatherings):
         raise Error(
             "This is inside a model.gathered() that only reads. Pass edit=True to that too."
         )
-    visits: list[_Visit] = []  # Those that are left at the end are undone.
+    visits: list[Visit] = []
     runtime.gatherings.append(edit)
     try:
         with torch.inference_mode(False), runtime.serving() if edit else contextlib.nullcontext():
             for name, parameter in named.items() if edit or runtime.store else ():
-                if _is_plain(parameter) or _C.home_of_parameter(parameter):
-                    visits.append(_Visit(parameter, name, edit))
+                is_outer_edits = not edit and id(parameter) in _edited
+                is_sharded = isinstance(parameter, hollow.ShardedParameter)
+                if (is_sharded or _is_plain(parameter)) and not is_outer_edits:
+                    visits.append(Visit(parameter, name, edit))
         yield
     except Exception as error:
         if source is not None:
             problem = f"{error!r:.300} was raised inside {call}."
             with contextlib.suppress(Error):
-                _commit(runtime, named, visits, source, call, problem)
+                _commit(runtime, list(named.items()), visits, source, call, problem)
         raise
     else:
         if source is not None:
-            _commit(runtime, named, visits, source, call, None)
-        elif edited := next((each for each in visits if each.is_edited()), None):
-            on_drop(edited.name)
+            old = set(named.values())
+            new = [(name, parameter) for name, parameter in find().items() if parameter not in old]
+            _commit(runtime, [*named.items(), *new], visits, source, call, None)
+        else:
+            for each in visits:
+                each.is_stored = not each.is_edited()
+                if not each.is_stored:
+                    on_change(each)
     finally:
         runtime.gatherings.pop()
         with torch.inference_mode(False):
             for each in visits:
-                each.undo()
+                each.end()
 
 
 @torch.inference_mode(False)
 def _commit(
     runtime: Runtime,
-    named: dict[str, nn.Parameter],
-    visits: list[_Visit],
+    named: list[tuple[str, nn.Parameter]],
+    visits: list[Visit],
     source: int,
     call: str,
     problem: str | None,
 ) -> None:
-    """Whole parameters leave `visits`, and one with a new form stays so."""
+    """The next round finds the parameters that are new, or have a new form, with equal values."""
     handle = runtime.connected()
-    forms = repr([(name, _form_of(parameter)) for name, parameter in named.items()])
-    mine = (
-        f"{len(named)} parameters from {next(iter(named), None)} ({zlib.crc32(forms.encode()):x})"
-    ) + (f" of rank {source}" if source else "")
-    depots = {visit.home.depot for visit in visits if visit.home and visit.home.depot}
-    with fence.writing(handle, depots, call, mine, problem):
-        visits[:] = [visit for visit in visits if visit.home and not visit.has_new_form()]
-        if not runtime.stage:
+    forms = repr([(name, None if is_lazy(p) else _form_of(p)) for name, p in named])
+    first = named[0][0] if named else None
+    mine = f"{len(named)} parameters from {first} ({zlib.crc32(forms.encode()):x})"
+    mine += f" of rank {source}" if source else ""
+    homes = [hollow.stored_at(visit.home) for visit in visits if visit.home]
+    depots = {home.depot for home in homes if home.depot}
+    # The fence may run a round, which gives rank 0's values to parameters that are new to it.
+    sent = {p: p.detach().clone() if source else p for _, p in named if _is_plain(p)}
+    with fence.writing(handle, depots, call, mine, problem, only=homes if runtime.stage else None):
+        if runtime.stage:
+            for parameter, values in sent.items():
+                handle.broadcast(values, source)
+                if values is not parameter:
+                    parameter.data.copy_(values)
+        else:
             handle.sync_values(source)
-            return
-        handle.assemble()  # The ranks agree on the new forms.
-        for parameter in named.values():
-            if _is_plain(parameter):
-                handle.broadcast(parameter, source)
         for visit in visits:
-            assert visit.home is not None
-            was_blank = visit.home.is_blank
-            fence.write(visit.home, visit.parameter.detach())
-            visit.home.is_blank = was_blank and bool(visit.parameter.isnan().any())
+            visit.store()

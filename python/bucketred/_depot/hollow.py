@@ -5,30 +5,37 @@ import contextvars
 import copy
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from bucketred import _C, _compat, _foreign
-from bucketred._depot import compat, fence
+from bucketred._depot import changes, compat, fence
 from bucketred._errors import Error
 from bucketred._zero.compat import NO_TORCH_FUNCTION
 
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
-_NEED_NO_VALUES = {
+NEED_NO_VALUES = {
     *(f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
     *(f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
     *("is_same_size", "is_set_to", "_has_compatible_shallow_copy_type", "_has_same_storage_numel"),
 }
-_VIEWS_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"}
+VIEWS_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"}
 
 _UNDER_DEEPSPEED = (
     " In a DeepSpeed script, that context is deepspeed.zero.GatheredParameters(parameters, "
     "modifier_rank=0)."
 )
+
+# The first keeps each home's Python object alive, for the others to have as a key.
+_homes: Any = WeakIdKeyDictionary()
+_parameters: "weakref.WeakKeyDictionary[_C.Home, WeakIdRef]" = weakref.WeakKeyDictionary()
+_uncast: "weakref.WeakKeyDictionary[_C.Home, torch.Tensor]" = weakref.WeakKeyDictionary()
 
 _is_loading = contextvars.ContextVar("is_loading", default=False)
 is_loading = _is_loading.get
@@ -120,25 +127,90 @@ class ShardedParameter(Hollow, nn.Parameter):
     def data(self, value: torch.Tensor) -> None:
         if _are_the_same(self, value):
             return
-        runtime = fence.runtime_of(_C.home_of(self))
+        home = _C.home_of(self)
+        runtime = fence.runtime_of(home and stored_at(home))
         if not (runtime and runtime.awaits_engine):
             _refuse_write(self, "assigning its .data, which moving or casting a module does too,")
-        # A cast or a move is dropped, as under DeepSpeed: the engine decides on both.
-        value = copy_of(value) if isinstance(value, Hollow) else value
-        if value.is_meta or not torch.equal(copy_of(self, value.device).to(value.dtype), value):
+        value = value if type(value) in (torch.Tensor, nn.Parameter) else copy_of(value)
+        is_cast = value.device == self.device and value.is_floating_point()
+        if not (is_cast and changes.are_equal(copy_of(self).to(value.dtype), value)):
             make_plain(self, value)
+        elif value.dtype != self.dtype:
+            make_hollow(self, _cast(self.detach(), value.dtype))
 
 
 def make_hollow(parameter: nn.Parameter, hollow: torch.Tensor) -> None:
     _C.replace_data(parameter, hollow)
     parameter.__class__ = ShardedParameter
     _C.set_dispatching(parameter, True)
+    home = _homes[parameter] = _C.home_of(hollow)
+    assert home is not None
+    _parameters[home] = WeakIdRef(parameter)
 
 
 def make_plain(parameter: nn.Parameter, values: torch.Tensor) -> None:
     _C.set_dispatching(parameter, False)
     parameter.__class__ = nn.Parameter
     _C.replace_data(parameter, values)
+    _homes.pop(parameter, None)
+
+
+def parameter_of(hollow: torch.Tensor) -> nn.Parameter | None:
+    """The sharded parameter that it is, or is a view of."""
+    home = _C.home_of(hollow)
+    parameter = _parameters[home]() if home in _parameters else None
+    return parameter if parameter is not None and _C.home_of(parameter) is home else None
+
+
+# [Note: casts before the engine]
+# The engine will shard the model again, so until then the slices keep their type, and a parameter
+# that was cast is a hollow cast of them. One that is given values which they cannot hold, or that
+# is moved, is whole.
+
+
+def _cast(hollow: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        cast: torch.Tensor = _as_hollow(_C.make_hollow_cast(hollow, dtype))
+    home, before = _C.home_of(cast), _C.home_of(hollow)
+    assert home is not None and before is not None
+    home.is_blank = False
+    _uncast[home] = _uncast.get(before, hollow)
+    _homes[cast] = home
+    return cast
+
+
+def stored_at(home: _C.Home) -> _C.Home:
+    """The home that has a parameter's slices."""
+    return (_C.home_of(_uncast[home]) if home in _uncast else None) or home
+
+
+def can_store(home: _C.Home, whole: torch.Tensor) -> bool:
+    if home not in _uncast:
+        return True
+    return changes.are_equal(whole.to(_uncast[home].dtype).to(whole.dtype), whole)
+
+
+def after_write(hollow: torch.Tensor) -> torch.Tensor:
+    """What a parameter is to be once its slices are written: earlier casts no longer round it."""
+    home = _C.home_of(hollow)
+    return _cast(_uncast[home], hollow.dtype) if home in _uncast else hollow
+
+
+def assign(parameter: nn.Parameter, whole: torch.Tensor, span: range | None = None) -> bool:
+    """As `fence.assign`, also for a parameter that was cast."""
+    home = _C.home_of(parameter)
+    assert home is not None
+    if home not in _uncast or whole.is_meta:
+        return fence.assign(stored_at(home), parameter.device, whole, span)
+    with torch.inference_mode(False):
+        values = whole.detach().to(parameter.device, parameter.dtype, copy=True)
+        values = values.contiguous().view(parameter.shape)
+        if not can_store(home, values):
+            make_plain(parameter, values)
+            return True
+        are_alike = fence.assign(stored_at(home), parameter.device, values, None)
+        make_hollow(parameter, after_write(parameter))
+    return are_alike
 
 
 def copy_of(tensor: torch.Tensor, device: torch.device | str | None = None) -> torch.Tensor:
@@ -163,18 +235,18 @@ def _handler_of(operation: Any) -> Handler:
     name = compat.name_of(operation) if operation.namespace == "aten" else ""
     if operation.is_view:
         return compat.call_composite if compat.is_composite(operation) else _view
-    if name in _NEED_NO_VALUES:
-        return _without_values
+    if name in NEED_NO_VALUES:
+        return without_values
     if name == "record_stream":  # Each read records its own stream on what it has gathered.
         return lambda *_: None
-    if name in _VIEWS_IN_PLACE:
+    if name in VIEWS_IN_PLACE:
         return _view_in_place
     if written := compat.written_arguments(operation):
         return _copy if name == "copy_" else functools.partial(_write, written)
     return _convert if name == "_to_copy" else _read
 
 
-def _without_values(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def without_values(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with compat.without_dispatch():
         return operation(*args, **kwargs)
 
@@ -197,7 +269,7 @@ def _as_hollow(view: Any) -> Any:
 def _view_in_place(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(args[0], nn.Parameter):
         _refuse_write(args[0], compat.name_of(operation))
-    return _without_values(operation, args, kwargs)
+    return without_values(operation, args, kwargs)
 
 
 def _read(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -245,9 +317,18 @@ def _copy(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not isinstance(target, Hollow):
         return _read(operation, args, kwargs)
     if not _are_the_same(target, source) and not is_loading():
-        home = _C.home_of_parameter(target) or _refuse_write(target, "copy_ to a part of it")
-        fence.assign(home, _values_of(source).expand(target.shape))
+        parameter = parameter_of(target)
+        if parameter is None or not _is_all_of(target, parameter):
+            _refuse_write(target, "copy_ to a part of it")
+        # A state dict's entry may have to gather, which must not happen during the write.
+        is_ordinary = type(source) in (torch.Tensor, nn.Parameter)
+        assign(parameter, (source if is_ordinary else source.clone()).expand(target.shape))
     return target
+
+
+def _is_all_of(view: torch.Tensor, parameter: nn.Parameter) -> bool:
+    is_alike = (view.dtype, view.numel()) == (parameter.dtype, parameter.numel())
+    return is_alike and view.is_contiguous()
 
 
 def _are_the_same(hollow: torch.Tensor, other: torch.Tensor) -> bool:

@@ -3,17 +3,16 @@
 import functools
 import itertools
 import logging
-import warnings
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from bucketred import _C, _compat
-from bucketred._depot import compat
-from bucketred._depot.hollow import Hollow, copy_of, is_loading
+from bucketred._depot import compat, entries
+from bucketred._depot.hollow import Hollow, copy_of, is_loading, parameter_of
 from bucketred._link import Link
 
 _forwards: "weakref.WeakKeyDictionary[Link, _Forwards]" = weakref.WeakKeyDictionary()
@@ -23,7 +22,7 @@ _installed: "weakref.WeakKeyDictionary[nn.Module, list[Any]]" = weakref.WeakKeyD
 def install(module: nn.Module, turns: Link | None, check_filled: Callable[[], None]) -> None:
     """In place of those of an earlier `shard`. Through `check_filled`, the module keeps its
     reducer alive."""
-    copies = _StateCopies()
+    state_dicts = _StateDicts(module)
     forwards = _forwards.setdefault(turns, _Forwards(turns.native)) if turns else None
 
     def before_state_dict(_: nn.Module, prefix: str, keep_vars: bool) -> None:
@@ -33,19 +32,20 @@ def install(module: nn.Module, turns: Link | None, check_filled: Callable[[], No
     @_compat.not_compiled
     def before_forward(*_: Any) -> None:
         check_filled()
-        copies.warn_of_writes()
 
     for layer in module.modules():
         for handle in _installed.pop(layer, []):
             handle.remove()
         handles = _installed[layer] = []
         if layer is module or _has_hollow(layer.parameters(recurse=False)):
-            handles.append(compat.add_state_dict_hook(layer, _Hook(copies.replace)))
+            handles.append(compat.add_state_dict_hook(layer, _Hook(state_dicts.after_saving)))
         if isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks on its forward.
             continue
+        if handles:
+            hook = _Hook(state_dicts.before_loading)
+            handles.append(layer.register_load_state_dict_pre_hook(hook))
         if layer is module:
             handles.append(layer.register_state_dict_pre_hook(_Hook(before_state_dict)))
-            handles.append(layer.register_load_state_dict_post_hook(_Hook(copies.forget)))
             handles.append(layer.register_forward_pre_hook(_Hook(before_forward)))
         is_container = layer is module or any(True for _ in layer.children())
         if forwards and is_container and _has_hollow(layer.parameters()):
@@ -70,58 +70,48 @@ class _Hook:
         return functools.partial, (logging.getLogger().log, logging.NOTSET, "")
 
 
-class _Copy(NamedTuple):
-    key: str
-    whole: "weakref.ref[torch.Tensor]"
-    witness: torch.Tensor  # It has the copy's version, and none of its memory.
+class _StateDicts:
+    """See [Note: state dict entries]."""
 
+    def __init__(self, root: nn.Module) -> None:
+        self._root = weakref.ref(root)
 
-class _StateCopies:
-    """They are on the host, since the device has no room for the model."""
-
-    def __init__(self) -> None:
-        self._latest: dict[_C.Home, _Copy] = {}
-
-    def replace(self, layer: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    def after_saving(self, layer: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        gathered = {
+            parameter.untyped_storage().data_ptr(): parameter
+            for parameter in layer.parameters(recurse=False)
+            if entries.is_gathered(parameter) and not is_loading() and _fills_its_memory(parameter)
+        }
         for key in list(itertools.takewhile(lambda k: k.startswith(prefix), reversed(state)))[::-1]:
-            if type(state[key]) is Hollow:  # With keep_vars, it is the parameter itself.
-                own = (
-                    _compat.own_parameters(layer).get(key[len(prefix) :]) if is_loading() else None
-                )
-                state[key] = self._copy(state, key) if own is None else own
-
-    @torch.inference_mode(False)
-    def _copy(self, state: dict[str, Any], key: str) -> torch.Tensor:
-        """Tied weights share one."""
-        home = _C.home_of_parameter(state[key])
-        if latest := home and self._latest.get(home):
-            tied = latest.whole()
-            if tied is not None and id(state.get(latest.key)) == id(tied):
-                return tied.view(state[key].shape)
-            self._warn_if_written(latest)
-        whole = copy_of(state[key], "cpu")
-        if home:
-            witness = whole.detach()
-            witness.data = whole.new_empty(0)
-            self._latest[home] = _Copy(key, weakref.ref(whole), witness)
-        return whole
-
-    def forget(self, *_: Any) -> None:
-        self._latest.clear()
-
-    def warn_of_writes(self) -> None:
-        """Some code loads or averages weights by writing into the state dict."""
-        while self._latest:
-            self._warn_if_written(self._latest.popitem()[1])
+            value, parameter = state[key], None
+            if type(value) is Hollow:  # With keep_vars, it is the parameter itself.
+                parameter = parameter_of(value)
+                if parameter is None or value.is_conj():
+                    state[key] = copy_of(value, "cpu")
+                    continue
+            elif gathered and type(value) is torch.Tensor and value.layout == torch.strided:
+                parameter = gathered.get(value.untyped_storage().data_ptr())
+            if parameter is None:
+                continue
+            if is_loading():
+                state[key] = parameter
+            else:
+                mirror = entries.Mirror.of(parameter, self._root())
+                state[key] = mirror.entry_like(value)
 
     @staticmethod
-    def _warn_if_written(copy: _Copy) -> None:
-        if compat.version_of(copy.witness) > 0:
-            warnings.warn(
-                "A tensor of a sharded module's state_dict() was written to. It is a copy, so the "
-                "module keeps its weights. To change them, pass the dict to load_state_dict().",
-                stacklevel=1,
-            )
+    def before_loading(
+        layer: nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any
+    ) -> None:
+        """An entry that became the parameter would follow the one that it has replaced."""
+        if compat.loads_by_assigning(options):
+            for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
+                if isinstance(entry := state.get(prefix + name), entries.Entry):
+                    state[prefix + name] = copy_of(entry, parameter.device)
+
+
+def _fills_its_memory(parameter: nn.Parameter) -> bool:
+    return parameter.is_contiguous() and parameter.untyped_storage().nbytes() == parameter.nbytes
 
 
 class _Forwards:

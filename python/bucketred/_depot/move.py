@@ -81,6 +81,7 @@ class Move:
         ]
         self._numbers = {p: number for number, unit in enumerate(self._units) for p in unit}
         self._sources: dict[torch.Tensor, torch.Tensor] = {}
+        self._old_homes = list(map(_C.home_of, self._names))  # What `undo` needs to know of casts.
         self._blank: set[str] = set()
         self._room: torch.Tensor | None = None
         self._ignored = _compat.ignored_names(_compat.marked_as_ignored(module))

@@ -2,26 +2,26 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from bucketred import _compat
+from bucketred._depot import parts
 from bucketred._depot.hollow import ShardedParameter
 from bucketred._shards import find_shards
 
 Unit = list[nn.Parameter]
 
 _SMALL = 1 << 14  # In elements. Gathering fewer costs more in latency than it saves in memory.
-_LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def choose(module: nn.Module, cap: int, given: Any, keep_whole: Any) -> list[Unit]:
     """A parameter is in one unit at most. `cap` is in bytes."""
-    named = select(module, given, "units")
-    kept = {p for each in select(module, keep_whole, "keep_whole") for p in parameters_in(each)}
+    named = list(parts.select(module, given, "units").values())
+    kept = set(parts.parameters_in(parts.select(module, keep_whole, "keep_whole")).values())
     candidates = _can_be_hollow(module) - kept
     free = candidates - _small(candidates, cap)
 
@@ -29,7 +29,7 @@ def choose(module: nn.Module, cap: int, given: Any, keep_whole: Any) -> list[Uni
     order = {layer: -place for place, layer in enumerate(module.modules())}
     named.sort(key=lambda each: order[each] if isinstance(each, nn.Module) else -len(order))
     units: list[Unit] = []
-    for group in itertools.chain(map(parameters_in, named), _split(module, free, cap)):
+    for group in itertools.chain(map(_parameters_in, named), _split(module, free, cap)):
         kinds: dict[object, Unit] = {}
         for parameter in filter(free.__contains__, group):
             kinds.setdefault((parameter.dtype, parameter.device), []).append(parameter)
@@ -38,30 +38,7 @@ def choose(module: nn.Module, cap: int, given: Any, keep_whole: Any) -> list[Uni
     return units
 
 
-def select(module: nn.Module, chosen: Any, argument: str) -> list[nn.Module | nn.Parameter]:
-    """The submodules and parameters that the user has named, by themselves or by their class."""
-    is_one = isinstance(chosen, type | torch.Tensor | str) or not isinstance(chosen, Iterable)
-    is_one |= isinstance(chosen, nn.Module) and not isinstance(chosen, _LISTS)
-    if isinstance(chosen, nn.ModuleDict | nn.ParameterDict):
-        chosen = chosen.values()
-    own: dict[int, Any] = {id(each): each for each in (*module.modules(), *module.parameters())}
-    found: dict[int, Any] = {}
-    for each in [] if chosen is None else [chosen] if is_one else chosen:
-        if isinstance(each, type):
-            matches = {key: part for key, part in own.items() if isinstance(part, each)}
-            what = f"the class {each.__name__}, of which the module has no instance"
-        else:
-            matches = {id(each): each} if id(each) in own else {}
-            what = f"a {type(each).__name__} that is not a part of the module"
-        if not matches:
-            raise ValueError(
-                f"{argument} has {what}. Give its submodules, their classes, or its parameters."
-            )
-        found.update(matches)
-    return list(found.values())
-
-
-def parameters_in(part: nn.Module | nn.Parameter) -> list[nn.Parameter]:
+def _parameters_in(part: parts.Part) -> list[nn.Parameter]:
     return list(part.parameters()) if isinstance(part, nn.Module) else [part]
 
 
@@ -99,12 +76,12 @@ def _split(layer: nn.Module, free: set[nn.Parameter], cap: int) -> Iterator[Unit
     """The largest submodules that fit the cap. Those with a list are split whatever their size,
     since ranks choose among a list's members. `free` shrinks as units are taken."""
     parameters = [parameter for parameter in layer.parameters() if parameter in free]
-    has_list = any(isinstance(each, _LISTS) for each in layer.modules())
+    has_list = any(isinstance(each, parts.LISTS) for each in layer.modules())
     if sum(parameter.nbytes for parameter in parameters) <= cap and not has_list:
         yield parameters
         return
     own = [parameter for parameter in layer.parameters(recurse=False) if parameter in free]
-    if isinstance(layer, _LISTS) or sum(parameter.nbytes for parameter in own) > cap:
+    if isinstance(layer, parts.LISTS) or sum(parameter.nbytes for parameter in own) > cap:
         large = [parameter for parameter in own if parameter.nbytes > cap // 16]
         yield from ([parameter] for parameter in large)
     yield own

@@ -22,7 +22,7 @@ from bucketred import _handle
 from bucketred._ddp import DDP
 from bucketred._deepspeed import launch, weights
 from bucketred._deepspeed.config import Config
-from bucketred._depot import fence, gathering, hollow
+from bucketred._depot import fence, gathering, hollow, parts
 from bucketred._depot.move import Wishes
 from bucketred._errors import Error
 from bucketred._takeover.mapped_files import Sweeper
@@ -202,8 +202,10 @@ class GatheredParameters:
                 name_of = runtime.handle.owner.name_of
                 named = dict(sorted((name, p) for p in left if (name := name_of(p))))
                 if named:
-                    visit = gathering.visit(runtime, named, self._source, _CALL, _warn_of_drop)
-                    stack.enter_context(visit)
+                    find = functools.partial(_now_named, runtime.handle.owner.module, named)
+                    stack.enter_context(
+                        gathering.visit(runtime, named, find, self._source, _CALL, _check_change)
+                    )
                 for parameter in named.values():
                     del left[parameter]
             self._open.append(stack.pop_all())
@@ -225,9 +227,17 @@ def _expecting_differences() -> Iterator[None]:
         yield
 
 
-def _warn_of_drop(name: str) -> None:
-    warnings.warn(
-        "A parameter was changed inside GatheredParameters without a modifier_rank, and the change "
-        "is dropped. To keep it, pass modifier_rank=0, on every rank.",
-        stacklevel=1,
-    )
+def _now_named(module: nn.Module, names: Iterable[str]) -> gathering.Named:
+    found = {name: parts.find(module, name) for name in names}
+    return {name: each for name, each in found.items() if isinstance(each, nn.Parameter)}
+
+
+def _check_change(changed: gathering.Visit) -> None:
+    """DeepSpeed drops any change. That is right for what remains of a change that was taken back,
+    as by merging an adapter and unmerging it."""
+    if not changed.is_only_rounded():
+        raise Error(
+            f"{changed.name} was changed inside GatheredParameters without a modifier_rank, and "
+            "the change is dropped. To keep it, pass modifier_rank=0, on every rank. Otherwise "
+            "change a .clone(), or put the old values back before you leave."
+        )

@@ -1,0 +1,35 @@
+"""Whether a tensor's values have changed."""
+
+import torch
+
+_WORDS = 1 << 20
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """A write to `.data` would not show in the version."""
+    flat = tensor.detach().resolve_conj().reshape(-1).contiguous()
+    words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
+    places = torch.arange(1, min(len(words), _WORDS) + 1, device=words.device)
+    total = places.new_zeros(())
+    for part in words.split(_WORDS):
+        total = 3 * total + (part * places[: len(part)]).sum()
+    return int(total)
+
+
+def are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """NaN equals NaN."""
+    if first.shape != second.shape:
+        return False
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def is_rounding(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """Whether `new` is what a cast leaves of `old`, or adding a tensor and subtracting it again."""
+    if old.shape != new.shape or new.is_meta:
+        return False
+    if not (old.is_floating_point() and new.is_floating_point() and old.numel()):
+        return are_equal(old, new.to(old.device))
+    # In 16 bits, a wider margin would let real edits pass.
+    margin = max(torch.finfo(old.dtype).eps, torch.finfo(new.dtype).eps, 1e-5)
+    gap = (new.to(old.device, old.dtype) - old).abs().max()
+    return bool(gap <= margin * old.abs().max())
