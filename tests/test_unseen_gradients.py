@@ -437,7 +437,7 @@ def test_of_two_optimizers_only_that_with_local_gradients_warns():
         train(model, [1])
     with warns():
         sgd(model.module.layers[0]).step()
-    with warns("layers.1.bias", LOCAL):
+    with warns("layers.1.weight", LOCAL):
         sgd(model.module.layers[1]).step()
 
 

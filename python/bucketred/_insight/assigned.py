@@ -134,7 +134,7 @@ def _error_of(optimizer: Optimizer, answers: Iterable[tuple[int, dict[str, str]]
     for rank, answer in answers:
         for name, digest in answer.items():
             holders[name][digest].append(rank)
-    if not (differing := [name for name in holders if len(holders[name]) > 1]):
+    if not (differing := sorted(name for name in holders if len(holders[name]) > 1)):
         return None
     first, second, *_ = map(_C.name_ranks, holders[differing[0]].values())
     more = f", as do those of {len(differing) - 1} more" * (len(differing) > 1)

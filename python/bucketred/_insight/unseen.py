@@ -48,7 +48,8 @@ _IN_A_HOOK = (
     "returned, or use torch's _apply_optimizer_in_backward, whose steps bucketred runs on the mean."
 )
 
-_Witness = tuple[torch.Tensor, "weakref.ref[torch.Tensor] | None"]  # A parameter, and its gradient.
+# A parameter, its gradient, and the version of that.
+_Witness = tuple[torch.Tensor, "weakref.ref[torch.Tensor] | None", int]
 
 
 @dataclass
@@ -109,8 +110,8 @@ class UnseenGradients:
         _watching[:] = [*others, weakref.ref(self)]
 
     def _list_parameters(self, handle: Handle) -> None:
-        self._named = sorted(handle.owner.replicated.items())
-        self._parameters = [parameter for _, parameter in self._named]
+        self._named = list(handle.owner.replicated.items())
+        self._parameters = [parameter for _, parameter in sorted(self._named)]
         self._rounds_of_roster = 0
         for record in list(self._records.values()):
             record.stepped, record.compared_after = None, -1
@@ -119,7 +120,7 @@ class UnseenGradients:
     def note_no_sync(self, is_inside: bool) -> None:
         """Where it begins and ends, and at each forward."""
         if self._is_in_no_sync and not is_inside:
-            self._after_no_sync = _witness(p for p, _ in self._witnesses.values())
+            self._after_no_sync = _witness(each[0] for each in self._witnesses.values())
             self._no_syncs += 1
         self._is_in_no_sync = is_inside
         if is_inside and self._handle and not self._may_be_local:
@@ -162,7 +163,7 @@ class UnseenGradients:
         for key in witnesses if len(witnesses) < len(record.ids) else record.ids:
             if key not in witnesses or key not in record.ids:
                 continue
-            parameter, noted = witnesses[key]
+            parameter, noted, _ = witnesses[key]
             gradient = parameter.grad
             if gradient is not None and (noted is None or noted() is not gradient):
                 replaced.append(parameter)
@@ -256,17 +257,21 @@ class UnseenGradients:
         if self._is_in_no_sync or record.no_syncs == self._no_syncs or not self._may_be_local:
             return self._is_in_no_sync
         left = [each for key, each in self._after_no_sync.items() if key in record.ids]
-        return all(p.grad is None or (noted and noted() is p.grad) for p, noted in left)
+        return all(p.grad is None or (noted and noted() is p.grad) for p, noted, _ in left)
 
-    def _changed(self, suspects: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-        """Leaves out those whose gradient may still have the values of the last mean."""
-        for parameter in suspects:
-            _, noted = self._witnesses.get(id(parameter), (None, None))
+    def _changed(self, suspects: Collection[torch.Tensor]) -> Iterator[torch.Tensor]:
+        """Leaves out those whose gradient still has the values of the last mean. If some are
+        witnesses, they speak for all."""
+        known = [self._witnesses[id(p)] for p in suspects if id(p) in self._witnesses]
+        if not known:
+            yield from suspects
+        for parameter, noted, version in known:
             old, new = noted and noted(), parameter.grad
-            if old is None or new is None or old is new or not _are_equal(old, new):
+            is_intact = old is not None and _compat.version_of(old) == version
+            if not (is_intact and new is not None and (old is new or _are_equal(old, new))):
                 yield parameter
 
-    def _is_harmless(self, suspects: Iterable[torch.Tensor]) -> bool:
+    def _is_harmless(self, suspects: Collection[torch.Tensor]) -> bool:
         return _first_with_gradient(self._changed(suspects)) is None
 
     def _warn(
@@ -297,7 +302,12 @@ def _window(parameters: list[torch.Tensor], rounds: int) -> list[torch.Tensor]:
 
 
 def _witness(parameters: Iterable[torch.Tensor]) -> dict[int, _Witness]:
-    return {id(p): (p, None if (it := p.grad) is None else weakref.ref(it)) for p in parameters}
+    return {
+        id(p): (p, None, -1)
+        if (gradient := p.grad) is None
+        else (p, weakref.ref(gradient), _compat.version_of(gradient))
+        for p in parameters
+    }
 
 
 def _version_of(witness: _Witness) -> int:
