@@ -187,7 +187,7 @@ def test_hyperparameters_are_restored_in_the_groups_that_a_scheduler_holds(stage
 
 
 @pytest.mark.ranks(3, exact=True)
-def test_each_rank_gets_its_own_extra_unless_their_number_has_changed():
+def test_each_rank_gets_its_own_extra_also_if_their_number_has_changed():
     torch.manual_seed(world.rank())
     random.seed(world.rank())
     mine = {"rank": world.rank(), "torch": torch.get_rng_state(), "python": random.getstate()}
@@ -198,7 +198,7 @@ def test_each_rank_gets_its_own_extra_unless_their_number_has_changed():
         assert generator.rand() == np.random.RandomState(7).rand()
         assert_same(extra, mine)
         if group := last_ranks(2):
-            assert Run(process_group=group).load(path)["rank"] == 0
+            assert Run(process_group=group).load(path)["rank"] == group.rank()
 
 
 @pytest.mark.ranks(3)
@@ -345,7 +345,7 @@ def test_a_checkpoint_of_format_1_loads_whole():
     assert_same(module.state_dict(), {**expected, "count": torch.tensor(7)})
     assert_same(optimizer.state[module.a.weight], {"momentum_buffer": torch.full((3, 3), 2.0)})
     assert [optimizer.param_groups[0][key] for key in ("lr", "momentum")] == [2**-12, 0.5]
-    assert extra == {"step": 1, "rank": world.rank() if world.size() == 2 else 0}
+    assert extra == {"step": 1, "rank": world.rank() if world.rank() < 2 else 0}
 
 
 @pytest.mark.ranks(3)

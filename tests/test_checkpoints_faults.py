@@ -2,12 +2,12 @@
 
 import contextlib
 import errno
-import fcntl
 import functools
 import itertools
 import json
 import os
 import pickle
+import re
 import resource
 import shutil
 import signal
@@ -17,9 +17,12 @@ import zlib
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch import nn
 
 import bucketred
+from bucketred import export
+from bucketred._checkpoint import drafts, folder
 from support import world
 from support.checkpoints import Awkward, Run, assert_same, data_of, on_first, shared_path
 from support.pool import Pool
@@ -263,15 +266,65 @@ def test_a_save_removes_no_file_of_the_users():
         assert len(list(path.rglob(".metadata"))) == 1
 
 
+def _save_as_another_job(path, step):
+    """In this process, with a copy of a generation that holds that step."""
+    source = path.with_name(f"step{step}")
+    with drafts.new_generation(path) as data:
+        shutil.copytree(data_of(source), data, dirs_exist_ok=True)
+        folder.commit(data, folder.read_manifest(source).files)
+
+
+@contextlib.contextmanager
+def _another_job_saves_before(moment, path, step):
+    """Yields a list that is empty if this rank had no file operation of that number."""
+    count, saves = itertools.count(), []
+
+    def save(_):
+        if next(count) == moment:
+            saves.append(_save_as_another_job(path, step))
+
+    with _before_file_operations(f"{path}{os.sep}", save):
+        yield saves
+
+
 @pytest.mark.ranks(2)
-def test_a_save_into_a_folder_that_another_is_writing_to_is_refused():
+def test_a_save_that_another_job_overtakes_is_an_error_on_all_ranks_and_harms_nothing():
     with shared_path() as path:
-        run = Run().save(path)
-        descriptor = os.open(path, os.O_RDONLY)
-        on_first(lambda: fcntl.flock(descriptor, fcntl.LOCK_EX))
-        with pytest.raises(bucketred.Error, match="Another save"):
-            run.save(path)
-        os.close(descriptor)
+        _trained(1).save(path.with_name("step1"), 1)
+        run, outcomes = _trained(2), set()
+        for moment in itertools.count(0, 2):
+            with _another_job_saves_before(moment if world.rank() == 0 else -1, path, 1) as saves:
+                try:
+                    outcome = run.save(path, 2) and "saved"
+                except bucketred.Error as error:
+                    assert re.search("Another save began|no other job may save", str(error))
+                    outcome = "cancelled"
+            assert world.gather(outcome) == [outcome] * world.size()
+            outcomes.add((outcome, _step_of_whole_checkpoint(path)))
+            assert on_first(lambda: len(list(path.iterdir()))) == 2
+            if not any(world.gather(saves)):
+                break
+    assert outcomes == {("saved", 2), ("cancelled", 1), ("saved", 1)}
+
+
+@pytest.mark.ranks(2)
+def test_a_load_that_another_jobs_save_overtakes_gives_all_ranks_one_whole_checkpoint():
+    with shared_path() as path:
+        for step in (1, 2):
+            _trained(step).save(path.with_name(f"step{step}"), step)
+        for moment in (0, 1, 2, 3, 5, 9):
+            on_first(lambda: _save_as_another_job(path, 1))
+            with _another_job_saves_before(moment if world.is_last() else -1, path, 2) as saves:
+                assert _step_of_whole_checkpoint(path) == 2
+            assert any(world.gather(saves))
+        exported = _weights_after(2)
+        world.gather(None)
+        if world.is_last():
+            _save_as_another_job(path, 1)
+            with _another_job_saves_before(4, path, 2) as saves:
+                assert export.main([str(path), str(file := path.with_name("weights"))]) == 0
+            assert saves
+            assert_same(load_file(file), dict(exported))
 
 
 @pytest.mark.ranks(2)

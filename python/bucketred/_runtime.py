@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdRef
 
 from bucketred import _C, _arguments, _compat, _shared_memory
 from bucketred._agreement import agree
+from bucketred._checkpoint.trained import Trained
 from bucketred._comm_hooks import CommHook, route_of
 from bucketred._depot import blanks
 from bucketred._depot.store import Store
@@ -85,6 +86,7 @@ class Runtime:
         self.replica_checks = ReplicaChecks()  # Its link's, once it is connected.
         self.finalization = ManualFinalization()
         self.drift = DriftCheck()
+        self.trained = Trained(module)
         self._unseen = UnseenGradients()
         self._route = _C.Route(settings.reduce_dtype or self.precision.reduce_dtype, hooked=False)
         self._no_sync = self._syncs_buffers = False
@@ -334,6 +336,7 @@ class Runtime:
             self.connected().fail_round() if is_void else self.connected().reduce()
             return
         self._check_not_reconfigured()  # The module may have been called around its wrapper.
+        self.trained.note_round(roster_changed)
         self.finalization.note_round(is_void, self._module.parameters())
         self._unseen.note_round(roster_changed, self._no_sync)
         self.replica_checks.after_round(is_void)

@@ -37,6 +37,21 @@ def _tensors(reader: Reader, masters: bool) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def _read(checkpoint: Path, masters: bool) -> dict[str, torch.Tensor]:
+    """Starts again if a save replaces the checkpoint meanwhile."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def read() -> None:
+        manifest.verify()
+        tensors.update(_tensors(Reader(manifest), masters))
+
+    for _ in folder.attempts_to_read(checkpoint):
+        manifest = folder.read_manifest(checkpoint)
+        if manifest.survives(read):
+            break
+    return tensors
+
+
 def _write(tensors: dict[str, torch.Tensor], output: Path) -> None:
     def write(draft: Path) -> None:
         draft.touch()
@@ -58,8 +73,7 @@ def _export(checkpoint: Path, output: Path, masters: bool) -> None:
         raise Error(f"{output} is a part of the checkpoint. Choose another output.")
     if output.exists() and not output.is_file():
         raise Error(f"{output} is not a file. Name one, such as model.safetensors.")
-    manifest.verify()
-    tensors = _tensors(Reader(manifest), masters)
+    tensors = _read(checkpoint, masters)
     _write(tensors, output)
     print(f"Wrote {len(tensors)} tensors to {output}")
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from bucketred._checkpoint import folder, optimizers
 from bucketred._checkpoint.ranks import Ranks
+from bucketred._checkpoint.torn import History
 from bucketred._checkpoint.weights import Weights, wrapper_of
 
 
@@ -18,5 +19,6 @@ class Call:
         self.weights = ranks.run(lambda: Weights(wrapper))
         self.state = ranks.run(lambda: optimizers.state_of(optimizer, self.weights))
         ranks.require_same(lambda: {"The optimizer": str(self.state), **options})
+        self.history = History(wrapper._runtime, self.state.optimizer if self.state else None)
         if self.state:
             self.state.collect()

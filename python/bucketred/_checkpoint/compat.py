@@ -1,6 +1,10 @@
 """Every private name of torch or NumPy that checkpoints depend on, each with its reason."""
 
+import functools
+import itertools
+import operator
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,6 +20,10 @@ INDEX_GLOBALS = {
     ("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),
 }
 
+_is_dict, _is_tensor, _is_int = (
+    functools.partial(type.__instancecheck__, kind) for kind in (dict, torch.Tensor, int)
+)
+
 
 def copy_versions(source: Any, target: Any) -> None:
     """A state dict carries its modules' versions in an attribute, which loading consults."""
@@ -27,6 +35,31 @@ def is_torch_zero(optimizer: torch.optim.Optimizer) -> bool:
     """Importing its package warns, and is needless if nobody else has."""
     package = sys.modules.get("torch.distributed.optim")
     return isinstance(optimizer, getattr(package, "ZeroRedundancyOptimizer", ()))
+
+
+def versions_in(optimizer: torch.optim.Optimizer) -> tuple[int, int, int] | None:
+    """Moves when a parameter or a value of the state changes in place. None if it cannot be read.
+
+    It runs at every step, so the loops over values are all in C.
+    """
+    try:
+        parameters = (group["params"] for group in optimizer.param_groups)
+        states = map(dict.values, filter(_is_dict, optimizer.state.values()))
+        values = list(itertools.chain.from_iterable([*parameters, *states]))
+        tensors = filter(_is_tensor, values)
+        versions = sum(map(operator.attrgetter("_version"), tensors))
+    except (RuntimeError, AttributeError):  # Tensors from inference mode, or state of another form.
+        return None
+    return len(values), versions, sum(filter(_is_int, values))
+
+
+def is_in_post_hook(optimizer: torch.optim.Optimizer) -> bool:
+    """An optimizer's own hooks run before the global ones, when its step has already returned."""
+    code = torch.optim.Optimizer.profile_hook_step(is_in_post_hook).__code__
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (frame.f_code is code and frame.f_locals.get("self") is optimizer):
+        frame = frame.f_back
+    return frame is not None and "out" in frame.f_locals
 
 
 def numpy_globals() -> list[Any]:

@@ -1,12 +1,9 @@
 """A checkpoint's folder: a manifest, and the generation that it points at.
 
-[Note: atomic saves]
-A save writes a new generation beside the last, syncs it, and renames a new manifest over the old.
-That rename is the only change to anything that a load reads. Other generations are garbage.
+A generation never changes, but is deleted once a save has replaced it. See [Note: atomic saves].
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -26,7 +23,10 @@ LATEST = "latest"  # In a folder of an engine's checkpoints, it names the last o
 INDEX = ".metadata"  # DCP's name for it.
 _FORMAT = "bucketred checkpoint"
 _GENERATION = re.compile(r"generation-[0-9a-f]{16}")
-_FILE = re.compile(r"__\d{1,9}_\d{1,9}\.distcp|__\d{1,9}\.index|\.metadata(\.tmp)?|bucketred\.json")
+_DRAFT = re.compile(rf"\.{_GENERATION.pattern}\.json")
+_READS = 20  # Each but the first follows a save that has finished meanwhile.
+_ABANDONED_SECONDS = 3600
+FILE = re.compile(r"__\d{1,9}_\d{1,9}\.distcp|__\d{1,9}\.index|\.metadata(\.tmp)?|bucketred\.json")
 
 Files = dict[str, dict[str, int]]  # By name, what `measure` says.
 
@@ -53,14 +53,34 @@ class Manifest:
         for number, (name, expected) in enumerate(sorted(self.files.items())):
             file = self.data / name
             if not file.is_file():
-                if read_manifest(self.data.parent) != self:
-                    raise Error(f"A save replaced {self.data.parent} meanwhile. Try again.")
                 raise Damaged(file, "is missing")
             if (found := file.stat().st_size) != expected["bytes"]:
                 flaw = "is truncated" if found < expected["bytes"] else "has grown"
                 raise Damaged(file, f"{flaw}: it has {found} bytes, not {expected['bytes']}")
             if number % size == rank and measure(file) != expected:
                 raise Damaged(file, "is corrupt: its checksum is wrong")
+
+    def is_replaced(self) -> bool:
+        return read_manifest(self.data.parent).data != self.data
+
+    def survives(self, read: Callable[[], object]) -> bool:
+        """Runs `read`. False if that failed, and a save has replaced this generation."""
+        try:
+            read()
+        except Exception:
+            if self.is_replaced():
+                return False
+            raise
+        return True
+
+
+def attempts_to_read(root: Path) -> Iterator[int]:
+    """For a loop that ends once it has read a generation that no save replaced meanwhile."""
+    yield from range(_READS)
+    raise Error(
+        f"Saves replaced {root} {_READS} times while it was being read. Try again, or save less "
+        "often."
+    )
 
 
 def _check_size(file: Path, size: int, limit: int) -> None:
@@ -95,6 +115,7 @@ def sync(path: Path) -> None:
 
 
 def write_atomically(file: Path, write: Callable[[Path], object]) -> None:
+    """Each writer has a draft of its own, and the last to finish wins."""
     file.parent.mkdir(parents=True, exist_ok=True)
     draft = file.with_name(f".{file.name}.{secrets.token_hex(4)}")
     try:
@@ -104,6 +125,17 @@ def write_atomically(file: Path, write: Callable[[Path], object]) -> None:
         sync(file.parent)
     finally:
         draft.unlink(missing_ok=True)
+    _remove_abandoned_drafts(file)
+
+
+def _remove_abandoned_drafts(file: Path) -> None:
+    """Those of killed writers. One that was only that slow gets an error at its rename."""
+    pattern = re.compile(rf"\.{re.escape(file.name)}\.[0-9a-f]{{8}}")
+    with contextlib.suppress(OSError):
+        limit = file.stat().st_mtime - _ABANDONED_SECONDS  # By the file system's own clock.
+        for draft in file.parent.iterdir():
+            if pattern.fullmatch(draft.name) and draft.stat().st_mtime < limit:
+                draft.unlink()
 
 
 def latest_tag(root: Path) -> str | None:
@@ -112,8 +144,8 @@ def latest_tag(root: Path) -> str | None:
         return None
     _check_size(file, file.stat().st_size, limits.TAG_BYTES)
     with contextlib.suppress(UnicodeError):
-        if "\0" not in (tag := file.read_text(encoding="utf-8-sig").strip()):
-            return tag or None
+        if (tag := file.read_text(encoding="utf-8-sig").strip()) and "\0" not in tag:
+            return tag
     raise Damaged(file, "is not the name of a folder")
 
 
@@ -147,7 +179,7 @@ def _are_files(files: Any) -> bool:
     return (
         isinstance(files, dict)
         and INDEX in files
-        and all(_FILE.fullmatch(name) for name in files)
+        and all(FILE.fullmatch(name) for name in files)
         and all(isinstance(f, dict) and f.keys() == {"bytes", "crc32"} for f in files.values())
         and all(type(number) is int for f in files.values() for number in f.values())
     )
@@ -155,7 +187,7 @@ def _are_files(files: Any) -> bool:
 
 def why_absent(root: Path) -> str | None:
     """None unless nothing is there, or only what an unfinished first save leaves."""
-    if root.exists() and not (root.is_dir() and set(root.iterdir()) <= set(_generations(root))):
+    if root.exists() and (not root.is_dir() or others_in(root) or (root / MANIFEST).exists()):
         return None
     return _why_not_a_checkpoint(root)
 
@@ -167,7 +199,7 @@ def _why_not_a_checkpoint(root: Path) -> str:
         fix = "Pass a folder that bucketred.save wrote, or read the file with torch.load."
     elif (root.parent / MANIFEST).is_file():
         fix = f"Pass {root.parent}, which is one."
-    elif _generations(root):
+    elif generations_in(root) or drafts_in(root):
         fix = f"It has no {MANIFEST}, so its first save or a copy of it never finished."
     elif any(root.glob("*_model_states.pt")):
         fix = (
@@ -181,98 +213,39 @@ def _why_not_a_checkpoint(root: Path) -> str:
     return f"{root} is not a bucketred checkpoint. {fix}"
 
 
-def _generations(root: Path) -> list[Path]:
+def generations_in(root: Path) -> list[Path]:
     named = (entry for entry in root.iterdir() if _GENERATION.fullmatch(entry.name))
     return [entry for entry in named if entry.is_dir() and not entry.is_symlink()]
 
 
-@contextlib.contextmanager
-def new_generation(root: Path) -> Iterator[Path]:
-    """An empty folder, which is removed at the end unless it has been committed. For one rank."""
-    if root.exists() and not root.is_dir():
-        raise Error(f"{root} is a file, and a checkpoint is a folder. Choose another path.")
-    missing = [folder for folder in (root, *root.parents) if not folder.exists()]
-    root.mkdir(parents=True, exist_ok=True)
-    for folder in missing:
-        sync(folder.parent)
-    with _locked(root):
-        _check_is_ours(root)
-        _collect_garbage(root)
-        data = root / f"generation-{secrets.token_hex(8)}"
-        data.mkdir()
-        try:
-            yield data
-        finally:
-            _collect_garbage(root, data)
+def draft_of(data: Path) -> Path:
+    """The manifest of a generation that is being written."""
+    return data.with_name(f".{data.name}.json")
 
 
 def commit(data: Path, files: Files) -> None:
-    """The files must be synced already. See [Note: atomic saves]."""
+    """Sync the files before, and the root after. It fails if the save has been cancelled."""
     fields = {"format": _FORMAT, "format_version": FORMAT_VERSION, "generation": data.name}
-    draft = data / MANIFEST
-    draft.write_text(json.dumps({**fields, "files": files}, indent=1))
-    if draft.stat().st_size > limits.MANIFEST_BYTES or files[INDEX]["bytes"] > limits.INDEX_BYTES:
+    text = json.dumps({**fields, "files": files}, indent=1).encode()
+    if len(text) > limits.MANIFEST_BYTES or files[INDEX]["bytes"] > limits.INDEX_BYTES:
         raise Error(
             f"The checkpoint has too many slices to be loaded again: the limits are "
             f"{limits.INDEX_BYTES} bytes of index and {limits.MANIFEST_BYTES} of manifest. Shard "
             "over fewer ranks, or save the model in parts."
         )
+    draft = draft_of(data)
+    with draft.open("r+b") as stream:  # This mode creates no file.
+        stream.write(text)
     for path in (draft, data, data.parent):
         sync(path)
     os.replace(draft, data.parent / MANIFEST)
-    sync(data.parent)
 
 
-@contextlib.contextmanager
-def _locked(root: Path) -> Iterator[None]:
-    """Two saves at once would take each other's generation for garbage."""
-    descriptor = os.open(root, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Error(
-                f"Another save is writing to {root}. Give each job and each process group a path "
-                "of its own."
-            ) from None
-        except OSError:
-            pass  # Some network file systems cannot lock a folder.
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may hold the descriptor too.
-        os.close(descriptor)
+def drafts_in(root: Path) -> list[Path]:
+    return [entry for entry in root.iterdir() if _DRAFT.fullmatch(entry.name)]
 
 
-def _check_is_ours(root: Path) -> None:
-    """A damaged checkpoint may be replaced. A newer or foreign one may not."""
-    if (root / MANIFEST).exists():
-        with contextlib.suppress(Damaged):
-            read_manifest(root)
-        return
-    others = {entry.name for entry in set(root.iterdir()) - set(_generations(root))}
-    if foreign := sorted(name for name in others - {"lost+found"} if not name.startswith(".")):
-        raise Error(
-            f"{root} is not a bucketred checkpoint, and holds other files, such as {foreign[0]}. "
-            "Save into a new or empty folder."
-        )
-
-
-def _collect_garbage(root: Path, draft: Path | None = None) -> None:
-    """What cannot be removed now is left for the next save."""
-    with contextlib.suppress(OSError):
-        try:
-            current = read_manifest(root).data
-        except Error:
-            # Without a manifest all is garbage. Under a damaged one, any older folder may matter.
-            garbage = [draft] if (root / MANIFEST).exists() else [*_generations(root)]
-        else:
-            garbage = [data for data in _generations(root) if data != current]
-            if garbage and draft not in garbage:
-                sync(root)  # The old generation stays until the new manifest is surely on disk.
-        for data in filter(None, garbage):
-            with contextlib.suppress(OSError):
-                for file in list(data.iterdir()):
-                    if _FILE.fullmatch(file.name):
-                        file.unlink()
-                data.rmdir()
+def others_in(root: Path) -> list[str]:
+    """The names that neither an unfinished save nor the file system has put there."""
+    names = (entry.name for entry in root.iterdir() if not _GENERATION.fullmatch(entry.name))
+    return sorted(name for name in names if not name.startswith(".") and name != "lost+found")

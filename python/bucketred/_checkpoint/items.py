@@ -60,18 +60,19 @@ def is_dense(value: Any) -> bool:
 @dataclass
 class Items:
     sharded: dict[str, Item] = field(default_factory=dict)  # No other rank has these.
+    disputed: set[str] = field(default_factory=set)  # Where `share_of` found the ranks to differ.
     _whole: dict[str, torch.Tensor | bytes] = field(default_factory=dict)
     _marks: dict[str, str] = field(default_factory=dict)  # Equal on ranks whose items are equal.
 
     def add(self, key: str, value: Any, what: str, *, is_replica: bool = False) -> None:
-        """A value that every rank has. A replica is taken to be equal on all, without a look."""
+        """A value that every rank has. A replica is large and nearly always equal on all, so a sum
+        is enough to tell where it is not, as after `join()` or under post-local SGD."""
         if not is_dense(value):
             self.add_object(key, value, what)
             return
         tensor = self._whole[key] = value.detach()
-        self._marks[key] = f"{tensor.dtype} {list(tensor.shape)}"
-        if not is_replica:
-            self._marks[key] += _digest_of(tensor)
+        digest = _sum_of_bits(tensor) if is_replica else _digest_of(tensor)
+        self._marks[key] = f"{tensor.dtype} {list(tensor.shape)} {digest}"
 
     def add_object(self, key: str, value: Any, what: str) -> None:
         data = self._whole[key] = objects.encode(value, what)
@@ -81,7 +82,7 @@ class Items:
         """Collective. Ranks divide what all have alike, and each adds what it has differently."""
         first = ranks.from_first(lambda: self._marks)
         unlike = [key for key, mark in first.items() if self._marks.get(key) != mark]
-        disputed = {key for keys in ranks.gather(lambda: unlike) for key in keys}
+        disputed = self.disputed = {key for keys in ranks.gather(lambda: unlike) for key in keys}
         share = dict(self.sharded)
         for key, item in self._whole.items():
             if self._marks[key] != first.get(key):
@@ -112,6 +113,13 @@ def packed(tensor: torch.Tensor) -> torch.Tensor:
 
 def _bytes_in(item: torch.Tensor | bytes) -> int:
     return len(item) if isinstance(item, bytes) else item.nbytes
+
+
+def _sum_of_bits(tensor: torch.Tensor) -> int:
+    tensor = tensor.resolve_conj().resolve_neg()
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    word = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.element_size()]
+    return int(real.view(word).sum(dtype=word))  # It wraps. A wider type would take a copy.
 
 
 def _digest_of(tensor: torch.Tensor) -> str:

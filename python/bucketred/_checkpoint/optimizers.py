@@ -26,11 +26,13 @@ from bucketred._checkpoint.objects import encode
 from bucketred._checkpoint.reader import Reader
 from bucketred._checkpoint.weights import Weights, check_form, some
 from bucketred._errors import Error
+from bucketred._zero import state_dicts
 from bucketred._zero.optimizer import ShardedOptimizer
 from bucketred._zero.part import COUNTERS, Part, is_narrow
 
 # These say how this process runs the optimizer, and so stay as they are.
 _LOCAL_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+_KEPT = "_bucketred_kept"
 _SAME_OPTIMIZER = "Build the optimizer as it was, or pass none to load the weights alone."
 
 
@@ -59,7 +61,7 @@ class OptimizerState(abc.ABC):
 
     def __init__(self, optimizer: Optimizer, weights: Weights, kind: type) -> None:
         self.kind = kind.__name__
-        self._optimizer, self._weights = optimizer, weights
+        self.optimizer, self._weights = optimizer, weights
         self._groups = [
             {
                 weights.name_of(p) or f"<parameter {index} of group {number}>": p
@@ -83,7 +85,7 @@ class OptimizerState(abc.ABC):
 
     def stepped(self) -> list[str]:
         """The names of those for which this rank has state."""
-        return [name for name, p in self._parameters.items() if self._optimizer.state.get(p)]
+        return [name for name, p in self._parameters.items() if self.optimizer.state.get(p)]
 
     def describe(self, items: Items) -> dict[str, Any]:
         """Adds the state to `items`, and returns its part of the contents."""
@@ -91,7 +93,7 @@ class OptimizerState(abc.ABC):
             items.add(outsider_key(name), parameter, name)
         groups = [
             {**{key: group[key] for key in group if key not in _LOCAL_OPTIONS}, "params": [*names]}
-            for group, names in zip(self._optimizer.param_groups, self._groups, strict=True)
+            for group, names in zip(self.optimizer.param_groups, self._groups, strict=True)
         ]
         return {"kind": self.kind, "groups": groups, **self._describe_state(items)}
 
@@ -126,9 +128,10 @@ class OptimizerState(abc.ABC):
         self._saved = reader.contents["optimizer"]
         self._values = {name: reader.value(outsider_key(name)) for name in self._outsiders}
         known = {name for group in self._saved["groups"] for name in group["params"]}
-        stored = (name for name in self._parameters if name in known and state_key(name) in reader)
-        records = {name: reader.record(state_key(name), schema.is_state) for name in stored}
-        self._read_state(reader, records)
+        views = {name: self._weights.view_for(p, reader) for name, p in self._parameters.items()}
+        stored = (name for name in views if name in known and state_key(name) in views[name])
+        records = {name: views[name].record(state_key(name), schema.is_state) for name in stored}
+        self._read_state(views, records)
 
     @torch.no_grad()
     def replace(self) -> None:
@@ -136,15 +139,22 @@ class OptimizerState(abc.ABC):
         for name, value in self._values.items():
             self._outsiders[name].copy_(value)
         self._replace_state()
-        for group, saved in zip(self._optimizer.param_groups, self._saved["groups"], strict=True):
+        for group, saved in zip(self.optimizer.param_groups, self._saved["groups"], strict=True):
             for key in (key for key in saved if key not in _LOCAL_OPTIONS):
                 _set_option(group, key, saved[key])
+
+    def _keep(self, *keys: str) -> None:
+        """Such parts of a checkpoint as this optimizer has no place for go into the next one."""
+        vars(self.optimizer)[_KEPT] = {key: self._saved[key] for key in keys}
+
+    def _kept(self) -> dict[str, Any]:
+        return dict(vars(self.optimizer).get(_KEPT, {}))
 
     @abc.abstractmethod
     def _describe_state(self, items: Items) -> dict[str, Any]: ...
 
     @abc.abstractmethod
-    def _read_state(self, reader: Reader, records: dict[str, Any]) -> None: ...
+    def _read_state(self, readers: dict[str, Reader], records: dict[str, Any]) -> None: ...
 
     @abc.abstractmethod
     def _replace_state(self) -> None: ...
@@ -179,7 +189,7 @@ class _Ordinary(OptimizerState):
         self._numbers = {name: number for number, name in enumerate(self._parameters)}
 
     def _describe_state(self, items: Items) -> dict[str, Any]:
-        whole = dict(self._optimizer.state_dict())
+        whole = dict(self.optimizer.state_dict())
         loose = dict(whole.pop("state"))
         states = {
             name: loose.pop(number, {})
@@ -204,27 +214,27 @@ class _Ordinary(OptimizerState):
             for key in elementwise:
                 items.add(state_key(name, key), state[key], what, is_replica=is_replica)
             items.add_object(state_key(name), _record(state, elementwise, parameter.dtype), what)
-        return {"loose": loose, "custom": whole, "scaler": None}
+        return {"loose": loose, "custom": whole, "scaler": self._kept().get("scaler")}
 
-    def _read_state(self, reader: Reader, records: dict[str, Any]) -> None:
+    def _read_state(self, readers: dict[str, Reader], records: dict[str, Any]) -> None:
         self._records, self._states = records, {}
         for name, record in records.items():
             state, parameter = dict(record["rest"]), self._parameters[name]
             for key in record["elementwise"]:
-                value = reader.whole(state_key(name, key), parameter.shape)
+                value = readers[name].whole(state_key(name, key), parameter.shape)
                 if not parameter.is_contiguous():  # Fused steps assume the parameter's strides.
                     like = torch.empty_like(parameter, dtype=value.dtype, device="cpu")
                     value = like.copy_(value)
                 state[key] = value
             if state:
                 self._states[name] = state
-        if type(self._optimizer).__module__.startswith("torch.optim."):
+        if type(self.optimizer).__module__.startswith("torch.optim."):
             self._try_on_a_twin()
 
     def _try_on_a_twin(self) -> None:
         """Torch's optimizers look at their new state only once they have dropped the old."""
-        twin = object.__new__(type(self._optimizer))
-        vars(twin).update(vars(self._optimizer))
+        twin = object.__new__(type(self.optimizer))
+        vars(twin).update(vars(self.optimizer))
         states = {self._parameters[name]: dict(state) for name, state in self._states.items()}
         groups = [dict(group) for group in twin.param_groups]
         try:
@@ -235,7 +245,7 @@ class _Ordinary(OptimizerState):
             ) from error
 
     def _replace_state(self) -> None:
-        optimizer, groups = self._optimizer, self._optimizer.param_groups
+        optimizer, groups = self.optimizer, self.optimizer.param_groups
         states = {self._numbers[name]: state for name, state in self._states.items()}
         numbered = [
             {**group, "params": [self._numbers[name] for name in names]}
@@ -249,11 +259,12 @@ class _Ordinary(OptimizerState):
         if type(optimizer).load_state_dict is Optimizer.load_state_dict:
             for name in self._states:
                 self._undo_casts(name)
+        self._keep("scaler")
 
     def _undo_casts(self, name: str) -> None:
         """Torch casts all state but `step` to the parameter's dtype, which would lose bits."""
         parameter, record = self._parameters[name], self._records[name]
-        loaded = self._optimizer.state[parameter]
+        loaded = self.optimizer.state[parameter]
         for key, value in self._states[name].items():
             if isinstance(value, str):
                 loaded[key] = value
@@ -267,7 +278,7 @@ class _Ordinary(OptimizerState):
 
 
 class _Sharded(OptimizerState):
-    _optimizer: ShardedOptimizer
+    optimizer: ShardedOptimizer
 
     def __init__(self, optimizer: ShardedOptimizer, weights: Weights) -> None:
         super().__init__(optimizer, weights, optimizer._kind)
@@ -276,7 +287,7 @@ class _Sharded(OptimizerState):
         return f"a sharded {self.kind}"
 
     def collect(self) -> None:
-        parts = self._optimizer._parts()
+        parts = self.optimizer._parts()
         self._parts = {name: parts[p] for name, p in self._parameters.items() if p in parts}
 
     def _describe_state(self, items: Items) -> dict[str, Any]:
@@ -294,16 +305,20 @@ class _Sharded(OptimizerState):
                 dtype = torch.float32 if is_narrow(parameter.dtype) else parameter.dtype
                 record = _record(part.state, elementwise, dtype)
                 items.sharded[state_key(name)] = encode(record, f"The optimizer's state for {name}")
-        optimizer = self._optimizer
-        scaler = optimizer._scaler.state_dict() if optimizer._runtime.may_overflow else None
-        return {"loose": {}, "custom": {}, "scaler": scaler}
+        scaler, kept = self.optimizer._scaler, self._kept()
+        has_scale = self.optimizer._runtime.may_overflow or scaler.restored
+        return {
+            "loose": kept.get("loose", {}),
+            "custom": kept.get("custom", {}),
+            "scaler": state_dicts.scale_of(scaler) if has_scale else None,
+        }
 
-    def _read_state(self, reader: Reader, records: dict[str, Any]) -> None:
+    def _read_state(self, readers: dict[str, Reader], records: dict[str, Any]) -> None:
         self._read_parts: dict[Any, Part] = {}
         for name, part in self._parts.items():
             if part.start == part.stop:
                 continue
-            parameter, state = self._parameters[name], {}
+            parameter, reader, state = self._parameters[name], readers[name], {}
             if record := records.get(name):
                 state = {k: _cut(v, name, parameter, part) for k, v in record["rest"].items()}
                 for key in record["elementwise"]:
@@ -327,9 +342,10 @@ class _Sharded(OptimizerState):
         return reader.elements(key, parameter.shape, part.start, part.stop).float()
 
     def _replace_state(self) -> None:
-        self._optimizer._adopt(self._read_parts)
+        self.optimizer._adopt(self._read_parts)
         if self._saved["scaler"] is not None:
-            self._optimizer._scaler.load_state_dict(self._saved["scaler"])
+            state_dicts.restore_scale(self.optimizer._scaler, self._saved["scaler"])
+        self._keep("loose", "custom")
 
 
 def _cut(value: Any, name: str, parameter: torch.Tensor, part: Part) -> Any:

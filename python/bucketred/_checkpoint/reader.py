@@ -1,14 +1,16 @@
 """Reads a generation. Each item in its files is what `torch.save` writes."""
 
+import copy
 import io
 import re
+import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, BinaryIO
 
 import torch
 
-from bucketred._checkpoint import folder, objects, schema
+from bucketred._checkpoint import folder, objects, random_states, schema
 from bucketred._checkpoint.index import Chunk, Index, Place, TensorEntry
 from bucketred._checkpoint.items import CONTENTS, HABITS, is_dense, rank_key
 
@@ -16,16 +18,33 @@ _OF_A_RANK = re.compile(r"rank\d+\.(.*)", re.DOTALL)
 
 
 class Reader:
-    """A verified generation as one rank sees it, which is as rank 0 under another world size."""
+    """A verified generation as one rank sees it. One that stored nothing sees rank 0's items.
 
-    def __init__(self, manifest: folder.Manifest, rank: int = 0, size: int = 1) -> None:
+    `members` are the numbers by which the job knows its ranks, and `rank` is a place among them.
+    `own_streams` are the default generators that the job seeds differently on each rank.
+    """
+
+    def __init__(
+        self,
+        manifest: folder.Manifest,
+        rank: int = 0,
+        members: Sequence[int] = (0,),
+        own_streams: Collection[str] = (),
+    ) -> None:
         self._data, self._index, self._rank = manifest.data, Index(manifest), 0
         self._disputed = {found[1] for found in map(_OF_A_RANK.match, self._index.keys) if found}
         self.contents = self.record(CONTENTS, schema.is_contents)
-        self.is_resized: bool = self.contents["ranks"] != size
-        if rank and not self.is_resized:
-            self._rank = rank
+        self.is_resized: bool = self.contents["ranks"] != len(members)
+        self._own_streams = own_streams
+        stored = _stored_place(self.contents, members, members[rank])
+        self._rank, self._newcomer = stored or 0, members[rank] if stored is None else None
+        if self._rank and not self.is_resized:
             self.contents = self.record(CONTENTS, schema.is_contents)
+
+    def as_rank(self, place: int) -> "Reader":
+        view = copy.copy(self)
+        view._rank, view._newcomer = place, None
+        return view
 
     def __contains__(self, key: str) -> bool:
         return self._own(key) in self._index.keys
@@ -45,6 +64,26 @@ class Reader:
         if isinstance(entry, Place):
             return self._read(key, entry, lambda stream: objects.decode(stream.read(), key))
         return self.whole(key, torch.Size(entry.shape))
+
+    def own_value(self, key: str) -> Any:
+        """As `value`, but with random states of its own for a rank that stored nothing."""
+        value = self.value(key)
+        if self._newcomer is None or not (digests := random_states.digests_in(value)):
+            return value
+        if (size := self.contents["ranks"]) > 1:
+            digests -= random_states.digests_in(self.as_rank(size - 1).value(key))
+        else:
+            defaults = self.contents.get("generators", {})
+            own = {defaults.get(name) for name in self._own_streams}
+            if digests - own:
+                warnings.warn(
+                    f"One rank saved the checkpoint, so rank {self._newcomer} gets a copy of a "
+                    f"random state in its {key}, and will draw the same numbers. If the ranks are "
+                    "to draw different ones, seed each with a number of its own after restoring.",
+                    stacklevel=1,
+                )
+            digests &= own
+        return random_states.reseeded(value, digests, self._newcomer)
 
     def record(self, key: str, has_form: schema.Form) -> dict[str, Any]:
         record: dict[str, Any] = self.value(key)
@@ -90,6 +129,16 @@ class Reader:
             if not _is_stored_archive(_Window(stream, place)):
                 raise folder.Damaged(file, f"has no {key:.200} where the index says")
             return load(_Window(stream, place))
+
+
+def _stored_place(contents: dict[str, Any], members: Sequence[int], member: int) -> int | None:
+    """Where a member's items are. Those that stored none share out the items that are left over."""
+    stored = contents.get("members", range(contents["ranks"]))
+    if member in stored:
+        return int(stored.index(member))
+    present, known = set(members), stored if isinstance(stored, range) else set(stored)
+    left_over = (place for place, each in enumerate(stored) if each not in present)
+    return dict(zip((m for m in members if m not in known), left_over, strict=False)).get(member)
 
 
 class _Window(io.RawIOBase):

@@ -43,7 +43,7 @@ _is_optimizer = _fields(
     scaler=_optional(_is_scaler),
 )
 
-is_contents = _fields(
+_has_contents = _fields(
     ranks=lambda ranks: type(ranks) is int and ranks > 0,
     weights=_is_renaming,
     omitted=_are_names,
@@ -52,3 +52,13 @@ is_contents = _fields(
 )
 is_state = _fields(elementwise=_are_names, rest=_a(dict), dtype=_a(torch.dtype))
 are_habits = _list_of(lambda number: type(number) is int and -(1 << 63) <= number < 1 << 63)
+
+
+def is_contents(value: Any) -> bool:
+    """Not every checkpoint has `members` and `generators`."""
+    if not (_has_contents(value) and _is_renaming(value.get("generators", {}))):
+        return False
+    members = value.get("members")
+    return "members" not in value or (
+        _list_of(_a(int))(members) and len(set(members)) == len(members) == value["ranks"]
+    )

@@ -21,8 +21,6 @@ from bucketred._checkpoint.index import strides_of
 from bucketred._checkpoint.items import Item, Slice, packed
 from bucketred._errors import Error
 
-_SHARED = "All ranks must pass the same path, on a file system that they share."
-
 
 def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[md.ChunkStorageMetadata]:
     """Cuts a row-major range into the rectangles that DCP describes slices by, in order."""
@@ -90,8 +88,6 @@ class _Writer(dcp.FileSystemWriter):
 
 def write_share(data: Path, items: Mapping[str, Item], rank: int, size: int) -> folder.Files:
     """Writes this rank's data, and its part of the index for `write_index` to find."""
-    if not data.is_dir():
-        raise Error(f"Rank 0 has made {data.name}, and it is not in {data.parent}. {_SHARED}")
     source, writer, results = _Source(items), _Writer(data), []
     if source.writes:
         plan = writer.prepare_global_plan([dcp.SavePlan(source.writes)] * size)[rank]

@@ -78,6 +78,18 @@ class Weights:
     def is_replica(self, value: Any) -> bool:
         return id(value) in self._replicas
 
+    def trained(self) -> list[str]:
+        """The names of those that this rank knows to have left their source."""
+        return [self._names[id(each)] for each in self._runtime.trained.parameters()]
+
+    def note_trained(self, names: Iterable[str]) -> None:
+        values = map(self._values.get, names)
+        self._runtime.trained.add([each for each in values if isinstance(each, nn.Parameter)])
+
+    def replicas_differ(self, items: Items) -> bool:
+        names = (name for name, value in self._values.items() if self.is_replica(value))
+        return any(weight_key(name) in items.disputed for name in names)
+
     def copy(self, *, but_for_hollow: bool = False) -> dict[str, Any]:
         tensors = {id(v): v for v in self._live.values() if isinstance(v, torch.Tensor)}
         copies = {
@@ -154,18 +166,24 @@ class Weights:
                         f"{_SAME_MODEL}"
                     )
 
+    def view_for(self, value: Any, reader: Reader) -> Reader:
+        """Replicas that differed stay so only on the same number of ranks, and unsharded."""
+        is_common = self.is_replica(value) and (reader.is_resized or self.is_sharded)
+        return reader.as_rank(0) if is_common else reader
+
     def read(self, reader: Reader) -> tuple[dict[str, Any], dict[torch.Tensor, torch.Tensor]]:
         """A state dict on the host, and this rank's slice of each hollow parameter. For those, and
         for what the checkpoint omits, the state dict has the module's own values."""
         state, by_source, slices = dict(self._values), {}, {}
         for name, source in self._stored(reader).items():
             ours = self._values[name]
+            view = self.view_for(ours, reader)
             if not _home_of(ours):
                 if source not in by_source:
-                    by_source[source] = _read(reader, source, ours)
+                    by_source[source] = _read(view, source, ours)
                 state[name] = by_source[source]
             elif ours not in slices:
-                slices[ours] = staged(ours, _read(reader, source, ours))
+                slices[ours] = staged(ours, _read(view, source, ours))
         return self._as_state_dict(state.values()), slices
 
     def write(self, values: dict[torch.Tensor, torch.Tensor], call: str) -> None:
@@ -247,7 +265,7 @@ def _read(reader: Reader, name: str, ours: Any) -> Any:
     if saved is None and home:
         raise Error(f"{name} is not a plain tensor in the checkpoint. {_SAME_MODEL}")
     if saved is None or not isinstance(ours, nn.Parameter):
-        return reader.value(key)
+        return reader.own_value(key)
     if ours.dtype != saved.dtype and master_key(name) in reader:
         key = master_key(name)
     if home:

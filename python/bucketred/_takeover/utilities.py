@@ -127,12 +127,9 @@ def fp32_state_dict(
     checkpoint_dir: Any, tag: str | None = None, **_: Any
 ) -> dict[str, torch.Tensor]:
     from bucketred import export
-    from bucketred._checkpoint.reader import Reader
 
     root = folder.as_path(checkpoint_dir)
-    manifest = folder.read_manifest(root / (tag or folder.latest_tag(root) or ""))
-    manifest.verify()
-    tensors = export._tensors(Reader(manifest), masters=True)
+    tensors = export._read(root / (tag or folder.latest_tag(root) or ""), masters=True)
     return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
 
 

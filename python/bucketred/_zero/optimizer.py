@@ -282,6 +282,11 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part, for this rank of the same model. `bucketred.save` stores all."""
+        if self._is_half_stepped:
+            raise Error(
+                "The optimizer's latest step stopped halfway, so only a part of its state has "
+                "taken it. Keep the last checkpoint, and load that one."
+            )
         self._refresh()
         if self._runtime.group.size() > 1:
             self._warn_once(

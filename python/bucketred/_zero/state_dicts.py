@@ -33,8 +33,18 @@ def marks_of(groups: Groups, lineup: Lineup, scaler: Scaler) -> dict[str, Any]:
         "place": _place_of(lineup),
         "slices": {number: [each.start, each.stop] for number, each in slices.items()},
         "masters": {n: each.master for n, each in slices.items() if each.master is not None},
-        "scaler": scaler.state_dict(),
+        "scaler": scale_of(scaler),
     }
+
+
+def scale_of(scaler: Scaler) -> dict[str, Any]:
+    """With what only another kind of scaler uses, such as an engine's hysteresis."""
+    return {**scaler.restored, **scaler.state_dict()}
+
+
+def restore_scale(scaler: Scaler, state: dict[str, Any]) -> None:
+    scaler.load_state_dict(state)
+    scaler.restored = dict(state)
 
 
 def cut_whole(states: Mapping[Any, Any], lineup: Lineup) -> dict[nn.Parameter, Part]:
@@ -93,4 +103,4 @@ def load_options(saved: Mapping[str, Any], groups: Groups, scaler: Scaler) -> No
     for group, options in zip(groups, saved["param_groups"], strict=True):
         group.update(copy.deepcopy({key: options[key] for key in options if key != "params"}))
     if KEY in saved:
-        scaler.load_state_dict(saved[KEY]["scaler"])
+        restore_scale(scaler, saved[KEY]["scaler"])

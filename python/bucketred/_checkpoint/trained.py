@@ -1,0 +1,27 @@
+"""Remembers which parameters a wrapper has trained, so that `omit_frozen` loses none of them."""
+
+from torch import nn
+
+
+class Trained:
+    """A parameter counts from its first gradient on, whatever optimizer steps it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._names: set[str] = set()
+        self._waiting: dict[str, nn.Parameter] | None = None
+
+    def note_round(self, roster_changed: bool) -> None:
+        if self._waiting is None or roster_changed:
+            named = self._module.named_parameters()
+            self._waiting = {name: p for name, p in named if name not in self._names}
+        for name in [name for name, p in self._waiting.items() if p.grad is not None]:
+            self._names.add(name)
+            del self._waiting[name]
+
+    def add(self, parameters: list[nn.Parameter]) -> None:
+        ids = set(map(id, parameters))
+        self._names.update(name for name, p in self._module.named_parameters() if id(p) in ids)
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [p for name, p in self._module.named_parameters() if name in self._names]
