@@ -39,28 +39,49 @@ def save(
     with objects.allowing(_RECORDS):
         saving.save(root / tag, engine, optimizer, extra, omit_frozen=omit_frozen)
     if is_latest:
-        file = root / folder.LATEST
-        ranks.from_first(lambda: folder.write_atomically(file, lambda f: f.write_text(tag)))
+        file, text = root / folder.LATEST, tag.encode()
+        ranks.from_first(lambda: folder.write_atomically(file, lambda f: f.write_bytes(text)))
 
 
 def find(engine: DDP, root: Any, tag: str | None) -> Path | None:
-    """As in DeepSpeed, a checkpoint that is not there is a warning, for a script's first start."""
+    """As in DeepSpeed, None and a warning if nothing names a tag, as at a script's first start."""
     ranks = Ranks(engine, "load_checkpoint()")
     root = ranks.run(lambda: folder.as_path(root))
+    ranks.require_same(lambda: {"The tag": tag})
+    fix = "Pass a tag that was saved, or none for the latest."
     if tag is None:
-        tag = ranks.from_first(lambda: folder.latest_tag(root))
-    if tag is not None and not all(ranks.gather(lambda: folder.why_absent(root / str(tag)))):
-        return Path(root / tag)
-    missing = root / (folder.LATEST if tag is None else tag)
-    warnings.warn(f"{missing} does not exist, so no checkpoint is loaded.", stacklevel=3)
-    return None
+        tag = next(filter(None, ranks.gather(lambda: _latest_tag(root))), None)
+        fix = f"{root / folder.LATEST} names it. Pass a tag that is there, or restore that one."
+    if tag is None:
+        message = f"{root / folder.LATEST} does not exist, so no checkpoint is loaded."
+        warnings.warn(message, stacklevel=3)
+        return None
+    path: Path = root / tag
+    if all(ranks.gather(lambda: folder.why_absent(path))):
+        raise folder.Absent(f"load_checkpoint() failed: {root} has no checkpoint {tag!r}. {fix}")
+    return path
 
 
-def check_record(extra: Any) -> None:
-    if (found := record_in(extra).get(_FORMAT_KEY, _FORMAT)) != _FORMAT:
+def _latest_tag(root: Path) -> str | None:
+    tag = folder.latest_tag(root)
+    if tag is None and (root / folder.MANIFEST).exists():
+        raise Error(
+            f"{root} is one checkpoint, not a folder of them. Pass {root.parent} and the tag "
+            f"{root.name!r}."
+        )
+    return tag
+
+
+def _check_record(record: dict[str, Any], needs_schedule: bool) -> None:
+    if (found := record.get(_FORMAT_KEY, _FORMAT)) != _FORMAT:
         raise Error(
             f"The engine's record has format {found}, and this release reads {_FORMAT}. Upgrade "
             "bucketred."
+        )
+    if needs_schedule and record and record["lr_scheduler"] is None:
+        raise Error(
+            "The checkpoint was saved without a scheduler, so the engine's cannot be resumed. Pass "
+            "load_lr_scheduler_states=False to begin its schedule anew."
         )
 
 
@@ -69,6 +90,11 @@ def record_in(extra: Any) -> dict[str, Any]:
     return extra if isinstance(extra, dict) and _FORMAT_KEY in extra else {}
 
 
-def load(engine: DDP, optimizer: Optimizer | None, path: Path, *, strict: bool) -> dict[str, Any]:
+def load(
+    engine: DDP, optimizer: Optimizer | None, path: Path, *, strict: bool, needs_schedule: bool
+) -> dict[str, Any]:
+    def check(extra: Any) -> None:
+        _check_record(record_in(extra), needs_schedule)
+
     with objects.allowing(_RECORDS):
-        return record_in(loading.load_checked(path, engine, optimizer, check_record, strict=strict))
+        return record_in(loading.load_checked(path, engine, optimizer, check, strict=strict))

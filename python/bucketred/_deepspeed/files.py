@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bucketred._checkpoint import folder, saving
+from bucketred._checkpoint import folder, saving, torn
 from bucketred._checkpoint.ranks import Ranks
 from bucketred._ddp import DDP
 from bucketred._deepspeed import checkpoints
@@ -24,6 +24,8 @@ class EngineFiles(DDP):
     global_steps: int
     _config: Config
     _accumulation: int
+    # For an engine without a scheduler: the step of its last load, and the scheduler's state then.
+    _loaded_schedule: tuple[int, Any] = (0, None)
 
     @abc.abstractmethod
     def _restart_step(self) -> None: ...
@@ -41,16 +43,21 @@ class EngineFiles(DDP):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Collective. It writes `save_dir/tag` as `bucketred.save` does."""
-        scheduler = self.lr_scheduler.state_dict() if self.lr_scheduler is not None else None
         record = {
             "counters": {name: getattr(self, name) for name in _COUNTERS},
-            "lr_scheduler": scheduler,
+            "lr_scheduler": self._schedule(),
             "client_state": dict(client_state or {}),
         }
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
         options = {"is_latest": save_latest, "omit_frozen": exclude_frozen_parameters}
         checkpoints.save(self, self.optimizer, save_dir, name, record, **options)
         return True
+
+    def _schedule(self) -> Any:
+        if self.lr_scheduler is not None:
+            return self.lr_scheduler.state_dict()
+        step, state = self._loaded_schedule
+        return state if step == self.global_steps else None
 
     def load_checkpoint(
         self,
@@ -61,17 +68,23 @@ class EngineFiles(DDP):
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """Collective. Returns the path and the client's state, or two Nones if there is none."""
+        """Collective. Returns the path and the client's state, or two Nones without a tag."""
         if (path := checkpoints.find(self, load_dir, None if tag is None else str(tag))) is None:
             return None, None
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
-        record = checkpoints.load(self, optimizer, path, strict=load_module_strict)
+        has_scheduler = self.lr_scheduler is not None
+        schedules = has_scheduler and load_lr_scheduler_states and not load_module_only
+        record = checkpoints.load(
+            self, optimizer, path, strict=load_module_strict, needs_schedule=schedules
+        )
         self._restart_step()
         if record and not load_module_only:
             vars(self).update({name: record["counters"][name] for name in _COUNTERS})
             self.micro_steps = self.global_steps * self._accumulation
-            if load_lr_scheduler_states and None not in (self.lr_scheduler, record["lr_scheduler"]):
+            if schedules:
                 self.lr_scheduler.load_state_dict(record["lr_scheduler"])
+            elif load_lr_scheduler_states:
+                self._loaded_schedule = self.global_steps, record["lr_scheduler"]
         return str(path), record.get("client_state", {})
 
     def _zero3_consolidated_16bit_state_dict(
@@ -117,6 +130,7 @@ class EngineFiles(DDP):
                 stacklevel=2,
             )
             return False
+        ranks.run(lambda: torn.check_is_whole(self._runtime))
         state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
         ranks.from_first(lambda: folder.write_atomically(file, lambda f: torch.save(state, f)))
         return True
