@@ -117,6 +117,24 @@ def test_a_model_that_is_unfrozen_after_prepare_is_averaged_with_or_without_anot
 
 
 @on_two_ranks
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_bare_model_that_trains_behind_accelerates_back_raises_until_it_is_prepared(is_frozen):
+    with launched():
+        accelerator, module = Accelerator(cpu=True), nn.Linear(1, 1).requires_grad_(not is_frozen)
+        accelerator.prepare_model(module, evaluation_mode=not is_frozen)
+        optimizer, before = adam(module.requires_grad_().parameters()), module.weight.item()
+        module(ranks_input()).sum().backward()
+        with pytest.raises(bucketred.Error, match="nothing has averaged.* accelerator.prepare"):
+            optimizer.step()
+        assert module.weight.item() == before
+        optimizer.zero_grad()
+        model = accelerator.prepare(module)
+        model(ranks_input()).sum().backward()
+        optimizer.step()
+    assert module.weight.grad.item() == pytest.approx(0.5)
+
+
+@on_two_ranks
 def test_a_model_that_was_prepared_for_evaluation_is_averaged_only_if_it_trains():
     with launched():
         accelerator = Accelerator(cpu=True)

@@ -11,10 +11,12 @@ from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from bucketred import _compat as torch_compat
-from bucketred import _handle
+from bucketred import _handle, _optimizer_steps
 from bucketred._ddp import DDP
+from bucketred._errors import Error
 from bucketred.integrations import _compat
 
 # By accelerator: the models that it has left bare, each with whether that was for evaluation, and
@@ -58,6 +60,10 @@ def note_prepared(
     if replicates(accelerator) and (evaluation_mode or not is_trainable(module)):
         bare = _bare.setdefault(accelerator, weakref.WeakKeyDictionary())
         bare[module] = bare.get(module, True) and evaluation_mode
+        if _refuse_bare not in _optimizer_steps.before_step:
+            _optimizer_steps.listen()
+            _optimizer_steps.before_step.append(_refuse_bare)
+            _optimizer_steps.after_step.append(_refuse_bare_after_closure)
 
 
 def wrap_late(accelerator: Any) -> None:
@@ -72,6 +78,32 @@ def wrap_late(accelerator: Any) -> None:
                 wrapper = DDP(module, **(handler.to_kwargs() if handler else {}))
                 _late.setdefault(accelerator, []).append(wrapper)
                 wrapper.reduce()
+
+
+def _refuse_bare(optimizer: Optimizer, has_closure: bool) -> None:
+    """For a step that `wrap_late` could not foresee. By now the gradients may have been clipped."""
+    modules = [module for bare in _bare.values() for module in bare]
+    if not modules or has_closure:
+        return
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    stepped = {id(p) for p in parameters if p.grad is not None}
+    for module in modules:
+        if stepped.isdisjoint(map(id, module.parameters())):
+            continue
+        is_sliced = _is_split(module) or any(map(torch_compat.is_flattened, module.parameters()))
+        if not (is_sliced or _has_wrapper(module)):
+            raise Error(
+                f"An optimizer steps {type(module).__name__} on gradients that nothing "
+                "has averaged: Accelerate prepared it for evaluation, or while it was frozen, and "
+                "so gave it no wrapper. Call accelerator.prepare() on it before it trains."
+            )
+        for bare in _bare.values():
+            bare.pop(module, None)
+
+
+def _refuse_bare_after_closure(optimizer: Optimizer, has_closure: bool) -> None:
+    if has_closure:
+        _refuse_bare(optimizer, False)
 
 
 def _is_optimized(accelerator: Any, module: nn.Module) -> bool:
