@@ -147,6 +147,20 @@ def test_slices_survive_stocks_constructor_and_are_right_after_attach(kind):
 
 
 @pytest.mark.ranks(2, exact=True)
+def test_the_comm_hook_refuses_to_average_slices():
+    """Over flat slices, stock's reducer fails before the hook."""
+
+    def hooked(module, **options):
+        with pytest.warns(UserWarning, match="another slice"):
+            stock = DistributedDataParallel(module, **options, find_unused_parameters=True)
+        stock.register_comm_hook(bucketred.HookState(), bucketred.allreduce_hook)
+        return stock
+
+    with pytest.raises(bucketred.Error, match="a comm hook would average them. Call bucketred.att"):
+        train_beside_a_plain_twin(lambda inner: shard("fsdp2", inner, mesh_of(2)), wrap=hooked)
+
+
+@pytest.mark.ranks(2, exact=True)
 def test_attach_refuses_slices_that_stock_overwrote_before_the_import():
     module = model_around(shard("fairscale", linear(), mesh_of(2)))
     unprotected = distributed._sync_module_states.__wrapped__

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from bucketred import _C, _arguments, _compat, _forks, _shared_memory
+from bucketred import _C, _arguments, _compat, _forks, _shared_memory, _stock_shards
 from bucketred._communicators import Communicators, Site, meet
 
 
@@ -93,6 +93,7 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
             f"bucketred.allreduce_hook was given a {type(bucket).__name__}, not a GradBucket. If "
             'torch._dynamo.config.optimize_ddp is "python_reducer", leave it at its default.'
         )
+    _stock_shards.check_can_average(bucket)
     native = state._connected(bucket.buffer().device)
     state._whereabouts.note_hooked_bucket(bucket.index() == 0, bucket.is_last())
     return native.submit(bucket, _compat.has_joined_and_is_uncounted())

@@ -13,11 +13,14 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from bucketred import _compat
 from bucketred._communicators import gather_numbers
 from bucketred._errors import Error
 from bucketred._shards import Shard, find_shards
+
+_spared = WeakIdKeyDictionary()  # Such slices, with their names.
 
 
 def protect() -> None:
@@ -40,6 +43,7 @@ def _sparing_shards(broadcast: Callable[..., None]) -> Callable[..., None]:
         spared = [name for name, p in module.named_parameters() if id(p) in distinct]
         if spared:
             ignored = {*ignored, *spared}
+            _spared.update({p: name for name, p in module.named_parameters() if id(p) in distinct})
             warnings.warn(
                 f"Each rank holds another slice of {spared[0]}, which stock DDP cannot reduce. "
                 "bucketred has kept it from overwriting the slices with one rank's. Now call "
@@ -59,6 +63,15 @@ def _distinct(module: nn.Module, group: dist.ProcessGroup, ignored: Collection[s
     places = [zlib.crc32(shard.place.encode()) for shard in shards]
     by_shard = gather_numbers(group, shards[0].parameter.device, places) if shards else []
     return [shard for shard, held in zip(shards, by_shard, strict=True) if len(set(held)) > 1]
+
+
+def check_can_average(bucket: dist.GradBucket) -> None:
+    for parameter in bucket.parameters() if _spared else ():
+        if parameter in _spared:
+            raise Error(
+                f"Each rank holds another slice of {_spared[parameter]}, and a comm hook would "
+                "average them. Call bucketred.attach(ddp), or use bucketred.DDP."
+            )
 
 
 def check_intact(module: nn.Module, group: dist.ProcessGroup, ignored: Collection[str]) -> None:
