@@ -1,5 +1,6 @@
 """The build cache repairs itself, and needs no `flock`. A stand-in takes the compiler's place."""
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -160,6 +161,33 @@ def test_a_build_that_fails_starts_afresh_only_if_the_last_was_cut_short(cache):
             cache.obtain()
     (cache.objects / "unfinished").touch()
     cache.obtain()
+
+
+TINY_PROJECT = """
+cmake_minimum_required(VERSION 3.25)
+project(tiny LANGUAGES CXX)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_library(core STATIC core.cpp)
+add_library(_C MODULE answer.cpp)
+set_target_properties(_C PROPERTIES PREFIX "")
+target_link_libraries(_C core)
+"""
+
+
+def test_the_real_tools_get_over_a_cache_in_which_every_file_is_truncated(tmp_path, monkeypatch):
+    (root := tmp_path / "root").mkdir()
+    (root / "setup.py").touch()
+    (root / "CMakeLists.txt").write_text(TINY_PROJECT)
+    (root / "core.cpp").write_text("int half() { return 21; }")
+    (root / "answer.cpp").write_text('int half(); extern "C" int answer() { return 2 * half(); }')
+    monkeypatch.setenv("BUCKETRED_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(_build, "source_root", lambda: root)
+    target = _build.Torch.find()
+    _loader._compile_once(target)
+    for path in filter(Path.is_file, (tmp_path / "cache").rglob("*")):
+        os.truncate(path, path.stat().st_size // 2)
+    assert _loader.find_binary(target) is None
+    assert ctypes.CDLL(_loader._compile_once(target)).answer() == 42
 
 
 def test_a_full_disk_leaves_nothing_that_the_next_import_trips_over(cache, monkeypatch):
