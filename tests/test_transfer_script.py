@@ -71,6 +71,8 @@ def anchor_that_never_changes(module, rank):
 
 
 class Average:
+    __slots__ = ("module", "shadow", "updates")
+
     def __init__(self, module):
         self.module, self.shadow, self.updates = module, None, 0
 
@@ -98,6 +100,18 @@ def momentum_by_hand(module, rank):
         for p, square in zip(module.parameters(), squares, strict=True):
             state[p]["sum"] = state[p]["sum"] + p.grad
             p -= 0.01 * state[p]["sum"] / count / square.add_(p.grad**2).add(1e-3).sqrt()
+        return []
+
+    return step
+
+
+def moments_in_a_dict(module, rank):
+    state = {"count": 0, "means": {n: torch.zeros_like(p) for n, p in module.named_parameters()}}
+
+    def step():
+        state["count"] += 1
+        for name, p in module.named_parameters():
+            p.data -= 0.1 * state["means"][name].lerp_(p.grad, 0.1) / (1 - 0.9 ** state["count"])
         return []
 
     return step
@@ -157,7 +171,7 @@ def both(program):
     [
         *(torchs_averages, teacher_made_apart, dict_of_averages, flat_average),
         *(anchor_that_never_changes, average_in_an_object, momentum_by_hand),
-        trainer_with_a_schedule_of_its_own,
+        *(moments_in_a_dict, trainer_with_a_schedule_of_its_own),
     ],
 )
 def test_a_newcomer_goes_on_as_the_job_does(program):

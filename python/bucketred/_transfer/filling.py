@@ -36,7 +36,7 @@ class Filler:
             return new
         is_alike = type(old) is type(new) or (type(new) is dict and isinstance(old, dict))
         is_alike = is_alike and getattr(old, "maxlen", None) == getattr(new, "maxlen", None)
-        target = old if is_alike and self._take(id(old), old) else new
+        target: Any = old if is_alike and self._take(id(old), old) else new
         self._filled[id(new)] = new, target
         if isinstance(new, dict):
             self.refill(target, old if isinstance(old, dict) else {}, new, parameter)

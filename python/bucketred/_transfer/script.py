@@ -55,7 +55,7 @@ class ScriptState:
         self._parameters = parameters_by_name(owners)
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}
         self._weights = [t for owner in owners for t in _tensors_in(owner.module)]
-        gradients = (parameter.grad for parameter in self._parameters.values())
+        gradients = (p.grad for p in self._parameters.values() if p.grad is not None)
         self._storages = {storage_of(t) for t in (*self._weights, *gradients) if is_dense(t)}
         self._shapes = {shapes for owner in owners for shapes in _shapes_of_parts(owner.module)}
         copies: dict[int, Any] = {}
@@ -193,7 +193,7 @@ def _shapes_of_parts(root: nn.Module) -> Iterator[frozenset[torch.Size]]:
 
 def _spread(tensor: torch.Tensor) -> torch.Tensor:
     values = tensor.detach().flatten()
-    return values[:: max(1, len(values) // _SAMPLE)].cpu().cdouble()
+    return values[:: max(1, len(values) // _SAMPLE)].to("cpu", torch.cdouble)
 
 
 def _sample_of(value: Any) -> str:

@@ -9,7 +9,7 @@ import gc
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,7 +63,7 @@ def search(owners: Sequence[Owner], given: Mapping[str, Any]) -> list[Found]:
 
 def describe(owners: Sequence[Owner], given: Mapping[str, Any], live: Iterable[Any]) -> list[Found]:
     by_role: dict[str | None, list[Any]] = defaultdict(list)
-    role_of = functools.cache(_role_of)
+    role_of: Callable[[type], str | None] = functools.cache(_role_of)
     for each in {id(each): each for each in live if role_of(type(each))}.values():
         by_role[role_of(type(each))].append(each)
     parameters = parameters_by_name(owners)
@@ -212,7 +212,7 @@ def _original_of(
         if fits or (tensor.dim() == 1 and 1 < size < len(values)):
             count = min(size, 256)
             ours, theirs = (
-                v[:count].cpu().cdouble() for v in (values, parameter.detach().flatten())
+                v[:count].to("cpu", torch.cdouble) for v in (values, parameter.detach().flatten())
             )
             is_twin = (parameter.dtype, parameter.device) == (tensor.dtype, tensor.device)
             if (ours - theirs).norm() <= (0.01 if is_twin else 0.2) * theirs.norm():

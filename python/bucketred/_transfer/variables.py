@@ -48,7 +48,7 @@ def _members_of(value: Any) -> dict[Any, Any]:
         return {"__self__": value.__self__}
     if is_a(value, _OPAQUE):
         return {}
-    members = {} if _is_ours(type(value).__module__) else attributes_of(value)
+    members = {} if _is_ours(type(value).__module__) else attributes_of(value) | _in_slots(value)
     if is_a(value, nn.Module):
         for name in ("_parameters", "_buffers", "_modules"):
             members.pop(name, None)
@@ -62,7 +62,17 @@ def set_member(holder: Any, name: Any, value: Any) -> None:
     elif is_a(holder, dict | list):
         holder[name] = value
     elif not is_a(holder, tuple):
-        vars(holder)[name] = value
+        object.__setattr__(holder, name, value)
+
+
+def _in_slots(value: Any) -> dict[str, Any]:
+    members = {}
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if type(slot) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):  # It has no value yet.
+                    members[name] = slot.__get__(value)
+    return members
 
 
 def _cells_of(function: Any) -> dict[str, types.CellType]:
