@@ -105,11 +105,14 @@ def test_every_kind_of_plain_backward_is_divided_once(stage, more):
 
 @pytest.mark.also_on_card
 def test_a_plain_backward_in_fp16_keeps_gradients_that_only_the_scale_saves():
-    engine = start(2, **fp16(15))
-    engine.optimizer.param_groups[0]["lr"] = 2.0**30
-    (engine(0) * 2.0**-30).backward()
+    engine, tiny = start(2, **fp16(15)), 2.0**-30
+    engine.optimizer.param_groups[0]["lr"] = 1 / tiny
+    x = torch.zeros((), device=world.device(), requires_grad=True)
+    (engine(0) * tiny).backward()
+    (engine(1, x) * tiny).backward()
+    (checkpoint(lambda y: engine(2, y), x, use_reentrant=True) * tiny).backward()
     engine.step()
-    assert moved(engine) == [1, 0, 0, 0]
+    assert moved(engine) == [1, 1, 1, 0] and x.grad == 2 * tiny
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -223,6 +223,9 @@ class Runtime:
     def parameters(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self._module.named_parameters() if name not in self._ignored}
 
+    def is_training(self) -> bool:
+        return self._module.training
+
     def has_fp16(self) -> bool:
         """A frozen fp16 layer computes fp16 gradients for the layers before it."""
         computed = getattr(self._settings.mixed_precision, "param_dtype", None)

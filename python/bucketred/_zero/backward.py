@@ -15,12 +15,13 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -108,6 +109,7 @@ class _Scale(torch.autograd.Function):
 class _Graph:
     leaves: dict[Any, torch.Tensor] = field(default_factory=dict)  # By accumulator.
     scales: list[Any] = field(default_factory=list)  # The nodes of `_Scale`.
+    may_nest: bool = False  # It has a Python function, such as a reentrant checkpoint.
 
     @staticmethod
     def behind(roots: Sequence[Any]) -> "_Graph":
@@ -122,6 +124,8 @@ class _Graph:
                 continue
             if type(node) is scale:
                 graph.scales.append(node)
+            elif isinstance(node, BackwardCFunction):
+                graph.may_nest = True
             for following, _ in node.next_functions:
                 if following not in seen:
                     seen.add(following)
@@ -143,14 +147,13 @@ class _Backward:
         self._may_start = {r for r in unscaled if not r.gradients()}
         self._source: Recipient | None = None  # Whose scale it carries.
         self._is_scaled_by_user = False
+        self._plain_inputs: Container[Any] = ()  # Accumulators whose user knows of no scale.
         self._prepared: dict[Any, torch.Tensor] = {}  # Not inputs, which backward frees as it goes.
         self._reached: set[Recipient] = set()
 
     def begin(self, roots: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
         """Chooses the scale, and returns the gradients to start from."""
         graph = _Graph.behind(roots)
-        owners = {self._owners.get(id(leaf)) for leaf in graph.leaves.values()}
-        scaled = sorted((r for r in owners if r and r.is_scaled), key=lambda r: r.scale)
         is_continued = False
         if graph.scales:
             lowest = min(graph.scales, key=lambda node: node.factor)
@@ -162,14 +165,26 @@ class _Backward:
         elif source := next((r for r in self._recipients if _continues(r, graph, seeds)), None):
             self.scale, self._source = source.scale, source if source.is_scaled else None
             self.is_divided = is_continued = True
-        elif scaled and len(scaled) == len(owners):  # No other leaf could suffer an overflow.
-            self.scale, self._source = scaled[0].scale, scaled[0]
+        elif source := self._find_lender(graph):
+            self.scale, self._source = source.scale, source
+            self._plain_inputs = graph.leaves
         self.prepare(graph)
         if giver := self._source if graph.scales else self._caller:
             self.cleanup.callback(self._note_handed_out, giver, graph)
         if is_continued or self.scale == 1:
             return seeds
         return tuple(None if seed is None else seed * self.scale for seed in seeds)
+
+    def _find_lender(self, graph: _Graph) -> Recipient | None:
+        """Whose scale saves the small gradients of a loss that has none. Nobody's, if the loss also
+        trains parameters that need none, and would only suffer its overflows."""
+        trained = (x for x in graph.leaves.values() if _is_trained(x))
+        owners = {self._owners.get(id(leaf)) for leaf in trained}
+        scaled = [r for r in self._recipients if r.is_scaled and r.runtime.is_training()]
+        if owners.difference(scaled) or not (owners or graph.may_nest):
+            return None
+        reached = [r for r in scaled if r in owners] or scaled
+        return min(reached, key=lambda r: r.scale, default=None)
 
     def _note_handed_out(self, source: Recipient, graph: _Graph) -> None:
         has_inputs = any(x in _input_scales and x.numel() > 1 for x in graph.leaves.values())
@@ -183,13 +198,16 @@ class _Backward:
             if owner := self._owners.get(id(leaf)):
                 self._reach(owner)
                 factor = owner.scale / self.scale / (self.is_divided or owner.micro_batches or 1)
-            elif isinstance(leaf, nn.Parameter) or leaf in _unscaled:
+            elif _is_trained(leaf):
+                factor = 1 / self.scale
+            elif node in self._plain_inputs:
+                _note_input(leaf, 1.0)
                 factor = 1 / self.scale
             else:
-                self._note_input(leaf)
+                _note_input(leaf, self.scale)
                 continue
             self._prepared[node] = leaf
-            is_foreign = self._source is not None and owner is not self._source
+            is_foreign = self._source not in (None, owner) and _is_trained(leaf)
             if is_foreign and not (owner and owner.runtime.stage):
                 _unscaled[leaf] = True
             if is_foreign or factor != 1:
@@ -210,14 +228,6 @@ class _Backward:
         else:
             owner.has_unscaled = True
 
-    def _note_input(self, leaf: torch.Tensor) -> None:
-        """Its gradient stays scaled, for a backward that goes on from it, unless it turns out that
-        an optimizer steps it."""
-        before = _input_scales.pop(leaf, 1.0)
-        if before != self.scale and leaf.grad is not None:
-            leaf.grad = leaf.grad * (self.scale / before)
-        _input_scales[leaf] = self.scale
-
     def end(self) -> None:
         shared: list[_C.Shard] = []
         for engine in self._reached - {self._caller}:
@@ -225,6 +235,18 @@ class _Backward:
                 shards = engine.runtime.handle.shards() if engine.runtime.stage else ()
                 shared += (own := [shard for shard in shards if shard.is_in_grad()])
                 engine.other_backward = OtherBackward(own, shared, progress.updates())
+
+
+def _is_trained(leaf: torch.Tensor) -> bool:
+    return isinstance(leaf, nn.Parameter) or leaf in _unscaled
+
+
+def _note_input(leaf: torch.Tensor, scale: float) -> None:
+    """Its gradient keeps this scale, for a backward that goes on from it, unless it turns out that
+    an optimizer steps it."""
+    if (before := _input_scales.get(leaf, 1.0)) != scale and leaf.grad is not None:
+        leaf.grad = leaf.grad * (scale / before)
+    _input_scales[leaf] = scale
 
 
 def _continues(source: Recipient, graph: _Graph, seeds: Sequence[Any]) -> bool:
