@@ -197,8 +197,10 @@ def test_a_step_whose_losses_have_no_graph_on_any_rank_raises_on_all(stage, more
                 engine.backward(loss())
             engine.step()
 
-    for loss in (constant, leaf):
+    for loss, skips in ((constant, 0), (leaf, 2)):
         engine = start(stage, 2, **more)
+        for _ in range(skips):
+            step(loss)
         with pytest.raises(bucketred.Error, match="rank 0 has no graph.*use_reentrant=False"):
             step(loss)
     engine = start(stage, 2, **more)

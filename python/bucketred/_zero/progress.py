@@ -12,6 +12,7 @@ from bucketred._runtime import Runtime
 
 _STEPS_TO_START = 10  # A job may waste this many before its first update,
 _STEPS_TO_RECOVER = 100  # and this many in a row on gradients that are not finite, later on.
+_BATCHES_TO_SKIP = 2  # Scripts skip one with a leaf as the loss, which also hides a lost graph.
 
 _updates = 0
 
@@ -76,7 +77,8 @@ class Progress:
         by_rank = list(efforts)
         self._effort, self._updates = Effort.NONE, _updates
         self._is_part_of_job |= Effort.STEPPED_ANOTHER in by_rank
-        refused = Effort.CONSTANT_LOSS if self._has_trained else Effort.LEAF_LOSS
+        may_skip = self._has_trained or self._wasted < _BATCHES_TO_SKIP
+        refused = Effort.CONSTANT_LOSS if may_skip else Effort.LEAF_LOSS
         if ranks := [rank for rank, effort in enumerate(by_rank) if effort >= refused]:
             raise Error(
                 f"The loss on {_C.name_ranks(ranks)} has no graph, and no rank has a gradient, so "
