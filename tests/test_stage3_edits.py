@@ -395,6 +395,10 @@ def test_in_a_loop_of_writes_only_the_first_walks_the_model():
     entries[1].zero_()
     optimizer.step()
     assert not module[1].weight.any()
+    entries[2].zero_()
+    train(module[0]) if world.rank() else model.reduce()  # Between writes, one has no batch.
+    entries[2].add_(1)
+    assert module[2].weight.eq(1).all()
 
 
 @on_every_supply
