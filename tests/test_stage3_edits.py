@@ -83,6 +83,19 @@ def test_a_kept_state_dict_follows_training_and_its_copies_do_not():
     assert_close(kept[0], before)
 
 
+@pytest.mark.ranks(2)
+def test_a_state_dict_from_before_sharding_keeps_all_its_values():
+    module = nn.Sequential(nn.Linear(130, 130), nn.BatchNorm1d(130)).to(world.device())
+    kept = module.state_dict()
+    before = copy.deepcopy(kept)
+    model, optimizer = bucketred.shard(module, sgd(module.parameters()), stage=3)
+    model(randn(4, 130)).square().sum().backward()
+    optimizer.step()
+    assert hollow_names(module) == ["0.weight"]
+    assert not any(torch.equal(v.cpu(), before[k].cpu()) for k, v in module.state_dict().items())
+    assert_close(kept, before)
+
+
 @on_every_supply
 def test_every_kind_of_write_to_a_state_dict_changes_the_model():
     twins = mixed()

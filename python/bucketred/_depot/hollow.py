@@ -158,7 +158,7 @@ def make_plain(parameter: nn.Parameter, values: torch.Tensor) -> None:
 def parameter_of(hollow: torch.Tensor) -> nn.Parameter | None:
     """The sharded parameter that it is, or is a view of."""
     home = _C.home_of(hollow)
-    parameter = _parameters[home]() if home in _parameters else None
+    parameter = _parameters[home]() if home and home in _parameters else None
     return parameter if parameter is not None and _C.home_of(parameter) is home else None
 
 
@@ -193,7 +193,7 @@ def can_store(home: _C.Home, whole: torch.Tensor) -> bool:
 def after_write(hollow: torch.Tensor) -> torch.Tensor:
     """What a parameter is to be once its slices are written: earlier casts no longer round it."""
     home = _C.home_of(hollow)
-    return _cast(_uncast[home], hollow.dtype) if home in _uncast else hollow
+    return _cast(_uncast[home], hollow.dtype) if home and home in _uncast else hollow
 
 
 def assign(parameter: nn.Parameter, whole: torch.Tensor, span: range | None = None) -> bool:

@@ -136,9 +136,23 @@ class Move:
                 self._swap(tensor, blanks.blank_like(tensor, place))
             elif home or place != tensor.device:
                 self._swap(tensor, hollow.copy_of(tensor, place))
+        if self._numbers and not any(self._old_homes):
+            self._leave_state_dicts_behind()
         for layer in self._module.modules():
             if isinstance(layer, nn.RNNBase):
                 layer.flatten_parameters()
+
+    def _leave_state_dicts_behind(self) -> None:
+        """One that was taken earlier cannot follow the sharded parameters, so it is to follow
+        nothing that trains. Other tensors stay where they are: native code may hold addresses."""
+        named = self._names.items()
+        changing: list[Any] = [p for p, n in named if p.requires_grad and n not in self._ignored]
+        for buffers in map(_compat.own_buffers, self._module.modules()):
+            changing += buffers.values() if "running_mean" in buffers else ()
+        for tensor in changing:
+            is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
+            if is_plain and tensor.layout == torch.strided and tensor not in self._sources:
+                _C.replace_data(tensor, hollow.copy_of(tensor))
 
     def _swap(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
         self._sources[tensor] = tensor.detach()
