@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import os
 import pickle
+import signal
 
 import pytest
 import torch
@@ -21,7 +23,7 @@ import bucketred
 import simulated_card
 from bucketred._handle import Handle
 from bucketred._insight.sample import Sampler
-from support import world
+from support import crew, world
 from support.models import WIDTH, Bag, Chain, linear, loss_of, randn, train, weigh_all
 from support.oracle import assert_same_on_all_ranks
 
@@ -159,7 +161,7 @@ def test_an_early_fault_raises_on_every_rank_within_a_few_steps(fault):
 @pytest.mark.parametrize("fault", [another_rate, one_step_left_out, one_edit])
 def test_a_fault_late_in_a_run_raises_within_forty_steps(fault):
     model, optimizer = pair()
-    steps(300, model, optimizer)
+    steps(520, model, optimizer)
     with drifts():
         for step in range(40):
             fault(model, optimizer, step)
@@ -362,6 +364,17 @@ def test_a_perturbation_that_is_taken_back_is_no_alarm_and_hides_no_drift(progra
         steps(20, model, optimizer, program)
 
 
+@two_ranks
+def test_rounding_that_adam_blows_up_in_a_useless_bias_is_no_alarm():
+    torch.manual_seed(0)
+    model = bucketred.DDP(nn.Sequential(linear(), nn.BatchNorm1d(WIDTH), nn.ReLU(), linear()))
+    optimizer = optim.Adam(model.parameters(), 0.01, betas=(0.9, 0.95), weight_decay=1e-4)
+    torch.manual_seed(world.rank())
+    steps(600, model, optimizer, weight_noise)
+    first, *others = world.gather(model.module[0].bias.tolist())
+    assert max(abs(a - b) for a, b in zip(first, others[0], strict=True)) > 1e-4
+
+
 def noise_over_three_rounds(model):
     noise = [0.1 * torch.randn_like(p) for p in model.parameters()]
     shift(model, noise, 1)
@@ -473,6 +486,37 @@ def test_inside_join_the_ranks_that_have_inputs_are_compared():
     with drifts("rank 1"), model.join():
         for step in range(10 * bool(world.rank())):
             another_rate(model, optimizer, step)
+
+
+def has_habits_and_drifts_when_told():
+    model = bucketred.DDP(nn.Linear(8, 8), min_ranks=1)
+    optimizer = optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    torch.manual_seed(os.getpid())
+    for _ in model.steps():
+        if crew.next_order():
+            model.module.bias.data += 1
+        optimizer.zero_grad()
+        noise = [0.1 * torch.randn_like(p) for p in model.parameters()]
+        shift(model, noise, 1)
+        model(torch.randn(8)).square().sum().backward()
+        shift(model, noise, -1)
+        model.module.bias.grad = model.module.bias.grad / 2
+        optimizer.step()
+        crew.report(ranks=model.ranks)
+
+
+def test_a_loss_and_a_replacement_are_no_alarm_and_the_check_goes_on():
+    def wait_for(hand, among, steps):
+        ranks.wait(f"{among}", lambda: hand.reported("ranks")[-steps:] == [among] * steps)
+
+    with crew.Crew(has_habits_and_drifts_when_told, 3) as ranks:
+        wait_for(ranks.hands[0], [0, 1, 2], steps=40)
+        ranks.hands[0].signal(signal.SIGKILL)
+        wait_for(ranks.hands[1], [1, 2], steps=10)
+        wait_for(ranks.replace(0), [0, 1, 2], steps=40)
+        ranks.hands[2].orders.send("drift")
+        (text,) = {ranks.error(hand) for hand in ranks.hands.values()}
+    assert text.startswith("MismatchError: The weights on rank 2 have drifted apart")
 
 
 @pytest.mark.ranks(2, least=2, backend="gloo")
@@ -621,7 +665,7 @@ def test_a_healthy_job_has_no_exchange_for_it(make):
 @two_ranks
 def test_samples_thin_out_to_one_in_31_steps():
     model, optimizer = pair(1)
-    steps(280, model, optimizer)
+    steps(540, model, optimizer)
     with counting(Sampler, "take") as samples:
         steps(62, model, optimizer)
     assert len(samples) == 2

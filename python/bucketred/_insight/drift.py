@@ -215,7 +215,7 @@ class DriftCheck:
     def _period(self) -> int:
         if self._rounds < _FIRST_ROUNDS:
             return 1
-        return min(max(self._rounds // 8, len(self._sampler) // 64), _LONGEST_PERIOD)
+        return min(max(self._rounds // 16, len(self._sampler) // 64), _LONGEST_PERIOD)
 
     def _ask_for_step(self, handle: Handle) -> None:
         self._set_asked(not _has_joined(handle))

@@ -10,6 +10,10 @@ the bound grows with the root of the rounds since the ranks' samples last had th
 Movement: the optimizer's own arithmetic may round differently on each rank. So a gap must also be a
 part of the way that the tensor has moved since its gap was last within rounding.
 
+Weights near zero: where weight decay is all that an adaptive optimizer sees, as in a bias before a
+norm, the weight jumps around zero, and a rounding error grows to the size of a step. So once ranks
+differ by rounding alone, elements that are within a few steps of zero no longer count.
+
 Direction: without a sample from just after a step, a gap may be noise that will be taken back. It
 then counts only if the weights have moved since the last sample, and it still points the same way.
 """
@@ -44,10 +48,12 @@ class Gaps:
         self._previous: Sample | None = None
         self._difference: tuple[Layout, torch.Tensor] | None = None  # From the other rank's, then.
         self._history: dict[str, tuple[float, float]] = {}  # The largest scale, and the way moved.
+        self._stride = 0.0  # The most that a tensor has lately moved between two samples.
+        self._differs_by_rounding = False
         self.equal_at = 0  # The last round in which the ranks were known to have the same bits.
 
     def note_equal(self, sample: Sample, round_number: int) -> None:
-        self._previous, self._difference = sample, None
+        self._previous, self._difference, self._differs_by_rounding = sample, None, False
         if self._history:
             for name, _, _ in sample.layout:
                 self._history.pop(name, None)
@@ -82,13 +88,16 @@ class Gaps:
             step = per_tensor.distance(values, per_tensor.align(previous.layout, previous.values()))
             if may_be_noise and not step.any():
                 return None
-            moved = moved + step.nan_to_num(posinf=0)
+            moved = moved + (step := step.nan_to_num(posinf=0))
+            self._stride = max(0.9 * self._stride, float(step.max()))
+        near_zero = 2 * self._stride * self._differs_by_rounding
 
         gap = torch.full_like(scale, math.inf)
         epsilon = values.new_tensor([epsilon for _, _, epsilon in layout])
         for own, other in pairs:
             mine, theirs = per_tensor.align(own.layout, own.values()), per_tensor.align(*other)
-            gap = gap.minimum(per_tensor.distance(mine, theirs))
+            is_small = mine.abs().maximum(theirs.abs()) < near_zero
+            gap = gap.minimum(per_tensor.distance(mine, mine.where(is_small, theirs)))
             scale = scale.maximum(per_tensor.rms(mine.nan_to_num(0, 0, 0)))
             for narrow in (torch.float16, torch.bfloat16):  # A wide tensor may hold such values.
                 rest = sum(per_tensor.distance(x, x.to(narrow).double()) for x in (mine, theirs))
@@ -97,6 +106,7 @@ class Gaps:
         # The mean over a few elements strays further from its expectation.
         rounding = epsilon * scale * math.sqrt(rounds + 1) * (1 + 4 * per_tensor.counts.rsqrt())
         is_wide = gap > rounding.maximum(tolerance * moved)
+        self._differs_by_rounding |= bool((gap <= rounding).all())
         difference = values - per_tensor.align(*pairs[0][1])
         if may_be_noise:
             is_wide &= self._keeps_direction(per_tensor, layout, difference)
