@@ -337,6 +337,17 @@ def test_replacements_that_are_refused_twice_leave_the_others_to_finish(cluster)
     assert run.code() == 1 and "MismatchError" in run.output and list(cluster.saved()) == [0]
 
 
+def test_a_replacements_barrier_that_fails_twice_does_not_end_the_job(cluster):
+    run = cluster.start("run", *one_host(2), cluster.script)
+    pid = run.trainer(1, [0, 1])
+    barrier = '"gloo", timeout=datetime.timedelta(seconds=5)); torch.distributed.barrier('
+    cluster.script.write_text("import datetime" + TRAINING.replace('"gloo"', barrier))
+    os.kill(pid, signal.SIGKILL)
+    run.expect("Rank 1 stays out, since two replacements were refused")
+    cluster.stop_training()
+    assert run.code() == 1 and "in barrier" in run.output and list(cluster.saved()) == [0]
+
+
 def c10d(port, _):
     return "--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"
 

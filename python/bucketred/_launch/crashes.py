@@ -46,7 +46,7 @@ class Crash:
     traceback: str = ""
     is_excused: bool = False  # It is a PeerLost or the device's, and so no fault of the script's.
     follows_loss: bool = False  # Another rank's loss has caused it, so a second says nothing new.
-    is_refusal: bool = False  # bucketred or the device has kept this replacement from joining.
+    is_refusal: bool = False  # This replacement could not join, which harms no member.
 
     @staticmethod
     def of(error: BaseException) -> "Crash":
@@ -61,7 +61,7 @@ class Crash:
             "".join(traceback.format_exception(error)),
             is_excused,
             follows_loss=all(any(map(_follows_loss, chain)) for chain in chains),
-            is_refusal=is_outside and (is_excused or isinstance(error, Error)),
+            is_refusal=is_outside and (is_excused or any(map(_keeps_out, links))),
         )
 
 
@@ -152,6 +152,13 @@ def _is_devices(error: BaseException) -> bool:
 
 def _is_excused(error: BaseException) -> bool:
     return isinstance(error, PeerLost) or _is_devices(error)
+
+
+def _keeps_out(error: BaseException) -> bool:
+    """No rank answers a replacement's collective on the default group, so that times out."""
+    frames = list(traceback.walk_tb(error.__traceback__))[-1:]
+    is_collectives = any(f.f_globals.get("__name__") == dist.barrier.__module__ for f, _ in frames)
+    return is_collectives or isinstance(error, Error | dist.DistError)
 
 
 def _follows_loss(error: BaseException) -> bool:
