@@ -128,6 +128,31 @@ def test_a_half_step_is_seen_also_in_state_alone_and_through_data():
         _assert_refused(run, path, "step of Adam stopped halfway", run.optimizer)
 
 
+class _Twice(_Faulty):
+    """Takes its base class's step twice, and may raise in between."""
+
+    stops = False
+
+    def step(self, closure=None):
+        super().step(closure)
+        if self.stops:
+            raise KeyboardInterrupt
+        super().step()
+
+
+@pytest.mark.ranks(2)
+def test_a_step_has_not_finished_when_that_of_its_base_class_has():
+    _Faulty(nn.Linear(1, 1))  # Torch hooks the step of each class that has had an instance.
+    with shared_path() as path:
+        run = _run(optimizer=_Twice).train([0]).save(path)
+        run.optimizer.stops = True
+        with pytest.raises(KeyboardInterrupt):
+            run.train([1])
+        _assert_refused(run, path, "step of _Twice stopped halfway", run.optimizer)
+        run.optimizer.stops = False
+        run.train([1]).save(path)
+
+
 _OPTIMIZERS = {
     "own": _Faulty,
     "fused": lambda module: torch.optim.AdamW(module.parameters(), fused=True),

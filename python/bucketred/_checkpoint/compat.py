@@ -20,6 +20,7 @@ INDEX_GLOBALS = {
     ("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),
 }
 
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 _is_dict, _is_tensor, _is_int = (
     functools.partial(type.__instancecheck__, kind) for kind in (dict, torch.Tensor, int)
 )
@@ -55,11 +56,24 @@ def versions_in(optimizer: torch.optim.Optimizer) -> tuple[int, int, int] | None
 
 def is_in_post_hook(optimizer: torch.optim.Optimizer) -> bool:
     """An optimizer's own hooks run before the global ones, when its step has already returned."""
-    code = torch.optim.Optimizer.profile_hook_step(is_in_post_hook).__code__
+    frames = _running_steps(optimizer)
+    return len(frames) == 1 and "out" in frames[0].f_locals
+
+
+def is_in_inner_step(optimizer: torch.optim.Optimizer) -> bool:
+    """A subclass's step may call its base class's, and torch runs the hooks around both."""
+    return len(_running_steps(optimizer)) > 1
+
+
+def _running_steps(optimizer: torch.optim.Optimizer) -> list[FrameType]:
+    """The frames of the function in which torch wraps a step to run its hooks."""
+    frames = []
     frame: FrameType | None = sys._getframe(1)
-    while frame and not (frame.f_code is code and frame.f_locals.get("self") is optimizer):
+    while frame:
+        if frame.f_code is _HOOKED_STEP and frame.f_locals.get("self") is optimizer:
+            frames.append(frame)
         frame = frame.f_back
-    return frame is not None and "out" in frame.f_locals
+    return frames
 
 
 def numpy_globals() -> list[Any]:

@@ -94,7 +94,7 @@ def _left_half_done(error: Error) -> Error:
 
 def _read_one_generation(call: Call, read: Callable[[folder.Manifest], _Staged]) -> _Staged:
     """Collective. All ranks start again if another job's save replaces it meanwhile."""
-    attempts, results = folder.attempts_to_read(call.root), []
+    attempts, results = folder.attempts_to_read(call.root), list[_Staged]()
     while not results:
         next(attempts)
         results = _try_to_read(call, read)

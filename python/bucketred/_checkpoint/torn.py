@@ -29,6 +29,7 @@ class _LatestStep:
     finished: int = 0  # Of the latest that did.
     has_closure: bool = False
     follows_a_torn_one: bool = False
+    is_past_inner_step: bool = False  # Its base class's has finished, and it has not.
     state_id: int = 0  # `load_state_dict` makes another dict.
     versions: object = None  # As it began.
     versions_move: bool | None = None  # Not with writes through `.data`. None before a first step.
@@ -51,14 +52,19 @@ def _before_step(optimizer: Optimizer, has_closure: bool) -> None:
     if (step := _steps.get(id(optimizer))) is None:
         step = _steps[id(optimizer)] = _LatestStep()
         weakref.finalize(optimizer, _steps.pop, id(optimizer))
-    step.follows_a_torn_one = _is_half_stepped(optimizer)
+    elif _has_stopped(optimizer) and compat.is_in_inner_step(optimizer):
+        return
+    step.follows_a_torn_one, step.is_past_inner_step = _is_half_stepped(optimizer), False
     step.began, step.has_closure, step.state_id = next(_clock), has_closure, id(optimizer.state)
     if not isinstance(optimizer, ShardedOptimizer):
         step.versions = compat.versions_in(optimizer)
 
 
 def _after_step(optimizer: Optimizer, has_closure: bool) -> None:
-    if step := _steps.get(id(optimizer)):
+    if (step := _steps.get(id(optimizer))) is None:
+        return
+    step.is_past_inner_step = compat.is_in_inner_step(optimizer)
+    if not step.is_past_inner_step:
         step.finished = next(_clock)
         if not step.versions_move and step.versions is not None:
             step.versions_move = compat.versions_in(optimizer) != step.versions
@@ -70,9 +76,11 @@ _optimizer_steps.after_step.append(_after_step)
 
 def _has_stopped(optimizer: Optimizer) -> bool:
     """Whether its latest step has not finished, and its state has not been replaced since."""
+    step = _steps.get(id(optimizer))
     return (
-        _optimizer_steps.steps_of(optimizer).is_unfinished
-        and _steps[id(optimizer)].state_id == id(optimizer.state)
+        step is not None
+        and (step.is_past_inner_step or _optimizer_steps.steps_of(optimizer).is_unfinished)
+        and step.state_id == id(optimizer.state)
         and not compat.is_in_post_hook(optimizer)
     )
 
