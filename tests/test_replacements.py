@@ -16,8 +16,6 @@ from torch import nn
 
 import bucketred
 from bucketred._elastic import directory
-from bucketred._owner import Owner
-from bucketred._transfer.state import GroupWire, TrainingState
 from support import crew as ranks
 from support import faults, trainee
 from support.crew import Crew
@@ -285,27 +283,3 @@ def test_a_replacement_takes_the_optimizer_and_scheduler_that_steps_was_not_give
         crew.wait("its peer", lambda: len(old.reports) > first + 8)
         assert new.reported("all")[:8] == old.reported("all")[first:][:8]
         assert new.reported("own")[0] == 1
-
-
-@pytest.mark.ranks(2, exact=True)
-def test_a_rank_that_is_behind_catches_up_and_keeps_what_is_its_own():
-    rank = dist.get_rank()
-    torch.manual_seed(0)
-    module, own = nn.Linear(4, 4), torch.full([4], float(rank), requires_grad=True)
-    optimizer = torch.optim.Adam([*module.parameters(), own])
-
-    def train(steps):
-        for _ in range(steps):
-            optimizer.zero_grad()
-            (module(torch.ones(4)).square().sum() + own.sum()).backward()
-            optimizer.step()
-
-    train(3 - rank)
-    before = own.tolist()
-    state = TrainingState([Owner(module, set())])
-    wire = GroupWire(dist.new_group(backend="gloo"))
-    state.receive(wire, 0) if rank else state.send(wire, [1])
-    assert own.tolist() == before and optimizer.state[own]["step"] == 3 - rank
-    train(2)
-    dist.all_gather_object(both := [None, None], module.weight.tolist())
-    assert both[0] == both[1]

@@ -29,7 +29,8 @@ void bind_values(py::module_& module) {
 
   py::enum_<Failure::Cause>(module, "Cause")
       .value("backward", Failure::Cause::backward)
-      .value("user", Failure::Cause::user);
+      .value("user", Failure::Cause::user)
+      .value("waiting", Failure::Cause::waiting);
 
   py::class_<Route>(module, "Route")
       .def(py::init<std::optional<at::ScalarType>, bool>(), py::arg("wire"), py::arg("hooked"))

@@ -18,8 +18,10 @@ void Group::reduce(WrapperId id) {
 void Group::abort_step(WrapperId id, Failure::Cause cause) {
   const Lock lock = lock_for_user("abort_step()");
   if (Wrapper* wrapper = find(id)) wrapper->enlist();
+  const Voided before = voided_;
   run_rounds(Failure{cause, ""});
   if (cause == Failure::Cause::user) voided_ = Voided::no;
+  if (cause == Failure::Cause::waiting) voided_ = before;
 }
 
 void Group::assemble(WrapperId id) {

@@ -272,6 +272,10 @@ Error RoundEnd::explain_failure() {
       case Failure::Cause::user:
         message += "abort_step() was called on " + ranks + ". ";
         break;
+      case Failure::Cause::waiting:
+        message += "This rank called abort_step() after its last backward, when " + ranks +
+                   " had gone on. It has their weights and optimizer state now. ";
+        break;
       case Failure::Cause::mismatch:
         message += "On " + ranks + ", " + detail + ". ";
         kind = Error::Kind::mismatch;

@@ -18,6 +18,7 @@ struct Failure {
     backward = 'b',
     user = 'u',
     mismatch = 'm',
+    waiting = 'w',  // This rank has had its error, and another is a step behind it.
     earlier = 'e',  // The round runs again after a loss, and was void the first time.
   };
 

@@ -274,9 +274,11 @@ class DDP(DistributedDataParallel):
         """Voids this step on all ranks, unless that has already happened.
 
         Call it in the `except` block around a step. The other ranks raise `StepAborted` from their
-        `backward()`, and the gradients of all wrappers of this process group are cleared.
+        `backward()`, and the gradients of all wrappers of this process group are cleared. If this
+        rank's backward had finished, the others have stepped: it then takes their weights and
+        optimizer state, and the next step is void on all.
         """
-        self._runtime.connected().abort_step()
+        self._runtime.abort_step()
 
     def stats(self, *, detail: bool = False) -> dict[str, Any]:
         """Counters and timings, each a number, and under "recent" those of the last rounds.

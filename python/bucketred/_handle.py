@@ -1,8 +1,9 @@
 """One module's membership of a link."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Handle:
         self.is_replaced: bool = False
         self.settings: dict[str, object] = {}  # Those that all ranks must share.
         self._link: Link | None = link
+        self._rider = [0, 0, 0, 0]
         try:
             self.number = link.native.add(owner, options, route)
         except Error:
@@ -134,12 +136,27 @@ class Handle:
         return list(by_rank.values())
 
     def set_rider(self, words: Sequence[int]) -> None:
-        """Four unsigned 64-bit words that this rank puts in every ledger from now on."""
-        self.link.native.set_rider(self.number, words)
+        """Three unsigned 64-bit words that this rank puts in every ledger from now on."""
+        self._rider[:3] = words
+        self.link.native.set_rider(self.number, self._rider)
 
     def rider(self) -> list[int]:
-        """The OR of all ranks' words in the latest ledger."""
+        """The OR of all ranks' words in the latest ledger. The fourth is the mark."""
         return self.link.native.merged_rider(self.number)
+
+    @contextlib.contextmanager
+    def marking_rider(self) -> Iterator[None]:
+        native, self._rider[3] = self.link.native, 1
+        native.set_rider(self.number, self._rider)
+        try:
+            yield
+        finally:
+            self._rider[3] = 0
+            native.set_rider(self.number, self._rider)
+
+    def is_rider_marked(self) -> bool:
+        """Whether any rank's was, in the latest ledger."""
+        return bool(self.rider()[3])
 
     def habits(self) -> list[int]:
         """What this rank has learned from earlier rounds, for `resume`, which is collective."""

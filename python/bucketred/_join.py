@@ -10,11 +10,11 @@ from torch.distributed.algorithms.join import Join, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 from bucketred import _C, _compat, _optimizer_steps
-from bucketred._errors import Error, StepAborted
+from bucketred._catch_up import transfer
+from bucketred._errors import Error, PeerLost, StepAborted
 from bucketred._handle import Handle, handles_of
 from bucketred._roll_call import Terms
 from bucketred._runtime import Runtime
-from bucketred._transfer.state import GroupWire, TrainingState
 
 
 class WrapperJoinHook(JoinHook):
@@ -92,20 +92,15 @@ class WrapperJoinHook(JoinHook):
 
     def _catch_up(self, handle: Handle, source: int, behind: list[int]) -> None:
         """With the same weights but an older momentum or schedule, a rank would drift off."""
-        group = self._wrapper.process_group
-        if group.rank() != source and group.rank() not in behind:
-            return
         owners = [hook._entered().owner for hook in self._led]
         if any(owner.has_slices for owner in owners):  # Their state is each rank's own.
             return
-        state = TrainingState(owners, with_modules=False)
-        has_cpu = handle.link.site and "cpu" in handle.link.site.backends
-        wire = GroupWire(group, "cpu" if has_cpu else self._wrapper.device)
-        if group.rank() == source:
-            return state.send(wire, behind)
-        # If its optimizers are others, the drift check says whether that matters.
-        with contextlib.suppress(Error):
-            state.receive(wire, source)
+        try:
+            transfer(handle.link, source, behind, owners, with_modules=False)
+        except PeerLost:
+            raise
+        except Error:  # Its optimizers are others. The drift check says whether that matters.
+            pass
 
     def _entered(self) -> Handle:
         if self._handle is None:

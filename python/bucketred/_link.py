@@ -44,7 +44,7 @@ class Link:
         self.roll_call = RollCall(self.native)
         self._token = token
         self._shares_memory = False
-        self._step = object()
+        self.latest_forward = object()  # Another for each.
         self._generations = itertools.count()
         _forks.never_destroy_in_child(self)
 
@@ -133,7 +133,7 @@ class Link:
         return next(self._generations)
 
     def begin_forward(self, wrapper: int, trains: bool = False) -> bool:
-        self._step = object()
+        self.latest_forward = object()
         return self.native.begin_forward(wrapper, trains)
 
     def end_forward(self, has_gradients: bool) -> None:
@@ -146,8 +146,8 @@ class Link:
         A step can fail before its forward, right after a voided one. Only the error tells the two
         apart, and it also tells a second handler of one error from a second error.
         """
-        errors = list(_errors_being_handled())
-        if any(id(self._step) in vars(error).get("_bucketred_steps", {}) for error in errors):
+        errors, step = list(_errors_being_handled()), self.latest_forward
+        if any(id(step) in vars(error).get("_bucketred_steps", {}) for error in errors):
             return
         voided = self.native.take_voided()
         causes = (
@@ -157,7 +157,7 @@ class Link:
         if voided == _C.Voided.no or (errors and not any(causes)):
             self.native.abort_step(wrapper, _C.Cause.user)
         if errors:
-            vars(errors[0]).setdefault("_bucketred_steps", {})[id(self._step)] = self._step
+            vars(errors[0]).setdefault("_bucketred_steps", {})[id(step)] = step
 
 
 def _key(group: dist.ProcessGroup, terms: Terms) -> _Key:

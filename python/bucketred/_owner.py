@@ -72,7 +72,7 @@ class Owner:
     def set_buffers_in_rounds(self, value: bool) -> None:
         self._buffers_in_rounds, self._snapshot = value, None
 
-    def _uncast(self) -> contextlib.AbstractContextManager[None]:
+    def uncast(self) -> contextlib.AbstractContextManager[None]:
         listener = self._listener()
         return listener.uncast() if listener else contextlib.nullcontext()
 
@@ -82,7 +82,7 @@ class Owner:
             listener.wait_for_first_round()
 
     def scan(self) -> Listing | None:
-        with self._uncast():
+        with self.uncast():
             return self._scan()
 
     def _scan(self) -> Listing | None:
@@ -181,7 +181,7 @@ class Owner:
             layer.reset_running_stats()
 
     def clear_gradients(self) -> None:
-        with self._uncast():
+        with self.uncast():
             for node in walk(self.module):
                 for tensor in _parameters_of(node.module).values():
                     if tensor is not None and tensor.is_leaf:
@@ -189,7 +189,7 @@ class Owner:
 
     def run_hook(self, buckets: list[dist.GradBucket], layout_changed: bool) -> list[torch.Tensor]:
         listener = self._listener()
-        with self._uncast():
+        with self.uncast():
             return listener.run_hook(buckets, layout_changed) if listener else []
 
     def make_stand_in(self, parameter: torch.Tensor, shard: _C.Shard) -> torch.Tensor | None:

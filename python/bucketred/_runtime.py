@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdRef
 
 from bucketred import _C, _arguments, _compat, _shared_memory
 from bucketred._agreement import agree
+from bucketred._catch_up import CatchUp
 from bucketred._checkpoint.trained import Trained
 from bucketred._comm_hooks import CommHook, route_of
 from bucketred._depot import blanks
@@ -87,6 +88,7 @@ class Runtime:
         self.finalization = ManualFinalization()
         self.drift = DriftCheck()
         self.trained = Trained(module)
+        self.catch_up = CatchUp()  # Its link's, once it is connected.
         self._unseen = UnseenGradients()
         self._route = _C.Route(settings.reduce_dtype or self.precision.reduce_dtype, hooked=False)
         self._no_sync = self._syncs_buffers = False
@@ -136,6 +138,9 @@ class Runtime:
         for parameter in self.parameters().values() if self.stage else ():
             if parameter.is_floating_point() and not parameter.is_cpu:
                 blank_for(parameter)
+        self.catch_up = CatchUp.of(link)
+        if not self.stage:
+            self.catch_up.add(self.handle)
         self.replica_checks = ReplicaChecks.of(link)
         if every := self._settings.insight.check_replicas_every:
             self.replica_checks.add(self.handle, every, is_sharded=bool(self.stage))
@@ -168,6 +173,10 @@ class Runtime:
                 self.handle.owner.clear_gradients()
                 raise
         return self.handle
+
+    def abort_step(self) -> None:
+        handle = self.connected()
+        self.catch_up.abort_step(handle)
 
     def _forms(self) -> dict[str, _Form]:
         named = self.parameters().items()
@@ -347,6 +356,7 @@ class Runtime:
         if self._settings.min_ranks:
             self.handle.link.check_is_inside("train")
             announce_ranks(self.handle.link)
+        self.catch_up.after_round(self.handle, is_void)
         if not is_void:
             self._finish_round()
 

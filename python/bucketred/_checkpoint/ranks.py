@@ -33,7 +33,8 @@ class Ranks:
         self.handle = handle = wrapper._runtime.connected()
         self._link, self._call = handle.link, call
         try:
-            handle.assemble()  # As a round begins, so a rank that is in one gets a clear error.
+            # As a round begins, so a rank that is in one gets a clear error.
+            wrapper._runtime.catch_up.meet(self._link, handle.assemble)
             handle.agree(call)
         except PeerLost as error:
             raise PeerLost(

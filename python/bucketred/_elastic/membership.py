@@ -142,12 +142,16 @@ class Membership:
 
     @property
     def member_group(self) -> dist.ProcessGroup:
+        return self.connections.member_group()
+
+    @property
+    def connections(self) -> Connections:
         if self._connections is None:
             raise Error(
                 "This rank is in no group now: it is a replacement whose loop over model.steps() "
                 "has yet to begin, or it has raised PeerLost."
             )
-        return self._connections.member_group()
+        return self._connections
 
     def invite_replacements(self) -> None:
         with contextlib.suppress(RuntimeError):  # A store that is lost matters at the next loss.

@@ -7,6 +7,7 @@ from typing import Any
 
 from bucketred import _optimizer_steps
 from bucketred._agreement import agree
+from bucketred._catch_up import CatchUp
 from bucketred._elastic.handover import Handover
 from bucketred._elastic.membership import Membership
 from bucketred._handle import Handle, announce_ranks, handles_of
@@ -122,7 +123,7 @@ def _pass_boundary(
     link: Link, membership: Membership, carried: Mapping[str, Any], start: _Start, step: int
 ) -> None:
     watcher = membership.watcher
-    if not link.native.pass_boundary(watcher.is_knocked()):
+    if not CatchUp.of(link).meet(link, lambda: link.native.pass_boundary(watcher.is_knocked())):
         return
     # Gradients that differ between the ranks are no state that a peer could give.
     if any(agree(link.native, _WELCOME, link.native.is_accumulating()).values()):

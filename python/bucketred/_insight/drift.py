@@ -252,7 +252,7 @@ class DriftCheck:
         if self._rounds < _FIRST_ROUNDS or (not flags and self._rounds >= self._due):
             flags |= _ASKS
         self._flags = flags and flags | _IS_ON_CARD * self._sampler.is_on_card
-        handle.set_rider((digest, complement, self._flags, 0))
+        handle.set_rider((digest, complement, self._flags))
 
     def _compare(self, handle: Handle, flags: int) -> None:
         """The lowest rank shows its values, so the traffic does not grow with the ranks."""
@@ -275,7 +275,7 @@ class DriftCheck:
         if len({each["hook"] for each in present}) > 1:
             self._handle = None
             self._set_asked(False)
-            return handle.set_rider((0, 0, 0, 0))
+            return handle.set_rider((0, 0, 0))
         if written := {name for each in present for name in each["written"]}:
             self._written_in_forward |= written
             self._list_parameters(handle)

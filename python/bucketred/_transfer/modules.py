@@ -17,13 +17,16 @@ def forms_of(owner: Owner) -> dict[str, str | None]:
     return {name: _form_of(parameter) for name, parameter in named if name not in owner.ignored}
 
 
-def read(owner: Owner, with_gradients: bool) -> dict[str, Any]:
+def read(owner: Owner, for_newcomer: bool) -> dict[str, Any]:
+    """A rank that has trained needs only the parameters' values."""
     parameters = {n: p for n, p in owner.module.named_parameters() if n not in owner.ignored}
+    tensors = tensors_of(owner) if for_newcomer else parameters.items()
+    with_extra_state = _with_extra_state(owner) if for_newcomer else {}
     return {
-        "values": {name: each.detach() for name, each in tensors_of(owner) if not is_lazy(each)},
+        "values": {name: each.detach() for name, each in tensors if not is_lazy(each)},
         "trainable": {name: each.requires_grad for name, each in parameters.items()},
-        "gradients": {name: each.grad for name, each in parameters.items() if with_gradients},
-        "extra": {name: each.get_extra_state() for name, each in _with_extra_state(owner).items()},
+        "gradients": {name: each.grad for name, each in parameters.items() if for_newcomer},
+        "extra": {name: each.get_extra_state() for name, each in with_extra_state.items()},
     }
 
 

@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 
+from bucketred import _C
 from bucketred._checkpoint import objects
+from bucketred._communicators import Communicators
 from bucketred._errors import Error, MismatchError
 from bucketred._owner import Owner
 from bucketred._transfer import modules, optimizers, search
@@ -32,22 +33,20 @@ class Wire(Protocol):
     def receive(self, tensor: torch.Tensor, source: int) -> None: ...
 
 
-class GroupWire:
-    """Between ranks of a process group, by their ranks in it. `device` is one that it serves."""
+class MailWire:
+    """Between ranks of these communicators, by their ranks there, through the host."""
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device | str = "cpu") -> None:
-        self._group, self._device = group, device
+    _TAG = 1  # The channel has 0.
+
+    def __init__(self, communicators: Communicators) -> None:
+        self._mail = _C.Mail(communicators)
 
     def send(self, tensor: torch.Tensor, targets: Sequence[int]) -> None:
-        data = tensor.view(-1).view(torch.uint8).to(self._device)
-        for target in targets:
-            self._group.send([data], target, 0).wait()
+        for work in [self._mail.send(tensor, target, self._TAG) for target in targets]:
+            work.wait()
 
     def receive(self, tensor: torch.Tensor, source: int) -> None:
-        data = tensor.view(-1).view(torch.uint8)
-        landing = data.to(self._device)
-        self._group.recv([landing], source, 0).wait()
-        data.copy_(landing)
+        self._mail.receive(tensor, source, self._TAG).wait()
 
 
 class TrainingState:
@@ -60,8 +59,8 @@ class TrainingState:
         given: By name, dicts and objects with `state_dict` and `load_state_dict`.
         setup: By description, values that a receiver must have too.
         retired: Optimizers of this process that a receiver may lack.
-        for_newcomer: Whether the receiver has never trained. It then takes gradients too, and the
-            tensors that an optimizer updates beside the weights, which might be each rank's own.
+        for_newcomer: Whether the receiver has never trained. It then takes what might be each
+            rank's own too: gradients, buffers, and other tensors that an optimizer updates.
         with_modules: If false, the modules' own tensors and extra state stay as they are.
         found: In place of the search's result.
         notes: From the start of the loop. With them, the script's own state travels too.
@@ -210,7 +209,7 @@ class TrainingState:
 
         for owner, data in zip(self._carried_owners, manifest["modules"], strict=True):
             with self._loading("the module"):
-                own = partial(modules.read, owner, with_gradients=False)
+                own = partial(modules.read, owner, for_newcomer=True)
                 modules.write(owner, unpack(data, "The module", own))
         weights = [tensor for owner in self._owners for _, tensor in modules.tensors_of(owner)]
         for name, each in self._given.items():

@@ -120,10 +120,11 @@ def _ledger(run: Run, transports: dict[str, _C.Transport]) -> Table:
         words = torch.zeros(3 + 7 * -(-parameters // 64), dtype=torch.int64)
         for label, transport in transports.items():
             words.zero_()[-1] = 1 << dist.get_rank() % 62
-            transport.merge(words)
+            transport.exchange(words)
             expected = 2 ** min(62, dist.get_world_size()) - 1
             require(words[-1].item() == expected, f"The ledger over {label}")
-        times = _time(run, {label: partial(way.merge, words) for label, way in transports.items()})
+        exchanges = {label: partial(way.exchange, words) for label, way in transports.items()}
+        times = _time(run, exchanges)
         spreads = {f"{label}, µs": Spread.of(times[label], 1e6) for label in times}
         rows.append({"Parameters": parameters, "Bytes": words.nbytes, **spreads})
     return Table("One exchange of the ledger", rows)
