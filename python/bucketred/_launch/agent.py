@@ -305,9 +305,10 @@ class Agent(compat.OpenAgent):
         ranks = {worker.rank for worker in self._workers_in(State.WORKING)}
         addresses = {m.rank: m.address for m in job.generation.members if m.rank in ranks}
         for rank, answer in inquiry.ask(addresses, digest_of(job.name)).items():
-            is_known = isinstance(answer, inquiry.Position)
+            if not isinstance(answer, inquiry.Position):
+                continue
             # The first may be the job's last, in which they have lost the other rank.
-            if is_known and answer.rounds > self._rounds.setdefault(rank, answer.rounds) + 1:
+            if answer.rounds > self._rounds.setdefault(rank, answer.rounds) + 1:
                 say(f"Ending the job, since two workers have had the same error: {repeated}")
                 self.processes.close()
                 for worker in self._workers:

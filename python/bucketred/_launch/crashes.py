@@ -87,7 +87,7 @@ def record_for_agent() -> None:
     path, next_hook = _file_of(Path(folder), rank), sys.excepthook
 
     def record() -> None:
-        error = getattr(sys, "last_value", None)  # Python sets it before it calls any hook.
+        error: Any = getattr(sys, "last_value", None)  # Python sets it before it calls any hook.
         if os.getpid() == process and _has_ended_the_script(error):
             with contextlib.suppress(OSError):
                 path.write_text(json.dumps(dataclasses.asdict(Crash.of(error))))
