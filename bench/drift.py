@@ -20,7 +20,7 @@ import bucketred
 from bucketred.bench._models import WORKLOADS
 
 _CALLS = ("note_no_sync", "begin_forward", "end_forward", "after_round", "after_step")
-_PERIOD = 31
+_PERIOD = 61
 
 
 class _Job:

@@ -45,8 +45,10 @@ _IS_COPYING = 8  # has a sample on its way from a card,
 _HAS_SECOND = 16  # has sampled again, because the digests differed,
 _IS_ON_CARD = 32
 
-_FIRST_ROUNDS = 16  # Each of their steps is sampled.
-_LONGEST_PERIOD = 31  # In rounds. It is prime, so that no habit falls between the samples.
+# Each pair is for a model of few tensors and for one of many, whose sample costs more.
+_FIRST_ROUNDS = 16, 4  # Each of their steps is sampled.
+_LONGEST_PERIOD = 31, 61  # In rounds. It is prime, so that no habit falls between the samples.
+_MANY_TENSORS = 512
 _TOLERANCE, _NARROW_TOLERANCE = 0.01, 0.05  # The second is for optimizer state below 32 bits.
 _LONGEST_WAIT = 8  # The rounds for which it waits for a step, once it has seen one.
 _SHOWN = 3
@@ -213,9 +215,13 @@ class DriftCheck:
         return None
 
     def _period(self) -> int:
-        if self._rounds < _FIRST_ROUNDS:
+        if self._is_early():
             return 1
-        return min(max(self._rounds // 16, len(self._sampler) // 64), _LONGEST_PERIOD)
+        tensors = len(self._sampler)
+        return min(max(self._rounds // 16, tensors // 6), _LONGEST_PERIOD[tensors > _MANY_TENSORS])
+
+    def _is_early(self) -> bool:
+        return self._rounds < _FIRST_ROUNDS[len(self._sampler) > _MANY_TENSORS]
 
     def _ask_for_step(self, handle: Handle) -> None:
         self._set_asked(not _has_joined(handle))
@@ -249,7 +255,7 @@ class DriftCheck:
             complement = digest ^ 0xFFFFFFFF
         else:
             flags = _AWAITS_STEP * self._is_asked
-        if self._rounds < _FIRST_ROUNDS or (not flags and self._rounds >= self._due):
+        if self._is_early() or (not flags and self._rounds >= self._due):
             flags |= _ASKS
         self._flags = flags and flags | _IS_ON_CARD * self._sampler.is_on_card
         handle.set_rider((digest, complement, self._flags))

@@ -125,7 +125,7 @@ class Gaps:
             return False
         before = self._difference[1]
         cosine = per_tensor.mean(before * difference) / per_tensor.rms(before)
-        return cosine / per_tensor.rms(difference) > 0.5 + 2 * per_tensor.counts.rsqrt()
+        return cosine / per_tensor.rms(difference) > 0.5 + 1.8 * per_tensor.counts.rsqrt()
 
 
 class _PerTensor:

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from bucketred import _compat
 
-_IN_ALL, _FEWEST, _MOST = 16384, 16, 256  # Elements of a sample, and of each tensor in it.
+_IN_ALL, _FEWEST, _MOST = 4096, 16, 256  # Elements of a sample, and of each tensor in it.
 _TYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _TYPES |= {torch.complex64, torch.complex128}
 
