@@ -480,6 +480,20 @@ def test_after_an_uneven_join_all_ranks_have_the_last_ones_momentum_and_schedule
     assert_same_weights(model)
 
 
+@two_ranks
+def test_after_an_uneven_join_all_ranks_have_the_momentum_of_a_compiled_step():
+    model = bucketred.DDP(Chain(1))
+    optimizer = optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    step = torch.compile(lambda: optimizer.step(), backend="eager")
+    for count in (2 + 2 * world.rank(), 4):
+        with model.join():
+            for _ in range(count):
+                optimizer.zero_grad()
+                train(model)
+                step()
+    assert_same_on_all_ranks({"momentum": next(iter(optimizer.state.values()))["momentum_buffer"]})
+
+
 @pytest.mark.ranks(3, least=3)
 def test_inside_join_the_ranks_that_have_inputs_are_compared():
     model, optimizer = pair()

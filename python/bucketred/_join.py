@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.algorithms.join import Join, JoinHook
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from bucketred import _C, _compat, _optimizer_steps
 from bucketred._catch_up import transfer
@@ -27,6 +28,7 @@ class WrapperJoinHook(JoinHook):
         self._handle: Handle | None = None
         self._led: list[WrapperJoinHook] = []  # Inside the context, if it leads. It is one of them.
         self._leads = self._was_void = self._steps_when_joined = False
+        self._writes = 0  # To the weights, as the context began.
         self._set_aside: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
         context: Any = _compat.join_under_construction()
         if context is not None and not isinstance(context, _ReportingJoin):
@@ -40,6 +42,7 @@ class WrapperJoinHook(JoinHook):
             if config.enable:
                 self._handle = handle = self._runtime.connected()
                 stack.callback(self._leave)
+                self._writes = self._count_writes()
                 self._leads = self is next(h for h in hooks if isinstance(h, WrapperJoinHook))
             if config.enable and self._leads:
                 self._led = [hook for hook in hooks if isinstance(hook, WrapperJoinHook)]
@@ -78,17 +81,21 @@ class WrapperJoinHook(JoinHook):
         handle = self._entered()
         source = handle.link.roll_call.last_joiner()
         _compat.note_authoritative_rank(self._wrapper, source)
+        has_stepped = self._writes != self._count_writes()  # A compiled step shows only in these.
         handle.sync_values(source)
         if not self._leads:
             return
-        has_stepped = any(steps.finished for steps in _optimizer_steps.all_steps())
+        has_stepped |= any(steps.finished for steps in _optimizer_steps.all_steps())
         answers = handle.agree("the end of join()", [self._set_aside is not None, has_stepped])
         behind = [rank for rank, (has_served, _) in enumerate(answers) if has_served]
-        if behind and answers[source][1]:
-            for hook in self._led:
-                hook._runtime.drift.has_left_ranks_behind = True
-            if not self._steps_when_joined:
-                self._catch_up(handle, source, behind)
+        for hook in self._led:
+            hook._runtime.drift.has_left_ranks_behind |= bool(behind)
+        if behind and answers[source][1] and not self._steps_when_joined:
+            self._catch_up(handle, source, behind)
+
+    def _count_writes(self) -> int:
+        named = self._entered().owner.replicated
+        return sum(_compat.version_of(each) for each in named.values() if not is_lazy(each))
 
     def _catch_up(self, handle: Handle, source: int, behind: list[int]) -> None:
         """With the same weights but an older momentum or schedule, a rank would drift off."""
