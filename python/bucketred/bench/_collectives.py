@@ -123,8 +123,7 @@ def _ledger(run: Run, transports: dict[str, _C.Transport]) -> Table:
             transport.exchange(words)
             expected = 2 ** min(62, dist.get_world_size()) - 1
             require(words[-1].item() == expected, f"The ledger over {label}")
-        exchanges = {label: partial(way.exchange, words) for label, way in transports.items()}
-        times = _time(run, exchanges)
+        times = _time(run, {name: partial(way.exchange, words) for name, way in transports.items()})
         spreads = {f"{label}, µs": Spread.of(times[label], 1e6) for label in times}
         rows.append({"Parameters": parameters, "Bytes": words.nbytes, **spreads})
     return Table("One exchange of the ledger", rows)
