@@ -171,6 +171,23 @@ def test_other_loops(kind):
     kind(on_last(s2="after backward")).run().assert_equals_one_process(void=[3])
 
 
+class Scaled(Job):
+    """Its scale changes at each step."""
+
+    def backward(self, model, rank):
+        loss = loss_of(model(inputs(self.number, rank)))
+        self.scaler.scale(loss).backward()
+
+    def updater(self, module, reach):
+        optimizer = Breakable(module, reach)
+        scaler = self.scaler = torch.amp.GradScaler(world.device().type, growth_interval=1)
+        return lambda: (scaler.step(optimizer), scaler.update(), optimizer.zero_grad())
+
+
+def test_a_gradient_scaler_forgets_the_step_that_stopped():
+    Scaled(on_last(s2="in the optimizer")).run().assert_equals_one_process(void=[3])
+
+
 def test_a_scheduler_that_steps_after_the_handler_stays_level():
     job = ScheduledAfterTheHandler(on_last(s2="after backward"))
     for number in range(STEPS):

@@ -669,6 +669,13 @@ def is_in_nested_step() -> bool:
     return steps > 1
 
 
+def stages_in(scaler: Any) -> dict[int, Any]:
+    """How far an enabled gradient scaler is with each optimizer. Only `update()` clears that, and
+    it changes the scale too."""
+    stages: dict[int, Any] = getattr(scaler, "_per_optimizer_states", {})
+    return stages
+
+
 def pipeline_stage_base(module: Any) -> Any:
     """The class whose methods run the backwards of every stage, and have no hooks."""
     return module._PipelineStageBase

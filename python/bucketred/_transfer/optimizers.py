@@ -24,6 +24,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from bucketred import _compat
 from bucketred._transfer.filling import Filler
 from bucketred._transfer.modules import laid_out_like
 from bucketred._transfer.search import PER_PROCESS, Found, attributes_of
@@ -43,7 +44,7 @@ def read(found: Found, names: Mapping[int, str], others: Container[int]) -> dict
     if _has_own_state_dict(value):
         state["state_dict"] = _without_code(value.state_dict(), others)
     if isinstance(value, GradScaler):
-        return state
+        return state | {"is_updated": not _compat.stages_in(value)}
     state["attributes"] = _read_attributes(value, names)
     state["values"] = {name: t.detach() for name, t in found.outside.items() if not is_lazy(t)}
     state["gradients"] = {name: tensor.grad for name, tensor in found.outside.items()}
@@ -200,6 +201,8 @@ class Writer:
             self._write_optimizer(value, state)
         elif "state_dict" in state:
             value.load_state_dict(_with_code(state["state_dict"], value.state_dict()))
+        if state.get("is_updated"):  # This rank's step may have stopped after `unscale_()`.
+            _compat.stages_in(value).clear()
         if "attributes" in state:
             self._write_attributes(value, state["attributes"])
         for name, new in state.get("values", {}).items():
