@@ -65,6 +65,20 @@ def flat_average(module, rank):
     return following(module, lambda: [(flat, nn.utils.parameters_to_vector(module.parameters()))])
 
 
+def teacher_made_in_inference_mode(module, rank):
+    with torch.inference_mode():
+        return torch.inference_mode()(teacher_made_apart(module, rank))
+
+
+def beside_things_that_cannot_be_read(module, rank):
+    class Unhashable(type):
+        __hash__ = None
+
+    packed = [torch.empty(p.shape, dtype=torch.bits8) for p in module.parameters()]
+    others, step = [Unhashable("Odd", (), {})(), packed], dict_of_averages(module, rank)
+    return lambda: others and step()
+
+
 def anchor_that_never_changes(module, rank):
     anchor, optimizer = copy.deepcopy(module).bfloat16(), SGD(module.parameters(), 0.1)
     return lambda: optimizer.step() or list(anchor.parameters())
@@ -172,6 +186,7 @@ def both(program):
         *(torchs_averages, teacher_made_apart, dict_of_averages, flat_average),
         *(anchor_that_never_changes, average_in_an_object, momentum_by_hand),
         *(moments_in_a_dict, trainer_with_a_schedule_of_its_own),
+        *(teacher_made_in_inference_mode, beside_things_that_cannot_be_read),
     ],
 )
 def test_a_newcomer_goes_on_as_the_job_does(program):
@@ -219,6 +234,35 @@ def test_an_average_that_only_the_lost_rank_had_is_refused():
     both(on_rank(0))
     with pytest.raises(bucketred.MismatchError, match="lacks the AveragedModel .* on every rank"):
         both(on_rank(1))
+
+
+def test_a_given_dict_spoils_nothing_that_the_loop_has_put_aside():
+    def run(rank, wire):
+        owners, data, defaults = [Owner(network(rank), set())], torch.zeros(2, 3), ["start"]
+        mean, count = torch.zeros(3), torch.zeros(())
+        state = {"last": data[0], "names": defaults, "mean": mean, "count": count}
+        notes = Notes(owners, {"state": state})
+        if rank == 0:
+            count += 2
+            mean = mean + 3
+            state.update(last=torch.ones(3), names=["later"], mean=mean)
+        transfer = TrainingState(owners, {"state": state}, notes=notes)
+        transfer.receive(wire, 0) if rank else transfer.send(wire, [1])
+        return repr([state, data, defaults, mean, count])
+
+    wire = Queue()
+    assert run(0, wire) == run(1, wire)
+
+
+def test_long_data_inside_a_short_container_is_not_read():
+    class Tokens(list):
+        def __iter__(self):
+            reads.append(self)
+            return super().__iter__()
+
+    reads, _splits = [], {"train": Tokens(range(1000))}
+    Notes([Owner(network(0), set())])
+    assert not reads
 
 
 def test_the_notes_keep_nothing_alive():

@@ -24,11 +24,11 @@ _WELCOME = "the admission of a replacement in steps()"
 class _Start:
     """How things stood when the loop began."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, carried: Mapping[str, Any]) -> None:
         self.counts = [
             (each, each.finished) for each in _optimizer_steps.all_steps() if each.finished
         ]
-        self.notes = Notes([handle.owner for handle in _handles(link)])
+        self.notes = Notes([handle.owner for handle in _handles(link)], carried)
 
 
 def steps(runtime: Runtime, start: Any, stop: Any, carried: Mapping[str, Any]) -> Iterator[int]:
@@ -105,7 +105,7 @@ def _prepare(link: Link, carried: Mapping[str, Any], start: _Start, step: int) -
 def _loop(
     link: Link, membership: Membership, step: int, stop: int | None, carried: Mapping[str, Any]
 ) -> Iterator[int]:
-    start = _Start(link)
+    start = _Start(link, carried)
     if membership.is_outside:
         membership.watcher.be_admitted()
         step = _meet(link, membership, _prepare(link, carried, start, step))

@@ -6,8 +6,9 @@ loop begins. A replacement takes only those that the loop has changed, or that b
 """
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from torch.optim.swa_utils import AveragedModel
 from bucketred._errors import MismatchError
 from bucketred._owner import Owner
 from bucketred._transfer import optimizers
-from bucketred._transfer.filling import Filler, is_dense, storage_of
+from bucketred._transfer.filling import Filler, Parts, is_dense, storage_of
 from bucketred._transfer.search import PER_PROCESS, parameters_by_name
 from bucketred._transfer.variables import Path, Variables, is_a, members_of, set_member
 
@@ -30,7 +31,8 @@ _SAMPLE = 16  # Elements of each tensor.
 class Notes:
     """The script's state at the start of a loop. It keeps none of the script's objects alive."""
 
-    def __init__(self, owners: Sequence[Owner]) -> None:
+    def __init__(self, owners: Sequence[Owner], given: Mapping[str, Any] | None = None) -> None:
+        self.given = Parts(given)
         self.ids: dict[Path, int] = {}
         self.samples: dict[Path, str] = {}
         self.averages: list[list[Path]] = []
@@ -81,7 +83,7 @@ class ScriptState:
         return [path for path in paths if self._notes.ids.get(path) == id(value)] or paths
 
     def _is_like_the_weights(self, value: Any) -> bool:
-        if is_a(value, dict | list | tuple) and len(value) > 8 * len(self._weights) + 64:
+        if _is_longer(value, 8 * len(self._weights) + 64):
             return False
         tensors = _tensors_in(value)
         shapes = {tensor.shape for tensor in tensors}
@@ -167,6 +169,14 @@ def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor.detach() for name, tensor in named if _has_values(tensor)}
 
 
+def _is_longer(value: Any, limit: int, depth: int = 2) -> bool:
+    """Whether it is or holds a container of more items, which is data."""
+    if not (depth and is_a(value, dict | list | tuple)):
+        return False
+    items = dict.values(value) if is_a(value, dict) else value
+    return len(value) > limit or any(_is_longer(each, limit, depth - 1) for each in items)
+
+
 def _tensors_in(value: Any, depth: int = 2) -> list[torch.Tensor]:
     if is_a(value, nn.Module):
         return list(_named_tensors(value).values()) if depth == 2 else []
@@ -177,7 +187,19 @@ def _tensors_in(value: Any, depth: int = 2) -> list[torch.Tensor]:
 
 
 def _has_values(value: Any) -> bool:
-    return is_dense(value) and not (value.is_meta or value.is_nested) and value.numel() > 0
+    if not is_dense(value) or value.is_meta or value.is_nested or value.is_quantized:
+        return False
+    return value.numel() > 0 and _holds_numbers(value.dtype)
+
+
+@functools.cache
+def _holds_numbers(dtype: torch.dtype) -> bool:
+    """Torch cannot convert packed types, such as 4-bit floats."""
+    try:
+        torch.empty(1, dtype=dtype, device="cpu").to(torch.cdouble)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _shapes_of_parts(root: nn.Module) -> Iterator[frozenset[torch.Size]]:

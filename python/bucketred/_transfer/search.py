@@ -9,7 +9,7 @@ import gc
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,9 +63,12 @@ def search(owners: Sequence[Owner], given: Mapping[str, Any]) -> list[Found]:
 
 def describe(owners: Sequence[Owner], given: Mapping[str, Any], live: Iterable[Any]) -> list[Found]:
     by_role: dict[str | None, list[Any]] = defaultdict(list)
-    role_of: Callable[[type], str | None] = functools.cache(_role_of)
-    for each in {id(each): each for each in live if role_of(type(each))}.values():
-        by_role[role_of(type(each))].append(each)
+    roles: dict[int, str | None] = {}  # By the class's id, since a class may have no hash.
+    for each in {id(each): each for each in live}.values():
+        if (kind := id(type(each))) not in roles:
+            roles[kind] = _role_of(type(each))
+        if roles[kind]:
+            by_role[roles[kind]].append(each)
     parameters = parameters_by_name(owners)
     names = {id(parameter): name for name, parameter in parameters.items()}
     in_modules = {id(p) for each in by_role["module"] for p in _own_parameters(each)}
@@ -142,7 +145,8 @@ def _members(holder: Any) -> Iterator[tuple[str, Any]]:
         if type(value) in (list, tuple):
             yield from ((f"{name}[{index}]", each) for index, each in enumerate(value))
         elif type(value) is dict:
-            yield from ((f"{name}[{k}]", each) for k, each in value.items() if type(k) is str)
+            items = value.copy().items()  # Another thread may be changing it.
+            yield from ((f"{name}[{k}]", each) for k, each in items if type(k) is str)
         else:
             yield name, value
 

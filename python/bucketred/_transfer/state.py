@@ -81,7 +81,7 @@ class TrainingState:
         self._owners, self._setup, self._for_newcomer = owners, dict(setup or {}), for_newcomer
         self._carried_owners = owners if with_modules else ()
         self._found = search.search(owners, given or {}) if found is None else found
-        self._script = notes and ScriptState(owners, notes)
+        self._notes, self._script = notes, notes and ScriptState(owners, notes)
         self._ids = {id(each.value) for each in self._found}
         self._given = {n: each for n, each in (given or {}).items() if id(each) not in self._ids}
         self._retired = set(map(id, retired))
@@ -147,6 +147,7 @@ class TrainingState:
                 name: objects.pack(_state_of(each), tensors, name)
                 for name, each in self._given.items()
             },
+            "displaced": self._notes.given.displaced_in(self._given) if self._notes else [],
             "found": [self._entry(each, tensors) for each in self._found if each.is_related],
             "script": self._script
             and objects.pack(self._script.read(), tensors, "The script's state"),
@@ -216,7 +217,9 @@ class TrainingState:
             with self._loading(name):
                 state = unpack(manifest["given"][name], name, partial(_state_of, each))
                 if isinstance(each, dict):
-                    Filler(weights).refill(each, each, state)
+                    filler = Filler(weights)
+                    filler.spare({name: each}, set(manifest["displaced"]))
+                    filler.refill(each, each, state)
                 else:
                     each.load_state_dict(state)
         local = self._local_tensors(pairs)
