@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import bucketred
-from bucketred._depot import parts
+from bucketred._depot import changes, parts
 from bucketred._handle import Handle
 from bucketred._takeover import zero
 from support import world
@@ -366,6 +366,17 @@ def test_parameters_that_an_edit_adds_or_replaces_take_rank_0s_values():
     del layer.adapter
     with pytest.raises(ValueError, match="not a part"), twins.model.gathered(removed):
         pass
+
+
+def test_in_16_bits_rounding_is_told_from_an_edit_by_the_typical_weight():
+    torch.manual_seed(0)
+    old = torch.empty(256, 256).uniform_(-0.04, 0.04).bfloat16()
+    delta, gain = (0.005 * torch.randn(256, 256)).bfloat16(), (1 + torch.randn(256, 1) / 20)
+    gain = gain.bfloat16()
+    assert changes.is_rounding(old, (old + delta) * gain / gain - delta)  # DoRA, merged and back.
+    assert not changes.is_rounding(old, old * 0.98)
+    old[0, 0] = 8  # An outlier must not hide that a token's row was reset.
+    assert not changes.is_rounding(old, old.index_fill(0, torch.tensor(5), 0))
 
 
 @pytest.mark.ranks(2)

@@ -29,7 +29,11 @@ def is_rounding(old: torch.Tensor, new: torch.Tensor) -> bool:
         return False
     if not (old.is_floating_point() and new.is_floating_point() and old.numel()):
         return are_equal(old, new.to(old.device))
-    # In 16 bits, a wider margin would let real edits pass.
     margin = max(torch.finfo(old.dtype).eps, torch.finfo(new.dtype).eps, 1e-5)
-    gap = (new.to(old.device, old.dtype) - old).abs().max()
-    return bool(gap <= margin * old.abs().max())
+    gaps = (new.to(old.device, old.dtype) - old).abs_()
+    wide = torch.promote_types(old.dtype, torch.float32)
+    size, gap = (torch.linalg.vector_norm(each, dtype=wide) for each in (old, gaps))
+    # An element may be rounded four times, as by DoRA, while it is a few typical sizes from its
+    # value. But all together move far less. The largest is no measure: it may be an outlier.
+    excess = gaps.sub_(old.abs(), alpha=4 * margin).max()
+    return bool(gap <= margin * size and excess <= 8 * margin * size / old.numel() ** 0.5)
