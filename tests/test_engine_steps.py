@@ -86,6 +86,25 @@ def test_a_voided_step_drops_the_gradients_that_zero_grad_would_not(stage):
     assert moved(engine) == [0, 0.5, 0.5, 0]
 
 
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_void_that_a_plain_backward_meets_restarts_every_engines_count(stage):
+    engines = first, second = start(stage, 2), start(stage, 2)
+
+    def micro_batch(number):
+        (first(number) + second(number)).backward()
+        first.step(), second.step()
+
+    micro_batch(0)
+    if world.rank() == 0:
+        first.abort_step()
+    else:
+        with pytest.raises(bucketred.StepAborted):
+            micro_batch(1)
+    assert [engine.micro_steps for engine in engines] == [0, 0]
+    micro_batch(2), micro_batch(3)
+    assert moved(first) == moved(second) == [0, 0, 0.5, 0.5]
+
+
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("more", [{}, fp16(6)], ids=["fp32", "fp16"])
 def test_every_kind_of_plain_backward_is_divided_once(stage, more):
@@ -160,6 +179,23 @@ def test_a_backward_that_goes_on_from_a_detached_output_is_not_divided_again(sta
         output.backward(cut.grad)
         engine.step()
     assert moved(engine) == [0.5, 0.5, 0, 0]
+
+
+@pytest.mark.parametrize("more", [{}, fp16(6)], ids=["fp32", "fp16"])
+def test_a_backward_that_goes_on_is_divided_once_whatever_came_before_it(more):
+    engine = start(2, 2, **more)
+    for _ in range(2):
+        outputs = [engine(number).expand(2) for number in range(3)]
+        cuts = [output.detach().requires_grad_() for output in outputs]
+        engine.backward(cuts[0].mean())
+        engine.backward(engine(3))
+        engine.scale(cuts[1].mean()).backward()
+        cuts[2].mean().backward()
+        cuts[0].mean().backward()
+        for output, cut in zip(outputs, cuts, strict=True):
+            output.backward(cut.grad)
+        engine.step()
+    assert moved(engine) == [2, 1, 1, 1]
 
 
 @pytest.mark.parametrize("stage", [0, 2])

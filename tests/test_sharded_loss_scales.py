@@ -120,6 +120,21 @@ def test_two_optimizers_step_as_without_a_scale(program, kinds):
     compare(program, *kinds)
 
 
+def steps_the_head_and_then_goes_on_in_parts(x, head, tower):
+    outputs = [tower.model(chunk) for chunk in x.split(2)]
+    cut = torch.cat(outputs).detach().requires_grad_()
+    head.scale(cost(head.model(cut))).backward()
+    head.step()
+    for output, gradient in zip(outputs, cut.grad.split(2), strict=True):
+        output.backward(gradient)
+    tower.step()
+
+
+@pytest.mark.parametrize("kind", [2, "ddp", "plain"])
+def test_a_gradient_that_outlives_its_step_still_has_its_scale(kind):
+    compare(steps_the_head_and_then_goes_on_in_parts, 2, kind)
+
+
 def has_an_unscaled_loss_on_each_side(x, own):
     cost(own.model(-x)).backward()
     own.scale(cost(hidden(own.model, x))).backward()
@@ -136,8 +151,25 @@ def caches_gradients(x, own):
     own.step()
 
 
+def caches_gradients_of_a_scaled_and_a_plain_loss(x, own):
+    with torch.no_grad():
+        cached = own.model(x)
+    own.scale(cost(cached.requires_grad_())).backward()
+    cost(-cached).backward()
+    (own.model(x) * cached.grad).sum().backward()
+    own.scale(cost(own.model(-x))).backward()
+    own.step()
+
+
 @pytest.mark.parametrize("stage", [1, 2])
-@pytest.mark.parametrize("program", [has_an_unscaled_loss_on_each_side, caches_gradients])
+@pytest.mark.parametrize(
+    "program",
+    [
+        has_an_unscaled_loss_on_each_side,
+        caches_gradients,
+        caches_gradients_of_a_scaled_and_a_plain_loss,
+    ],
+)
 def test_a_plain_backward_gets_the_scale_unless_it_has_it_already(program, stage):
     compare(program, stage)
 
@@ -163,6 +195,24 @@ def test_an_overflow_in_the_other_optimizer_skips_both_and_lowers_the_scale(kind
         each.step()
     torch.testing.assert_close([weights(each) for each in parts], before, rtol=0, atol=0)
     assert head.optimizer.step_was_skipped and head.optimizer.loss_scale == 2**14
+    compared = [part(seed, "plain") for seed in range(2)]
+    shares_a_loss(rows(1), *parts), shares_a_loss(rows(1), *compared)
+    torch.testing.assert_close(*([weights(each) for each in both] for both in (parts, compared)))
+
+
+def test_a_voided_step_leaves_no_factor_and_no_overflow_for_the_next():
+    parts = head, tower = part(0, 2), part(1, "plain")
+    output = tower.model(rows(0))
+    output.register_hook(lambda gradient: gradient * math.inf)
+    head.scale(cost(head.model(output))).backward()
+    if world.rank() == 0:
+        head.model.abort_step()
+    else:
+        for parameter in head.model.parameters():
+            parameter.grad.div_(4)
+        with pytest.raises(bucketred.StepAborted):
+            head.step()
+    tower.optimizer.zero_grad()
     compared = [part(seed, "plain") for seed in range(2)]
     shares_a_loss(rows(1), *parts), shares_a_loss(rows(1), *compared)
     torch.testing.assert_close(*([weights(each) for each in both] for both in (parts, compared)))

@@ -75,6 +75,8 @@ class Runtime:
         self.may_overflow = False  # A sharded optimizer has met fp16, or scaled a loss.
         self.has_engine = False  # It is the wrapper that `initialize` returns.
         self.gradient_factors = 0.0  # Of what the user has multiplied sharded gradients by.
+        # For what counts within a step. They run inside a round, so must not call the reducer.
+        self.after_void: list[weakref.WeakMethod[Callable[[], None]]] = []
         self.training_forwards = 0  # Those with gradients enabled.
         self.rosters = 0  # Moves whenever the ranks have agreed on other parameters.
         self.futures: list[torch.futures.Future[Any]] = []  # The next round waits for these.
@@ -330,6 +332,13 @@ class Runtime:
 
     def make_stand_in(self, parameter: torch.Tensor, shard: _C.Shard) -> torch.Tensor:
         return ShardedGradient.of(parameter, shard, weakref.proxy(self))
+
+    def note_void(self) -> None:
+        """The gradients have been cleared, through whichever wrapper and call of the group."""
+        self.gradient_factors = 0.0
+        for reference in self.after_void:
+            if forget := reference():
+                forget()
 
     def note_ranks(self, lost: list[int], joined: list[int]) -> None:
         for callback in list(self.ranks_callbacks):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -51,6 +52,7 @@ class Engine(EngineFiles):
             self._recipient = Recipient(self._runtime, Scaler(1.0))
             self._progress = Progress(self._runtime)
         self._recipient.serve_engine(self._accumulation)
+        self._runtime.after_void.append(weakref.WeakMethod(self._restart_count))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -222,10 +224,15 @@ class Engine(EngineFiles):
             raise
 
     def _restart_step(self) -> None:
-        """Its gradients are gone, so the count of its micro-batches starts again."""
-        self.micro_steps -= self.micro_steps % self._accumulation
         if self.optimizer is not None:
+            self._restart_count()
             self._forget_step()
+
+    def _restart_count(self) -> None:
+        """The step's gradients are gone, so the count of its micro-batches starts again."""
+        self.micro_steps -= self.micro_steps % self._accumulation
+        self._has_reduced = self._is_mid_step = False
+        self._recipient.other_backward = None
 
     def abort_step(self) -> None:
         super().abort_step()

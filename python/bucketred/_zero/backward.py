@@ -17,7 +17,7 @@ import threading
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -41,6 +41,18 @@ class OtherBackward:
     updates: int  # `progress.updates()` at that time.
 
 
+class _Carried(NamedTuple):
+    """What the gradient that a backward has left in an input was multiplied by."""
+
+    scale: float = 1.0
+    divisor: int = 0  # An engine's number of micro-batches, if its `backward` has divided.
+    source: "weakref.ref[Recipient] | None" = None  # Whose scale it is.
+
+    @property
+    def factor(self) -> float:
+        return self.scale / (self.divisor or 1)
+
+
 class Recipient:
     """The parameters of a sharded optimizer or of an engine, as a backward sees them."""
 
@@ -51,6 +63,7 @@ class Recipient:
         self.other_backward: OtherBackward | None = None  # The last, until the engine takes it.
         self.end_step()
         _recipients.add(self)
+        runtime.after_void.append(weakref.WeakMethod(self.end_step))
 
     def end_step(self) -> None:
         if self.is_scaled:  # This rank may only have heard of it.
@@ -59,6 +72,7 @@ class Recipient:
         self.checks: list[torch.Tensor] = []  # Whether what its loss gave to others was finite.
         # If its last backward left a gradient in an input, the ids of the parameters it reached.
         self.handed_out: set[int] | None = None
+        self.carried = _Carried()  # By that gradient.
 
     def serve_engine(self, micro_batches: int) -> None:
         self.micro_batches = micro_batches
@@ -81,7 +95,7 @@ class Recipient:
         self.scaler.has_scaled = self.runtime.may_overflow = True
         self.wants_every_loss = not self.micro_batches
         if not loss.requires_grad and not self.micro_batches:  # It may be a backward's `gradient`.
-            self.handed_out = set()
+            self.handed_out, self.carried = set(), _Carried(self.scale, 1, weakref.ref(self))
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
         return _Scale.apply(wide, self)  # type: ignore[no-any-return, no-untyped-call]
 
@@ -132,13 +146,17 @@ class _Graph:
                     waiting.append(following)
         return graph
 
+    def has_inputs(self) -> bool:
+        kinds = set(map(type, self.leaves.values()))
+        return not all(issubclass(kind, nn.Parameter) for kind in kinds)
+
 
 class _Backward:
     """An outermost backward. Autograd's threads call `prepare` for those nested in it."""
 
     def __init__(self, recipients: list[Recipient], caller: Recipient | None) -> None:
         self._caller = caller  # The engine whose `backward` this is.
-        self.scale, self.is_divided = 1.0, caller is not None
+        self.scale, self._divisor = 1.0, caller.micro_batches if caller else 0
         self.cleanup = contextlib.ExitStack()
         self._recipients = recipients
         self._owners = {id(p): r for r in recipients for p in r.runtime.parameters().values()}
@@ -151,9 +169,8 @@ class _Backward:
         self._prepared: dict[Any, torch.Tensor] = {}  # Not inputs, which backward frees as it goes.
         self._reached: set[Recipient] = set()
 
-    def begin(self, roots: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
+    def begin(self, graph: _Graph, seeds: Sequence[Any]) -> Sequence[Any]:
         """Chooses the scale, and returns the gradients to start from."""
-        graph = _Graph.behind(roots)
         is_continued = False
         if graph.scales:
             lowest = min(graph.scales, key=lambda node: node.factor)
@@ -162,9 +179,10 @@ class _Backward:
             for node in graph.scales:
                 self.cleanup.callback(setattr, node, "factor", node.factor)
                 node.factor = 1.0
-        elif source := next((r for r in self._recipients if _continues(r, graph, seeds)), None):
-            self.scale, self._source = source.scale, source if source.is_scaled else None
-            self.is_divided = is_continued = True
+        elif (carried := self._find_carried(graph, seeds)) != _Carried():
+            self.scale, self._source = carried.scale, carried.source() if carried.source else None
+            self._divisor = self._divisor or carried.divisor
+            is_continued = True
         elif source := self._find_lender(graph):
             self.scale, self._source = source.scale, source
             self._plain_inputs = graph.leaves
@@ -174,6 +192,20 @@ class _Backward:
         if is_continued or self.scale == 1:
             return seeds
         return tuple(None if seed is None else seed * self.scale for seed in seeds)
+
+    def _find_carried(self, graph: _Graph, seeds: Sequence[Any]) -> _Carried:
+        """A backward may go on from the gradient of a detached tensor, as in a pipeline or a
+        gradient cache. Only one that starts from that gradient's own memory is known to."""
+        given = [seed for seed in seeds if seed is not None]
+        for leaf, carried in list(_inputs.items()):
+            if leaf.grad is not None and any(compat.are_aliases(leaf.grad, x) for x in given):
+                return carried
+        continued = (r.carried for r in self._recipients if _seems_to_continue(r, graph, given))
+        return next(continued, _Carried())
+
+    def _carried(self) -> _Carried:
+        source = weakref.ref(self._source) if self._source else None
+        return _Carried(self.scale, self._divisor, source)
 
     def _find_lender(self, graph: _Graph) -> Recipient | None:
         """Whose scale saves the small gradients of a loss that has none. Nobody's, if the loss also
@@ -187,9 +219,9 @@ class _Backward:
         return min(reached, key=lambda r: r.scale, default=None)
 
     def _note_handed_out(self, source: Recipient, graph: _Graph) -> None:
-        has_inputs = any(x in _input_scales and x.numel() > 1 for x in graph.leaves.values())
+        has_inputs = any(x in _inputs and x.numel() > 1 for x in graph.leaves.values())
         reached = {id(leaf) for leaf in self._prepared.values()} & self._owners.keys()
-        source.handed_out = reached if has_inputs else None
+        source.handed_out, source.carried = reached if has_inputs else None, self._carried()
 
     def prepare(self, graph: _Graph) -> None:
         for node, leaf in graph.leaves.items():
@@ -197,14 +229,15 @@ class _Backward:
                 continue
             if owner := self._owners.get(id(leaf)):
                 self._reach(owner)
-                factor = owner.scale / self.scale / (self.is_divided or owner.micro_batches or 1)
+                share = 1 if self._divisor else owner.micro_batches or 1
+                factor = owner.scale / self.scale / share
             elif _is_trained(leaf):
                 factor = 1 / self.scale
             elif node in self._plain_inputs:
-                _note_input(leaf, 1.0)
+                _note_input(leaf, _Carried())
                 factor = 1 / self.scale
             else:
-                _note_input(leaf, self.scale)
+                _note_input(leaf, self._carried())
                 continue
             self._prepared[node] = leaf
             is_foreign = self._source not in (None, owner) and _is_trained(leaf)
@@ -241,29 +274,30 @@ def _is_trained(leaf: torch.Tensor) -> bool:
     return isinstance(leaf, nn.Parameter) or leaf in _unscaled
 
 
-def _note_input(leaf: torch.Tensor, scale: float) -> None:
+def _note_input(leaf: torch.Tensor, carried: _Carried) -> None:
     """Its gradient keeps this scale, for a backward that goes on from it, unless it turns out that
     an optimizer steps it."""
-    if (before := _input_scales.get(leaf, 1.0)) != scale and leaf.grad is not None:
-        leaf.grad = leaf.grad * (scale / before)
-    _input_scales[leaf] = scale
+    before = _inputs.get(leaf, _Carried())
+    if before.factor != carried.factor and leaf.grad is not None:
+        leaf.grad = leaf.grad * (carried.factor / before.factor)
+        for each in _recipients:  # What is made of this gradient no longer has their factor.
+            if each.carried == before:
+                each.handed_out = None
+    _inputs[leaf] = carried
 
 
-def _continues(source: Recipient, graph: _Graph, seeds: Sequence[Any]) -> bool:
-    """Whether a backward starts from a gradient that `source` has left in a detached tensor, as in
-    a pipeline or a gradient cache, and so is scaled and divided already."""
+def _seems_to_continue(source: Recipient, graph: _Graph, seeds: list[torch.Tensor]) -> bool:
+    """Whether a backward starts from something made of a gradient that `source` has left."""
     if (reached := source.handed_out) is None:
         return False
-    given = [seed for seed in seeds if seed is not None]
-    if any(leaf.grad is seed for leaf in list(_input_scales) for seed in given):
-        return True
     own = {id(p) for p in source.runtime.parameters().values()}
     shown = own.intersection(map(id, graph.leaves.values()))
     if not shown and any(isinstance(leaf, nn.Parameter) for leaf in graph.leaves.values()):
         return False  # It is another model's.
-    # Another loss would be a number, and reach the parameters that the first has reached.
-    is_new = not reached or (bool(shown) and reached.isdisjoint(shown) and not source.micro_batches)
-    return is_new or any(seed.numel() > 1 for seed in given)
+    # Another loss would be a number, and reach no parameter or those that the first has reached.
+    is_new = bool(shown) and reached.isdisjoint(shown) and not source.micro_batches
+    is_new |= not reached and (bool(shown) or graph.may_nest)
+    return is_new or any(seed.numel() > 1 for seed in seeds)
 
 
 def _convert(factor: float, checks: list[torch.Tensor] | None, gradients: Any) -> Any:
@@ -290,7 +324,7 @@ _running: dict[int, _Backward] = {}  # By the thread that started it.
 _callers: dict[int, Recipient] = {}  # By each thread that is in `engine.backward`.
 # Leaves of unsharded optimizers: whether a scaled backward has reached them since their last step.
 _unscaled: Any = WeakIdKeyDictionary()
-_input_scales: Any = WeakIdKeyDictionary()  # Of the gradients of all other leaves.
+_inputs: Any = WeakIdKeyDictionary()  # What the gradients of all other leaves carry.
 
 
 @contextlib.contextmanager
@@ -318,21 +352,25 @@ def _run(run: Callable[[Sequence[Any]], Any], roots: Sequence[Any], seeds: Seque
     recipients, caller = [r for r in _recipients if r.runtime.handle.is_open], _callers.get(thread)
     if not any(r.is_scaled or r.micro_batches > (r is caller) for r in recipients):
         return run(seeds)  # At most an engine's own backward, with nothing to divide by.
+    graph = _Graph.behind(roots)
+    if caller and recipients == [caller] and not caller.is_scaled and not graph.has_inputs():
+        caller.handed_out = None
+        return run(seeds)  # It is divided already, and no later backward can go on from it.
     backward = _running[thread] = _Backward(recipients, caller)
     with backward.cleanup:
         backward.cleanup.callback(_running.pop, thread)
-        result = run(backward.begin(roots, seeds))
+        result = run(backward.begin(graph, seeds))
     backward.end()
     return result
 
 
 def _before_step(optimizer: Optimizer, has_closure: bool) -> None:
     """An unsharded optimizer skips a step whose gradients another's loss scale has overflowed."""
-    if not _unscaled and not _input_scales:
+    if not _unscaled and not _inputs:
         return
     leaves = [leaf for group in optimizer.param_groups for leaf in group["params"]]
-    for leaf in leaves if _input_scales else ():
-        if (scale := _input_scales.pop(leaf, 1.0)) != 1:
+    for leaf in leaves if _inputs else ():
+        if (scale := _inputs.pop(leaf, _Carried()).scale) != 1:
             _unscaled[leaf] = True
             if leaf.grad is not None:
                 leaf.grad.detach().div_(scale)

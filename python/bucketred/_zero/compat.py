@@ -127,6 +127,13 @@ def as_subclass(tensor: torch.Tensor, kind: type[T]) -> T:
     return torch.Tensor._make_subclass(kind, tensor)
 
 
+def are_aliases(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether they share memory. Addresses would not tell for empty tensors or for subclasses."""
+    if first.layout != torch.strided or second.layout != torch.strided:
+        return first is second
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
 def foreach_norm(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> Any:
     """One launch for all."""
     return torch._foreach_norm(tensors, order, dtype=dtype)
