@@ -215,6 +215,22 @@ def test_no_rank_saves_after_one_has_left_out_the_step():
         run.train([1]).save(path)
 
 
+@pytest.mark.ranks(2, least=2)
+def test_under_local_sgd_a_rank_may_have_skipped_a_step():
+    with shared_path() as path:
+        run = _run().train([0])
+        with pytest.warns(UserWarning, match="no round has seen"):
+            for step in range(3):
+                with run.model.no_sync():
+                    _backward(run)
+                if step or not world.is_last():
+                    run.optimizer.step()
+        again = _run()
+        run.save(path)
+        again.load(path)
+        assert_same(again.module.state_dict(), run.module.state_dict())
+
+
 @pytest.mark.ranks(2)
 def test_a_failure_of_the_second_optimizer_leaves_half_a_step_and_one_of_the_first_does_not():
     with shared_path() as path:

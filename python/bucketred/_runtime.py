@@ -176,6 +176,11 @@ class Runtime:
                 raise
         return self.handle
 
+    @property
+    def steps_apart(self) -> bool:
+        """Whether the ranks' weights may differ on purpose, as under local SGD."""
+        return not self.drift.is_on or self._unseen.has_seen_a_local_step
+
     def abort_step(self) -> None:
         handle = self.connected()
         self.catch_up.abort_step(handle)

@@ -52,7 +52,7 @@ def _save(path: Any, model: nn.Module, optimizer: Any, extra: Any, omit_frozen: 
     aliases = ranks.run(lambda: _describe(call, items, extra, omit_frozen, trained))
     share = items.share_of(ranks)
     if call.weights.replicas_differ(items):
-        _check_steps_are_equal(call)
+        _check_steps_are_equal(call, wrapper_of(model)._runtime.steps_apart)
     with contextlib.ExitStack() as draft:
         name = ranks.from_first(lambda: draft.enter_context(drafts.new_generation(call.root)).name)
         data = call.root / name
@@ -85,11 +85,13 @@ def _trained(call: Call) -> set[str]:
     return {name for names in found for name in names}
 
 
-def _check_steps_are_equal(call: Call) -> None:
-    """Collective. After `join()` the counts mean nothing, and neither does a replacement's."""
+def _check_steps_are_equal(call: Call, steps_apart: bool) -> None:
+    """Collective. The counts mean nothing after `join()`, on a replacement, or under local SGD,
+    where one rank's gradient scaler may skip a step."""
     link = call.ranks.handle.link
     member = link.membership and link.membership.settled.member(dist.get_rank())
-    is_comparable = not link.roll_call._last_active and not (member and member.since >= 0)
+    is_replacement = member and member.since >= 0
+    is_comparable = not (steps_apart or link.roll_call._last_active or is_replacement)
     counts = call.ranks.gather(lambda: call.history.steps_since_load() if is_comparable else None)
     if len(known := sorted(set(counts) - {None})) > 1:
         behind = [r for r, n in zip(call.ranks.labels, counts, strict=True) if n == known[0]]

@@ -96,6 +96,11 @@ class DriftCheck:
         self._list_parameters(handle)
         self._ask_for_step(handle)
 
+    @property
+    def is_on(self) -> bool:
+        """It ends by itself under a comm hook that leaves each rank other gradients."""
+        return self._handle is not None
+
     def _open_handle(self) -> Handle | None:
         handle = self._handle() if self._handle else None
         return handle if handle and handle.is_open and not handle.link.is_inherited else None

@@ -100,6 +100,10 @@ class UnseenGradients:
         self._finished_backward: int | None = None
         self._is_in_no_sync = self._may_be_local = self._is_in_comm_hook = False
 
+    @property
+    def has_seen_a_local_step(self) -> bool:
+        return self._has_warned
+
     def watch(self, handle: Handle, raises: bool) -> None:
         """The gradients that are there count as seen: `attach` keeps those of a stock wrapper."""
         self._handle, self._raises = weakref.ref(handle), raises
