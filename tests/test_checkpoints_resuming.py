@@ -181,6 +181,19 @@ def test_weights_that_differ_on_purpose_come_back_to_each_rank_or_as_rank_0s_to_
             assert_same(fewer.state(), first)
 
 
+@pytest.mark.ranks(2, exact=True)
+@pytest.mark.parametrize("size", [8, 100_000])
+def test_replicas_whose_gaps_add_up_to_nothing_are_told_apart(size):
+    module = nn.ParameterList([torch.ones(size, dtype=torch.bfloat16, device=world.device())])
+    model = bucketred.DDP(module)
+    module[0].data[world.rank()] += 1
+    own = module[0].tolist()
+    with shared_path() as path:
+        bucketred.save(path, model)
+        bucketred.load(path, model)
+    assert module[0].tolist() == own
+
+
 def _seed(seed):
     torch.manual_seed(seed)
     random.seed(seed)

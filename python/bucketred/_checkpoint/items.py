@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+import zlib
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +16,7 @@ from bucketred._checkpoint.ranks import Ranks
 CONTENTS = "contents"
 EXTRA = "extra"
 HABITS = "habits"
+_SUMS = 251  # It is prime, so that neighbours in a row or a column go into different ones.
 
 
 def weight_key(name: str) -> str:
@@ -65,13 +67,13 @@ class Items:
     _marks: dict[str, str] = field(default_factory=dict)  # Equal on ranks whose items are equal.
 
     def add(self, key: str, value: Any, what: str, *, is_replica: bool = False) -> None:
-        """A value that every rank has. A replica is large and nearly always equal on all, so a sum
-        is enough to tell where it is not, as after `join()` or under post-local SGD."""
+        """A value that every rank has. A replica is large and nearly always equal on all, so sums
+        are enough to tell where it is not, as after `join()` or under post-local SGD."""
         if not is_dense(value):
             self.add_object(key, value, what)
             return
         tensor = self._whole[key] = value.detach()
-        digest = _sum_of_bits(tensor) if is_replica else _digest_of(tensor)
+        digest = _digest_of_sums(tensor) if is_replica else _digest_of(tensor)
         self._marks[key] = f"{tensor.dtype} {list(tensor.shape)} {digest}"
 
     def add_object(self, key: str, value: Any, what: str) -> None:
@@ -115,11 +117,17 @@ def _bytes_in(item: torch.Tensor | bytes) -> int:
     return len(item) if isinstance(item, bytes) else item.nbytes
 
 
-def _sum_of_bits(tensor: torch.Tensor) -> int:
+def _digest_of_sums(tensor: torch.Tensor) -> int:
+    """Of its bits. In a single sum, the small gaps between 16-bit replicas would often cancel."""
     tensor = tensor.resolve_conj().resolve_neg()
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     word = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.element_size()]
-    return int(real.view(word).sum(dtype=word))  # It wraps. A wider type would take a copy.
+    words = real.view(word).reshape(-1)
+    for width in (256 * _SUMS, _SUMS):  # Torch is slow to add many short rows.
+        if whole := len(words) - len(words) % width:
+            sums = words[:whole].view(-1, width).sum(0, dtype=word)  # A wider type takes a copy.
+            words = torch.cat([sums, words[whole:]])
+    return zlib.crc32(repr(words.tolist()).encode())
 
 
 def _digest_of(tensor: torch.Tensor) -> str:
