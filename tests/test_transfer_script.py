@@ -265,6 +265,13 @@ def test_long_data_inside_a_short_container_is_not_read():
     assert not reads
 
 
+def test_a_dict_from_locals_keeps_its_values():
+    rate = 0.1
+    config = locals()
+    Notes([Owner(network(0), set())])
+    assert config["rate"] == rate
+
+
 def test_the_notes_keep_nothing_alive():
     module = network(0)
     spare = copy.deepcopy(module)

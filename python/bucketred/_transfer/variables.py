@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -96,7 +97,9 @@ class Variables:
             scopes = {frame.f_globals.get("__name__"): frame.f_globals}
             if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
                 scopes[f"{frame.f_code.co_name}()"] = dict(snapshot := frame.f_locals)
-                if type(snapshot) is dict:  # Before Python 3.13 it would keep old values alive.
+                # Before Python 3.13 it would keep old values alive. But `locals()` returns that
+                # same dict, so the script may hold it, beside the frame, this name and the call.
+                if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
                     snapshot.clear()
             for scope, names in scopes.items():
                 for name, value in list(names.items()):
