@@ -200,6 +200,31 @@ def test_an_overflow_in_the_other_optimizer_skips_both_and_lowers_the_scale(kind
     torch.testing.assert_close(*([weights(each) for each in both] for both in (parts, compared)))
 
 
+def test_a_rank_without_a_batch_skips_the_other_optimizers_overflow_too():
+    parts = head, tower = part(0, 2), part(1, "ddp")
+    shares_a_loss(rows(0), *parts)
+    before = [weights(each) for each in parts]
+    if world.rank() == 0:
+        output = tower.model(rows(1))
+        output.register_hook(lambda gradient: gradient * math.inf)
+        head.scale(cost(head.model(output))).backward()
+    else:
+        tower.model.reduce()
+    head.step(), tower.step()
+    torch.testing.assert_close([weights(each) for each in parts], before, rtol=0, atol=0)
+
+
+def test_the_overflow_of_a_batch_that_was_dropped_skips_no_step():
+    def program(x, head, tower):
+        output = tower.model(x)
+        output.register_hook(lambda gradient: gradient * math.inf)
+        head.scale(cost(head.model(output))).backward()
+        head.optimizer.zero_grad(), tower.optimizer.zero_grad()
+        shares_a_loss(x, head, tower)
+
+    compare(program, 2, "plain")
+
+
 def test_a_voided_step_leaves_no_factor_and_no_overflow_for_the_next():
     parts = head, tower = part(0, 2), part(1, "plain")
     output = tower.model(rows(0))

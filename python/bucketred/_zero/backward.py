@@ -322,7 +322,8 @@ def _are_all_true(flags: list[torch.Tensor]) -> bool:
 _recipients: weakref.WeakSet[Recipient] = weakref.WeakSet()
 _running: dict[int, _Backward] = {}  # By the thread that started it.
 _callers: dict[int, Recipient] = {}  # By each thread that is in `engine.backward`.
-# Leaves of unsharded optimizers: whether a scaled backward has reached them since their last step.
+# Leaves of unsharded optimizers that a scaled backward has ever reached: in a step without a batch,
+# this rank still gets the others' overflow.
 _unscaled: Any = WeakIdKeyDictionary()
 _inputs: Any = WeakIdKeyDictionary()  # What the gradients of all other leaves carry.
 
@@ -374,8 +375,7 @@ def _before_step(optimizer: Optimizer, has_closure: bool) -> None:
             _unscaled[leaf] = True
             if leaf.grad is not None:
                 leaf.grad.detach().div_(scale)
-    reached = [leaf for leaf in leaves if _unscaled.get(leaf)]
-    _unscaled.update(dict.fromkeys(reached, False))
+    reached = [leaf for leaf in leaves if leaf in _unscaled]
     whole = (p.grad for p in reached if not isinstance(p.grad, ShardedGradient | None))
     if not _are_all_true(list(map(_is_finite, whole))):
         for leaf in leaves:

@@ -62,6 +62,8 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._runtime.handle.await_abort()
+        if not self._runtime.has_engine:  # An engine may keep its gradients.
+            self._recipient.checks.clear()
         super().zero_grad(set_to_none)
 
     # Loss scaling.
