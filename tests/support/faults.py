@@ -5,8 +5,8 @@ import threading
 
 from bucketred._elastic.connections import Connections, _PollingStore
 from bucketred._elastic.directory import Directory
-from bucketred._elastic.handover import _Post
 from bucketred._elastic.membership import Membership
+from bucketred._transfer.state import MailWire
 
 # A model reaches these by calling `reach`.
 IN_MODEL = ["forward", "bucket", "ledger"]
@@ -19,7 +19,7 @@ _BEFORE = {
     "connecting": (_PollingStore, "set"),
     "connected_in_part": (_PollingStore, "get"),
     "user_group": (Connections, "_construct_for_user"),
-    "hand_over": (_Post, "send"),
+    "hand_over": (MailWire, "send"),
 }
 IN_ROUND = [*IN_MODEL, "vote", "commit"]
 IN_REGROUP = ["note", "proposal", "connecting", "connected_in_part", "user_group"]
