@@ -231,6 +231,13 @@ def test_ranks_that_assign_at_very_different_times_raise_all_the_same():
 
 
 @pytest.mark.ranks(2, least=2)
+def test_inside_join_assigned_gradients_raise_while_all_ranks_have_inputs():
+    model, optimizer = pair()
+    with raises("layers.0.bias differs"), model.join():
+        steps(1, by_hand, model, optimizer)
+
+
+@pytest.mark.ranks(2, least=2)
 def test_one_rank_alone_may_assign_and_step_and_then_broadcast_its_weights():
     model, optimizer = pair()
     with patience(0.05), warnings.catch_warnings():

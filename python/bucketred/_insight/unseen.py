@@ -231,31 +231,42 @@ class UnseenGradients:
             return
         suspects = replaced if follows_round else stepped.values()
         may_differ = self._were_assigned_in_no_sync(record) or not self._raises
-        if may_differ or handle.link.roll_call.is_open:  # A rank that has joined cannot be asked.
+        self._suspect_steps += 1
+        step = self._rounds, self._suspect_steps
+        if may_differ:
             return self._warn(handle, optimizer, self._changed(suspects), _BY_HAND)
+        if handle.link.roll_call.is_open:
+            # A rank that has joined does not come, and would hang if another raised alone.
+            is_suspect = not (follows_round or self._is_harmless(suspects))
+            if not (is_suspect and self._attendance.should_exchange(handle, step, lambda: True)):
+                return self._warn(handle, optimizer, self._changed(suspects), _BY_HAND)
+            return self._compare(handle, optimizer, stepped)
 
         # A loop without rounds has nothing else to guard it, so each of its steps is compared.
         is_habit = not follows_round and record.compared_after == self._rounds
         looks = record.looks[follows_round]
-        self._suspect_steps += 1
         if not is_habit:
             if all(p.grad is None for p in suspects) or not looks.is_due():
                 return
-            step = self._rounds, self._suspect_steps
             is_harmless = functools.partial(self._is_harmless, suspects)
             if not self._attendance.should_exchange(handle, step, is_harmless):
                 if not follows_round:
                     self._attendance.compare_apart(handle, step, optimizer, stepped)
                 return self._warn(handle, optimizer, self._changed(suspects), _BY_HAND)
-        error = assigned.find_difference(handle, optimizer, stepped)
-        self._attendance.clean_up(handle)
         if not follows_round:
             record.compared_after = self._rounds
-        if error:
-            record.looks.clear()
-            raise error
+        self._compare(handle, optimizer, stepped)
         if not is_habit:
             looks.note_clean()
+
+    def _compare(
+        self, handle: Handle, optimizer: Optimizer, stepped: dict[str, torch.Tensor]
+    ) -> None:
+        error = assigned.find_difference(handle, optimizer, stepped)
+        self._attendance.clean_up(handle)
+        if error:
+            self._record_of(optimizer).looks.clear()
+            raise error
 
     def _were_assigned_in_no_sync(self, record: _Record) -> bool:
         if self._is_in_no_sync or record.no_syncs == self._no_syncs or not self._may_be_local:
@@ -270,9 +281,9 @@ class UnseenGradients:
         if not known:
             yield from suspects
         for parameter, noted, version in known:
-            old, new = noted and noted(), parameter.grad
-            is_intact = old is not None and _compat.version_of(old) == version
-            if not (is_intact and new is not None and (old is new or _are_equal(old, new))):
+            old, new = noted() if noted else None, parameter.grad
+            is_kept = old is not None and new is not None and (old is new or _are_equal(old, new))
+            if old is None or not is_kept or _compat.version_of(old) != version:
                 yield parameter
 
     def _is_harmless(self, suspects: Collection[torch.Tensor]) -> bool:
