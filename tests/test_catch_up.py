@@ -82,6 +82,7 @@ class Job:
             self.backward(self.model, world.rank())
             self.reach("after backward")
             self.update()
+            self.reach("after the step")
         except (Boom, bucketred.StepAborted) as error:
             self.model.abort_step()
             self.model.abort_step()
@@ -107,7 +108,7 @@ def on_last(**places):
     return {int(step[1:]): place for step, place in places.items() if world.is_last()}
 
 
-LATE = ["after backward", "in the optimizer", "before the scheduler"]
+LATE = ["after backward", "in the optimizer", "before the scheduler", "after the step"]
 
 
 @pytest.mark.also_on_card
@@ -124,6 +125,19 @@ def test_a_failure_before_forward_still_voids_its_own_step():
     job = Job(on_last(s2="before forward", s3="before forward")).run()
     assert [step for step, _ in job.caught] == [2, 3]
     job.assert_equals_one_process(void=[2, 3])
+
+
+def test_a_failure_between_two_steps_inside_one_try_voids_only_the_second():
+    job = Job(on_last(s2="after the step"))
+    for first in range(0, 8, 2):
+        try:
+            for job.number in (first, first + 1):
+                job.backward(job.model, world.rank())
+                job.update()
+                job.reach("after the step")
+        except (Boom, bucketred.StepAborted):
+            job.model.abort_step()
+    job.assert_equals_one_process(void=[3], steps=8)
 
 
 def test_a_step_that_all_ranks_abort_after_backward_is_the_only_one_lost():

@@ -12,6 +12,7 @@ That call's void round meets the others when they have taken the step, and it ca
 
 import contextlib
 import gc
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
@@ -19,7 +20,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from bucketred import _C, _compat, _optimizer_steps
+from bucketred import _C, _compat, _loop_position, _optimizer_steps
 from bucketred._agreement import agree
 from bucketred._communicators import Communicators
 from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
@@ -41,6 +42,7 @@ class _Report(NamedTuple):
 
     has_aborted: bool
     is_apart: bool  # It is in a checkpoint, or between two of `steps()`.
+    is_between: bool  # It has aborted with no forward since.
     is_in_next_step: bool
     is_torn: bool  # An optimizer has raised halfway.
     progress: list[int]  # The steps that optimizers have taken, and where their schedulers are.
@@ -126,7 +128,7 @@ class CatchUp:
         has_aborted = self._unapplied is not None
         is_between = has_aborted and link.latest_forward is self._forward
         if counts is None:  # A step after a void round changes nothing, and any rank may take it.
-            return _Report(has_aborted, self._is_apart, False, False, [0, 0], [])
+            return _Report(has_aborted, self._is_apart, False, False, False, [0, 0], [])
         before = {id(each): count for each, count in counts}
         related = _steps_of_optimizers(link)
         taken = [each.finished - before.get(id(each), 0) for each in related]
@@ -134,6 +136,7 @@ class CatchUp:
         return _Report(
             has_aborted,
             self._is_apart,
+            is_between,
             # Of several optimizers, as a GAN has, the one that began last ends the loop's body.
             is_in_next_step=not is_between and (not stepped or taken[-1] > 0),
             is_torn=is_between and any(each.is_unfinished for each in related),
@@ -151,12 +154,14 @@ class CatchUp:
         all_are_apart = bool(others) and all(each.is_apart for each in others)
         self._comes_again = all_are_apart
         sources, behind = self._divide(link, reports)
+        late = [] if all_are_apart or is_uneven else _late_after_a_whole_step(link, reports)
+        sources, behind = [rank for rank in sources if rank not in late], sorted({*behind, *late})
         if not behind:
             return
         self._due, self._is_source_torn = (sources, behind), reports[sources[0]].is_torn
         if all_are_apart:
             return
-        if is_uneven or not any(reports[rank].is_in_next_step for rank in sources):
+        if is_uneven or not (late or any(reports[rank].is_in_next_step for rank in sources)):
             self._transfer_if_due(link)
         elif _rank_in(link) not in behind:
             link.native.abort_step(handle.number, _C.Cause.waiting)
@@ -175,7 +180,7 @@ class CatchUp:
         names = {name for each in reports.values() for name in each.unapplied}
         sources = [rank for rank in reports if rank not in aborted]
         if not (names and sources):
-            return [], []
+            return sources, []
         parameters = self._parameters()
         mine = digests_of({name: parameters[name] for name in names & parameters.keys()})
         digests = agree(link.native, _CALL, mine)
@@ -217,6 +222,22 @@ class CatchUp:
         transfer(link, source, behind, owners)
         for each in _steps_of_optimizers(link) if _rank_in(link) in behind else ():
             each.is_unfinished &= self._is_source_torn
+
+
+def _late_after_a_whole_step(link: Link, reports: dict[int, _Report]) -> list[int]:
+    """The ranks whose error came at the end of the step before the one that the others are in."""
+    others = [rank for rank, each in reports.items() if not each.has_aborted]
+    if not (others and reports[others[0]].progress[0]):
+        return []
+    progress = reports[others[0]].progress
+    unsure = [r for r, each in reports.items() if each.is_between and each.progress == progress]
+    if not unsure:
+        return []
+    rank, error = _rank_in(link), sys.exc_info()[1]
+    shown = _loop_position.place_of_script() if rank == others[0] else None
+    theirs = agree(link.native, _CALL, shown).get(others[0])
+    is_late = rank in unsure and theirs and error and _loop_position.has_come_round(theirs, error)
+    return [rank for rank, each in agree(link.native, _CALL, bool(is_late)).items() if each]
 
 
 def transfer(
