@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import bucketred
@@ -49,6 +50,22 @@ def test_a_call_that_meets_a_round_is_a_mismatch_that_names_both(stage):
     lone = model.reducer._get_local_used_map
     message = message_on_all(lone if world.rank() == 0 else lambda: train(model))
     assert "different calls: _get_local_used_map() on rank 0, and a round of" in message
+
+
+@pytest.mark.ranks(2, exact=True, transports=("auto",))
+@pytest.mark.parametrize("options", [{}, {"min_ranks": 1}], ids=["plain", "min_ranks"])
+@pytest.mark.parametrize("call", ["train", "save"])
+def test_wrapping_on_one_rank_while_the_others_use_a_wrapper_is_a_mismatch(call, options, tmp_path):
+    group = dist.new_group(backend="gloo")
+    model = bucketred.DDP(Chain(2), process_group=group, **options)
+    train(model)
+
+    def diverge():
+        if world.is_last():
+            bucketred.DDP(Chain(1), process_group=group)
+        train(model) if call == "train" else bucketred.save(tmp_path / "saved", model)
+
+    assert "for another model on rank 1" in message_on_all(diverge)
 
 
 def test_a_ledger_longer_than_the_first_frame_does_not_abort_the_process():

@@ -9,7 +9,7 @@ import secrets
 import socket
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -40,9 +40,14 @@ def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
 
 
 def gather_numbers(
-    group: dist.ProcessGroup, device: torch.device, mine: list[int], patience: float | None = None
+    group: dist.ProcessGroup,
+    device: torch.device,
+    mine: list[int],
+    patience: float | None = None,
+    check: Callable[[], None] = lambda: None,
 ) -> list[list[int]]:
-    """For each of the numbers, every rank's. It uses the user's group, on the host if that can."""
+    """For each of the numbers, every rank's. It uses the user's group, on the host if that can.
+    `check` is called during the wait, and may raise."""
     backends = backends_of(group)
     if "cpu" in backends:
         device = torch.device("cpu")
@@ -65,7 +70,7 @@ def gather_numbers(
             return torch.stack(gathered).t().tolist()
 
     try:
-        return _threads.run_beside(gather, sentry.tripwire)
+        return _threads.run_beside(gather, sentry.tripwire, check)
     except BaseException as error:
         if sentry.tripwire.is_interrupted or not isinstance(error, RuntimeError):
             _C.sever(group)  # The collective is left behind, and the others must not count on it.
@@ -98,11 +103,12 @@ def meet(
     token: int = 0,
     digest: int = 0,
     patience: float | None = None,
+    check: Callable[[], None] = lambda: None,
 ) -> Meeting:
     """Collective."""
     job_id = identity.given()
     mine = [secrets.randbits(62) + 1, digest_of(job_id) if job_id else 0, _host(), token, digest]
-    names, jobs, hosts, *brought = gather_numbers(group, device, mine, patience)
+    names, jobs, hosts, *brought = gather_numbers(group, device, mine, patience, check)
     if len(set(jobs) - {0}) > 1:
         others = [r for r, job in zip(_compat.ranks_of(group), jobs, strict=True) if job != jobs[0]]
         raise Error(

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import time
 import weakref
 from collections.abc import Iterator
 
@@ -9,16 +10,18 @@ import torch
 import torch.distributed as dist
 
 from bucketred import _C, _compat, _forks, _shared_memory
-from bucketred._communicators import Communicators, Site, meet
+from bucketred._agreement import agree
+from bucketred._communicators import Communicators, Meeting, Site, meet
 from bucketred._elastic.membership import Membership, broken_groups
 from bucketred._elastic.terms import Terms, is_replacement
-from bucketred._errors import Error
+from bucketred._errors import Error, MismatchError
 from bucketred._roll_call import RollCall
 from bucketred._stalls.sentry import Sentry, patience_of
 
 _Key = tuple[dist.ProcessGroup, str | None, Terms]
 _by_group: "weakref.WeakValueDictionary[_Key, Link]" = weakref.WeakValueDictionary()
 _PLAIN = Terms()
+_SECONDS_BETWEEN_LOOKS = 1.0
 
 
 class Link:
@@ -75,7 +78,7 @@ class Link:
                 "and give both the same min_ranks, peer_timeout and transport."
             )
         patience = patience_of(stall_seconds)
-        met = meet(group, device, link._token if link else 0, terms.digest(), patience)
+        met = _meet(group, device, link._token if link else 0, terms, patience)
         if link and met.has_one_token and met.has_one_digest:
             return link
         if not met.has_one_digest:
@@ -128,6 +131,9 @@ class Link:
     def is_awaited_in_a_round(self) -> bool:
         return bool(self._sentry and self._sentry.is_awaited_in_a_round())
 
+    def is_awaited(self) -> bool:
+        return bool(self._sentry and self._sentry.is_awaited())
+
     def next_generation(self) -> int:
         """A number for naming subgroups. All ranks must draw it together."""
         return next(self._generations)
@@ -158,6 +164,33 @@ class Link:
             self.native.abort_step(wrapper, _C.Cause.user)
         if errors:
             vars(errors[0]).setdefault("_bucketred_steps", {})[id(step)] = step
+
+
+class _Awaited(Exception):
+    """Other ranks wait for this one on the link that is its argument."""
+
+
+def _meet(
+    group: dist.ProcessGroup, device: torch.device, token: int, terms: Terms, patience: float
+) -> Meeting:
+    """The user's group has no headers. So a rank that waits there looks whether the others wait for
+    it on a link, and if so goes to tell them."""
+    due = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+
+    def check() -> None:
+        nonlocal due
+        if time.monotonic() > due:
+            for key, link in list(_by_group.items()):
+                if key[0] is group and not link.is_inherited and link.is_awaited():
+                    raise _Awaited(link)
+            due = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+
+    try:
+        return meet(group, device, token, terms.digest(), patience, check)
+    except _Awaited as awaited:
+        link = awaited.args[0]
+    agree(link.native, "bucketred.DDP(...) or shard(...) for another model")
+    raise MismatchError("Only some ranks have wrapped this model. Wrap it on every rank.")
 
 
 def _key(group: dist.ProcessGroup, terms: Terms) -> _Key:

@@ -27,6 +27,10 @@ _WITNESSES = 8  # The ranks that are asked whether they have skipped a step too.
 _SECONDS_TO_CATCH_UP = 2.0  # For those, to end the round that this rank has ended.
 _STORE_PATIENCE_SECONDS = 2.0
 
+# Places, as `Whereabouts` words them.
+_OUTSIDE = ("outside forward and backward", "between forward and backward")
+_BETWEEN_ROUNDS = ("at a sharded step or a checkpoint", "between two steps of steps()")
+
 
 def patience_of(stall_seconds: object = None) -> float:
     """For the waits before the arguments are checked. A bad value is raised then, on all ranks."""
@@ -106,12 +110,19 @@ class Sentry(_Sentry):
 
     def is_awaited_in_a_round(self) -> bool:
         """Whether one of the next few ranks waits in a round that this rank has not begun."""
+        return any(it.is_in_round for it in self._level_witnesses())
+
+    def is_awaited(self) -> bool:
+        """Whether one has long waited for a ledger, while no thread of this rank is at work."""
+        waiting = (it for it in self._level_witnesses() if it.wait_ms > _SECONDS_TO_CATCH_UP * 1000)
+        is_waited_for = any(it.is_in_round or it.place in _BETWEEN_ROUNDS for it in waiting)
+        return is_waited_for and self._own().place in _OUTSIDE
+
+    def _level_witnesses(self) -> list[Position]:
         own, addresses = self._own(), self.addresses
         others = sorted(addresses.keys() - {self._rank}, key=lambda r: (r < self._rank, r))
-        return any(
-            isinstance(it, Position) and it.is_in_round and it.rounds == own.rounds
-            for it in self._ask(others[:_WITNESSES], addresses).values()
-        )
+        answers = self._ask(others[:_WITNESSES], addresses).values()
+        return [it for it in answers if isinstance(it, Position) and it.rounds == own.rounds]
 
     def _describe_stall(self) -> str | None:
         own, addresses = self._own(), self.addresses
