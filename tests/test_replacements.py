@@ -16,6 +16,7 @@ from torch import nn
 
 import bucketred
 from bucketred._elastic import directory
+from bucketred._transfer import search
 from support import crew as ranks
 from support import faults, trainee
 from support.crew import Crew
@@ -283,3 +284,20 @@ def test_a_replacement_takes_the_optimizer_and_scheduler_that_steps_was_not_give
         crew.wait("its peer", lambda: len(old.reports) > first + 8)
         assert new.reported("all")[:8] == old.reported("all")[first:][:8]
         assert new.reported("own")[0] == 1
+
+
+def cannot_search():
+    model = bucketred.DDP(nn.Linear(4, 4), min_ranks=1)
+    for _ in model.steps():
+        search.search = refuse
+        model(torch.randn(4)).sum().backward()
+        ranks.report(ranks=model.ranks)
+        time.sleep(0.005)
+
+
+def test_a_member_that_cannot_find_its_state_trains_on_and_the_replacement_says_why():
+    with Crew(cannot_search, 2) as crew:
+        lose(crew, 1)
+        assert "The job could not give this replacement its state" in crew.error(crew.replace(1))
+        count = len(crew.hands[0].reports)
+        crew.wait("more steps", lambda: len(crew.hands[0].reports) > count + 3)

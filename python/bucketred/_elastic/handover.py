@@ -4,19 +4,22 @@ from dataclasses import dataclass
 
 from bucketred._elastic.connections import Connections
 from bucketred._elastic.records import Generation
-from bucketred._transfer.state import MailWire, TrainingState
+from bucketred._transfer.state import MailWire, TrainingState, send_problem
 
 
 @dataclass
 class Handover:
-    state: TrainingState
+    state: TrainingState | Exception  # Why a member could not find it, which must not end the job.
     step: int
 
     def run(self, connections: Connections, generation: Generation) -> None:
         """A replacement that does not fit raises, and the others go on without it."""
         newcomers = [generation.members.index(member) for member in generation.newcomers]
         source = min(set(range(len(generation.members))) - set(newcomers))
-        if connections.site.rank == source:
+        if isinstance(self.state, Exception):
+            if connections.site.rank == source:
+                send_problem(MailWire(connections), newcomers, self.state)
+        elif connections.site.rank == source:
             self.state.send(MailWire(connections), newcomers, self.step)
         elif connections.site.rank in newcomers:
             self.step = self.state.receive(MailWire(connections), source)

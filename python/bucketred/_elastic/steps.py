@@ -129,8 +129,11 @@ def _pass_boundary(
     if any(agree(link.native, _WELCOME, link.native.is_accumulating()).values()):
         return
     watcher.forget_knocks()
+    try:
+        handover = _prepare(link, carried, start, step)
+    except Exception as error:
+        handover = Handover(error, step)
     # The first of two transactions tells each rank that all have said this.
-    handover = _prepare(link, carried, start, step)
     watcher.voter.welcomes, membership.hand_over = watcher.voter.committed + 1, handover.run
     agree(link.native, _WELCOME)
     membership.end_generation()

@@ -101,17 +101,8 @@ class TrainingState:
         try:
             manifest = self._pack(tensors) | {"extra": extra}
         except Exception as error:
-            manifest, tensors = {"problem": f"{type(error).__name__}: {error}"}, []
-        # A wrapper of an optimizer shows the tensors of the one inside it. Each travels once.
-        distinct = {_identity(each): each for each in tensors}
-        numbers = {identity: number for number, identity in enumerate(distinct)}
-        manifest["numbers"] = [numbers[_identity(each)] for each in tensors]
-        manifest["tensors"] = [(each.dtype, list(each.shape)) for each in distinct.values()]
-        text = bytearray(objects.pack(manifest, [], "The manifest"))
-        header = torch.tensor([len(text)], device="cpu"), torch.frombuffer(text, dtype=torch.uint8)
-        for tensor in (*header, *distinct.values()):
-            if tensor.numel():
-                wire.send(tensor.cpu().resolve_conj().resolve_neg().contiguous(), targets)
+            return send_problem(wire, targets, error)
+        _send(wire, targets, manifest, tensors)
 
     def receive(self, wire: Wire, source: int) -> Any:
         """Returns the source's `extra`. A `MismatchError` comes before anything has changed."""
@@ -259,6 +250,26 @@ class TrainingState:
                 "load_state_dict() must take what its state_dict() returns in another process. "
                 f"{type(error).__name__}: {error}"
             ) from error
+
+
+def send_problem(wire: Wire, targets: Sequence[int], error: Exception) -> None:
+    """In place of a state. The receivers raise."""
+    _send(wire, targets, {"problem": f"{type(error).__name__}: {error}"}, [])
+
+
+def _send(
+    wire: Wire, targets: Sequence[int], manifest: dict[str, Any], tensors: list[torch.Tensor]
+) -> None:
+    # A wrapper of an optimizer shows the tensors of the one inside it. Each travels once.
+    distinct = {_identity(each): each for each in tensors}
+    numbers = {identity: number for number, identity in enumerate(distinct)}
+    manifest["numbers"] = [numbers[_identity(each)] for each in tensors]
+    manifest["tensors"] = [(each.dtype, list(each.shape)) for each in distinct.values()]
+    text = bytearray(objects.pack(manifest, [], "The manifest"))
+    header = torch.tensor([len(text)], device="cpu"), torch.frombuffer(text, dtype=torch.uint8)
+    for tensor in (*header, *distinct.values()):
+        if tensor.numel():
+            wire.send(tensor.cpu().resolve_conj().resolve_neg().contiguous(), targets)
 
 
 def _state_of(given: Any) -> Any:
