@@ -41,7 +41,7 @@ def is_torch_zero(optimizer: torch.optim.Optimizer) -> bool:
 def versions_in(optimizer: torch.optim.Optimizer) -> tuple[int, int, int] | None:
     """Moves when a parameter or a value of the state changes in place. None if it cannot be read.
 
-    It runs at every step, so the loops over values are all in C.
+    It may run at every step, so the loops over values are all in C.
     """
     try:
         parameters = (group["params"] for group in optimizer.param_groups)
@@ -52,6 +52,10 @@ def versions_in(optimizer: torch.optim.Optimizer) -> tuple[int, int, int] | None
     except (RuntimeError, AttributeError):  # Tensors from inference mode, or state of another form.
         return None
     return len(values), versions, sum(filter(_is_int, values))
+
+
+def has_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
 
 
 def is_in_post_hook(optimizer: torch.optim.Optimizer) -> bool:

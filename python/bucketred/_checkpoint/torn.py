@@ -56,8 +56,11 @@ def _before_step(optimizer: Optimizer, has_closure: bool) -> None:
         return
     step.follows_a_torn_one, step.is_past_inner_step = _is_half_stepped(optimizer), False
     step.began, step.has_closure, step.state_id = next(_clock), has_closure, id(optimizer.state)
-    if not isinstance(optimizer, ShardedOptimizer):
-        step.versions = compat.versions_in(optimizer)
+    # The versions cost a microsecond a tensor. If torch's own update raises, it has nearly always
+    # begun, so once it has run they are read only where the user's code comes first.
+    is_bare = _is_torchs(optimizer) and not (has_closure or compat.has_pre_hooks(optimizer))
+    is_needless = isinstance(optimizer, ShardedOptimizer) or (is_bare and step.finished)
+    step.versions = None if is_needless else compat.versions_in(optimizer)
 
 
 def _after_step(optimizer: Optimizer, has_closure: bool) -> None:
@@ -72,6 +75,10 @@ def _after_step(optimizer: Optimizer, has_closure: bool) -> None:
 
 _optimizer_steps.before_step.append(_before_step)
 _optimizer_steps.after_step.append(_after_step)
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).step.__module__.startswith("torch.optim.")
 
 
 def _has_stopped(optimizer: Optimizer) -> bool:
@@ -94,9 +101,8 @@ def _is_half_stepped(optimizer: Optimizer) -> bool:
     if step.follows_a_torn_one or step.versions is None:
         return True
     # Of torch's own, only fused SGD moves no version. If that one raises, its closure has.
-    is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
     versions_tell = step.versions_move or (
-        is_torchs and (step.has_closure or step.versions_move is None)
+        _is_torchs(optimizer) and (step.has_closure or step.versions_move is None)
     )
     return not versions_tell or compat.versions_in(optimizer) != step.versions
 
