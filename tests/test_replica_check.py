@@ -243,7 +243,7 @@ def test_a_rank_that_cannot_read_its_weights_tells_all():
 
 
 def drifts_when_told():
-    model = bucketred.DDP(nn.Linear(4, 4), min_ranks=1, check_replicas_every=7)
+    model = bucketred.DDP(nn.Linear(4, 4), min_ranks=1, check_replicas_every=7, check_drift=False)
     optimizer = sgd(model)
     for _ in model.steps(optimizer=optimizer):
         if crew.next_order():

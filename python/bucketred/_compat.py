@@ -531,7 +531,8 @@ def _construct_backend(
     spec: GroupSpec, backend: str, store: dist.Store, group: dist.ProcessGroup
 ) -> Any:
     rank, size, plugin = spec.rank, len(spec.ranks), backend_plugin(backend)
-    if backend == "gloo" and (spec.survives_loss or spec.interface):
+    is_torchs = plugin is None or plugin.creator_fn.__module__.startswith("torch.")
+    if backend == "gloo" and (spec.survives_loss or (spec.interface and is_torchs)):
         return _eager_gloo(spec, store)
     if backend == "gloo" and plugin is None:
         return dist.ProcessGroupGloo(store, rank, size, spec.timeout)

@@ -126,7 +126,9 @@ class DriftCheck:
         if self._handle and dense:
             device = (dense[0] if self._hook_sum is None else self._hook_sum).device
             parts = [r[:: spacing(r.numel(), 64)] for r in dense if r.device == device]
-            if parts:
+            if not parts:
+                return
+            with contextlib.suppress(torch.OutOfMemoryError):  # No ledger follows to report it.
                 total = torch.cat(parts).view(torch.uint8).sum()
                 self._hook_sum = total if self._hook_sum is None else self._hook_sum + total
 
@@ -203,7 +205,8 @@ class DriftCheck:
             self._end_sample(handle, flags)
         else:
             self._second = self._take() or Sample([], HostCopy([]))
-            self._hook_copy = None if self._hook_sum is None else HostCopy([self._hook_sum])
+            with contextlib.suppress(torch.OutOfMemoryError):
+                self._hook_copy = None if self._hook_sum is None else HostCopy([self._hook_sum])
             self._post(handle) if flags & _IS_ON_CARD else self._compare(handle, flags)
 
     # The stages of a sample.
