@@ -154,7 +154,7 @@ def test_an_optimizers_own_entries_pass_through_a_sharded_run():
 
 
 @pytest.mark.ranks(2, least=2)
-def test_optimizer_state_that_join_has_left_unequal_comes_back_to_each_rank():
+def test_a_run_resumes_after_an_uneven_join():
     with shared_path() as path:
         run = Run()
         with run.model.join():

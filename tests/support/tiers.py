@@ -85,6 +85,13 @@ LONG = [
     "test_wrapper.py::*-card",
     # The costliest of the rest.
     "test_checkpoints_torn.py::*compiled",
+    "test_different_calls.py::test_wrapping",
+    "test_drift.py::*-card",
+    "test_drift.py::*compiled",
+    "test_drift.py::test_a_fault_late",
+    "test_drift.py::test_a_loss_and",
+    "test_drift.py::test_rounding_that_adam",
+    "test_drift.py::test_stochastic",
     "test_engine_steps.py::test_gradients_count_as_in_deepspeed",
     "test_lightning.py",
     "test_sharded_memory.py",
