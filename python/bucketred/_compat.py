@@ -660,6 +660,12 @@ def flat_collectives() -> tuple[Callable[..., object], Callable[..., object]]:
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
+def has_compiled() -> bool:
+    """Whether `torch.compile` has made a graph in this process. Importing it takes seconds."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities is not None and utilities.counters["stats"]["unique_graphs"] > 0
+
+
 def is_in_nested_step() -> bool:
     """For a step's hook: whether another optimizer's step has called this one. Torch keeps no
     count, but it puts the same function around each class's step."""

@@ -81,7 +81,8 @@ class WrapperJoinHook(JoinHook):
         handle = self._entered()
         source = handle.link.roll_call.last_joiner()
         _compat.note_authoritative_rank(self._wrapper, source)
-        has_stepped = self._writes != self._count_writes()  # A compiled step shows only in these.
+        # A compiled step runs no hooks. The search for optimizers is too slow to make in vain.
+        has_stepped = _compat.has_compiled() and self._writes != self._count_writes()
         handle.sync_values(source)
         if not self._leads:
             return
