@@ -33,6 +33,7 @@ class Handle:
         self.settings: dict[str, object] = {}  # Those that all ranks must share.
         self._link: Link | None = link
         self._rider = [0, 0, 0, 0]
+        self._kept_rider: dict[int, list[int]] = {}  # See `keeping_riders`.
         try:
             self.number = link.native.add(owner, options, route)
         except Error:
@@ -142,7 +143,9 @@ class Handle:
 
     def rider(self) -> list[int]:
         """The OR of all ranks' words in the latest ledger. The fourth is the mark."""
-        return self.link.native.merged_rider(self.number)
+        native = self.link.native
+        kept = self._kept_rider and self._kept_rider.get(native.rounds_run())
+        return kept or native.merged_rider(self.number)
 
     @contextlib.contextmanager
     def marking_rider(self) -> Iterator[None]:
@@ -212,6 +215,16 @@ def close_inside(module: nn.Module) -> None:
 
 def handles_of(link: Link) -> list[Handle]:
     return [handle for handle in _open if handle._link is link]
+
+
+@contextlib.contextmanager
+def keeping_riders(link: Link) -> Iterator[None]:
+    """Around a checkpoint's empty round. A signal handler may save between a round's end and this
+    rank's look at its rider, and all ranks must go by the same."""
+    riders = {handle: handle.rider() for handle in handles_of(link)}
+    yield
+    for handle, rider in riders.items():
+        handle._kept_rider = {link.native.rounds_run(): rider}
 
 
 def announce_ranks(link: Link) -> None:

@@ -69,8 +69,6 @@ LONG = [
     # On the simulated card, these go beyond the core of the contract and of sharding.
     "test_changes.py::*-card",
     "test_checkpoints.py::*-card",
-    "test_checkpoints_resuming.py::*-card",
-    "test_checkpoints_torn.py::*-card",
     "test_comm_hooks.py::*-card",
     "test_engine_steps.py::*-card",
     "test_initialize.py::*-card",

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from bucketred._agreement import agree
 from bucketred._ddp import DDP
 from bucketred._errors import Error, PeerLost
+from bucketred._handle import keeping_riders
 
 T = TypeVar("T")
 
@@ -34,7 +35,8 @@ class Ranks:
         self._link, self._call = handle.link, call
         try:
             # As a round begins, so a rank that is in one gets a clear error.
-            wrapper._runtime.catch_up.meet(self._link, handle.assemble)
+            with keeping_riders(self._link):
+                wrapper._runtime.catch_up.meet(self._link, handle.assemble)
             handle.agree(call)
         except PeerLost as error:
             raise PeerLost(
