@@ -11,6 +11,7 @@ test runs there if it is for "cuda", has "card" among its transports, or is mark
 """
 
 import dataclasses
+import gc
 import inspect
 
 import pytest
@@ -137,3 +138,12 @@ def pytest_pyfunc_call(pyfuncitem):
         test, arguments, transport or option("transport"), needs.dying, option("deadline")
     )
     return True
+
+
+@pytest.fixture
+def search_only_new_objects(monkeypatch):
+    """The search for optimizers then finds no other test's scalers, and is quick."""
+    gc.freeze()
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)
+    yield
+    gc.unfreeze()

@@ -155,13 +155,7 @@ def sent(program, steps=7):
     return wire, [p.tolist() for p in module.parameters()]
 
 
-@pytest.fixture(autouse=True)
-def search_only_new_objects(monkeypatch):
-    """Other tests' scalers stay out of it, and it is quick."""
-    gc.freeze()
-    monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)
-    yield
-    gc.unfreeze()
+pytestmark = pytest.mark.usefixtures("search_only_new_objects")
 
 
 @pytest.mark.parametrize(

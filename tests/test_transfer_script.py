@@ -166,13 +166,7 @@ def process(program, rank, wire):
     return [tensor.tolist() for tensor in (*module.parameters(), *last[0])]
 
 
-@pytest.fixture(autouse=True)
-def search_only_new_objects(monkeypatch):
-    """Other tests' scalers stay out of it, and it is quick."""
-    gc.freeze()
-    monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)
-    yield
-    gc.unfreeze()
+pytestmark = pytest.mark.usefixtures("search_only_new_objects")
 
 
 def both(program):

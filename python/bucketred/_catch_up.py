@@ -14,7 +14,7 @@ import contextlib
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
@@ -27,7 +27,7 @@ from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
 from bucketred._handle import Handle, handles_of
 from bucketred._insight.digests import digests_of
 from bucketred._link import Link
-from bucketred._optimizer_steps import Steps
+from bucketred._optimizer_steps import Steps, parameters_of
 from bucketred._owner import Owner
 from bucketred._transfer.state import MailWire, TrainingState
 
@@ -73,7 +73,7 @@ class CatchUp:
         has_run_forward = handle.link.latest_forward is not self._forward
         parameters = {} if has_run_forward else self._parameters()
         related = _steps_of_optimizers(handle.link)
-        held = {id(parameter) for each in related for parameter in _parameters_of(each)}
+        held = {id(parameter) for each in related for parameter in parameters_of(each.optimizer())}
         self._unapplied = [
             name for name, p in parameters.items() if p.grad is not None and id(p) not in held
         ]
@@ -271,12 +271,7 @@ def _steps_of_optimizers(link: Link) -> list[Steps]:
     """Of those that hold a wrapper's parameters. Any other may be this rank's own, as a probe's."""
     ours = {id(p) for handle in handles_of(link) for p in handle.owner.module.parameters()}
     everyone = _optimizer_steps.all_steps()
-    return [each for each in everyone if not ours.isdisjoint(map(id, _parameters_of(each)))]
-
-
-def _parameters_of(steps: Steps) -> Iterator[object]:
-    groups = getattr(steps.optimizer(), "param_groups", ())
-    return (parameter for group in groups for parameter in group["params"])
+    return [s for s in everyone if not ours.isdisjoint(map(id, parameters_of(s.optimizer())))]
 
 
 def _place_of_schedulers(stepped: list[Steps]) -> int:

@@ -666,14 +666,20 @@ def has_compiled() -> bool:
     return utilities is not None and utilities.counters["stats"]["unique_graphs"] > 0
 
 
-def is_in_nested_step() -> bool:
-    """For a step's hook: whether another optimizer's step has called this one. Torch keeps no
-    count, but it puts the same function around each class's step."""
+def running_steps() -> list[FrameType]:
+    """The frames of this thread's optimizer steps. Torch keeps no count, but it puts the same
+    function around each class's step, to run its hooks."""
+    frames = []
     frame: FrameType | None = sys._getframe()
-    steps = 0
     while frame := frame and frame.f_back:
-        steps += frame.f_code is _HOOKED_STEP
-    return steps > 1
+        if frame.f_code is _HOOKED_STEP:
+            frames.append(frame)
+    return frames
+
+
+def is_in_nested_step() -> bool:
+    """For a step's hook: whether another optimizer's step has called this one."""
+    return len(running_steps()) > 1
 
 
 def stages_in(scaler: Any) -> dict[int, Any]:

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,12 @@ def steps_of(optimizer: Optimizer) -> Steps:
 def all_steps() -> list[Steps]:
     """Those of the optimizers that are alive, in the order of their first steps."""
     return list(_by_id.values())
+
+
+def parameters_of(optimizer: object) -> Iterator[torch.Tensor]:
+    """A wrapper of an optimizer may have no groups."""
+    groups = getattr(optimizer, "param_groups", ())
+    return (parameter for group in groups for parameter in group["params"])
 
 
 @functools.cache

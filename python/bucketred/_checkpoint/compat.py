@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from bucketred._compat import running_steps
+
 # torch.compile puts this into the names of a compiled submodule's tensors.
 COMPILED = "_orig_mod"
 
@@ -20,7 +22,6 @@ INDEX_GLOBALS = {
     ("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),
 }
 
-_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 _is_dict, _is_tensor, _is_int = (
     functools.partial(type.__instancecheck__, kind) for kind in (dict, torch.Tensor, int)
 )
@@ -70,14 +71,7 @@ def is_in_inner_step(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _running_steps(optimizer: torch.optim.Optimizer) -> list[FrameType]:
-    """The frames of the function in which torch wraps a step to run its hooks."""
-    frames = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        if frame.f_code is _HOOKED_STEP and frame.f_locals.get("self") is optimizer:
-            frames.append(frame)
-        frame = frame.f_back
-    return frames
+    return [frame for frame in running_steps() if frame.f_locals.get("self") is optimizer]
 
 
 def numpy_globals() -> list[Any]:

@@ -179,4 +179,4 @@ class History:
 
 
 def _ids_in(optimizer: Optimizer) -> Iterator[int]:
-    return (id(each) for group in optimizer.param_groups for each in group["params"])
+    return map(id, _optimizer_steps.parameters_of(optimizer))

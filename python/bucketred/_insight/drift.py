@@ -163,8 +163,7 @@ class DriftCheck:
         if (is_repeated and not self._has_used_no_sync) or _compat.is_in_nested_step():
             return
         self._stepped.add(id(optimizer))
-        groups = getattr(optimizer, "param_groups", ())
-        if any(id(p) in self._ids for group in groups for p in group["params"]):
+        if any(id(p) in self._ids for p in _optimizer_steps.parameters_of(optimizer)):
             self._optimizers.add(optimizer)
         elif self._optimizers:  # Otherwise it may hold the user's own copies, such as masters.
             return

@@ -197,7 +197,7 @@ class UnseenGradients:
             record = records[key] = _Record(weakref.ref(optimizer, lambda _: records.pop(key)))
         if record.groups != len(groups := getattr(optimizer, "param_groups", ())):
             record.groups, record.stepped = len(groups), None
-            record.ids = frozenset(id(p) for group in groups for p in group["params"])
+            record.ids = frozenset(map(id, _optimizer_steps.parameters_of(optimizer)))
         return record
 
     def _stepped(self, record: _Record) -> dict[str, torch.Tensor]:

@@ -20,6 +20,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, SequentialLR
 
+from bucketred._optimizer_steps import parameters_of
 from bucketred._owner import Owner
 
 # Attributes that describe the process, and not the training.
@@ -51,10 +52,6 @@ def parameters_by_name(owners: Sequence[Owner]) -> dict[str, torch.Tensor]:
     }
 
 
-def tensors_of(optimizer: Any) -> list[torch.Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
-
-
 def search(owners: Sequence[Owner], given: Mapping[str, Any]) -> list[Found]:
     """All optimizers, what drives or wraps them, and gradient scalers. It collects garbage, which
     may close a wrapper, so call it outside the native group's lock."""
@@ -75,7 +72,7 @@ def describe(owners: Sequence[Owner], given: Mapping[str, Any], live: Iterable[A
     given_as = {id(value): name for name, value in given.items()}
 
     optimizers = list(filter(_is_complete, by_role["optimizer"]))
-    updated = {id(tensor) for each in optimizers for tensor in tensors_of(each)}
+    updated = {id(tensor) for each in optimizers for tensor in parameters_of(each)}
     # These must get their values from somewhere else.
     idle = {name: p for name, p in parameters.items() if p.requires_grad and id(p) not in updated}
     found = {id(each): _optimizer(each, idle, names, in_modules) for each in optimizers}
@@ -162,7 +159,7 @@ def _is_chain(value: Any) -> bool:
 def _is_complete(optimizer: Any) -> bool:
     """One whose constructor has raised lives on in the traceback."""
     try:
-        return bool(tensors_of(optimizer))
+        return bool(list(parameters_of(optimizer)))
     except (AttributeError, KeyError, TypeError):
         return False
 
@@ -170,7 +167,7 @@ def _is_complete(optimizer: Any) -> bool:
 def _optimizer(
     optimizer: Any, idle: dict[str, torch.Tensor], names: dict[int, str], in_modules: set[int]
 ) -> Found:
-    tensors = tensors_of(optimizer)
+    tensors = list(parameters_of(optimizer))
     others = [each for each in tensors if id(each) not in names]
     outside = {
         f"tensor {number} of shape {'unknown' if is_lazy(each) else list(each.shape)}": each

@@ -369,7 +369,7 @@ def _before_step(optimizer: Optimizer, has_closure: bool) -> None:
     """An unsharded optimizer skips a step whose gradients another's loss scale has overflowed."""
     if not _unscaled and not _inputs:
         return
-    leaves = [leaf for group in optimizer.param_groups for leaf in group["params"]]
+    leaves = list(_optimizer_steps.parameters_of(optimizer))
     for leaf in leaves if _inputs else ():
         if (scale := _inputs.pop(leaf, _Carried()).scale) != 1:
             _unscaled[leaf] = True

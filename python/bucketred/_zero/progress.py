@@ -103,7 +103,6 @@ class Progress:
 def _count_updates() -> None:
     def count(optimizer: Optimizer, has_closure: bool) -> None:
         global _updates
-        groups = getattr(optimizer, "param_groups", ())
-        _updates += any(p.grad is not None for group in groups for p in group["params"])
+        _updates += any(p.grad is not None for p in _optimizer_steps.parameters_of(optimizer))
 
     _optimizer_steps.after_step.append(count)
