@@ -1,5 +1,5 @@
 # Builds the extension `_C` against an installed torch, and the unit tests of `core`.
-# python/bucketred/_build.py runs this at install or at first import, and sets the options.
+# python/bucketred/_build runs this at install or at first import, and sets the options.
 cmake_minimum_required(VERSION 3.25)
 project(bucketred LANGUAGES CXX)
 
@@ -51,9 +51,9 @@ target_include_directories(torch_headers INTERFACE csrc)
 target_compile_definitions(torch_headers INTERFACE AT_PER_OPERATOR_HEADERS USE_DISTRIBUTED)
 
 file(GLOB sources CONFIGURE_DEPENDS
-  csrc/autograd/*.cpp csrc/bindings/*.cpp csrc/depot/*.cpp csrc/elastic/*.cpp csrc/hook/*.cpp
-  csrc/kernels/*.cpp csrc/reducer/*.cpp csrc/transport/*.cpp csrc/zero/*.cpp)
-set(loop_sources csrc/bench/floor.cpp csrc/kernels/cpu.cpp csrc/kernels/slices.cpp
+  csrc/autograd/*.cpp csrc/kernels/*.cpp csrc/comm/*.cpp csrc/reducer/*.cpp csrc/replicate/*.cpp
+  csrc/shard/*.cpp csrc/diagnostics/*.cpp csrc/bindings/*.cpp)
+set(loop_sources csrc/diagnostics/floor.cpp csrc/kernels/cpu.cpp csrc/kernels/slices.cpp
   csrc/kernels/sum.cpp csrc/kernels/tiles_on_cpu.cpp)
 list(TRANSFORM loop_sources PREPEND ${PROJECT_SOURCE_DIR}/)
 list(REMOVE_ITEM sources ${loop_sources})
@@ -62,18 +62,18 @@ list(REMOVE_ITEM sources ${loop_sources})
 add_library(loops OBJECT ${loop_sources})
 target_link_libraries(loops PRIVATE torch_headers)
 target_compile_options(loops PRIVATE -ffp-contract=off -fno-trapping-math -fno-strict-aliasing)
-set_source_files_properties(csrc/bench/floor.cpp csrc/kernels/cpu.cpp csrc/kernels/slices.cpp
+set_source_files_properties(csrc/diagnostics/floor.cpp csrc/kernels/cpu.cpp csrc/kernels/slices.cpp
   csrc/kernels/sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 # Shared memory's protocol has no tensors in it, and compiles much faster without their header.
-file(GLOB shm_sources CONFIGURE_DEPENDS csrc/transport/shm/*.cpp)
+file(GLOB shm_sources CONFIGURE_DEPENDS csrc/comm/shm/*.cpp)
 add_library(shm OBJECT ${shm_sources})
 target_link_libraries(shm PRIVATE torch_headers)
 
-file(GLOB liveness_sources CONFIGURE_DEPENDS csrc/liveness/*.cpp)
-add_library(liveness OBJECT ${liveness_sources})
-target_include_directories(liveness PRIVATE csrc)
-set_target_properties(liveness PROPERTIES ${one_unit})
+file(GLOB monitor_sources CONFIGURE_DEPENDS csrc/monitor/*.cpp)
+add_library(monitor OBJECT ${monitor_sources})
+target_include_directories(monitor PRIVATE csrc)
+set_target_properties(monitor PROPERTIES ${one_unit})
 
 add_library(_C MODULE ${sources})
 set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ".so" SKIP_BUILD_RPATH ON)
@@ -84,7 +84,7 @@ foreach(source IN LISTS sources)
   set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 target_link_directories(_C PRIVATE ${BUCKETRED_TORCH_DIR}/lib)
-target_link_libraries(_C PRIVATE core liveness loops shm torch_headers c10 torch_cpu torch_python
+target_link_libraries(_C PRIVATE core monitor loops shm torch_headers c10 torch_cpu torch_python
   ${CMAKE_DL_LIBS})
 
 # at::parallel_for is inline OpenMP. Only GCC's runtime is the one that torch has loaded.
@@ -95,7 +95,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   target_link_options(_C PRIVATE $<HOST_LINK:-fopenmp>)
 endif()
 
-# The kernels themselves are compiled apart, by python/bucketred/_cuda, and launched through the
+# The kernels themselves are compiled apart, by python/bucketred/_build, and launched through the
 # driver. So this needs no CUDA toolkit, and the binary is the same for every card.
 if(BUCKETRED_CUDA)
   target_compile_definitions(_C PRIVATE BUCKETRED_CUDA)

@@ -42,7 +42,7 @@ test-long: $(VENV)/.has-test $(VENV)/transformers4/.installed $(VENV)/peers/.ins
 
 # What the tests of lost ranks do, at length. The partitions need a network of their own to cut.
 chaos: $(VENV)/.has-test compiled
-	cd tests && ../$(BIN)/python test_protocol.py
+	cd tests && ../$(BIN)/python -m unit.test_protocol
 	cd tests && unshare --user --map-root-user --net ../$(BIN)/python -m support.chaos $(ARGS)
 
 tsan: $(VENV)/.has-test compiled
@@ -80,7 +80,7 @@ format: $(VENV)/.has-lint
 
 # Compiles all C++ and CUDA against the newest torch, with warnings as errors. It needs no GPU.
 cuda-build: $(VENV)/.has-demo build/newest-torch/.installed
-	PYTHONPATH=build/newest-torch $(BIN)/python python/bucketred/_build.py build/cuda
+	PYTHONPATH=build/newest-torch:python/bucketred $(BIN)/python -m _build.extension build/cuda
 
 ifeq ($(CARD),simulated)
 gpu-check: $(VENV)/.has-test compiled
@@ -109,7 +109,7 @@ $(VENV)/.has-%: $(VENV)/.ready pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
 
-# The last transformers 4 and an Accelerate of its time, for tests/test_transformers4.py to put first
+# The last transformers 4 and an Accelerate of its time, for tests/frameworks/test_transformers4.py to put first
 # on the path. With their dependencies, pip would fetch another torch.
 $(VENV)/transformers4/.installed: | $(VENV)/.ready
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \

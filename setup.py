@@ -1,7 +1,7 @@
 """Ships the C++ sources, and compiles them now if torch is importable.
 
 In pip's isolated build it is not, and the first import compiles them instead: see
-python/bucketred/_loader.py. The metadata is in pyproject.toml.
+python/bucketred/_build/loader.py. The metadata is in pyproject.toml.
 """
 
 import importlib
@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent
 
 # Importing the package would import torch, and compile.
 sys.path.append(str(ROOT / "python/bucketred"))
-builder = importlib.import_module("_build")
+builder = importlib.import_module("_build.extension")
 torch = builder.Torch.find()
 
 

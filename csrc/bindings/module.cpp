@@ -2,10 +2,10 @@
 
 #include "bindings/python.h"
 #include "bindings/snapshot.h"
+#include "comm/solo.h"
 #include "core/names.h"
 #include "kernels/pack.h"
 #include "kernels/slices.h"
-#include "transport/solo.h"
 
 namespace bucketred {
 namespace {
@@ -51,14 +51,15 @@ void bind_values(py::module_& module) {
 }
 
 void bind_group(py::module_& module) {
-  py::class_<autograd::Sinks, std::shared_ptr<autograd::Sinks>>(module, "Sinks")
+  py::class_<autograd::OutputHooks, std::shared_ptr<autograd::OutputHooks>>(module, "OutputHooks")
       .def("set_no_sync",
-           [](autograd::Sinks& sinks, bool value) {
-             sinks.no_sync = value;
-             if (value) sinks.round_is_due = false;
+           [](autograd::OutputHooks& output_hooks, bool value) {
+             output_hooks.no_sync = value;
+             if (value) output_hooks.round_is_due = false;
            })
-      .def("expect_round", [](autograd::Sinks& sinks) { sinks.round_is_due = true; })
-      .def("add", &autograd::Sinks::add);
+      .def("expect_round",
+           [](autograd::OutputHooks& output_hooks) { output_hooks.round_is_due = true; })
+      .def("add", &autograd::OutputHooks::add);
 
   py::class_<Group, std::shared_ptr<Group>>(module, "Group")
       .def(py::init([](const py::object& communicators) {
@@ -74,11 +75,11 @@ void bind_group(py::module_& module) {
                   })
       .def("is_accumulating", &Group::is_accumulating, WithoutGil())
       .def("pass_boundary", &Group::pass_boundary, WithoutGil())
-      .def("set_roll_call",
+      .def("set_join_sync",
            [](Group& group, const py::object& caller) {
-             auto roll_call = caller.is_none() ? nullptr : wrap_roll_call(caller);
+             auto join_sync = caller.is_none() ? nullptr : wrap_join_sync(caller);
              const py::gil_scoped_release release;
-             group.set_roll_call(std::move(roll_call));
+             group.set_join_sync(std::move(join_sync));
            })
       .def("last_arrived", &Group::last_arrived, WithoutGil())
       .def("share_memory", &Group::share_memory, WithoutGil())
@@ -92,9 +93,9 @@ void bind_group(py::module_& module) {
              return group.add(std::move(wrapped), std::move(options), route);
            })
       .def(
-          "poll",
+          "all_gather_bytes",
           [](Group& group, const std::string& call, const std::string& mine) {
-            return to_pairs(group.poll(call, mine));
+            return to_pairs(group.all_gather_bytes(call, mine));
           },
           WithoutGil())
       .def("stats",
@@ -105,7 +106,7 @@ void bind_group(py::module_& module) {
              return stats_to_dict(stats, detail);
            })
       .def("close", &Group::close, WithoutGil())
-      .def("sinks", &Group::sinks, WithoutGil())
+      .def("output_hooks", &Group::output_hooks, WithoutGil())
       .def("anticipate", &Group::anticipate, WithoutGil())
       .def("set_rider", &Group::set_rider, WithoutGil())
       .def("merged_rider", &Group::merged_rider, WithoutGil())
@@ -129,7 +130,7 @@ void bind_group(py::module_& module) {
   module.def("name_parameters",
              [](const std::vector<std::string>& names) { return name_parameters(names); });
   module.def("is_lent", [](const at::Tensor& tensor) {
-    return kernels::is_plain(tensor) && Lease::is_one(tensor.storage());
+    return kernels::is_plain(tensor) && BucketView::is_one(tensor.storage());
   });
 }
 
@@ -196,20 +197,20 @@ PYBIND11_MODULE(_C, module) {
     }
   });
   // Python runs a pending call between two instructions, so right after `register_hook`.
-  bucketred::autograd::Tap::on_cleared([] {
+  bucketred::autograd::GradHook::on_cleared([] {
     Py_AddPendingCall(
         [](void*) {
-          bucketred::autograd::Tap::repair_all();
+          bucketred::autograd::GradHook::repair_all();
           return 0;
         },
         nullptr);
   });
   bucketred::bind_values(module);
-  bucketred::bind_liveness(module);
+  bucketred::bind_monitor(module);
   bucketred::bind_transport(module);
   bucketred::bind_shard(module);
   bucketred::bind_group(module);
-  bucketred::bind_depot(module);
+  bucketred::bind_unshard_cache(module);
   bucketred::bind_stock_hook(module);
   bucketred::bind_snapshot(module);
   bucketred::bind_kernels(module);

@@ -1,7 +1,7 @@
 #include <pybind11/chrono.h>
 
-#include "bench/floor.h"
 #include "bindings/python.h"
+#include "diagnostics/floor.h"
 #include "kernels/cuda_devices.h"
 #include "kernels/pack.h"
 #include "kernels/sum.h"
@@ -17,11 +17,12 @@ void bind_transport(py::module_& module) {
 
   py::class_<SharedMemory>(module, "SharedMemory")
       .def(py::init<std::shared_ptr<Segment>, std::chrono::milliseconds, bool,
-                    std::shared_ptr<Tripwire>>(),
-           py::arg("segment"), py::arg("timeout"), py::arg("has_spare_cores"), py::arg("tripwire"))
+                    std::shared_ptr<AbortSignal>>(),
+           py::arg("segment"), py::arg("timeout"), py::arg("has_spare_cores"),
+           py::arg("abort_signal"))
       .def_readwrite("has_spare_cores", &SharedMemory::has_spare_cores);
 
-  py::class_<Flight>(module, "Flight").def("wait", &Flight::wait, WithoutGil());
+  py::class_<Work>(module, "Work").def("wait", &Work::wait, WithoutGil());
 
   py::class_<Mail, std::shared_ptr<Mail>>(module, "Mail")
       .def(py::init(&wrap_mail))
@@ -44,17 +45,18 @@ void bind_transport(py::module_& module) {
           },
           WithoutGil())
       .def(
-          "exchange",
+          "all_reduce_or",
           [](Transport& transport, const at::Tensor& words) {
             auto* first = reinterpret_cast<uint64_t*>(words.data_ptr<int64_t>());
-            transport.channel().exchange({"exchange()"},
-                                         {first, static_cast<size_t>(words.numel())});
+            transport.channel().all_reduce_or({"all_reduce_or()"},
+                                              {first, static_cast<size_t>(words.numel())});
           },
           WithoutGil())
       .def(
-          "poll",
+          "all_gather_bytes",
           [](Transport& transport, const std::string& call, const std::string& mine) {
-            return to_pairs(poll(transport.channel(), {call, /*stands_alone=*/true}, mine));
+            return to_pairs(
+                all_gather_bytes(transport.channel(), {call, /*stands_alone=*/true}, mine));
           },
           WithoutGil());
 }

@@ -5,9 +5,9 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
-#include "transport/aborter.h"
-#include "transport/c10d.h"
-#include "transport/solo.h"
+#include "comm/aborter.h"
+#include "comm/c10d.h"
+#include "comm/solo.h"
 
 // From torch/csrc/jit/python/pybind_utils.h, which alone takes half a minute to compile.
 namespace torch::jit {
@@ -118,7 +118,7 @@ class PythonOwner final : public Owner {
 
   std::string why_no_kernels(c10::Device device) override {
     const py::gil_scoped_acquire gil;
-    return py::str(py::module_::import("bucketred._loader").attr("why_no_kernels")(device));
+    return py::str(py::module_::import("bucketred._build.loader").attr("why_no_kernels")(device));
   }
 
   void notify(Event event, bool roster_changed, const std::vector<std::string>& warnings) override {
@@ -169,7 +169,7 @@ class PythonProcess final : public Process {
   template <typename Result, typename... Args>
   static Result ask(const char* function, const Args&... args) {
     const py::gil_scoped_acquire gil;
-    return py::module_::import("bucketred._foreign")
+    return py::module_::import("bucketred._comm.foreign")
         .attr(function)(args...)
         .template cast<Result>();
   }
@@ -205,11 +205,11 @@ class PythonMembership final : public Membership {
   Generation connect() override {
     return with_peers([&]() -> Generation {
       const py::object found = held_->attr("connect")();
-      if (found.is_none()) return {make_solo_transport(), std::make_shared<Tripwire>(), {0}};
+      if (found.is_none()) return {make_solo_transport(), std::make_shared<AbortSignal>(), {0}};
       const auto [communicators, memory] =
           found.cast<std::pair<py::object, std::optional<SharedMemory>>>();
       return {wrap_transport(communicators, memory),
-              communicators.attr("tripwire").cast<std::shared_ptr<Tripwire>>(),
+              communicators.attr("abort_signal").cast<std::shared_ptr<AbortSignal>>(),
               communicators.attr("site").attr("ranks").cast<std::vector<int>>()};
     });
   }
@@ -282,17 +282,18 @@ std::unique_ptr<Transport> wrap_transport(const py::object& communicators,
     return with_peers([&] {
       using Parts = std::tuple<GroupPtr, bool, std::shared_ptr<Aborter>>;
       auto [group, ordered, aborter] = held->attr("connect")(device).cast<Parts>();
-      return Communicator{std::move(group), ordered, std::move(aborter)};
+      return DeviceGroup{std::move(group), ordered, std::move(aborter)};
     });
   };
-  return make_c10d_transport({communicators.attr("host").cast<GroupPtr>(), connect,
-                              communicators.attr("tripwire").cast<std::shared_ptr<Tripwire>>(),
-                              communicators.attr("are_for_transactions").cast<bool>()});
+  return make_c10d_transport(
+      {communicators.attr("host").cast<GroupPtr>(), connect,
+       communicators.attr("abort_signal").cast<std::shared_ptr<AbortSignal>>(),
+       communicators.attr("are_for_transactions").cast<bool>()});
 }
 
 std::shared_ptr<Mail> wrap_mail(const py::object& communicators) {
   return make_gloo_mail(communicators.attr("host").cast<GroupPtr>(),
-                        communicators.attr("tripwire").cast<std::shared_ptr<Tripwire>>());
+                        communicators.attr("abort_signal").cast<std::shared_ptr<AbortSignal>>());
 }
 
 std::unique_ptr<Membership> wrap_membership(const py::object& membership) {
@@ -301,7 +302,7 @@ std::unique_ptr<Membership> wrap_membership(const py::object& membership) {
 
 std::unique_ptr<Process> wrap_process() { return std::make_unique<PythonProcess>(); }
 
-std::function<Attendance()> wrap_roll_call(const py::object& caller) {
+std::function<Attendance()> wrap_join_sync(const py::object& caller) {
   return [weak = hold_object(py::weakref(caller))] {
     const py::gil_scoped_acquire gil;
     const py::object alive = (*weak)();

@@ -3,9 +3,9 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include "hook/stock_hook.h"
+#include "comm/mail.h"
 #include "reducer/group.h"
-#include "transport/mail.h"
+#include "replicate/stock_hook.h"
 
 namespace bucketred {
 
@@ -27,7 +27,7 @@ std::unique_ptr<Process> wrap_process();
 std::unique_ptr<Membership> wrap_membership(const py::object& membership);
 
 // Calls `before_round` of an object that is held weakly.
-std::function<Attendance()> wrap_roll_call(const py::object& caller);
+std::function<Attendance()> wrap_join_sync(const py::object& caller);
 
 // Hands a torch.distributed.GradBucket to the hook, and returns a torch.Future of its mean.
 py::object submit_bucket(StockHook& hook, const py::object& bucket, bool is_uncounted);
@@ -36,10 +36,10 @@ py::object submit_bucket(StockHook& hook, const py::object& bucket, bool is_unco
 void bind_transport(py::module_& module);
 void bind_kernels(py::module_& module);
 
-void bind_liveness(py::module_& module);
+void bind_monitor(py::module_& module);
 
 // Stage 3.
-void bind_depot(py::module_& module);
+void bind_unshard_cache(py::module_& module);
 
 // Plain data: see docs/insight.md.
 py::dict stats_to_dict(const Stats& stats, bool detail);

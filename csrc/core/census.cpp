@@ -8,7 +8,7 @@ namespace bucketred {
 
 // A word has a bit for each trait that a rank has, then for each that it has not, and then one
 // whose place is the number of arrivals, so that OR keeps the highest.
-Census::Census(std::span<const Entry> mine, Channel& channel) : who_(mine.size()) {
+Census::Census(std::span<const Entry> mine, ControlChannel& channel) : who_(mine.size()) {
   static_assert(2 * kTraits + kMostArrivals == 63);
   for (int rank = 0; rank < channel.size(); ++rank) labels_.push_back(channel.label(rank));
   std::vector<uint64_t> words;
@@ -19,7 +19,7 @@ Census::Census(std::span<const Entry> mine, Channel& channel) : who_(mine.size()
     }
     words.push_back(word);
   }
-  channel.exchange({"the census of gradients"}, words);
+  channel.all_reduce_or({"the census of gradients"}, words);
 
   for (size_t position = 0; position < words.size(); ++position) {
     const uint64_t word = words[position];
@@ -32,7 +32,7 @@ Census::Census(std::span<const Entry> mine, Channel& channel) : who_(mine.size()
   tell_apart(mine, channel);
 }
 
-void Census::tell_apart(std::span<const Entry> mine, Channel& channel) {
+void Census::tell_apart(std::span<const Entry> mine, ControlChannel& channel) {
   const size_t width = (labels_.size() + 63) / 64;
   const auto rank = static_cast<size_t>(channel.rank());
   std::vector<Who*> asked;
@@ -46,7 +46,7 @@ void Census::tell_apart(std::span<const Entry> mine, Channel& channel) {
     }
   }
   if (asked.empty()) return;
-  channel.exchange({"the census of ranks"}, bits);
+  channel.all_reduce_or({"the census of ranks"}, bits);
 
   std::map<std::vector<uint64_t>, Who> known;
   for (size_t number = 0; number < asked.size(); ++number) {

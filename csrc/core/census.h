@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "core/channel.h"
+#include "core/control_channel.h"
 
 namespace bucketred {
 
@@ -33,7 +33,7 @@ class Census {
   Census() = default;
 
   // Collective. Every rank gives as many entries.
-  Census(std::span<const Entry> mine, Channel& channel);
+  Census(std::span<const Entry> mine, ControlChannel& channel);
 
   Who who(size_t position, size_t trait) const { return who_[position][trait]; }
   int most_arrivals(size_t position) const { return arrivals_[position]; }
@@ -42,7 +42,7 @@ class Census {
   std::optional<std::vector<int>> ranks(Who who) const;
 
  private:
-  void tell_apart(std::span<const Entry> mine, Channel& channel);
+  void tell_apart(std::span<const Entry> mine, ControlChannel& channel);
 
   std::vector<int> labels_;
   std::vector<std::array<Who, kTraits>> who_;

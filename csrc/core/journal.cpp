@@ -83,7 +83,8 @@ void Journal::report(std::vector<Sighting> sightings, Section section) {
   section.set(Section::Flag::census, has_news && credit_ >= kRoundsPerCensus);
 }
 
-void Journal::review(const Section& section, bool is_final, int64_t round, Channel& channel) {
+void Journal::review(const Section& section, bool is_final, int64_t round,
+                     ControlChannel& channel) {
   if (!is_adopted_) return;
   overdue_.clear();
   for (Index index = 0; index < records_.size(); ++index) {
@@ -114,7 +115,7 @@ void Journal::count(Record& record, const Section& section, Index index, bool is
   }
 }
 
-void Journal::take_census(Channel& channel) {
+void Journal::take_census(ControlChannel& channel) {
   std::vector<Census::Entry> mine;
   for (const Record& record : records_) mine.push_back(census_entry(record.ever));
   census_ = Census(mine, channel);
@@ -132,7 +133,7 @@ std::optional<std::string> Journal::take_warning() {
   return describe_idle(overdue_) + " A rarely used expert needs no fix: this is said only once.";
 }
 
-void Journal::enforce(const Section& section, Channel& channel) {
+void Journal::enforce(const Section& section, ControlChannel& channel) {
   if (!is_adopted_) return;
   if (section.any(Section::Mark::repeated)) {
     throw Error(Error::Kind::usage, describe_repeats(section, channel) + kStrictEnding);
@@ -159,7 +160,7 @@ std::string Journal::describe_idle(std::span<const Index> idle) const {
   return text + "If not, freeze " + them + " with requires_grad_(False).";
 }
 
-std::string Journal::describe_repeats(const Section& section, Channel& channel) const {
+std::string Journal::describe_repeats(const Section& section, ControlChannel& channel) const {
   std::vector<Index> shown;
   std::vector<Census::Entry> mine;
   size_t others = 0;

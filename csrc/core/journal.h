@@ -67,11 +67,11 @@ class Journal {
   void report(std::vector<Sighting> sightings, Section section);
 
   // Learns from the merged ledger of a round that has not failed. Collective.
-  void review(const Section& section, bool is_final, int64_t round, Channel& channel);
+  void review(const Section& section, bool is_final, int64_t round, ControlChannel& channel);
 
   // One of these follows. The second is collective, and throws the same Error on all ranks.
   std::optional<std::string> take_warning();
-  void enforce(const Section& section, Channel& channel);
+  void enforce(const Section& section, ControlChannel& channel);
 
   std::vector<Finding> findings() const;
 
@@ -92,9 +92,9 @@ class Journal {
   };
 
   void count(Record& record, const Section& section, Index index, bool is_final);
-  void take_census(Channel& channel);
+  void take_census(ControlChannel& channel);
   std::string describe_idle(std::span<const Index> idle) const;
-  std::string describe_repeats(const Section& section, Channel& channel) const;
+  std::string describe_repeats(const Section& section, ControlChannel& channel) const;
 
   std::vector<std::string> names_;
   std::vector<Record> records_;

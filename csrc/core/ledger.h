@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "core/channel.h"
+#include "core/control_channel.h"
 #include "core/descriptor.h"
 
 namespace bucketred {
@@ -87,7 +87,7 @@ class Ledger {
     final,
     apart,
     between,
-    knocked,  // A replacement waits to be let in.
+    join_requested,  // A replacement waits to be let in.
 
     // See [Note: notices].
     in_backward,  // A rank has yet to write its ledger, so the exchange must be repeated.
@@ -102,8 +102,8 @@ class Ledger {
 
   Section section(size_t number);
 
-  void exchange(Channel& channel) {
-    channel.exchange({"a round of gradients (backward, reduce() or the like)"}, words_);
+  void exchange(ControlChannel& channel) {
+    channel.all_reduce_or({"a round of gradients (backward, reduce() or the like)"}, words_);
   }
 
  private:

@@ -2,7 +2,7 @@
 
 namespace bucketred {
 
-void Notices::post(Channel& channel, Ledger blank) {
+void Notices::post(ControlChannel& channel, Ledger blank) {
   blank.set(Ledger::Flag::in_backward);
   blank.set(Ledger::Flag::launching);
   if (!worker_) worker_ = std::make_unique<Worker>();
@@ -16,7 +16,7 @@ void Notices::post(Channel& channel, Ledger blank) {
   ++count_;
 }
 
-bool Notices::exchange(Channel& channel, Ledger& ledger) {
+bool Notices::exchange(ControlChannel& channel, Ledger& ledger) {
   if (worker_) worker_->wait_until_idle();
   if (error_) std::rethrow_exception(error_);
   ledger.exchange(channel);

@@ -27,10 +27,10 @@ class Notices {
   size_t count() const { return count_; }
 
   // `blank` is a ledger of this round in which nothing is set.
-  void post(Channel& channel, Ledger blank);
+  void post(ControlChannel& channel, Ledger blank);
 
   // Exchanges `ledger` after all that was posted. Returns whether it has met a notice.
-  bool exchange(Channel& channel, Ledger& ledger);
+  bool exchange(ControlChannel& channel, Ledger& ledger);
 
   // Waits for what was posted, which must have been matched or have failed, and forgets it.
   void reset();

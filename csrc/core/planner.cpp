@@ -16,14 +16,14 @@ bool can_enter(const Agreed& parameter) { return !parameter.lazy && !parameter.a
 // The arrivals of the rank that saw most of the model. Ranks that took different branches have no
 // common clock, so a blend of their orders would be worse than any one of them.
 std::vector<Index> fullest_order(std::span<const Index> arrivals, size_t parameters,
-                                 Channel& channel) {
+                                 ControlChannel& channel) {
   std::vector<uint64_t> counts(channel.size());
   counts[channel.rank()] = arrivals.size();
-  channel.exchange({"the choice of a rank to plan by"}, counts);
+  channel.all_reduce_or({"the choice of a rank to plan by"}, counts);
   const auto fullest = std::ranges::max_element(counts);
   std::vector<uint64_t> order(std::min<uint64_t>(*fullest, parameters));
   if (fullest - counts.begin() == channel.rank()) std::ranges::copy(arrivals, order.begin());
-  channel.exchange({"the planning of buckets"}, order);
+  channel.all_reduce_or({"the planning of buckets"}, order);
   std::erase_if(order, [&](uint64_t index) { return index >= parameters; });
   return {order.begin(), order.end()};
 }
@@ -41,7 +41,8 @@ Planner::Planner(std::vector<Agreed> parameters, Caps caps)
   plan_ = draw();
 }
 
-bool Planner::review(const Section& section, std::span<const Index> arrivals, Channel& channel) {
+bool Planner::review(const Section& section, std::span<const Index> arrivals,
+                     ControlChannel& channel) {
   observe(section);
   if (++rounds_since_plan_ < pause_) return false;
 
@@ -120,7 +121,7 @@ Planner::Place Planner::wanted_place(Index index) const {
 }
 
 // A parameter that did not arrive stays right behind the one that it followed before.
-bool Planner::adopt_order(std::span<const Index> arrivals, Channel& channel) {
+bool Planner::adopt_order(std::span<const Index> arrivals, ControlChannel& channel) {
   const std::vector<Index> seen = fullest_order(arrivals, parameters_.size(), channel);
   std::vector<size_t> position(parameters_.size());
   for (size_t i = 0; i < seen.size(); ++i) position.at(seen[i]) = 2 * (i + 1);

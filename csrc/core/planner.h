@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "core/channel.h"
+#include "core/control_channel.h"
 #include "core/ledger.h"
 #include "core/plan.h"
 #include "core/replans.h"
@@ -27,7 +27,7 @@ class Planner {
 
   // Learns from a completed round, and returns whether the plan changed. `arrivals` are this
   // rank's, by last arrival. Collective: it may use the channel.
-  bool review(const Section& section, std::span<const Index> arrivals, Channel& channel);
+  bool review(const Section& section, std::span<const Index> arrivals, ControlChannel& channel);
 
   // Why, if the last review changed the plan.
   const PlanCauses& causes() const { return causes_; }
@@ -48,7 +48,7 @@ class Planner {
 
   void observe(const Section& section);
   Place wanted_place(Index index) const;
-  bool adopt_order(std::span<const Index> arrivals, Channel& channel);
+  bool adopt_order(std::span<const Index> arrivals, ControlChannel& channel);
   Plan draw() const;
 
   std::vector<Agreed> parameters_;

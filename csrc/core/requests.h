@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/channel.h"
+#include "core/control_channel.h"
 
 namespace bucketred {
 
@@ -19,7 +19,9 @@ class Requests {
   // This rank stands still in its backward until none is running.
   void stand() { words_[0] &= ~kRunning; }
 
-  void exchange(Channel& channel) { channel.exchange({"a round of sharded gradients"}, words_); }
+  void exchange(ControlChannel& channel) {
+    channel.all_reduce_or({"a round of sharded gradients"}, words_);
+  }
   std::span<uint64_t> words() { return words_; }  // For an exchange that carries more.
 
   // After the exchange, the same on all ranks.

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "core/channel.h"
+#include "core/control_channel.h"
 #include "core/descriptor.h"
 
 namespace bucketred {

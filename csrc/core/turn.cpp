@@ -17,27 +17,29 @@ Rendezvous Rendezvous::of_batch() {
   return batch;
 }
 
-Turn::Turn(Stand stand, bool is_in_round, size_t depots, size_t units, Requests requests)
-    : depots_(depots), words_(1 + (depots + units + 63) / 64), requests_(std::move(requests)) {
+Turn::Turn(Stand stand, bool is_in_round, size_t unshard_caches, size_t units, Requests requests)
+    : unshard_caches_(unshard_caches),
+      words_(1 + (unshard_caches + units + 63) / 64),
+      requests_(std::move(requests)) {
   words_[0] = uint64_t{1} << static_cast<int>(stand);
   if (!is_in_round) words_[0] |= kOutside | (stand < Stand::collective ? kOnItsWay : 0);
 }
 
-void Turn::exchange(Channel& channel) {
+void Turn::exchange(ControlChannel& channel) {
   const std::span<uint64_t> theirs = requests_.words();
   const size_t own = words_.size();
   words_.insert(words_.end(), theirs.begin(), theirs.end());
-  channel.exchange({"a gather of sharded weights"}, words_);
+  channel.all_reduce_or({"a gather of sharded weights"}, words_);
   std::ranges::copy(std::span(words_).subspan(own), theirs.begin());
   words_.resize(own);
   const bool will_any_run = (words_[0] & kAwaitsRound) && !is_any_on_its_way();
   if (least() == Stand::before_foreign && !will_any_run) release(channel);
 }
 
-void Turn::release(Channel& channel) {
+void Turn::release(ControlChannel& channel) {
   std::vector<uint64_t> by_rank(channel.size());
   by_rank[channel.rank()] = rendezvous_.word();
-  channel.exchange({"the wait ahead of a collective of yours"}, by_rank);
+  channel.all_reduce_or({"the wait ahead of a collective of yours"}, by_rank);
   std::unordered_map<uint64_t, int> present;
   for (uint64_t word : by_rank) ++present[word];
   const auto is_complete = [&](uint64_t word) {

@@ -35,17 +35,17 @@ class Turn {
   // Why a rank is in this turn. It waits until all others are at least as far.
   enum class Stand { running, before_foreign, end_of_forward, end_of_serving, collective };
 
-  // It takes the number of all depots and of all their units.
-  Turn(Stand stand, bool is_in_round, size_t depots, size_t units, Requests requests);
+  // It takes the number of all unshard caches and of all their units.
+  Turn(Stand stand, bool is_in_round, size_t unshard_caches, size_t units, Requests requests);
 
-  void keep(size_t depot) { set(depot); }
-  void ask_for(size_t unit) { set(depots_ + unit); }
+  void keep(size_t unshard_cache) { set(unshard_cache); }
+  void ask_for(size_t unit) { set(unshard_caches_ + unit); }
   void stand_before(Rendezvous rendezvous) { rendezvous_ = rendezvous; }
 
   // This rank stands only until all are in the round, and then runs on.
   void await_round() { words_[0] |= kAwaitsRound; }
 
-  void exchange(Channel& channel);
+  void exchange(ControlChannel& channel);
 
   // After the exchange: whether this rank may launch the collective that it stands before. If all
   // ranks of some collective stand before it, only they may. If not, each has ranks in other groups
@@ -56,8 +56,8 @@ class Turn {
   Stand least() const { return static_cast<Stand>(std::countr_zero(words_[0])); }
   bool are_all_in_round() const { return !(words_[0] & kOutside); }
   bool is_any_on_its_way() const { return words_[0] & kOnItsWay; }  // To the round.
-  bool is_kept(size_t depot) const { return has(depot); }
-  bool is_asked_for(size_t unit) const { return has(depots_ + unit); }
+  bool is_kept(size_t unshard_cache) const { return has(unshard_cache); }
+  bool is_asked_for(size_t unit) const { return has(unshard_caches_ + unit); }
   const Requests& requests() const { return requests_; }
 
  private:
@@ -66,9 +66,9 @@ class Turn {
   void set(size_t bit) { words_[1 + bit / 64] |= uint64_t{1} << bit % 64; }
   bool has(size_t bit) const { return words_[1 + bit / 64] >> bit % 64 & 1; }
 
-  void release(Channel& channel);
+  void release(ControlChannel& channel);
 
-  size_t depots_;
+  size_t unshard_caches_;
   std::vector<uint64_t> words_;
   Requests requests_;
   Rendezvous rendezvous_;

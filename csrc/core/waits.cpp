@@ -27,7 +27,7 @@ void Waits::report(Section section) const {
 }
 
 void Waits::review(const Section& section, double seconds, bool is_empty, int64_t round,
-                   Channel& channel) {
+                   ControlChannel& channel) {
   ++rounds_;
   empty_rounds_ += is_empty;
   if (span_.rounds++ == 0) span_.first_round = round;
@@ -38,12 +38,12 @@ void Waits::review(const Section& section, double seconds, bool is_empty, int64_
   if (rounds_ == 1 || rounds_ >= kLongestSpan) span_ = {};
 }
 
-void Waits::compare(int64_t round, Channel& channel) {
+void Waits::compare(int64_t round, ControlChannel& channel) {
   std::vector<uint64_t> words(2 * channel.size());
   const double mean = span_.seconds / static_cast<double>(span_.rounds);
   words[2 * channel.rank()] = static_cast<uint64_t>(mean * kTicksPerSecond);
   words[2 * channel.rank() + 1] = empty_rounds_;
-  channel.exchange({"the comparison of waiting times"}, words);
+  channel.all_reduce_or({"the comparison of waiting times"}, words);
   comparison_ = {span_.first_round, round, {}, {}, {}};
   for (int rank = 0; rank < channel.size(); ++rank) {
     comparison_.ranks.push_back(channel.label(rank));

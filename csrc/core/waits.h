@@ -31,12 +31,12 @@ class Waits {
 
   // For a round that has not failed. Collective.
   void review(const Section& section, double seconds, bool is_empty, int64_t round,
-              Channel& channel);
+              ControlChannel& channel);
 
   const Comparison& comparison() const { return comparison_; }
 
  private:
-  void compare(int64_t round, Channel& channel);
+  void compare(int64_t round, ControlChannel& channel);
 
   int64_t rounds_ = 0, empty_rounds_ = 0;
 

@@ -12,9 +12,9 @@
 
 namespace bucketred {
 
-using autograd::Sinks;
+using autograd::BackwardEndHook;
+using autograd::OutputHooks;
 using autograd::Task;
-using autograd::Watch;
 
 namespace {
 
@@ -58,7 +58,7 @@ Group::Lock Group::lock_for_user(const char* call) {
 void Group::await_abort(Lock& lock) {
   if (Task::current()) return;
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
-  while (const std::shared_ptr<Watch> watch = watch_) {
+  while (const std::shared_ptr<BackwardEndHook> watch = watch_) {
     if (watch->is_running()) return;
     // A watch that has not reported by now has lost its backward between two threads.
     if (std::chrono::steady_clock::now() > deadline) return on_backward_end(*watch, "");
@@ -93,7 +93,7 @@ void Group::while_busy(c10::function_ref<void()> action, bool trains,
                        c10::function_ref<void(const std::exception&)> make_room) {
   check_not_forked();
   state_ = State::busy;
-  if (!whereabouts_->is_at_work()) whereabouts_->go(Place::call);
+  if (!rank_status_->is_at_work()) rank_status_->go(Place::call);
   const auto done = c10::make_scope_exit([&] { become_idle(); });
   const c10::InferenceMode normal_tensors(false);
   const c10::NoGradGuard no_grad;
@@ -119,14 +119,14 @@ void Group::while_busy(c10::function_ref<void()> action, bool trains,
     throw;
   } catch (const std::exception& error) {
     break_off(std::string("This rank left its group after an error in a round: ") + error.what());
-    liveness::interrupts::rethrow();
+    monitor::interrupts::rethrow();
     throw;
   }
 }
 
-void Group::report_to(std::shared_ptr<liveness::Whereabouts> whereabouts) {
+void Group::report_to(std::shared_ptr<monitor::RankStatus> rank_status) {
   const Lock lock(mutex_);
-  whereabouts_ = std::move(whereabouts);
+  rank_status_ = std::move(rank_status);
 }
 
 void Group::share_memory(SharedMemory memory) {
@@ -140,8 +140,8 @@ WrapperId Group::add(std::unique_ptr<Owner> owner, Options options, Route route)
   const WrapperId id = next_id_++;
   const std::weak_ptr<Group> weak = weak_from_this();
   Wrapper added;
-  added.sinks = std::make_shared<Sinks>([weak, id](Sinks::Forward forward) {
-    if (const auto group = weak.lock()) group->on_sink(id, forward);
+  added.output_hooks = std::make_shared<OutputHooks>([weak, id](OutputHooks::Forward forward) {
+    if (const auto group = weak.lock()) group->on_output_hook(id, forward);
   });
   const auto on_arrival = [weak, id](Slot& slot, const at::Tensor& incoming) {
     if (const auto group = weak.lock()) group->on_arrival(id, slot, incoming);
@@ -160,7 +160,7 @@ WrapperId Group::add(std::unique_ptr<Owner> owner, Options options, Route route)
     added.reducer->start();
     failed.release();
   });
-  if (!(number_ & kEndsLast)) neighbours::add(number_, weak, added.sinks);
+  if (!(number_ & kEndsLast)) neighbours::add(number_, weak, added.output_hooks);
   wrappers_.emplace(id, std::move(added));
   schedule_.add(id);
   for (auto& [other, wrapper] : wrappers_) wrapper.is_watched = false;
@@ -175,9 +175,11 @@ WrapperId Group::add(std::unique_ptr<Owner> owner, Options options, Route route)
   return id;
 }
 
-std::vector<Answer> Group::poll(const std::string& call, const std::string& answer) {
-  const auto ask = [&] { return poll_by_label(channel(), {call, /*stands_alone=*/true}, answer); };
-  if (const Lock lock(mutex_); roll_call_state_ == RollCall::under_way) return ask();
+std::vector<Answer> Group::all_gather_bytes(const std::string& call, const std::string& answer) {
+  const auto ask = [&] {
+    return all_gather_bytes_by_label(channel(), {call, /*stands_alone=*/true}, answer);
+  };
+  if (const Lock lock(mutex_); join_sync_state_ == JoinSync::under_way) return ask();
   const Lock lock = lock_for_user(call.c_str());
   std::vector<Answer> answers;
   while_busy([&] { answers = ask(); });
@@ -224,10 +226,10 @@ Wrapper* Group::find(WrapperId id) {
   return found == wrappers_.end() || found->second.reducer->is_closed() ? nullptr : &found->second;
 }
 
-std::shared_ptr<Sinks> Group::sinks(WrapperId id) {
+std::shared_ptr<OutputHooks> Group::output_hooks(WrapperId id) {
   const Lock lock(mutex_);
   const Wrapper* wrapper = find(id);
-  return wrapper ? wrapper->sinks : nullptr;
+  return wrapper ? wrapper->output_hooks : nullptr;
 }
 
 Stats Group::stats(WrapperId id, bool detail) {
@@ -273,13 +275,13 @@ bool Group::begin_forward(WrapperId id, bool trains) {
   await_abort(lock);
   close_pending();
   voided_ = Voided::no;
-  whereabouts_->begin_forward();
+  rank_status_->begin_forward();
   if (state_ == State::idle) users_thread_ = std::this_thread::get_id();
   Wrapper* wrapper = find(id);
   if (wrapper && state_ == State::idle && c10::GradMode::is_enabled()) {
     // Inside join(), a rank may skip what it likes.
     wrapper->forwards.begin(autograd::next_node_number(),
-                            trains && !wrapper->sinks->no_sync && !roll_call_);
+                            trains && !wrapper->output_hooks->no_sync && !join_sync_);
   }
   return wrapper != nullptr;
 }
@@ -306,7 +308,7 @@ std::vector<int64_t> Group::habits(WrapperId id) {
 
 void Group::resume(WrapperId id, std::vector<int64_t> habits) {
   const Lock lock = lock_for_user("bucketred.load()");
-  Policy& policy = require(id, "it").reducer->policy();
+  Engine& policy = require(id, "it").reducer->policy();
   while_busy([&] { policy.resume(habits); });
 }
 
@@ -316,7 +318,7 @@ void Group::come_to_rest() {
   overlap_.come_to_rest();
 }
 
-void Group::set_watch(std::shared_ptr<Watch> watch) {
+void Group::set_watch(std::shared_ptr<BackwardEndHook> watch) {
   watch_ = watch;
   const std::lock_guard guard(shown_watch_mutex_);
   shown_watch_.swap(watch);
@@ -332,9 +334,9 @@ void Group::become_idle() {
   set_watch(nullptr);
   self_.reset();  // Whoever called in holds the group too.
   overlap_.end_backward();
-  roll_call_state_ = RollCall::due;
+  join_sync_state_ = JoinSync::due;
   attendance_ = {};
-  whereabouts_->come_to_rest();
+  rank_status_->come_to_rest();
   if (state_ != State::broken) state_ = State::idle;
   close_pending();
 }
@@ -345,7 +347,7 @@ void Group::break_off(const std::string& reason) {
   state_ = State::busy;
   why_broken_ = reason;
   transport_->hang_up();
-  liveness::interrupts::run_handlers();  // Or one might raise in the Python that the rest calls.
+  monitor::interrupts::run_handlers();  // Or one might raise in the Python that the rest calls.
   notices_.reset();
   turns_.break_off();
   courier_.break_off();

@@ -2,13 +2,13 @@
 
 #include <mutex>
 
-#include "depot/turns.h"
-#include "elastic/transactions.h"
-#include "liveness/interrupts.h"
+#include "comm/foreign.h"
+#include "comm/shm.h"
+#include "monitor/interrupts.h"
 #include "reducer/overlap.h"
-#include "transport/foreign.h"
-#include "transport/shm.h"
-#include "zero/weights.h"
+#include "reducer/transactions.h"
+#include "shard/turns.h"
+#include "shard/weights.h"
 
 namespace bucketred {
 
@@ -30,18 +30,19 @@ class Group : public std::enable_shared_from_this<Group> {
   void share_memory(SharedMemory memory);
 
   // From now on it says there where this rank is.
-  void report_to(std::shared_ptr<liveness::Whereabouts> whereabouts);
+  void report_to(std::shared_ptr<monitor::RankStatus> rank_status);
 
   // Collective.
   WrapperId add(std::unique_ptr<Owner> owner, Options options, Route route);
-  std::vector<Answer> poll(const std::string& call, const std::string& answer);  // By label.
+  std::vector<Answer> all_gather_bytes(const std::string& call,
+                                       const std::string& answer);  // By label.
   void sync_values(WrapperId id, int source);
 
   // Not collective, and safe at any moment: the garbage collector calls it.
   void close(WrapperId id);
 
   // Null if the wrapper has left the group, because some rank closed it.
-  std::shared_ptr<autograd::Sinks> sinks(WrapperId id);
+  std::shared_ptr<autograd::OutputHooks> output_hooks(WrapperId id);
   Stats stats(WrapperId id, bool detail);
   std::vector<std::string> last_arrived(WrapperId id);
   void set_route(WrapperId id, Route route);
@@ -80,12 +81,12 @@ class Group : public std::enable_shared_from_this<Group> {
   uint64_t rounds_run() const { return rounds_run_; }
 
   // Collective, between steps. Returns whether any rank has heard a replacement knock.
-  bool pass_boundary(bool knocked);
+  bool pass_boundary(bool join_requested);
 
   // Whether a local backward has left gradients that no round has taken.
   bool is_accumulating();
 
-  // These follow `assemble`. See `Policy::habits` and `update_weights`.
+  // These follow `assemble`. See `Engine::habits` and `update_weights`.
   std::vector<int64_t> habits(WrapperId id);
   void resume(WrapperId id, std::vector<int64_t> habits);
   std::vector<std::shared_ptr<Shard>> shards(WrapperId id);
@@ -94,35 +95,35 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // For stage 3. The first two are collective.
   void broadcast(WrapperId id, const at::Tensor& flat, int source);
-  std::shared_ptr<Turns::Shelf> add_shelf(WrapperId id, Units units,
-                                          std::chrono::milliseconds patience);
+  std::shared_ptr<Turns::UnitTable> add_shelf(WrapperId id, Units units,
+                                              std::chrono::milliseconds patience);
   bool is_ordered(WrapperId id);
   void with_turns(c10::function_ref<void(Turns&)> action);
 
-  // Inside `join()`, each round begins with a roll call, before anything is launched. It may use
+  // Inside `join()`, each round begins with a join sync, before anything is launched. It may use
   // `poll`. If it throws, there is no round.
-  void set_roll_call(std::function<Attendance()> roll_call);
+  void set_join_sync(std::function<Attendance()> join_sync);
 
   // On a rank that has joined: gives zeros to the round that the others have called.
   void serve(Attendance attendance);
 
  private:
   enum class State { idle, in_backward, busy, broken };
-  enum class RollCall { due, under_way, passed, refused };
-  using Place = liveness::Whereabouts::Place;
+  enum class JoinSync { due, under_way, passed, refused };
+  using Place = monitor::RankStatus::Place;
   using Lock = std::unique_lock<std::recursive_mutex>;
 
   // Inside backward.
   void on_arrival(WrapperId id, Slot& slot, const at::Tensor& incoming);
-  void on_sink(WrapperId id, autograd::Sinks::Forward forward);
+  void on_output_hook(WrapperId id, autograd::OutputHooks::Forward forward);
   bool enter(Wrapper& wrapper, const autograd::Task& task,
-             std::optional<autograd::Sinks::Forward> forward);
+             std::optional<autograd::OutputHooks::Forward> forward);
   void watch_backward(const autograd::Task& task);
   void begin_round(Wrapper& wrapper);
   void advance(Wrapper& wrapper, const Slot& arrived);
   bool may_launch_early(const Reducer& reducer, size_t place);
   void flush();
-  void on_backward_end(const autograd::Watch& watch, std::optional<std::string> failure);
+  void on_backward_end(const autograd::BackwardEndHook& watch, std::optional<std::string> failure);
   template <typename Action>
   void as_hook(const Action& action);
 
@@ -137,7 +138,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void end_overlap();
   void on_another_thread(c10::function_ref<void()> action);
 
-  Channel& channel() { return (shared_memory_ ? *shared_memory_ : *transport_).channel(); }
+  ControlChannel& channel() { return (shared_memory_ ? *shared_memory_ : *transport_).channel(); }
   Lock lock_for_user(const char* call);
   void await_abort(Lock& lock);
   Wrapper* find(WrapperId id);
@@ -147,13 +148,13 @@ class Group : public std::enable_shared_from_this<Group> {
   bool call_roll(bool trains);
   void run_rounds(std::optional<Failure> failure, Progress progress = Progress::final);
   RoundEnd::Outcome run_round(std::optional<Failure> failure, Progress progress,
-                              bool knocked = false);
+                              bool join_requested = false);
   void note_round(const RoundEnd::Outcome& outcome);
   void run_hooks(const std::vector<WrapperId>& ids);
   void while_busy(c10::function_ref<void()> action, bool trains = false,
                   c10::function_ref<void(const std::exception&)> make_room = nullptr);
   void come_to_rest();
-  void set_watch(std::shared_ptr<autograd::Watch> watch);
+  void set_watch(std::shared_ptr<autograd::BackwardEndHook> watch);
   void become_idle();
   void close_pending();
   void break_off(const std::string& reason);
@@ -167,7 +168,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::recursive_mutex mutex_;
   State state_ = State::idle;
   std::string why_broken_;
-  std::shared_ptr<liveness::Whereabouts> whereabouts_ = std::make_shared<liveness::Whereabouts>();
+  std::shared_ptr<monitor::RankStatus> rank_status_ = std::make_shared<monitor::RankStatus>();
   Courier courier_;
   Wrappers wrappers_;
   Overlap overlap_;
@@ -182,12 +183,12 @@ class Group : public std::enable_shared_from_this<Group> {
   std::mutex closing_mutex_;
   std::vector<WrapperId> closing_;
 
-  std::function<Attendance()> roll_call_;
-  RollCall roll_call_state_ = RollCall::due;
+  std::function<Attendance()> join_sync_;
+  JoinSync join_sync_state_ = JoinSync::due;
   Attendance attendance_;
 
   // While a backward runs.
-  std::shared_ptr<autograd::Watch> watch_;
+  std::shared_ptr<autograd::BackwardEndHook> watch_;
   std::shared_ptr<Group> self_;  // The other ranks count on this round, whatever the user deletes.
   uint64_t events_ = 0;
 
@@ -199,7 +200,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // Likewise: `watch_`, and the thread that made the latest wrapper or ran the latest forward.
   std::mutex shown_watch_mutex_;
-  std::shared_ptr<autograd::Watch> shown_watch_;
+  std::shared_ptr<autograd::BackwardEndHook> shown_watch_;
   std::atomic<std::thread::id> users_thread_;
 };
 
@@ -210,7 +211,7 @@ void Group::as_hook(const Action& action) {
     action();
   } catch (const Error& error) {
     if (error.is_fatal()) break_off(error.what());
-    liveness::interrupts::rethrow();
+    monitor::interrupts::rethrow();
     process_->raise(error);
   }
 }

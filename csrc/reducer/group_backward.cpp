@@ -4,9 +4,9 @@
 
 namespace bucketred {
 
-using autograd::Sinks;
+using autograd::BackwardEndHook;
+using autograd::OutputHooks;
 using autograd::Task;
-using autograd::Watch;
 using Part = Wrapper::Part;
 
 namespace {
@@ -43,7 +43,7 @@ void Group::on_arrival(WrapperId id, Slot& slot, const at::Tensor& incoming) {
   if (!had_round && has_round_) meet_neighbours();
 }
 
-void Group::on_sink(WrapperId id, Sinks::Forward forward) {
+void Group::on_output_hook(WrapperId id, OutputHooks::Forward forward) {
   const bool had_round = has_round_;
   as_hook([&] {
     Wrapper* wrapper = find(id);
@@ -59,7 +59,7 @@ void Group::on_sink(WrapperId id, Sinks::Forward forward) {
 }
 
 // Returns whether the backward is a round for this wrapper.
-bool Group::enter(Wrapper& wrapper, const Task& task, std::optional<Sinks::Forward> forward) {
+bool Group::enter(Wrapper& wrapper, const Task& task, std::optional<OutputHooks::Forward> forward) {
   watch_backward(task);
   wrapper.last_event = ++events_;
   if (wrapper.part == Part::synced) return true;
@@ -98,15 +98,16 @@ void Group::watch_backward(const Task& task) {
     on_backward_end(*std::shared_ptr(watch_), "");
   }
   if (!watch_) {
-    set_watch(std::make_shared<Watch>(
-        number_, [weak = weak_from_this()](const Watch& watch, std::optional<std::string> failure) {
+    set_watch(std::make_shared<BackwardEndHook>(
+        number_, [weak = weak_from_this()](const BackwardEndHook& watch,
+                                           std::optional<std::string> failure) {
           if (const auto group = weak.lock()) {
             group->as_hook([&] { group->on_backward_end(watch, std::move(failure)); });
           }
         }));
     self_ = shared_from_this();
     state_ = State::in_backward;
-    whereabouts_->go(Place::backward);
+    rank_status_->go(Place::backward);
   }
   watch_->follow(task);
   round_thread_.store(std::this_thread::get_id(), std::memory_order_relaxed);
@@ -149,7 +150,7 @@ bool Group::may_launch_early(const Reducer& reducer, size_t place) {
   return true;
 }
 
-void Group::on_backward_end(const Watch& watch, std::optional<std::string> failure) {
+void Group::on_backward_end(const BackwardEndHook& watch, std::optional<std::string> failure) {
   if (&watch != watch_.get()) return;
   for (auto& [id, wrapper] : wrappers_) wrapper.decide_finally(watch);
   if (std::ranges::none_of(wrappers_, is_in_round)) return become_idle();

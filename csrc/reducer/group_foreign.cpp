@@ -36,7 +36,7 @@ void Group::before_foreign(const foreign::Collective& called) {
 void Group::await_failed_round() {
   if (users_thread_ != std::this_thread::get_id() || autograd::Task::current()) return;
   std::unique_lock guard(shown_watch_mutex_);
-  const std::shared_ptr<autograd::Watch> watch = shown_watch_;
+  const std::shared_ptr<autograd::BackwardEndHook> watch = shown_watch_;
   guard.unlock();
   if (!watch) return;
   process_->without_gil([&] {
@@ -57,7 +57,7 @@ void Group::make_way(const foreign::Collective& collective) {
   if (!is_in_this_round()) return;
   if (collective.is_ordered) return end_overlap();
   // The courier's thread goes on launching while this one waits on the host.
-  if (!courier_.has_lanes()) launch_all_early();
+  if (!courier_.has_param_groups()) launch_all_early();
 }
 
 // Ahead of a collective on the host, which may wait for a rank that is in a device-wide sync. The
@@ -106,7 +106,7 @@ void Group::end_overlap() {
   if (!has_overlapped) return;
   try {
     on_another_thread([&] {
-      if (courier_.has_lanes()) return courier_.stand(channel());
+      if (courier_.has_param_groups()) return courier_.stand(channel());
       for (bool has_met_notice = true; has_met_notice;) {
         for (WrapperId id : std::span(schedule_.predicted()).first(notices_.count())) {
           Wrapper& wrapper = wrappers_.at(id);

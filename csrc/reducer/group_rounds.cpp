@@ -27,7 +27,7 @@ void Group::abort_step(WrapperId id, Failure::Cause cause) {
 void Group::assemble(WrapperId id) {
   const Lock lock = lock_for_user("A checkpoint, or a sharded optimizer's step,");
   Wrapper& wrapper = require(id, "it");
-  if (roll_call_) {
+  if (join_sync_) {
     throw Error(Error::Kind::usage,
                 "A checkpoint, or a sharded optimizer's step, needs all ranks, and inside join() "
                 "some may have left the loop. Move it out of that context.");
@@ -39,48 +39,48 @@ void Group::assemble(WrapperId id) {
 
 void Group::meet_for_step() {
   const Lock lock = lock_for_user("engine.step()");
-  if (!roll_call_) run_rounds(std::nullopt, Progress::stepping);
+  if (!join_sync_) run_rounds(std::nullopt, Progress::stepping);
 }
 
-bool Group::pass_boundary(bool knocked) {
+bool Group::pass_boundary(bool join_requested) {
   const Lock lock = lock_for_user("steps()");
-  return run_round(std::nullopt, Progress::between, knocked).knocked;
+  return run_round(std::nullopt, Progress::between, join_requested).join_requested;
 }
 
-void Group::set_roll_call(std::function<Attendance()> roll_call) {
+void Group::set_join_sync(std::function<Attendance()> join_sync) {
   const Lock lock(mutex_);
-  if (roll_call && turns_.is_in_use()) {
+  if (join_sync && turns_.is_in_use()) {
     throw Error(Error::Kind::usage,
                 "On this back end, a rank that has joined could not serve the weights of the stage "
                 "3 model on the same process group. In place of join(), let a rank that has no "
                 "batch call model.reduce().");
   }
-  roll_call_ = std::move(roll_call);
+  join_sync_ = std::move(join_sync);
 }
 
 void Group::serve(Attendance attendance) {
   const Lock lock = lock_for_user("join()");
   for (const auto& [id, wrapper] : wrappers_) wrapper.reducer->clear_gradients();
   attendance_ = attendance;
-  roll_call_state_ = RollCall::passed;
+  join_sync_state_ = JoinSync::passed;
   run_round(std::nullopt, Progress::final);
 }
 
 // Returns false if it has thrown before, for the same backward.
 bool Group::call_roll(bool trains) {
-  if (roll_call_state_ == RollCall::due) {
-    roll_call_state_ = RollCall::under_way;
+  if (join_sync_state_ == JoinSync::due) {
+    join_sync_state_ = JoinSync::under_way;
     try {
       check_not_forked();
       if (transactions_ && trains) transactions_->check_quorum();
-      if (roll_call_) attendance_ = roll_call_();
+      if (join_sync_) attendance_ = join_sync_();
     } catch (...) {
-      roll_call_state_ = RollCall::refused;
+      join_sync_state_ = JoinSync::refused;
       throw;
     }
-    roll_call_state_ = RollCall::passed;
+    join_sync_state_ = JoinSync::passed;
   }
-  return roll_call_state_ != RollCall::refused;
+  return join_sync_state_ != JoinSync::refused;
 }
 
 void Group::run_rounds(std::optional<Failure> failure, Progress progress) {
@@ -93,13 +93,13 @@ void Group::run_rounds(std::optional<Failure> failure, Progress progress) {
 }
 
 RoundEnd::Outcome Group::run_round(std::optional<Failure> failure, Progress progress,
-                                   bool knocked) {
+                                   bool join_requested) {
   has_round_ = false;
   const bool trains = progress < Progress::apart;
   RoundEnd::Outcome outcome;
   outcome.least = progress;
   auto not_run = c10::make_scope_exit([&] { become_idle(); });
-  whereabouts_->go(watch_                          ? Place::after_backward
+  rank_status_->go(watch_                          ? Place::after_backward
                    : progress == Progress::final   ? Place::round
                    : progress == Progress::between ? Place::boundary
                                                    : Place::assembly);
@@ -120,7 +120,7 @@ RoundEnd::Outcome Group::run_round(std::optional<Failure> failure, Progress prog
       failure = end.failure();
       if (end.own_error()) own_error = end.own_error();
     });
-    outcome = end.run(failure, progress, *foreign, knocked);
+    outcome = end.run(failure, progress, *foreign, join_requested);
   };
   while_busy(attempt, trains, [&](const std::exception& error) {
     if (!failure) own_error = std::current_exception();
@@ -147,17 +147,17 @@ void Group::note_round(const RoundEnd::Outcome& outcome) {
   for (WrapperId id : outcome.touched) {
     if (Wrapper* wrapper = find(id)) {
       const auto [forwards, is_a_step] = wrapper->forwards.end_round();
-      whereabouts_->note_dropped(forwards, is_a_step);
+      rank_status_->note_dropped(forwards, is_a_step);
     }
   }
-  if (!outcome.touched.empty()) whereabouts_->note_round();
+  if (!outcome.touched.empty()) rank_status_->note_round();
 }
 
 // Busy, so that no wrapper is closed meanwhile. An error here is the hook's own, and breaks
 // nothing.
 void Group::run_hooks(const std::vector<WrapperId>& ids) {
   state_ = State::busy;
-  whereabouts_->go(Place::comm_hook);
+  rank_status_->go(Place::comm_hook);
   const auto done = c10::make_scope_exit([&] { become_idle(); });
   const c10::InferenceMode normal_tensors(false);
   const c10::NoGradGuard no_grad;

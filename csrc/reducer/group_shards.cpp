@@ -1,27 +1,27 @@
 // A group's calls for sharded wrappers.
 #include "reducer/group.h"
-#include "zero/sharding.h"
+#include "shard/sharding.h"
 
 namespace bucketred {
 namespace {
 
-Sharding& sharding_of(Wrapper& wrapper) {
-  return dynamic_cast<Sharding&>(wrapper.reducer->policy());
+ShardEngine& sharding_of(Wrapper& wrapper) {
+  return dynamic_cast<ShardEngine&>(wrapper.reducer->policy());
 }
 
 }  // namespace
 
 std::vector<std::shared_ptr<Shard>> Group::shards(WrapperId id) {
   const Lock lock(mutex_);
-  return sharding_of(require(id, "it")).lane().shards;
+  return sharding_of(require(id, "it")).param_group().shards;
 }
 
 void Group::update(WrapperId id, const std::vector<std::shared_ptr<Shard>>& shards,
                    const StepSlices& step) {
   const Lock lock = lock_for_user("optimizer.step()");
-  const Lane& lane = sharding_of(require(id, "it")).lane();
+  const ParamGroup& param_group = sharding_of(require(id, "it")).param_group();
   MemoryCheck memory;
-  while_busy([&] { update_weights(shards, lane, step, memory); });
+  while_busy([&] { update_weights(shards, param_group, step, memory); });
   if (!memory.has_failed()) return;
   for (const auto& [other, wrapper] : wrappers_) wrapper.reducer->clear_gradients();
   voided_ = Voided::announced;
@@ -32,17 +32,17 @@ void Group::update(WrapperId id, const std::vector<std::shared_ptr<Shard>>& shar
 
 void Group::broadcast(WrapperId id, const at::Tensor& flat, int source) {
   const Lock lock = lock_for_user("Writing sharded weights");
-  const Lane& lane = sharding_of(require(id, "it")).lane();
-  while_busy([&] { broadcast_weights(flat, source, lane); });
+  const ParamGroup& param_group = sharding_of(require(id, "it")).param_group();
+  while_busy([&] { broadcast_weights(flat, source, param_group); });
 }
 
-std::shared_ptr<Turns::Shelf> Group::add_shelf(WrapperId id, Units units,
-                                               std::chrono::milliseconds patience) {
+std::shared_ptr<Turns::UnitTable> Group::add_shelf(WrapperId id, Units units,
+                                                   std::chrono::milliseconds patience) {
   const Lock lock = lock_for_user("bucketred.shard(...)");
   Wrapper& wrapper = require(id, "it");
-  std::shared_ptr<Turns::Shelf> shelf;
+  std::shared_ptr<Turns::UnitTable> shelf;
   while_busy([&] {
-    shelf = turns_.add(std::move(units), sharding_of(wrapper).lane().transport, patience);
+    shelf = turns_.add(std::move(units), sharding_of(wrapper).param_group().transport, patience);
   });
   return shelf;
 }

@@ -14,7 +14,7 @@ std::shared_ptr<Slot> Inventory::make_slot(Entry entry) const {
   auto slot = std::make_shared<Slot>(std::move(entry), on_arrival_);
   const bool can_arrive = slot->is_parameter() || slot->descriptor.role == Role::sharded;
   if (can_arrive && slot->tensor.defined()) {
-    slot->tap.emplace(slot->tensor, slot->is_parameter(), slot);
+    slot->grad_hook.emplace(slot->tensor, slot->is_parameter(), slot);
   }
   return slot;
 }
@@ -31,7 +31,7 @@ void Inventory::anticipate(const std::string& place, const std::vector<at::Tenso
 void Inventory::refresh() {
   if (!owner_) return;
   anticipated_.clear();
-  autograd::Tap::repair_all();
+  autograd::GradHook::repair_all();
   std::optional<Listing> listing = owner_->scan();
   if (!listing) listing = std::move(unread_);
   unread_.reset();
@@ -148,15 +148,15 @@ void Inventory::line_up() {
   }
 }
 
-Roster Inventory::negotiate(Channel& channel) {
+Roster Inventory::negotiate(ControlChannel& channel) {
   std::vector<Descriptor> descriptors;
   for (const auto& slot : slots_) {
     slot->descriptor.trainable = slot->is_parameter() && slot->tensor.requires_grad();
     descriptors.push_back(slot->descriptor);
     descriptors.back().lazy |= slot->is_parameter() && slot->is_blank;
   }
-  Roster roster =
-      agree(poll_by_label(channel, {"the comparison of parameters"}, encode(descriptors)));
+  Roster roster = agree(
+      all_gather_bytes_by_label(channel, {"the comparison of parameters"}, encode(descriptors)));
   std::unordered_map<int, int> by_label;
   for (int rank = 0; rank < channel.size(); ++rank) by_label[channel.label(rank)] = rank;
   for (auto* listed : {&roster.parameters, &roster.buffers}) {

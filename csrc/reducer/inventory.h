@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "core/channel.h"
+#include "core/control_channel.h"
 #include "core/roster.h"
 #include "reducer/slot.h"
 
@@ -36,7 +36,7 @@ class Inventory {
 
   // Draws up a new roster with the other ranks, or throws on all of them. Collective. A tensor that
   // is lazy here and not elsewhere gets its shape, and with it perhaps a place in the old roster.
-  Roster negotiate(Channel& channel);
+  Roster negotiate(ControlChannel& channel);
   void adopt(Roster roster);
 
   // Leaves an empty one, so that the next round draws it up anew.

@@ -11,8 +11,8 @@ namespace bucketred {
 // the wait doubles each time, so a user who always keeps the last gradient costs few new buckets.
 class Keeping {
  public:
-  void note_kept(const c10::Storage& lease) {
-    kept_ = lease.getWeakStorageImpl();
+  void note_kept(const c10::Storage& bucket_view) {
+    kept_ = bucket_view.getWeakStorageImpl();
     rounds_left_ = wait_ *= 2;
   }
 

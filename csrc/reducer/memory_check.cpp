@@ -4,10 +4,10 @@
 
 namespace bucketred {
 
-bool MemoryCheck::agree(Channel& channel) {
+bool MemoryCheck::agree(ControlChannel& channel) {
   if (has_failed()) return false;
   uint64_t failed[] = {error_ != nullptr};
-  channel.exchange({"the check for a lack of memory"}, failed);
+  channel.all_reduce_or({"the check for a lack of memory"}, failed);
   if (!failed[0]) return true;
 
   constexpr size_t kLongestDetail = 400;
@@ -18,7 +18,8 @@ bool MemoryCheck::agree(Channel& channel) {
     mine = error.what_without_backtrace();
     mine = "(" + mine.substr(0, std::min(mine.find('\n'), kLongestDetail)) + ")";
   }
-  for (const Answer& answer : poll_by_label(channel, {"the report of a lack of memory"}, mine)) {
+  for (const Answer& answer :
+       all_gather_bytes_by_label(channel, {"the report of a lack of memory"}, mine)) {
     if (answer.text.empty() || has_failed()) continue;
     cause_ = "bucketred ran out of memory on " + name_ranks(answer.ranks) + " " + answer.text;
   }

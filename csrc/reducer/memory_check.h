@@ -4,7 +4,7 @@
 
 #include <exception>
 
-#include "core/channel.h"
+#include "core/control_channel.h"
 
 namespace bucketred {
 
@@ -23,7 +23,7 @@ class MemoryCheck {
   }
 
   // Whether every attempt of every rank has succeeded. Collective, until it has returned false.
-  bool agree(Channel& channel);
+  bool agree(ControlChannel& channel);
 
   // The same on all ranks.
   bool has_failed() const { return !cause_.empty(); }

@@ -12,7 +12,7 @@ namespace {
 struct Registry {
   struct Entry {
     std::weak_ptr<Group> group;
-    std::weak_ptr<autograd::Sinks> sinks;
+    std::weak_ptr<autograd::OutputHooks> output_hooks;
   };
 
   // A forked child starts with none: the groups that it has inherited are the parent's.
@@ -30,11 +30,13 @@ struct Registry {
 
 }  // namespace
 
-void add(uint64_t number, std::weak_ptr<Group> group, std::weak_ptr<autograd::Sinks> sinks) {
+void add(uint64_t number, std::weak_ptr<Group> group,
+         std::weak_ptr<autograd::OutputHooks> output_hooks) {
   Registry& registry = Registry::instance();
   const std::lock_guard lock(registry.mutex);
-  std::erase_if(registry.wrappers, [](const auto& pair) { return pair.second.sinks.expired(); });
-  registry.wrappers.emplace(number, Registry::Entry{std::move(group), std::move(sinks)});
+  std::erase_if(registry.wrappers,
+                [](const auto& pair) { return pair.second.output_hooks.expired(); });
+  registry.wrappers.emplace(number, Registry::Entry{std::move(group), std::move(output_hooks)});
 }
 
 std::vector<std::shared_ptr<Group>> all() {
@@ -52,8 +54,8 @@ bool are_in_graph(uint64_t number, const autograd::Task& task) {
   Registry& registry = Registry::instance();
   const std::lock_guard lock(registry.mutex);
   return std::ranges::any_of(registry.wrappers, [&](const auto& pair) {
-    const auto sinks = pair.first == number ? nullptr : pair.second.sinks.lock();
-    return sinks && sinks->find(task);
+    const auto output_hooks = pair.first == number ? nullptr : pair.second.output_hooks.lock();
+    return output_hooks && output_hooks->find(task);
   });
 }
 

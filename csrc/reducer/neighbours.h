@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "autograd/sinks.h"
+#include "autograd/output_hooks.h"
 
 namespace bucketred {
 
@@ -15,7 +15,8 @@ class Group;
 namespace neighbours {
 
 // `number` is the group's place in the order in which the rounds of one backward end.
-void add(uint64_t number, std::weak_ptr<Group> group, std::weak_ptr<autograd::Sinks> sinks);
+void add(uint64_t number, std::weak_ptr<Group> group,
+         std::weak_ptr<autograd::OutputHooks> output_hooks);
 
 // In that order.
 std::vector<std::shared_ptr<Group>> all();

@@ -9,7 +9,7 @@ namespace {
 // It stays the same object, with its graph and its version.
 void put_back(at::Tensor& gradient, const at::Tensor& values) {
   if (gradient.layout() != at::kStrided) return assign_sparse(gradient, values);
-  if (kernels::is_plain(gradient) && Lease::is_one(gradient.storage())) {
+  if (kernels::is_plain(gradient) && BucketView::is_one(gradient.storage())) {
     c10::TensorImpl& impl = *gradient.unsafeGetTensorImpl();
     impl.set_storage_keep_dtype(values.storage());
     impl.set_sizes_and_strides(values.sizes(), values.strides(), values.storage_offset());
@@ -82,8 +82,8 @@ void Originals::restore(const Inventory& inventory, Streams& streams) {
       continue;
     }
     if (member) {
-      values = Lease(values, *member).tensor_like(gradient);
-      abandoned_[slot] = Lease(sums, *member).tensor_like(gradient);
+      values = BucketView(values, *member).tensor_like(gradient);
+      abandoned_[slot] = BucketView(sums, *member).tensor_like(gradient);
     }
     if (values.defined()) put_back(gradient, values);
     slot->grad() = std::move(gradient);

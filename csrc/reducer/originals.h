@@ -1,9 +1,9 @@
 #pragma once
 
+#include "comm/transport.h"
 #include "reducer/inventory.h"
-#include "reducer/lease.h"
 #include "reducer/streams.h"
-#include "transport/transport.h"
+#include "replicate/bucket_view.h"
 
 namespace bucketred {
 
@@ -25,7 +25,7 @@ class Originals {
   // `sums`.
   void find_in(Slot& slot, const at::Tensor& terms, const at::Tensor& sums, const Member& member);
 
-  // The slot's `taken` has moved to its lease from there.
+  // The slot's `taken` has moved to its bucket view from there.
   void keep(Slot& slot, at::Tensor old);
 
   // For all that no bucket has taken. Call it before any wrapper hands a mean back,

@@ -9,7 +9,8 @@ bool Overlap::allows(const Reducer& reducer, const Attendance& attendance) const
 }
 
 bool Overlap::is_possible(const Attendance& attendance) const {
-  if (courier_.has_lanes()) return shards_in_order() && allows_shards() && !needs_lock_step();
+  if (courier_.has_param_groups())
+    return shards_in_order() && allows_shards() && !needs_lock_step();
   return std::ranges::any_of(wrappers_, [&](const auto& pair) {
     const Reducer& reducer = *pair.second.reducer;
     return reducer.is_ordered() && allows_when_alone(reducer, attendance);
@@ -18,7 +19,7 @@ bool Overlap::is_possible(const Attendance& attendance) const {
 
 bool Overlap::allows_when_alone(const Reducer& reducer, const Attendance& attendance) const {
   // The courier's launches fall at other points of backward on each rank, so these follow them all.
-  if (!reducer.options().overlap || courier_.has_lanes()) return false;
+  if (!reducer.options().overlap || courier_.has_param_groups()) return false;
   if (!reducer.is_ordered()) return true;
   // A rank that has joined runs the user's collectives at other points than these do.
   if (attendance.buffer_source) return false;
@@ -63,7 +64,7 @@ Courier::Traffic Overlap::traffic() const {
 }
 
 void Overlap::begin_round(const Reducer& reducer) {
-  if (courier_.has_lanes() && !is_talkative_ && !all_at_start_) {
+  if (courier_.has_param_groups() && !is_talkative_ && !all_at_start_) {
     all_at_start_ = process_.all_collectives();
   }
   if (reducer.is_ordered() && !crowded_ && !foreign_at_start_) {

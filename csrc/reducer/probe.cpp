@@ -55,12 +55,12 @@ std::string Probe::find(const Inventory& inventory) {
   return slots.size() == 1 ? first : c10::str(first, ", and then of ", slots.size() - 1, " more");
 }
 
-std::optional<std::string> Probe::report(const Inventory& inventory, Channel& channel,
+std::optional<std::string> Probe::report(const Inventory& inventory, ControlChannel& channel,
                                          int64_t round) {
   if (!is_on_) return std::nullopt;
   const std::string mine = find(inventory);
   uint64_t words[] = {!mine.empty(), was_found_};  // A replacement has not seen the last round.
-  channel.exchange({"the search for non-finite gradients"}, words);
+  channel.all_reduce_or({"the search for non-finite gradients"}, words);
   was_found_ = words[0];
   if (!words[0] || words[1]) return std::nullopt;
 
@@ -69,7 +69,7 @@ std::optional<std::string> Probe::report(const Inventory& inventory, Channel& ch
   std::vector<int> rest;
   size_t shown = 0;
   for (const Answer& answer :
-       poll_by_label(channel, {"the report of non-finite gradients"}, mine)) {
+       all_gather_bytes_by_label(channel, {"the report of non-finite gradients"}, mine)) {
     if (answer.text.empty()) continue;
     if (++shown > kShown) {
       rest.insert(rest.end(), answer.ranks.begin(), answer.ranks.end());

@@ -35,7 +35,8 @@ class Probe {
 
   // Collective if it is on, and then it waits for the device. Returns the same warning on all
   // ranks, for the first of each run of rounds that have such a value.
-  std::optional<std::string> report(const Inventory& inventory, Channel& channel, int64_t round);
+  std::optional<std::string> report(const Inventory& inventory, ControlChannel& channel,
+                                    int64_t round);
 
   void end_round();
 

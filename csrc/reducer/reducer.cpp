@@ -3,8 +3,8 @@
 #include <atomic>
 
 #include "core/error.h"
-#include "reducer/replication.h"
-#include "zero/sharding.h"
+#include "replicate/replication.h"
+#include "shard/sharding.h"
 
 namespace bucketred {
 
@@ -54,9 +54,9 @@ Reducer::Reducer(std::unique_ptr<Owner> owner, Options options, Transport& trans
       context_{inventory_, options_, transport,  streams_,
                probe_,     memory_,  attendance, options_.can_undo ? &originals_ : nullptr} {
   if (options_.stage == 0) {
-    policy_ = std::make_unique<Replication>(context_, record_.counts, replans_);
+    policy_ = std::make_unique<ReplicateEngine>(context_, record_.counts, replans_);
   } else {
-    policy_ = std::make_unique<Sharding>(context_, courier, record_.counts, warnings_);
+    policy_ = std::make_unique<ShardEngine>(context_, courier, record_.counts, warnings_);
   }
 }
 
@@ -79,7 +79,7 @@ void Reducer::start() {
 void Reducer::sync_values(int source) {
   inventory_.refresh();
   uint64_t changed[] = {inventory_.changed(), inventory_.parameters_changed()};
-  transport_.channel().exchange({"the sync of weights and buffers"}, changed);
+  transport_.channel().all_reduce_or({"the sync of weights and buffers"}, changed);
   if (changed[0]) adopt(inventory_.negotiate(transport_.channel()));
   if (changed[1]) plan_for_new_roster();
   std::vector<ValueSync::Item> items = tensors_of(inventory_, source);
@@ -88,7 +88,7 @@ void Reducer::sync_values(int source) {
   for (size_t number = 0; number < is_blank.size(); ++number) {
     is_blank[number] = std::exchange(items[number].slot->is_blank, false);
   }
-  transport_.channel().exchange({"the search for parameters without values"}, is_blank);
+  transport_.channel().all_reduce_or({"the search for parameters without values"}, is_blank);
   for (size_t number = 0; number < is_blank.size(); ++number) {
     if (is_blank[number]) items[number].source = items[number].agreed->source;
   }
@@ -174,7 +174,7 @@ bool Reducer::needs_round() {
 
 bool Reducer::will_accumulate(const autograd::Task& task) const {
   return std::ranges::any_of(inventory_.slots(), [&](const auto& slot) {
-    return slot->tap && task.will_accumulate(slot->tensor);
+    return slot->grad_hook && task.will_accumulate(slot->tensor);
   });
 }
 
@@ -225,11 +225,11 @@ std::vector<Journal::Sighting> Reducer::sightings(bool has_backward) const {
   for (Index index = 0; index < size(); ++index) {
     const Slot* slot = inventory_.parameter(index);
     if (!slot) continue;
-    const Policy::Delivery delivery = policy_->delivery(*slot);
+    const Engine::Delivery delivery = policy_->delivery(*slot);
     const bool given =
-        delivery != Policy::Delivery::none && !(has_backward && slot->holds_old_gradient());
+        delivery != Engine::Delivery::none && !(has_backward && slot->holds_old_gradient());
     seen[index] = {given, !given && slot->tensor.requires_grad(),
-                   given && delivery == Policy::Delivery::late, slot->arrivals};
+                   given && delivery == Engine::Delivery::late, slot->arrivals};
   }
   return seen;
 }
@@ -257,7 +257,7 @@ void Reducer::keep_originals() {
 }
 
 void Reducer::keep_journal(const Section& section, bool is_final, double seconds_waited) {
-  Channel& channel = transport_.channel();
+  ControlChannel& channel = transport_.channel();
   const int64_t round = stats_.rounds + 1;
   replans_.set_round(round);
   waits_.review(section, seconds_waited + policy_->seconds_held_up(), is_empty_, round, channel);
@@ -317,7 +317,7 @@ void Reducer::sync_new_values() {
   for (size_t number : sync(items)) differed[number] = 1;
   if (memory_.has_failed()) return;
   for (const ValueSync::Item& item : items) item.slot->is_blank = false;
-  transport_.channel().exchange({"the comparison of new parameters"}, differed);
+  transport_.channel().all_reduce_or({"the comparison of new parameters"}, differed);
 
   const auto first = std::ranges::find(differed, 1u);
   if (first == differed.end()) return;

@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "reducer/policy.h"
+#include "reducer/engine.h"
 #include "reducer/values.h"
 
 namespace bucketred {
@@ -27,7 +27,7 @@ class Reducer {
   void close();
 
   Inventory& inventory() { return inventory_; }
-  Policy& policy() { return *policy_; }
+  Engine& policy() { return *policy_; }
   const Options& options() const { return options_; }
   bool is_closed() const { return !inventory_.owner(); }
   bool is_ordered() const { return ordered_; }
@@ -138,7 +138,7 @@ class Reducer {
   bool roster_changed_ = false;
   std::vector<std::string> warnings_;
 
-  std::unique_ptr<Policy> policy_;
+  std::unique_ptr<Engine> policy_;
 };
 
 }  // namespace bucketred

@@ -35,17 +35,17 @@ bool needs_notices(const Wrappers& wrappers) {
 // 4. If the ledger shows a failure, all ranks discard the sums. Otherwise each wrapper completes:
 //    it hands back the means, and settles whatever else the ledger asks for.
 RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progress, Foreign foreign,
-                                bool knocked) {
+                                bool join_requested) {
   const autograd::Marker marker("bucketred::round");
   const auto began = std::chrono::steady_clock::now();
   foreign_ = foreign;
   courier_.open();
   if (failure) fail(std::move(*failure), nullptr);
 
-  Ledger ledger = exchange_ledger(progress, knocked);
+  Ledger ledger = exchange_ledger(progress, join_requested);
   const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began;
   for (auto& [id, wrapper] : wrappers_) wrapper.merged_rider = section_of(ledger, id).rider();
-  outcome_.knocked = ledger.has(Ledger::Flag::knocked);
+  outcome_.join_requested = ledger.has(Ledger::Flag::join_requested);
   outcome_.least = ledger.has(Ledger::Flag::accumulating) ? Progress::accumulating
                    : ledger.has(Ledger::Flag::final)      ? Progress::final
                                                           : Progress::stepping;
@@ -57,7 +57,7 @@ RoundEnd::Outcome RoundEnd::run(std::optional<Failure> failure, Progress progres
   const bool is_void = ledger.has(Ledger::Flag::failed);
   if (is_void) clear_gradients();
   for (WrapperId id : order) {
-    Policy& policy = wrappers_.at(id).reducer->policy();
+    Engine& policy = wrappers_.at(id).reducer->policy();
     is_void ? policy.launch_all_frugally() : policy.launch_all();
   }
 
@@ -130,9 +130,9 @@ std::optional<Failure> RoundEnd::failure() const {
   return failure_ || !has_cleared_ ? failure_ : Failure{Failure::Cause::earlier, ""};
 }
 
-Ledger RoundEnd::exchange_ledger(Progress progress, bool knocked) {
+Ledger RoundEnd::exchange_ledger(Progress progress, bool join_requested) {
   for (;;) {
-    Ledger ledger = write_ledger(progress, knocked);
+    Ledger ledger = write_ledger(progress, join_requested);
     const autograd::Marker marker("bucketred::ledger");
     if (notices_.exchange(channel_, ledger)) {
       wrappers_.at(schedule_.predicted().at(notices_.count() - 1)).in_round = true;
@@ -141,7 +141,7 @@ Ledger RoundEnd::exchange_ledger(Progress progress, bool knocked) {
   }
 }
 
-Ledger RoundEnd::write_ledger(Progress progress, bool knocked) {
+Ledger RoundEnd::write_ledger(Progress progress, bool join_requested) {
   Ledger ledger = blank_ledger(wrappers_);
   report_to(ledger, /*launch=*/true);
   for (const auto& [id, wrapper] : wrappers_) {
@@ -160,7 +160,7 @@ Ledger RoundEnd::write_ledger(Progress progress, bool knocked) {
   ledger.set(Ledger::Flag::final, progress == Progress::final);
   ledger.set(Ledger::Flag::apart, progress == Progress::apart);
   ledger.set(Ledger::Flag::between, progress == Progress::between);
-  ledger.set(Ledger::Flag::knocked, knocked);
+  ledger.set(Ledger::Flag::join_requested, join_requested);
   return ledger;
 }
 
@@ -262,7 +262,8 @@ Error RoundEnd::explain_failure() {
   Error::Kind kind = Error::Kind::step_aborted;
   std::string message;
   size_t shown = 0;
-  for (const Answer& answer : poll_by_label(channel_, {"the report of a failed step"}, mine)) {
+  for (const Answer& answer :
+       all_gather_bytes_by_label(channel_, {"the report of a failed step"}, mine)) {
     if (answer.text.empty() || ++shown > kShown) continue;
     const std::string ranks = name_ranks(answer.ranks), detail = answer.text.substr(1);
     switch (static_cast<Failure::Cause>(answer.text.front())) {

@@ -6,7 +6,7 @@
 #include "core/notices.h"
 #include "core/schedule.h"
 #include "reducer/wrapper.h"
-#include "zero/courier.h"
+#include "shard/courier.h"
 
 namespace bucketred {
 
@@ -60,14 +60,14 @@ class RoundEnd {
   struct Outcome {
     Voided voided = Voided::no;
     bool crowded = false;
-    bool knocked = false;
+    bool join_requested = false;
     Progress least = Progress::final;  // Of any rank.
     std::exception_ptr error;  // For the user. A rank whose own backward raised has its error.
     std::vector<WrapperId> touched;
   };
 
   RoundEnd(Wrappers& wrappers, Schedule& schedule, Notices& notices, Courier& courier,
-           Channel& channel)
+           ControlChannel& channel)
       : wrappers_(wrappers),
         schedule_(schedule),
         notices_(notices),
@@ -75,15 +75,16 @@ class RoundEnd {
         channel_(channel) {}
 
   // It throws only if this rank can no longer keep in step with the others.
-  Outcome run(std::optional<Failure> failure, Progress progress, Foreign foreign, bool knocked);
+  Outcome run(std::optional<Failure> failure, Progress progress, Foreign foreign,
+              bool join_requested);
 
   // If it is to run again: why this rank has no gradients any more, and its own error if any.
   std::optional<Failure> failure() const;
   std::exception_ptr own_error() const { return own_error_; }
 
  private:
-  Ledger exchange_ledger(Progress progress, bool knocked);
-  Ledger write_ledger(Progress progress, bool knocked);
+  Ledger exchange_ledger(Progress progress, bool join_requested);
+  Ledger write_ledger(Progress progress, bool join_requested);
   void check_in_one_call(Ledger& ledger, Progress progress);
   void report_to(Ledger& ledger, bool launch);
   template <typename Action>
@@ -100,7 +101,7 @@ class RoundEnd {
   Schedule& schedule_;
   Notices& notices_;
   Courier& courier_;
-  Channel& channel_;
+  ControlChannel& channel_;
   std::optional<Failure> failure_;
   std::exception_ptr own_error_;
   bool has_cleared_ = false;

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "transport/transport.h"
+#include "comm/transport.h"
 
 namespace bucketred {
 

@@ -10,7 +10,7 @@
 
 #include "autograd/compat.h"
 #include "kernels/pack.h"
-#include "zero/shard.h"
+#include "shard/shard.h"
 
 namespace bucketred {
 namespace {
@@ -47,7 +47,7 @@ Slot::Slot(Entry entry, std::shared_ptr<const OnArrival> on_arrival)
 
 void Slot::prefetch_tensor() const {
   bucketred::prefetch(tensor.unsafeGetTensorImpl(), sizeof(c10::TensorImpl));
-  if (tap) tap->prefetch_autograd();
+  if (grad_hook) grad_hook->prefetch_autograd();
 }
 
 // A parameter may ask for gradients of another dtype than its own, or accept any.
@@ -74,7 +74,7 @@ bool Slot::inspect(const Route& route) {
   const at::ScalarType type = tensor.scalar_type();
   const at::ScalarType gradient = is_parameter() ? gradient_type() : type;
   // Two wrappers cannot both take a gradient, so each settles it in turn: a mean of means.
-  const bool aside = expects_sparse || !strided || (tap && tap->is_shared(tensor));
+  const bool aside = expects_sparse || !strided || (grad_hook && grad_hook->is_shared(tensor));
   if (seen_ && kernels::are_same(sizes, seen_->sizes) &&
       kernels::are_same(strides, seen_->strides) && type == seen_->type &&
       gradient == seen_->gradient_type && tensor.device() == seen_->device &&
@@ -128,7 +128,7 @@ bool Slot::can_receive(const at::Tensor& gradient) {
          at::has_internal_overlap(gradient) != at::MemOverlap::Yes;
 }
 
-void Slot::before_tap() {
+void Slot::before_grad_hook() {
   if (shard) shard->reclaim();
 }
 
@@ -185,9 +185,9 @@ bool Slot::holds_old_gradient() const {
          unarrived_->_unsafe_get_target() == gradient.unsafeGetTensorImpl();
 }
 
-void Slot::note_kept(const c10::Storage& lease) {
+void Slot::note_kept(const c10::Storage& bucket_view) {
   user_keeps_gradients_ = true;
-  keeping_.note_kept(lease);
+  keeping_.note_kept(bucket_view);
 }
 
 void Slot::pin_gradients() {

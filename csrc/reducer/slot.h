@@ -5,7 +5,7 @@
 #include <functional>
 #include <optional>
 
-#include "autograd/tap.h"
+#include "autograd/grad_hook.h"
 #include "core/prefetch.h"
 #include "reducer/keeping.h"
 #include "reducer/owner.h"
@@ -13,7 +13,7 @@
 namespace bucketred {
 
 // One tensor of the module on this rank and, for a parameter, its gradient during a round.
-class Slot final : public autograd::Tap::Listener {
+class Slot final : public autograd::GradHook::Listener {
  public:
   using OnArrival = std::function<void(Slot&, const at::Tensor& incoming)>;
 
@@ -71,11 +71,11 @@ class Slot final : public autograd::Tap::Listener {
 
   // Whether its gradients get memory of their own, and not the bucket's. See [Note: lending].
   bool user_keeps_gradients() const { return user_keeps_gradients_; }
-  void note_kept(const c10::Storage& lease);
+  void note_kept(const c10::Storage& bucket_view);
   void pin_gradients();
 
   at::Tensor tensor;
-  std::optional<autograd::Tap> tap;
+  std::optional<autograd::GradHook> grad_hook;
   std::optional<Index> index;  // Its place in the roster, as long as it fits there.
   bool lazy;
   bool expects_sparse;
@@ -88,15 +88,15 @@ class Slot final : public autograd::Tap::Listener {
 
   at::Tensor taken;
   at::Tensor residual;
-  bool is_lent = false;     // `taken` is on its lease, so the mean will appear in it.
+  bool is_lent = false;     // `taken` is on its bucket view, so the mean will appear in it.
   bool holds_mean = false;  // `give_back` has been called.
 
   // `.grad` is memory that autograd made in this round, though the engine may still refer to it.
   bool made_by_autograd = false;
 
  private:
-  void on_tap(const at::Tensor& incoming) override { (*on_arrival_)(*this, incoming); }
-  void before_tap() override;
+  void on_grad_hook(const at::Tensor& incoming) override { (*on_arrival_)(*this, incoming); }
+  void before_grad_hook() override;
   void gather_residual();
 
   bool user_keeps_gradients_ = false;

@@ -75,7 +75,7 @@ std::vector<at::Tensor> sum_sparse(std::span<const SparseTerm> terms, double sca
     words[i * stride + 1] = uint64_t{1} << static_cast<int>(mine.layout());
     words[i * stride + 2 + transport.rank()] = coordinates[i]._nnz();
   }
-  transport.channel().exchange({"the sum of sparse gradients"}, words);
+  transport.channel().all_reduce_or({"the sum of sparse gradients"}, words);
 
   std::vector<at::Tensor> sums(terms.size());
   for (size_t i = 0; i < terms.size(); ++i) {

@@ -2,8 +2,8 @@
 
 #include <span>
 
+#include "comm/transport.h"
 #include "reducer/memory_check.h"
-#include "transport/transport.h"
 
 namespace bucketred {
 

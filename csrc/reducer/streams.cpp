@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "reducer/lease.h"
+#include "replicate/bucket_view.h"
 
 namespace bucketred {
 namespace {
@@ -46,9 +46,9 @@ void Streams::use(const at::Tensor& tensor) {
     use(tensor._indices());
     use(tensor._values());
   } else if (tensor.has_storage()) {
-    // A lease may be the last reference to memory that its bucket has left.
+    // A bucket view may be the last reference to memory that its bucket has left.
     c10::impl::VirtualGuardImpl(tensor.device().type())
-        .recordDataPtrOnStream(Lease::allocation_of(tensor.storage()).data_ptr(),
+        .recordDataPtrOnStream(BucketView::allocation_of(tensor.storage()).data_ptr(),
                                current_stream(tensor.device()));
   }
 }

@@ -6,9 +6,9 @@
 
 #include <map>
 
-#include "depot/hollow.h"
 #include "kernels/pack.h"
 #include "reducer/sparse.h"
+#include "shard/sharded_param.h"
 
 namespace bucketred {
 namespace {
@@ -44,7 +44,7 @@ ValueSync::ValueSync(std::vector<Item> items, Transport& transport, MemoryCheck&
     const Agreed& agreed = *items_[number].agreed;
     const at::Tensor& tensor = items_[number].slot->tensor;
     if (agreed.lazy || tensor.numel() == 0 || transport.size() == 1) continue;
-    if (home_of(tensor)) continue;  // Its one value is in its depot.
+    if (home_of(tensor)) continue;  // Its one value is in its unshard cache.
     if (tensor.layout() != at::kStrided) {
       sparse_.push_back(number);
       continue;

@@ -40,7 +40,7 @@ class ValueSync {
     bool is_large = false;
     Scratch::Number block = 0;
     at::Tensor memory;
-    std::unique_ptr<Flight> flight;
+    std::unique_ptr<Work> flight;
   };
 
   bool is_source(const Item& item) const { return item.source == transport_.rank(); }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "autograd/sinks.h"
-#include "autograd/watch.h"
+#include "autograd/backward_end_hook.h"
+#include "autograd/output_hooks.h"
 #include "reducer/forwards.h"
 #include "reducer/reducer.h"
 
@@ -18,14 +18,15 @@ struct Wrapper {
     synced,     // Final: buckets may have left.
   };
 
-  // Updates `part` at an event of backward: an arrival, or a sink with its `forward`.
-  void decide(const autograd::Watch& watch, std::optional<autograd::Sinks::Forward> forward);
+  // Updates `part` at an event of backward: an arrival, or an output hook with its `forward`.
+  void decide(const autograd::BackwardEndHook& watch,
+              std::optional<autograd::OutputHooks::Forward> forward);
 
   // Settles the question when backward is over.
-  void decide_finally(const autograd::Watch& watch);
+  void decide_finally(const autograd::BackwardEndHook& watch);
 
   std::unique_ptr<Reducer> reducer;
-  std::shared_ptr<autograd::Sinks> sinks;
+  std::shared_ptr<autograd::OutputHooks> output_hooks;
   Forwards forwards;
   Section::Rider rider = {}, merged_rider = {};
 

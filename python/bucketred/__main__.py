@@ -1,3 +1,3 @@
-from bucketred._launch.command import main
+from bucketred._cli.command import main
 
 main()

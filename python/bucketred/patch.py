@@ -10,7 +10,7 @@ with --deepspeed among its arguments fails unless an engine is made.
 
 # This process becomes a plain `python script.py`, so argv, sys.path, __main__, tracebacks and exit
 # codes need no imitation, and the script may set variables that torch reads on import. The patch
-# travels in the environment, which is also how it reaches children: see _startup/sitecustomize.py.
+# travels in the environment, which is also how it reaches children: see sitecustomize.py there.
 
 import os
 import re
@@ -21,7 +21,7 @@ from typing import NoReturn
 
 __all__: list[str] = []
 
-_STARTUP = Path(__file__).resolve().parent / "_startup"
+_STARTUP = Path(__file__).resolve().parent / "_cli/patching/startup"
 # How torchrun, Slurm, Open MPI and MPICH number their processes.
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 

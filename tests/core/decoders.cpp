@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/cut.h"
 #include "core/error.h"
 #include "core/forecast.h"
 #include "core/limits.h"
 #include "core/planner.h"
+#include "core/shard_spec.h"
 #include "core/turn.h"
 #include "support.h"
 
@@ -15,11 +15,11 @@ namespace bucketred::testing {
 namespace decoders {
 
 std::span<uint64_t> without_header(std::span<uint64_t> words) {
-  return words.subspan(std::min(words.size(), Channel::kHeaderWords));
+  return words.subspan(std::min(words.size(), ControlChannel::kHeaderWords));
 }
 
 // Rank 0 of three. The bytes are what the others add to each merge, and then they add nothing.
-class Noise : public Channel {
+class Noise : public ControlChannel {
  public:
   explicit Noise(const std::string& bytes) : rest_(bytes) {}
 
@@ -27,7 +27,7 @@ class Noise : public Channel {
   int size() const override { return 3; }
   bool is_spent() const { return rest_.empty(); }
 
-  void merge(std::span<uint64_t> words) override {
+  void raw_or(std::span<uint64_t> words) override {
     CHECK(words.size_bytes() <= limits::kPollBytes);
     for (uint64_t& word : without_header(words)) word |= next();
   }
@@ -89,9 +89,9 @@ bool feed_descriptors(const std::string& bytes) {
     is_accepted([&] {
       const Roster roster = agree(answers);
       check_is_sound(Planner(roster.parameters, {64}).plan(), roster.parameters);
-      Cutter cutter(3);
+      ShardPlanner cutter(3);
       for (const Agreed& agreed : roster.parameters) {
-        const Cut cut = cutter.cut(agreed.numel());
+        const ShardSpec cut = cutter.cut(agreed.numel());
         int64_t held = 0;
         for (int rank = 0; rank < 3; ++rank) held += cut.stop(rank) - cut.start(rank);
         CHECK(held == agreed.numel() && agreed.bytes() >= held);
@@ -121,7 +121,7 @@ bool feed_poll(const std::string& bytes) {
   Noise noise(bytes);
   return is_accepted([&] {
     size_t ranks = 0;
-    const std::vector<Answer> answers = poll(noise, {"a test"}, kOwnAnswer);
+    const std::vector<Answer> answers = all_gather_bytes(noise, {"a test"}, kOwnAnswer);
     for (const Answer& answer : answers) ranks += answer.ranks.size();
     CHECK_EQ(ranks, 3);
     CHECK_EQ(answers.front().text, kOwnAnswer);
@@ -129,23 +129,23 @@ bool feed_poll(const std::string& bytes) {
 }
 
 std::vector<std::string> sample_polls() {
-  struct Recorder : Channel {
-    explicit Recorder(Channel& real) : real(real) {}
+  struct Recorder : ControlChannel {
+    explicit Recorder(ControlChannel& real) : real(real) {}
     int rank() const override { return real.rank(); }
     int size() const override { return real.size(); }
-    void merge(std::span<uint64_t> words) override {
-      real.merge(words);
+    void raw_or(std::span<uint64_t> words) override {
+      real.raw_or(words);
       words = without_header(words);
       bytes += as_bytes(std::vector(words.begin(), words.end()));
     }
-    Channel& real;
+    ControlChannel& real;
     std::string bytes;
   };
   std::vector<std::string> samples;
   for (const char* theirs : {kOwnAnswer, "what the others say"}) {
-    run_ranks(3, [&](Channel& channel) {
+    run_ranks(3, [&](ControlChannel& channel) {
       Recorder recorder(channel);
-      poll(recorder, {"a test"}, channel.rank() == 0 ? kOwnAnswer : theirs);
+      all_gather_bytes(recorder, {"a test"}, channel.rank() == 0 ? kOwnAnswer : theirs);
       if (channel.rank() == 0) samples.push_back(recorder.bytes);
     });
   }
@@ -160,7 +160,7 @@ std::vector<Agreed> mixed_parameters(size_t count) {
 }
 
 void play_round(Planner& planner, Forecast& forecast, std::span<const Agreed> all,
-                Channel& channel) {
+                ControlChannel& channel) {
   forecast.begin_round();
   forecast.survey([](Index) { return Forecast::Prospect::unlisted; });
   const size_t sizes[] = {1, all.size()};
@@ -236,7 +236,7 @@ std::vector<std::string> sample_tapes() {
 
 const Decoder kAll[] = {
     {"descriptors", feed_descriptors, sample_descriptors},
-    {"poll", feed_poll, sample_polls},
+    {"all_gather_bytes", feed_poll, sample_polls},
     {"ledger", feed_ledgers, sample_words},
     {"turn", feed_turn, sample_words},
     {"tape", feed_tape, sample_tapes},

@@ -18,12 +18,12 @@ class Hub {
 
   int size() const { return size_; }
 
-  void merge(std::span<uint64_t> words) {
+  void raw_or(std::span<uint64_t> words) {
     std::unique_lock lock(mutex_);
     CHECK(!has_lost_a_rank_);
     if (waiting_ == 0) gathered_.assign(words.size(), 0);
     CHECK(words.size() == gathered_.size() ||
-          std::max(words.size(), gathered_.size()) <= Channel::kFrameWords);
+          std::max(words.size(), gathered_.size()) <= ControlChannel::kFrameWords);
     gathered_.resize(std::max(words.size(), gathered_.size()));
     for (size_t i = 0; i < words.size(); ++i) gathered_[i] |= words[i];
     if (++waiting_ == size_) {
@@ -53,13 +53,13 @@ class Hub {
   bool has_lost_a_rank_ = false;
 };
 
-class HubChannel : public Channel {
+class HubChannel : public ControlChannel {
  public:
   HubChannel(Hub& hub, int rank) : hub_(hub), rank_(rank) {}
 
   int rank() const override { return rank_; }
   int size() const override { return hub_.size(); }
-  void merge(std::span<uint64_t> words) override { hub_.merge(words); }
+  void raw_or(std::span<uint64_t> words) override { hub_.raw_or(words); }
 
  private:
   Hub& hub_;
@@ -68,7 +68,7 @@ class HubChannel : public Channel {
 
 }  // namespace
 
-void run_ranks(int size, const std::function<void(Channel&)>& body) {
+void run_ranks(int size, const std::function<void(ControlChannel&)>& body) {
   Hub hub(size);
   std::vector<std::thread> threads;
   for (int rank = 0; rank < size; ++rank) {

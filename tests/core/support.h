@@ -7,21 +7,21 @@
 #include <vector>
 
 #include "check.h"
-#include "core/channel.h"
+#include "core/control_channel.h"
 #include "core/plan.h"
 
 namespace bucketred::testing {
 
 // Runs `body` once for each rank, on a thread of its own. What would hang a real group fails the
 // test: long merges of different lengths, or a rank that returns while others merge.
-void run_ranks(int size, const std::function<void(Channel&)>& body);
+void run_ranks(int size, const std::function<void(ControlChannel&)>& body);
 
 // The channel of a group of one.
-class LoneChannel : public Channel {
+class LoneChannel : public ControlChannel {
  public:
   int rank() const override { return 0; }
   int size() const override { return 1; }
-  void merge(std::span<uint64_t>) override { ++merges; }
+  void raw_or(std::span<uint64_t>) override { ++merges; }
 
   int merges = 0;
 };

@@ -52,7 +52,9 @@ void check_some_are_refused(const char* name) {
 TEST(garbled_descriptors_are_refused_or_give_a_sound_plan) {
   check_some_are_refused("descriptors");
 }
-TEST(a_garbled_poll_is_refused_or_keeps_this_ranks_answer) { check_some_are_refused("poll"); }
+TEST(a_garbled_poll_is_refused_or_keeps_this_ranks_answer) {
+  check_some_are_refused("all_gather_bytes");
+}
 TEST(garbled_habits_are_left_unused_or_give_a_sound_plan) { check_some_are_refused("tape"); }
 TEST(any_ledgers_give_a_sound_plan) { CHECK_EQ(feed_garbled("ledger", 300), 300); }
 TEST(any_turn_asks_only_for_parameters_that_exist) { CHECK_EQ(feed_garbled("turn", 2000), 2000); }
@@ -108,7 +110,7 @@ TEST(a_count_of_tensors_beyond_the_limit_is_refused_before_any_is_read) {
 
 TEST(the_ledger_of_the_largest_wrapper_has_seven_bits_a_tensor) {
   struct Scale : LoneChannel {
-    void merge(std::span<uint64_t> words) override { bytes += words.size_bytes(); }
+    void raw_or(std::span<uint64_t> words) override { bytes += words.size_bytes(); }
     size_t bytes = 0;
   } scale;
   const size_t sizes[] = {limits::kTensors};
@@ -117,10 +119,10 @@ TEST(the_ledger_of_the_largest_wrapper_has_seven_bits_a_tensor) {
 }
 
 TEST(a_poll_may_carry_as_many_bytes_as_its_limit_and_no_more) {
-  struct Claim : Channel {
+  struct Claim : ControlChannel {
     int rank() const override { return 0; }
     int size() const override { return 2; }
-    void merge(std::span<uint64_t> words) override {
+    void raw_or(std::span<uint64_t> words) override {
       if (words.size() > kFrameWords) throw words.size_bytes() + 8 * (kFrameWords - kHeaderWords);
       if (words.size() == kHeaderWords + 4) words.back() = length;
     }
@@ -128,7 +130,7 @@ TEST(a_poll_may_carry_as_many_bytes_as_its_limit_and_no_more) {
   } claim;
   size_t carried = 0;
   try {
-    poll(claim, {"a test"}, "mine");
+    all_gather_bytes(claim, {"a test"}, "mine");
   } catch (size_t bytes) {
     carried = bytes;
   }
@@ -136,7 +138,7 @@ TEST(a_poll_may_carry_as_many_bytes_as_its_limit_and_no_more) {
   for (uint64_t length : {limits::kPollBytes - 3, ~uint64_t{0}}) {
     claim.length = length;
     CHECK(refusal_of([&] {
-            poll(claim, {"a test"}, "mine");
+            all_gather_bytes(claim, {"a test"}, "mine");
           }).starts_with("With the message of rank 1, "));
   }
 }

@@ -16,7 +16,9 @@ constexpr Journal::Sighting kLacked{false, true, false, 0}, kFrozen{};
 // A journal, and the ledgers that a reducer would show it.
 class Diarist {
  public:
-  Diarist(size_t count, Channel& channel) : channel_(channel) { journal.adopt(parameters(count)); }
+  Diarist(size_t count, ControlChannel& channel) : channel_(channel) {
+    journal.adopt(parameters(count));
+  }
 
   // Returns the warnings.
   std::vector<std::string> run(int rounds, const Sightings& seen, bool is_final = true) {
@@ -36,7 +38,7 @@ class Diarist {
   int64_t round = 0;
 
  private:
-  Channel& channel_;
+  ControlChannel& channel_;
 };
 
 TEST(many_names_are_folded_and_then_cut_short) {
@@ -57,7 +59,7 @@ TEST(many_names_are_folded_and_then_cut_short) {
 }
 
 TEST(a_census_names_the_ranks_of_each_trait_until_its_words_run_out) {
-  run_ranks(66, [](Channel& channel) {
+  run_ranks(66, [](ControlChannel& channel) {
     const int rank = channel.rank();
     std::vector<Census::Entry> mine(Census::kMostWords / 2, {{false, true, rank == 65, false}, 1});
     mine.back() = {{rank == 3 || rank == 64, true, rank == 65, false}, rank};
@@ -123,7 +125,7 @@ TEST(experts_that_fall_idle_one_by_one_share_a_few_warnings) {
 }
 
 TEST(ranks_that_start_over_agree_on_a_streak_whatever_each_saw_before) {
-  run_ranks(2, [](Channel& channel) {
+  run_ranks(2, [](ControlChannel& channel) {
     LoneChannel alone;
     Diarist before(1, alone), diarist(1, channel);
     before.run(10 * channel.rank(), {kLacked});
@@ -136,7 +138,7 @@ TEST(ranks_that_start_over_agree_on_a_streak_whatever_each_saw_before) {
 }
 
 TEST(the_slowest_rank_is_the_one_that_has_waited_least_of_late) {
-  run_ranks(3, [](Channel& channel) {
+  run_ranks(3, [](ControlChannel& channel) {
     Waits waits;
     int64_t round = 0, comparisons = 0;
     const auto run = [&](int rounds, int slowest, double lag) {

@@ -7,7 +7,8 @@ namespace {
 Ledger blank() { return Ledger(std::vector<size_t>{70, 3}); }
 
 // Returns the ledger, and adds what it has heard of to `heard`.
-Ledger await_ledger(Notices& notices, Channel& channel, Index mine, std::vector<size_t>& heard) {
+Ledger await_ledger(Notices& notices, ControlChannel& channel, Index mine,
+                    std::vector<size_t>& heard) {
   for (;;) {
     Ledger ledger = blank();
     ledger.section(0).set(Section::Mark::packed, mine);
@@ -17,7 +18,7 @@ Ledger await_ledger(Notices& notices, Channel& channel, Index mine, std::vector<
 }
 
 TEST(a_rank_at_the_ledger_hears_of_each_wrapper_that_another_launches) {
-  run_ranks(3, [](Channel& channel) {
+  run_ranks(3, [](ControlChannel& channel) {
     Notices notices;
     for (int round = 0; round < 3; ++round) {
       const size_t posted = (channel.rank() + round) % 3;

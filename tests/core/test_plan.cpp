@@ -108,8 +108,8 @@ class Trainer {
   explicit Trainer(size_t count) : Trainer(parameters(count)) {}
 
   // Returns how many of these rounds changed the plan.
-  int run(int rounds, const Backward& backward, Channel* group = nullptr) {
-    Channel& channel = group ? *group : alone;
+  int run(int rounds, const Backward& backward, ControlChannel* group = nullptr) {
+    ControlChannel& channel = group ? *group : alone;
     int plans = 0;
     for (; rounds > 0; --rounds) {
       const size_t size = planner_.plan().bucket_of.size();
@@ -181,7 +181,7 @@ TEST(a_parameter_that_did_not_arrive_stays_behind_its_old_neighbour) {
 
 TEST(all_ranks_take_the_order_of_the_lowest_rank_that_saw_most) {
   const std::vector<Indices> arrivals = {{3}, {}, {1, 0, 3, 2}, {2, 0, 1, 3}};
-  run_ranks(4, [&](Channel& channel) {
+  run_ranks(4, [&](ControlChannel& channel) {
     Trainer trainer(4);
     trainer.run(1, {arrivals[channel.rank()]}, &channel);
     CHECK_EQ(trainer.order(), arrivals[2]);
@@ -197,7 +197,7 @@ TEST(a_parameter_that_stays_unused_leaves_the_plan) {
 }
 
 TEST(a_parameter_that_any_rank_uses_stays_in_the_plan) {
-  run_ranks(3, [](Channel& channel) {
+  run_ranks(3, [](ControlChannel& channel) {
     Trainer trainer(2);
     CHECK_EQ(trainer.run(30, {channel.rank() == 2 ? Indices{1, 0} : Indices{1}}, &channel), 0);
   });

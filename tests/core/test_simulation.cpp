@@ -116,8 +116,8 @@ class Network {
 
 class Rank {
  public:
-  Rank(Channel& channel, Network& network) : channel_(channel), network_(network) {
-    roster_ = agree(poll(channel, {"a test"}, encode(describe_module()))).parameters;
+  Rank(ControlChannel& channel, Network& network) : channel_(channel), network_(network) {
+    roster_ = agree(all_gather_bytes(channel, {"a test"}, encode(describe_module()))).parameters;
     for (WrapperId id : first(kWrappers)) {
       const Planner planner(roster_, {16, 48});
       wrappers_.push_back({planner, Forecast(planner.plan()), {}});
@@ -146,7 +146,7 @@ class Rank {
       launch_packed(id);
     }
     for (WrapperId id : order) launch_residuals(id, ledger.section(id));
-    channel_.merge({});  // Now every sum is complete.
+    channel_.raw_or({});  // Now every sum is complete.
 
     for (WrapperId id : order) {
       Wrapper& wrapper = wrappers_[id];
@@ -274,7 +274,7 @@ class Rank {
     }
   }
 
-  Channel& channel_;
+  ControlChannel& channel_;
   Network& network_;
   std::vector<Agreed> roster_;
   std::vector<Wrapper> wrappers_;
@@ -292,7 +292,7 @@ TEST(on_1024_ranks_plans_and_launches_match_and_every_sum_is_exact) {
     }
   }
   Network network;
-  run_ranks(kRanks, [&](Channel& channel) {
+  run_ranks(kRanks, [&](ControlChannel& channel) {
     Rank rank(channel, network);
     for (int round = 0; round < kRounds; ++round) rank.run_round(round, expected[round]);
   });
@@ -309,14 +309,15 @@ TEST(on_1024_ranks_plans_and_launches_match_and_every_sum_is_exact) {
 
 TEST(on_1024_ranks_a_mismatch_on_a_few_gives_all_the_same_message) {
   std::vector<std::string> messages(kRanks);
-  run_ranks(kRanks, [&](Channel& channel) {
+  run_ranks(kRanks, [&](ControlChannel& channel) {
     const int rank = channel.rank();
     std::vector<Descriptor> module = describe_module();
     if (rank == 7 || rank == 8 || rank == 1023) module[3].shape = {9};
     if (rank == 500) module.pop_back();
     if (rank % 3 == 0) module[0].trainable = false;
-    messages[rank] = mismatch_of([&] { agree(poll(channel, {"a test"}, encode(module))); }).value();
-    CHECK_EQ(poll(channel, {"a test"}, "still in step").size(), 1);
+    messages[rank] =
+        mismatch_of([&] { agree(all_gather_bytes(channel, {"a test"}, encode(module))); }).value();
+    CHECK_EQ(all_gather_bytes(channel, {"a test"}, "still in step").size(), 1);
   });
   CHECK_EQ(std::ranges::count(messages, messages[0]), kRanks);
   CHECK(messages[0].starts_with("layers.3 has shape [4] on ranks 0-6, 9-1022 and "));

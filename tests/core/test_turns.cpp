@@ -41,7 +41,7 @@ TEST(nothing_is_foreseen_behind_a_router_until_it_repeats_itself) {
 }
 
 TEST(a_turn_gives_all_ranks_the_union_and_the_least_stand) {
-  run_ranks(3, [](Channel& channel) {
+  run_ranks(3, [](ControlChannel& channel) {
     const Stand stands[] = {Stand::collective, Stand::end_of_forward, Stand::end_of_serving};
     const int rank = channel.rank();
     Turn turn(stands[rank], /*is_in_round=*/rank != 1, 2, 100, Requests(5, false, false));
@@ -57,7 +57,7 @@ TEST(a_turn_gives_all_ranks_the_union_and_the_least_stand) {
 
 // Each rank stands before the collective of its name and size, or runs if it has none.
 void check_release(std::vector<std::pair<std::string, int>> calls, std::vector<bool> released) {
-  run_ranks(static_cast<int>(calls.size()), [&](Channel& channel) {
+  run_ranks(static_cast<int>(calls.size()), [&](ControlChannel& channel) {
     const auto& [name, ranks] = calls[channel.rank()];
     Turn turn(name.empty() ? Stand::running : Stand::before_foreign, true, 1, 1,
               Requests(1, true, false));

@@ -5,19 +5,19 @@ So a failure is no mistake of the test's, but for the few that the simulated car
 
 # Most informative first.
 CORE = [
-    "test_cuda.py",
-    "test_rounds.py",
-    "test_arrivals.py",
-    "test_failures.py",
-    "test_sharded_steps.py",
-    "test_stage3.py",
-    "test_launch_order.py",
-    "test_device_syncs.py",
-    "test_foreign_collectives.py",
+    "device/test_cuda.py",
+    "reducer/test_rounds.py",
+    "reducer/test_arrivals.py",
+    "reducer/test_failures.py",
+    "shard/test_sharded_steps.py",
+    "shard/test_stage3.py",
+    "device/test_launch_order.py",
+    "device/test_device_syncs.py",
+    "device/test_foreign_collectives.py",
 ]
 
 # Most of these tests kill a rank, so that the next must start CUDA and NCCL anew.
-SLOW = ["test_lost_ranks.py"]
+SLOW = ["elastic/test_lost_ranks.py"]
 
 
 def is_rehearsed(item):

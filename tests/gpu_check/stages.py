@@ -39,7 +39,7 @@ def choose(words):
 
 def _core(machine):
     all_reduce = _two_ranks(machine, f"{_SCRIPTS}/all_reduce.py")
-    kernels = ["tests/test_kernels.py", "-k", "cuda or every_gpu", *_sample(machine)]
+    kernels = ["tests/unit/test_kernels.py", "-k", "cuda or every_gpu", *_sample(machine)]
     return {
         "build": Build([f"{_SCRIPTS}/build.py", "{folder}/build.json"], seconds=math.inf),
         "all-reduce": Command(all_reduce, seconds=90, variables={"NCCL_DEBUG": "INFO"}),
@@ -84,7 +84,12 @@ def _speed(machine):
 
 
 def _rest(machine):
-    over_gloo = ["tests/test_cuda.py", "tests/test_rounds.py", *_RANK_TESTS, "--backend=gloo"]
+    over_gloo = [
+        "tests/device/test_cuda.py",
+        "tests/reducer/test_rounds.py",
+        *_RANK_TESTS,
+        "--backend=gloo",
+    ]
     return {
         "doctor": Command(["-m", "bucketred", "doctor"], needs=(BUILD,)),
         "gloo": Tests(over_gloo, 240, (BUILD,), _FOR_TESTS),
@@ -107,7 +112,7 @@ def _over_nccl(machine, files):
     """A step for each file. CI runs them in full anyway, so a rehearsal samples the first."""
     options = [*_RANK_TESTS, "--backend=nccl", *_sample(machine)]
     return {
-        file.removeprefix("test_").removesuffix(".py"): Tests(
+        file.partition("/test_")[2].removesuffix(".py"): Tests(
             [f"tests/{file}", *options], 240, (BUILD, ALL_REDUCE), _FOR_TESTS
         )
         for file in (files[:1] if machine.is_simulated else files)

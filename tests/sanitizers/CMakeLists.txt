@@ -15,10 +15,10 @@ include_directories(${csrc} ${core_tests})
 add_compile_options(-Wall -Wextra -g1 -D_GLIBCXX_ASSERTIONS)
 find_package(Threads REQUIRED)
 
-file(GLOB threaded CONFIGURE_DEPENDS ${csrc}/liveness/*.cpp ${csrc}/transport/shm/*.cpp
+file(GLOB threaded CONFIGURE_DEPENDS ${csrc}/monitor/*.cpp ${csrc}/comm/shm/*.cpp
   ${PROJECT_SOURCE_DIR}/test_*.cpp)
 add_executable(threads ${threaded} one_process.cpp ${core_tests}/main.cpp
-  ${csrc}/core/channel.cpp ${csrc}/core/ranges.cpp)
+  ${csrc}/core/control_channel.cpp ${csrc}/core/ranges.cpp)
 set_target_properties(threads PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(threads SYSTEM PRIVATE ${BUCKETRED_TORCH_DIR}/include)
 target_compile_options(threads PRIVATE -fsanitize=thread)

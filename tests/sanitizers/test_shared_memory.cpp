@@ -2,11 +2,11 @@
 #include <unistd.h>
 
 #include "check.h"
+#include "comm/shm/board.h"
+#include "comm/shm/queue.h"
 #include "core/error.h"
 #include "core/worker.h"
 #include "one_process.h"
-#include "transport/shm/board.h"
-#include "transport/shm/queue.h"
 
 namespace bucketred::testing::shared_memory {
 
@@ -30,7 +30,7 @@ struct Rank {
     return reinterpret_cast<double*>(block->start);
   }
 
-  shm::Queue::Ticket launch(Call::Kind kind, size_t count, BlockPtr input, BlockPtr output) {
+  shm::Queue::PendingGather launch(Call::Kind kind, size_t count, BlockPtr input, BlockPtr output) {
     const Call call{kind,           kernels::Type::f64, size - 1, count * sizeof(double),
                     input->address, output->address};
     return queue.launch(call, {input, output});
@@ -38,15 +38,15 @@ struct Rank {
 
   double sum_at(double base) const { return size * base + size * (size - 1) / 2; }
 
-  void merge(std::span<uint64_t> words) {
-    board.merge(words, [this] { return queue.work(); });
+  void raw_or(std::span<uint64_t> words) {
+    board.raw_or(words, [this] { return queue.work(); });
   }
 
   const int number, size;
   const std::shared_ptr<shm::Segment> segment;
   const std::shared_ptr<shm::Heap> heap = std::make_shared<shm::Heap>(segment);
-  const std::shared_ptr<Tripwire> tripwire = std::make_shared<Tripwire>();
-  shm::Peers peers{*segment, 100s, tripwire};
+  const std::shared_ptr<AbortSignal> abort_signal = std::make_shared<AbortSignal>();
+  shm::Peers peers{*segment, 100s, abort_signal};
   shm::Board board{*segment, peers};
   shm::Queue queue{*segment, peers};
 };
@@ -80,7 +80,7 @@ TEST(ranks_merge_words_on_the_board) {
     for (uint64_t round = 0; round < 200; ++round) {
       std::vector<uint64_t> words(round % 100 == 0 ? 5000 : 3, round << 8 | 1 << rank.number);
       if (round % 50 == 10u + rank.number) std::this_thread::sleep_for(2ms);  // The others sleep.
-      rank.merge(words);
+      rank.raw_or(words);
       for (uint64_t word : words) CHECK(word == (round << 8 | 15));
     }
   });
@@ -113,7 +113,7 @@ TEST(more_launches_than_the_ring_holds_land_with_a_helper_beside_the_ledger) {
     Worker helper;
     for (int round = 0; round < 2; ++round) {
       std::vector<BlockPtr> buckets;
-      shm::Queue::Ticket last = 0;
+      shm::Queue::PendingGather last = 0;
       for (int number = 0; number < 300; ++number) {
         const BlockPtr bucket = buckets.emplace_back(rank.bucket(4, number));
         last = rank.launch(Call::Kind::sum, 4, bucket, bucket);
@@ -122,7 +122,7 @@ TEST(more_launches_than_the_ring_holds_land_with_a_helper_beside_the_ledger) {
         }
       }
       uint64_t ledger[] = {1u << rank.number};
-      rank.merge(ledger);
+      rank.raw_or(ledger);
       rank.queue.wait(last);
       CHECK(ledger[0] == 7 && rank.queue.is_empty());
       for (int number = 0; number < 300; ++number) {
@@ -133,11 +133,11 @@ TEST(more_launches_than_the_ring_holds_land_with_a_helper_beside_the_ledger) {
   });
 }
 
-TEST(waiters_hear_of_a_rank_that_leaves_or_dies_and_of_the_tripwire) {
+TEST(waiters_hear_of_a_rank_that_leaves_or_dies_and_of_the_abort_signal) {
   for (const std::string word : {"has left", "has died", "tripped"}) {
     on_ranks(3, [&](Rank& rank) {
       uint64_t words[] = {0};
-      rank.merge(words);
+      rank.raw_or(words);
       if (rank.number == 2) {
         std::this_thread::sleep_for(5ms);
         if (word == "has left") rank.peers.leave(/*is_midway=*/false);
@@ -145,14 +145,14 @@ TEST(waiters_hear_of_a_rank_that_leaves_or_dies_and_of_the_tripwire) {
         return;
       }
       const BlockPtr bucket = rank.bucket(4);
-      const shm::Queue::Ticket ticket = rank.launch(Call::Kind::sum, 4, bucket, bucket);
+      const shm::Queue::PendingGather ticket = rank.launch(Call::Kind::sum, 4, bucket, bucket);
       const auto expect_loss = [&](const std::function<void()>& wait) {
         CHECK(loss_in(wait).find(word) != std::string::npos);
       };
-      Worker helper, lookout;
+      Worker helper, peer_monitor;
       helper.post([&] { expect_loss([&] { rank.queue.wait(ticket); }); });
-      if (word == "tripped") lookout.post([&] { rank.tripwire->trip("It has tripped."); });
-      expect_loss([&] { rank.merge(words); });
+      if (word == "tripped") peer_monitor.post([&] { rank.abort_signal->trip("It has tripped."); });
+      expect_loss([&] { rank.raw_or(words); });
     });
   }
 }
@@ -162,7 +162,7 @@ TEST(racy_ranks_write_to_one_bucket) {
   on_ranks(2, [](Rank& rank) {
     const BlockPtr bucket = rank.bucket(1);
     uint64_t address[] = {rank.number == 0 ? bucket->address : 0};
-    rank.merge(address);
+    rank.raw_or(address);
     if (rank.number == 1) std::this_thread::sleep_for(20ms);
     *reinterpret_cast<double*>(rank.segment->at(address[0])) = rank.number;
     std::this_thread::sleep_for(200ms);

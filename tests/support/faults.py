@@ -6,7 +6,7 @@ import threading
 from bucketred._elastic.connections import Connections, _PollingStore
 from bucketred._elastic.directory import Directory
 from bucketred._elastic.membership import Membership
-from bucketred._transfer.state import MailWire
+from bucketred._elastic.transfer.state import MailWire
 
 # A model reaches these by calling `reach`.
 IN_MODEL = ["forward", "bucket", "ledger"]

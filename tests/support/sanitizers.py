@@ -25,9 +25,9 @@ THREAD_TESTS = sorted(
 
 # Each counter, once it is raised with no memory order, must be missed by a test of this name.
 _WEAKENINGS = [
-    ("transport/shm/board.cpp", "shared_.sheets_written", "ranks_merge_words"),
-    ("transport/shm/queue.cpp", "slot_of(posted_).posted", "each_kind_of_collective"),
-    ("transport/shm/queue.cpp", "slot.done", "each_kind_of_collective"),
+    ("comm/shm/board.cpp", "shared_.sheets_written", "ranks_merge_words"),
+    ("comm/shm/queue.cpp", "slot_of(posted_).posted", "each_kind_of_collective"),
+    ("comm/shm/queue.cpp", "slot.done", "each_kind_of_collective"),
 ]
 
 
@@ -94,7 +94,7 @@ def check_weakened(_):
 def check_extension(_):
     """Torch is not instrumented, so its reference counts and Gloo's threads seem to race. Only a
     report whose first two stacks both begin in the extension counts."""
-    from bucketred import _build
+    from bucketred._build import extension
 
     binary = build(
         "_C",
@@ -103,7 +103,7 @@ def check_extension(_):
         f"-DBUCKETRED_PYTHON_INCLUDE={sysconfig.get_path('include')}",
         source=ROOT,
     ).with_suffix(".so")
-    name = _build.binary_name(_build.Torch.find())
+    name = extension.binary_name(extension.Torch.find())
     runtime = succeed("g++", "-print-file-name=libtsan.so").strip()
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(binary, Path(folder) / name)

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import bucketred
-from bucketred._depot.hollow import ShardedParameter
+from bucketred._shard.unshard.sharded_param import ShardedParameter
 from support import world
 from support.models import SMALL_BUCKETS
 
 # Shared memory, a serving thread, and turns on NCCL.
-on_every_supply = pytest.mark.ranks(2, transports=("auto", "c10d", "card"))
+on_every_gather_backend = pytest.mark.ranks(2, transports=("auto", "c10d", "card"))
 
 
 def hollow_names(module):

@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
-from bucketred import _compat, _environment
-from bucketred._insight.options import STALL_VARIABLE
+from bucketred import _compat
+from bucketred._diagnostics.options import STALL_VARIABLE
+from bucketred._util import environment
 from support import world
 from support.models import Chain, train
 from support.pool import DEADLINE_SECONDS
@@ -41,7 +42,7 @@ class Job:
         else:
             options |= {"min_ranks": 1} if route == "min_ranks" else {}
             self.model = bucketred.DDP(module, **options)
-        with _environment.variables({STALL_VARIABLE: str(PATIENCE)} if route == "hook" else {}):
+        with environment.variables({STALL_VARIABLE: str(PATIENCE)} if route == "hook" else {}):
             self.step()
         self.step()
 

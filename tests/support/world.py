@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from bucketred._communicators import _starting_batch_threads
+from bucketred._comm.communicators import _starting_batch_threads
 
 TIMEOUT = timedelta(seconds=300)  # Longer than a test's deadline, which shows the stacks.
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from bucketred._checkpoint import objects
 from bucketred._checkpoint.ranks import Ranks
+from bucketred._util import serialize
 
 CONTENTS = "contents"
 EXTRA = "extra"
@@ -77,7 +77,7 @@ class Items:
         self._marks[key] = f"{tensor.dtype} {list(tensor.shape)} {digest}"
 
     def add_object(self, key: str, value: Any, what: str) -> None:
-        data = self._whole[key] = objects.encode(value, what)
+        data = self._whole[key] = serialize.encode(value, what)
         self._marks[key] = hashlib.sha256(data).hexdigest()
 
     def share_of(self, ranks: Ranks) -> dict[str, Item]:
@@ -132,6 +132,6 @@ def _digest_of_sums(tensor: torch.Tensor) -> int:
 
 def _digest_of(tensor: torch.Tensor) -> str:
     digest = hashlib.sha256()
-    sink: Any = SimpleNamespace(write=digest.update, flush=lambda: None)
-    torch.save(packed(tensor), sink)
+    output_hook: Any = SimpleNamespace(write=digest.update, flush=lambda: None)
+    torch.save(packed(tensor), output_hook)
     return digest.hexdigest()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from bucketred._checkpoint import compat, schema
+from bucketred._checkpoint import schema
 from bucketred._checkpoint.items import (
     Items,
     Slice,
@@ -22,13 +22,14 @@ from bucketred._checkpoint.items import (
     state_key,
     weight_key,
 )
-from bucketred._checkpoint.objects import encode
 from bucketred._checkpoint.reader import Reader
 from bucketred._checkpoint.weights import Weights, check_form, some
+from bucketred._compat import checkpoint as compat
 from bucketred._errors import Error
-from bucketred._zero import state_dicts
-from bucketred._zero.optimizer import ShardedOptimizer
-from bucketred._zero.part import COUNTERS, Part, is_narrow
+from bucketred._shard import state_dicts
+from bucketred._shard.optimizer import ShardedOptimizer
+from bucketred._shard.part import COUNTERS, Part, is_narrow
+from bucketred._util.serialize import encode
 
 # These say how this process runs the optimizer, and so stay as they are.
 _LOCAL_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}

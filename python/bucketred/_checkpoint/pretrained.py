@@ -16,7 +16,7 @@ from bucketred._checkpoint import folder, limits
 from bucketred._checkpoint.ranks import Ranks
 from bucketred._checkpoint.weights import Weights, check_form, range_of, some, staged, wrapper_of
 from bucketred._errors import Error
-from bucketred._zero.optimizer import ShardedOptimizer
+from bucketred._shard.optimizer import ShardedOptimizer
 
 _CALL = "bucketred.load_safetensors"
 _INDEX = "model.safetensors.index.json"

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from bucketred._agreement import agree
-from bucketred._ddp import DDP
+from bucketred._comm.agreement import agree
+from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error, PeerLost
-from bucketred._handle import keeping_riders
+from bucketred._reducer.handle import keeping_riders
 
 T = TypeVar("T")
 

@@ -10,9 +10,10 @@ from typing import Any, BinaryIO
 
 import torch
 
-from bucketred._checkpoint import folder, objects, random_states, schema
+from bucketred._checkpoint import folder, random_states, schema
 from bucketred._checkpoint.index import Chunk, Index, Place, TensorEntry
 from bucketred._checkpoint.items import CONTENTS, HABITS, is_dense, rank_key
+from bucketred._util import serialize
 
 _OF_A_RANK = re.compile(r"rank\d+\.(.*)", re.DOTALL)
 
@@ -62,7 +63,7 @@ class Reader:
     def value(self, key: str) -> Any:
         entry = self._index[self._own(key)]
         if isinstance(entry, Place):
-            return self._read(key, entry, lambda stream: objects.decode(stream.read(), key))
+            return self._read(key, entry, lambda stream: serialize.decode(stream.read(), key))
         return self.whole(key, torch.Size(entry.shape))
 
     def own_value(self, key: str) -> Any:

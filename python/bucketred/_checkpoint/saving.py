@@ -91,7 +91,7 @@ def _check_steps_are_equal(call: Call, steps_apart: bool) -> None:
     link = call.ranks.handle.link
     member = link.membership and link.membership.settled.member(dist.get_rank())
     is_replacement = member and member.since >= 0
-    is_comparable = not (steps_apart or link.roll_call._last_active or is_replacement)
+    is_comparable = not (steps_apart or link.join_sync._last_active or is_replacement)
     counts = call.ranks.gather(lambda: call.history.steps_since_load() if is_comparable else None)
     if len(known := sorted(set(counts) - {None})) > 1:
         behind = [r for r, n in zip(call.ranks.labels, counts, strict=True) if n == known[0]]

@@ -16,9 +16,10 @@ from torch.distributed.checkpoint import metadata as md
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from bucketred._checkpoint import compat, folder
+from bucketred._checkpoint import folder
 from bucketred._checkpoint.index import strides_of
 from bucketred._checkpoint.items import Item, Slice, packed
+from bucketred._compat import checkpoint as compat
 from bucketred._errors import Error
 
 

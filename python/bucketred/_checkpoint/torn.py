@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
 
-from bucketred import _optimizer_steps
-from bucketred._checkpoint import compat
+from bucketred._compat import checkpoint as compat
 from bucketred._errors import Error
-from bucketred._runtime import Runtime
-from bucketred._zero.optimizer import ShardedOptimizer
+from bucketred._reducer import optimizer_steps
+from bucketred._reducer.runtime import Runtime
+from bucketred._shard.optimizer import ShardedOptimizer
 
 FIX = "Nothing was saved, and the last checkpoint is as it was. Load that one."
 _clock = itertools.count(1)
@@ -73,8 +73,8 @@ def _after_step(optimizer: Optimizer, has_closure: bool) -> None:
             step.versions_move = compat.versions_in(optimizer) != step.versions
 
 
-_optimizer_steps.before_step.append(_before_step)
-_optimizer_steps.after_step.append(_after_step)
+optimizer_steps.before_step.append(_before_step)
+optimizer_steps.after_step.append(_after_step)
 
 
 def _is_torchs(optimizer: Optimizer) -> bool:
@@ -86,7 +86,7 @@ def _has_stopped(optimizer: Optimizer) -> bool:
     step = _steps.get(id(optimizer))
     return (
         step is not None
-        and (step.is_past_inner_step or _optimizer_steps.steps_of(optimizer).is_unfinished)
+        and (step.is_past_inner_step or optimizer_steps.steps_of(optimizer).is_unfinished)
         and step.state_id == id(optimizer.state)
         and not compat.is_in_post_hook(optimizer)
     )
@@ -119,7 +119,7 @@ class History:
         self._optimizer, self._loads = optimizer, _loads.setdefault(runtime, _Loads())
         self._unfinished_before = dict(self._loads.unfinished)
         own = set(map(id, runtime.parameters().values()))
-        alive = {id(o): o for steps in _optimizer_steps.all_steps() if (o := steps.optimizer())}
+        alive = {id(o): o for steps in optimizer_steps.all_steps() if (o := steps.optimizer())}
         ordered = [alive[key] for key in list(_steps) if key in alive]
         self._trainers = [each for each in ordered if not own.isdisjoint(_ids_in(each))]
 
@@ -143,7 +143,7 @@ class History:
         return self._count() - self._loads.steps_before
 
     def _count(self) -> int:
-        return sum(_optimizer_steps.steps_of(each).finished for each in self._trainers)
+        return sum(optimizer_steps.steps_of(each).finished for each in self._trainers)
 
     def check_is_whole(self) -> None:
         stepped = max((_steps[id(each)].finished for each in self._trainers), default=0)
@@ -179,4 +179,4 @@ class History:
 
 
 def _ids_in(optimizer: Optimizer) -> Iterator[int]:
-    return map(id, _optimizer_steps.parameters_of(optimizer))
+    return map(id, optimizer_steps.parameters_of(optimizer))

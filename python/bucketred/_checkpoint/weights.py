@@ -10,14 +10,15 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from bucketred import _C, _compat, _shards
-from bucketred._checkpoint import compat
+from bucketred import _C, _compat
 from bucketred._checkpoint.items import Items, Slice, is_dense, master_key, weight_key
 from bucketred._checkpoint.reader import Reader
-from bucketred._ddp import DDP
-from bucketred._depot import fence
-from bucketred._depot.hollow import Hollow, copy_of
+from bucketred._compat import checkpoint as compat
+from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
+from bucketred._reducer import inner_shards
+from bucketred._shard.unshard import fence
+from bucketred._shard.unshard.sharded_param import ShardedTensor, copy_of
 
 _SAME_MODEL = "Build the model as it was when it was saved."
 
@@ -93,7 +94,9 @@ class Weights:
     def copy(self, *, but_for_hollow: bool = False) -> dict[str, Any]:
         tensors = {id(v): v for v in self._live.values() if isinstance(v, torch.Tensor)}
         copies = {
-            key: each if but_for_hollow and isinstance(each, Hollow) else copy_of(each, "cpu")
+            key: each
+            if but_for_hollow and isinstance(each, ShardedTensor)
+            else copy_of(each, "cpu")
             for key, each in tensors.items()
         }
         return self._as_state_dict(
@@ -189,7 +192,7 @@ class Weights:
     def write(self, values: dict[torch.Tensor, torch.Tensor], call: str) -> None:
         """Collective. For a hollow parameter, the value is this rank's slice."""
         handle = self._runtime.connected()
-        with fence.writing(handle, fence.depots_of(values), call), torch.no_grad():
+        with fence.writing(handle, fence.unshard_caches_of(values), call), torch.no_grad():
             for tensor, value in values.items():
                 if home := _home_of(tensor):
                     home.slice().copy_(value)
@@ -274,7 +277,7 @@ def _read(reader: Reader, name: str, ours: Any) -> Any:
 
 
 def _home_of(value: Any) -> _C.Home | None:
-    return _C.home_of_parameter(value) if isinstance(value, Hollow) else None
+    return _C.home_of_parameter(value) if isinstance(value, ShardedTensor) else None
 
 
 def _plain(key: str) -> str:
@@ -282,7 +285,7 @@ def _plain(key: str) -> str:
 
 
 def _check_is_whole(module: nn.Module) -> None:
-    for node in _shards.walk(module):
+    for node in inner_shards.walk(module):
         tensors = {**_compat.own_parameters(node.module), **_compat.own_buffers(node.module)}
         if (
             node.is_unit

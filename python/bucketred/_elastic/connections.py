@@ -9,20 +9,21 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from bucketred import _C, _compat, _threads
-from bucketred._communicators import (
+from bucketred import _C, _compat
+from bucketred._comm.communicators import (
     Communicator,
     Communicators,
     Site,
     construct_communicator,
     let_nccl_flush,
 )
-from bucketred._elastic import compat
+from bucketred._compat import elastic as compat
 from bucketred._elastic.directory import Directory
 from bucketred._elastic.member_group import MemberGroup
 from bucketred._elastic.records import LATE
 from bucketred._elastic.watcher import Era, Watcher, pause_after
 from bucketred._errors import Error, PeerLost
+from bucketred._monitor import threads
 
 T = TypeVar("T")
 
@@ -42,7 +43,7 @@ class Connections(Communicators):
         self._aborters: list[_C.Aborter] = []
         self._severing = threading.Lock()
         self._is_severed = False
-        super().__init__(site, tripwire=era.tripwire)
+        super().__init__(site, abort_signal=era.abort_signal)
         self._patience = site.timeout.total_seconds()
         self._members = self._beside(self._construct_for_user)
         self._adopt(self._members.aborter)
@@ -57,10 +58,10 @@ class Connections(Communicators):
     def flush(self) -> None:
         """For the user's last collective. A vote has followed each of ours."""
         if self._members.aborter:
-            let_nccl_flush(self._members, self.tripwire)
+            let_nccl_flush(self._members, self.abort_signal)
 
     def sever(self) -> None:
-        """Ends the user's collectives, and NCCL's kernels. The tripwire must have tripped.
+        """Ends the user's collectives, and NCCL's kernels. The abort signal must have tripped.
 
         It does not wait: a bucket that a kernel can still write to stays with its aborter.
         """
@@ -101,7 +102,7 @@ class Connections(Communicators):
         return made
 
     def _connect(self, aborter: _C.Aborter, device: torch.device) -> None:
-        self._beside(lambda: aborter.connect(device, self.tripwire))
+        self._beside(lambda: aborter.connect(device, self.abort_signal))
 
     def _construct_for_user(self) -> MemberGroup:
         site = self.site
@@ -110,7 +111,7 @@ class Connections(Communicators):
         backends = {"cpu": "gloo", "cuda": on_cuda}
         plain = _compat.construct_group(spec, backends, stores)
         group = compat.group_over(plain, MemberGroup, site, backends)
-        group.plain, group.tripwire = plain, self.tripwire
+        group.plain, group.abort_signal = plain, self.abort_signal
         if on_cuda != "gloo":
             group.aborter = _C.Aborter(group, site.timeout)
             group.aborter.share_with_user()
@@ -120,7 +121,7 @@ class Connections(Communicators):
     def _store(self, backend: str, name: str) -> dist.Store:
         if backend == "gloo":
             self._directory.put(self._mark_of(self.site.global_rank), b"here")
-            return _PollingStore(self._directory, name, self.tripwire.check)
+            return _PollingStore(self._directory, name, self.abort_signal.check)
         own = cast(Any, self._directory.store).clone()  # NCCL waits in it.
         own.set_timeout(self.site.timeout)
         return dist.PrefixStore(name, own)
@@ -134,18 +135,18 @@ class Connections(Communicators):
 
         def check() -> None:
             nonlocal deadline
-            self.tripwire.check()
+            self.abort_signal.check()
             self._watcher.check_store()
             if time.monotonic() > deadline:
                 deadline = float("inf")
-                _threads.start(self._suspect_absent)
+                threads.start(self._suspect_absent)
 
         try:
-            return _threads.run_beside(action, self.tripwire, check)
+            return threads.run_beside(action, self.abort_signal, check)
         except Error:
             raise
         except RuntimeError as error:
-            self.tripwire.check()
+            self.abort_signal.check()
             raise PeerLost(
                 "bucketred could not connect the ranks. If they are on several hosts, set "
                 "GLOO_SOCKET_IFNAME to the network interface that joins them. The back end said: "
@@ -158,7 +159,7 @@ class Connections(Communicators):
                 if self._directory.get(self._mark_of(member.rank)) is None:
                     self._watcher.voter.suspect(member.token, LATE)
         finally:
-            self.tripwire.trip("The ranks did not meet before the process group's timeout.")
+            self.abort_signal.trip("The ranks did not meet before the process group's timeout.")
 
 
 class _PollingStore(dist.Store):

@@ -10,12 +10,13 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from bucketred._communicators import digest_of
-from bucketred._elastic import identity, records
+from bucketred._comm import identity
+from bucketred._comm.communicators import digest_of
+from bucketred._elastic import records
 from bucketred._elastic.protocol import BLANK
 from bucketred._elastic.records import Generation, Member
 from bucketred._errors import Error
-from bucketred._stalls import inquiry
+from bucketred._monitor import status_query
 
 STORE_VARIABLE = "BUCKETRED_STORE"
 REPLACEMENT_VARIABLE = "BUCKETRED_REPLACEMENT"
@@ -111,8 +112,8 @@ class Directory:
         """Keys outlive their job, so only an answer of a member shows it."""
         members = Directory(self.store, name).generation().members
         addresses = {m.rank: m.address for m in members[:: 1 + len(members) // _WITNESSES]}
-        answers = inquiry.ask(addresses, digest_of(name)).values()
-        return any(isinstance(answer, inquiry.Position) for answer in answers)
+        answers = status_query.ask(addresses, digest_of(name)).values()
+        return any(isinstance(answer, status_query.Position) for answer in answers)
 
     def generation(self) -> Generation:
         return records.decode_generation(self.read([])[0])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from bucketred._elastic.connections import Connections
 from bucketred._elastic.records import Generation
-from bucketred._transfer.state import MailWire, TrainingState, send_problem
+from bucketred._elastic.transfer.state import MailWire, TrainingState, send_problem
 
 
 @dataclass

@@ -22,7 +22,7 @@ class MemberGroup(dist.ProcessGroup):
     """
 
     plain: dist.ProcessGroup  # It has the same back ends, and runs the collectives.
-    tripwire: _C.Tripwire
+    abort_signal: _C.AbortSignal
     aborter: _C.Aborter | None = None
 
     def shutdown(self) -> None:
@@ -30,7 +30,7 @@ class MemberGroup(dist.ProcessGroup):
 
     def abort(self) -> None:
         """Ends the generation, so the next round or step makes a new group."""
-        self.tripwire.trip("The member_group was aborted.")
+        self.abort_signal.trip("The member_group was aborted.")
         _C.sever(self)
         if self.aborter:
             self.aborter.start()

@@ -11,21 +11,24 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from bucketred import _C, _compat, _forks, _shared_memory, _threads
-from bucketred._communicators import (
+from bucketred import _C, _compat
+from bucketred._comm import identity, shared_memory
+from bucketred._comm.communicators import (
     INTERFACE_VARIABLE,
     LOOPBACK_ADDRESS,
     LOOPBACK_INTERFACE,
     Site,
     gather_texts,
 )
-from bucketred._elastic import identity, records
+from bucketred._elastic import records
 from bucketred._elastic.connections import Connections
 from bucketred._elastic.directory import Directory, open_store
 from bucketred._elastic.records import Generation
 from bucketred._elastic.terms import Terms, refusal
 from bucketred._elastic.watcher import FATES, StoreLost, Watcher
 from bucketred._errors import Error, PeerLost
+from bucketred._monitor import threads
+from bucketred._util import forks
 
 _log = logging.getLogger("bucketred")
 _open: "weakref.WeakSet[Membership]" = weakref.WeakSet()
@@ -63,7 +66,7 @@ class Membership:
         self._connections: Connections | None = None
         self._waited = 0.0
         self._futile = 0
-        _forks.never_destroy_in_child(self)
+        forks.never_destroy_in_child(self)
         _open.add(self)
         _directories.add(directory.name)
 
@@ -160,7 +163,7 @@ class Membership:
     def end_generation(self) -> None:
         """The next transaction then regroups, unless that has happened since the last."""
         if self._connections:
-            self._connections.tripwire.trip("A replacement has asked to join.")
+            self._connections.abort_signal.trip("A replacement has asked to join.")
 
     def take_change(self) -> tuple[list[int], list[int]]:
         """The ranks that were lost, and those that have joined, since the last call."""
@@ -188,7 +191,7 @@ class Membership:
             del old
         era = self.watcher.era
         self._in_use = generation = era.generation
-        era.tripwire.check()
+        era.abort_signal.check()
         site = dataclasses.replace(
             self._site, name=self.directory.prefix(generation.number), ranks=generation.ranks
         )
@@ -200,7 +203,7 @@ class Membership:
             self.hand_over(made, generation)
         # Later on, going on matters more than how.
         is_lenient = self._terms.transport == "shm" and generation.number > 0
-        memory = _shared_memory.connect_through(
+        memory = shared_memory.connect_through(
             made, "auto" if is_lenient else self._terms.transport
         )
         self.shares_memory = memory is not None
@@ -247,7 +250,7 @@ class Membership:
         )
 
     def close(self) -> None:
-        if self in _open and not _forks.is_inherited(self):
+        if self in _open and not forks.is_inherited(self):
             _open.discard(self)
             if self._connections:
                 self._connections.flush()
@@ -255,7 +258,7 @@ class Membership:
             if (group := self._group()) and self._in_use and self._in_use.has_lost_a_founder:
                 broken_groups.add(group)
             self._retire()
-            _threads.await_all()
+            threads.await_all()
 
     def _retire(self) -> Connections | None:
         old, self._connections, self.watcher.sever = self._connections, None, lambda: None

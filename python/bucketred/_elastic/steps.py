@@ -5,17 +5,17 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from bucketred import _optimizer_steps
-from bucketred._agreement import agree
-from bucketred._catch_up import CatchUp
+from bucketred._comm.agreement import agree
+from bucketred._elastic.catch_up import CatchUp
 from bucketred._elastic.handover import Handover
 from bucketred._elastic.membership import Membership
-from bucketred._handle import Handle, announce_ranks, handles_of
-from bucketred._link import Link
-from bucketred._runtime import Runtime
-from bucketred._transfer import search
-from bucketred._transfer.script import Notes
-from bucketred._transfer.state import PLAIN, TrainingState
+from bucketred._elastic.transfer import search
+from bucketred._elastic.transfer.script import Notes
+from bucketred._elastic.transfer.state import PLAIN, TrainingState
+from bucketred._reducer import optimizer_steps
+from bucketred._reducer.handle import Handle, announce_ranks, handles_of
+from bucketred._reducer.link import Link
+from bucketred._reducer.runtime import Runtime
 
 _CALL = "steps()"
 _WELCOME = "the admission of a replacement in steps()"
@@ -26,7 +26,7 @@ class _Start:
 
     def __init__(self, link: Link, carried: Mapping[str, Any]) -> None:
         self.counts = [
-            (each, each.finished) for each in _optimizer_steps.all_steps() if each.finished
+            (each, each.finished) for each in optimizer_steps.all_steps() if each.finished
         ]
         self.notes = Notes([handle.owner for handle in _handles(link)], carried)
 
@@ -123,7 +123,9 @@ def _pass_boundary(
     link: Link, membership: Membership, carried: Mapping[str, Any], start: _Start, step: int
 ) -> None:
     watcher = membership.watcher
-    if not CatchUp.of(link).meet(link, lambda: link.native.pass_boundary(watcher.is_knocked())):
+    if not CatchUp.of(link).meet(
+        link, lambda: link.native.pass_boundary(watcher.is_join_requested())
+    ):
         return
     # Gradients that differ between the ranks are no state that a peer could give.
     if any(agree(link.native, _WELCOME, link.native.is_accumulating()).values()):

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from bucketred import _shared_memory
-from bucketred._communicators import digest_of
-from bucketred._elastic import compat
+from bucketred._comm import shared_memory
+from bucketred._comm.communicators import digest_of
+from bucketred._compat import elastic as compat
 from bucketred._elastic.directory import REPLACEMENT_VARIABLE, STORE_VARIABLE, split_address
 from bucketred._errors import Error
-from bucketred._shards import find_shards
+from bucketred._reducer.inner_shards import find_shards
 
 _DEFAULT_TIMEOUT = 30.0
 _SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 0.05, 1e6
@@ -46,11 +46,11 @@ class Terms:
                 f"min_ranks is {min_ranks!r}. Give a whole number from 1 to {size}, the size of "
                 "the process group, or None."
             )
-        _shared_memory.check_transport(transport)
+        shared_memory.check_transport(transport)
         if store := os.environ.get(STORE_VARIABLE, "").strip():
             split_address(store)
         timeout = peer_timeout or _DEFAULT_TIMEOUT
-        return Terms(int(min_ranks), timeout, _shared_memory.resolve(transport), store)
+        return Terms(int(min_ranks), timeout, shared_memory.resolve(transport), store)
 
     def settings(self) -> dict[str, object]:
         return {

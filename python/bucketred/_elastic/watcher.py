@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bucketred import _C, _threads
-from bucketred._communicators import digest_of
+from bucketred import _C
+from bucketred._comm.communicators import digest_of
 from bucketred._elastic.directory import Directory
 from bucketred._elastic.protocol import Voter
 from bucketred._elastic.records import GONE, LATE, SILENT, Generation, Member
 from bucketred._errors import Error, PeerLost
-from bucketred._stalls.sentry import Sentry
+from bucketred._monitor import threads
+from bucketred._monitor.stall_inspector import StallInspector
 
 _ALARM, _KNOCK, _CLOSE = 2, 3, 4  # Kinds of message. The last is only posted.
 
@@ -45,7 +46,7 @@ class Era:
     """A generation, and what ends its waits."""
 
     generation: Generation
-    tripwire: _C.Tripwire
+    abort_signal: _C.AbortSignal
 
 
 class Watcher:
@@ -60,9 +61,9 @@ class Watcher:
         self._directory, self._peer_timeout = directory, peer_timeout
         token, secret = secrets.randbits(62), digest_of(directory.name)
         self._mailbox = _C.Mailbox(secret, token, peer_timeout)
-        self.sentry = Sentry(self._mailbox.whereabouts, rank, secret, patience)
+        self.stall_inspector = StallInspector(self._mailbox.rank_status, rank, secret, patience)
         self.me = Member(rank, token, self._mailbox.address)
-        self.sever: Callable[[], None] = lambda: None  # Ends the waits that no tripwire does.
+        self.sever: Callable[[], None] = lambda: None  # Ends the waits that no abort signal does.
         self._patience = {GONE: 0.15, SILENT: min(peer_timeout / 2, 3), LATE: timeout}
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="bucketred-watcher", daemon=True)
@@ -84,7 +85,7 @@ class Watcher:
 
     def be_admitted(self) -> None:
         """For a replacement. It returns once it is in a generation."""
-        me, knocked, vacant = self.me, 0.0, time.monotonic()
+        me, join_requested, vacant = self.me, 0.0, time.monotonic()
         while me.token not in (generation := self._directory.generation()).tokens:
             self._watch(generation)
             now, holder = time.monotonic(), generation.member(me.rank)
@@ -102,14 +103,14 @@ class Watcher:
                     f"Rank {me.rank} is alive and in the job, so it needs no replacement. Give "
                     "this process the RANK of one that was lost."
                 )
-            if holder is None and now - knocked > _KNOCK_SECONDS:
-                knocked = now
+            if holder is None and now - join_requested > _KNOCK_SECONDS:
+                join_requested = now
                 self._directory.knock(me)
                 self._mailbox.tell(_C.Message(_KNOCK, 0, me.token, 0))
             self._listen(0.02)
         self.found(generation)
 
-    def is_knocked(self) -> bool:
+    def is_join_requested(self) -> bool:
         """Whether a replacement has asked to join since `forget_knocks`, and is not in."""
         return bool(self._knocks - set(self.era.generation.admitted.values()))
 
@@ -118,13 +119,13 @@ class Watcher:
 
     def await_after(self, number: int) -> Era:
         """Ends that generation, and returns a newer one."""
-        tripwire = self.era.tripwire
-        if number >= 0 and not tripwire.is_interrupted:
+        abort_signal = self.era.abort_signal
+        if number >= 0 and not abort_signal.is_interrupted:
             self._mailbox.post(_C.Message(_ALARM, 0, self.me.token, number))
-        with self._changed, _threads.waiting(tripwire):
+        with self._changed, threads.waiting(abort_signal):
             while self.era.generation.number <= number:
-                if tripwire.is_interrupted:
-                    tripwire.check()
+                if abort_signal.is_interrupted:
+                    abort_signal.check()
                 self.check_store()
                 self._changed.wait(0.05)
             return self.era
@@ -155,7 +156,7 @@ class Watcher:
         self._mailbox.close()
         self._mailbox.post(_C.Message(_CLOSE, 0, 0, 0))
         if self.has_started:
-            self.era.tripwire.trip("This rank has left its group.")
+            self.era.abort_signal.trip("This rank has left its group.")
             if self._thread is not threading.current_thread():
                 self._thread.join(1)  # The store may never answer it.
 
@@ -177,7 +178,7 @@ class Watcher:
 
     def _regroup(self) -> None:
         number, began = self.era.generation.number, time.monotonic()
-        self.era.tripwire.trip("Another rank has asked to regroup.")
+        self.era.abort_signal.trip("Another rank has asked to regroup.")
         self._mailbox.tell(_C.Message(_ALARM, 0, self.me.token, number))
         self.sever()
 
@@ -195,14 +196,16 @@ class Watcher:
         self._losses = {t: cause for t, cause in self._losses.items() if t in generation.tokens}
         self._watch(generation)
         with self._changed:
-            self.era = Era(generation, _C.Tripwire(self._mailbox.whereabouts))
+            self.era = Era(generation, _C.AbortSignal(self._mailbox.rank_status))
             self._act_on_losses()
             self._changed.notify_all()
 
     def _watch(self, generation: Generation) -> None:
         others = [member for member in generation.members if member.token != self.me.token]
         self._mailbox.watch({member.token: member.address for member in others})
-        self.sentry.addresses = {member.rank: member.address for member in generation.members}
+        self.stall_inspector.addresses = {
+            member.rank: member.address for member in generation.members
+        }
 
     def _listen(self, seconds: float) -> None:
         for message in self._mailbox.collect(float(seconds)):
@@ -222,7 +225,7 @@ class Watcher:
         for member in generation.members:
             if cause := self._losses.get(member.token):
                 self.voter.suspect(member.token, cause)
-                self.era.tripwire.trip(f"Rank {member.rank} {FATES[cause]}.")
+                self.era.abort_signal.trip(f"Rank {member.rank} {FATES[cause]}.")
                 self._sever_at = self._sever_at or time.monotonic() + _GRACE_SECONDS
                 if cause == SILENT:
                     self._alarm = max(self._alarm, generation.number)

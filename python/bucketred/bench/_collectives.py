@@ -8,8 +8,9 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from bucketred import _C, _compat, _shared_memory
-from bucketred._communicators import Communicators, Site, meet
+from bucketred import _C, _compat
+from bucketred._comm import shared_memory
+from bucketred._comm.communicators import Communicators, Site, meet
 from bucketred.bench import _references
 from bucketred.bench._run import Run, gather, require
 from bucketred.bench._table import Cell, Spread, Table
@@ -40,7 +41,7 @@ def _connect(device: torch.device, transport: str) -> tuple[_C.Transport, bool]:
     assert dist.group.WORLD is not None
     site = Site.beside(dist.group.WORLD, f"bucketred/{meet(dist.group.WORLD, device)[0]:x}")
     communicators = Communicators(site)
-    memory = _shared_memory.connect_through(communicators, transport)
+    memory = shared_memory.connect_through(communicators, transport)
     return _C.Transport(communicators, memory), memory is not None
 
 
@@ -120,17 +121,17 @@ def _ledger(run: Run, transports: dict[str, _C.Transport]) -> Table:
         words = torch.zeros(3 + 7 * -(-parameters // 64), dtype=torch.int64)
         for label, transport in transports.items():
             words.zero_()[-1] = 1 << dist.get_rank() % 62
-            transport.exchange(words)
+            transport.all_reduce_or(words)
             expected = 2 ** min(62, dist.get_world_size()) - 1
             require(words[-1].item() == expected, f"The ledger over {label}")
-        times = _time(run, {name: partial(way.exchange, words) for name, way in transports.items()})
+        times = _time(run, {name: partial(way.all_reduce_or, words) for name, way in transports.items()})
         spreads = {f"{label}, µs": Spread.of(times[label], 1e6) for label in times}
         rows.append({"Parameters": parameters, "Bytes": words.nbytes, **spreads})
     return Table("One exchange of the ledger", rows)
 
 
 def measure(run: Run) -> Iterator[Table]:
-    transport, is_shared = _connect(run.device, _shared_memory.resolve("auto"))
+    transport, is_shared = _connect(run.device, shared_memory.resolve("auto"))
     ranks, is_on_cpu = dist.get_world_size(), run.device.type == "cpu"
     sizes = _SIZES if is_on_cpu else _GPU_SIZES
     references: dict[str, _references.AllReduce] = {}

@@ -17,7 +17,7 @@ AllReduce = Callable[[int], tuple[torch.Tensor, Callable[[], object]]]
 
 
 def floor(most_floats: int) -> AllReduce | None:
-    """See csrc/bench/floor.h. Collective. None if the ranks cannot open rank 0's memory."""
+    """See csrc/diagnostics/floor.h. Collective. None if the ranks cannot open rank 0's memory."""
     rank, size, header = dist.get_rank(), dist.get_world_size(), mmap.PAGESIZE
     length = header + 4 * size * most_floats
     descriptor = _C.Segment.create(size) if rank == 0 else -1

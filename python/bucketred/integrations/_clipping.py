@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from bucketred import _compat as torch_compat
-from bucketred import _handle
-from bucketred._shards import find_shards
-from bucketred._zero import norms
-from bucketred.integrations import _compat
+from bucketred._compat import frameworks as _compat
+from bucketred._reducer import handle as _handle
+from bucketred._reducer.inner_shards import find_shards
+from bucketred._shard import norms
 
 
 def install(module: Any) -> None:

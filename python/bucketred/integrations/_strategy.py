@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import bucketred
+from bucketred._compat import frameworks as _compat
 from bucketred._elastic import terms
-from bucketred.integrations import _compat
 
 
 class UsesBucketred:

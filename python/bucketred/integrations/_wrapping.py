@@ -14,10 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from bucketred import _compat as torch_compat
-from bucketred import _handle, _optimizer_steps
-from bucketred._ddp import DDP
+from bucketred._compat import frameworks as _compat
+from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
-from bucketred.integrations import _compat
+from bucketred._reducer import handle as _handle
+from bucketred._reducer import optimizer_steps
 
 # By accelerator: the models that it has left bare, each with whether that was for evaluation, and
 # the wrappers that they have been given since.
@@ -60,10 +61,10 @@ def note_prepared(
     if replicates(accelerator) and (evaluation_mode or not is_trainable(module)):
         bare = _bare.setdefault(accelerator, weakref.WeakKeyDictionary())
         bare[module] = bare.get(module, True) and evaluation_mode
-        if _refuse_bare not in _optimizer_steps.before_step:
-            _optimizer_steps.listen()
-            _optimizer_steps.before_step.append(_refuse_bare)
-            _optimizer_steps.after_step.append(_refuse_bare_after_closure)
+        if _refuse_bare not in optimizer_steps.before_step:
+            optimizer_steps.listen()
+            optimizer_steps.before_step.append(_refuse_bare)
+            optimizer_steps.after_step.append(_refuse_bare_after_closure)
 
 
 def wrap_late(accelerator: Any) -> None:

@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
+from bucketred._compat import frameworks as _compat
 from bucketred._elastic import terms
-from bucketred._takeover import switch
-from bucketred.integrations import _clipping, _compat, _extras, _wrapping
+from bucketred.integrations import _clipping, _extras, _wrapping
+from bucketred.integrations.deepspeed.package import switch
 
 _extras.require("accelerate", extra="accelerate")
 

@@ -7,10 +7,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
-from bucketred._deepspeed.keys import Checked
+from bucketred._compat import frameworks as _compat
 from bucketred._elastic import terms
-from bucketred._takeover import switch
-from bucketred.integrations import _compat, _extras, _slices, _wrapping
+from bucketred.integrations import _extras, _slices, _wrapping
+from bucketred.integrations.deepspeed.keys import Checked
+from bucketred.integrations.deepspeed.package import switch
 
 _extras.require("transformers", "accelerate", extra="transformers")
 
@@ -91,7 +92,7 @@ def _blame_lost_rank(error: RuntimeError, model: nn.Module) -> None:
         return
     for wrapper in model.modules():
         if isinstance(wrapper, bucketred.DDP) and wrapper._runtime.handle.is_open:
-            if blame := wrapper._runtime.handle.link.tripwire.blame():
+            if blame := wrapper._runtime.handle.link.abort_signal.blame():
                 raise bucketred.PeerLost(f"{blame} Resume from the last checkpoint.") from error
             return
 

@@ -1,0 +1,73 @@
+#include "autograd/output_hooks.h"
+
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+namespace bucketred::autograd {
+
+class OutputHooks::Hook final : public torch::autograd::FunctionPreHook {
+ public:
+  Hook(std::shared_ptr<OutputHooks> output_hooks, Node* node)
+      : output_hooks_(std::move(output_hooks)),
+        forward_(output_hooks_->no_sync ? Forward::local : Forward::synced) {
+    const std::lock_guard lock(output_hooks_->mutex_);
+    output_hooks_->live_.try_emplace(this, node, forward_);
+    output_hooks_->local_ += forward_ == Forward::local;
+  }
+
+  ~Hook() override {
+    const std::lock_guard lock(output_hooks_->mutex_);
+    output_hooks_->live_.erase(this);
+    output_hooks_->local_ -= forward_ == Forward::local;
+  }
+
+  torch::autograd::variable_list operator()(const torch::autograd::variable_list& grads) override {
+    output_hooks_->listener_(forward_);
+    return grads;
+  }
+
+  bool belongs_to(const OutputHooks* output_hooks) const {
+    return output_hooks == output_hooks_.get();
+  }
+
+ private:
+  std::shared_ptr<OutputHooks> output_hooks_;
+  Forward forward_;
+};
+
+void OutputHooks::add(const at::Tensor& output) {
+  const auto hook = [&](Node* node) {
+    if (node) node->add_pre_hook(std::make_unique<Hook>(shared_from_this(), node));
+  };
+  if (output.is_leaf() && output.requires_grad()) {
+    // A constant loss, say. It has no node yet, and may be returned by every forward.
+    auto& hooks = torch::autograd::impl::hooks(output);
+    std::erase_if(hooks, [&](const auto& other) {
+      const auto* output_hook = dynamic_cast<const Hook*>(other.get());
+      return output_hook && output_hook->belongs_to(this);
+    });
+    hooks.push_back(std::make_unique<Hook>(shared_from_this(), nullptr));
+    return;
+  }
+  hook(output.grad_fn().get());
+  // Changing a view in place takes its node out of the graph, but not that of its base.
+  if (output.is_view()) hook(output._base().grad_fn().get());
+}
+
+bool OutputHooks::any_local() const {
+  const std::lock_guard lock(mutex_);
+  return local_ > 0;
+}
+
+std::optional<OutputHooks::Forward> OutputHooks::find(const Task& task) const {
+  const std::lock_guard lock(mutex_);
+  std::optional<Forward> found;
+  for (const auto& [hook, output_hook] : live_) {
+    if (!output_hook.first || !task.will_run(output_hook.first)) continue;
+    found = output_hook.second;
+    if (found == Forward::synced) break;
+  }
+  return found;
+}
+
+}  // namespace bucketred::autograd

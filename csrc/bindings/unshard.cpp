@@ -1,0 +1,130 @@
+#include <pybind11/chrono.h>
+
+#include "autograd/compat.h"
+#include "bindings/python.h"
+#include "shard/gather_server.h"
+#include "shard/ordered_gather.h"
+#include "shard/served_gather.h"
+#include "shard/sharded_param.h"
+#include "shard/shared_gather.h"
+
+namespace bucketred {
+namespace {
+
+// The shards of each unit's parameters, which are hollow.
+using Members = std::vector<std::vector<std::shared_ptr<Shard>>>;
+
+Units make_units(const Members& members, int rank) {
+  Units units;
+  for (const auto& shards : members) {
+    std::vector<ShardSpec> cuts;
+    for (const auto& shard : shards) cuts.push_back(shard->cut());
+    const at::Tensor& first = shards.at(0)->parameter();
+    units.emplace_back(std::move(cuts), rank, first.scalar_type(), first.device());
+  }
+  return units;
+}
+
+Units make_units_with_shares(const Members& members, int rank, bool is_offloaded) {
+  Units units = make_units(members, rank);
+  for (Unit& unit : units) unit.allocate_share(is_offloaded);
+  return units;
+}
+
+std::shared_ptr<UnshardCache> move_in(const Members& members,
+                                      std::unique_ptr<GatherBackend> gather_backend, int64_t cap) {
+  auto unshard_cache = std::make_shared<UnshardCache>(std::move(gather_backend), cap);
+  for (size_t unit = 0; unit < members.size(); ++unit) {
+    for (size_t member = 0; member < members[unit].size(); ++member) {
+      const std::shared_ptr<Home> home = home_of(members[unit][member]->parameter());
+      TORCH_CHECK(home, "Only a hollow parameter can move into a unshard_cache.");
+      home->unshard_cache = unshard_cache;
+      home->unit = unit;
+      home->member = member;
+    }
+  }
+  return unshard_cache;
+}
+
+auto in_turns(void (Turns::*call)()) {
+  return [call](Group& group) { group.with_turns([&](Turns& turns) { (turns.*call)(); }); };
+}
+
+void bind_hollow(py::module_& module) {
+  py::class_<Home, std::shared_ptr<Home>>(module, "Home")
+      .def_readonly("name", &Home::name)
+      .def_readwrite("is_blank", &Home::is_blank)
+      .def_readonly("unshard_cache", &Home::unshard_cache)
+      .def("start",
+           [](const Home& home) {
+             return home.cut().start(home.unshard_cache->units()[home.unit].rank);
+           })
+      .def("slice", &Home::slice);
+
+  module.def("home_of", &home_of);
+  module.def("home_of_parameter", &home_of_parameter);
+  module.def("make_hollow",
+             [](std::string name, const std::vector<int64_t>& sizes, at::ScalarType type,
+                c10::Device device) { return make_hollow(std::move(name), sizes, type, device); });
+  module.def("gather", &gather, WithoutGil());
+  module.def("make_hollow_cast", &make_hollow_cast);
+  module.def("replace_data", &autograd::replace_data);
+  module.def("set_dispatching", &autograd::set_dispatching);
+}
+
+}  // namespace
+
+void bind_unshard_cache(py::module_& module) {
+  using namespace py::literals;
+  py::class_<Unit>(module, "Unit").def_static("with_shares", &make_units_with_shares, WithoutGil());
+  py::class_<UnshardCache, std::shared_ptr<UnshardCache>>(module, "UnshardCache")
+      .def_static(
+          "shared",
+          [](const Members& members, int rank, int64_t cap, SharedMemory memory) {
+            return move_in(members, make_shared_gather_backend(make_units(members, rank), memory),
+                           cap);
+          },
+          WithoutGil())
+      .def_static("served",
+                  [](const Members& members, Units units, int64_t cap, const py::object& mail) {
+                    return move_in(members,
+                                   make_served_gather_backend(std::move(units), wrap_mail(mail)),
+                                   cap);
+                  })
+      .def_static(
+          "ordered",
+          [](const Members& members, Units units, int64_t cap, std::shared_ptr<Group> group,
+             WrapperId id, std::chrono::milliseconds patience) {
+            return move_in(members,
+                           make_ordered_gather_backend(std::move(units), group, id, patience), cap);
+          },
+          WithoutGil())
+      .def("begin_writing", &UnshardCache::begin_writing, WithoutGil())
+      .def("end_writing", &UnshardCache::end_writing, WithoutGil())
+      .def("forget", &UnshardCache::forget, WithoutGil())
+      .def("counts", [](UnshardCache& unshard_cache) {
+        std::optional<py::gil_scoped_release> release(std::in_place);
+        const UnshardCache::Counts counts = unshard_cache.counts();
+        release.reset();
+        return py::dict("gathers"_a = counts.gathers, "gathered_bytes"_a = counts.gathered_bytes,
+                        "unforeseen_gathers"_a = counts.unforeseen_gathers,
+                        "wasted_gathers"_a = counts.wasted_gathers);
+      });
+  bind_hollow(module);
+
+  module.def("begin_forward_turns", in_turns(&Turns::begin_forward), WithoutGil());
+  module.def("end_forward_turns", in_turns(&Turns::end_forward), WithoutGil());
+  module.def("begin_serving", in_turns(&Turns::begin_serving), WithoutGil());
+  module.def("end_serving", in_turns(&Turns::end_serving), WithoutGil());
+  module.def(
+      "waited_turns",
+      [](Group& group) {
+        int64_t waits = 0;
+        group.with_turns([&](Turns& turns) { waits = turns.waits(); });
+        return waits;
+      },
+      WithoutGil());
+  module.def("finish_serving", &GatherServer::finish_all, WithoutGil());
+}
+
+}  // namespace bucketred

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+
+#include "comm/mail.h"
+#include "comm/transport.h"
+#include "monitor/abort_signal.h"
+
+namespace c10d {
+class ProcessGroup;
+}
+
+namespace bucketred {
+
+class Aborter;
+
+// A process group that only the reducer uses.
+struct DeviceGroup {
+  c10::intrusive_ptr<c10d::ProcessGroup> group;
+  bool ordered;                      // See Transport::is_ordered.
+  std::shared_ptr<Aborter> aborter;  // On NCCL.
+};
+
+struct C10dGroups {
+  c10::intrusive_ptr<c10d::ProcessGroup> host;  // On Gloo. It carries the channel.
+
+  // The one for a device. All ranks call it at the same point, and at most once a device. One that
+  // is not ordered serves all devices of its type.
+  std::function<DeviceGroup(c10::Device)> connect;
+
+  std::shared_ptr<AbortSignal> abort_signal;
+  bool are_for_transactions;  // See [Note: regrouping].
+};
+
+// A transport over torch's back ends.
+std::unique_ptr<Transport> make_c10d_transport(C10dGroups communicators);
+
+// It holds the group's back end, and nothing of Python's.
+std::shared_ptr<Mail> make_gloo_mail(c10::intrusive_ptr<c10d::ProcessGroup> group,
+                                     std::shared_ptr<AbortSignal> abort_signal);
+
+}  // namespace bucketred

@@ -1,0 +1,221 @@
+#include "comm/communicator.h"
+
+#include <ATen/ThreadLocalPythonObjects.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
+
+#include <semaphore>
+#include <thread>
+
+#include "core/error.h"
+#include "monitor/wait.h"
+
+namespace bucketred {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr char kSomeRank[] =
+    "A rank has died, or did not reach this round before the process group's timeout.";
+
+constexpr char kWeightsLost[] =
+    " Its slice of these weights has gone with it. If some ranks go on reading a sharded model "
+    "after others are done, end the script with torch.distributed.barrier().";
+
+c10::intrusive_ptr<c10d::Backend> gloo_of(c10d::ProcessGroup& group) {
+  if (group.getBackendType() != c10d::ProcessGroup::GLOO) return {};
+  return group.getDefaultBackend();
+}
+
+void close_sockets(c10d::Backend& gloo) {
+  constexpr int kUnusedTag = 0x7b000000;
+  const std::string_view names = getenv("GLOO_SOCKET_IFNAME") ? getenv("GLOO_SOCKET_IFNAME") : "";
+  // Tags take turns on the interfaces.
+  for (int number = 0; number <= std::ranges::count(names, ',') && gloo.getSize() > 1; ++number) {
+    try {
+      std::vector<at::Tensor> nothing{at::empty({1}, at::kByte)};
+      gloo.recvAnysource(nothing, kUnusedTag + number)->wait(1ms);
+    } catch (const std::exception&) {
+    }
+  }
+}
+
+class Flights final : public Work {
+ public:
+  void wait() override {
+    for (const auto& flight : std::exchange(all, {})) flight->wait();
+  }
+
+  std::vector<std::unique_ptr<Work>> all;
+};
+
+}  // namespace
+
+void sever(c10d::ProcessGroup& group) {
+  if (const auto gloo = gloo_of(group)) return close_sockets(*gloo);
+  for (const c10::Device device : group.getDeviceTypes()) {
+    if (!device.is_cpu()) continue;
+    const auto beside = group.getBackend(device.type());
+    if (beside->getBackendName() == "gloo") close_sockets(*beside);
+  }
+}
+
+// A Gloo collective keeps a copy of the launching thread's state, where backward has put a Python
+// object. Gloo's thread would need the GIL to free it, and aborts the process if the interpreter is
+// exiting by then. So the object is hidden from the back end.
+template <typename Action>
+auto Communicator::call(const Action& action) {
+  using Objects = at::impl::ThreadLocalPythonObjects;
+  const auto restore =
+      c10::make_scope_exit([saved = Objects::get_state()] { Objects::set_state(saved); });
+  Objects::set_state({});
+  try {
+    return action();
+  } catch (const std::exception& error) {
+    abort_signal_->check_not_interrupted();
+    const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+    const std::string said = from_torch ? from_torch->what_without_backtrace() : error.what();
+    std::string message = abort_signal_->blame();
+    if (purpose_ != Purpose::weights) abort_signal_->give_up();
+    const bool is_named = !message.empty();
+    if (!is_named) message = kSomeRank;
+    message += purpose_ == Purpose::weights ? kWeightsLost : abort_signal_->advice();
+    throw Error(Error::Kind::peer_lost,
+                is_named ? message : message + " The back end said: " + said);
+  }
+}
+
+class Communicator::Collective final : public Work {
+ public:
+  Collective(std::shared_ptr<Communicator> wire, TorchWork work, bool has_future)
+      : wire_(std::move(wire)), work_(std::move(work)), has_future_(has_future) {}
+
+  // Whoever drops a group waits for its collectives, so that is left to a thread.
+  ~Collective() override {
+    if (has_landed_) return;
+    if (wire_->aborter_) wire_->aborter_->keep(std::move(work_));
+    if (!wire_->gloo_ || work_->isCompleted()) return;
+    std::thread([gloo = wire_->gloo_, work = std::move(work_)] {
+      try {
+        work->wait();
+      } catch (const std::exception&) {
+      }
+    }).detach();
+  }
+
+  void wait() override {
+    wire_->call([&] {
+      if (wire_->gloo_ && has_future_ && !work_->isCompleted()) await_future();
+      const monitor::Wait wait(wire_->abort_signal_);
+      Aborter* const aborter = wire_->aborter_.get();
+      if (aborter && aborter->waits_on_host()) {
+        return aborter->wait_on_host(*work_, *wire_->abort_signal_);
+      }
+      work_->wait();
+    });
+    has_landed_ = true;
+  }
+
+ private:
+  void await_future() {
+    const auto future = work_->getFuture();
+    const auto ended = std::make_shared<std::counting_semaphore<>>(0);
+    future->addCallback([ended](c10::ivalue::Future&) { ended->release(); }, /*uses_future=*/false);
+    const AbortSignal::Hook hook(*wire_->abort_signal_, [&] { ended->release(); });
+    monitor::Wait wait(wire_->abort_signal_, [&] { ended->release(); });
+    while (!future->completed() && !wire_->abort_signal_->is_tripped()) {
+      ended->acquire();
+      wait.heed();
+    }
+    wire_->abort_signal_->check_not_interrupted();
+    if (!future->completed()) wire_->abort_signal_->check();
+  }
+
+  const std::shared_ptr<Communicator> wire_;
+  TorchWork work_;
+  const bool has_future_;
+  bool has_landed_ = false;
+};
+
+class Communicator::Transfer final : public Work {
+ public:
+  Transfer(std::shared_ptr<Communicator> wire, TorchWork work)
+      : wire_(std::move(wire)), work_(std::move(work)) {}
+
+  void wait() override {
+    wire_->call([&] {
+      const AbortSignal::Hook hook(*wire_->abort_signal_, [&] { work_->abort(); });
+      monitor::Wait wait(wire_->abort_signal_, [&] { work_->abort(); });
+      // An abort ends one wait, and leaves the transfer as it is.
+      while (!(hook.came_too_late() ? work_->wait(1ms) : work_->wait())) {
+        wait.heed();
+        wire_->abort_signal_->check();
+      }
+    });
+  }
+
+ private:
+  const std::shared_ptr<Communicator> wire_;
+  const TorchWork work_;
+};
+
+Communicator::Communicator(c10::intrusive_ptr<c10d::ProcessGroup> group,
+                           std::shared_ptr<AbortSignal> abort_signal, Purpose purpose,
+                           std::shared_ptr<Aborter> aborter)
+    : gloo_(gloo_of(*group)),
+      abort_signal_(std::move(abort_signal)),
+      aborter_(std::move(aborter)),
+      purpose_(purpose),
+      rank_(group->getRank()),
+      size_(group->getSize()) {
+  if (purpose != Purpose::weights) group_ = std::move(group);
+  if (gloo_) hook_.emplace(*abort_signal_, [this] { close_sockets(*gloo_); });
+}
+
+std::unique_ptr<Work> Communicator::launch(
+    c10::function_ref<TorchWork(c10d::ProcessGroup&)> collective, bool has_future) {
+  TorchWork work = call([&] {
+    abort_signal_->check();
+    const auto held = aborter_ ? aborter_->hold_off() : std::unique_lock<std::timed_mutex>();
+    return collective(*group_);
+  });
+  return std::make_unique<Collective>(shared_from_this(), std::move(work), has_future);
+}
+
+std::unique_ptr<Work> Communicator::send(const at::Tensor& message, int target, int tag) {
+  std::vector<at::Tensor> one{message};
+  return std::make_unique<Transfer>(shared_from_this(),
+                                    call([&] { return gloo_->send(one, target, tag); }));
+}
+
+std::unique_ptr<Work> Communicator::receive(const at::Tensor& message, int source, int tag) {
+  std::vector<at::Tensor> one{message};
+  return std::make_unique<Transfer>(shared_from_this(),
+                                    call([&] { return gloo_->recv(one, source, tag); }));
+}
+
+std::unique_ptr<Work> Communicator::exchange(const Messages& sent, const Messages& received,
+                                             int tag) {
+  auto flights = std::make_unique<Flights>();
+  for (int distance = 1; distance < size_; ++distance) {
+    const int source = (rank_ + size_ - distance) % size_, target = (rank_ + distance) % size_;
+    for (const at::Tensor& each : received[source]) {
+      flights->all.push_back(receive(each, source, tag));
+    }
+    for (const at::Tensor& each : sent[target]) flights->all.push_back(send(each, target, tag));
+  }
+  return flights;
+}
+
+int Communicator::receive_from_any(const at::Tensor& message, int tag) {
+  constexpr std::chrono::hours kCentury(24 * 365 * 100);
+  return call([&] {
+    std::vector<at::Tensor> one{message};
+    const TorchWork work = gloo_->recvAnysource(one, tag);
+    const AbortSignal::Hook hook(*abort_signal_, [&] { work->abort(); });
+    if (hook.came_too_late() || !work->wait(kCentury)) abort_signal_->check();
+    return work->sourceRank();
+  });
+}
+
+}  // namespace bucketred

@@ -1,0 +1,160 @@
+#include "comm/shm/peers.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+#include <utility>
+
+#include "core/error.h"
+#include "monitor/wait.h"
+
+namespace bucketred::shm {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+constexpr auto kSpin = 2us;
+
+// Longer than a sleeper takes to wake. Or two ranks would take turns to sleep while the other
+// wakes, in every collective.
+constexpr auto kYield = 300us;
+
+constexpr auto kNap = 100ms;
+constexpr int kCauseBits = 2;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+struct Peers::Shared {
+  std::atomic<uint32_t> bell;
+  std::atomic<uint32_t> sleepers;
+
+  // The first rank to be lost, and how. The others leave because of it, so all name that one.
+  alignas(64) std::atomic<uint32_t> loss;
+  std::atomic<bool> is_spoiled;
+};
+
+Peers::Peers(Segment& segment, std::chrono::milliseconds timeout,
+             std::shared_ptr<AbortSignal> abort_signal)
+    : segment_(segment),
+      shared_(*reinterpret_cast<Shared*>(segment.control(Segment::Control::peers, sizeof(Shared)))),
+      timeout_(timeout),
+      abort_signal_(std::move(abort_signal)),
+      hook_(*abort_signal_, [this] { ring(); }) {}
+
+void Peers::await(const std::function<Progress()>& step,
+                  const std::function<bool(int)>& is_awaited) {
+  bool is_idle = false;
+  Clock::time_point idle_since, checked;
+  std::optional<monitor::Wait> wait;
+  for (Progress progress = step(); progress != Progress::done;) {
+    if (progress == Progress::some) {
+      is_idle = false;
+      wait.reset();
+      progress = step();
+      continue;
+    }
+    const Clock::time_point now = Clock::now();
+    if (!std::exchange(is_idle, true)) idle_since = checked = now;
+    const auto idle = now - idle_since;
+    if (idle < kYield) {
+      idle < kSpin ? relax() : void(sched_yield());
+      progress = step();
+      continue;
+    }
+    if (!wait) wait.emplace(abort_signal_, [this] { ring(); });
+    wait->heed();
+    abort_signal_->check_not_interrupted();
+    if (now - checked >= kNap) {
+      checked = now;
+      for (int rank = 0; rank < segment_.size(); ++rank) {
+        if (!segment_.is_present(rank)) blame(Cause::died, rank);
+      }
+    }
+    // A rank may end as soon as it has done its part, so look once more.
+    if (shared_.loss != 0 || abort_signal_->is_tripped()) {
+      if ((progress = step()) != Progress::none) continue;
+      throw Error(Error::Kind::peer_lost, explain());
+    }
+    if (std::chrono::duration_cast<std::chrono::milliseconds>(idle) >= timeout_) {
+      int late = 0;
+      while (late < segment_.size() && !is_awaited(late)) ++late;
+      shared_.is_spoiled = true;
+      blame(Cause::late, late);
+      break;
+    }
+    progress = sleep(step);
+  }
+  if (shared_.is_spoiled) throw Error(Error::Kind::peer_lost, explain());
+}
+
+Peers::Progress Peers::sleep(const std::function<Progress()>& step) {
+  struct Sleeper {
+    ~Sleeper() { --count; }
+    std::atomic<uint32_t>& count;
+  };
+  const uint32_t rung = shared_.bell;
+  ++shared_.sleepers;
+  {
+    const Sleeper sleeper{shared_.sleepers};
+    if (const Progress progress = step(); progress != Progress::none) return progress;
+    const timespec nap{0, std::chrono::nanoseconds(kNap).count()};
+    if (shared_.loss == 0 && !abort_signal_->is_tripped()) {
+      syscall(SYS_futex, &shared_.bell, FUTEX_WAIT, rung, &nap, nullptr, 0);
+    }
+  }
+  return step();
+}
+
+void Peers::ring() {
+  if (shared_.sleepers == 0) return;
+  ++shared_.bell;
+  syscall(SYS_futex, &shared_.bell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+void Peers::leave(bool is_midway) {
+  blame(Cause::left, segment_.rank());
+  if (is_midway) shared_.is_spoiled = true;
+}
+
+void Peers::blame(Cause cause, int rank) {
+  uint32_t none = 0;
+  shared_.loss.compare_exchange_strong(
+      none, static_cast<uint32_t>(rank) << kCauseBits | static_cast<uint32_t>(cause));
+  ring();
+}
+
+std::string Peers::explain() const {
+  const uint32_t loss = shared_.loss;
+  const auto rank = static_cast<int>(loss >> kCauseBits);
+  const std::string who = rank < segment_.size() ? "Rank " + std::to_string(rank) : "A rank";
+  const auto cause = static_cast<Cause>(loss & ((1 << kCauseBits) - 1));
+  // A rank that leaves may only have been the first to hear of another.
+  if (loss == 0 || cause == Cause::left) {
+    if (const std::string first = abort_signal_->blame(); !first.empty())
+      return first + abort_signal_->advice();
+  }
+  const std::string advice = abort_signal_->advice();
+  switch (cause) {
+    case Cause::died:
+      return who + " has died, or ended before this round." + advice;
+    case Cause::left:
+      return who + " has left the group: it has ended, met an error, or deleted its wrapper." +
+             advice;
+    default:
+      return who + " did not reach this round before the process group's timeout." + advice;
+  }
+}
+
+}  // namespace bucketred::shm

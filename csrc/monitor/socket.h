@@ -1,0 +1,45 @@
+#pragma once
+
+#include <string>
+
+namespace bucketred::monitor {
+
+// A descriptor that never blocks, and that a forked child does not keep open. A data loader's
+// workers outlive a rank that is killed, and would otherwise hide its death.
+class Socket {
+ public:
+  // On any free port of the address that Gloo uses: that of the first interface in
+  // GLOO_SOCKET_IFNAME, or of the host's name, or loopback. Throws std::system_error.
+  static Socket listen();
+
+  // Begins to connect. The socket becomes writable when that is over, and `error` then says how.
+  static Socket connect(const std::string& address);
+
+  // For waking a thread from poll().
+  static Socket event();
+
+  Socket() = default;
+  Socket(Socket&& other) noexcept;
+  Socket& operator=(Socket&& other) noexcept;
+  ~Socket();
+
+  int get() const { return descriptor_; }
+  explicit operator bool() const { return descriptor_ >= 0; }
+
+  // Empty if nobody waits, or if there is no descriptor to be had. `error` then says which.
+  Socket accept() const;
+
+  // "<numeric host> <port>"
+  std::string address() const;
+
+  int error() const;
+
+ private:
+  template <typename Open>
+  static Socket open(const Open& make);
+
+  int descriptor_ = -1;
+  int error_ = 0;
+};
+
+}  // namespace bucketred::monitor

@@ -1,0 +1,367 @@
+#include "replicate/bucket.h"
+
+#include <unordered_set>
+
+#include "autograd/compat.h"
+#include "autograd/marker.h"
+
+namespace bucketred {
+namespace {
+
+// Whether nobody would notice if the gradient moved to other memory. A storage that cannot be
+// resized belongs to someone else, such as NumPy, unless it is a bucket view.
+bool owns_its_memory(const Slot& slot, const at::Tensor& gradient) {
+  const c10::Storage& storage = gradient.storage();
+  if (gradient.is_view()) return false;
+  if (!storage.resizable() && !BucketView::is_one(storage)) return false;
+  return slot.made_by_autograd || autograd::count_references(storage) == 1;
+}
+
+std::unordered_set<const c10::StorageImpl*> storages_of_gradients(const Inventory& inventory) {
+  std::unordered_set<const c10::StorageImpl*> storages{nullptr};
+  for (const auto& slot : inventory.slots()) {
+    if (!slot->is_parameter()) continue;
+    for (const at::Tensor* gradient : {&slot->grad(), &slot->taken}) {
+      if (!gradient->defined() || !kernels::is_plain(*gradient)) continue;
+      storages.insert(gradient->storage().unsafeGetStorageImpl());
+    }
+  }
+  return storages;
+}
+
+}  // namespace
+
+void append_padding(const BucketPlan& plan, std::vector<kernels::Piece>& pieces) {
+  int64_t end = 0;
+  for (const Member& member : plan.members) {
+    if (member.offset > end) pieces.push_back({nullptr, end, member.offset - end, {}});
+    end = member.offset + member.numel;
+  }
+}
+
+Probe::Source source_at(const BucketPlan& plan, const kernels::Piece& piece,
+                        const Inventory& inventory) {
+  if (!piece.tensor) return nullptr;
+  // Members without elements share the offset of the next.
+  const auto after = std::ranges::upper_bound(plan.members, piece.offset, {}, &Member::offset);
+  return inventory.parameter(std::prev(after)->index);
+}
+
+Bucket::Bucket(BucketPlan plan, int number, const Context& context)
+    : plan_(std::move(plan)),
+      number_(number),
+      context_(context),
+      type_(static_cast<at::ScalarType>(slot_of(0)->descriptor.wire_type)),
+      device_(slot_of(0)->tensor.device()),
+      is_offered_(plan_.members.size()),
+      is_blank_(plan_.members.size()) {
+  for (const Member& member : plan_.members) {
+    orders_.emplace_back(
+        at::IntArrayRef(context.inventory.roster().parameters[member.index].order));
+  }
+}
+
+Slot* Bucket::slot_of(size_t member) const {
+  return context_.inventory.parameter(plan_.members[member].index);
+}
+
+kernels::Piece Bucket::piece(size_t member, const at::Tensor* tensor) const {
+  return {tensor, plan_.members[member].offset, plan_.members[member].numel, orders_[member]};
+}
+
+bool Bucket::can_lend(size_t member, const at::Tensor& like) const {
+  return like.scalar_type() == type_ && like.device() == device_ && kernels::is_plain(like) &&
+         kernels::is_dense_in(like, orders_[member]);
+}
+
+// To a member that has no gradient on this rank.
+bool Bucket::can_lend_mean(size_t member) const {
+  const Slot& slot = *slot_of(member);
+  return can_lend(member, slot.tensor) && slot.gradient_type() == type_ &&
+         !slot.user_keeps_gradients();
+}
+
+bool Bucket::can_move_in(size_t member) const {
+  const Slot* slot = slot_of(member);
+  return slot && slot->taken.defined() && !slot->is_lent && !slot->user_keeps_gradients() &&
+         can_lend(member, slot->taken) && owns_its_memory(*slot, slot->taken);
+}
+
+// A gradient that is still in its `.grad` accumulates in place, as in plain PyTorch.
+bool Bucket::is_accumulating(size_t member) const {
+  const Slot* slot = slot_of(member);
+  return slot && slot->can_pack() && bucket_views_[member].holds(slot->grad()) &&
+         can_lend(member, slot->grad());
+}
+
+bool Bucket::note_kept_gradients() {
+  std::unordered_set<const c10::StorageImpl*> gradients;
+  bool any = false;
+  for (size_t member = 0; member < bucket_views_.size(); ++member) {
+    constexpr size_t kAhead = 6;
+    if (member + 2 * kAhead < bucket_views_.size()) {
+      bucket_views_[member + 2 * kAhead].prefetch_tensor();
+      bucket_views_[member + kAhead].prefetch_references();
+    }
+    BucketView& bucket_view = bucket_views_[member];
+    if (!bucket_view.is_in_use()) continue;
+    if (is_accumulating(member)) {
+      bucket_view.is_local = true;
+      continue;
+    }
+    // gradient_as_bucket_view lets a kept gradient be overwritten, unless it is in some `.grad`.
+    if (!context_.options.protect_kept_gradients && !bucket_view.is_local) {
+      if (gradients.empty()) gradients = storages_of_gradients(context_.inventory);
+      if (!gradients.contains(bucket_view.storage().unsafeGetStorageImpl())) continue;
+    }
+    if (Slot* slot = slot_of(member)) slot->note_kept(bucket_view.storage());
+    any = true;
+  }
+  return any;
+}
+
+// A hook, or accumulation under create_graph, may have put another tensor in `.grad` since the
+// bucket began to fill.
+bool Bucket::note_replaced_gradients() {
+  bool any = false;
+  for (size_t member : waiting_) {
+    BucketView& bucket_view = bucket_views_[member];
+    if (!bucket_view.is_local || is_accumulating(member) || !bucket_view.is_in_use()) continue;
+    if (Slot* slot = slot_of(member)) slot->note_kept(bucket_view.storage());
+    any = true;
+  }
+  return any;
+}
+
+void Bucket::release() {
+  bucket_views_.clear();
+  memory_.reset();
+  terms_.reset();
+}
+
+at::Tensor Bucket::new_memory() const {
+  at::Tensor memory = context_.transport.allocate(plan_.numel, type_, device_);
+  std::vector<kernels::Piece> padding;
+  append_padding(plan_, padding);
+  kernels::move(kernels::Mode::pack, padding, memory, 1);
+  return memory;
+}
+
+void Bucket::allocate() {
+  bucket_views_.clear();
+  memory_.reset();
+  const bool is_exact = context_.transport.takes_terms(device_) && scaling().before == 1;
+  if (context_.originals && is_exact && !terms_.defined()) terms_ = new_memory();
+  at::Tensor memory = new_memory();
+  for (const Member& member : plan_.members) bucket_views_.emplace_back(memory, member);
+  memory_ = std::move(memory);
+}
+
+// The gradients that it has taken stay where they are, and get a copy of the mean.
+void Bucket::move_to_fresh_memory() {
+  const at::Tensor packed = memory_;
+  allocate();
+  Streams::use(packed);
+  Streams::use(memory_);
+  memory_.copy_(packed);
+  for (size_t member = 0; member < plan_.members.size(); ++member) {
+    if (Slot* slot = slot_of(member)) slot->is_lent = false;
+  }
+}
+
+void Bucket::shelter(size_t member) {
+  Slot& slot = *slot_of(member);
+  at::Tensor& gradient = slot.grad();
+  if (state_ != State::empty || slot.user_keeps_gradients() || !slot.can_pack()) return;
+  if (has_memory() && bucket_views_[member].holds(gradient)) return;
+  if (!can_lend(member, gradient) || !owns_its_memory(slot, gradient)) return;
+  context_.streams.join(device_);
+  if (!has_memory()) allocate();
+  BucketView& bucket_view = bucket_views_[member];
+  if (bucket_view.is_in_use()) return;
+  Streams::use(gradient);
+  Streams::use(memory_);
+  const kernels::Piece whole = piece(member, &gradient);
+  kernels::move(kernels::Mode::pack, {&whole, 1}, memory_, 1);
+  bucket_view.move_in(gradient);
+  bucket_view.is_local = true;
+}
+
+void Bucket::expect_next(size_t arrived) const {
+  const size_t next = arrived + 2, later = arrived + 4;
+  if (later >= plan_.members.size()) return;
+  prefetch(&plan_.members[later] + 2);
+  if (const Slot* slot = slot_of(later)) slot->prefetch();
+  if (const Slot* slot = slot_of(next); slot && slot->grad_hook) {
+    slot->prefetch_tensor();
+    slot->grad_hook->prefetch_hook();
+  }
+  if (!has_memory()) return;
+  prefetch(&bucket_views_[later], sizeof(BucketView));
+  prefetch(&orders_[later], sizeof(c10::DimVector));
+  bucket_views_[next].prefetch_tensor();
+  bucket_views_[next].prefetch_memory();
+  bucket_views_[arrived].prefetch_references();
+}
+
+void Bucket::offer(size_t member) {
+  if (is_offered_[member]) return;
+  is_offered_[member] = true;
+  waiting_.push_back(member);
+  waiting_numel_ += plan_.members[member].numel;
+  // A device needs much work to hide a launch. A core must not wait until they have left its cache.
+  const int64_t bytes = waiting_numel_ * static_cast<int64_t>(c10::elementSize(type_));
+  if (device_.is_cpu() ? bytes >= 16 << 10 || waiting_.size() >= 8 : bytes >= 4 << 20) {
+    pack_offered();
+  }
+}
+
+void Bucket::pack() {
+  for (size_t member = 0; member < plan_.members.size(); ++member) {
+    if (!is_offered_[member]) waiting_.push_back(member);
+    is_offered_[member] = true;
+  }
+  pack_offered();
+  state_ = State::packed;
+}
+
+void Bucket::pack_offered() {
+  const autograd::Marker marker("bucketred::pack bucket", number_);
+  context_.streams.join(device_);
+  if (state_ == State::empty && (!has_memory() || note_kept_gradients())) allocate();
+  if (state_ == State::filling && note_replaced_gradients()) move_to_fresh_memory();
+  state_ = State::filling;
+  const double scale = scaling().before;
+  const bool may_be_blank = context_.transport.takes_terms(device_);
+  std::vector<kernels::Piece> pieces;
+  pieces.reserve(waiting_.size());
+  for (size_t member : waiting_) {
+    Slot* slot = slot_of(member);
+    const bool has_gradient = slot && slot->can_pack();
+    bucket_views_[member].is_local = false;
+    is_blank_[member] = !has_gradient && may_be_blank;
+    if (has_gradient) {
+      slot->take();
+      Streams::use(slot->taken);
+      slot->is_lent = bucket_views_[member].holds(slot->taken) && can_lend(member, slot->taken);
+      const bool is_in_place = slot->is_lent && !terms_.defined();
+      if (!is_in_place || scale != 1 || context_.probe.is_on()) {
+        pieces.push_back(piece(member, &slot->taken));
+      }
+    } else if (!may_be_blank) {
+      pieces.push_back(piece(member, nullptr));
+    }
+  }
+  const std::vector<size_t> uncopied =
+      context_.originals ? copy_originals() : std::vector<size_t>();
+  Streams::use(memory_);
+  context_.probe.pack(pieces, terms_.defined() ? terms_ : memory_, scale, [&](size_t number) {
+    return source_at(plan_, pieces[number], context_.inventory);
+  });
+
+  for (size_t member : uncopied) keep_original(member);
+  for (size_t member : waiting_) {
+    if (!can_move_in(member)) continue;
+    bucket_views_[member].move_in(slot_of(member)->taken);
+    slot_of(member)->is_lent = true;
+  }
+  waiting_.clear();
+  waiting_numel_ = 0;
+}
+
+// Of the waiting gradients whose values neither the terms nor their old memory will have. Returns
+// the others.
+std::vector<size_t> Bucket::copy_originals() {
+  std::vector<size_t> others;
+  for (size_t member : waiting_) {
+    Slot* slot = slot_of(member);
+    if (!slot || !slot->taken.defined()) continue;
+    const bool is_kept = terms_.defined() ? can_lend(member, slot->taken) : can_move_in(member);
+    is_kept ? others.push_back(member) : context_.originals->copy(*slot, slot->taken);
+  }
+  return others;
+}
+
+void Bucket::keep_original(size_t member) {
+  Slot& slot = *slot_of(member);
+  const bool moves = can_move_in(member);
+  at::Tensor old = moves && !terms_.defined() ? slot.taken.tensor_data() : at::Tensor();
+  if (moves) bucket_views_[member].move_in(slot.taken);
+  slot.is_lent |= moves;
+  if (terms_.defined()) {
+    context_.originals->find_in(slot, terms_, memory_, plan_.members[member]);
+  } else {
+    moves ? context_.originals->keep(slot, std::move(old)) : context_.originals->share(slot);
+  }
+}
+
+void Bucket::end_round() {
+  state_ = State::empty;
+  is_offered_.assign(is_offered_.size(), false);
+  waiting_.clear();
+  waiting_numel_ = 0;
+}
+
+// With the padding that follows each, so that neighbours make one blank.
+std::vector<Extent> Bucket::blanks() const {
+  std::vector<Extent> blanks;
+  const std::vector<Member>& members = plan_.members;
+  for (size_t member = 0; member < members.size(); ++member) {
+    if (!is_blank_[member]) continue;
+    if (member == 0 || !is_blank_[member - 1]) blanks.push_back({members[member].offset, 0});
+    const int64_t end = member + 1 < members.size() ? members[member + 1].offset : plan_.numel;
+    blanks.back().numel = end - blanks.back().offset;
+  }
+  return blanks;
+}
+
+void Bucket::launch() {
+  const autograd::Marker marker("bucketred::launch bucket", number_);
+  context_.streams.join(device_);
+  flight_ = context_.transport.sum(memory_, {scaling().during, blanks(), terms_});
+  state_ = State::in_flight;
+}
+
+void Bucket::wait() {
+  if (state_ != State::in_flight) return;
+  const autograd::Marker marker("bucketred::wait for bucket", number_);
+  state_ = State::summed;
+  std::exchange(flight_, nullptr)->wait();
+  Streams::use(memory_);
+}
+
+// ATen's operations, which stand in for the kernels, make temporaries.
+bool Bucket::allocates_to_hand_back() const {
+  const bool is_fused = kernels::is_fused(device_);
+  if (!is_fused && scaling().after != 1) return true;
+  for (size_t member = 0; member < plan_.members.size(); ++member) {
+    const Slot* slot = slot_of(member);
+    if (!slot || slot->is_lent) continue;
+    const bool has_own = slot->taken.defined();
+    if (has_own ? !is_fused || !kernels::is_plain(slot->taken) : !can_lend_mean(member))
+      return true;
+  }
+  return false;
+}
+
+void Bucket::hand_back(const Section& section) {
+  const double scale = scaling().after;
+  std::vector<kernels::Piece> pieces;
+  for (size_t member = 0; member < plan_.members.size(); ++member) {
+    Slot* slot = slot_of(member);
+    if (!slot || !section.has(Section::Mark::packed, plan_.members[member].index)) continue;
+    at::Tensor mean = std::move(slot->taken);
+    if (!mean.defined()) {
+      slot->is_lent = can_lend_mean(member);
+      mean = slot->is_lent ? bucket_views_[member].tensor_like(slot->tensor) : slot->new_gradient();
+    }
+    slot->give_back(std::move(mean));
+    if (scale != 1 || !slot->is_lent) {
+      Streams::use(slot->grad());
+      pieces.push_back(piece(member, &slot->grad()));
+    }
+  }
+  if (!pieces.empty()) kernels::move(kernels::Mode::unpack, pieces, memory_, scale);
+}
+
+}  // namespace bucketred

@@ -1,0 +1,127 @@
+#pragma once
+
+#include "comm/transport.h"
+#include "core/ledger.h"
+#include "core/plan.h"
+#include "kernels/pack.h"
+#include "reducer/inventory.h"
+#include "reducer/memory_check.h"
+#include "reducer/originals.h"
+#include "reducer/probe.h"
+#include "reducer/scaling.h"
+#include "reducer/streams.h"
+#include "replicate/bucket_view.h"
+
+namespace bucketred {
+
+// One bucket of the plan: its memory, and its way through a round.
+//
+// [Note: lending]
+// A mean is not copied back. The bucket lends each member's part of its memory to the gradient: the
+// tensor that was in `.grad` is pointed at that BucketView, which frees its old memory.
+//
+// Two cases take a copy instead. If something else shares the gradient's memory, such as a flat
+// buffer of the user's, the mean is written there. And if a bucket view is still in use when the
+// bucket is packed again, the user has kept a gradient: the bucket leaves it that memory and takes
+// fresh. That parameter then gets copies for a while (see Keeping), or each kept gradient would pin
+// a whole bucket.
+class Bucket {
+ public:
+  // All that a bucket works with. It must outlive the bucket.
+  struct Context {
+    const Inventory& inventory;
+    const Options& options;
+    Transport& transport;
+    Streams& streams;
+    Probe& probe;
+    MemoryCheck& memory;  // For all that is allocated after the ledger.
+    const Attendance& attendance;
+    Originals* originals;  // Null unless a round may have to be undone.
+
+    int divisor() const { return attendance.divisor.value_or(transport.size()); }
+
+    Scaling scaling(at::ScalarType wire, c10::Device device) const {
+      const bool is_cast = inventory.route().wire.has_value();
+      return Scaling::of(transport.takes_terms(device), is_cast, wire, divisor());
+    }
+  };
+
+  Bucket(BucketPlan plan, int number, const Context& context);
+
+  bool has_memory() const { return memory_.defined(); }
+  bool is_open() const { return state_ == State::empty || state_ == State::filling; }
+  c10::Device device() const { return device_; }
+  int64_t bytes() const { return plan_.numel * static_cast<int64_t>(c10::elementSize(type_)); }
+
+  // Between rounds: moves a member's gradient to its bucket view, if it may, and leaves it in
+  // `.grad`. Local backwards then accumulate in the bucket, and need no memory beside it.
+  void shelter(size_t member);
+
+  // Members arrive in their order, mostly. See [Note: prefetching].
+  void expect_next(size_t arrived) const;
+
+  // Takes a member's gradient ahead of the others, once enough are waiting to be worth a pass. It
+  // is then still in the cache, and the next gradient can have its memory.
+  void offer(size_t member);
+
+  // Takes the remaining gradients, with zeros for members that have none.
+  void pack();
+
+  void launch();
+  void wait();
+
+  // Puts the mean into `.grad` of every member that some rank packed.
+  void hand_back(const Section& section);
+  bool allocates_to_hand_back() const;
+
+  void end_round();
+
+  // Gives up its memory, which lives on for as long as gradients are lent from it.
+  void release();
+
+ private:
+  enum class State { empty, filling, packed, in_flight, summed };
+
+  Slot* slot_of(size_t member) const;
+  Scaling scaling() const { return context_.scaling(type_, device_); }
+  kernels::Piece piece(size_t member, const at::Tensor* tensor) const;
+  bool can_lend(size_t member, const at::Tensor& like) const;
+  bool can_lend_mean(size_t member) const;
+  bool can_move_in(size_t member) const;
+  bool is_accumulating(size_t member) const;
+  bool note_kept_gradients();
+  bool note_replaced_gradients();
+  at::Tensor new_memory() const;
+  void allocate();
+  void move_to_fresh_memory();
+  std::vector<Extent> blanks() const;
+  void pack_offered();
+  std::vector<size_t> copy_originals();
+  void keep_original(size_t member);
+
+  BucketPlan plan_;
+  int number_;
+  const Context& context_;
+  std::vector<c10::DimVector> orders_;
+  at::ScalarType type_;
+  c10::Device device_;
+
+  State state_ = State::empty;
+  at::Tensor memory_;
+  at::Tensor terms_;  // If defined, gradients are packed here, and their mean lands in `memory_`.
+  std::vector<BucketView> bucket_views_;
+  std::unique_ptr<Work> flight_;
+  std::vector<bool> is_offered_;  // By member, for this round.
+  std::vector<bool> is_blank_;    // Likewise: it has no gradient, and its place is not zeroed.
+  std::vector<size_t> waiting_;   // Offered, and not packed yet.
+  int64_t waiting_numel_ = 0;
+};
+
+// Zeros for the gaps between a bucket's members, which would otherwise carry garbage into the sum.
+void append_padding(const BucketPlan& plan, std::vector<kernels::Piece>& pieces);
+
+// The slot whose gradient a piece of the bucket is.
+Probe::Source source_at(const BucketPlan& plan, const kernels::Piece& piece,
+                        const Inventory& inventory);
+
+}  // namespace bucketred

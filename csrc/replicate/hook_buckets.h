@@ -1,0 +1,66 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "reducer/stats.h"
+#include "replicate/bucket.h"
+
+namespace bucketred {
+
+// The buckets that a user's comm hook gets, in place of the plan's.
+//
+// [Note: comm hooks]
+// A hook may be lossy or keep state by bucket, so nothing can be speculated on: a residual would be
+// compressed twice, and a new plan would scramble the state. So the round only agrees on who has a
+// gradient. The hook runs when that round is over, once a bucket, on whole gradients, and an error
+// in it leaves the group in step.
+//
+// The layout depends on the roster and not on arrivals. A parameter that is in it stays, and is
+// zeros where it has no gradient. It changes only if it must: for a gradient that has no place.
+class HookBuckets {
+ public:
+  explicit HookBuckets(const Bucket::Context& context) : context_(context) {}
+
+  // The roster is a new one.
+  void invalidate() { is_current_ = false; }
+
+  // Copies this rank's gradients, undivided. Collective.
+  void pack(const Section& section, Counts& counts);
+
+  // Runs the hook on what was packed, and puts its results into `.grad` where some rank had one.
+  void run(Owner& owner);
+
+  void discard();
+
+  // Of the last round.
+  int64_t count() const { return std::ssize(layouts_); }
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  struct Layout {
+    BucketPlan plan;     // Without padding.
+    bool may_be_sparse;  // If so, it has one member.
+    std::optional<int64_t> sparse_dims = {};
+  };
+
+  Slot& slot_of(const Member& member) const { return *context_.inventory.parameter(member.index); }
+  void lay_out();
+  void agree_on_sparsity();
+  HookBucket pack_one(const Layout& layout) const;
+  void reserve_gradients(const Layout& layout);
+  void unpack(const Layout& layout, const at::Tensor& result) const;
+
+  const Bucket::Context& context_;
+  bool is_current_ = false;
+  std::vector<Layout> layouts_;
+  std::unordered_set<std::string> members_;
+  std::string signature_;
+  bool has_changed_ = false;  // Since the hook last ran.
+
+  std::vector<bool> is_used_;  // By Index.
+  std::vector<HookBucket> packed_;
+  std::unordered_map<Index, at::Tensor> reserved_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace bucketred

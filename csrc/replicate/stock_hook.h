@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "comm/transport.h"
+#include "core/worker.h"
+#include "replicate/stock_bucket.h"
+
+namespace bucketred {
+
+// Averages the buckets of a stock DDP, as its comm hook. A bucket takes three steps:
+//
+// 1. The caller scales it.
+// 2. The ranks compare it on the channel, because a back end aborts the process, or hangs, if they
+//    bring it different sizes. Then they launch its sum.
+// 3. It lands, and whoever waits for it is told.
+//
+// The last two have a thread each, so backward goes on and several sums are in flight. Where
+// collectives are ordered, a thread could launch them in another order on each rank, so there the
+// caller takes all three: it waits for the comparison, and a side stream waits for the sum.
+class StockHook {
+ public:
+  // Receives the mean, on the stream that made it, or an error. Any thread may call it.
+  using Done = std::function<void(const at::Tensor&, const std::exception_ptr&)>;
+
+  StockHook(std::unique_ptr<Transport> transport, std::optional<at::ScalarType> wire);
+
+  // It waits for the buckets that were submitted, so the caller must not hold the GIL.
+  ~StockHook();
+
+  // One thread at a time may call it.
+  void submit(StockBucket bucket, Done done);
+
+  // For the end of the process. A backward that has raised may leave buckets that wait for other
+  // ranks. If they do not come at once, it returns false: no `Done` is called or destroyed from
+  // then on, and this object must be leaked.
+  bool finish_or_abandon();
+
+ private:
+  struct Passage;
+
+  std::shared_ptr<Passage> scale(StockBucket bucket, Done done);
+  void launch(Passage& passage);
+  void compare(Passage& passage);
+  static void land(Passage& passage, std::timed_mutex& reporting);
+
+  const std::unique_ptr<Transport> transport_;
+  const std::optional<at::ScalarType> wire_;
+  std::map<c10::DeviceType, bool> is_ordered_;
+
+  // Of step 2.
+  std::exception_ptr error_;
+  bool can_recover_ = false;
+
+  // Held while a `Done` runs, and for good once abandoned. Shared, because the lander outlives this
+  // object if one of its own tasks destroys it.
+  const std::shared_ptr<std::timed_mutex> reporting_ = std::make_shared<std::timed_mutex>();
+
+  Worker lander_, launcher_;  // Last, so that they end first, and the launcher before the lander.
+};
+
+}  // namespace bucketred

@@ -1,0 +1,127 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <mutex>
+
+#include "comm/transport.h"
+#include "core/shard_spec.h"
+#include "reducer/owner.h"
+
+namespace bucketred {
+
+class Probe;
+
+// This rank's slice of one parameter's mean gradient. In a round, autograd's threads and the
+// courier's call it. Between rounds Python does, and only then may it touch the plain fields.
+//
+// [Note: stand-ins]
+// Between rounds, `.grad` holds a *stand-in*: a tensor of the parameter's shape and no memory,
+// which passes elementwise operations on to the slice and refuses the rest. An empty `.grad` would
+// let torch's clipping do nothing in silence, and would hide `zero_grad()`. The slice counts for as
+// long as its stand-in stays there, so every way of clearing a gradient works.
+//
+// Autograd never meets a stand-in: the shard reclaims it first. What a local backward then adds is
+// whole, and waits behind the stand-in for the next round.
+class Shard : public std::enable_shared_from_this<Shard> {
+ public:
+  Shard(at::Tensor parameter, ShardSpec cut, int rank);
+
+  const at::Tensor& parameter() const { return parameter_; }
+  const ShardSpec& cut() const { return cut_; }
+  int64_t start() const { return cut_.start(rank_); }
+  int64_t stop() const { return cut_.stop(rank_); }
+
+  // Catches up with the parameter. Sums travel in `wire`, and add up in that or their own type,
+  // whichever is wider.
+  void set_types(at::ScalarType gradient, at::ScalarType wire);
+  at::ScalarType wire() const { return wire_; }
+  c10::Device device() const { return device_; }
+
+  // Takes the stand-in out of `.grad`, or finds that the user has.
+  void reclaim();
+
+  // Puts it there, if there is a mean.
+  void lend(Owner& owner);
+
+  // Frees the slice's memory, unless it holds a mean.
+  void trim();
+
+  void clear();
+
+  // Lets go of the parameter for good. The courier can still give zeros for it.
+  void retire();
+  bool is_current() const { return parameter_.defined(); }
+
+  bool is_held();     // The slice holds a mean, as of the last `reclaim`.
+  bool is_in_grad();  // Its stand-in is there.
+  bool has_whole_gradient();
+
+  // A sum is on its way. Returns whether it is to be added to the slice.
+  bool expect();
+
+  // The slice as it is stored. The mean is `factor` times that.
+  at::Tensor gradient();
+
+  // The mean times `scale`, for the optimizer: made in one pass at `offset` in `room`, whose type
+  // it has. It is the slice itself if that comes to the same.
+  at::Tensor gradient_in(const at::Tensor& room, int64_t offset, double scale);
+
+  // This rank's slice of the parameter: in its unshard cache, or in its memory if that is
+  // contiguous. It is a copy otherwise.
+  at::Tensor weights() const;
+
+  // Multiplies the gradient, with no pass over the slice.
+  void scale(double by);
+
+  // For changing the gradient: the slice with `factor` applied, and the whole part, if any.
+  std::pair<at::Tensor, std::optional<at::Tensor>> edit();
+
+  Index index = 0;
+  double factor = 1;  // Clipping and unscaling only set this, and the optimizer's cast applies it.
+  std::optional<double> squares;  // Their sum over the stored slice, if that is known.
+  bool is_kept = false;           // Emptying `.grad` does not drop the mean: the stand-in returns.
+
+ private:
+  const at::Tensor& storage();
+  void apply_factor();
+  void drop();
+  bool stands_in() const;
+
+  const ShardSpec cut_;
+  const int rank_;
+  at::Tensor parameter_;
+  at::ScalarType type_ = at::kFloat, wire_ = at::kFloat;
+  c10::Device device_;
+
+  std::mutex mutex_;
+  at::Tensor slice_;  // Its memory outlasts a mean, for the next.
+  at::Tensor stand_in_;
+  at::Tensor whole_;  // Behind the stand-in.
+  bool is_held_ = false;
+  bool is_lent_ = false;
+};
+
+// A sharded wrapper, as the courier and the optimizer's step see it.
+struct ParamGroup {
+  Transport& transport;
+  Probe& probe;
+  int64_t cap;  // In bytes.
+  bool is_cast = false;
+  std::vector<std::shared_ptr<Shard>> shards = {};  // By Index.
+  std::vector<c10::Device> devices = {};            // Theirs, but for the CPU.
+
+  // The courier's account of the round.
+  std::vector<bool> was_held = {}, was_sent = {}, was_late = {};  // By Index.
+  int64_t buckets = 0, early_buckets = 0, bytes = 0, bytes_resent = 0;
+  double seconds_held_up = 0;
+  bool was_held_for_neighbour = false;
+  bool has_stalled = false;
+
+  Owner* owner = nullptr;  // Null once it is closed.
+
+  // How to lay out buckets of this type.
+  std::vector<Shares> lay_out(std::span<const ShardSpec> cuts, at::ScalarType type) const;
+};
+
+}  // namespace bucketred

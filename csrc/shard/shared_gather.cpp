@@ -1,0 +1,161 @@
+#include "shard/shared_gather.h"
+
+#include <ATen/ops/from_blob.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <cstring>
+#include <thread>
+
+#include "core/worker.h"
+#include "kernels/sum.h"
+
+namespace bucketred {
+namespace {
+
+constexpr size_t kChunkBytes = 1 << 20;
+
+struct CopyTask {
+  shm::Address from;
+  std::byte* to;
+  size_t bytes;
+  bool is_own;
+};
+
+// Any thread that has time claims the next chunk.
+class Copy {
+ public:
+  Copy(std::shared_ptr<shm::Segment> segment, std::vector<CopyTask> chunks)
+      : segment_(std::move(segment)), chunks_(std::move(chunks)) {}
+
+  void work() {
+    for (size_t number; (number = claimed_++) < chunks_.size(); ++done_) {
+      const CopyTask& chunk = chunks_[number];
+      if (chunk.is_own) {
+        std::memcpy(chunk.to, segment_->at(chunk.from), chunk.bytes);
+      } else if (const int error = segment_->read(chunk.from, chunk.to, chunk.bytes)) {
+        error_ = error;
+      }
+    }
+  }
+
+  // Nobody claims any more. Returns the error of a chunk, if any, once none is being written.
+  int stop() {
+    const size_t claimed = std::min(claimed_.exchange(chunks_.size()), chunks_.size());
+    while (done_ < claimed) std::this_thread::yield();
+    done_ = chunks_.size();
+    return error_;
+  }
+
+ private:
+  const std::shared_ptr<shm::Segment> segment_;
+  const std::vector<CopyTask> chunks_;
+  std::atomic<size_t> claimed_ = 0, done_ = 0;
+  std::atomic<int> error_ = 0;
+};
+
+class SharedDelivery final : public Delivery {
+ public:
+  SharedDelivery(std::shared_ptr<Copy> copy, at::Tensor whole, c10::Device device)
+      : copy_(std::move(copy)), whole_(std::move(whole)), device_(device) {}
+
+  ~SharedDelivery() override { copy_->stop(); }
+
+  at::Tensor land() override {
+    whole_.nbytes() > kChunkBytes ? kernels::on_all_threads([&] { copy_->work(); }) : copy_->work();
+    if (const int error = copy_->stop()) {
+      throw std::system_error(error, std::generic_category(), "reading another rank's weights");
+    }
+    return device_.is_cpu() ? whole_ : whole_.to(device_);
+  }
+
+ private:
+  const std::shared_ptr<Copy> copy_;
+  const at::Tensor whole_;
+  const c10::Device device_;
+};
+
+class SharedGatherBackend final : public GatherBackend {
+ public:
+  SharedGatherBackend(Units units, SharedMemory memory)
+      : units_(std::move(units)),
+        segment_(std::move(memory.segment)),
+        has_spare_cores_(memory.has_spare_cores) {
+    size_t bytes = 0;
+    for (const Unit& unit : units_) {
+      starts_.push_back(bytes);
+      bytes += (unit.shares.share * unit.width() + 63) / 64 * 64;
+    }
+    while (shm::Segment::window_bytes(window_) < bytes) ++window_;
+    try {
+      if (window_ >= shm::Segment::kWindows) {
+        throw std::system_error(std::make_error_code(std::errc::not_enough_memory), "its weights");
+      }
+      segment_->commit(segment_->own_window(window_), bytes);
+    } catch (const std::system_error& error) {
+      C10_THROW_ERROR(OutOfMemoryError, c10::str("bucketred failed at ", error.what(), "."));
+    }
+    for (size_t number = 0; number < units_.size(); ++number) place_share(number);
+  }
+
+  ~SharedGatherBackend() override {
+    if (segment_->is_inherited()) std::ignore = helper_.release();  // Its thread is the parent's.
+  }
+
+  const Units& units() const override { return units_; }
+
+  // Without a core for it, a copy ahead of time would only take turns with the model.
+  Lead lead() const override { return has_spare_cores_ ? Lead::cap : Lead::none; }
+
+  std::unique_ptr<Delivery> order(size_t number) override {
+    if (segment_->is_inherited()) refuse_outsider();  // The fence would not hold for it.
+    const Unit& unit = units_[number];
+    at::Tensor whole = spares().take(unit.numel, unit.type);
+    std::vector<CopyTask> chunks;
+    for (const Run& run : unit.shares.runs) {
+      const shm::Address from = address_of(number, run.rank) + run.offset * unit.width();
+      auto* to = static_cast<std::byte*>(whole.data_ptr()) + unit.place_of(run) * unit.width();
+      const size_t bytes = run.numel * unit.width();
+      for (size_t at = 0; at < bytes; at += kChunkBytes) {
+        chunks.push_back(
+            {from + at, to + at, std::min(kChunkBytes, bytes - at), run.rank == unit.rank});
+      }
+    }
+    auto copy = std::make_shared<Copy>(segment_, std::move(chunks));
+    if (has_spare_cores_) {
+      if (!helper_) helper_ = std::make_unique<Worker>();
+      helper_->post([copy] { copy->work(); });
+    }
+    return std::make_unique<SharedDelivery>(std::move(copy), std::move(whole), unit.device);
+  }
+
+ private:
+  shm::Address address_of(size_t number, int rank) const {
+    return shm::Segment::window_of(rank, window_) + starts_[number];
+  }
+
+  void place_share(size_t number) {
+    Unit& unit = units_[number];
+    const auto report = [bytes = unit.shares.share * unit.width()](void* start, int64_t sign) {
+      c10::reportMemoryUsageToProfiler(start, sign * bytes, 0, 0, c10::Device(at::kCPU));
+    };
+    void* start = segment_->at(address_of(number, unit.rank));
+    const auto release = [report, kept = segment_](void* memory) { report(memory, -1); };
+    unit.share = at::from_blob(start, {unit.shares.share}, release, at::TensorOptions(unit.type));
+    report(start, 1);
+  }
+
+  Units units_;
+  const std::shared_ptr<shm::Segment> segment_;
+  const bool has_spare_cores_;
+  int window_ = 0;
+  std::vector<size_t> starts_;  // Of each unit's share, in any rank's window.
+  std::unique_ptr<Worker> helper_;
+};
+
+}  // namespace
+
+std::unique_ptr<GatherBackend> make_shared_gather_backend(Units units, SharedMemory memory) {
+  return std::make_unique<SharedGatherBackend>(std::move(units), std::move(memory));
+}
+
+}  // namespace bucketred

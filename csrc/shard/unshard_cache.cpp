@@ -1,0 +1,123 @@
+#include "shard/unshard_cache.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "autograd/compat.h"
+
+namespace bucketred {
+
+at::Tensor UnshardCache::whole(size_t unit) {
+  at::Tensor whole;
+  gather_backend_->run_locked([&] {
+    const bool has_gradients = c10::GradMode::is_enabled();
+    const c10::InferenceMode normal_tensors(false);
+    const c10::AutoGradMode as_it_was(has_gradients);  // Turns go by it.
+    const Succession::Stop stop{unit, autograd::Task::current().has_value()};
+    try {
+      if (std::exchange(current_, stop) != stop) move_to(stop);
+      gather_backend_->pass(unit);
+      Entry& entry = entries_.front();
+      if (entry.delivery) entry.whole = std::exchange(entry.delivery, nullptr)->land();
+      entry.streams.join(entry.whole.device());
+      Streams::use(entry.whole);
+      whole = entry.whole;
+    } catch (...) {
+      current_.reset();
+      entries_.remove_if([](const Entry& entry) { return !entry.whole.defined(); });
+      throw;
+    }
+  });
+  return whole;
+}
+
+void UnshardCache::move_to(Succession::Stop stop) {
+  succession_.note(stop);
+  const std::vector<size_t> next = expected();
+  make_room(stop.unit, next);
+  if (find(stop.unit) == entries_.end()) {
+    order(stop.unit);
+    ++counts_.unforeseen_gathers;
+  }
+  entries_.splice(entries_.begin(), entries_, find(stop.unit));
+  for (size_t unit : next) {
+    if (find(unit) == entries_.end()) order(unit);
+  }
+}
+
+std::vector<size_t> UnshardCache::expected() const {
+  constexpr size_t kMost = 4;  // A longer run of small units is a longer bet.
+  std::vector<size_t> next;
+  if (gather_backend_->lead() == GatherBackend::Lead::none) return next;
+  bool may_exceed = gather_backend_->lead() == GatherBackend::Lead::beyond_cap;
+  Succession::Cursor cursor = succession_.now();
+  for (int64_t bytes = 0; next.size() < kMost;) {
+    const std::optional<size_t> unit = succession_.next(cursor);
+    if (!unit) break;
+    bytes += units()[*unit].bytes();
+    if (bytes > cap_ && !next.empty() && !std::exchange(may_exceed, false)) break;
+    next.push_back(*unit);
+  }
+  return next;
+}
+
+void UnshardCache::make_room(size_t unit, const std::vector<size_t>& expected) {
+  int64_t bytes = 0;
+  entries_.remove_if([&](const Entry& entry) {
+    if (entry.unit == unit || std::ranges::count(expected, entry.unit)) return false;
+    counts_.wasted_gathers += entry.delivery != nullptr;
+    if (entry.delivery) return true;
+    const bool is_latest = bytes == 0;
+    return (bytes += units()[entry.unit].bytes()) > cap_ && !is_latest;
+  });
+}
+
+std::list<UnshardCache::Entry>::iterator UnshardCache::find(size_t unit) {
+  return std::ranges::find(entries_, unit, &Entry::unit);
+}
+
+void UnshardCache::order(size_t unit) {
+  entries_.push_back({unit, gather_backend_->order(unit)});
+  ++counts_.gathers;
+  counts_.gathered_bytes += units()[unit].bytes();
+}
+
+void UnshardCache::forget() {
+  gather_backend_->run_locked([&] {
+    succession_.note_end();
+    current_.reset();
+    counts_.wasted_gathers += std::ranges::count_if(
+        entries_, [](const Entry& entry) { return entry.delivery != nullptr; });
+    entries_.clear();
+    gather_backend_->spares().clear();
+  });
+}
+
+void UnshardCache::begin_writing() {
+  forget();
+  synchronize(/*where_offloaded=*/true);  // The device may still be copying from a share.
+}
+
+void UnshardCache::end_writing() {
+  if (gather_backend_->reads_off_stream()) synchronize(/*where_offloaded=*/false);
+}
+
+void UnshardCache::synchronize(bool where_offloaded) {
+  std::vector<c10::Device> devices;
+  for (const Unit& unit : units()) {
+    if (unit.device.is_cpu() || (where_offloaded && !unit.share.is_cpu())) continue;
+    if (!std::ranges::count(devices, unit.device)) devices.push_back(unit.device);
+  }
+  for (const c10::Device device : devices) {
+    c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+  }
+}
+
+UnshardCache::Counts UnshardCache::counts() {
+  Counts counts;
+  gather_backend_->run_locked([&] { counts = counts_; });
+  return counts;
+}
+
+}  // namespace bucketred

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <list>
+
+#include "core/succession.h"
+#include "reducer/streams.h"
+#include "shard/gather_backend.h"
+
+namespace bucketred {
+
+// One model's sharded weights on this rank: stage 3. Any thread may use it.
+//
+// It keeps whole the unit that is being read, a cap's worth of those read last, and a cap's worth
+// of those expected next, but at least one of each. Letting go of a unit is safe at any moment:
+// whoever still reads it holds its memory. See [Note: hollow tensors] for who asks.
+class UnshardCache {
+ public:
+  struct Counts {
+    int64_t gathers = 0, gathered_bytes = 0;
+    int64_t unforeseen_gathers = 0;  // Ordered only when they were needed.
+    int64_t wasted_gathers = 0;      // Ordered and not read.
+  };
+
+  UnshardCache(std::unique_ptr<GatherBackend> gather_backend, int64_t cap)
+      : gather_backend_(std::move(gather_backend)), cap_(cap), succession_(units().size()) {}
+
+  const Units& units() const { return gather_backend_->units(); }
+
+  at::Tensor whole(size_t unit);
+
+  // Before the first meeting of [Note: the fence], before the second, and after it: another thread
+  // may have gathered in between.
+  void begin_writing();
+  void end_writing();
+  void forget();
+
+  Counts counts();
+
+ private:
+  struct Entry {
+    size_t unit;
+    std::unique_ptr<Delivery> delivery;
+    at::Tensor whole = {};  // Once it has landed.
+    Streams streams = {};
+  };
+
+  void move_to(Succession::Stop stop);
+  std::vector<size_t> expected() const;
+  void make_room(size_t unit, const std::vector<size_t>& expected);
+  std::list<Entry>::iterator find(size_t unit);
+  void order(size_t unit);
+  void synchronize(bool where_offloaded);
+
+  const std::unique_ptr<GatherBackend> gather_backend_;
+  const int64_t cap_;
+  Succession succession_;
+  std::optional<Succession::Stop> current_;
+  std::list<Entry> entries_;  // The one read last comes first.
+  Counts counts_;
+};
+
+}  // namespace bucketred

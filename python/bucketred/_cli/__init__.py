@@ -1,0 +1,1 @@
+"""The command lines: `bucketred run`, `store` and `doctor`, and `python -m bucketred.patch`."""

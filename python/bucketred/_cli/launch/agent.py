@@ -1,0 +1,445 @@
+"""torchrun's agent, which leaves the other workers running when one dies.
+
+[Note: forgiving]
+Until the workers wrap a module with `min_ranks`, the store names no job, and torch's rules hold.
+From then on the workers decide who is in the job, and the agent only reads their generations.
+
+1. A worker that failed is *forgiven* once a generation that goes on lacks it. It is then started
+   again as a replacement, if the job takes any.
+2. No worker is ended for another's failure, since it may be saving. One that the others have
+   evicted is killed, since it may be frozen.
+3. The job is over when no host has a worker left, replacements that have not joined aside. Every
+   agent waits for that, so the one that holds the store outlives its own workers.
+4. The run has succeeded if each failure here was forgiven and some worker, anywhere, finished. But
+   a rank that ended by an error of the script's own may have left its work undone, such as a save.
+   That fails the run on every host, unless a replacement of that rank has finished.
+5. Once the job has gone on without two workers that had the same error, none is replaced, and the
+   others are ended as soon as they are seen to train on.
+"""
+
+import socket
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.elastic.agent.server import api
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerState
+from torch.distributed.elastic.multiprocessing import ProcessFailure
+
+from bucketred._cli.launch import admission, store, vacancy
+from bucketred._cli.launch.admission import Credentials, Registry
+from bucketred._cli.launch.hosts import (
+    Host,
+    Job,
+    Place,
+    Reporter,
+    Roll,
+    Sighting,
+    Status,
+    View,
+    say,
+)
+from bucketred._cli.launch.workers import State, Worker
+from bucketred._comm import identity
+from bucketred._comm.communicators import LOOPBACK_ADDRESS, digest_of
+from bucketred._compat import launcher as compat
+from bucketred._elastic.directory import REPLACEMENT_VARIABLE, connect, split_address
+from bucketred._errors import Error
+from bucketred._monitor import status_query
+from bucketred._util import environment
+
+# Without min_ranks, the time that survivors get to raise a PeerLost that names the rank.
+_LAST_WORDS_SECONDS = 2.0
+
+_STORE_START_SECONDS = 20.0  # One job script may start both.
+_STORE_TIMEOUT = timedelta(seconds=30)
+
+
+@dataclass(frozen=True)
+class Options:
+    store: str | None  # host:port
+    max_replacements: int
+    node_rank: int
+    endpoint: str  # Of the rendezvous.
+    is_alone: bool  # The job has one host.
+    credentials: Credentials
+    crash_folder: Path
+
+
+class Agent(compat.OpenAgent):
+    def __init__(self, options: Options, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._options, self._spec = options, self.get_worker_group().spec
+        self._workers: list[Worker] = []
+        self._reporter: Reporter | None = None
+        self._registry: Registry | None = None
+        self._held_store: dist.Store | None = None
+        self._private_store: dist.TCPStore | None = None
+        self._first_is_ours = True  # torchrun may have started the first host.
+        self._has_started = False
+        self._rounds: dict[int, int] = {}  # By rank, when an error was seen to have repeated.
+        if options.is_alone:
+            compat.open_workers_store_with(
+                self._spec,
+                lambda _, port: store.open_for_job(LOOPBACK_ADDRESS, port, LOOPBACK_ADDRESS),
+            )
+        # Here, since an agent that fails later closes the rendezvous for all.
+        self._address, self._claimed = options.store, None
+        if options.store:
+            _wait_for_store(options.store)
+        if options.store and not options.is_alone:
+            shared = connect(options.store, _STORE_TIMEOUT)
+            self._registry = Registry(shared, options.credentials, self._spec, options.endpoint)
+            self._registry.check()
+            self._claimed = self._claim_vacancy()
+        if not self._claimed:
+            self._show_credentials()
+        if not (options.store or options.is_alone):
+            self._address = self._address_of_running_job()
+            self._claimed = self._claim_vacancy()
+
+    # Starting
+
+    def _show_credentials(self) -> None:
+        spec, mine, endpoint = self._spec, self._options.credentials, self._options.endpoint
+        handler: Any = spec.rdzv_handler
+        if shared := compat.rendezvous_store(spec):
+            admission.meet_at(shared, mine, endpoint, handler.get_run_id())
+        elif handler.get_backend() != "static":
+            return  # There is no store yet. The workers compare their ids when they wrap a module.
+        elif self._options.node_rank:
+            fix = "Start node 0, or give the --master-addr and --master-port that it has."
+            _wait_for_store(endpoint, handler.timeout.total_seconds(), fix)
+            self._first_is_ours = admission.call_at(connect(endpoint), mine, endpoint)
+        elif self._options.is_alone:
+            admission.meet_at(connect(endpoint), mine, endpoint)
+        else:
+            host, port = split_address(endpoint, "--rdzv-endpoint")
+            self._held_store = store.open_for_job(None, port, host)
+            admission.meet_at(self._held_store, mine, endpoint)
+
+    def meet(self, group: WorkerGroup) -> None:
+        if self._claimed:
+            self._move_in(group, self._claimed.place)
+            return
+        if group.state is WorkerState.STOPPED:
+            self._forget_process_groups(group)
+        super().meet(group)
+        if not self._options.store and self._spec.rdzv_handler.use_agent_store:
+            self._address = f"{group.master_addr}:{group.master_port}"
+            if (shared := compat.rendezvous_store(self._spec)) and group.group_rank == 0:
+                shared.set(self._signpost(), self._address)
+
+    def start(self, group: WorkerGroup) -> dict[int, Any]:
+        self._reporter = None
+        if self._address is None:
+            say("The store is in rank 0's process, so no worker is replaced. Use --store.")
+            return super().start(group)
+        roll = self._connect()
+        claimed, self._claimed = self._claimed, None
+        # No job of these workers can exist yet, since each takes part in founding it.
+        job = roll.job()
+        host = claimed or Host(self._place_of(group), after=job.name if job else "")
+        if self._options.store and self._first_is_ours and not claimed:
+            self._take_id(roll, host, group)
+        self._has_started = True
+        roll.write(host)
+        if self._registry:
+            self._registry.enter()
+        # For these workers, and not for those of a later restart.
+        with environment.variables(self._replacement_variables() if claimed else {}):
+            ids = super().start(group)
+        folder = self._options.crash_folder
+        self._workers = [
+            Worker(self.processes, w.local_rank, w.global_rank, folder) for w in group.workers
+        ]
+        if claimed and job:
+            say(f"The job is running. Started replacements for ranks {host.place.ranks}.")
+            for worker in self._workers:
+                worker.await_admission(job.generation)
+                worker.error = host.errors.get(str(worker.rank))
+        self._reporter = Reporter(roll, host, self._address, job if claimed else None)
+        return ids
+
+    def _connect(self) -> Roll:
+        assert self._address is not None
+        return Roll(connect(self._address, _STORE_TIMEOUT), self._options.credentials.job_id)
+
+    def _take_id(self, roll: Roll, host: Host, group: WorkerGroup) -> None:
+        """In a store that jobs share. The first host does it for all."""
+        assert group.store is not None
+        key = "bucketred/has the id"
+        if group.group_rank == 0:
+            group.store.set(key, "yes" if self._has_started or roll.begin(host) else "no")
+        if group.store.get(key) != b"yes":
+            group.store.set(f"{key}/{group.group_rank}", "read")
+            if group.group_rank == 0:  # The store may end with it.
+                group.store.wait([f"{key}/{node}" for node in range(host.place.nodes)])
+            raise Error(identity.second_job(roll.job_id))
+
+    def _forget_process_groups(self, group: WorkerGroup) -> None:
+        """Restarted workers that find the last ones' addresses in the store fail to connect."""
+        handler, address = self._spec.rdzv_handler, f"{group.master_addr}:{group.master_port}"
+        # A static rendezvous waits for nobody the second time, so some keys may be new already.
+        is_safe = group.group_world_size == 1 or handler.get_backend() != "static"
+        if is_safe and handler.use_agent_store and _is_listening(address):
+            compat.delete_process_groups_keys(connect(address, _STORE_TIMEOUT))
+
+    def _signpost(self) -> str:
+        """The c10d rendezvous has a store of its own. This key there leads to the workers'."""
+        return f"bucketred/store/{self._spec.rdzv_handler.get_run_id()}"
+
+    def _address_of_running_job(self) -> str | None:
+        if shared := compat.rendezvous_store(self._spec):
+            key = self._signpost()
+            address = shared.get(key).decode() if shared.check([key]) else ""
+        else:
+            address = f"{self._spec.master_addr}:{self._spec.master_port}"
+            if not (self._spec.master_addr and self._options.node_rank):
+                return None
+        return address if address and _is_listening(address) else None
+
+    def _claim_vacancy(self) -> Host | None:
+        handler = self._spec.rdzv_handler
+        if self._address is None or not handler.use_agent_store:
+            return None
+        node = self._options.node_rank if handler.get_backend() == "static" else None
+        return vacancy.claim(self._connect(), self._address, node, self._spec.local_world_size)
+
+    def _place_of(self, group: WorkerGroup) -> Place:
+        assert group.group_rank is not None and group.group_world_size is not None
+        return Place(
+            node=group.group_rank,
+            nodes=group.group_world_size,
+            ranks=[worker.global_rank for worker in group.workers],
+            world_size=group.workers[0].world_size,
+            role_ranks=[worker.role_rank for worker in group.workers],
+            role_size=group.workers[0].role_world_size,
+        )
+
+    def _move_in(self, group: Any, place: Place) -> None:
+        """What a rendezvous would have filled in."""
+        group.store = dist.HashStore()  # Only torch's exit barrier would use it.
+        group.group_rank, group.group_world_size = place.node, place.nodes
+        group.master_addr, group.master_port = self._master_of_replacements()
+        group.workers = [
+            api.Worker(local_rank, rank, role_rank, place.world_size, place.role_size)
+            for local_rank, (rank, role_rank) in enumerate(
+                zip(place.ranks, place.role_ranks, strict=True)
+            )
+        ]
+
+    def _master_of_replacements(self) -> tuple[str, int]:
+        """Torch's keys name no job, so in a shared store two jobs' default groups would meet."""
+        assert self._address is not None
+        if not self._options.store:
+            return split_address(self._address)
+        if self._private_store is None:
+            self._private_store = store.open_for_job(LOOPBACK_ADDRESS, 0, LOOPBACK_ADDRESS)
+        return LOOPBACK_ADDRESS, self._private_store.port
+
+    def _replacement_variables(self) -> dict[str, str]:
+        """With these `init_process_group` needs no other rank, and no host but the store's."""
+        host, port = self._master_of_replacements()
+        return {
+            REPLACEMENT_VARIABLE: "1",
+            "TORCH_GLOO_LAZY_INIT": "1",
+            "TORCH_DIST_INIT_BARRIER": "0",
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "MASTER_ADDR": host,
+            "MASTER_PORT": str(port),
+        }
+
+    # Watching
+
+    def monitor(self, group: WorkerGroup) -> RunResult:
+        if (reporter := self._reporter) is None:
+            return super().monitor(group)
+        self._poll(reporter)
+        if reporter.view.job:
+            return self._see_through(reporter)
+        if self._is_too_early_to_end(reporter):
+            return RunResult(WorkerState.HEALTHY)
+        first = self._failures(self._workers)
+        result = super().monitor(group)
+        result.failures = first | {r: f for r, f in result.failures.items() if r not in first}
+        return result
+
+    def _poll(self, reporter: Reporter) -> None:
+        for worker in self._workers:
+            worker.poll()
+        if any(worker.state in (State.EXITED, State.FAILED) for worker in self._workers):
+            reporter.hurry()
+
+    def _is_too_early_to_end(self, reporter: Reporter) -> bool:
+        """torch would end them all at the first failure, even if a job has just been founded."""
+        exits = [worker.exited_at for worker in self._workers if not worker.is_running]
+        crashes = [worker.exited_at for worker in self._workers if worker.has_crashed]
+        if crashes and time.monotonic() - min(crashes) > _LAST_WORDS_SECONDS:
+            return False
+        if len(exits) < len(self._workers):
+            return bool(crashes)
+        return reporter.view.began < max(exits) and not reporter.is_blind
+
+    def _see_through(self, reporter: Reporter) -> RunResult:
+        """Returns at the job's end. Between two calls torch would restart all for a new host."""
+        while True:
+            self._poll(reporter)
+            is_blind, view = reporter.is_blind, reporter.view
+            assert view.job is not None
+            for worker in self._workers:
+                worker.judge(view.job.generation, time.monotonic() if is_blind else view.began)
+                if crash := worker.take_error_to_count():
+                    reporter.count_error(crash.fingerprint, crash.headline)
+            if view.repeated:
+                self._end_training(view.job, view.repeated)
+            status = self._status()
+            reporter.report(status, view.job.generation.number, self._errors())
+            if status is not Status.WORKING:
+                if is_blind or _is_over(view):
+                    return self._conclude(reporter, view.job, view.others or [])
+                reporter.hurry()
+            if not (is_blind or view.repeated) and reporter.has_counted_all(view):
+                self._replace_forgiven(view.job)
+            time.sleep(self._spec.monitor_interval)
+
+    def _errors(self) -> dict[str, str]:
+        return {str(worker.rank): worker.error for worker in self._workers if worker.error}
+
+    def _end_training(self, job: Job, repeated: str) -> None:
+        """Workers that run no more rounds are left to end by themselves: they may be saving."""
+        for worker in self._workers:
+            worker.dismiss()
+        ranks = {worker.rank for worker in self._workers_in(State.WORKING)}
+        addresses = {m.rank: m.address for m in job.generation.members if m.rank in ranks}
+        for rank, answer in status_query.ask(addresses, digest_of(job.name)).items():
+            if not isinstance(answer, status_query.Position):
+                continue
+            # The first may be the job's last, in which they have lost the other rank.
+            if answer.rounds > self._rounds.setdefault(rank, answer.rounds) + 1:
+                say(f"Ending the job, since two workers have had the same error: {repeated}")
+                self.processes.close()
+                for worker in self._workers:
+                    worker.retire()
+                return
+
+    def _status(self) -> Status:
+        states = {worker.state for worker in self._workers}
+        if states & {State.WORKING, State.EXITED}:
+            return Status.WORKING
+        if State.FAILED in states:
+            return Status.FAILED
+        return Status.FINISHED if State.FINISHED in states else Status.IDLE
+
+    def _replace_forgiven(self, job: Job) -> None:
+        generation = job.generation
+        is_ending = any(w.rank in generation.ranks for w in self._workers_in(State.FINISHED))
+        if job.invites_replacements and generation.goes_on and not is_ending:
+            for worker in self._workers_in(State.FORGIVEN):
+                worker.replace(
+                    generation, self._replacement_variables(), self._options.max_replacements
+                )
+
+    # Ending
+
+    def _conclude(self, reporter: Reporter, job: Job, others: list[Sighting]) -> RunResult:
+        for worker in self._workers:
+            worker.dismiss()
+        if self.get_worker_group().group_rank == 0 and not self._options.store:
+            self._keep_store_up(reporter, job)
+        status, elsewhere = self._status(), {each.host.status for each in others}
+        if Status.FINISHED in elsewhere:
+            self.forbid_restarts()  # That host would not come to the rendezvous.
+        errors = {r: text for each in others for r, text in each.host.errors.items()}
+        errors |= self._errors()
+        by_error = {w.rank: w.failure_by_error for w in self._workers if w.failure_by_error}
+        if repeated := reporter.view.repeated:
+            return self._fail(
+                f"The job has failed, since two workers have had the same error: {repeated}",
+                by_error,
+            )
+        if status is Status.FAILED:
+            failures = self._failures(self._workers_in(State.FAILED)) | by_error
+            return RunResult(WorkerState.FAILED, failures=failures)
+        has_fallen_short = not job.generation.goes_on and bool(elsewhere - {Status.FINISHED})
+        has_finished = status is Status.FINISHED or (
+            Status.FINISHED in elsewhere and Status.FAILED not in elsewhere
+        )
+        has_finished = has_finished and not has_fallen_short
+        if has_finished and errors:
+            rank = min(errors, key=int)
+            return self._fail(
+                f"The job has failed, though some ranks have finished. Rank {rank} ended with an "
+                "error, and no replacement has finished in its place, so its work may be undone. "
+                f"Fix that error: {errors[rank]}",
+                by_error,
+            )
+        if has_finished:
+            if absent := [w.rank for w in self._workers if w.state is not State.FINISHED]:
+                say(f"The job has finished without ranks {absent}. What only they do is undone.")
+            ranks = [worker.rank for worker in self._workers]
+            return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
+        if failures := self._failures(self._workers) | by_error:
+            return RunResult(WorkerState.FAILED, failures=failures)
+        raise Error(
+            f"The job was not seen to finish. Its last ranks were {job.generation.ranks}, with "
+            f"min_ranks={job.generation.min_ranks}. The other hosts' output may say why."
+        )
+
+    def _fail(self, reason: str, failures: dict[int, ProcessFailure]) -> RunResult:
+        """For good. The failures, and with them the tracebacks, may be another host's."""
+        if not failures:
+            raise Error(reason)
+        say(reason)
+        self.forbid_restarts()
+        return RunResult(WorkerState.FAILED, failures=failures)
+
+    def _keep_store_up(self, reporter: Reporter, job: Job) -> None:
+        """Until the other agents have read how the job ended."""
+        while not reporter.is_blind and any(each.is_in(job) for each in reporter.view.others or []):
+            reporter.hurry()
+            time.sleep(self._spec.monitor_interval)
+
+    def wait_for_other_agents(self) -> None:
+        """A job's end has been waited for, and torch would wait 300 s more for a lost host."""
+        if not (self._reporter and self._reporter.view.job):
+            super().wait_for_other_agents()
+
+    def after_stopping(self) -> None:
+        if self._reporter:
+            self._reporter.leave()
+
+    def _workers_in(self, state: State) -> list[Worker]:
+        return [worker for worker in self._workers if worker.state is state]
+
+    @staticmethod
+    def _failures(workers: list[Worker]) -> dict[int, ProcessFailure]:
+        """In order, since torch names the first of those in one second as the root cause."""
+        workers = sorted(workers, key=lambda worker: worker.exited_at)
+        return {worker.rank: worker.failure for worker in workers if worker.failure}
+
+
+def _is_over(view: View) -> bool:
+    assert view.job is not None
+    return view.others is not None and not any(o.may_be_working(view.job) for o in view.others)
+
+
+def _wait_for_store(address: str, seconds: float = _STORE_START_SECONDS, fix: str = "") -> None:
+    deadline = time.monotonic() + seconds
+    fix = fix or f"Start `bucketred store --port {split_address(address)[1]}` on that host."
+    while not _is_listening(address):
+        if time.monotonic() > deadline:
+            raise Error(f"No store has answered at {address} for {seconds:.0f} s. {fix}")
+        time.sleep(0.2)
+
+
+def _is_listening(address: str) -> bool:
+    """torch's client would try again until its timeout."""
+    try:
+        socket.create_connection(split_address(address), timeout=5).close()
+    except OSError:
+        return False
+    return True

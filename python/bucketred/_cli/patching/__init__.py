@@ -1,0 +1,1 @@
+"""What `python -m bucketred.patch` does inside each process that it starts."""

@@ -1,0 +1,157 @@
+"""Python runs this at start-up in every process under `bucketred.patch`, by way of PYTHONPATH.
+
+It imports nothing heavy: the patch is applied when the process itself imports torch. The process
+may even be another Python, which is older or has no bucketred.
+
+A run reports once, however many processes it has. The launcher leaves a token, an empty file, and
+only the process that manages to delete it may report: the first to build a wrapper, or else the
+script's own process when it exits. If the command asks for DeepSpeed, only an engine counts, and
+the run fails without one. So does each rank that has trained with nothing to average its gradients.
+"""
+
+from __future__ import annotations
+
+import atexit
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_OWNER, _, _TOKEN = os.environ.get("_BUCKETRED_PATCH_TOKEN", "").partition(":")
+_ASKS_FOR_DEEPSPEED = "_BUCKETRED_PATCH_DEEPSPEED" in os.environ
+_NO_ENGINE = (
+    "bucketred took over nothing of DeepSpeed's: the command asks for it, and no engine was made. "
+    "Check that --deepspeed reaches the TrainingArguments or deepspeed.initialize, or leave it out."
+)
+_NOT_AVERAGED = (
+    "this rank is one of several, and has stepped an optimizer while nothing averaged its "
+    "gradients, so it has trained a model of its own. Wrap the model in DistributedDataParallel. "
+    "With Accelerate or a Trainer on CPUs, pass cpu=True or use_cpu=True. If the ranks are meant "
+    "to train apart, run the script without bucketred.patch."
+)
+# The patch changes these once they are imported, so it has to be there before they begin. Each of
+# them would import torch anyway.
+_ADAPTED = (
+    *("accelerate.", "transformers.train", "transformers.modeling_utils"),
+    "transformers.integrations.deepspeed",
+)
+
+_has_wrapper = False
+_traffic: Any = None
+
+
+def _say(message: str) -> None:
+    print(f"bucketred: {message}", file=sys.stderr, flush=True)
+
+
+def _take_token() -> bool:
+    try:
+        os.unlink(_TOKEN)
+    except OSError:
+        return False
+    return True
+
+
+def _on_wrapper() -> None:
+    global _has_wrapper
+    _has_wrapper = True
+    if not _ASKS_FOR_DEEPSPEED and _take_token():
+        _say("this run uses bucketred.DDP in place of torch's DistributedDataParallel.")
+
+
+def _on_first_step(is_one_of_several: bool) -> None:
+    if _ASKS_FOR_DEEPSPEED and _has_wrapper:
+        from bucketred import Error
+
+        raise Error(f"Training has begun with DistributedDataParallel, and {_NO_ENGINE}")
+    if os.path.exists(_TOKEN) and _ASKS_FOR_DEEPSPEED:
+        _say(f"an optimizer has stepped, and so far {_NO_ENGINE}")
+    elif os.path.exists(_TOKEN) and is_one_of_several:
+        _say(
+            "training has begun on several ranks with no DistributedDataParallel to replace. "
+            "FSDP is not taken over. If the ranks exchange no gradients in some other way, the "
+            "run will end as a failure."
+        )
+
+
+def _on_exit() -> None:
+    may_report = str(os.getpid()) == _OWNER and _take_token()
+    if hasattr(sys, "last_value"):  # After a traceback, that is the news.
+        return
+    if may_report and _ASKS_FOR_DEEPSPEED:
+        _fail(f"the script has ended, and {_NO_ENGINE}")
+    elif _traffic and _traffic.has_trained_alone:
+        _fail(_NOT_AVERAGED)
+    elif may_report:
+        _say("the script built no DistributedDataParallel, so nothing was replaced.")
+
+
+def _fail(message: str) -> None:
+    _say(message)
+    import ctypes
+
+    # Python's handlers cannot change the status. C's run once Python has closed the script's files.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
+def _apply() -> None:
+    global _traffic
+    if importlib.util.find_spec("bucketred") is None:
+        _say(f"{sys.executable} has no bucketred, so it keeps torch's DistributedDataParallel.")
+        return
+    from bucketred._cli.patching import rebinding
+
+    _traffic = rebinding.install(_ASKS_FOR_DEEPSPEED, _on_wrapper, _take_token, _on_first_step)
+
+
+class _AfterImport:
+    """Applies the patch once torch is imported, before the importer can take a name from it.
+
+    If bucketred is what imports torch, that has to finish as well.
+    """
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if is_adapted := name == "deepspeed" or name.startswith(_ADAPTED):
+            importlib.import_module("torch")
+        elif name not in ("torch", "bucketred"):
+            return None
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is None or spec.loader is None or is_adapted:
+            return spec
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        # Finding is not importing: packages look for torch just to see whether it is there.
+        def execute_and_apply(module: ModuleType) -> None:
+            loader.exec_module = execute
+            is_first = self in sys.meta_path
+            if is_first:
+                sys.meta_path.remove(self)
+            execute(module)
+            if is_first:
+                _apply()
+
+        loader.exec_module = execute_and_apply
+        return spec
+
+
+def _step_aside() -> None:
+    """Leaves sys.path as it would have been, and runs the sitecustomize that this one hides."""
+    here = os.path.dirname(__file__)
+    sys.path[:] = [path for path in sys.path if path != here]
+    spec = importlib.machinery.PathFinder.find_spec(__name__)
+    if spec and spec.loader:
+        sys.modules[__name__] = hidden = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(hidden)
+
+
+atexit.register(_on_exit)
+if "torch" in sys.modules:  # A .pth file has imported it.
+    _apply()
+else:
+    sys.meta_path.insert(0, _AfterImport())
+_step_aside()

@@ -1,0 +1,1 @@
+"""How ranks reach each other: the mesh, its communicators, and control exchanges."""

@@ -1,0 +1,45 @@
+"""What the native side asks about the user's own collectives and streams."""
+
+import time
+
+import torch
+
+from bucketred import _compat
+from bucketred._comm.communicators import backends_of
+
+_last_batch: object = None
+
+
+def foreign_collectives() -> int:
+    """Moves whenever the user launches a collective on a back end that keeps them in order."""
+    return _count_collectives(but_on="gloo")
+
+
+def all_collectives() -> int:
+    return _count_collectives(but_on=None)
+
+
+def _count_collectives(but_on: str | None) -> int:
+    try:
+        return sum(
+            _compat.collectives_launched(group, device_type)
+            for group in _compat.listed_groups()
+            for device_type, backend in backends_of(group).items()
+            if backend != but_on
+        )
+    except RuntimeError:
+        return time.monotonic_ns()  # A back end that does not count may be in use at any time.
+
+
+def place_in_batch(group_name: str) -> int:
+    """Of a send or a receive in `batch_isend_irecv`: 1 for its first, 2 for others, 0 outside."""
+    global _last_batch
+    batch = _compat.open_batch_on(group_name)
+    if batch is None:
+        return 0
+    is_first, _last_batch = batch is not _last_batch, batch
+    return 1 if is_first else 2
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,138 @@
+"""The launcher's uses of private torch names, each with its reason."""
+
+import pickle
+import signal
+from collections.abc import Callable, Mapping
+from subprocess import Popen
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import SubprocessContext
+from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+from torch.distributed.elastic.rendezvous import RendezvousParameters, dynamic_rendezvous, utils
+from torch.distributed.launcher import api as launcher
+
+from bucketred._cli.launch.rendezvous import Codec
+
+
+def run_with(make_agent: Callable[..., LocalElasticAgent], arguments: Any) -> None:
+    """torchrun has no parameter for the agent, and passes it more in each release."""
+    vars(launcher)["LocalElasticAgent"] = make_agent
+    vars(dynamic_rendezvous)["pickle"] = rendezvous_codec()
+    try:
+        torchrun.run(arguments)
+    finally:
+        vars(launcher)["LocalElasticAgent"] = LocalElasticAgent
+        vars(dynamic_rendezvous)["pickle"] = pickle
+
+
+def rendezvous_codec() -> Codec:
+    """Nor has the rendezvous one for the form in which it stores these two."""
+    return Codec(dynamic_rendezvous._RendezvousState, dynamic_rendezvous._NodeDesc)
+
+
+def rendezvous_store(spec: WorkerSpec) -> dist.Store | None:
+    """The public way to it is to join the rendezvous, which would restart the running workers."""
+    handler: Any = spec.rdzv_handler
+    return handler._store if handler.get_backend() == "c10d" else None
+
+
+def would_host_rendezvous(arguments: Any) -> bool:
+    """Whether torch would try to open the c10d rendezvous' store in this process."""
+    options = utils._parse_rendezvous_config(arguments.rdzv_conf)
+    if options.get("store_type", "tcp").strip().lower() != "tcp":
+        return False
+    is_host = RendezvousParameters("c10d", "", "", 1, 1, None, **options).get_as_bool("is_host")
+    host = utils.parse_rendezvous_endpoint(arguments.rdzv_endpoint, -1)[0]
+    return utils._matches_machine_hostname(host) if is_host is None else is_host
+
+
+def open_workers_store_with(spec: WorkerSpec, open_store: Callable[[str, int], dist.Store]) -> None:
+    """A rendezvous that is not static opens one for the workers, on every interface."""
+    vars(spec.rdzv_handler)["_create_tcp_store_server"] = open_store
+
+
+def delete_process_groups_keys(store: dist.Store) -> None:
+    """`init_process_group` puts all of them under one prefix, the same after each restart."""
+    for key in store.list_keys():
+        if key.lstrip("/").startswith("default_pg/"):
+            store.delete_key(key)
+
+
+class OpenAgent(LocalElasticAgent):
+    """torch's agent is extended through methods with underscores. This gives them public names."""
+
+    def meet(self, group: WorkerGroup) -> None:
+        super()._rendezvous(group)
+
+    def start(self, group: WorkerGroup) -> dict[int, Any]:
+        return super()._start_workers(group)
+
+    def monitor(self, group: WorkerGroup) -> RunResult:
+        return super()._monitor_workers(group)
+
+    def wait_for_other_agents(self) -> None:
+        super()._exit_barrier()
+
+    def after_stopping(self) -> None:
+        """The workers have ended, for good or for a restart."""
+
+    def forbid_restarts(self) -> None:
+        self._remaining_restarts = 0
+
+    @property
+    def processes(self) -> SubprocessContext:
+        assert isinstance(self._pcontext, SubprocessContext)
+        return self._pcontext
+
+    def _rendezvous(self, worker_group: WorkerGroup) -> None:
+        self.meet(worker_group)
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        return self.start(worker_group)
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        return self.monitor(worker_group)
+
+    def _exit_barrier(self) -> None:
+        self.wait_for_other_agents()
+
+    def _shutdown(self, *arguments: Any, **options: Any) -> None:  # 2.11 has no `timeout`.
+        super()._shutdown(*arguments, **options)
+        self.after_stopping()
+
+
+def start_again(processes: SubprocessContext, local_rank: int, extra: Mapping[str, str]) -> None:
+    """torch starts all workers or none. This one is listed with the rest, so signals reach it."""
+    out, err = processes.stdouts[local_rank], processes.stderrs[local_rank]
+
+    class Appending(SubprocessHandler):
+        """Its base would truncate the logs, which tell why the last one died."""
+
+        def _popen(self, args: tuple[Any, ...], env: dict[str, str]) -> Popen[Any]:
+            self._stdout = open(out, "a") if out else None  # noqa: SIM115
+            self._stderr = open(err, "a") if err else None  # noqa: SIM115
+            return super()._popen(args, env)
+
+    assert isinstance(processes.entrypoint, str)
+    processes.subprocess_handlers[local_rank] = Appending(
+        entrypoint=processes.entrypoint,
+        args=processes.args[local_rank],
+        env={**processes.envs[local_rank], **extra},
+        stdout=None,
+        stderr=None,
+        local_rank_id=local_rank,
+        numa_options=processes._numa_options,
+    )
+
+
+def process_of(processes: SubprocessContext, local_rank: int) -> Popen[Any]:
+    return processes.subprocess_handlers[local_rank].proc
+
+
+def kill(processes: SubprocessContext, local_rank: int) -> None:
+    """With its children. It must not have been waited for, or its id may be another's."""
+    processes.subprocess_handlers[local_rank].close(signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""The wrapper, and the calls that make one: `DDP`, `attach` and `shard`."""

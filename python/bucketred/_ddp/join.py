@@ -1,0 +1,157 @@
+"""A wrapper's part in torch's `Join`, the context for uneven inputs. See [Note: join sync]."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.algorithms.join import Join, JoinHook
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from bucketred import _C, _compat
+from bucketred._elastic.catch_up import transfer
+from bucketred._errors import Error, PeerLost, StepAborted
+from bucketred._reducer import optimizer_steps
+from bucketred._reducer.handle import Handle, handles_of
+from bucketred._reducer.join_sync import Terms
+from bucketred._reducer.runtime import Runtime
+
+
+class WrapperJoinHook(JoinHook):
+    """One round covers all wrappers, so the first in a context leads, and serves for all."""
+
+    def __init__(
+        self, wrapper: DistributedDataParallel, runtime: Runtime, divides_by_all: bool
+    ) -> None:
+        self._wrapper, self._runtime, self._divides_by_all = wrapper, runtime, divides_by_all
+        self._handle: Handle | None = None
+        self._led: list[WrapperJoinHook] = []  # Inside the context, if it leads. It is one of them.
+        self._leads = self._was_void = self._steps_when_joined = False
+        self._writes = 0  # To the weights, as the context began.
+        self._set_aside: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
+        context: Any = _compat.join_under_construction()
+        if context is not None and not isinstance(context, _ReportingJoin):
+            context.__class__ = _reporting(context.__class__)
+
+    @contextlib.contextmanager
+    def inside(self, hooks: list[JoinHook]) -> Iterator[None]:
+        """Spans one use of the context that has these hooks."""
+        config = _compat.join_config(self._wrapper)
+        with contextlib.ExitStack() as stack:
+            if config.enable:
+                self._handle = handle = self._runtime.connected()
+                stack.callback(self._leave)
+                self._writes = self._count_writes()
+                self._leads = self is next(h for h in hooks if isinstance(h, WrapperJoinHook))
+            if config.enable and self._leads:
+                self._led = [hook for hook in hooks if isinstance(hook, WrapperJoinHook)]
+                terms = Terms(
+                    functools.partial(Join.notify_join_context, self._wrapper),
+                    self._divides_by_all,
+                    config.throw_on_early_termination,
+                    None if all(map(_acts_once_a_round, hooks)) else handle.number,
+                )
+                handle.link.join_sync.open(terms, self._wrapper.process_group.size())
+                stack.callback(handle.link.join_sync.close)
+                for hook in filter(_compat.is_zero_join_hook, hooks):
+                    self._steps_when_joined = True
+                    vars(hook)["main_hook"] = functools.partial(self._unless_void, hook.main_hook)
+                    stack.callback(vars(hook).pop, "main_hook")
+            yield
+
+    def _unless_void(self, step: Callable[[], None]) -> None:
+        """The other ranks do not step their optimizer after a void round."""
+        if not self._was_void:
+            step()
+
+    def main_hook(self) -> None:
+        link, self._was_void = self._entered().link, False
+        if self._leads and (attendance := link.join_sync.answer_as_joined()):
+            if self._set_aside is None:
+                owners = [handle.owner for handle in handles_of(link)]
+                parameters = {p: None for owner in owners for p in owner.module.parameters()}
+                self._set_aside = [(p, _off_its_bucket(p.grad)) for p in parameters]
+            try:
+                link.native.serve(attendance)
+            except StepAborted:  # That is for the ranks that had a step.
+                self._was_void = True
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        handle = self._entered()
+        source = handle.link.join_sync.last_joiner()
+        _compat.note_authoritative_rank(self._wrapper, source)
+        # A compiled step runs no hooks. The search for optimizers is too slow to make in vain.
+        has_stepped = _compat.has_compiled() and self._writes != self._count_writes()
+        handle.sync_values(source)
+        if not self._leads:
+            return
+        has_stepped |= any(steps.finished for steps in optimizer_steps.all_steps())
+        answers = handle.agree("the end of join()", [self._set_aside is not None, has_stepped])
+        behind = [rank for rank, (has_served, _) in enumerate(answers) if has_served]
+        for hook in self._led:
+            hook._runtime.drift.has_left_ranks_behind |= bool(behind)
+        if behind and answers[source][1] and not self._steps_when_joined:
+            self._catch_up(handle, source, behind)
+
+    def _count_writes(self) -> int:
+        named = self._entered().owner.replicated
+        return sum(_compat.version_of(each) for each in named.values() if not is_lazy(each))
+
+    def _catch_up(self, handle: Handle, source: int, behind: list[int]) -> None:
+        """With the same weights but an older momentum or schedule, a rank would drift off."""
+        owners = [hook._entered().owner for hook in self._led]
+        if any(owner.has_slices for owner in owners):  # Their state is each rank's own.
+            return
+        try:
+            transfer(handle.link, source, behind, owners, with_modules=False)
+        except PeerLost:
+            raise
+        except Error:  # Its optimizers are others. The drift check says whether that matters.
+            pass
+
+    def _entered(self) -> Handle:
+        if self._handle is None:
+            raise Error("This hook works only inside `with model.join():` or `with Join([...]):`.")
+        return self._handle
+
+    def _leave(self) -> None:
+        """The means were for a sharded optimizer's hook. The user's loop never saw them."""
+        for parameter, gradient in self._set_aside or []:
+            parameter.grad = gradient
+        self._handle, self._set_aside, self._led = None, None, []
+
+
+def _off_its_bucket(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is not None and _C.is_lent(gradient):
+        gradient.data = gradient.detach().clone()
+    return gradient
+
+
+def _acts_once_a_round(hook: JoinHook) -> bool:
+    return isinstance(hook, WrapperJoinHook) or _compat.is_zero_join_hook(hook)
+
+
+class _ReportingJoin(Join):
+    """Torch's context tells its hooks neither that it begins, nor that it has ended in an error,
+    so stock DDP goes on with its collectives in forward for ever. This one tells ours."""
+
+    def __enter__(self) -> Any:
+        hooks = _compat.join_hooks_of(self)
+        with contextlib.ExitStack() as stack:
+            for hook in hooks:
+                if isinstance(hook, WrapperJoinHook):
+                    stack.enter_context(hook.inside(hooks))
+            entered = super().__enter__()
+            self._inside = stack.pop_all()
+        return entered
+
+    def __exit__(self, *error: Any) -> Any:
+        with self._inside:
+            return super().__exit__(*error)
+
+
+@functools.cache
+def _reporting(base: Any) -> Any:
+    return _ReportingJoin if base is Join else type(base.__name__, (_ReportingJoin, base), {})

@@ -1,0 +1,275 @@
+"""`shard`, and the checks of its arguments."""
+
+import contextlib
+import inspect
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, overload
+
+import torch
+from torch import nn, optim
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from bucketred import _compat
+from bucketred._comm import shared_memory
+from bucketred._comm.agreement import agree
+from bucketred._ddp import arguments
+from bucketred._ddp.wrapper import DDP
+from bucketred._elastic import terms
+from bucketred._errors import Error
+from bucketred._reducer.inner_shards import find_shards
+from bucketred._reducer.link import Link
+from bucketred._shard import casting, engine
+from bucketred._shard.casting import Casts
+from bucketred._shard.optimizer import ShardedOptimizer
+from bucketred._shard.part import Part
+from bucketred._shard.unshard.move import Move, Wishes, device_for
+
+_CALL = "bucketred.shard(...)"
+_DTYPES = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+# Smaller ones are slower over Gloo. Larger ones are no faster, and take more memory.
+_CPU_CAP_MB = 8
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `shard` that are not `DDP`'s."""
+
+    stage: int
+    casts: Casts
+    wishes: Wishes
+    offloads_optimizer: bool = False
+    loss_scale: float = 1.0
+    is_elementwise: bool = False
+
+
+@overload
+def shard(
+    module: nn.Module, optimizer: optim.Optimizer, stage: int = 1, **options: Any
+) -> tuple[DDP, ShardedOptimizer]: ...
+@overload
+def shard(
+    module: nn.Module, optimizer: None = None, stage: int = 1, **options: Any
+) -> tuple[DDP, None]: ...
+def shard(
+    module: nn.Module,
+    optimizer: optim.Optimizer | None = None,
+    stage: int = 1,
+    *,
+    dtype: torch.dtype | None = None,
+    offload_optimizer: bool = False,
+    initial_loss_scale: float = 2.0**15,
+    elementwise: bool = False,
+    units: Any = None,
+    keep_whole: Any = None,
+    offload_parameters: bool = False,
+    device: torch.device | str | int | None = None,
+    **options: Any,
+) -> tuple[DDP, ShardedOptimizer | None]:
+    """Wraps the module as `DDP` does, and divides the optimizer's work and memory among the ranks.
+
+    It is collective. Use the two results in place of the two arguments. See docs/sharding.md.
+
+    Args:
+        optimizer: May be None at stage 3.
+        stage: 1 shards the optimizer's state. 2 also keeps only a shard of the gradients while they
+            accumulate, and so reduces in every backward. 3 also shards the parameters.
+        dtype: Casts the floating parameters. The fp32 masters start from the values before that.
+        offload_optimizer: Keeps the masters and the optimizer's state in host memory.
+        initial_loss_scale: Where `optimizer.scale_loss` starts, for fp16.
+        elementwise: Vouches that an optimizer which is not torch's updates each element on its own.
+        units: At stage 3, the submodules, or their classes, that are gathered in one piece each.
+        keep_whole: At stage 3, the parameters, submodules or classes that are not sharded.
+        offload_parameters: At stage 3, keeps the weights' slices in host memory, and the optimizer.
+        device: At stage 3, where the model is to run, if it is not there yet.
+        options: Those of `DDP`.
+    """
+    wishes = Wishes(units, keep_whole, bool(offload_parameters), device)
+    asked = Request(stage, Casts(dtype), wishes, offload_optimizer, initial_loss_scale, elementwise)
+    model = DDP.__new__(DDP)
+    return model, shard_into(model, module, optimizer, asked, options)
+
+
+shard.__module__ = "bucketred"
+
+
+def shard_into(
+    model: DDP,
+    module: nn.Module,
+    optimizer: optim.Optimizer | None,
+    asked: Request,
+    options: dict[str, Any],
+) -> ShardedOptimizer | None:
+    """Constructs `model`, which has only been allocated."""
+    stage, casts, wishes = asked.stage, asked.casts, asked.wishes
+    group = arguments.resolve_group(options.get("process_group"), options.get("device_mesh"))
+    place, move = arguments.first_device(module), None
+    if stage == 3 and isinstance(module, nn.Module):
+        with contextlib.suppress(TypeError, ValueError):  # It is raised below, on all ranks.
+            place = device_for(module, group, wishes, options.get("device_ids"))
+    link = Link.of(group, place, stall_seconds=options.get("stall_seconds"))
+    try:
+        _check_values(stage, casts.dtype, asked.loss_scale, options)
+        _check_module(module)
+        if optimizer is not None or stage < 3:
+            check_optimizer(optimizer, module, bool(asked.is_elementwise))
+        if stage < 3:
+            _check_no_wishes(wishes)
+        else:
+            place = device_for(module, group, wishes, options.get("device_ids"))
+        if place.type == "cpu" and options.get("bucket_cap_mb") is None:
+            options["bucket_cap_mb"] = _CPU_CAP_MB
+        if stage == 3:
+            sizes = options.get("bucket_cap_mb"), options.get("bucket_cap_mb_list")
+            move = Move(module, wishes, arguments.bucket_caps(*sizes, place)[-1], casts, place)
+    except (Error, TypeError, ValueError) as error:
+        agree(link.native, _CALL, problem=error)
+    settings = {
+        "stage": stage,
+        "dtype": str(casts.dtype),
+        "initial_loss_scale": float(asked.loss_scale),
+        "The optimizer's class": type(optimizer).__name__,
+        "offload_parameters": wishes.offload_parameters,
+    }
+    agree(link.native, _CALL, same=settings)
+
+    sharded = None
+    vars(model)["_stage"] = stage
+    with torch.inference_mode(False):
+        with _hollowed(model, move, link) if move else contextlib.nullcontext():
+            DDP.__init__(model, module, **options)
+            runtime = model._runtime
+            if move:
+                move.open(runtime, shared_memory.resolve(model._transport))
+            if optimizer is not None:
+                offloads = asked.offloads_optimizer or wishes.offload_parameters
+                sharded = ShardedOptimizer(optimizer, runtime, offloads, float(asked.loss_scale))
+        slices = sharded._lineup.slices if sharded else {}
+        if move:
+            move.fill(runtime, bool(options.get("init_sync", True)), slices)
+    if casts.dtype is not None:
+        casting.cast_module(module, slices, casts)
+        runtime.handle.assemble()  # The ranks agree on the new types.
+        if sharded:
+            sharded._refresh()
+    return sharded
+
+
+@contextlib.contextmanager
+def _hollowed(model: DDP, move: Move, link: Link) -> Iterator[None]:
+    """After an error inside, the module is as it was."""
+    move.compare(link)
+    try:
+        move.hollow_out()
+        yield
+    except BaseException:
+        if "_runtime" in vars(model):
+            model._runtime.handle.close()
+        move.undo()
+        raise
+
+
+def _check_no_wishes(wishes: Wishes) -> None:
+    for name, value in vars(wishes).items():
+        if value is not None and value is not False:
+            raise ValueError(f"{name} is for stage 3. Pass stage=3, or leave it out.")
+
+
+def _check_values(stage: Any, dtype: Any, loss_scale: Any, options: dict[str, Any]) -> None:
+    if type(stage) is not int or stage not in (1, 2, 3):
+        raise ValueError(
+            f"stage is {stage!r}. Pass 1, 2 or 3, or use bucketred.DDP to shard nothing."
+        )
+    if dtype not in _DTYPES:
+        raise ValueError(f"dtype is {dtype!r}. Pass one of {', '.join(map(str, _DTYPES))}.")
+    if not (isinstance(loss_scale, Real) and 0 < float(loss_scale) < math.inf):
+        raise ValueError(f"initial_loss_scale is {loss_scale!r}. Pass a positive number.")
+    if options.get("min_ranks") is not None:
+        raise terms.refusal_of_shards("bucketred.shard")
+    if unknown := sorted(options.keys() - inspect.signature(DDP).parameters.keys()):
+        raise TypeError(
+            f"bucketred.shard has no argument {unknown[0]!r}. It takes its own, and those of "
+            "bucketred.DDP."
+        )
+
+
+def _check_module(module: nn.Module) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"bucketred.shard takes a torch.nn.Module, not a {type(module).__name__}.")
+    if isinstance(_compat.uncompiled(module), DistributedDataParallel):
+        raise Error(
+            "The module is wrapped already. Pass its .module: shard() does the wrapping, and takes "
+            "over from the old wrapper. For two optimizers, shard two submodules, one for each."
+        )
+    for name, parameter in module.named_parameters():
+        if is_lazy(parameter):
+            raise Error(f"{name} has no shape yet. Run one forward before you shard the module.")
+        if _compat.has_optimizer_in_backward(parameter):
+            raise Error(
+                f"{name} has an optimizer that steps in backward, on whole gradients. Leave that "
+                "out, or use bucketred.DDP."
+            )
+
+
+def check_optimizer(optimizer: Any, module: nn.Module, is_elementwise: bool) -> None:
+    if not isinstance(optimizer, optim.Optimizer):
+        raise TypeError(
+            f"optimizer is {optimizer!r}. Pass a torch.optim.Optimizer that was made from the "
+            "module's parameters. Only stage 3 can do without."
+        )
+    if isinstance(optimizer, ShardedOptimizer):
+        raise Error("This optimizer has been sharded already. Make a new one.")
+    engine.check(optimizer, is_elementwise)
+
+    ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
+    apart = ignored | {each.name for each in find_shards(module, ignored)}
+    names = {parameter: name for name, parameter in module.named_parameters()}
+    _check_apart({p: name for p, name in names.items() if p.requires_grad and name not in apart})
+    for number, group in enumerate(optimizer.param_groups):
+        if len(set(group["params"])) < len(group["params"]):
+            raise ValueError(f"Group {number} has a parameter twice. List each one once.")
+        for parameter in group["params"]:
+            if parameter not in names:
+                raise ValueError(
+                    f"Group {number} has a parameter of shape {list(parameter.shape)} that is not "
+                    "in the module. Register it there, or give it an optimizer of its own."
+                )
+            if names[parameter] in apart or _compat.is_flattened(parameter):
+                raise Error(
+                    f"{names[parameter]} is not the same on all ranks: it is sharded already, or "
+                    "marked as ignored. Give it an ordinary optimizer of its own."
+                )
+            state = optimizer.state.get(parameter, {})
+            if any(getattr(value, "is_meta", False) for value in state.values()):
+                raise Error(
+                    f"The optimizer's state for {names[parameter]} is on the meta device. Call "
+                    "optimizer.state.clear(), and each rank will make its own slices."
+                )
+            try:
+                Part.of_whole(state, parameter.shape, 0, 0)
+            except ValueError as error:
+                raise Error(
+                    f"The optimizer's state for {names[parameter]} cannot be sliced: {error}. Make "
+                    "a new optimizer, of an elementwise kind."
+                ) from None
+
+
+def _check_apart(names: dict[nn.Parameter, str]) -> None:
+    """Each parameter is cut in its own way, so two in one memory would overwrite each other."""
+    dense = (p for p in names if type(p.data) is torch.Tensor and p.layout == torch.strided)
+    spans = sorted(
+        (str(p.device), p.data_ptr(), p.nbytes if p.is_contiguous() else 1, names[p])
+        for p in dense
+        if p.numel() and not p.is_meta
+    )
+    for (device, start, size, name), following in itertools.pairwise(spans):
+        if following[0] == device and following[1] < start + size:
+            raise Error(
+                f"{name} and {following[3]} are two parameters in the same memory. Tie the "
+                "Parameter itself, as in a.weight = b.weight, and not its .data."
+            )

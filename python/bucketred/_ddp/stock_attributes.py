@@ -1,0 +1,112 @@
+"""Stand-ins for the `reducer` and `logger` of torch's wrapper, which frameworks reach for."""
+
+import collections
+import weakref
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from bucketred import _compat
+from bucketred._reducer.runtime import Runtime
+
+
+def _needless(*args: Any, **kwargs: Any) -> None:
+    """Stock's reducer has to be told this, and ours does not."""
+
+
+class ReducerStandIn:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def prepare_for_backward(self, outputs: object) -> None:
+        """Makes the next backward a round, even if its forward ran inside `no_sync()`."""
+        self._runtime.handle.output_hooks.expect_round()
+        self._runtime.end_forward(outputs)  # They need not depend on any parameter.
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+    def _get_local_used_map(self) -> torch.Tensor:
+        """For each trainable parameter, on how many ranks it arrived for the last round.
+
+        Unlike stock's this is collective, because a round only learns whether there was any.
+        """
+        handle = self._runtime.connected()
+        counts: collections.Counter[str] = collections.Counter()
+        for names in handle.agree("_get_local_used_map()", handle.last_arrived()):
+            counts.update(names)
+        trainable = {name: p for name, p in self._runtime.parameters().items() if p.requires_grad}
+        device = next((p.device for p in trainable.values()), None)
+        return torch.tensor([counts[name] for name in trainable], dtype=torch.int32, device=device)
+
+    def _install_post_backward_futures(self, futures: Iterable[torch.futures.Future[Any]]) -> None:
+        self._runtime.futures.extend(futures)
+
+    def _remove_autograd_hooks(self) -> None:
+        self._runtime.handle.close()
+
+    prepare_for_forward = _needless
+    _check_reducer_finalized = _needless
+    _delay_all_reduce = _needless
+    _push_all_rebuilt_params = _needless
+    _reset_state = _needless
+    _set_ddp_runtime_logging_sample_rate = _needless
+    _set_forward_pass_work_handle = _needless
+    _set_sparse_metadata = _needless
+    _set_static_graph = _needless
+
+
+class LoggerStandIn:
+    """Has stock's construction-time fields. Timings are in `stats()`."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = weakref.ref(wrapper)
+        self._notes: dict[str, int | str] = {}
+
+    def set_error_and_log(self, error: str) -> None:
+        self._notes.update(has_error=1, error=error)
+
+    def _set_comm_hook_name(self, name: str) -> None:
+        self._notes["comm_hook"] = name
+
+    def _set_uneven_input_join(self) -> None:
+        self._notes["join_uneven_inputs"] = 1
+
+    set_construction_data_and_log = _needless
+    set_runtime_stats_and_log = _needless
+    _set_static_graph = _needless
+
+    def _get_ddp_logging_data(self) -> SimpleNamespace:
+        wrapper = self._wrapper()
+        data = {**({} if wrapper is None else _describe(wrapper)), **self._notes}
+        return SimpleNamespace(
+            strs_map={key: value for key, value in data.items() if isinstance(value, str)},
+            ints_map={key: int(value) for key, value in data.items() if not isinstance(value, str)},
+        )
+
+
+def _describe(wrapper: Any) -> dict[str, int | str]:
+    named = _compat.unignored(wrapper.module.named_parameters(), wrapper)
+    trainable = [p for p in named.values() if p.requires_grad and not torch.nn.parameter.is_lazy(p)]
+    data = {
+        "world_size": wrapper.process_group.size(),
+        "rank": wrapper.process_group.rank(),
+        "backend_name": str(dist.get_backend(wrapper.process_group)),
+        "module_name": type(wrapper.module).__name__,
+        "device_ids": ", ".join(map(str, wrapper.device_ids or [])),
+        "output_device": -1 if wrapper.output_device is None else wrapper.output_device,
+        "broadcast_buffers": wrapper.forward_sync_buffers,
+        "bucket_cap_bytes": wrapper.bucket_bytes_cap,
+        "find_unused_parameters": bool(wrapper.find_unused_parameters),
+        "gradient_as_bucket_view": bool(wrapper.gradient_as_bucket_view),
+        "static_graph": bool(wrapper.static_graph),
+        "num_parameter_tensors": len(trainable),
+        "total_parameter_size_bytes": sum(p.numel() * p.element_size() for p in trainable),
+        "iteration": wrapper.stats()["rounds"],
+    }
+    for hook, _ in _compat.comm_hooks_of(wrapper):
+        data["comm_hook"] = getattr(hook, "__qualname__", type(hook).__qualname__)
+    return data

@@ -1,1 +1,0 @@
-"""Sharded parameters: stage 3. docs/stage3.md has what users see, and csrc/depot the rest."""

@@ -1,0 +1,387 @@
+"""Watches for an optimizer's step on gradients that no round has seen.
+
+Those that were assigned by hand are compared between the ranks, and raise if they differ. A step on
+those of a local backward, or in a hook, gets one warning: local SGD does that on purpose.
+
+[Note: witnesses]
+A pass over all parameters would be a large part of the step of a model of tiny tensors. So a round
+notes the gradients of a few, its witnesses, and the next round moves on to others. A step compares
+those, and reads two flags. Only a step that is suspect gets a look at the optimizer's parameters
+and at their values. An optimizer that keeps passing looks of one kind gets them ever more rarely.
+Kinds are counted apart: a harmless habit must not hide one step after `no_sync()`. The ranks must
+compare at the same steps, so all have the same witnesses, and count anew after a regroup.
+
+Witnesses refer weakly to their gradients, because a gradient that is kept loses its bucket.
+"""
+
+import functools
+import os
+import sys
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+
+import torch
+from torch.optim import Optimizer
+
+from bucketred import _compat
+from bucketred._comm.foreign import is_capturing
+from bucketred._diagnostics import assigned
+from bucketred._reducer import optimizer_steps
+from bucketred._reducer.handle import Handle
+
+_LONGEST_PAUSE = 250  # So that the period is prime, and no habit falls between the looks.
+
+_LOCAL = (
+    "It is left from a backward that stayed local: one inside no_sync(), or of a forward inside "
+    "it. Run the last forward and backward of a step outside no_sync(), or call model.reduce() on "
+    "every rank before the step."
+)
+_BY_HAND = (
+    "It was assigned to .grad by hand. Unless it is the same on all ranks already, call "
+    "model.reduce() on every rank between the assignment and the step."
+)
+_IN_A_HOOK = (
+    "The step runs in a hook during backward, before the mean exists. Step after backward() has "
+    "returned, or use torch's _apply_optimizer_in_backward, whose steps bucketred runs on the mean."
+)
+
+# A parameter, its gradient, and the version of that.
+_Witness = tuple[torch.Tensor, "weakref.ref[torch.Tensor] | None", int]
+
+
+@dataclass
+class _Looks:
+    """At one optimizer's steps, of one kind."""
+
+    clean: int = 0
+    pause: int = 0
+
+    def is_due(self) -> bool:
+        self.pause -= 1
+        return self.pause < 0
+
+    def note_clean(self) -> None:
+        self.clean += 1
+        self.pause = min(self.clean**2 // 16, _LONGEST_PAUSE)
+
+
+@dataclass
+class _Record:
+    """Of one optimizer."""
+
+    alive: "weakref.ref[Optimizer]"
+    groups: int = -1
+    ids: frozenset[int] = frozenset()  # Of its parameters.
+    round: int = 0  # The last one before its last step.
+    stepped: dict[str, torch.Tensor] | None = None  # Those of them that the wrapper reduces.
+    compared_after: int = -1  # The last round after which it stepped twice, and all ranks compared.
+    no_syncs: int = 0  # Those that had ended before its last suspect step.
+    looks: dict[object, _Looks] = field(default_factory=lambda: defaultdict(_Looks))
+
+
+class UnseenGradients:
+    """One wrapper's. The user's thread and autograd's call it, never at once."""
+
+    def __init__(self) -> None:
+        self._handle: weakref.ref[Handle] | None = None  # None while it does not watch.
+        self._has_warned = self._raises = False
+        self._attendance = assigned.Attendance()
+        self._named: list[tuple[str, torch.Tensor]] = []
+        self._parameters: list[torch.Tensor] = []
+        self._witnesses: dict[int, _Witness] = {}
+        self._versions: dict[int, int] = {}  # Of their gradients, before any local backward.
+        self._records: dict[int, _Record] = {}
+        self._after_no_sync: dict[int, _Witness] = {}  # As the last one was left.
+        self._rounds = self._rounds_of_roster = self._no_syncs = 0
+        self._suspect_steps = 0  # Since the last round.
+        self._finished_backward: int | None = None
+        self._is_in_no_sync = self._may_be_local = self._is_in_comm_hook = False
+
+    @property
+    def has_seen_a_local_step(self) -> bool:
+        return self._has_warned
+
+    def watch(self, handle: Handle, raises: bool) -> None:
+        """The gradients that are there count as seen: `attach` keeps those of a stock wrapper."""
+        self._handle, self._raises = weakref.ref(handle), raises
+        self._list_parameters(handle)
+        self._witnesses = _witness(self._parameters)
+        _listen_for_steps()
+        others = (each for each in _watching if each() not in (None, self))
+        _watching[:] = [*others, weakref.ref(self)]
+
+    def _list_parameters(self, handle: Handle) -> None:
+        self._named = list(handle.owner.replicated.items())
+        self._parameters = [parameter for _, parameter in sorted(self._named)]
+        self._rounds_of_roster = 0
+        for record in list(self._records.values()):
+            record.stepped, record.compared_after = None, -1
+            record.looks.clear()
+
+    def note_no_sync(self, is_inside: bool) -> None:
+        """Where it begins and ends, and at each forward."""
+        if self._is_in_no_sync and not is_inside:
+            self._after_no_sync = _witness(each[0] for each in self._witnesses.values())
+            self._no_syncs += 1
+        self._is_in_no_sync = is_inside
+        if is_inside and self._handle and not self._may_be_local:
+            self._versions = {key: _version_of(each) for key, each in self._witnesses.items()}
+        self._may_be_local |= is_inside
+
+    def note_comm_hook(self) -> None:
+        """It may step an optimizer itself. The round ends right after it."""
+        self._is_in_comm_hook = True
+
+    def note_sync(self, roster_changed: bool) -> None:
+        """At the end of `join()`, which is about to put older gradients back."""
+        if self._handle is None:
+            return
+        self._witnesses = {}
+        self._rounds, self._suspect_steps = self._rounds + 1, 0
+        if roster_changed and (handle := self._handle()):
+            self._list_parameters(handle)
+
+    def note_round(self, roster_changed: bool, is_in_no_sync: bool) -> None:
+        if self._handle is None:
+            return
+        if roster_changed and (handle := self._handle()):
+            self._list_parameters(handle)
+        self._witnesses = _witness(_window(self._parameters, self._rounds_of_roster))
+        self._rounds, self._suspect_steps = self._rounds + 1, 0
+        self._rounds_of_roster += 1
+        self._finished_backward = _compat.running_backward()
+        self._may_be_local = self._is_in_comm_hook = False
+        if is_in_no_sync:
+            self.note_no_sync(True)
+
+    def check(self, optimizer: Optimizer) -> None:
+        handle = self._handle() if self._handle else None
+        if handle is None or self._is_in_comm_hook:
+            return
+        record, witnesses = self._record_of(optimizer), self._witnesses
+        follows_round, record.round = record.round != self._rounds, self._rounds
+        replaced = []
+        for key in witnesses if len(witnesses) < len(record.ids) else record.ids:
+            if key not in witnesses or key not in record.ids:
+                continue
+            parameter, noted, _ = witnesses[key]
+            gradient = parameter.grad
+            if gradient is not None and (noted is None or noted() is not gradient):
+                replaced.append(parameter)
+        is_early = _compat.running_backward() not in (None, self._finished_backward)
+        if follows_round and not (replaced or is_early or self._may_be_local):
+            return
+        if not handle.is_open or handle.link.is_inherited or is_capturing():
+            return
+        if _compat.is_in_nested_step():  # It may hold another part of the parameters on each rank.
+            return
+
+        if is_early:
+            early = self._stepped(record).values()
+            unseen = (p for p in early if not _compat.has_optimizer_in_backward(p))
+            self._warn(handle, optimizer, unseen, _IN_A_HOOK)
+        elif local := self._local(handle, record, replaced, follows_round):
+            self._warn(handle, optimizer, local, _LOCAL)
+        elif replaced or not follows_round:
+            self._check_assigned(handle, optimizer, replaced, follows_round)
+        witnesses.update(_witness(replaced))
+        record.no_syncs = self._no_syncs
+
+    def _record_of(self, optimizer: Optimizer) -> _Record:
+        key, records = id(optimizer), self._records
+        record = records.get(key)
+        if record is None:
+            record = records[key] = _Record(weakref.ref(optimizer, lambda _: records.pop(key)))
+        if record.groups != len(groups := getattr(optimizer, "param_groups", ())):
+            record.groups, record.stepped = len(groups), None
+            record.ids = frozenset(map(id, optimizer_steps.parameters_of(optimizer)))
+        return record
+
+    def _stepped(self, record: _Record) -> dict[str, torch.Tensor]:
+        if record.stepped is None:
+            record.stepped = {name: p for name, p in self._named if id(p) in record.ids}
+        return record.stepped
+
+    def _local(
+        self, handle: Handle, record: _Record, replaced: list[torch.Tensor], follows_round: bool
+    ) -> Collection[torch.Tensor]:
+        """The optimizer's parameters that a local backward may have reached."""
+        if not (self._may_be_local and handle.link.native.is_accumulating()):
+            return []
+        stepped, others = self._stepped(record).values(), self._parameters
+        if not follows_round or all(p.grad is None for p in others if id(p) not in record.ids):
+            return stepped
+        now = ((key, _version_of(each)) for key, each in self._witnesses.items())
+        moved = {key for key, _ in self._versions.items() - now} | set(map(id, replaced))
+        return [p for p in stepped if id(p) in moved]
+
+    def _check_assigned(
+        self,
+        handle: Handle,
+        optimizer: Optimizer,
+        replaced: list[torch.Tensor],
+        follows_round: bool,
+    ) -> None:
+        """Collective if all ranks are here. With no round, a change in place is as suspect."""
+        record = self._record_of(optimizer)
+        if not (stepped := self._stepped(record)):
+            return
+        suspects = replaced if follows_round else stepped.values()
+        may_differ = self._were_assigned_in_no_sync(record) or not self._raises
+        self._suspect_steps += 1
+        step = self._rounds, self._suspect_steps
+        if may_differ:
+            return self._warn(handle, optimizer, self._changed(suspects), _BY_HAND)
+        if handle.link.join_sync.is_open:
+            # A rank that has joined does not come, and would hang if another raised alone.
+            is_suspect = not (follows_round or self._is_harmless(suspects))
+            if not (is_suspect and self._attendance.should_exchange(handle, step, lambda: True)):
+                return self._warn(handle, optimizer, self._changed(suspects), _BY_HAND)
+            return self._compare(handle, optimizer, stepped)
+
+        # A loop without rounds has nothing else to guard it, so each of its steps is compared.
+        is_habit = not follows_round and record.compared_after == self._rounds
+        looks = record.looks[follows_round]
+        if not is_habit:
+            if all(p.grad is None for p in suspects) or not looks.is_due():
+                return
+            is_harmless = functools.partial(self._is_harmless, suspects)
+            if not self._attendance.should_exchange(handle, step, is_harmless):
+                if not follows_round:
+                    self._attendance.compare_apart(handle, step, optimizer, stepped)
+                return self._warn(handle, optimizer, self._changed(suspects), _BY_HAND)
+        if not follows_round:
+            record.compared_after = self._rounds
+        self._compare(handle, optimizer, stepped)
+        if not is_habit:
+            looks.note_clean()
+
+    def _compare(
+        self, handle: Handle, optimizer: Optimizer, stepped: dict[str, torch.Tensor]
+    ) -> None:
+        error = assigned.find_difference(handle, optimizer, stepped)
+        self._attendance.clean_up(handle)
+        if error:
+            self._record_of(optimizer).looks.clear()
+            raise error
+
+    def _were_assigned_in_no_sync(self, record: _Record) -> bool:
+        if self._is_in_no_sync or record.no_syncs == self._no_syncs or not self._may_be_local:
+            return self._is_in_no_sync
+        left = [each for key, each in self._after_no_sync.items() if key in record.ids]
+        return all(p.grad is None or (noted and noted() is p.grad) for p, noted, _ in left)
+
+    def _changed(self, suspects: Collection[torch.Tensor]) -> Iterator[torch.Tensor]:
+        """Leaves out those whose gradient still has the values of the last mean. If some are
+        witnesses, they speak for all."""
+        known = [self._witnesses[id(p)] for p in suspects if id(p) in self._witnesses]
+        if not known:
+            yield from suspects
+        for parameter, noted, version in known:
+            old, new = noted() if noted else None, parameter.grad
+            is_kept = old is not None and new is not None and (old is new or _are_equal(old, new))
+            if old is None or not is_kept or _compat.version_of(old) != version:
+                yield parameter
+
+    def _is_harmless(self, suspects: Collection[torch.Tensor]) -> bool:
+        return _first_with_gradient(self._changed(suspects)) is None
+
+    def _warn(
+        self, handle: Handle, optimizer: Optimizer, suspects: Iterable[torch.Tensor], cause: str
+    ) -> None:
+        looks = self._record_of(optimizer).looks[cause]
+        if self._has_warned or not looks.is_due():
+            return
+        if (tensor := _first_with_gradient(suspects)) is None:
+            return looks.note_clean()
+        self._has_warned = True
+        warnings.warn(
+            f"{type(optimizer).__name__} steps {handle.owner.name_of(tensor)} on a gradient that "
+            f"no round has seen, so the ranks' weights may drift apart. {cause}",
+            stacklevel=_level_of_user(),
+        )
+
+
+def _window(parameters: list[torch.Tensor], rounds: int) -> list[torch.Tensor]:
+    """The witnesses after so many rounds of one roster. Most mistakes are there from the start."""
+    size = 32 if rounds < 64 else 8
+    if rounds < 2 or len(parameters) <= size:
+        return parameters
+    # Each lap begins one further on, as only every other round may be followed by a step.
+    windows = -(-len(parameters) // size)
+    first = (rounds + rounds // windows) % windows * size
+    return parameters[first : first + size]
+
+
+def _witness(parameters: Iterable[torch.Tensor]) -> dict[int, _Witness]:
+    return {
+        id(p): (p, None, -1)
+        if (gradient := p.grad) is None
+        else (p, weakref.ref(gradient), _compat.version_of(gradient))
+        for p in parameters
+    }
+
+
+def _version_of(witness: _Witness) -> int:
+    gradient = witness[0].grad
+    return -1 if gradient is None else _compat.version_of(gradient)
+
+
+def _first_with_gradient(parameters: Iterable[torch.Tensor]) -> torch.Tensor | None:
+    """Zeros are the same on all ranks."""
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None and gradient.is_sparse:
+            gradient = gradient.detach().coalesce().values()
+        if gradient is not None and (not _is_plain(gradient) or gradient.any()):
+            return parameter
+    return None
+
+
+def _are_equal(old: torch.Tensor, new: torch.Tensor) -> bool:
+    return _is_plain(old) and _is_plain(new) and old.device == new.device and old.equal(new)
+
+
+def _is_plain(gradient: torch.Tensor) -> bool:
+    is_dense = type(gradient) is torch.Tensor and gradient.layout == torch.strided
+    return is_dense and gradient.itemsize > 1 and not gradient.is_meta
+
+
+def _level_of_user() -> int:
+    """For the caller's `stacklevel`: the first frame that is neither torch's nor ours."""
+    homes = (torch.__file__, os.path.dirname(__file__))
+    folders = tuple(os.path.dirname(home) + os.sep for home in homes)
+    frame: FrameType | None = sys._getframe(1)
+    level = 1
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(folders):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+_watching: list["weakref.ref[UnseenGradients]"] = []
+
+
+@functools.cache
+def _listen_for_steps() -> None:
+    """A closure makes its gradients inside the step, so such a step is checked afterwards."""
+
+    def before(optimizer: Optimizer, has_closure: bool) -> None:
+        if not has_closure:
+            _check(optimizer)
+
+    def after(optimizer: Optimizer, has_closure: bool) -> None:
+        if has_closure:
+            _check(optimizer)
+
+    optimizer_steps.before_step.append(before)
+    optimizer_steps.after_step.append(after)
+
+
+def _check(optimizer: Optimizer) -> None:
+    for each in _watching:
+        if watcher := each():
+            watcher.check(optimizer)

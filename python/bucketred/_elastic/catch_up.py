@@ -1,0 +1,286 @@
+"""Brings a rank up to date that has called `abort_step()` after its backward had finished.
+
+[Note: catching up]
+That call's void round meets the others when they have taken the step, and it cannot be taken back.
+1. The caller marks its rider, so all ranks compare how far each has come since the last round.
+2. If the others are in their next step, they void one more round. It meets the next step of the
+   rank that is behind, so all skip the same step, and their loops stay level. If the others are in
+   a checkpoint or between two of `steps()`, they come to that call again, and no step is lost.
+3. Now all are at the same line of the script. The rank that is behind takes the weights, and the
+   state of optimizers and schedulers, from one that has stepped.
+"""
+
+import contextlib
+import gc
+import sys
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from bucketred import _C, _compat
+from bucketred._comm.agreement import agree
+from bucketred._comm.communicators import Communicators
+from bucketred._diagnostics.digests import digests_of
+from bucketred._elastic import loop_position
+from bucketred._elastic.transfer.state import MailWire, TrainingState
+from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
+from bucketred._reducer import optimizer_steps
+from bucketred._reducer.handle import Handle, handles_of
+from bucketred._reducer.link import Link
+from bucketred._reducer.optimizer_steps import Steps, parameters_of
+from bucketred._reducer.owner import Owner
+
+T = TypeVar("T")
+
+_CALL = "the recovery from abort_step()"
+_by_link: "weakref.WeakKeyDictionary[Link, CatchUp]" = weakref.WeakKeyDictionary()
+
+
+class _Report(NamedTuple):
+    """What a rank has done since the ranks were last level."""
+
+    has_aborted: bool
+    is_apart: bool  # It is in a checkpoint, or between two of `steps()`.
+    is_between: bool  # It has aborted with no forward since.
+    is_in_next_step: bool
+    is_torn: bool  # An optimizer has raised halfway.
+    progress: list[int]  # The steps that optimizers have taken, and where their schedulers are.
+    unapplied: list[str]  # The parameters of no optimizer for which it still had gradients.
+
+
+class CatchUp:
+    """For all wrappers of a link. The user's thread and autograd's call it, never at once."""
+
+    def __init__(self) -> None:
+        self._whole: weakref.WeakSet[Handle] = weakref.WeakSet()  # Those that are not sharded.
+        self._round = -1
+        self._counts: list[tuple[Steps, int]] | None = None  # When the ranks were last level.
+        self._forward: object = None  # The latest by then.
+        self._unapplied: list[str] | None = None  # While this rank is in `abort_step()`.
+        self._is_apart = self._comes_again = False
+        self._due: tuple[list[int], list[int]] | None = None  # The sources, and who is behind.
+        self._is_source_torn = False
+
+    @staticmethod
+    def of(link: Link) -> "CatchUp":
+        return _by_link.setdefault(link, CatchUp())
+
+    def add(self, handle: Handle) -> None:
+        self._whole.add(handle)
+
+    def abort_step(self, handle: Handle) -> None:
+        has_run_forward = handle.link.latest_forward is not self._forward
+        parameters = {} if has_run_forward else self._parameters()
+        related = _steps_of_optimizers(handle.link)
+        held = {id(parameter) for each in related for parameter in parameters_of(each.optimizer())}
+        self._unapplied = [
+            name for name, p in parameters.items() if p.grad is not None and id(p) not in held
+        ]
+        try:
+            with handle.marking_rider():
+                handle.abort_step()
+        finally:
+            self._unapplied = None
+
+    def meet(self, link: Link, call: Callable[[], T]) -> T:
+        """Makes a call in which all ranks come together outside a step."""
+        while True:
+            self._is_apart, self._comes_again = True, False
+            try:
+                result = call()
+            except (MismatchError, StepAborted):
+                if self._comes_again:
+                    continue
+                raise
+            finally:
+                self._is_apart = False
+            if not self._comes_again:
+                self._transfer_if_due(link)
+                self._note_level(link)
+                return result
+
+    def after_round(self, handle: Handle, is_void: bool) -> None:
+        """Collective. Each of a round's wrappers calls it, and the first call does the work."""
+        link = handle.link
+        if (number := link.native.rounds_run()) == self._round:
+            return
+        self._round, counts, self._counts = number, self._counts, None
+        if not is_void:
+            self._note_level(link)
+        if self._due:
+            self._transfer_if_due(link)
+        elif is_void and any(each.is_rider_marked() for each in handles_of(link)):
+            self._compare(handle, counts)
+
+    def _note_level(self, link: Link) -> None:
+        self._counts = [(each, each.finished) for each in optimizer_steps.all_steps()]
+        self._forward = link.latest_forward
+
+    def _owners(self) -> dict[int, Owner]:
+        return {handle.number: handle.owner for handle in self._whole if handle.is_open}
+
+    def _parameters(self) -> dict[str, Tensor]:
+        owners = self._owners().items()
+        return {f"{n}.{name}": p for n, owner in owners for name, p in owner.replicated.items()}
+
+    def _report(self, link: Link, counts: list[tuple[Steps, int]] | None) -> _Report:
+        has_aborted = self._unapplied is not None
+        is_between = has_aborted and link.latest_forward is self._forward
+        if counts is None:  # A step after a void round changes nothing, and any rank may take it.
+            return _Report(has_aborted, self._is_apart, False, False, False, [0, 0], [])
+        before = {id(each): count for each, count in counts}
+        related = _steps_of_optimizers(link)
+        taken = [each.finished - before.get(id(each), 0) for each in related]
+        stepped = [each for each, count in zip(related, taken, strict=True) if count]
+        return _Report(
+            has_aborted,
+            self._is_apart,
+            is_between,
+            # Of several optimizers, as a GAN has, the one that began last ends the loop's body.
+            is_in_next_step=not is_between and (not stepped or taken[-1] > 0),
+            is_torn=is_between and any(each.is_unfinished for each in related),
+            progress=[sum(taken), _place_of_schedulers(stepped)],
+            unapplied=self._unapplied or [],
+        )
+
+    def _compare(self, handle: Handle, counts: list[tuple[Steps, int]] | None) -> None:
+        link = handle.link
+        is_uneven = link.join_sync.is_open
+        mine = None if is_uneven and _compat.has_joined() else self._report(link, counts)
+        answers = agree(link.native, _CALL, mine)
+        reports = {rank: _Report(*each) for rank, each in answers.items() if each}
+        others = [each for each in reports.values() if not each.has_aborted]
+        all_are_apart = bool(others) and all(each.is_apart for each in others)
+        self._comes_again = all_are_apart
+        sources, behind = self._divide(link, reports)
+        late = [] if all_are_apart or is_uneven else _late_after_a_whole_step(link, reports)
+        sources, behind = [rank for rank in sources if rank not in late], sorted({*behind, *late})
+        if not behind:
+            return
+        self._due, self._is_source_torn = (sources, behind), reports[sources[0]].is_torn
+        if all_are_apart:
+            return
+        if is_uneven or not (late or any(reports[rank].is_in_next_step for rank in sources)):
+            self._transfer_if_due(link)
+        elif _rank_in(link) not in behind:
+            link.native.abort_step(handle.number, _C.Cause.waiting)
+
+    def _divide(self, link: Link, reports: dict[int, _Report]) -> tuple[list[int], list[int]]:
+        """The ranks that have the newest state, and those that are to take it."""
+        aborted = [rank for rank, each in reports.items() if each.has_aborted]
+        standing = {rank: (each.progress, not each.is_torn) for rank, each in reports.items()}
+        best = max(standing.values())
+        sources = [rank for rank in reports if standing[rank] == best]
+        sources = sources if best[1] else sources[:1]  # Each is torn in its own way.
+        if behind := [rank for rank in aborted if rank not in sources]:
+            return sources, behind
+
+        # Where the script updates weights by hand, only they can tell.
+        names = {name for each in reports.values() for name in each.unapplied}
+        sources = [rank for rank in reports if rank not in aborted]
+        if not (names and sources):
+            return sources, []
+        parameters = self._parameters()
+        mine = digests_of({name: parameters[name] for name in names & parameters.keys()})
+        digests = agree(link.native, _CALL, mine)
+        theirs = next((digests[rank] for rank in sources if rank in digests), None)
+        return sources, [rank for rank in aborted if digests.get(rank, theirs) != theirs]
+
+    def _transfer_if_due(self, link: Link) -> None:
+        """With `min_ranks`, it starts again after a loss."""
+        if self._due is None:
+            return
+        (sources, behind), self._due = self._due, None
+        # The collector may have freed a dropped wrapper on some ranks only.
+        own = self._owners()
+        present = agree(link.native, _CALL, list(own))
+        owners = [own[n] for n in sorted(own) if all(n in each for each in present.values())]
+        while behind := [each for each in behind if each in present]:
+            source = next((each for each in sources if each in present), None)
+            if source is None:  # Those that had stepped are lost.
+                sources = [source := behind.pop(0)]
+            is_done, problem = False, None
+            try:
+                self._transfer(link, source, behind, owners)
+                is_done = True
+            except PeerLost:
+                if not link.membership:
+                    raise
+            except Exception as error:
+                problem = Error(
+                    f"{_C.name_ranks(behind).capitalize()} called abort_step() after a finished "
+                    "backward, and cannot take the state of those that have stepped since, so the "
+                    f"weights differ. Load a checkpoint on every rank. {error}"
+                )
+            present = agree(link.native, _CALL, is_done, problem=problem)
+            behind = [each for each in behind if not present.get(each)]
+
+    def _transfer(self, link: Link, source: int, behind: list[int], owners: list[Owner]) -> None:
+        if any(owner.has_slices for owner in owners):
+            raise Error("Under an inner FSDP, or with DTensors, each rank has its own slices.")
+        transfer(link, source, behind, owners)
+        for each in _steps_of_optimizers(link) if _rank_in(link) in behind else ():
+            each.is_unfinished &= self._is_source_torn
+
+
+def _late_after_a_whole_step(link: Link, reports: dict[int, _Report]) -> list[int]:
+    """The ranks whose error came at the end of the step before the one that the others are in."""
+    others = [rank for rank, each in reports.items() if not each.has_aborted]
+    if not (others and reports[others[0]].progress[0]):
+        return []
+    progress = reports[others[0]].progress
+    unsure = [r for r, each in reports.items() if each.is_between and each.progress == progress]
+    if not unsure:
+        return []
+    rank, error = _rank_in(link), sys.exc_info()[1]
+    shown = loop_position.place_of_script() if rank == others[0] else None
+    theirs = agree(link.native, _CALL, shown).get(others[0])
+    is_late = rank in unsure and theirs and error and loop_position.has_come_round(theirs, error)
+    return [rank for rank, each in agree(link.native, _CALL, bool(is_late)).items() if each]
+
+
+def transfer(
+    link: Link, source: int, behind: list[int], owners: list[Owner], with_modules: bool = True
+) -> None:
+    """All ranks call it. It waits only on those that it names, and only those behind can fail."""
+    name, rank, ranks = f"catch-up/{link.next_generation()}", _rank_in(link), [source, *behind]
+    if not behind or rank not in ranks:
+        return
+    if link.membership:
+        communicators: Communicators = link.membership.connections
+        places = [communicators.site.ranks.index(each) for each in ranks]
+    else:
+        assert link.site is not None
+        communicators = Communicators(link.site.within(name, ranks), abort_signal=link.abort_signal)
+        places = list(range(len(ranks)))
+    with contextlib.ExitStack() as stack:
+        for owner in owners:
+            stack.enter_context(owner.uncast())
+        state, wire = TrainingState(owners, with_modules=with_modules), MailWire(communicators)
+        state.send(wire, places[1:]) if rank == source else state.receive(wire, places[0])
+
+
+def _rank_in(link: Link) -> int:
+    """As `agree` names it."""
+    assert link.site is not None
+    return link.site.global_rank if link.membership else link.site.rank
+
+
+def _steps_of_optimizers(link: Link) -> list[Steps]:
+    """Of those that hold a wrapper's parameters. Any other may be this rank's own, as a probe's."""
+    ours = {id(p) for handle in handles_of(link) for p in handle.owner.module.parameters()}
+    everyone = optimizer_steps.all_steps()
+    return [s for s in everyone if not ours.isdisjoint(map(id, parameters_of(s.optimizer())))]
+
+
+def _place_of_schedulers(stepped: list[Steps]) -> int:
+    """Nothing leads from an optimizer to its scheduler, and torch has no hook for their steps."""
+    optimizers = [each for steps in stepped if (each := steps.optimizer())]
+    driven = {id(each) for each in optimizers if "initial_lr" in each.param_groups[0]}
+    live = gc.get_objects() if driven else []
+    schedulers = (vars(each) for each in live if issubclass(type(each), LRScheduler))
+    ours = (each for each in schedulers if id(each.get("optimizer")) in driven)
+    return int(max((each.get("last_epoch", 0) for each in ours), default=0))

@@ -1,0 +1,85 @@
+"""Reads and writes a wrapped module's parameters, gradients, buffers and extra state."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from bucketred import _compat
+from bucketred._reducer.owner import Owner
+
+
+def forms_of(owner: Owner) -> dict[str, str | None]:
+    """Of the parameters. A lazy one has none yet."""
+    named = owner.module.named_parameters()
+    return {name: _form_of(parameter) for name, parameter in named if name not in owner.ignored}
+
+
+def read(owner: Owner, for_newcomer: bool) -> dict[str, Any]:
+    """A rank that has trained needs only the parameters' values."""
+    parameters = {n: p for n, p in owner.module.named_parameters() if n not in owner.ignored}
+    tensors = tensors_of(owner) if for_newcomer else parameters.items()
+    with_extra_state = _with_extra_state(owner) if for_newcomer else {}
+    return {
+        "values": {name: each.detach() for name, each in tensors if not is_lazy(each)},
+        "trainable": {name: each.requires_grad for name, each in parameters.items()},
+        "gradients": {name: each.grad for name, each in parameters.items() if for_newcomer},
+        "extra": {name: each.get_extra_state() for name, each in with_extra_state.items()},
+    }
+
+
+def write(owner: Owner, state: dict[str, Any]) -> None:
+    own = dict(tensors_of(owner))
+    for name, value in state["values"].items():
+        tensor = own.get(name)
+        if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
+            tensor.materialize(value.shape)
+        if tensor is not None and _form_of(tensor) == _form_of(value):
+            tensor.detach().copy_(value)
+        else:
+            _replace_buffer(owner.module, name, value)
+        if name in state["trainable"]:
+            own[name].requires_grad_(state["trainable"][name])
+        if name in state["gradients"]:
+            own[name].grad = laid_out_like(own[name], state["gradients"][name])
+    for name, module in _with_extra_state(owner).items():
+        if name in state["extra"]:
+            module.set_extra_state(state["extra"][name])
+
+
+def laid_out_like(parameter: torch.Tensor, value: torch.Tensor | None) -> torch.Tensor | None:
+    if value is None or torch.strided != value.layout or torch.strided != parameter.layout:
+        return value
+    if (value.stride(), value.device) == (parameter.stride(), parameter.device):
+        return value
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def tensors_of(owner: Owner) -> Iterator[tuple[str, torch.Tensor]]:
+    named = [*owner.module.named_parameters(), *owner.module.named_buffers()]
+    return ((name, tensor) for name, tensor in named if name not in owner.ignored)
+
+
+def _with_extra_state(owner: Owner) -> dict[str, nn.Module]:
+    modules, default = owner.module.named_modules(), nn.Module.get_extra_state
+    return {name: each for name, each in modules if type(each).get_extra_state is not default}
+
+
+def _form_of(tensor: torch.Tensor) -> str | None:
+    return (
+        None if is_lazy(tensor) else f"{tensor.dtype} {list(tensor.shape)} on {tensor.device.type}"
+    )
+
+
+def _replace_buffer(root: nn.Module, name: str, value: torch.Tensor) -> None:
+    """One that is not persistent, and has another shape here, is a cache."""
+    path, _, key = name.rpartition(".")
+    module = dict(root.named_modules()).get(path)
+    if (
+        module is not None
+        and key in _compat.own_buffers(module)
+        and _compat.is_persistent(module, key)
+    ):
+        setattr(module, key, value)

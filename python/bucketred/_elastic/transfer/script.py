@@ -1,0 +1,239 @@
+"""Training state that a script keeps outside any optimizer: averages and other copies of the
+weights, the momentum of a hand-written update, and counters beside those or beside an optimizer.
+
+No class marks these, and what looks like them may be a rank's own data. So they are noted when the
+loop begins. A replacement takes only those that the loop has changed, or that began as the weights.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.swa_utils import AveragedModel
+
+from bucketred._elastic.transfer import optimizers
+from bucketred._elastic.transfer.filling import Filler, Parts, is_dense, storage_of
+from bucketred._elastic.transfer.search import PER_PROCESS, parameters_by_name
+from bucketred._elastic.transfer.variables import Path, Variables, is_a, members_of, set_member
+from bucketred._errors import MismatchError
+from bucketred._reducer.owner import Owner
+
+_MOST_PATHS = 32  # To one object.
+_SAMPLE = 16  # Elements of each tensor.
+
+
+class Notes:
+    """The script's state at the start of a loop. It keeps none of the script's objects alive."""
+
+    def __init__(self, owners: Sequence[Owner], given: Mapping[str, Any] | None = None) -> None:
+        self.given = Parts(given)
+        self.ids: dict[Path, int] = {}
+        self.samples: dict[Path, str] = {}
+        self.averages: list[list[Path]] = []
+        state = ScriptState(owners, self)
+        for value, paths in state.copies:
+            self.ids |= dict.fromkeys(paths, id(value))
+            if not state.equals_the_weights(value):
+                self.samples |= dict.fromkeys(paths, _sample_of(value))
+            if is_a(value, AveragedModel):
+                self.averages.append(paths)
+        for value, paths in state.holders:
+            self.ids |= dict.fromkeys(paths, id(value))
+        # Of every object, since it may come to hold a copy only later.
+        self.numbers = {id(each): _numbers_in(each) for each in state.reached}
+
+
+class ScriptState:
+    """Make it on the thread that runs the loop."""
+
+    def __init__(self, owners: Sequence[Owner], notes: Notes) -> None:
+        self._notes, self._variables = notes, Variables()
+        self._parameters = parameters_by_name(owners)
+        self._names = {id(parameter): name for name, parameter in self._parameters.items()}
+        self._weights = [t for owner in owners for t in _tensors_in(owner.module)]
+        gradients = (p.grad for p in self._parameters.values() if p.grad is not None)
+        self._storages = {storage_of(t) for t in (*self._weights, *gradients) if is_dense(t)}
+        self._shapes = {shapes for owner in owners for shapes in _shapes_of_parts(owner.module)}
+        copies: dict[int, Any] = {}
+
+        def is_copy(value: Any) -> bool:
+            with contextlib.suppress(Exception):  # Any object of any library may come here.
+                if self._is_like_the_weights(value):
+                    copies[id(value)] = value
+            return id(value) in copies
+
+        def is_holder(value: Any) -> bool:
+            members = _and_items(members_of(value).values())
+            return any(id(m) in copies or is_a(m, (Optimizer, LRScheduler)) for m in members)
+
+        self.reached = self._variables.walk(is_copy)
+        holders = [each for each in self.reached if id(each) in copies or is_holder(each)]
+        self.copies = [(each, self._paths_to(each)) for each in copies.values()]
+        self.holders = [(each, self._paths_to(each)) for each in holders if _numbers_in(each)]
+
+    def _paths_to(self, value: Any) -> list[Path]:
+        """A variable may come to name another object, so those that led here at first are best."""
+        paths = sorted(itertools.islice(self._variables.paths_to(value), _MOST_PATHS), key=len)
+        return [path for path in paths if self._notes.ids.get(path) == id(value)] or paths
+
+    def _is_like_the_weights(self, value: Any) -> bool:
+        if _is_longer(value, 8 * len(self._weights) + 64):
+            return False
+        tensors = _tensors_in(value)
+        shapes = {tensor.shape for tensor in tensors}
+        if not tensors or not any(part <= shapes for part in self._shapes):
+            return False
+        members = members_of(value).values() if is_a(value, dict) else ()
+        if not all(map(_tensors_in, members)) and any(map(self._is_like_the_weights, members)):
+            return False  # It holds a copy among other things.
+        is_data = is_a(value, nn.Module) or optimizers.as_data(value, self._names) is not None
+        return is_data and not self._has_a_weight(value)
+
+    def _has_a_weight(self, value: Any) -> bool:
+        return any(storage_of(tensor) in self._storages for tensor in _tensors_in(value))
+
+    def equals_the_weights(self, value: Any) -> bool:
+        """Perhaps in another precision."""
+        largest = max(_tensors_in(value), key=torch.numel)
+        alike = (weight for weight in self._weights if weight.shape == largest.shape)
+        return any(torch.allclose(_spread(largest), _spread(each), rtol=0.01) for each in alike)
+
+    def read(self) -> dict[str, Any]:
+        copies, numbers = [], []
+        for value, paths in self.copies:
+            if self._notes.samples.get(paths[0]) != _sample_of(value):
+                data = _named_tensors(value) if is_a(value, nn.Module) else value
+                copies.append(
+                    (paths, is_a(value, nn.Module), _plain(optimizers.as_data(data, self._names)))
+                )
+        for value, paths in self.holders:
+            before, now = self._notes.numbers.get(id(value), {}), _numbers_in(value)
+            changed = [name for name in before if now.get(name, before[name]) != before[name]]
+            numbers.append((paths, {name: (before[name], now[name]) for name in changed}))
+        return {"copies": copies, "numbers": numbers, "all": [paths for _, paths in self.copies]}
+
+    def check_fit(self, state: dict[str, Any]) -> None:
+        theirs = {path for paths in state["all"] for path in paths}
+        for paths in self._notes.averages:
+            if theirs.isdisjoint(paths):
+                name = " of ".join(map(str, reversed(paths[0])))
+                raise MismatchError(
+                    f"The job lacks the AveragedModel {name}, which this replacement has, so the "
+                    "average would begin anew. Keep it on every rank."
+                )
+
+    def write(self, state: dict[str, Any]) -> None:
+        filler = Filler(self._weights, lambda key: optimizers.key_from(key, self._parameters))
+        for paths, is_module, new in state["copies"]:
+            for path, own, holder in self._counterpart(paths):
+                if is_module and is_a(own, nn.Module) and not self._has_a_weight(own):
+                    filler.fill(_named_tensors(own), new)
+                elif not is_module and (own is None or is_a(own, (type(new), torch.Tensor))):
+                    filled = filler.fill(own, new)
+                    if filled is not own and holder is not None:
+                        set_member(holder, path[-1], filled)
+        for paths, changes in state["numbers"]:
+            for _, own, _ in self._counterpart(paths):
+                numbers = _numbers_in(own)
+                for name, (before, now) in changes.items():
+                    # One that began differently on each rank, as an offset does, is the rank's own.
+                    if numbers.get(name) == before:
+                        _set_number(own, name, now)
+
+    def _counterpart(self, paths: list[Path]) -> Iterator[tuple[Path, Any, Any]]:
+        """At most one, with its path and its holder."""
+        found = ((path, *each) for path in paths if (each := self._variables.find(path)))
+        return itertools.islice(found, 1)
+
+
+def _and_items(values: Any) -> Iterator[Any]:
+    for value in values:
+        yield value
+        if type(value) in (dict, list, tuple):
+            yield from members_of(value).values()
+
+
+def _plain(data: Any) -> Any:
+    """The receiver fills its own dict, so a factory or a subclass need not travel."""
+    return {key: _plain(each) for key, each in data.items()} if isinstance(data, dict) else data
+
+
+def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    named = [*module.named_parameters(), *module.named_buffers()]
+    return {name: tensor.detach() for name, tensor in named if _has_values(tensor)}
+
+
+def _is_longer(value: Any, limit: int, depth: int = 2) -> bool:
+    """Whether it is or holds a container of more items, which is data."""
+    if not (depth and is_a(value, dict | list | tuple)):
+        return False
+    items = dict.values(value) if is_a(value, dict) else value
+    return len(value) > limit or any(_is_longer(each, limit, depth - 1) for each in items)
+
+
+def _tensors_in(value: Any, depth: int = 2) -> list[torch.Tensor]:
+    if is_a(value, nn.Module):
+        return list(_named_tensors(value).values()) if depth == 2 else []
+    if depth and is_a(value, dict | list | tuple):
+        items = list(dict.values(value) if is_a(value, dict) else value)
+        return [tensor for each in items for tensor in _tensors_in(each, depth - 1)]
+    return [value] if _has_values(value) else []
+
+
+def _has_values(value: Any) -> bool:
+    if not is_dense(value) or value.is_meta or value.is_nested or value.is_quantized:
+        return False
+    return value.numel() > 0 and _holds_numbers(value.dtype)
+
+
+@functools.cache
+def _holds_numbers(dtype: torch.dtype) -> bool:
+    """Torch cannot convert packed types, such as 4-bit floats."""
+    try:
+        torch.empty(1, dtype=dtype, device="cpu").to(torch.cdouble)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _shapes_of_parts(root: nn.Module) -> Iterator[frozenset[torch.Size]]:
+    """A copy may be of the whole or of a part with layers, of what trains there, or be flat."""
+    for module in root.modules():
+        if module is root or any(module.children()):
+            whole = [each for each in module.parameters() if _has_values(each)]
+            for part in filter(None, (whole, [each for each in whole if each.requires_grad])):
+                yield frozenset(each.shape for each in part)
+                if module is root:
+                    yield frozenset([torch.Size([sum(map(torch.numel, part))])])
+
+
+def _spread(tensor: torch.Tensor) -> torch.Tensor:
+    values = tensor.detach().flatten()
+    return values[:: max(1, len(values) // _SAMPLE)].to("cpu", torch.cdouble)
+
+
+def _sample_of(value: Any) -> str:
+    return repr([_spread(tensor).tolist() for tensor in _tensors_in(value)])
+
+
+def _numbers_in(holder: Any) -> dict[str, Any]:
+    members = {} if is_a(holder, list | tuple) else members_of(holder)
+    return {
+        name: each.item() if is_dense(each) else each
+        for name, each in members.items()
+        if type(each) in (int, float, bool) or (_has_values(each) and each.dim() == 0)
+        if name != "training" and not PER_PROCESS.search(str(name))
+    }
+
+
+def _set_number(holder: Any, name: str, number: Any) -> None:
+    if is_dense(old := members_of(holder)[name]):
+        old.detach().fill_(number)
+    else:
+        set_member(holder, name, number)

@@ -1,0 +1,318 @@
+"""Finds the objects whose state decides how the wrappers' weights move.
+
+They are looked for among all live objects, at the moment of a transfer. So it does not matter
+whether they were made before bucketred was imported or have ever stepped, and a step pays nothing.
+"""
+
+import functools
+import gc
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, SequentialLR
+
+from bucketred._reducer.optimizer_steps import parameters_of
+from bucketred._reducer.owner import Owner
+
+# Attributes that describe the process, and not the training.
+PER_PROCESS = re.compile(r"rank$|device|(^|_)(pid|gpu)$|is_(main|master)|verbose")
+
+_FROZEN_BY_PYTHON = 2000  # Some releases start with a few hundred frozen objects of their own.
+
+
+@dataclass
+class Found:
+    value: Any
+    title: str  # For errors.
+    key: str  # Its counterpart in another process has the same.
+    marks: str = ""  # Tells apart those that have one key.
+    # What it updates, by id, under names that mean the same in another process.
+    names: dict[int, str] = field(default_factory=dict)
+    outside: dict[str, torch.Tensor] = field(default_factory=dict)  # Those of no wrapper.
+    has_masters: bool = False  # Whether those are copies of the wrappers' parameters.
+    optimizers: list[Any] = field(default_factory=list)  # Itself, or those that it drives.
+    is_related: bool = True  # Whether it is known to move the wrappers' weights.
+    is_required: bool = True  # Whether it is known to need a counterpart.
+
+
+def parameters_by_name(owners: Sequence[Owner]) -> dict[str, torch.Tensor]:
+    return {
+        name if number == 0 else f"{name} of wrapper {number}": parameter
+        for number, owner in enumerate(owners)
+        for name, parameter in owner.module.named_parameters()
+    }
+
+
+def search(owners: Sequence[Owner], given: Mapping[str, Any]) -> list[Found]:
+    """All optimizers, what drives or wraps them, and gradient scalers. It collects garbage, which
+    may close a wrapper, so call it outside the native group's lock."""
+    return describe(owners, given, _live_objects())
+
+
+def describe(owners: Sequence[Owner], given: Mapping[str, Any], live: Iterable[Any]) -> list[Found]:
+    by_role: dict[str | None, list[Any]] = defaultdict(list)
+    roles: dict[int, str | None] = {}  # By the class's id, since a class may have no hash.
+    for each in {id(each): each for each in live}.values():
+        if (kind := id(type(each))) not in roles:
+            roles[kind] = _role_of(type(each))
+        if roles[kind]:
+            by_role[roles[kind]].append(each)
+    parameters = parameters_by_name(owners)
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    in_modules = {id(p) for each in by_role["module"] for p in _own_parameters(each)}
+    given_as = {id(value): name for name, value in given.items()}
+
+    optimizers = list(filter(_is_complete, by_role["optimizer"]))
+    updated = {id(tensor) for each in optimizers for tensor in parameters_of(each)}
+    # These must get their values from somewhere else.
+    idle = {name: p for name, p in parameters.items() if p.requires_grad and id(p) not in updated}
+    found = {id(each): _optimizer(each, idle, names, in_modules) for each in optimizers}
+    for key in found.keys() & given_as.keys():
+        found[key].is_related = True
+    _add_drivers(found, [*by_role["scheduler"], *by_role["driver"]], given_as)
+    for scaler in by_role["scaler"]:
+        if getattr(scaler, "_enabled", False):
+            title = f"the gradient scaler {type(scaler).__name__}"
+            found[id(scaler)] = Found(scaler, title, title)
+    _add_marks(found, given)
+    for key in found.keys() & given_as.keys():
+        each = found[key]
+        each.title += f" that steps() has as {given_as[key]}"
+        each.key = repr([given_as[key], each.key if _is_optimizer(each.value) else ""])
+        each.is_related = each.is_required = True
+    chains = [each.value for each in found.values() if _is_chain(each.value)]
+    links = {id(link) for chain in chains for _, link in _members(chain)} - given_as.keys()
+    return [
+        each
+        for key, each in found.items()
+        if key not in links or not isinstance(each.value, LRScheduler)
+    ]
+
+
+def _live_objects() -> list[Any]:
+    """Python lists no object that `gc.freeze()` has set aside."""
+    is_frozen = gc.get_freeze_count() > _FROZEN_BY_PYTHON
+    if is_frozen:
+        gc.unfreeze()
+    gc.collect()
+    live = gc.get_objects()
+    if is_frozen:
+        gc.freeze()
+    return live
+
+
+def _role_of(kind: type) -> str | None:
+    """It asks the class, since the attributes of a proxy or a lazy module may run any code."""
+    bases = kind.__mro__
+    for base, role in [
+        (Optimizer, "optimizer"),
+        (LRScheduler, "scheduler"),
+        (GradScaler, "scaler"),
+        (nn.Module, "module"),
+    ]:
+        if base in bases:
+            return role
+    methods = (name for base in bases for name, v in vars(base).items() if inspect.isfunction(v))
+    return "driver" if any(str(name).startswith("step") for name in methods) else None
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return {}
+
+
+def _own_parameters(module: nn.Module) -> Iterable[Any]:
+    return attributes_of(module).get("_parameters", {}).values()
+
+
+def _members(holder: Any) -> Iterator[tuple[str, Any]]:
+    """Its attributes, and the items of those that are containers."""
+    for name, value in attributes_of(holder).items():
+        if type(value) in (list, tuple):
+            yield from ((f"{name}[{index}]", each) for index, each in enumerate(value))
+        elif type(value) is dict:
+            items = value.copy().items()  # Another thread may be changing it.
+            yield from ((f"{name}[{k}]", each) for k, each in items if type(k) is str)
+        else:
+            yield name, value
+
+
+def _is_optimizer(value: Any) -> bool:
+    return isinstance(value, Optimizer)
+
+
+def _is_chain(value: Any) -> bool:
+    return isinstance(value, SequentialLR | ChainedScheduler)
+
+
+def _is_complete(optimizer: Any) -> bool:
+    """One whose constructor has raised lives on in the traceback."""
+    try:
+        return bool(list(parameters_of(optimizer)))
+    except (AttributeError, KeyError, TypeError):
+        return False
+
+
+def _optimizer(
+    optimizer: Any, idle: dict[str, torch.Tensor], names: dict[int, str], in_modules: set[int]
+) -> Found:
+    tensors = list(parameters_of(optimizer))
+    others = [each for each in tensors if id(each) not in names]
+    outside = {
+        f"tensor {number} of shape {'unknown' if is_lazy(each) else list(each.shape)}": each
+        for number, each in enumerate(others)
+    }
+    own = {id(each): names[id(each)] for each in tensors if id(each) in names}
+    own |= {id(each): name for name, each in outside.items()}
+    largest = max((each for each in others if not is_lazy(each)), key=torch.numel, default=None)
+    original = largest is not None and _original_of(largest, idle, in_modules)
+    groups = [sorted(own[id(each)] for each in group["params"]) for group in optimizer.param_groups]
+    kind, first = type(optimizer).__qualname__, min(own.values())
+    more = f" and {len(own) - 1} more" * (len(own) > 1)
+    is_related = bool(original) or len(others) < len(tensors)
+    return Found(
+        optimizer,
+        f"the optimizer {kind} over {first}{more}",
+        repr([kind, groups]),
+        marks=f"{original} {_numbers(getattr(optimizer, 'defaults', {}))}",
+        names=own,
+        outside=outside,
+        has_masters=bool(original),
+        optimizers=[optimizer],
+        is_related=is_related,
+        is_required=len(others) < len(tensors),
+    )
+
+
+def _original_of(
+    tensor: torch.Tensor, parameters: dict[str, torch.Tensor], in_modules: set[int]
+) -> str | None:
+    """The parameter of which it is a master copy, or with which it begins if it is a flat one.
+
+    A tensor of no module needs only the shape, since the weight may be any function of it. One of
+    another module, such as a probe's, needs the values too. They may be one step apart.
+    """
+    if not _is_plain(tensor):
+        return None
+    values, same_shape = tensor.detach().flatten(), None
+    for name, parameter in parameters.items():
+        if not _is_plain(parameter):
+            continue
+        size, fits = parameter.numel(), parameter.shape == tensor.shape
+        if fits or (tensor.dim() == 1 and 1 < size < len(values)):
+            count = min(size, 256)
+            ours, theirs = (
+                v[:count].to("cpu", torch.cdouble) for v in (values, parameter.detach().flatten())
+            )
+            is_twin = (parameter.dtype, parameter.device) == (tensor.dtype, tensor.device)
+            if (ours - theirs).norm() <= (0.01 if is_twin else 0.2) * theirs.norm():
+                return name
+            same_shape = same_shape or (name if fits and size > 1 else None)
+    return None if id(tensor) in in_modules else same_shape
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and not tensor.is_meta
+
+
+def _add_drivers(found: dict[int, Found], candidates: list[Any], given_as: dict[int, str]) -> None:
+    """Schedulers and wrappers of any class: what has a step method and holds an optimizer, or holds
+    such an object. What holds a module too is a trainer, whose state may be its rank's own."""
+    waiting = [
+        each
+        for each in candidates
+        if isinstance(each, LRScheduler)
+        or not any(issubclass(type(member), nn.Module) for _, member in _members(each))
+        if not isinstance(each, LRScheduler) or "optimizer" in attributes_of(each)
+    ]
+    while True:
+        drivers = {
+            id(each): _driver(each, held)
+            for each in waiting
+            if (held := [found[id(member)] for _, member in _members(each) if id(member) in found])
+        }
+        if not drivers:
+            break
+        found |= drivers
+        waiting = [each for each in waiting if id(each) not in drivers]
+    # A wrapper that was given, or that is over the weights, vouches for the optimizers inside it.
+    for each in found.values():
+        if id(each.value) in given_as or (each.is_related and _is_optimizer(each.value)):
+            for _, member in _members(each.value):
+                if id(member) in found:
+                    inner = found[id(member)]
+                    inner.is_related = True
+                    if _is_optimizer(each.value):
+                        inner.has_masters |= not inner.names.keys() & each.names.keys()
+    for each in found.values():
+        each.is_related |= any(found[id(inner)].is_related for inner in each.optimizers)
+
+
+def _driver(value: Any, held: list[Found]) -> Found:
+    held.sort(key=lambda each: not _is_optimizer(each.value))
+    kind, is_scheduler = type(value).__qualname__, isinstance(value, LRScheduler)
+    return Found(
+        value,
+        f"the {'scheduler' if is_scheduler else 'scheduler or wrapper'} {kind} of {held[0].title}",
+        repr([kind, held[0].key, _functions_in(value) if is_scheduler else []]),
+        marks=held[0].marks,
+        names={key: name for each in held for key, name in each.names.items()},
+        optimizers=[optimizer for each in held for optimizer in each.optimizers],
+        is_related=False,
+        is_required=is_scheduler and held[0].is_required,
+    )
+
+
+def _functions_in(scheduler: Any) -> list[str]:
+    """They are not sent, so a scheduler that follows other ones is no counterpart."""
+    texts = []
+    for _, each in _members(scheduler):
+        if isinstance(each, LRScheduler) and _is_chain(scheduler):
+            texts += [type(each).__qualname__, *_functions_in(each)]
+        if isinstance(each, functools.partial):
+            texts.append(_numbers({**dict(enumerate(each.args)), **each.keywords}))
+            each = each.func
+        if inspect.isfunction(each):
+            code = each.__code__
+            constants = _numbers(dict(enumerate((*code.co_consts, *(each.__defaults__ or ())))))
+            texts.append(f"{code.co_code.hex()} {code.co_names} {constants}")
+    return texts
+
+
+def _numbers(values: Mapping[Any, Any]) -> str:
+    def is_numeric(value: Any) -> bool:
+        is_sequence = type(value) in (list, tuple)
+        return all(map(is_numeric, value)) if is_sequence else isinstance(value, int | float)
+
+    kept = {str(name): value for name, value in values.items() if is_numeric(value)}
+    return repr(sorted(item for item in kept.items() if not PER_PROCESS.search(item[0])))
+
+
+def _add_marks(found: dict[int, Found], given: Mapping[str, Any]) -> None:
+    """Each one's settings that training leaves alone, and its places in what holds it."""
+    places = defaultdict(list)
+    holders = [(type(each.value).__qualname__, each.value) for each in found.values()]
+    for name, holder in [*holders, *given.items()]:
+        for place, member in _members(holder):
+            if id(member) in found:
+                places[id(member)].append(f"{name}.{place}")
+    for key, each in found.items():
+        arguments = set(inspect.signature(type(each.value).__init__).parameters)
+        settings = {
+            name: value
+            for name, value in attributes_of(each.value).items()
+            if name.lstrip("_") in arguments - {"last_epoch", "init_scale"}
+        }
+        each.marks += f" {_numbers(settings)} {sorted(places[key])}"

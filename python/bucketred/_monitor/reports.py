@@ -1,0 +1,111 @@
+"""The text of the reports."""
+
+from bucketred import _C
+from bucketred._monitor.status_query import SILENT, Answers, Position
+
+_MOST_LINES = 12
+_SHORTEST_WAIT_MS = 50  # A rank that serves weights waits for a moment, wherever it is.
+
+_FIXES = (
+    "A rank that runs no backward in a step must call model.reduce(), or model.abort_step() to "
+    "void the step on all ranks. Ranks with different numbers of batches need model.join()."
+)
+_GOES_ON = "The wait goes on. stall_seconds sets when it is reported."
+
+
+def is_waiting(answer: Position | str) -> bool:
+    return isinstance(answer, Position) and answer.wait_ms >= _SHORTEST_WAIT_MS
+
+
+def stall(rank: int, own: Position, answers: Answers) -> str:
+    absent = {other: answer for other, answer in answers.items() if not is_waiting(answer)}
+    absent.pop(rank, None)
+    lines = [f"{_opening(rank, own)} {_name_absent(sorted(absent))}", *_table(answers)]
+    if drift := _drift(own, absent):
+        lines.append(f"{drift} {_FIXES}")
+    if SILENT in absent.values():
+        lines.append("With peer_timeout, a frozen rank is a PeerLost.")
+    return "\n".join([*lines, _GOES_ON])
+
+
+def stall_in_crowd(rank: int, own: Position, first: int) -> str:
+    return f"{_opening(rank, own)} So does rank {first}, whose log says where each rank is."
+
+
+def stall_at_start(rank: int, seconds: float, absent: list[int] | None) -> str:
+    who = "The store does not say who has come." if absent is None else _name_absent(absent)
+    return (
+        f"bucketred: Rank {rank} has waited {_time(seconds)} for the ranks of its process group to "
+        f"meet. {who} Every rank must wrap the same modules, in the same order.\n{_GOES_ON}"
+    )
+
+
+def skipped_step(rank: int, round_number: int, behind: list[int]) -> str:
+    return (
+        f"bucketred: Before round {round_number}, rank {rank} ran a training forward that no "
+        f"backward followed, and {_C.name_ranks(behind)} did not. If it has skipped a batch or "
+        "used a constant loss, the ranks have drifted a step apart: each of its steps now pairs "
+        f"with the others' step before, and it will run out of batches first. {_FIXES}"
+    )
+
+
+def _opening(rank: int, own: Position) -> str:
+    return f"bucketred: Rank {rank} has waited {_time(own.wait_ms / 1000)} for other ranks."
+
+
+def _name_absent(ranks: list[int]) -> str:
+    if not ranks:
+        return "All have come, so the network or the back end is slow, or they wait for each other."
+    return f"{_subject(ranks)} not come."
+
+
+def _subject(ranks: list[int]) -> str:
+    return f"{_C.name_ranks(ranks).capitalize()} {'has' if len(ranks) == 1 else 'have'}"
+
+
+def _table(answers: Answers) -> list[str]:
+    """Ranks in one place share a line. Those that have not come go first."""
+    alike: dict[tuple[bool, str], list[int]] = {}
+    for rank, answer in sorted(answers.items()):
+        where = _where(answer) if isinstance(answer, Position) else answer
+        alike.setdefault((is_waiting(answer), where), []).append(rank)
+    lines = []
+    for (waits, where), ranks in sorted(alike.items(), key=lambda item: item[0][0]):
+        stays = [it.stay_ms for rank in ranks if isinstance(it := answers[rank], Position)]
+        since = f", for {_time(min(stays) / 1000)}" if stays and not waits else ""
+        lines.append(f"  {_C.name_ranks(ranks)}: {where}{since}")
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES - 1 :] = [f"  and ranks in {len(lines) - _MOST_LINES + 1} more places"]
+    return lines
+
+
+def _where(position: Position) -> str:
+    text = f"waiting {position.place}" if is_waiting(position) else position.place
+    if position.is_in_round:
+        buckets = f"{position.buckets} bucket{'s' * (position.buckets != 1)}"
+        text += f", in round {position.rounds + 1}, with {buckets} launched"
+    else:
+        text += f", after round {position.rounds}" if position.rounds else ", before any round"
+    if not is_waiting(position) and position.other_wait_ms >= _SHORTEST_WAIT_MS:
+        text += ", but waiting in another group"
+    return text
+
+
+def _drift(own: Position, absent: Answers) -> str:
+    found = {rank: it for rank, it in sorted(absent.items()) if isinstance(it, Position)}
+    if ahead := [rank for rank, position in found.items() if position.dropped > own.dropped]:
+        return (
+            f"{_subject(ahead)} run more forwards than this rank that no backward followed, as "
+            "when a batch is skipped or the loss is a constant. So the ranks have probably drifted "
+            "a step apart."
+        )
+    if any(not position.is_in_round and position.rounds for position in found.values()):
+        return (
+            "If a rank has skipped a batch, or has run out of them, the ranks have drifted a step "
+            "apart."
+        )
+    return ""
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"

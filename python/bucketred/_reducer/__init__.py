@@ -1,0 +1,1 @@
+"""One module under reduction, and the events of its rounds."""

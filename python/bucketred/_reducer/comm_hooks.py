@@ -1,0 +1,154 @@
+"""A user's comm hook on `bucketred.DDP`. See [Note: comm hooks]."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+from torch.nn.parallel import DistributedDataParallel
+
+from bucketred import _C, _compat
+from bucketred._ddp import stock_hook
+from bucketred._errors import Error
+
+_NATIVE = [
+    (default_hooks.allreduce_hook, None),
+    (default_hooks.fp16_compress_hook, torch.float16),
+    (default_hooks.bf16_compress_hook, torch.bfloat16),
+]
+
+
+def check(wrapper: DistributedDataParallel, state: object, hook: Any) -> None:
+    _compat.check_comm_hook(wrapper, hook)
+    if hook is stock_hook.allreduce_hook:
+        stock_hook.check_state(state)
+    if _compat.comm_hooks_of(wrapper):
+        raise Error(
+            "register_comm_hook can only be called once. Write one hook that calls the other, or "
+            "wrap the module again."
+        )
+
+
+def builtin(name: str, group: dist.ProcessGroup) -> tuple[object, Any]:
+    """The state and hook that do what the `BuiltinCommHookType` of this name does."""
+    hooks = {
+        str(dist.BuiltinCommHookType.ALLREDUCE): default_hooks.allreduce_hook,
+        str(dist.BuiltinCommHookType.FP16_COMPRESS): default_hooks.fp16_compress_hook,
+    }
+    if name not in hooks:
+        raise TypeError(f"{name} is not a torch.distributed.BuiltinCommHookType.")
+    return None if group is dist.group.WORLD else group, hooks[name]
+
+
+def route_of(
+    state: Any,
+    hook: Any,
+    group: dist.ProcessGroup,
+    asked: torch.dtype | None,
+    default: torch.dtype | None,
+) -> _C.Route:
+    """A hook that only averages over the wrapper's ranks is replaced by the round itself.
+
+    A hook's type overrides the `default` of mixed precision, as in torch, but not `asked`.
+    """
+    dtypes = [dtype for known, dtype in _NATIVE if hook is known]
+    if hook is stock_hook.allreduce_hook:
+        state, dtypes = state.process_group, [state.reduce_dtype]
+    theirs = dist.group.WORLD if state is None else state
+    if dtypes and isinstance(theirs, dist.ProcessGroup) and _ranks(theirs) == _ranks(group):
+        if asked and dtypes[0] not in (None, asked):
+            raise ValueError(
+                f"reduce_dtype is {asked}, and the comm hook sends {dtypes[0]}. Leave one out."
+            )
+        return _C.Route(dtypes[0] or asked or default, hooked=False)
+    if asked:
+        raise ValueError(
+            f"reduce_dtype is {asked}, but this comm hook sends the gradients itself. Leave "
+            "reduce_dtype out, and cast in the hook."
+        )
+    return _C.Route(None, hooked=True)
+
+
+def _ranks(group: dist.ProcessGroup) -> set[int]:
+    return set(dist.get_process_group_ranks(group))
+
+
+class CommHook:
+    def __init__(self, state: object, hook: Any) -> None:
+        self._state, self._hook = state, hook
+        self.is_from_stock = False  # Its state was made for stock DDP's buckets.
+
+    def run(self, buckets: list[dist.GradBucket], layout_changed: bool) -> list[torch.Tensor]:
+        forms = [_Form(bucket) for bucket in buckets]
+        state = self._state
+        if not isinstance(state, PowerSGDState):
+            # As in stock DDP, a bucket's future may depend on later buckets.
+            results = [future.wait() for future in [self._call(bucket) for bucket in buckets]]
+        else:
+            if layout_changed or self.is_from_stock or not _fits(state, forms):
+                _reset(state)
+            # It launches collectives from callbacks, which for two buckets at once have no order.
+            results = [self._call(bucket).wait() for bucket in buckets]
+        self.is_from_stock = False
+        return [form.fit(result) for form, result in zip(forms, results, strict=True)]
+
+    def _call(self, bucket: dist.GradBucket) -> Any:
+        future = self._hook(self._state, bucket)
+        if not isinstance(future, torch.Future):
+            raise TypeError(
+                f"The comm hook returned a {type(future).__name__}. Return a torch.futures.Future "
+                "of the bucket's new value."
+            )
+        return future
+
+
+class _Form:
+    """What a bucket was before the hook, which may replace or resize its buffer."""
+
+    def __init__(self, bucket: dist.GradBucket) -> None:
+        buffer = bucket.buffer()
+        self.index, self.shape, self.is_sparse = bucket.index(), buffer.shape, buffer.is_sparse
+        self.dtype, self.device = buffer.dtype, buffer.device
+
+    def fit(self, result: object) -> torch.Tensor:
+        if isinstance(result, list) and len(result) == 1:  # As a collective's own future gives it.
+            result = result[0]
+        if not isinstance(result, torch.Tensor):
+            raise TypeError(
+                f"The comm hook's future for bucket {self.index} holds a {type(result).__name__}. "
+                "Set it to one tensor, the bucket's new value."
+            )
+        if result.numel() != self.shape.numel():
+            raise ValueError(
+                f"The comm hook's future for bucket {self.index} holds {result.numel()} elements. "
+                f"Set it to a tensor of the bucket's size, {self.shape.numel()}."
+            )
+        result = result.detach().to(self.device, self.dtype)
+        if self.is_sparse and result.is_sparse:
+            return result.coalesce()
+        return result.to_dense().reshape(-1).contiguous()
+
+
+def _fits(state: PowerSGDState, forms: list[_Form]) -> bool:
+    """A state from a checkpoint may be for other buckets."""
+    sizes = [form.shape.numel() for form in forms]
+    if any(index >= len(sizes) for index in (*state.error_dict, *state.p_memory_dict)):
+        return False
+    squares = [math.ceil(math.sqrt(size)) ** 2 for size in sizes]  # The batched hook pads.
+    errors = state.error_dict.items()
+    return all(error.numel() in (sizes[index], squares[index]) for index, error in errors)
+
+
+def _reset(state: PowerSGDState) -> None:
+    memories = (state.error_dict, state.p_memory_dict, state.q_memory_dict)
+    if any(memories):
+        for memory in memories:
+            memory.clear()
+        warnings.warn(
+            "The gradient buckets have changed, so PowerSGD's error feedback and warm start begin "
+            "anew. To avoid this, make all parameters trainable before the first step.",
+            stacklevel=1,
+        )

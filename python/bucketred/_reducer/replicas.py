@@ -1,0 +1,91 @@
+"""Averages each shard over the ranks that hold the same slice, and over no others.
+
+With FSDP or tensor parallelism across the whole group there are none. With a group that spans two
+copies of a sharded model, or runs across them, each set of such ranks gets a reducer of its own.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from bucketred import _C, _compat
+from bucketred._comm.agreement import agree
+from bucketred._reducer.handle import Handle
+from bucketred._reducer.inner_shards import Shard, find_shards
+from bucketred._reducer.link import Link
+from bucketred._reducer.owner import Owner
+
+MakeOptions = Callable[[bool], _C.Options]  # From whether the link is to use shared memory.
+
+
+@dataclass
+class _Team:
+    """The ranks that hold the same slices, each slice standing in as a plain parameter."""
+
+    stand_ins: dict[str, nn.Parameter]
+    handle: Handle
+
+
+class ShardReplicas:
+    def __init__(
+        self, module: nn.Module, ignored: set[str], link: Link, transport: str, options: MakeOptions
+    ) -> None:
+        self._module, self._ignored, self._options = module, ignored, options
+        self._transport = transport
+        self._link = weakref.ref(link)  # The wrapper's handle decides when the link goes.
+        self._places: dict[int, dict[str, str]] = {}
+        self._teams: list[_Team] = []
+
+    @torch.no_grad()
+    def regroup(self) -> None:
+        """Collective over the wrapper's group."""
+        link = self._link()
+        assert link is not None
+        shards = find_shards(self._module, self._ignored)
+        mine = {shard.name: shard.place for shard in shards}
+        places = agree(link.native, "the search for replicas of FSDP's slices", mine)
+        if places == self._places:
+            return
+        self._places = places
+
+        # Sorted by name, the teams come in one order on all ranks, so none waits in a circle.
+        teams: dict[tuple[int, ...], list[Shard]] = {}
+        for shard in sorted(shards, key=lambda shard: shard.name):
+            members = tuple(r for r, held in places.items() if held.get(shard.name) == shard.place)
+            if len(members) > 1:
+                teams.setdefault(members, []).append(shard)
+        generation = link.next_generation()
+        self._teams = [
+            self._form(link, f"{generation}/{held[0].name}/{members[0]}", list(members), held)
+            for members, held in teams.items()
+        ]
+
+    def _form(self, link: Link, name: str, members: list[int], shards: list[Shard]) -> _Team:
+        stand_ins = {
+            shard.name: nn.Parameter(shard.local(), shard.parameter.requires_grad)
+            for shard in shards
+        }
+        owner = Owner(_compat.holder_of(stand_ins), set())
+        assert link.site is not None
+        theirs = Link(link.site.within(name, members))
+        options = self._options(theirs.uses_shared_memory(self._transport))
+        return _Team(stand_ins, Handle(theirs, owner, options))
+
+    @torch.no_grad()
+    def reduce(self) -> None:
+        if not self._teams:
+            return
+        shards = {shard.name: shard for shard in find_shards(self._module, self._ignored)}
+        for team in self._teams:
+            # Each gradient shares its memory with its shard's, so the mean is written there.
+            for name, stand_in in team.stand_ins.items():
+                stand_in.data = shards[name].local()
+                stand_in.grad = shards[name].local_gradient()
+            team.handle.reduce()
+            for name, stand_in in team.stand_ins.items():
+                if stand_in.grad is not None and shards[name].parameter.grad is None:
+                    shards[name].set_gradient(stand_in.grad.clone())
+                stand_in.grad = None

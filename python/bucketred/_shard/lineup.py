@@ -1,0 +1,66 @@
+"""Lines up an optimizer's parameter groups with the shards of its model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from bucketred._reducer.runtime import Runtime
+from bucketred._shard.slices import Slice
+
+
+class Lineup:
+    """Either side may change between steps. Nothing here is collective."""
+
+    def __init__(self, runtime: Runtime, offloads: bool) -> None:
+        self.runtime, self._offloads = runtime, offloads
+        # Those of one type and device are together, in an order that is the same on all ranks.
+        self.slices: dict[nn.Parameter, Slice] = {}
+        self.strays: list[nn.Parameter] = []  # In a group, and not among the shards.
+        self._absent: dict[nn.Parameter, Slice] = {}  # Strays that had a slice, and may return.
+        self._seen: object = None
+
+    def refresh(self, groups: list[dict[str, Any]]) -> bool:
+        """Returns whether anything has changed."""
+        now = self.runtime.rosters, [list(map(id, group["params"])) for group in groups]
+        if now == self._seen:
+            return False
+        numbers = {p: number for number, group in enumerate(groups) for p in group["params"]}
+        known = self._absent | self.slices
+        kinds: dict[object, list[Slice]] = {}
+        for shard in self.runtime.handle.shards():
+            if (parameter := shard.parameter) in numbers:
+                each = known.get(parameter) or Slice(shard, self._offloads)
+                each.shard, each.index, each.group = shard, shard.index, numbers[parameter]
+                each.catch_up()
+                kinds.setdefault((parameter.dtype, parameter.device), []).append(each)
+        self.slices = {each.parameter: each for kind in kinds.values() for each in kind}
+        self.strays = [parameter for parameter in numbers if parameter not in self.slices]
+        self._absent = {stray: known[stray] for stray in self.strays if stray in known}
+        self._seen = now
+        return True
+
+    def with_gradients(self) -> list[Slice]:
+        return [each for each in self.slices.values() if each.shard.is_in_grad()]
+
+    def find_problem(self, needed: Iterable[Slice]) -> str | None:
+        """A change that sharding cannot follow."""
+        for each in needed:
+            if each.change:
+                return (
+                    f"{self.name_of(each.parameter)} {each.change}, and its optimizer state is "
+                    "sharded for what it was. Undo that, or put a new Parameter in its place and "
+                    "pass it to add_param_group(), or shard the module again with a new optimizer."
+                )
+        for stray in self.strays:
+            if stray.grad is not None:
+                return (
+                    f"the optimizer has a parameter of shape {list(stray.shape)} with a gradient "
+                    "that the model does not shard. Register it in the module, or take it out of "
+                    "the optimizer."
+                )
+        return None
+
+    def name_of(self, parameter: nn.Parameter) -> str:
+        named = self.runtime.parameters().items()
+        return next((name for name, each in named if each is parameter), "a parameter")

@@ -1,0 +1,356 @@
+"""The optimizer that `shard` returns."""
+
+import math
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn, optim
+
+from bucketred import _C, _compat
+from bucketred._comm.agreement import Problem
+from bucketred._compat import optimizers as compat
+from bucketred._errors import Error, MismatchError
+from bucketred._reducer.runtime import Runtime
+from bucketred._shard import norms, state_dicts
+from bucketred._shard.agreement import Report, compare_step, compare_uses
+from bucketred._shard.backward import Recipient
+from bucketred._shard.engine import Engine
+from bucketred._shard.lineup import Lineup
+from bucketred._shard.part import Part
+from bucketred._shard.progress import Progress
+from bucketred._shard.scaler import Scaler
+from bucketred._shard.slices import Slice
+from bucketred._shard.unshard import fence
+from bucketred._shard.watched_dict import WatchedDict
+
+
+class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
+    """Each rank keeps the state of its slice of every parameter, and steps that slice.
+
+    `param_groups` holds the module's own parameters, and `state` this rank's slices. `step`,
+    `clip_grad_norm_` and `load_state_dict` are collective.
+    """
+
+    __module__ = "bucketred"
+    _is_half_stepped = False  # An update has begun, and has not finished on all ranks.
+
+    def __init__(
+        self, original: optim.Optimizer, runtime: Runtime, offloads: bool, loss_scale: float
+    ) -> None:
+        super().__init__([{"params": []}], {})
+        # The same objects, for a scheduler that was made for the original.
+        self.param_groups, self.defaults = original.param_groups, original.defaults
+        compat.share_step_hooks(original, self)
+        self._has_skipped = False
+        self._original, self._kind = original, type(original)
+        self._runtime, self._lineup = runtime, Lineup(runtime, offloads)
+        self._recipient, self._progress = Recipient(runtime, Scaler(loss_scale)), Progress(runtime)
+        self._efforts: list[int] = []  # The ranks', at their last meeting.
+        self._warned: set[str] = set()
+        self._stored = threading.Event()  # Set once a `state_dict()` has been pickled.
+        self._refresh()
+        self._adopt(state_dicts.cut_whole(original.state, self._lineup))
+        self._engine = Engine(original)
+
+    def __getstate__(self) -> NoReturn:
+        raise Error(
+            "A sharded optimizer is one rank's part of a whole, and cannot be pickled or copied. "
+            "Call bucketred.save(path, model, optimizer) on every rank."
+        )
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._runtime.handle.await_abort()
+        if not self._runtime.has_engine:  # An engine may keep its gradients.
+            self._recipient.checks.clear()
+        super().zero_grad(set_to_none)
+
+    # Loss scaling.
+
+    @_compat.not_compiled
+    def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss to call `backward()` on, so that small gradients survive in fp16."""
+        return self._recipient.scale_loss(loss)
+
+    @property
+    def _scaler(self) -> Scaler:
+        return self._recipient.scaler
+
+    @property
+    def loss_scale(self) -> float:
+        """What `scale_loss` multiplies by now."""
+        return self._scaler.scale
+
+    @property
+    def step_was_skipped(self) -> bool:
+        """Whether the last `step` found an overflow."""
+        return self._has_skipped
+
+    # A step.
+
+    @_compat.not_compiled
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    ) -> torch.Tensor:
+        """Clips the gradients of this optimizer's parameters, as torch's function does.
+
+        Returns their norm over all ranks, without the loss scale. Pass `math.inf` only to get it.
+        """
+        limit, order, problem = _as_number(max_norm), _as_number(norm_type), None
+        if not (limit >= 0 and order > 0):
+            problem = (
+                f"max_norm is {max_norm!r} and norm_type is {norm_type!r}. Pass numbers, the first "
+                "not negative and the second positive."
+            )
+        settings = {"max_norm": limit, "norm_type": order}
+        slices, norm = self._gather("clip_grad_norm_()", settings, order, problem)
+        if error_if_nonfinite and not math.isfinite(norm):
+            raise Error(
+                f"The gradients' norm is {norm}, so they cannot be clipped. Skip this step, or "
+                "leave out error_if_nonfinite."
+            )
+        if limit != math.inf and not (factor := limit / (norm + 1e-6)) >= 1:
+            for each in slices:
+                each.shard.scale(factor)
+        is_wide = any(each.parameter.dtype in (torch.float64, torch.complex128) for each in slices)
+        device = slices[0].parameter.device if slices else None
+        return torch.tensor(norm, dtype=torch.float64 if is_wide else torch.float32, device=device)
+
+    @_compat.not_compiled
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Reduces what is not reduced yet, steps, and gives every rank the new weights."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        compat.note_step_for_schedulers(self._original)
+        found_inf, grad_scale = self._grad_scalers_findings()
+        settings = {"GradScaler's scale": grad_scale, "GradScaler's overflow": found_inf or 0}
+        problem = None
+        if self._runtime.store and self._runtime.gatherings:
+            problem = "step() is inside model.gathered(). Leave that context first."
+        slices, norm = self._gather("step()", settings, problem=problem)
+        self._runtime.replica_checks.before_sharded_step(self._runtime.handle)
+
+        scaler, has_overflowed = self._scaler, not math.isfinite(norm)
+        self._has_skipped = has_overflowed or bool(found_inf)
+        if found_inf is None and self._runtime.may_overflow:
+            self._warn_of_scale(slices, has_overflowed)
+        if not self._has_skipped:
+            for each in slices if grad_scale != 1 else ():
+                each.shard.scale(1 / grad_scale)
+            self._update(slices)
+        can_recover = (scaler.is_in_use and scaler.can_fall) or found_inf is not None
+        if (change := scaler.end_step(has_overflowed)) != 1:
+            for each in slices:  # The user may go on accumulating.
+                each.shard.scale(change)
+        self._recipient.end_step()
+        if self._has_skipped:
+            self._progress.end_overflow(can_recover)
+        elif slices:
+            self._progress.end_update()
+        else:
+            self._progress.end_empty_step(self._efforts)
+        return loss
+
+    def _warn_of_scale(self, slices: list[Slice], has_overflowed: bool) -> None:
+        if self._scaler.is_in_use:
+            if has_overflowed and self._scaler.scale <= 1:
+                self._warn_once(
+                    "The gradients overflow at the lowest loss scale, so steps are being skipped. "
+                    "Look for a loss that is not finite, or train in bf16."
+                )
+        elif has_overflowed or any(each.parameter.dtype == torch.float16 for each in slices):
+            self._warn_once(
+                "Gradients pass through fp16 and the loss is not scaled, so small ones round to "
+                "zero, and a step that overflows is skipped. Call "
+                "optimizer.scale_loss(loss).backward()."
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=3)
+
+    def _refresh(self) -> None:
+        if self._lineup.refresh(self.param_groups):
+            self._runtime.may_overflow |= self._runtime.has_fp16()
+
+    def _assemble(self) -> None:
+        self._runtime.connected().assemble()
+        self._refresh()
+
+    def _gather(
+        self,
+        call: str,
+        settings: dict[str, float],
+        order: float | None = None,
+        problem: Problem = None,
+    ) -> tuple[list[Slice], float]:
+        """Meets the other ranks. Returns the slices that have gradients, and their norm. Without an
+        `order`, that is only measured if it may have overflowed."""
+        self._assemble()
+        lineup, scaler = self._lineup, self._scaler
+        slices = lineup.with_gradients()
+        problem = problem or lineup.find_problem(slices)
+        term = None
+        if not problem and (order or self._runtime.may_overflow):
+            try:
+                term = norms.term_of([each.shard for each in slices], order or 2)
+            except torch.OutOfMemoryError as error:
+                problem = error
+        if order is None:
+            for unshard_cache in self._unshard_caches_of(slices):
+                unshard_cache.begin_writing()
+        recipient = self._recipient
+        mine = Report(
+            settings,
+            scaler.has_scaled,
+            recipient.has_unscaled,
+            recipient.has_overflowed_elsewhere(),
+            self._progress.effort(),
+            self._runtime.gradient_factors,
+            self._stored.is_set(),
+            term,
+        )
+        reports = compare_step(lineup, self.param_groups, call, slices, mine, problem)
+        terms = [report.term for report in reports if report.term is not None]
+        if 0 < len(terms) < len(reports):  # A rank without a batch has not seen a scaled loss yet.
+            self._runtime.may_overflow = True
+            return self._gather(call, settings, order)
+
+        self._runtime.gradient_factors = 0.0
+        self._stored.clear()
+        norm = norms.total_of(terms, order or 2)
+        has_scaled = any(report.has_scaled for report in reports)
+        if scaler.is_in_use and not has_scaled and norm != 0:
+            raise Error(
+                "Earlier losses went through optimizer.scale_loss(), and this step's did not. Call "
+                "zero_grad(), and pass every loss through it."
+            )
+        if has_scaled and len({report.has_unscaled for report in reports}) > 1:
+            recipient.end_step()
+            scaler.is_in_use = True
+            raise MismatchError(
+                "In the first step with a loss scale, only some ranks have also run a backward "
+                "without it. Call zero_grad(), and pass every loss through optimizer.scale_loss()."
+            )
+        compare_uses(reports)
+        scaler.is_in_use |= has_scaled
+        self._efforts = [report.effort for report in reports]
+        if any(report.has_overflowed_elsewhere for report in reports):
+            norm = math.inf  # Only this optimizer can lower the scale that has caused it.
+        return slices, norm * scaler.unscale
+
+    def _unshard_caches_of(self, slices: list[Slice]) -> set[_C.UnshardCache]:
+        """A step's two meetings are those of [Note: the fence]."""
+        is_whole = self._runtime.store is None
+        return set() if is_whole else fence.unshard_caches_of(each.parameter for each in slices)
+
+    def _update(self, slices: list[Slice]) -> None:
+        handle, unscale = self._runtime.handle, self._scaler.unscale
+        errors: list[BaseException] = []
+
+        def step_some(begin: int, end: int) -> None:
+            self._is_half_stepped = True
+            own = [each for each in slices[begin:end] if each.start < each.stop]
+            try:
+                if own and not errors:
+                    self._engine.step(own, self.param_groups, self.state, unscale)
+            except BaseException as error:  # The others are gathering, and this rank must too.
+                errors.append(error)
+
+        handle.update([each.shard for each in slices], step_some)
+        for each in slices:
+            each.is_settled = True
+        self._engine.end_step()
+        failure = repr(errors[0])[:400] if errors else None
+        failures = fence.end_writing(handle, self._unshard_caches_of(slices), "step()", failure)
+        # The handler for a lack of memory in backward would go on as if the step were void.
+        if errors and not isinstance(errors[0], torch.OutOfMemoryError):
+            raise errors.pop()
+        errors.clear()
+        if failed := [rank for rank, failure in enumerate(failures) if failure]:
+            raise Error(
+                f"The optimizer raised on {_C.name_ranks(failed)} ({failures[failed[0]]}). All "
+                "ranks have the same weights, but only some slices have taken this step. Remove "
+                "the cause, and load a checkpoint if the run must be exact. Until then, or until "
+                "a step has finished, no checkpoint can be saved."
+            )
+        self._is_half_stepped = False
+
+    # State.
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part, for this rank of the same model. `bucketred.save` stores all."""
+        if self._is_half_stepped:
+            raise Error(
+                "The optimizer's latest step stopped halfway, so only a part of its state has "
+                "taken it. Keep the last checkpoint, and load that one."
+            )
+        self._refresh()
+        if self._runtime.group.size() > 1:
+            self._warn_once(
+                "A sharded optimizer's state_dict() holds only this rank's slices. Keep one for "
+                "every rank, or call bucketred.save(path, model, optimizer) on every rank."
+            )
+        marks = state_dicts.marks_of(self.param_groups, self._lineup, self._scaler)
+        return {**super().state_dict(), state_dicts.KEY: WatchedDict(marks, self._stored)}
+
+    @torch.inference_mode(False)
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes what `state_dict` gave on this rank, or the state of an ordinary optimizer."""
+        self._assemble()
+        self._stored.clear()  # If it has only one rank's, this call says so.
+        state_dict, problem = compat.before_loading(self, state_dict), None
+        try:
+            parts = state_dicts.parts_of(state_dict, self.param_groups, self._lineup)
+        except ValueError as error:
+            problem = str(error)
+        problem = problem or self._lineup.find_problem(self._lineup.slices.values())
+        self._runtime.handle.agree("load_state_dict()", problem=problem)
+        state_dicts.load_options(state_dict, self.param_groups, self._scaler)
+        self._adopt(parts)
+        compat.after_loading(self)
+
+    def _parts(self) -> dict[nn.Parameter, Part]:
+        """Collective. The tensors may be the live ones."""
+        self._assemble()
+        slices = self._lineup.slices
+        problem = self._lineup.find_problem(slices.values())
+        self._runtime.handle.agree("a checkpoint", problem=problem)
+        parts = {stray: Part(0, 0, None, {}) for stray in self._lineup.strays}
+        for parameter, each in slices.items():
+            master = each.master_as_followed()
+            parts[parameter] = Part(each.start, each.stop, master, self.state.get(parameter, {}))
+        return parts
+
+    def _seed_master(self, parameter: Any, values: torch.Tensor) -> None:
+        """`values` are all of the parameter's before a cast, or this rank's slice of them."""
+        self._refresh()
+        if each := self._lineup.slices.get(parameter):
+            flat = values.reshape(-1)
+            is_slice = len(flat) == each.stop - each.start
+            each.seed_master(flat if is_slice else flat[each.start : each.stop])
+
+    def _adopt(self, parts: dict[nn.Parameter, Part]) -> None:
+        """In place of all state and masters. It may keep the tensors that it is given."""
+        self.state.clear()
+        for parameter, each in self._lineup.slices.items():
+            part = parts.get(parameter) or Part(0, 0, None, {})
+            group = self.param_groups[each.group]
+            each.adopt_master(part.master)
+            each.is_settled = bool(part.state) or each.master is not None
+            if part.state and each.start < each.stop:
+                counts_there = bool(group.get("fused") or group.get("capturable"))
+                self.state[parameter] = each.state_at_home(part.state, counts_there)
+        self._is_half_stepped = False
+
+
+def _as_number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan

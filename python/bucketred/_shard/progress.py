@@ -1,0 +1,109 @@
+"""Ends a job whose steps train nothing."""
+
+import enum
+import functools
+from collections.abc import Iterable
+
+from torch.optim import Optimizer
+
+from bucketred import _C
+from bucketred._errors import Error
+from bucketred._reducer import optimizer_steps
+from bucketred._reducer.runtime import Runtime
+
+_STEPS_TO_START = 10  # A job may waste this many before its first update,
+_STEPS_TO_RECOVER = 100  # and this many in a row on gradients that are not finite, later on.
+_BATCHES_TO_SKIP = 2  # Scripts skip one with a leaf as the loss, which also hides a lost graph.
+
+_updates = 0
+
+
+class Effort(enum.IntEnum):
+    """What a rank has done since the last step."""
+
+    NONE = 0
+    SOME = 1  # It has run a forward with gradients, or a backward.
+    STEPPED_ANOTHER = 2  # Another optimizer has trained.
+    CLEARED = 3  # An engine's only gradient came from another's loss, and has been cleared.
+    LEAF_LOSS = 4  # An engine was given a loss that requires a gradient and has no graph.
+    CONSTANT_LOSS = 5  # An engine was given one that does not even require it.
+
+
+def updates() -> int:
+    """How many steps of this process's optimizers have had gradients."""
+    return _updates
+
+
+class Progress:
+    """Of one optimizer. Every rank gives its `end_` methods the same, so all raise together."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._has_trained = self._is_part_of_job = False
+        self._effort = Effort.NONE
+        self._wasted = self._activity = 0
+        self._updates: int | None = None  # As of its last step.
+        _count_updates()
+
+    def note(self, effort: Effort) -> None:
+        self._effort = max(self._effort, effort)
+
+    def effort(self) -> Effort:
+        if not (self._has_trained or self._is_part_of_job):
+            activity = self._runtime.training_forwards + self._runtime.handle.stats()["rounds"]
+            if activity != self._activity:
+                self.note(Effort.SOME)
+            if self._updates not in (None, _updates):
+                self.note(Effort.STEPPED_ANOTHER)
+            self._activity = activity
+        return self._effort
+
+    def end_update(self) -> None:
+        self._has_trained, self._effort, self._wasted = True, Effort.NONE, 0
+
+    def end_overflow(self, can_recover: bool) -> None:
+        """`can_recover` says that a loss scale will fall."""
+        self._effort = Effort.NONE
+        self._wasted += not can_recover
+        if self._wasted >= (_STEPS_TO_RECOVER if self._has_trained else _STEPS_TO_START):
+            wasted, self._wasted = self._wasted, 0
+            raise Error(
+                f"The gradients have not been finite for {wasted} steps, so all of these were "
+                "skipped. Look for a loss that is not finite. In fp16, use a dynamic loss scale, "
+                "or train in bf16."
+            )
+
+    def end_empty_step(self, efforts: Iterable[int]) -> None:
+        """No rank has a gradient. `efforts` are theirs, in their order."""
+        by_rank = list(efforts)
+        self._effort, self._updates = Effort.NONE, _updates
+        self._is_part_of_job |= Effort.STEPPED_ANOTHER in by_rank
+        may_skip = self._has_trained or self._wasted < _BATCHES_TO_SKIP
+        refused = Effort.CONSTANT_LOSS if may_skip else Effort.LEAF_LOSS
+        if ranks := [rank for rank, effort in enumerate(by_rank) if effort >= refused]:
+            raise Error(
+                f"The loss on {_C.name_ranks(ranks)} has no graph, and no rank has a gradient, so "
+                "this step would train nothing. Compute the loss from trainable parameters, "
+                "outside no_grad(). If frozen layers come before a reentrant checkpoint, as with "
+                "LoRA, pass use_reentrant=False, or call enable_input_require_grads()."
+            )
+        if self._has_trained or self._is_part_of_job:
+            return
+        self._wasted += any(by_rank)
+        if self._wasted >= _STEPS_TO_START:
+            self._wasted = 0
+            raise Error(
+                f"The optimizer has taken {_STEPS_TO_START} steps, and no rank has had a gradient "
+                "for it, so nothing is being trained. Call backward before step(), with no "
+                "zero_grad() between them, and give the optimizer the parameters that the loss "
+                "depends on."
+            )
+
+
+@functools.cache
+def _count_updates() -> None:
+    def count(optimizer: Optimizer, has_closure: bool) -> None:
+        global _updates
+        _updates += any(p.grad is not None for p in optimizer_steps.parameters_of(optimizer))
+
+    optimizer_steps.after_step.append(count)

@@ -1,0 +1,139 @@
+"""What `.grad` holds while the gradient is sharded. See [Note: stand-ins]."""
+
+import functools
+import math
+from numbers import Real
+from typing import Any, Protocol
+
+import torch
+
+from bucketred import _C
+from bucketred._comm.agreement import Problem
+from bucketred._compat import optimizers as compat
+from bucketred._errors import Error
+from bucketred._reducer.handle import Handle
+from bucketred._shard import norms
+
+_SCALINGS = ("mul_", "div_")
+_CLAMPS = ("clamp_", "clamp_min_", "clamp_max_", "nan_to_num_")
+
+
+class Model(Protocol):
+    """What a stand-in needs of its wrapper, which it must not keep alive."""
+
+    may_overflow: bool
+    has_engine: bool  # Which decides what `zero_grad` drops, also without `set_to_none`.
+    gradient_factors: float  # The sum of each factor less 1, for the ranks to compare.
+
+    def connected(self) -> Handle: ...
+
+
+def blank_for(parameter: torch.Tensor) -> torch.Tensor:
+    """Call it ahead of a round, at whose end an allocation must not fail."""
+    return _nan(parameter.grad_dtype or parameter.dtype, parameter.device)
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _nan(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.full((), math.nan, dtype=dtype, device=device)
+
+
+class ShardedGradient(torch.Tensor):
+    """Beneath it is one NaN, for native code that reads a tensor's memory without asking."""
+
+    _shard: _C.Shard
+    _model: Model
+
+    __torch_function__ = compat.NO_TORCH_FUNCTION
+
+    @staticmethod
+    def of(parameter: torch.Tensor, shard: _C.Shard, model: Model) -> "ShardedGradient":
+        made = compat.as_subclass(blank_for(parameter).expand(parameter.shape), ShardedGradient)
+        made._shard, made._model = shard, model
+        return made
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        """GradScaler refuses fp16 gradients, which would underflow. These are unscaled in fp32."""
+        stored = super().dtype
+        return torch.float32 if stored == torch.float16 else stored
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        held = f"{self._shard.start}:{self._shard.stop}"
+        return f"ShardedGradient(shape={list(self.shape)}, elements on this rank={held})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if name == compat.UNSCALE_OPERATOR:
+            return _check_and_unscale(*args)
+        if name == "record_stream":  # No stream can read it.
+            return None
+        target, *operands = args
+        if name in ("detach", "alias") and target._shard.is_current():
+            return cls.of(target._shard.parameter, target._shard, target._model)
+        if not name.startswith("_foreach_"):
+            _edit(name, target, operands, kwargs)
+            return target
+        for number, each in enumerate(target):
+            own = [x[number] if isinstance(x, list | tuple) else x for x in operands]
+            _edit(name.removeprefix("_foreach_"), each, own, kwargs)
+        return None
+
+
+def _is_number(value: object) -> bool:
+    is_scalar = type(value) is torch.Tensor and value.numel() == 1 and not value.is_complex()
+    return is_scalar or isinstance(value, Real)
+
+
+def _edit(name: str, target: Any, operands: list[Any], options: dict[str, Any]) -> None:
+    """Does in place to this rank's slice what every rank asks for the whole."""
+    values = [value for value in (*operands, *options.values()) if value is not None]
+    if name not in ("zero_", *_SCALINGS, *_CLAMPS) or not all(map(_is_number, values)):
+        raise Error(
+            f"This gradient is sharded: each rank holds a slice of it, so {name} has no whole "
+            "tensor to work on. To clip or to get the norm, call optimizer.clip_grad_norm_"
+            "(max_norm) on every rank. Only the optimizer that bucketred.shard() returned can "
+            "train the parameter: for another, keep it out of the sharded module. To move or cast "
+            "the model, call zero_grad(), and then do it again."
+        )
+    if not isinstance(target, ShardedGradient):
+        getattr(target, name)(*operands, **options)
+    elif name == "zero_" and target._model.has_engine:
+        target._shard.parameter.grad = None
+    elif name in _SCALINGS:
+        factor = torch.tensor(float(operands[0]), dtype=torch.float64)
+        by = float(factor if name == "mul_" else 1 / factor)
+        target._shard.scale(by)
+        target._model.gradient_factors += by - 1 if math.isfinite(by) else 0
+    elif name in _CLAMPS and target._model.may_overflow:
+        raise Error(
+            f"{name} would work on gradients that may be multiplied by a loss scale, "
+            "and hide an overflow. Clip with optimizer.clip_grad_norm_(max_norm)."
+        )
+    else:
+        for tensor in target._shard.edit():
+            if tensor is not None:
+                getattr(tensor, name)(*operands, **options)
+
+
+def _check_and_unscale(gradients: list[Any], found: torch.Tensor, unscale: torch.Tensor) -> None:
+    """GradScaler's one operation. It is collective, so that all ranks find an overflow or none."""
+    sharded = [each for each in gradients if isinstance(each, ShardedGradient)]
+    shards, handle = [each._shard for each in sharded], sharded[0]._model.connected()
+    handle.assemble()
+    problem: Problem = None
+    if len(sharded) < len(gradients):
+        problem = "some gradients are not reduced yet. Call model.reduce() before the GradScaler."
+    try:
+        term = norms.term_of(shards)
+    except torch.OutOfMemoryError as error:
+        term, problem = math.nan, error
+    call = "GradScaler's check (a rank without a batch calls model.reduce() first)"
+    terms = handle.agree(call, term, problem)
+    if not math.isfinite(sum(terms)):
+        found.fill_(1)
+    factor = float(unscale)
+    for shard in shards:
+        shard.scale(factor)

@@ -1,0 +1,343 @@
+"""What `state_dict()` has for a sharded parameter.
+
+[Note: state dict entries]
+In torch, an entry shares its parameter's memory: it follows training, and a write to it changes the
+model. The entries of whole parameters and buffers do so here too. That of a sharded parameter views
+a *mirror*: a whole copy, which is read again before it is used if the parameter has changed, and
+whose changes are written back to the slices.
+
+A hollow tensor would not do. Safetensors takes an entry's address, and one rank may save a state
+dict when the others have stopped serving.
+"""
+
+import copy
+import functools
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from bucketred import _C, _compat
+from bucketred._compat import unshard as compat
+from bucketred._compat.optimizers import NO_TORCH_FUNCTION
+from bucketred._errors import Error
+from bucketred._shard.unshard import fence, sharded_param
+
+_REPLACE_MEMORY = {"set_", "resize_", "resize_as_"}
+
+_latest: "weakref.WeakValueDictionary[int, Mirror]" = weakref.WeakValueDictionary()  # By id.
+_gathered: set[int] = set()  # The ids of sharded parameters that are ordinary ones for now.
+
+
+class Mirror:
+    """On the host, since the device has no room for the model. One that is made inside `gathered()`
+    is the gathered memory itself."""
+
+    def __init__(self, parameter: nn.Parameter, root: nn.Module | None) -> None:
+        self._parameter, self._form = parameter, _form_of(parameter)
+        self._root = root  # It keeps the reducer that a write needs.
+        self._versions: list[fence.Version] = []  # Those that it has the values of, if any.
+        self._is_lent = False  # NumPy reads it without asking, so it follows each write at once.
+        self.memory = parameter.detach()
+        if _C.home_of(parameter):
+            self.memory = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
+        self.is_away = self.memory.device != parameter.device
+        self.device = parameter.device
+
+    @staticmethod
+    @torch.inference_mode(False)
+    def of(parameter: nn.Parameter, root: nn.Module | None) -> "Mirror":
+        """Tied weights share one. It always reads, since on NCCL that serves the other ranks."""
+        compat.before_setting_data(_check_new_data)
+        mirror = _latest.get(id(parameter))
+        if mirror is None or not mirror._suits():
+            mirror = _latest[id(parameter)] = Mirror(parameter, root)
+        mirror.forget()
+        mirror.refresh()
+        return mirror
+
+    def _suits(self) -> bool:
+        is_in_place = self.memory.is_cpu if _C.home_of(self._parameter) else self._is_parameter()
+        return self._follows() and is_in_place
+
+    def _follows(self) -> bool:
+        """As in torch, an entry stays behind when its parameter is cast, moved or resized."""
+        return _form_of(self._parameter) == self._form
+
+    def _is_parameter(self) -> bool:
+        parameter = self._parameter
+        return not _C.home_of(parameter) and self._follows() and self.memory.is_set_to(parameter)
+
+    def _present_versions(self) -> list[fence.Version]:
+        home = _C.home_of(self._parameter)
+        versions = fence.versions_of(home) if home else []
+        for version in versions if self._is_lent else ():
+            version.copies.add(self)
+        return versions
+
+    def refresh(self) -> None:
+        versions = self._present_versions()
+        if (versions and versions == self._versions) or not self._follows():
+            return
+        self.forget()
+        if not self._is_parameter():
+            with torch.inference_mode(False), torch.no_grad():
+                self.memory.copy_(self._parameter.detach())
+            self._versions = versions
+
+    def forget(self) -> None:
+        self._versions = []
+
+    def lend_to(self, array: Any) -> None:
+        array.flags.writeable = self._is_parameter()  # Otherwise a write would be lost.
+        if not self.is_away:  # For a device's weight, torch's array is a copy.
+            self._is_lent = True
+            self._present_versions()
+            weakref.finalize(array, lambda: self)  # The array keeps it alive.
+
+    def give_to(self, tensor: torch.Tensor) -> None:
+        """An ordinary tensor in this memory would not follow the parameter, nor write to it."""
+        if tensor is not self._parameter and self._follows() and not self._is_parameter():
+            raise Error(
+                "A sharded parameter's entry in a state dict cannot share its memory with another "
+                "tensor, as assigning it to .data would have it do. Assign a .clone() of it."
+            )
+        self.refresh()
+
+    def end_gathering(self, stored: torch.Tensor | None) -> None:
+        versions = self._present_versions()
+        if stored is not None and self.memory.is_set_to(stored):
+            self._versions = versions
+        elif self._is_lent:
+            self.refresh()
+
+    def write_back(self, views: list[torch.Tensor]) -> None:
+        """Collective, outside `gathered()`. Only the elements that `views` span have changed."""
+        if not self._follows() or self._is_parameter():
+            return
+        spans = [self._span_of(view) for view in views if view.numel()]
+        with torch.inference_mode(False), torch.no_grad():
+            if not _C.home_of(self._parameter):
+                self._parameter.detach().copy_(self.memory)
+                return
+            span = range(
+                min((each.start for each in spans), default=0),
+                max((each.stop for each in spans), default=0),
+            )
+            if sharded_param.assign(self._parameter, self.memory, span):
+                self._versions = self._present_versions()
+
+    def _span_of(self, view: torch.Tensor) -> range:
+        first, width = int(view.storage_offset()), self.memory.element_size()
+        steps = zip(view.shape, view.stride(), strict=True)
+        stop = first + 1 + sum((size - 1) * stride for size, stride in steps)
+        return range(first * view.element_size() // width, -(-stop * view.element_size() // width))
+
+    @torch.inference_mode(False)
+    def entry_like(self, view: torch.Tensor) -> "Entry":
+        """`view` is one of the parameter."""
+        entry = self.memory.new_empty(0, dtype=view.dtype)
+        entry.set_(self.memory.untyped_storage(), view.storage_offset(), view.shape, view.stride())
+        return _as_entry(entry, self)
+
+
+def _form_of(tensor: torch.Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def is_gathered(parameter: nn.Parameter) -> bool:
+    return id(parameter) in _gathered
+
+
+def catch_up(parameter: nn.Parameter) -> None:
+    """Ahead of a change that may leave its entries behind."""
+    if mirror := _latest.get(id(parameter)):
+        mirror.refresh()
+
+
+def begin_gathering(parameter: nn.Parameter) -> None:
+    _gathered.add(id(parameter))
+
+
+def end_gathering(parameter: nn.Parameter, stored: torch.Tensor | None) -> None:
+    """`stored` is the gathered memory, if the slices are known to have its values."""
+    _gathered.discard(id(parameter))
+    if mirror := _latest.get(id(parameter)):
+        mirror.end_gathering(stored)
+
+
+def _on_values(name: str) -> Any:
+    def method(self: "Entry", *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._values(), name)(*args, **kwargs)
+
+    return method
+
+
+class Entry(torch.Tensor):
+    """Whatever leaves the process, or is copied, has torch's own class."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    _mirror: Mirror
+
+    @classmethod
+    @_compat.not_compiled
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _handler_of(func)(func, args, kwargs or {})
+
+    data_ptr = _on_values("data_ptr")
+    untyped_storage = _on_values("untyped_storage")
+    tolist = _on_values("tolist")
+    __dlpack__ = _on_values("__dlpack__")
+
+    def _values(self) -> torch.Tensor:
+        """An ordinary tensor in the same memory."""
+        self._mirror.refresh()
+        with compat.without_dispatch():
+            return self.detach()
+
+    def _ordinary(self) -> torch.Tensor:
+        if isinstance(self, nn.Parameter):  # As `load_state_dict(assign=True)` makes it.
+            return nn.Parameter(self._values(), self.requires_grad)
+        return self._values().requires_grad_(self.requires_grad)
+
+    def __copy__(self) -> torch.Tensor:
+        return self.detach()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return copy.deepcopy(self._ordinary(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._ordinary().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._ordinary())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._values(), spec)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._values().numpy(force=force)
+        if self.is_cpu:
+            self._mirror.lend_to(array)
+        return array
+
+    def cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self._moved(super().cpu(*args, **kwargs))
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        result = super().to(*args, **kwargs)
+        has_device = "device" in kwargs or (args and not isinstance(args[0], torch.dtype))
+        return self._moved(result) if has_device else result
+
+    def _moved(self, result: torch.Tensor) -> torch.Tensor:
+        """Taking a device's weight to the host makes a copy, which programs keep and edit."""
+        return result.clone() if type(result) is Entry and self._mirror.is_away else result
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """As in torch, this takes the entry off its parameter."""
+        if isinstance(value, Entry):
+            _C.replace_data(self, value)
+            self._mirror = value._mirror
+        else:
+            _release(self).data = value
+
+
+def _as_entry(view: Any, mirror: Mirror) -> Any:
+    if not isinstance(view, Entry):
+        view.__class__ = Entry
+        _C.set_dispatching(view, True)
+    view._mirror = mirror
+    return view
+
+
+def _release(entry: Any) -> Any:
+    """Makes it an ordinary tensor, in memory of its own."""
+    values = sharded_param.copy_of(entry)
+    _C.set_dispatching(entry, False)
+    entry.__class__ = torch.Tensor
+    del entry._mirror
+    _C.replace_data(entry, values)
+    return entry
+
+
+@functools.cache
+def _handler_of(operation: Any) -> sharded_param.Handler:
+    name = compat.name_of(operation) if operation.namespace == "aten" else ""
+    if operation.is_view:
+        return compat.call_composite if compat.is_composite(operation) else _view
+    if name in sharded_param.NEED_NO_VALUES | sharded_param.VIEWS_IN_PLACE:
+        return sharded_param.without_values
+    if name in _REPLACE_MEMORY:
+        return _replace_memory
+    return functools.partial(_run, compat.written_arguments(operation))
+
+
+def _view(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not isinstance(args[0], Entry):
+        return _run([], operation, args, kwargs)
+    views = sharded_param.without_values(operation, args, kwargs)
+    for view in views if isinstance(views, list) else [views]:
+        _as_entry(view, args[0]._mirror)
+    return views
+
+
+def _check_new_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    if isinstance(data, Entry) and not isinstance(tensor, Entry):
+        data._mirror.give_to(tensor)
+
+
+def _replace_memory(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    for source in _entries_in(list(args[1:])) if compat.name_of(operation) == "set_" else ():
+        source._mirror.give_to(args[0])
+    if isinstance(args[0], Entry):
+        _release(args[0])
+    return _run([], operation, args, kwargs)
+
+
+def _run(written: list[tuple[int, str]], operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    devices = {each.device for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)}
+    given: dict[int, torch.Tensor] = {}  # What the operation gets for each entry, by its id.
+
+    def values_of(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return list(map(values_of, argument))
+        if isinstance(argument, Entry) and id(argument) not in given:
+            # In torch it would be on its parameter's device, as the other operands are.
+            values, place = argument._values(), argument._mirror.device
+            given[id(argument)] = values.to(place) if place in devices else values
+        return given.get(id(argument), argument)
+
+    operands = list(map(values_of, args))
+    options = {key: values_of(value) for key, value in kwargs.items()}
+    targets = _entries_in([args[at] if at < len(args) else kwargs.get(n) for at, n in written])
+    if not targets:
+        return operation(*operands, **options)
+
+    views = [target._values() for target in targets]
+    for target in targets:
+        target._mirror.forget()  # It has what the slices lack, until they are written.
+    result = operation(*operands, **options)
+    if operation.namespace == "c10d":
+        dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    changed: dict[Mirror, list[torch.Tensor]] = {}
+    for target, view in zip(targets, views, strict=True):
+        if view.device != given[id(target)].device:
+            view.copy_(given[id(target)])
+        changed.setdefault(target._mirror, []).append(view)
+    for mirror, its_views in changed.items():
+        mirror.write_back(its_views)
+    return next((target for target in targets if given[id(target)] is result), result)
+
+
+def _entries_in(argument: Any) -> list[Entry]:
+    if isinstance(argument, list):
+        return [entry for each in argument for entry in _entries_in(each)]
+    return [argument] if isinstance(argument, Entry) else []

@@ -1,0 +1,147 @@
+"""What a sharded module carries: whole values in its state dict, and the ends of its forward."""
+
+import functools
+import itertools
+import logging
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from bucketred import _C, _compat
+from bucketred._compat import unshard as compat
+from bucketred._reducer.link import Link
+from bucketred._shard.unshard import entries
+from bucketred._shard.unshard.sharded_param import ShardedTensor, copy_of, is_loading, parameter_of
+
+_forwards: "weakref.WeakKeyDictionary[Link, _Forwards]" = weakref.WeakKeyDictionary()
+_installed: "weakref.WeakKeyDictionary[nn.Module, list[Any]]" = weakref.WeakKeyDictionary()
+
+
+def install(module: nn.Module, turns: Link | None, check_filled: Callable[[], None]) -> None:
+    """In place of those of an earlier `shard`. Through `check_filled`, the module keeps its
+    reducer alive."""
+    state_dicts = _StateDicts(module)
+    forwards = _forwards.setdefault(turns, _Forwards(turns.native)) if turns else None
+
+    def before_state_dict(_: nn.Module, prefix: str, keep_vars: bool) -> None:
+        if not keep_vars:
+            check_filled()
+
+    @_compat.not_compiled
+    def before_forward(*_: Any) -> None:
+        check_filled()
+
+    for layer in module.modules():
+        for handle in _installed.pop(layer, []):
+            handle.remove()
+        handles = _installed[layer] = []
+        if layer is module or _has_hollow(layer.parameters(recurse=False)):
+            handles.append(compat.add_state_dict_hook(layer, _Hook(state_dicts.after_saving)))
+        if isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks on its forward.
+            continue
+        if handles:
+            hook = _Hook(state_dicts.before_loading)
+            handles.append(layer.register_load_state_dict_pre_hook(hook))
+        if layer is module:
+            handles.append(layer.register_state_dict_pre_hook(_Hook(before_state_dict)))
+            handles.append(layer.register_forward_pre_hook(_Hook(before_forward)))
+        is_container = layer is module or any(True for _ in layer.children())
+        if forwards and is_container and _has_hollow(layer.parameters()):
+            handles += forwards.watch(layer)
+
+
+def _has_hollow(parameters: Iterable[nn.Parameter]) -> bool:
+    return any(isinstance(parameter, ShardedTensor) for parameter in parameters)
+
+
+class _Hook:
+    """A copy of the module is whole, and may be loaded where there is no bucketred."""
+
+    def __init__(self, action: Callable[..., None]) -> None:
+        self._action = action
+
+    def __call__(self, *args: Any) -> None:
+        self._action(*args)
+
+    def __reduce__(self) -> Any:
+        """It takes any arguments, and at this level does nothing."""
+        return functools.partial, (logging.getLogger().log, logging.NOTSET, "")
+
+
+class _StateDicts:
+    """See [Note: state dict entries]."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = weakref.ref(root)
+
+    def after_saving(self, layer: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        gathered = {
+            parameter.untyped_storage().data_ptr(): parameter
+            for parameter in layer.parameters(recurse=False)
+            if entries.is_gathered(parameter) and not is_loading() and _fills_its_memory(parameter)
+        }
+        for key in list(itertools.takewhile(lambda k: k.startswith(prefix), reversed(state)))[::-1]:
+            value, parameter = state[key], None
+            if type(value) is ShardedTensor:  # With keep_vars, it is the parameter itself.
+                parameter = parameter_of(value)
+                if parameter is None or value.is_conj():
+                    state[key] = copy_of(value, "cpu")
+                    continue
+            elif gathered and type(value) is torch.Tensor and value.layout == torch.strided:
+                parameter = gathered.get(value.untyped_storage().data_ptr())
+            if parameter is None:
+                continue
+            if is_loading():
+                state[key] = parameter
+            else:
+                mirror = entries.Mirror.of(parameter, self._root())
+                state[key] = mirror.entry_like(value)
+
+    @staticmethod
+    def before_loading(
+        layer: nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any
+    ) -> None:
+        """An entry that became the parameter would follow the one that it has replaced."""
+        if compat.loads_by_assigning(options):
+            for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
+                if isinstance(entry := state.get(prefix + name), entries.Entry):
+                    state[prefix + name] = copy_of(entry, parameter.device)
+
+
+def _fills_its_memory(parameter: nn.Parameter) -> bool:
+    return parameter.is_contiguous() and parameter.untyped_storage().nbytes() == parameter.nbytes
+
+
+class _Forwards:
+    """Tells the group's turns of each outermost forward. See [Note: turns]."""
+
+    def __init__(self, group: _C.Group) -> None:
+        self._group = group
+        self._outermost: list[nn.Module] = []  # More than once, if it calls itself.
+        self._takes_turns = False  # Not inside `gathered()`, where it needs no other rank.
+
+    def watch(self, layer: nn.Module) -> list[Any]:
+        return [
+            layer.register_forward_pre_hook(_Hook(self._begin), prepend=True),
+            layer.register_forward_hook(_Hook(self._end), always_call=True),
+        ]
+
+    @_compat.not_compiled
+    def _begin(self, layer: nn.Module, *_: Any) -> None:
+        if self._outermost:
+            self._outermost += [layer] if self._outermost[0] is layer else []
+        elif not _compat.is_backward_running():
+            self._outermost.append(layer)
+            self._takes_turns = _has_hollow(layer.parameters())
+            if self._takes_turns:
+                _C.begin_forward_turns(self._group)
+
+    @_compat.not_compiled
+    def _end(self, layer: nn.Module, *_: Any) -> None:
+        if self._outermost and self._outermost[0] is layer:
+            self._outermost.pop()
+            if not self._outermost and self._takes_turns:
+                _C.end_forward_turns(self._group)

@@ -1,0 +1,359 @@
+"""What operations do with a sharded parameter and its views. See [Note: hollow tensors]."""
+
+import contextlib
+import contextvars
+import copy
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
+
+from bucketred import _C, _compat
+from bucketred._comm import foreign
+from bucketred._compat import unshard as compat
+from bucketred._compat.optimizers import NO_TORCH_FUNCTION
+from bucketred._errors import Error
+from bucketred._shard.unshard import changes, fence
+
+Handler = Callable[[Any, Any, dict[str, Any]], Any]
+
+NEED_NO_VALUES = {
+    *(f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
+    *(f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
+    *("is_same_size", "is_set_to", "_has_compatible_shallow_copy_type", "_has_same_storage_numel"),
+}
+VIEWS_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"}
+
+_UNDER_DEEPSPEED = (
+    " In a DeepSpeed script, that context is deepspeed.zero.GatheredParameters(parameters, "
+    "modifier_rank=0)."
+)
+
+# The first keeps each home's Python object alive, for the others to have as a key.
+_homes: Any = WeakIdKeyDictionary()
+_parameters: "weakref.WeakKeyDictionary[_C.Home, WeakIdRef]" = weakref.WeakKeyDictionary()
+_uncast: "weakref.WeakKeyDictionary[_C.Home, torch.Tensor]" = weakref.WeakKeyDictionary()
+
+_is_loading = contextvars.ContextVar("is_loading", default=False)
+is_loading = _is_loading.get
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """For a loader that was written for DeepSpeed, where a parameter that is not gathered is empty.
+
+    It takes state dicts only for their keys, so they have the parameters in place of whole copies.
+    It gathers what it means to initialise, so other writes are dropped.
+    """
+    token = _is_loading.set(True)
+    try:
+        yield
+    finally:
+        _is_loading.reset(token)
+
+
+def _copying(method: Callable[..., Any]) -> Any:
+    """A cast that the user asks for is a copy, also under autocast."""
+
+    @functools.wraps(method)
+    def cast(self: "ShardedTensor", *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        return (
+            result.clone()
+            if type(result) is ShardedTensor and result.dtype != self.dtype
+            else result
+        )
+
+    return cast
+
+
+class ShardedTensor(torch.Tensor):
+    """Whatever leaves the process, or is copied, has whole values and torch's own class."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    @classmethod
+    @_compat.not_compiled
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _handler_of(func)(func, args, kwargs or {})
+
+    to = _copying(torch.Tensor.to)
+    half = _copying(torch.Tensor.half)
+    bfloat16 = _copying(torch.Tensor.bfloat16)
+    type = _copying(torch.Tensor.type)
+    type_as = _copying(torch.Tensor.type_as)
+
+    def _whole(self) -> torch.Tensor:
+        return copy_of(self).requires_grad_(self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if id(self) not in memo:
+            memo[id(self)] = self._whole()
+        whole: torch.Tensor = memo[id(self)]
+        return whole
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._whole().__reduce_ex__(protocol)
+
+    def tolist(self) -> Any:
+        return self._whole().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        whole = (self._whole() if torch.is_grad_enabled() else copy_of(self)).numpy(force=force)
+        whole.flags.writeable = False  # A write would be lost.
+        return whole
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else super().__format__(spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        name, form = _name_of(self), f"shape={list(self.shape)}, dtype={self.dtype}"
+        kind = "ShardedParameter" if isinstance(self, nn.Parameter) else "ShardedView"
+        return f"{kind}({name}, {form}, device={self.device}, requires_grad={self.requires_grad})"
+
+
+class ShardedParameter(ShardedTensor, nn.Parameter):
+    """The user's own `Parameter` object, while it is hollow."""
+
+    def _whole(self) -> torch.Tensor:
+        whole = nn.Parameter(copy_of(self), self.requires_grad)
+        vars(whole).update(copy.copy(vars(self)))
+        return whole
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if _are_the_same(self, value):
+            return
+        home = _C.home_of(self)
+        runtime = fence.runtime_of(home and stored_at(home))
+        if not (runtime and runtime.awaits_engine):
+            _refuse_write(self, "assigning its .data, which moving or casting a module does too,")
+        value = value if type(value) in (torch.Tensor, nn.Parameter) else copy_of(value)
+        is_cast = value.device == self.device and value.is_floating_point()
+        if not (is_cast and changes.are_equal(copy_of(self).to(value.dtype), value)):
+            make_plain(self, value)
+        elif value.dtype != self.dtype:
+            make_hollow(self, _cast(self.detach(), value.dtype))
+
+
+def make_hollow(parameter: nn.Parameter, hollow: torch.Tensor) -> None:
+    _C.replace_data(parameter, hollow)
+    parameter.__class__ = ShardedParameter
+    _C.set_dispatching(parameter, True)
+    home = _homes[parameter] = _C.home_of(hollow)
+    assert home is not None
+    _parameters[home] = WeakIdRef(parameter)
+
+
+def make_plain(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    _C.set_dispatching(parameter, False)
+    parameter.__class__ = nn.Parameter
+    _C.replace_data(parameter, values)
+    _homes.pop(parameter, None)
+
+
+def parameter_of(hollow: torch.Tensor) -> nn.Parameter | None:
+    """The sharded parameter that it is, or is a view of."""
+    home = _C.home_of(hollow)
+    parameter = _parameters[home]() if home and home in _parameters else None
+    return parameter if parameter is not None and _C.home_of(parameter) is home else None
+
+
+# [Note: casts before the engine]
+# The engine will shard the model again, so until then the slices keep their type, and a parameter
+# that was cast is a hollow cast of them. One that is given values which they cannot hold, or that
+# is moved, is whole.
+
+
+def _cast(hollow: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        cast: torch.Tensor = _as_hollow(_C.make_hollow_cast(hollow, dtype))
+    home, before = _C.home_of(cast), _C.home_of(hollow)
+    assert home is not None and before is not None
+    home.is_blank = False
+    _uncast[home] = _uncast.get(before, hollow)
+    _homes[cast] = home
+    return cast
+
+
+def stored_at(home: _C.Home) -> _C.Home:
+    """The home that has a parameter's slices."""
+    return (_C.home_of(_uncast[home]) if home in _uncast else None) or home
+
+
+def can_store(home: _C.Home, whole: torch.Tensor) -> bool:
+    if home not in _uncast:
+        return True
+    return changes.are_equal(whole.to(_uncast[home].dtype).to(whole.dtype), whole)
+
+
+def after_write(hollow: torch.Tensor) -> torch.Tensor:
+    """What a parameter is to be once its slices are written: earlier casts no longer round it."""
+    home = _C.home_of(hollow)
+    return _cast(_uncast[home], hollow.dtype) if home and home in _uncast else hollow
+
+
+def assign(parameter: nn.Parameter, whole: torch.Tensor, span: range | None = None) -> bool:
+    """As `fence.assign`, also for a parameter that was cast."""
+    home = _C.home_of(parameter)
+    assert home is not None
+    if home not in _uncast or whole.is_meta:
+        return fence.assign(stored_at(home), parameter.device, whole, span)
+    with torch.inference_mode(False):
+        values = whole.detach().to(parameter.device, parameter.dtype, copy=True)
+        values = values.contiguous().view(parameter.shape)
+        if not can_store(home, values):
+            make_plain(parameter, values)
+            return True
+        are_alike = fence.assign(stored_at(home), parameter.device, values, None)
+        make_hollow(parameter, after_write(parameter))
+    return are_alike
+
+
+def copy_of(tensor: torch.Tensor, device: torch.device | str | None = None) -> torch.Tensor:
+    """Without gradients, so that on an ordered back end a rank that is alone gives up."""
+    with torch.inference_mode(False), torch.no_grad():
+        return tensor.detach().to(device or tensor.device, copy=True)
+
+
+def cast_lazily(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Where autograd does not record. The cast of a hollow tensor is hollow if it can be."""
+    if not isinstance(tensor, ShardedTensor):
+        return tensor.to(dtype)
+    order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
+    if not tensor.permute(order).is_contiguous():
+        return _C.gather(tensor).to(dtype)
+    cast: torch.Tensor = _as_hollow(_C.make_hollow_cast(tensor, dtype))
+    return cast
+
+
+@functools.cache
+def _handler_of(operation: Any) -> Handler:
+    name = compat.name_of(operation) if operation.namespace == "aten" else ""
+    if operation.is_view:
+        return compat.call_composite if compat.is_composite(operation) else _view
+    if name in NEED_NO_VALUES:
+        return without_values
+    if name == "record_stream":  # Each read records its own stream on what it has gathered.
+        return lambda *_: None
+    if name in VIEWS_IN_PLACE:
+        return _view_in_place
+    if written := compat.written_arguments(operation):
+        return _copy if name == "copy_" else functools.partial(_write, written)
+    return _convert if name == "_to_copy" else _read
+
+
+def without_values(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with compat.without_dispatch():
+        return operation(*args, **kwargs)
+
+
+def _view(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not isinstance(args[0], ShardedTensor):
+        return _read(operation, args, kwargs)
+    with compat.without_dispatch():
+        views = operation(*args, **kwargs)
+    return list(map(_as_hollow, views)) if isinstance(views, list) else _as_hollow(views)
+
+
+def _as_hollow(view: Any) -> Any:
+    if not isinstance(view, ShardedTensor):
+        view.__class__ = ShardedTensor
+        _C.set_dispatching(view, True)
+    return view
+
+
+def _view_in_place(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if isinstance(args[0], nn.Parameter):
+        _refuse_write(args[0], compat.name_of(operation))
+    return without_values(operation, args, kwargs)
+
+
+def _read(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if kwargs:
+        kwargs = {key: _values_of(value) for key, value in kwargs.items()}
+    return operation(*map(_values_of, args), **kwargs)
+
+
+def _values_of(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return list(map(_values_of, argument))
+    if not isinstance(argument, ShardedTensor):
+        return argument
+    if argument.is_cuda and foreign.is_capturing():
+        raise Error(
+            f"{_name_of(argument)} is sharded, and a CUDA graph would replay without gathering it. "
+            "Capture only what reads no sharded parameter, or use stage 2."
+        )
+    return _C.gather(argument)
+
+
+def _convert(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    (tensor,) = args
+    if tensor.is_floating_point() and kwargs.keys() == {"dtype"}:
+        dtype = compat.callers_autocast_type(tensor.device)
+        if dtype is not None and dtype == kwargs["dtype"]:
+            return cast_lazily(tensor, dtype)
+    return _read(operation, args, kwargs)
+
+
+def _write(written: list[tuple[int, str]], operation: Any, args: Any, kwargs: Any) -> Any:
+    for place, name in written:
+        target = args[place] if place < len(args) else kwargs.get(name)
+        for each in target if isinstance(target, list) else [target]:
+            if isinstance(each, ShardedTensor):
+                if is_loading():
+                    return target
+                _refuse_write(each, compat.name_of(operation))
+    return _read(operation, args, kwargs)
+
+
+def _copy(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`load_state_dict` copies to whole parameters."""
+    target, source = args[:2]
+    if not isinstance(target, ShardedTensor):
+        return _read(operation, args, kwargs)
+    if not _are_the_same(target, source) and not is_loading():
+        parameter = parameter_of(target)
+        if parameter is None or not _is_all_of(target, parameter):
+            _refuse_write(target, "copy_ to a part of it")
+        # A state dict's entry may have to gather, which must not happen during the write.
+        is_ordinary = type(source) in (torch.Tensor, nn.Parameter)
+        assign(parameter, (source if is_ordinary else source.clone()).expand(target.shape))
+    return target
+
+
+def _is_all_of(view: torch.Tensor, parameter: nn.Parameter) -> bool:
+    is_alike = (view.dtype, view.numel()) == (parameter.dtype, parameter.numel())
+    return is_alike and view.is_contiguous()
+
+
+def _are_the_same(hollow: torch.Tensor, other: torch.Tensor) -> bool:
+    if not isinstance(other, ShardedTensor) or _C.home_of(hollow) is not _C.home_of(other):
+        return False
+    views = {(t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (hollow, other)}
+    return len(views) == 1
+
+
+def _name_of(hollow: torch.Tensor) -> str:
+    home = _C.home_of(hollow)
+    return home.name if home else "The parameter"
+
+
+def _refuse_write(hollow: torch.Tensor, how: str) -> NoReturn:
+    raise Error(
+        f"{_name_of(hollow)} is sharded: each rank holds a slice of it, so {how} has no whole "
+        "tensor to change. Do it on every rank inside `with model.gathered(..., edit=True):`, or "
+        "before bucketred.shard(), which takes a dtype and a device. If forward changes the "
+        "parameter, pass it in keep_whole. To train it, use the optimizer that shard() returns."
+        + (_UNDER_DEEPSPEED if "deepspeed" in sys.modules else "")
+    )

@@ -1,0 +1,98 @@
+"""A wrapper's unshard cache, and the choice of its gather backend."""
+
+import atexit
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from bucketred import _C
+from bucketred._comm import shared_memory
+from bucketred._comm.communicators import Communicators
+from bucketred._reducer.handle import Handle
+from bucketred._shard.unshard.units import Unit
+from bucketred._util import forks
+
+T = TypeVar("T")
+
+_PATIENCE = timedelta(seconds=60)  # For a read on an ordered back end that no other rank serves.
+_PATIENCE_AT_EXIT = timedelta(seconds=5)
+
+
+class Store:
+    """Making one is collective. The units' parameters are hollow, and move in blank."""
+
+    def __init__(
+        self, handle: Handle, units: list[Unit], cap: int, transport: str, offloads: bool
+    ) -> None:
+        self._link = handle.link
+        self.is_ordered = self._link.native.is_ordered(handle.number)
+        self._sizes = [sum(parameter.nbytes for parameter in unit) for unit in units]
+        self.unshard_cache = self._make_unshard_cache(handle, units, cap, transport, offloads)
+        forks.never_destroy_in_child(self.unshard_cache)
+
+    def _make_unshard_cache(
+        self, handle: Handle, units: list[Unit], cap: int, transport: str, offloads: bool
+    ) -> _C.UnshardCache:
+        link, site = self._link, self._link.site
+        assert site is not None
+        shards = {shard.parameter: shard for shard in handle.shards()}
+        members = [[shards[parameter] for parameter in unit] for unit in units]
+        is_on_host = offloads or all(unit[0].is_cpu for unit in units)
+        if is_on_host and not self.is_ordered and link.uses_shared_memory(transport):
+            channel = link.native
+            if memory := shared_memory.connect_as_asked(
+                transport, channel, site, link.abort_signal
+            ):
+                return _allocate(handle, _C.UnshardCache.shared, members, site.rank, cap, memory)
+        native = _allocate(handle, _C.Unit.with_shares, members, site.rank, offloads)
+        if self.is_ordered:
+            patience = min(_PATIENCE, site.timeout / 2)
+            return _C.UnshardCache.ordered(
+                members, native, cap, link.native, handle.number, patience
+            )
+        everyone = list(range(len(site.ranks)))
+        mail = Communicators(
+            site.within(f"weights{link.next_generation()}", everyone),
+            host_is_in_background=True,
+            abort_signal=link.abort_signal,
+        )
+        _serve_until_all_are_done()
+        return _C.UnshardCache.served(members, native, cap, mail)
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        if not self.is_ordered:
+            yield
+            return
+        _C.begin_serving(self._link.native)
+        try:
+            yield
+        finally:
+            _C.end_serving(self._link.native)
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "units": len(self._sizes),
+            "largest_unit_bytes": max(self._sizes, default=0),
+            **self.unshard_cache.counts(),
+            "waited_turns": _C.waited_turns(self._link.native) if self.is_ordered else 0,
+        }
+
+
+def _allocate(handle: Handle, make: Callable[..., T], *arguments: Any) -> T:
+    """Raises on all ranks if one has no room."""
+    problem = None
+    try:
+        made = make(*arguments)
+    except RuntimeError as error:
+        problem = f"there is no room for the slices of the weights: {error}"
+    handle.agree("bucketred.shard(...)", problem=problem)
+    return made
+
+
+@functools.cache
+def _serve_until_all_are_done() -> None:
+    """A script may well end with one rank saving the model."""
+    atexit.register(_C.finish_serving, _PATIENCE_AT_EXIT)

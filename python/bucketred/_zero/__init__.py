@@ -1,1 +1,0 @@
-"""Sharding's Python side: the optimizer's step. The gradients' way there is in csrc/zero."""

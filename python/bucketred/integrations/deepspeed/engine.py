@@ -1,0 +1,330 @@
+"""What `initialize` returns in place of DeepSpeed's engine."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from bucketred._errors import Error, StepAborted
+from bucketred._shard import progress
+from bucketred._shard.backward import Recipient, called_by
+from bucketred._shard.progress import Effort, Progress
+from bucketred._shard.scaler import Scaler
+from bucketred.integrations.deepspeed.config import Config
+from bucketred.integrations.deepspeed.files import EngineFiles
+
+
+class Engine(EngineFiles):
+    """A wrapper that also accumulates, scales, clips, steps and schedules.
+
+    Attributes that it lacks are the module's.
+    """
+
+    training_dataloader: DataLoader[Any] | None
+
+    def _start(self, config: Config, sizes: tuple[int, int, int], optimizer: Any) -> None:
+        self._config, self.config = config, config.settings
+        self._batch, self._micro_batch, self._accumulation = sizes
+        self._max_norm = config.max_norm() if optimizer else 0.0
+        self.optimizer, self.lr_scheduler, self.training_dataloader = optimizer, None, None
+        self.basic_optimizer = getattr(optimizer, "_original", optimizer)
+        self.collate_fn: Any = None
+        self.global_rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.dp_world_size, self.mp_world_size = self.world_size, 1
+        self.data_parallel_group = self.process_group
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
+        self._boundary: bool | None = None  # Set by a framework that counts micro-batches itself.
+        self._has_reduced = self._has_applied = False
+        self._is_mid_step = False  # It has had a micro-batch of this step, and not the last.
+        self._norm: float | None = None
+        self._runtime.has_engine = True
+        if optimizer is None:
+            return
+        if self._stage:
+            self._recipient, self._progress = optimizer._recipient, optimizer._progress
+        else:
+            self._recipient = Recipient(self._runtime, Scaler(1.0))
+            self._progress = Progress(self._runtime)
+        self._recipient.serve_engine(self._accumulation)
+        self._runtime.after_void.append(weakref.WeakMethod(self._restart_count))
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            module = vars(self).get("_modules", {}).get("module")
+            if name.startswith("__") or module is None or not hasattr(module, name):
+                raise
+            return getattr(module, name)
+
+    def __getstate__(self) -> NoReturn:
+        raise Error("An engine cannot be pickled or copied. Use its .module, or save_checkpoint().")
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self.fp16_enabled() and self._config.get("fp16.auto_cast"):
+            inputs, kwargs = _halved((inputs, kwargs))
+        return super().forward(*inputs, **kwargs)
+
+    # A step.
+
+    def backward(
+        self,
+        loss: torch.Tensor,
+        retain_graph: bool = False,
+        scale_wrt_gas: bool = True,
+        *,
+        allreduce_gradients: bool = True,
+    ) -> torch.Tensor:
+        """Returns the loss as divided by the number of micro-batches."""
+        self._check_trains("backward")
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise Error("engine.backward() takes the loss as a tensor of one element.")
+        divided = loss / self._accumulation if scale_wrt_gas else loss
+        if not self._is_mid_step:  # A zero_grad() counts before a step, and in place of its end.
+            self._release_gradients()
+        self._recipient.other_backward = None
+        if loss.grad_fn is not None:
+            self._progress.note(Effort.SOME)
+        else:  # That is fine if another rank's batch has reached a parameter.
+            self._progress.note(Effort.LEAF_LOSS if loss.requires_grad else Effort.CONSTANT_LOSS)
+        if loss.requires_grad:
+            scaled = self.scale(divided)
+            reduces = self._is_round_due() and self.require_backward_grad_sync
+            reduces = reduces and allreduce_gradients
+            with self._restarting(), contextlib.nullcontext() if reduces else self.no_sync():
+                if reduces:
+                    self.reducer.prepare_for_backward([scaled])
+                with called_by(self._recipient):
+                    scaled.backward(retain_graph=retain_graph)
+            self._has_reduced = reduces
+        self._claim_gradients()
+        return divided
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times fp16's scale, for a `backward()` of its own."""
+        self._check_trains("scale")
+        return self._recipient.scale_loss(loss) if self.fp16_enabled() else loss
+
+    def _is_round_due(self) -> bool:
+        """Stage 1 has fp32 only in its slices, so for that it has to reduce every time."""
+        sums_in_slices = self._stage == 1 and self._config.accumulates_in_fp32
+        return sums_in_slices or self.is_gradient_accumulation_boundary()
+
+    def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
+        """Call it after every backward. After the last micro-batch it steps, and is collective."""
+        self._check_trains("step")
+        self._has_applied = False
+        is_boundary = self.is_gradient_accumulation_boundary()
+        if is_boundary:
+            self._take_step(lr_kwargs or {})
+        else:
+            self._claim_gradients()
+        self.micro_steps += 1
+        if is_boundary:
+            self._check_scale()
+
+    def _take_step(self, lr_kwargs: Mapping[str, Any]) -> None:
+        if self._stage:
+            self.optimizer.step()
+            self._has_applied = not self.optimizer.overflow
+        else:
+            with self._restarting():
+                self._step_whole()
+            self._has_applied = True
+            self._clear()
+        self.global_steps += 1
+        self.global_samples += self._batch
+        if not self._has_applied:
+            self.skipped_steps += 1
+        elif self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs)
+
+    def _step_whole(self) -> None:
+        handle = self._runtime.connected()
+        has_synced = self._has_reduced or self._recipient.other_backward is not None
+        if not has_synced or handle.link.native.is_accumulating():
+            self.reduce()
+        handle.link.native.meet_for_step()  # Other ranks may have had more backwards.
+        trained = [p for group in self.optimizer.param_groups for p in group["params"]]
+        gradients = [p.grad.coalesce() if p.grad.is_sparse else p.grad for p in _used(trained)]
+        if gradients:
+            self._progress.end_update()
+        else:
+            self._progress.end_empty_step(handle.agree("engine.step()", self._progress.effort()))
+        norm = torch.nn.utils.get_total_norm([g.values() if g.is_sparse else g for g in gradients])
+        self._norm = float(norm)
+        if self._max_norm and (factor := self._max_norm / (self._norm + 1e-6)) < 1:
+            for parameter in _used(trained):
+                parameter.grad.mul_(factor)
+        self.optimizer.step()
+
+    # [Note: what zero_grad drops]
+    # DeepSpeed moves gradients out of `.grad` as it reduces them: from stage 2 on in each backward,
+    # and at stage 1 in a step's last. Scripts clear `.grad` afterwards, and lose nothing by it. So
+    # an engine has its shards kept from then on. Until its own `backward` or `step`, they are not:
+    # what is there may be from another model's loss, as in a GAN. A shard finds out only in the
+    # next round that it has been cleared, so until then `step` can still claim that gradient.
+
+    def _claim_gradients(self) -> None:
+        if not self._stage:
+            return
+        keeps = self._config.stage > 1 or (self._config.stage == 1 and self._is_round_due())
+        other, self._recipient.other_backward = self._recipient.other_backward, None
+        if keeps and other and not all(shard.is_in_grad() for shard in other.own):
+            if other.updates != progress.updates():  # It was meant for the one that has stepped.
+                self._progress.note(Effort.CLEARED)
+            else:
+                for shard in other.shared:  # This step's round would drop the other engines'.
+                    shard.is_kept = True
+        for shard in self._runtime.handle.shards():
+            shard.is_kept = keeps and shard.is_in_grad()
+        self._is_mid_step = not self.is_gradient_accumulation_boundary()
+
+    def _release_gradients(self) -> None:
+        self._recipient.other_backward = None
+        for shard in self._runtime.handle.shards() if self._stage else ():
+            shard.is_kept = False
+
+    def _forget_step(self) -> None:
+        self._has_reduced = self._is_mid_step = False
+        self._release_gradients()
+        self._recipient.end_step()
+
+    def _clear(self) -> None:
+        self._forget_step()
+        self.zero_grad()
+        self.optimizer.zero_grad()
+
+    def _check_scale(self) -> None:
+        if self.fp16_enabled() and self._config.stage and self.optimizer.loss_scaler.is_exhausted:
+            raise Error(
+                "Current loss scale already at minimum: the gradients overflow even at "
+                f"{self.optimizer.cur_scale:g}. Look for a loss that is not finite, or use bf16."
+            )
+
+    def _check_trains(self, call: str) -> None:
+        if self.optimizer is None:
+            raise Error(
+                f"engine.{call}() needs an optimizer. Pass one to initialize(), or put one in the "
+                "config."
+            )
+
+    @contextlib.contextmanager
+    def _restarting(self) -> Iterator[None]:
+        try:
+            yield
+        except StepAborted:
+            self._restart_step()
+            raise
+
+    def _restart_step(self) -> None:
+        if self.optimizer is not None:
+            self._restart_count()
+            self._forget_step()
+
+    def _restart_count(self) -> None:
+        """The step's gradients are gone, so the count of its micro-batches starts again."""
+        self.micro_steps -= self.micro_steps % self._accumulation
+        self._has_reduced = self._is_mid_step = False
+        self._recipient.other_backward = None
+
+    def abort_step(self) -> None:
+        super().abort_step()
+        self._restart_step()
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        if self._boundary is not None:
+            return self._boundary
+        return (self.micro_steps + 1) % self._accumulation == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        self._boundary = is_boundary
+
+    def was_step_applied(self) -> bool:
+        return self._has_applied
+
+    def get_global_grad_norm(self) -> float | None:
+        """Of the last step, before clipping and without the loss scale."""
+        return self._norm
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    # The config.
+
+    def train_batch_size(self) -> int:
+        return self._batch
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._micro_batch
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._accumulation
+
+    def gradient_clipping(self) -> float:
+        return self._max_norm
+
+    def zero_optimization_stage(self) -> int:
+        return self._config.stage
+
+    def zero_optimization(self) -> bool:
+        return self._config.stage > 0
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self._config.stage == 3
+
+    def steps_per_print(self) -> Any:
+        return self._config.get("steps_per_print")
+
+    def fp16_enabled(self) -> bool:
+        return self._config.dtype == torch.float16
+
+    def bfloat16_enabled(self) -> bool:
+        return self._config.dtype == torch.bfloat16
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        data_sampler: Any = None,
+        **options: Any,
+    ) -> DataLoader[Any]:
+        """Each rank's share of the dataset, shuffled, in micro-batches."""
+        if data_sampler is None and not isinstance(dataset, IterableDataset):
+            data_sampler = DistributedSampler(dataset)
+        loader = DataLoader(
+            dataset,
+            batch_size or self._micro_batch,
+            sampler=data_sampler,
+            collate_fn=options.get("collate_fn") or self.collate_fn,
+            num_workers=options.get("num_local_io_workers") or 0,
+            pin_memory=options.get("pin_memory", True) and self.device.type == "cuda",
+            drop_last=self._config.get("dataloader_drop_last", False),
+        )
+        vars(loader)["data_sampler"] = data_sampler
+        return loader
+
+    def destroy(self) -> None:
+        """Accelerate calls it. All goes with the last reference, and the module stays usable."""
+
+    def empty_partition_cache(self) -> None:
+        """Stage 3 keeps no more than a few units anyway."""
+
+
+def _halved(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_halved, value))
+    if isinstance(value, dict):
+        return {key: _halved(each) for key, each in value.items()}
+    return value.half() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+
+def _used(parameters: list[Any]) -> Iterator[Any]:
+    return (parameter for parameter in parameters if parameter.grad is not None)

@@ -1,0 +1,159 @@
+"""`bucketred.initialize`."""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from bucketred._comm.agreement import agree
+from bucketred._ddp import sharding
+from bucketred._ddp.wrapper import DDP
+from bucketred._errors import Error
+from bucketred._reducer import handle
+from bucketred._reducer.link import Link
+from bucketred._shard.casting import Casts
+from bucketred._shard.unshard.move import Wishes
+from bucketred.integrations.deepspeed import launch, optimizers, schedules, weights
+from bucketred.integrations.deepspeed.config import Config
+from bucketred.integrations.deepspeed.engine import Engine
+from bucketred.integrations.deepspeed.engine_optimizer import EngineOptimizer
+from bucketred.integrations.deepspeed.scaler import Hysteresis
+
+_CALL = "bucketred.initialize(...)"
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Any = None,
+    model_parameters: Any = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Any = None,
+    config: Any = None,
+    mesh_param: Any = None,
+    config_params: Any = None,
+) -> tuple[Engine, Any, DataLoader[Any] | None, Any]:
+    """Takes and returns what `deepspeed.initialize` does, and needs no DeepSpeed.
+
+    It is collective, and starts the process group if there is none. See docs/deepspeed.md.
+
+    Args:
+        args: Its `deepspeed_config` may name the config.
+        optimizer: One of torch's, or a function from the parameters to one. Without it, the
+            config's is made from `model_parameters`, if the config has one.
+        lr_scheduler: In place of the config's: a scheduler, or a function of the optimizer.
+        config: A DeepSpeed config: a dict, or the path of a JSON or Hjson file.
+
+    Returns:
+        The engine, its optimizer, a loader of `training_data` and the scheduler. Those that there
+        are not are None.
+    """
+    launch.init_distributed(distributed_port=distributed_port)
+    assert dist.group.WORLD is not None
+    while isinstance(model, DistributedDataParallel):
+        model = model.module
+    device = launch.device_for(model if isinstance(model, nn.Module) else None)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    link = Link.of(dist.group.WORLD, device)
+    try:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model is {model!r:.60}. Pass model=, as a torch.nn.Module.")
+        if mpu is not None or mesh_param is not None:
+            raise Error("bucketred lacks model parallelism. Leave out mpu and mesh_param.")
+        weights.check(model)
+        settings = Config(_one_source(config, config_params, args))
+        basic = optimizers.choose(optimizer, model_parameters, model, settings)
+        trains = basic is not None
+        sizes = settings.batch_sizes(dist.get_world_size(), trains)
+        max_norm = settings.max_norm() if trains else 0
+        scaler = Hysteresis(settings) if trains and settings.dtype == torch.float16 else None
+        stage = _stage_for(settings, trains)
+        is_elementwise = bool(basic and stage and optimizers.is_vouched_for(basic, settings))
+        if basic is not None:
+            if stage:
+                sharding.check_optimizer(basic, model, is_elementwise)
+            if lr_scheduler is None:
+                lr_scheduler = schedules.from_config(settings, basic)
+            elif callable(lr_scheduler):
+                lr_scheduler = lr_scheduler(basic)
+    except Exception as error:
+        agree(link.native, _CALL, problem=error)
+        raise
+    agreed = {
+        "zero_optimization.stage": settings.stage,
+        "The config's type": str(settings.dtype),
+        "gradient_accumulation_steps": sizes[2],
+        "gradient_clipping": max_norm,
+        "fp16": settings.get("fp16") if scaler else None,
+        "The optimizer's class": type(basic).__name__,
+    }
+    agree(link.native, _CALL, same=agreed)
+    if dist.get_rank() == 0:
+        settings.give_notice(trains)
+
+    casts = weights.casts_for(model, settings, settings.dtype)
+    weights.prepare(model, settings, casts, device)
+    if basic is not None and optimizer is None and not settings.offloads_optimizer:
+        optimizers.fuse_on(device, basic)
+    engine, stepper = _wrap(model, basic, settings, stage, casts, device, is_elementwise)
+    handle.close_inside(model)
+    if stage and stepper is not None:
+        stepper.__class__, stepper._owner = EngineOptimizer, weakref.ref(engine)
+        stepper._recipient.scaler = scaler or stepper._scaler
+    engine._start(settings, sizes, stepper)
+    engine.lr_scheduler, engine.collate_fn = lr_scheduler if trains else None, collate_fn
+    if training_data is not None:
+        engine.training_dataloader = engine.deepspeed_io(training_data)
+    return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
+
+
+initialize.__module__ = "bucketred"
+
+
+def _one_source(config: Any, config_params: Any, args: Any) -> Any:
+    given = config if config is not None else config_params
+    named = getattr(args, "deepspeed_config", None) or getattr(args, "deepscale_config", None)
+    if given is None and named is None:
+        raise Error("There is no config. Pass config=, or args with a deepspeed_config.")
+    if given is not None and named is not None and given != named:
+        raise Error("Both config and args.deepspeed_config are given. Pass one of them.")
+    return named if given is None else given
+
+
+def _stage_for(config: Config, trains: bool) -> int:
+    """That of `shard`, or 0 for `DDP`. Only a sharded optimizer has masters and a loss scale, and
+    stage 1 gives the results of stage 0."""
+    if not trains:
+        return 3 if config.stage == 3 else 0
+    return config.stage or int(config.dtype is not None)
+
+
+def _wrap(
+    module: nn.Module,
+    optimizer: Any,
+    config: Config,
+    stage: int,
+    casts: Casts,
+    device: torch.device,
+    is_elementwise: bool,
+) -> tuple[Engine, Any]:
+    # DeepSpeed gives buffers rank 0's values once, and then leaves each rank its own.
+    options: dict[str, Any] = {"reduce_dtype": config.reduce_dtype, "forward_sync_buffers": False}
+    engine = Engine.__new__(Engine)
+    if not stage:
+        DDP.__init__(engine, module, **options)
+        return engine, optimizer
+    wishes = Wishes()
+    if stage == 3:
+        wishes = Wishes(offload_parameters=config.offloads_parameters, device=device)
+    asked = sharding.Request(stage, casts, wishes, config.offloads_optimizer, 1.0, is_elementwise)
+    return engine, sharding.shard_into(engine, module, optimizer, asked, options)

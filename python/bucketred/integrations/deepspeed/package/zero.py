@@ -1,0 +1,243 @@
+"""`deepspeed.zero`: models that are sharded as they are made, and visits to their parameters.
+
+[Note: sharding at construction]
+Constructors run on ordinary tensors, and the outermost `Init` shards what they have made when it
+ends. `from_pretrained` initialises nothing in there, and memory that was never written takes no
+room. It then loads a layer at a time, inside `GatheredParameters`.
+"""
+
+import contextlib
+import functools
+import gc
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from bucketred._ddp import sharding
+from bucketred._ddp.wrapper import DDP
+from bucketred._errors import Error
+from bucketred._reducer import handle as _handle
+from bucketred._shard.unshard import fence, gathering, parts, sharded_param
+from bucketred._shard.unshard.move import Wishes
+from bucketred.integrations.deepspeed import launch, weights
+from bucketred.integrations.deepspeed.config import Config
+from bucketred.integrations.deepspeed.package.mapped_files import Sweeper
+
+_CALL, _LOAD = "GatheredParameters", "from_pretrained"
+
+
+class Holder(DDP):
+    """Nobody keeps it: a sharded module keeps its reducer, until an engine takes over."""
+
+
+class _Site:
+    """The modules that are being built, and how they are to be sharded."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.init: Init | None = None
+        self.handle: _handle.Handle | None = None  # While the ranks are loading in step.
+        self.sweeper = Sweeper()
+        self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+    def note(self, module: nn.Module, *_: Any) -> None:
+        if self.init is not None:
+            self._modules.setdefault(id(module), module)
+
+    def take_roots(self) -> list[nn.Module]:
+        if len(self._roots()) > 1:
+            gc.collect()  # Or the ranks might differ in the discarded modules that they still see.
+        roots = self._roots()
+        self._modules.clear()
+        return roots
+
+    def _roots(self) -> list[nn.Module]:
+        modules = list(self._modules.values())
+        children = {id(child) for module in modules for child in module.children()}
+        return [module for module in modules if id(module) not in children]
+
+
+_sites = [_Site()]
+
+
+@functools.cache
+def _listen() -> None:
+    def note(module: nn.Module, *_: Any) -> None:
+        _sites[-1].note(module)
+
+    nn.modules.module.register_module_parameter_registration_hook(note)
+    nn.modules.module.register_module_module_registration_hook(note)
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """What an `Init` inside would shard waits for the end of this."""
+    site = _sites[-1]
+    site.depth += 1
+    try:
+        yield
+    except BaseException:
+        if site.depth == 1:
+            _sites[-1] = _Site()
+        raise
+    finally:
+        site.depth -= 1
+    if site.depth == 0 and (init := site.init) is not None:
+        site.init = None
+        for root in site.take_roots():
+            if not isinstance(root, DDP):  # Or `initialize` was called inside.
+                init.shard(root)
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Around `from_pretrained`. Its model is sharded before the load, also in a user's `Init`."""
+    if sharded_param.is_loading():
+        yield
+        return
+    _sites.append(_Site())
+    try:
+        with sharded_param.loading():
+            yield
+    except Exception as error:
+        if (handle := _sites[-1].handle) and not isinstance(error, Error):
+            with contextlib.suppress(Error):
+                handle.agree(_LOAD, problem=f"{_LOAD} failed: {error!r:.500}")
+        raise
+    else:  # Only rank 0 sees a weight that does not fit.
+        if handle := _sites[-1].handle:
+            handle.agree(_LOAD)
+    finally:
+        _sites.pop()
+
+
+class Init(contextlib.ContextDecorator):
+    """Collective. See [Note: sharding at construction]."""
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: Any = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: Any = None,
+        config: Any = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: Any = None,
+        **tuning: Any,
+    ) -> None:
+        self._is_enabled = enabled
+        self._open: list[contextlib.ExitStack] = []
+        if not enabled:
+            return
+        if remote_device == "nvme" or mpu is not None:
+            raise Error(
+                "bucketred lacks NVMe offload and model parallelism. Leave them out of Init."
+            )
+        source = config_dict_or_path if config_dict_or_path is not None else config
+        self._config = Config({"zero_optimization": {"stage": 3}} if source is None else source)
+        self._dtype = dtype or self._config.dtype or (None if source is None else torch.float32)
+        self._offloads = self._config.offloads_parameters or remote_device == "cpu"
+        self._group = data_parallel_group
+        launch.init_distributed()
+        if module is not None:
+            self.shard(module)
+
+    def __enter__(self) -> "Init":
+        self._open.append(stack := contextlib.ExitStack())
+        if self._is_enabled:
+            _listen()
+            stack.enter_context(building())
+            _sites[-1].init = _sites[-1].init or self
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.pop().__exit__(*error)
+
+    def shard(self, module: nn.Module) -> None:
+        parameters = list(module.parameters())
+        if not parameters or any(is_lazy(p) or p.is_meta for p in parameters):
+            return
+        weights.check(module)
+        wishes = Wishes(offload_parameters=self._offloads, device=launch.device_for(module))
+        asked = sharding.Request(3, weights.casts_for(module, self._config, self._dtype), wishes)
+        options = {"process_group": self._group, "forward_sync_buffers": False}
+        sharding.shard_into(holder := Holder.__new__(Holder), module, None, asked, options)
+        holder._runtime.awaits_engine = True
+        _sites[-1].handle = holder._runtime.handle if sharded_param.is_loading() else None
+        _handle.close_inside(module)
+
+
+class GatheredParameters:
+    """`model.gathered()` for parameters of any sharded module. Others are left as they are."""
+
+    def __init__(
+        self,
+        params: Any,
+        modifier_rank: int | None = None,
+        fwd_module: Any = None,
+        enabled: bool = True,
+    ) -> None:
+        are_many = isinstance(params, Iterable) and not isinstance(params, torch.Tensor)
+        given = (params if are_many else [params]) if enabled else ()
+        self._parameters = [each for each in given if isinstance(each, nn.Parameter)]
+        self._source = modifier_rank
+        self._open: list[contextlib.ExitStack] = []
+
+    def __enter__(self) -> None:
+        if self._source and _sites[-1].init is not None:
+            raise Error(
+                "Inside zero.Init, rank 0's values win. Pass modifier_rank=0, or edit after it."
+            )
+        with contextlib.ExitStack() as stack:
+            left = dict.fromkeys(self._parameters)
+            for runtime in fence.runtimes():
+                name_of = runtime.handle.owner.name_of
+                named = dict(sorted((name, p) for p in left if (name := name_of(p))))
+                if named:
+                    find = functools.partial(_now_named, runtime.handle.owner.module, named)
+                    stack.enter_context(
+                        gathering.visit(runtime, named, find, self._source, _CALL, _check_change)
+                    )
+                for parameter in named.values():
+                    del left[parameter]
+            self._open.append(stack.pop_all())
+
+    def __exit__(self, *error: Any) -> None:
+        if error[0] and self._source is not None:
+            _sites[-1].handle = None  # The others hear of it here.
+        with contextlib.nullcontext() if self._source is None else _expecting_differences():
+            self._open.pop().__exit__(*error)
+        if sharded_param.is_loading():
+            _sites[-1].sweeper.count(sum(parameter.nbytes for parameter in self._parameters))
+
+
+@contextlib.contextmanager
+def _expecting_differences() -> Iterator[None]:
+    """As when embeddings are resized. That one rank's values win is the point."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The new parameter .* had different values")
+        yield
+
+
+def _now_named(module: nn.Module, names: Iterable[str]) -> gathering.Named:
+    found = {name: parts.find(module, name) for name in names}
+    return {name: each for name, each in found.items() if isinstance(each, nn.Parameter)}
+
+
+def _check_change(changed: gathering.Visit) -> None:
+    """DeepSpeed drops any change. That is right for what remains of a change that was taken back,
+    as by merging an adapter and unmerging it."""
+    if not changed.is_only_rounded():
+        raise Error(
+            f"{changed.name} was changed inside GatheredParameters without a modifier_rank, and "
+            "the change is dropped. To keep it, pass modifier_rank=0, on every rank. Otherwise "
+            "change a .clone(), or put the old values back before you leave."
+        )

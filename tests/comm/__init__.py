@@ -1,0 +1,1 @@
+"""Communicators, transports and control exchanges."""

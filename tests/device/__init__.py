@@ -1,0 +1,1 @@
+"""What only a card has: streams, device syncs and launch order."""

@@ -1,0 +1,1 @@
+"""What bucketred reports: drift, stalls and explanations."""

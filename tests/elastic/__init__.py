@@ -1,0 +1,1 @@
+"""Lost ranks, replacements and restarts."""

@@ -1,0 +1,1 @@
+"""Accelerate, transformers, Lightning and DeepSpeed."""

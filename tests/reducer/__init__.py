@@ -1,0 +1,1 @@
+"""The contract: whatever backward does on each rank, the mean is right."""

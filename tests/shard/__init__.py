@@ -1,0 +1,1 @@
+"""Sharded optimizer state, gradients and weights."""

@@ -1,0 +1,1 @@
+"""Whole programs: installing, the command lines, the examples and the manual."""
