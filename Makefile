@@ -71,6 +71,8 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+	cd tests && ../$(BIN)/python -m support.layers
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 format: $(VENV)/.has-lint
