@@ -17,13 +17,13 @@ with loader.blaming_an_untested_torch():
     from bucketred._ddp.sharding import shard
     from bucketred._ddp.stock_hook import HookState, allreduce_hook
     from bucketred._ddp.wrapper import DDP
-    from bucketred._elastic import terms as _terms
+    from bucketred._elastic import rule as _rule
     from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
     from bucketred._shard.optimizer import ShardedOptimizer
     from bucketred.integrations.deepspeed.entry import initialize
 
     stock_shards.protect()
-    _terms.prepare_replacement()
+    _rule.prepare_replacement()
     _crashes.record_for_agent()
 
 __all__ = [

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from bucketred import _C, MismatchError
 from bucketred._comm import shared_memory
-from bucketred._comm.communicators import Communicators, Site, meet
+from bucketred._comm.communicators import Communicators
+from bucketred._comm.rendezvous import meet
 from support import world
 from support.sums import REAL, ordered_sum, values
 
@@ -23,7 +24,7 @@ def on_ranks(*sizes, **options):
 
 def connect(transport="shm", has_spare_cores=False):
     group = dist.group.WORLD
-    communicators = Communicators(Site.beside(group, f"test/{meet(group, CPU)[0]:x}"))
+    communicators = Communicators(meet(group, CPU).mesh)
     if memory := shared_memory.connect_through(communicators, transport):
         memory.has_spare_cores = has_spare_cores
     return _C.Transport(communicators, memory)

@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 import bucketred
 from bucketred import _C
-from bucketred._elastic.terms import Terms
+from bucketred._comm.membership import MembershipRule
 from bucketred._monitor import stall_inspector, status_query
-from bucketred._reducer.link import Link
+from bucketred._reducer.group import ReducerGroup
 from support import world
 from support.losses import meet_without, pids
 from support.models import SMALL_BUCKETS, Chain, batch, in_backward, loss_of, train
@@ -229,7 +229,7 @@ def skips_on_all_ranks(model):
 @pytest.mark.ranks(3, least=2)
 def test_ranks_that_keep_in_step_log_nothing():
     model = bucketred.DDP(Chain(), bucket_cap_mb=SMALL_BUCKETS)
-    guard = model._runtime.handle.link._stall_inspector
+    guard = model._runtime.handle.group._stall_inspector
     programs = [evaluates, accumulates, has_several_forwards, looks_after_its_forward, reduces]
     with Log() as log:
         for program in [*programs, aborts, skips_on_all_ranks]:
@@ -253,7 +253,7 @@ def test_a_step_that_all_ranks_skip_is_no_drift_though_one_has_evaluated_before(
     with Log() as log:
         skips_on_all_ranks(job.model)
         world.gather(None)
-        watch = Link.existing(group, Terms())._stall_inspector
+        watch = ReducerGroup.existing(group, MembershipRule())._stall_inspector
         own = status_query.Position.read(watch.rank_status.tell())
         assert own.skipped_before == 6
         assert watch._describe_skip(own) is None and not log.drain()

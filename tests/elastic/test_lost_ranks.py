@@ -21,7 +21,7 @@ from torch.distributed.fsdp import fully_shard
 
 import bucketred
 from bucketred._checkpoint import folder as checkpoint_folder
-from bucketred._elastic.membership import Membership
+from bucketred._elastic.membership import ElasticMembership
 from support import faults, world
 from support.losses import die, meet_without, pids
 from support.models import (
@@ -110,10 +110,10 @@ def test_a_round_that_has_committed_on_the_dead_rank_is_the_mean_over_all():
 def lose_after_the_means_are_in():
     """In the next round, once all ranks have finished, rank 2 dies and rank 1 takes its result for
     lost. Only rank 0 holds the round, so it is undone as late as it can be."""
-    hold = Membership.hold
+    hold = ElasticMembership.hold
 
     def instead(self):
-        Membership.hold = hold
+        ElasticMembership.hold = hold
         if world.rank() == 0:
             hold(self)
         meet_without()
@@ -122,7 +122,7 @@ def lose_after_the_means_are_in():
         if world.rank() == 1:
             raise bucketred.PeerLost("Its result has not arrived.")
 
-    Membership.hold = instead
+    ElasticMembership.hold = instead
 
 
 class Motley(nn.Module):
@@ -312,7 +312,8 @@ def test_wrappers_go_on_together_and_new_ones_and_copies_join_them():
 def test_the_members_group_serves_the_users_collectives_and_raises_at_a_loss():
     twins = Survivors()
     model, value = twins.model, torch.tensor([float(world.rank())], device=world.device())
-    assert dist.get_process_group_ranks(model.member_group) == [0, 1, 2, 3]
+    group = model.member_group
+    assert dist.get_process_group_ranks(group) == [0, 1, 2, 3]
     world.gather(None)
     if world.rank() == 0:
         die()
@@ -320,13 +321,33 @@ def test_the_members_group_serves_the_users_collectives_and_raises_at_a_loss():
         dist.all_reduce(torch.zeros(1, device=world.device()), group=model.member_group)
     meet_without(0)  # So none was released by another's next round.
     twins.step()
-    group = model.member_group
-    assert dist.get_process_group_ranks(group) == [1, 2, 3]
+    assert dist.get_process_group_ranks(group) == [1, 2, 3]  # It was kept from before the loss.
+    assert (dist.get_rank(group), dist.get_world_size(group)) == (world.rank() - 1, 3)
+    assert group.rank() == world.rank() - 1 and model.member_group is group
     dist.all_reduce(value, group=group)
     assert value.item() == 6
     dist.broadcast(value.fill_(world.rank()), src=2, group=group)
     assert value.item() == 2
+    ranks = [None] * 3
+    dist.all_gather_object(ranks, world.rank(), group)
+    assert ranks == [1, 2, 3]
     dist.barrier(group)
+
+
+@pytest.mark.ranks(3, exact=True, transports=("c10d",), dying=(0,))
+@pytest.mark.parametrize("wrap", [bucketred.DDP, nn.parallel.DistributedDataParallel])
+def test_a_new_wrapper_on_the_member_group_averages_over_the_ranks_that_are_left(wrap):
+    twins = Survivors()
+    group = twins.model.member_group
+    earlier = wrap(Chain(), process_group=group)
+    lose([0], twins)
+    model = wrap(Chain(), process_group=group)
+    plain = copy.deepcopy(model.module)
+    for each in (model, plain):
+        torch.manual_seed(world.rank())
+        train(each)
+    assert_mean(gradients(model.module), gradients(plain), group)
+    del earlier
 
 
 @pytest.mark.ranks(4, exact=True, backend="gloo", transports=("auto",), dying=(3,))
@@ -422,7 +443,7 @@ def test_steps_refuses_at_once_what_a_replacement_could_not_be_given(arguments, 
 @pytest.mark.ranks(3, exact=True, transports=BOTH, dying=(2,))
 def test_a_round_that_all_survivors_hold_stands_without_its_vote_even_if_they_are_too_few():
     """So a rank may end as soon as it has finished the job's last round."""
-    model, hold = Survivors(min_ranks=3).model, Membership.hold
+    model, hold = Survivors(min_ranks=3).model, ElasticMembership.hold
 
     def instead(self):
         hold(self)
@@ -430,7 +451,7 @@ def test_a_round_that_all_survivors_hold_stands_without_its_vote_even_if_they_ar
         if world.rank() == 2:
             die()
 
-    Membership.hold = instead
+    ElasticMembership.hold = instead
     model(None, [lambda chain, _: chain.layers[0].bias.sum() * world.rank()]).backward()
     assert model.ranks == [0, 1, 2] and model.module.layers[0].bias.grad.tolist() == [1] * WIDTH
     with pytest.raises(bucketred.PeerLost, match="min_ranks is 3"):

@@ -3,22 +3,22 @@
 import os
 import threading
 
-from bucketred._elastic.connections import Connections, _PollingStore
+from bucketred._elastic.communicators import ElasticCommunicators, _PollingStore
 from bucketred._elastic.directory import Directory
-from bucketred._elastic.membership import Membership
+from bucketred._elastic.membership import ElasticMembership
 from bucketred._elastic.transfer.state import MailWire
 
 # A model reaches these by calling `reach`.
 IN_MODEL = ["forward", "bucket", "ledger"]
 
 _BEFORE = {
-    "vote": (Membership, "hold"),
-    "commit": (Membership, "commit"),
+    "vote": (ElasticMembership, "hold"),
+    "commit": (ElasticMembership, "commit"),
     "note": (Directory, "swap_note"),
     "proposal": (Directory, "swap_generation"),
     "connecting": (_PollingStore, "set"),
     "connected_in_part": (_PollingStore, "get"),
-    "user_group": (Connections, "_construct_for_user"),
+    "user_group": (ElasticCommunicators, "_construct_for_user"),
     "hand_over": (MailWire, "send"),
 }
 IN_ROUND = [*IN_MODEL, "vote", "commit"]

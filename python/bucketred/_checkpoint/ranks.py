@@ -32,24 +32,23 @@ class Ranks:
 
     def __init__(self, wrapper: DDP, call: str) -> None:
         self.handle = handle = wrapper._runtime.connected()
-        self._link, self._call = handle.link, call
+        self._group, self._call = handle.group, call
         try:
             # As a round begins, so a rank that is in one gets a clear error.
-            with keeping_riders(self._link):
-                wrapper._runtime.catch_up.meet(self._link, handle.assemble)
+            with keeping_riders(self._group):
+                wrapper._runtime.catch_up.meet(self._group, handle.assemble)
             handle.agree(call)
         except PeerLost as error:
             raise PeerLost(
                 f"Not all ranks came to {call}: one has died, or is doing something else. Call it "
                 "on every rank, not only on rank 0."
             ) from error
-        membership = self._link.membership
-        is_alone = membership and membership.is_outside
-        ranks = [dist.get_rank()] if is_alone else wrapper._runtime.ranks()
+        membership = self._group.membership
+        ranks = [dist.get_rank()] if membership.is_outside else membership.ranks
         self.rank: int = ranks.index(dist.get_rank())
         self.size: int = len(ranks)
-        self.labels: list[int] = ranks if membership else list(range(self.size))
-        self._generation = membership and membership.settled
+        self.labels: list[int] = list(map(membership.label_of, ranks))
+        self._generation = membership.generation
 
     def run(self, action: Callable[[], T]) -> T:
         """This rank's result, once the action has succeeded on all."""
@@ -81,7 +80,7 @@ class Ranks:
         advice = f"Call {self._call} on every rank, with the same arguments."
         try:
             by_rank = agree(
-                self._link.native, self._call, mine, same=same, problem=problem, advice=advice
+                self._group.native, self._call, mine, same=same, problem=problem, advice=advice
             )
         except PeerLost:
             raise
@@ -94,7 +93,7 @@ class Ranks:
         return list(by_rank.values())
 
     def _check_same_ranks(self) -> None:
-        if self._link.membership and self._link.membership.settled is not self._generation:
+        if self._group.membership.generation != self._generation:
             raise Regrouped
 
 

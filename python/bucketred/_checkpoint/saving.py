@@ -4,7 +4,6 @@ import contextlib
 import os
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -38,7 +37,7 @@ def save(
         omit_frozen: Leaves out frozen and quantised parameters, which `load` then leaves alone.
             One that was trained before it was frozen is kept.
     """
-    wrapper_of(model)._runtime.handle.link.check_is_inside("save a checkpoint")
+    wrapper_of(model)._runtime.handle.group.membership.check_is_inside("save a checkpoint")
     until_done(lambda: _save(path, model, optimizer, extra, omit_frozen))
 
 
@@ -88,10 +87,10 @@ def _trained(call: Call) -> set[str]:
 def _check_steps_are_equal(call: Call, steps_apart: bool) -> None:
     """Collective. The counts mean nothing after `join()`, on a replacement, or under local SGD,
     where one rank's gradient scaler may skip a step."""
-    link = call.ranks.handle.link
-    member = link.membership and link.membership.settled.member(dist.get_rank())
-    is_replacement = member and member.since >= 0
-    is_comparable = not (steps_apart or link.join_sync._last_active or is_replacement)
+    group = call.ranks.handle.group
+    is_comparable = not (
+        steps_apart or group.join_sync._last_active or group.membership.is_replacement
+    )
     counts = call.ranks.gather(lambda: call.history.steps_since_load() if is_comparable else None)
     if len(known := sorted(set(counts) - {None})) > 1:
         behind = [r for r, n in zip(call.ranks.labels, counts, strict=True) if n == known[0]]

@@ -5,7 +5,7 @@ import time
 import torch
 
 from bucketred import _compat
-from bucketred._comm.communicators import backends_of
+from bucketred._comm.mesh import backends_of
 
 _last_batch: object = None
 

@@ -1,4 +1,7 @@
-"""A job's id, which scopes its keys in the store, and which whoever joins it must have too."""
+"""Which job this process belongs to, and whether it replaces a lost rank of it.
+
+A job's id scopes its keys in the store, and whoever joins the job must have the same.
+"""
 
 import hashlib
 import json
@@ -7,6 +10,7 @@ import sys
 from collections.abc import Sequence
 
 JOB_VARIABLE = "BUCKETRED_JOB_ID"
+REPLACEMENT_VARIABLE = "BUCKETRED_REPLACEMENT"
 
 HOW_TO_SET = f"--job-id, or {JOB_VARIABLE} under another launcher"
 
@@ -27,6 +31,16 @@ def of_this_process() -> str:
     script, *arguments = sys.argv or [""]
     rendezvous_id = os.environ.get("TORCHELASTIC_RUN_ID", _NO_RENDEZVOUS_ID)
     return given() or of_command(script, arguments, rendezvous_id)
+
+
+def is_replacement() -> bool:
+    return os.environ.get(REPLACEMENT_VARIABLE, "").strip() not in ("", "0")
+
+
+def digest_of(text: str) -> int:
+    return int.from_bytes(
+        hashlib.sha256(text.encode(errors="backslashreplace")).digest()[:7], "little"
+    )
 
 
 def scope(job_id: str) -> str:

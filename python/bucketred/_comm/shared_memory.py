@@ -21,7 +21,8 @@ import torch
 
 from bucketred import _C
 from bucketred._comm.agreement import ControlChannel, agree
-from bucketred._comm.communicators import Communicators, Site
+from bucketred._comm.communicators import Communicators
+from bucketred._comm.mesh import Mesh
 from bucketred._errors import Error
 
 T = TypeVar("T")
@@ -54,15 +55,17 @@ def resolve(transport: str) -> str:
     return transport
 
 
-def connect_as_asked(
-    transport: str, channel: ControlChannel, site: Site, abort_signal: _C.AbortSignal
+def connect(
+    transport: str, channel: ControlChannel, mesh: Mesh, abort_signal: _C.AbortSignal
 ) -> _C.SharedMemory | None:
     """Collective. None means c10d."""
     agree(channel, _CALL, same={"transport": transport})
     if transport == "c10d":
         return None
     try:
-        return _Meeting(channel, site.rank, len(site.ranks)).connect(site.timeout, abort_signal)
+        return _SegmentExchange(channel, mesh.rank, len(mesh.ranks)).connect(
+            mesh.timeout, abort_signal
+        )
     except Unavailable as problem:
         if transport == "shm":
             raise Error(
@@ -75,9 +78,9 @@ def connect_as_asked(
 
 
 def connect_through(communicators: Communicators, transport: str) -> _C.SharedMemory | None:
-    """The same, for ranks that have no native group."""
+    """As `connect`, for ranks that have no native group to talk over."""
     channel = _C.Transport(communicators, None)
-    return connect_as_asked(transport, channel, communicators.site, communicators.abort_signal)
+    return connect(transport, channel, communicators.mesh, communicators.abort_signal)
 
 
 _warned = False
@@ -95,7 +98,9 @@ def _warn_once(reason: str) -> None:
         )
 
 
-class _Meeting:
+class _SegmentExchange:
+    """The ranks go through each step together, so all get the segment or all do without."""
+
     def __init__(self, channel: ControlChannel, rank: int, size: int) -> None:
         self._channel, self._rank, self._size = channel, rank, size
 
@@ -115,31 +120,31 @@ class _Meeting:
     def _receive_segment(self, stack: contextlib.ExitStack) -> _C.Segment:
         name, secret = self._gather([secrets.token_hex(16), secrets.token_hex(_SECRET_BYTES)])[0]
         address, secret = f"\0bucketred-{name}", bytes.fromhex(secret)
-        line = self._together("open a Unix socket", lambda: stack.enter_context(_socket()))
+        unix = self._together("open a Unix socket", lambda: stack.enter_context(_socket()))
 
         def listen() -> int:
-            line.bind(address)
-            line.listen(socket.SOMAXCONN)
+            unix.bind(address)
+            unix.listen(socket.SOMAXCONN)
             descriptor = _C.Segment.create(self._size)
             stack.callback(os.close, descriptor)
             return descriptor
 
         def call() -> None:
-            line.connect(address)
-            if _user_of(line) != os.geteuid():
+            unix.connect(address)
+            if _user_of(unix) != os.geteuid():
                 raise PermissionError("it runs as another user")
-            line.sendall(secret)
+            unix.sendall(secret)
 
         def hand_over() -> None:
             for _ in range(self._size - 1):
-                with _next_rank(line, secret) as caller:
+                with _next_rank(unix, secret) as caller:
                     socket.send_fds(caller, [b"."], [descriptor])
 
         # A process loses its lock when it closes any descriptor of the file, so there is only one.
         def take() -> _C.Segment:
             if self._rank == 0:
                 mine = os.dup(descriptor)
-            elif received := socket.recv_fds(line, 1, 1)[1]:
+            elif received := socket.recv_fds(unix, 1, 1)[1]:
                 mine = received[0]
             else:
                 raise OSError("no descriptor came: the limit on open files may be reached")
@@ -181,15 +186,15 @@ def _nothing() -> None:
 
 
 def _socket() -> socket.socket:
-    line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-    line.settimeout(_PATIENCE_SECONDS)
-    return line
+    unix = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    unix.settimeout(_PATIENCE_SECONDS)
+    return unix
 
 
-def _user_of(line: socket.socket) -> int:
+def _user_of(unix: socket.socket) -> int:
     credentials = struct.Struct("iII")
     _, user, _ = credentials.unpack(
-        line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+        unix.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
     )
     return int(user)
 

@@ -2,36 +2,23 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Callable
+from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from bucketred import _compat
-from bucketred._comm.communicators import Site
-
-G = TypeVar("G", bound=dist.ProcessGroup)
 
 _TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
 
-
-def group_over(plain: Any, kind: type[G], site: Site, backends: Mapping[str, str]) -> G:
-    """A group of a subclass with the same back ends. In older releases it cannot have a store."""
-    construct: Any = kind
-    group: Any
-    try:
-        group = construct(site.store, site.rank, len(site.ranks))
-    except TypeError:
-        group = construct(site.rank, len(site.ranks))
-    group.bound_device_id = plain.bound_device_id
-    for device_type, backend in backends.items():
-        device = torch.device(device_type)
-        group._register_backend(device, _compat.backend_kind(backend), plain._get_backend(device))
-    group._set_default_backend(_compat.backend_kind(backends["cpu"]))
-    group._set_group_name(plain.group_name)
-    return cast(G, group)
+# What torch's C++ calls on a process group that is written in Python.
+GETTERS_OF_A_GROUP: dict[str, Callable[[Any], object]] = {
+    "getRank": lambda group: group.rank(),
+    "getSize": lambda group: group.size(),
+    "getBackendName": lambda group: group.name(),
+    "getGroupName": lambda group: group.group_name,
+}
 
 
 @functools.cache
@@ -51,16 +38,15 @@ def keep_batches_whole(kind: type[Any]) -> None:
     vars(c10d)["_check_p2p_op_list"] = check_and_move
 
 
-def register(group: dist.ProcessGroup, site: Site) -> None:
+def register(group: dist.ProcessGroup, ranks: list[int], store: dist.Store, on_cuda: str) -> None:
     """Torch's functions look a group up in these tables. Only `new_group` would enter it, and that
     needs the ranks outside it too."""
     world: Any = c10d._world
     if group in world.pg_map or not dist.is_initialized():
         return
-    on_cuda = site.backends.get("cuda", "gloo")
-    world.pg_map[group] = (dist.Backend(on_cuda), site.store)
+    world.pg_map[group] = (dist.Backend(on_cuda), store)
     world.pg_names[group] = group.group_name
-    world.pg_group_ranks[group] = {rank: number for number, rank in enumerate(site.ranks)}
+    world.pg_group_ranks[group] = {rank: number for number, rank in enumerate(ranks)}
     world.pg_backend_config[group] = f"cpu:gloo,cuda:{on_cuda}"
     world.pg_to_tag[group] = f"ptd:{group.group_name}"
 

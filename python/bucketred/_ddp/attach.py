@@ -10,7 +10,7 @@ from bucketred._ddp import copies, stock_hook, stock_shards
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
 from bucketred._reducer import comm_hooks
-from bucketred._reducer.link import Link
+from bucketred._reducer.group import ReducerGroup
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -44,7 +44,7 @@ def attach(ddp: M) -> M:
     runtime = scratch._make_runtime()
     if runtime.comm_hook:
         runtime.comm_hook.is_from_stock = True
-    runtime.connect(Link.of(stock.process_group, stock.device), sync_shards=True)
+    runtime.connect(ReducerGroup.of(stock.process_group, stock.device), sync_shards=True)
 
     _compat.retire_reducer(stock)
     for _, state in _compat.comm_hooks_of(stock):

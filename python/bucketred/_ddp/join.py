@@ -15,7 +15,7 @@ from bucketred._elastic.catch_up import transfer
 from bucketred._errors import Error, PeerLost, StepAborted
 from bucketred._reducer import optimizer_steps
 from bucketred._reducer.handle import Handle, handles_of
-from bucketred._reducer.join_sync import Terms
+from bucketred._reducer.join_sync import JoinContext
 from bucketred._reducer.runtime import Runtime
 
 
@@ -47,14 +47,14 @@ class WrapperJoinHook(JoinHook):
                 self._leads = self is next(h for h in hooks if isinstance(h, WrapperJoinHook))
             if config.enable and self._leads:
                 self._led = [hook for hook in hooks if isinstance(hook, WrapperJoinHook)]
-                terms = Terms(
+                context = JoinContext(
                     functools.partial(Join.notify_join_context, self._wrapper),
                     self._divides_by_all,
                     config.throw_on_early_termination,
                     None if all(map(_acts_once_a_round, hooks)) else handle.number,
                 )
-                handle.link.join_sync.open(terms, self._wrapper.process_group.size())
-                stack.callback(handle.link.join_sync.close)
+                handle.group.join_sync.open(context, self._wrapper.process_group.size())
+                stack.callback(handle.group.join_sync.close)
                 for hook in filter(_compat.is_zero_join_hook, hooks):
                     self._steps_when_joined = True
                     vars(hook)["main_hook"] = functools.partial(self._unless_void, hook.main_hook)
@@ -67,20 +67,20 @@ class WrapperJoinHook(JoinHook):
             step()
 
     def main_hook(self) -> None:
-        link, self._was_void = self._entered().link, False
-        if self._leads and (attendance := link.join_sync.answer_as_joined()):
+        group, self._was_void = self._entered().group, False
+        if self._leads and (attendance := group.join_sync.answer_as_joined()):
             if self._set_aside is None:
-                owners = [handle.owner for handle in handles_of(link)]
+                owners = [handle.owner for handle in handles_of(group)]
                 parameters = {p: None for owner in owners for p in owner.module.parameters()}
                 self._set_aside = [(p, _off_its_bucket(p.grad)) for p in parameters]
             try:
-                link.native.serve(attendance)
+                group.native.serve(attendance)
             except StepAborted:  # That is for the ranks that had a step.
                 self._was_void = True
 
     def post_hook(self, is_last_joiner: bool) -> None:
         handle = self._entered()
-        source = handle.link.join_sync.last_joiner()
+        source = handle.group.join_sync.last_joiner()
         _compat.note_authoritative_rank(self._wrapper, source)
         # A compiled step runs no hooks. The search for optimizers is too slow to make in vain.
         has_stepped = _compat.has_compiled() and self._writes != self._count_writes()
@@ -105,7 +105,7 @@ class WrapperJoinHook(JoinHook):
         if any(owner.has_slices for owner in owners):  # Their state is each rank's own.
             return
         try:
-            transfer(handle.link, source, behind, owners, with_modules=False)
+            transfer(handle.group, source, behind, owners, with_modules=False)
         except PeerLost:
             raise
         except Error:  # Its optimizers are others. The drift check says whether that matters.

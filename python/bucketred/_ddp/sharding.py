@@ -19,10 +19,10 @@ from bucketred._comm import shared_memory
 from bucketred._comm.agreement import agree
 from bucketred._ddp import arguments
 from bucketred._ddp.wrapper import DDP
-from bucketred._elastic import terms
+from bucketred._elastic.rule import refusal_of_shards
 from bucketred._errors import Error
+from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.inner_shards import find_shards
-from bucketred._reducer.link import Link
 from bucketred._shard import casting, engine
 from bucketred._shard.casting import Casts
 from bucketred._shard.optimizer import ShardedOptimizer
@@ -112,7 +112,7 @@ def shard_into(
     if stage == 3 and isinstance(module, nn.Module):
         with contextlib.suppress(TypeError, ValueError):  # It is raised below, on all ranks.
             place = device_for(module, group, wishes, options.get("device_ids"))
-    link = Link.of(group, place, stall_seconds=options.get("stall_seconds"))
+    reducer_group = ReducerGroup.of(group, place, stall_seconds=options.get("stall_seconds"))
     try:
         _check_values(stage, casts.dtype, asked.loss_scale, options)
         _check_module(module)
@@ -128,7 +128,7 @@ def shard_into(
             sizes = options.get("bucket_cap_mb"), options.get("bucket_cap_mb_list")
             move = Move(module, wishes, arguments.bucket_caps(*sizes, place)[-1], casts, place)
     except (Error, TypeError, ValueError) as error:
-        agree(link.native, _CALL, problem=error)
+        agree(reducer_group.native, _CALL, problem=error)
     settings = {
         "stage": stage,
         "dtype": str(casts.dtype),
@@ -136,12 +136,12 @@ def shard_into(
         "The optimizer's class": type(optimizer).__name__,
         "offload_parameters": wishes.offload_parameters,
     }
-    agree(link.native, _CALL, same=settings)
+    agree(reducer_group.native, _CALL, same=settings)
 
     sharded = None
     vars(model)["_stage"] = stage
     with torch.inference_mode(False):
-        with _hollowed(model, move, link) if move else contextlib.nullcontext():
+        with _hollowed(model, move, reducer_group) if move else contextlib.nullcontext():
             DDP.__init__(model, module, **options)
             runtime = model._runtime
             if move:
@@ -161,9 +161,9 @@ def shard_into(
 
 
 @contextlib.contextmanager
-def _hollowed(model: DDP, move: Move, link: Link) -> Iterator[None]:
+def _hollowed(model: DDP, move: Move, reducer_group: ReducerGroup) -> Iterator[None]:
     """After an error inside, the module is as it was."""
-    move.compare(link)
+    move.compare(reducer_group)
     try:
         move.hollow_out()
         yield
@@ -190,7 +190,7 @@ def _check_values(stage: Any, dtype: Any, loss_scale: Any, options: dict[str, An
     if not (isinstance(loss_scale, Real) and 0 < float(loss_scale) < math.inf):
         raise ValueError(f"initial_loss_scale is {loss_scale!r}. Pass a positive number.")
     if options.get("min_ranks") is not None:
-        raise terms.refusal_of_shards("bucketred.shard")
+        raise refusal_of_shards("bucketred.shard")
     if unknown := sorted(options.keys() - inspect.signature(DDP).parameters.keys()):
         raise TypeError(
             f"bucketred.shard has no argument {unknown[0]!r}. It takes its own, and those of "

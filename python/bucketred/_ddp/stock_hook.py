@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from bucketred import _C, _compat
 from bucketred._comm import shared_memory
-from bucketred._comm.communicators import Communicators, Site, meet
+from bucketred._comm.communicators import Communicators
+from bucketred._comm.rendezvous import meet
 from bucketred._ddp import arguments, stock_shards
 from bucketred._util import forks
 
@@ -44,8 +45,8 @@ class HookState:
     def _connected(self, device: torch.device) -> _C.StockHook:
         if not self._native:
             group = arguments.resolve_group(self.process_group, None)
-            site = Site.beside(group, f"bucketred/{meet(group, device).name:x}")
-            communicators = Communicators(site, host_is_in_background=device.type == "cpu")
+            mesh = meet(group, device).mesh
+            communicators = Communicators(mesh, host_is_in_background=device.type == "cpu")
             memory = shared_memory.connect_through(communicators, self._transport)
             self._rank_status = communicators.abort_signal.rank_status
             self._native.append(_C.StockHook(communicators, memory, self.reduce_dtype))

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bucketred import _compat
-from bucketred._comm.communicators import gather_numbers
+from bucketred._comm.rendezvous import gather_numbers
 from bucketred._errors import Error
 from bucketred._reducer.inner_shards import Shard, find_shards
 

@@ -16,15 +16,17 @@ from torch.nn.parallel import DistributedDataParallel
 from bucketred import _compat
 from bucketred._comm import shared_memory as _shared_memory
 from bucketred._comm.agreement import agree
+from bucketred._comm.identity import is_replacement
 from bucketred._ddp import arguments, copies, pipelining, stock_hook
 from bucketred._ddp.join import WrapperJoinHook
 from bucketred._ddp.stock_attributes import LoggerStandIn, ReducerStandIn
 from bucketred._diagnostics.explanation import explanation
 from bucketred._diagnostics.options import Insight
-from bucketred._elastic import steps, terms
+from bucketred._elastic import steps
+from bucketred._elastic.rule import rule_of
 from bucketred._errors import Error
 from bucketred._reducer import comm_hooks, precision
-from bucketred._reducer.link import Link
+from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.runtime import CALL, Runtime, Settings
 from bucketred._shard.unshard import gathering
 
@@ -130,13 +132,13 @@ class DDP(DistributedDataParallel):
 
         # A rank with a bad argument meets the others all the same, so that all of them raise.
         try:
-            asked = terms.Terms.of(min_ranks, peer_timeout, transport, self.process_group.size())
+            asked = rule_of(min_ranks, peer_timeout, transport, self.process_group.size())
         except ValueError as error:
-            if terms.is_replacement():
+            if is_replacement():
                 raise
-            link = Link.of(self.process_group, self.device)
-            agree(link.native, CALL, problem=error)
-        link = Link.of(self.process_group, self.device, asked, stall_seconds)
+            group = ReducerGroup.of(self.process_group, self.device)
+            agree(group.native, CALL, problem=error)
+        group = ReducerGroup.of(self.process_group, self.device, asked, stall_seconds)
         try:
             arguments.check_is_module(module)
             delayed = arguments.check_delay(
@@ -157,7 +159,7 @@ class DDP(DistributedDataParallel):
             self.device_ids = [_compat.device_index(device_ids[0])] if device_ids else None
             self._caps = arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list, self.device)
         except (Error, TypeError, ValueError) as error:
-            agree(link.native, CALL, problem=error)
+            agree(group.native, CALL, problem=error)
 
         self.module = module
         self.device_type = self.device.type
@@ -187,7 +189,7 @@ class DDP(DistributedDataParallel):
         )
 
         runtime = self._make_runtime()
-        runtime.connect(link, sync_values=bool(init_sync), sync_buffers=buffers_at_start)
+        runtime.connect(group, sync_values=bool(init_sync), sync_buffers=buffers_at_start)
         self._install(runtime)
         precision.cast_buffers(self)
         arguments.warn_of_deprecated(broadcast_buffers, check_reduction)
@@ -282,11 +284,7 @@ class DDP(DistributedDataParallel):
         """
         store, membership = self._runtime.store, self._runtime.membership
         stats = self._runtime.handle.stats(bool(detail)) | (store.stats() if store else {})
-        if membership:
-            stats.update(
-                generation=membership.settled.number, shared_memory=membership.shares_memory
-            )
-        return stats
+        return stats | membership.stats()
 
     def explain(self, file: TextIO | None = None) -> None:
         """Prints how gradients have arrived on all ranks, each re-plan, and where the time went.
@@ -298,13 +296,12 @@ class DDP(DistributedDataParallel):
     @_Computed
     def ranks(self) -> list[int]:
         """The global ranks that are still in. After a backward, those whose mean it has left."""
-        return self._runtime.ranks()
+        return self._runtime.membership.ranks
 
     @_Computed
     def member_group(self) -> dist.ProcessGroup:
-        """A process group of `ranks`, for your own collectives. Ask for it anew at each use."""
-        membership = self._runtime.membership
-        return membership.member_group if membership else self.process_group
+        """A process group of `ranks`, for your own collectives. It follows each change of them."""
+        return self._runtime.membership.member_group
 
     def register_ranks_callback(self, callback: Callable[[list[int], list[int]], object]) -> None:
         """Has `callback(lost, joined)` called with two lists of ranks, once `ranks` has changed."""

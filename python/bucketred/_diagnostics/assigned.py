@@ -49,8 +49,8 @@ class Attendance:
 
     def should_exchange(self, handle: Handle, step: Step, is_harmless: Callable[[], bool]) -> bool:
         """A step that `is_harmless` may be taken by one rank alone."""
-        link = handle.link
-        if link.membership or not link.site:  # The store may go with a lost rank.
+        group = handle.group
+        if group.membership.survives_loss or group.is_solo:  # The store may go with a lost rank.
             return True
         has_all = is_left_behind = False
         if self._misses < _MOST_MISSES:
@@ -64,25 +64,23 @@ class Attendance:
 
     def _sign_in(self, handle: Handle, step: Step) -> tuple[bool, bool]:
         """Returns whether all have come, and whether others have gone on to a round."""
-        link = handle.link
-        assert link.site
-        store, count = link.site.store, _key_of(handle, *step)
+        group = handle.group
+        store, count = group.mesh.store, _key_of(handle, *step)
         outcome, is_left_behind = f"{count}/outcome", False
-        if store.add(count, 1) == len(link.site.ranks):
+        if store.add(count, 1) == len(group.mesh.ranks):
             self._keys = [count, outcome]
             return store.compare_set(outcome, "", "all") == b"all", False
         deadline, nap = time.monotonic() + _PATIENCE_SECONDS / 2**self._misses, 1e-4
         while not (is_left_behind or store.check([outcome]) or time.monotonic() > deadline):
             time.sleep(nap := min(2 * nap, _LONGEST_NAP))
-            is_left_behind = nap == _LONGEST_NAP and link.is_awaited_in_a_round()
+            is_left_behind = nap == _LONGEST_NAP and group.is_awaited_in_a_round()
         return store.compare_set(outcome, "", "not all") == b"all", is_left_behind
 
     def compare_apart(
         self, handle: Handle, step: Step, optimizer: Optimizer, stepped: Mapping[str, torch.Tensor]
     ) -> None:
         """For a step to which not all have come. Raises what any rank has found since the round."""
-        assert handle.link.site
-        store, rank = handle.link.site.store, handle.link.site.global_rank
+        store, rank = handle.group.mesh.store, handle.group.mesh.global_rank
         verdict = _key_of(handle, step[0], "error")
         with contextlib.suppress(dist.DistError):
             if self._misses <= _MOST_MISSES:
@@ -96,14 +94,13 @@ class Attendance:
 
     def clean_up(self, handle: Handle) -> None:
         """After the exchange."""
-        while self._keys and (site := handle.link.site):
+        while self._keys:
             with contextlib.suppress(RuntimeError):  # Its host may have finished.
-                site.store.delete_key(self._keys.pop())
+                handle.group.mesh.store.delete_key(self._keys.pop())
 
 
 def _key_of(handle: Handle, *parts: object) -> str:
-    assert handle.link.site
-    return "/".join(map(str, [handle.link.site.name, "assigned", handle.number, *parts]))
+    return "/".join(map(str, [handle.group.mesh.name, "assigned", handle.number, *parts]))
 
 
 def _digests(stepped: Mapping[str, torch.Tensor]) -> dict[str, str]:
@@ -121,11 +118,10 @@ def find_difference(
         digests = _digests(stepped)
     except RuntimeError as error:  # The others are waiting.
         problem = error
-    assert handle.link.site
     answers = handle.agree(_CALL, digests, problem)
     if all(each is answers[0] for each in answers):
         return None
-    ranks = handle.agree(_CALL, handle.link.site.global_rank)
+    ranks = handle.agree(_CALL, handle.group.mesh.global_rank)
     return _error_of(optimizer, zip(ranks, answers, strict=False))  # One may just have been lost.
 
 

@@ -104,7 +104,7 @@ class DriftCheck:
 
     def _open_handle(self) -> Handle | None:
         handle = self._handle() if self._handle else None
-        return handle if handle and handle.is_open and not handle.link.is_inherited else None
+        return handle if handle and handle.is_open and not handle.group.is_inherited else None
 
     def _list_parameters(self, handle: Handle) -> None:
         """A table with `max_norm` rescales the rows that this rank has looked up."""
@@ -270,10 +270,9 @@ class DriftCheck:
 
     def _compare(self, handle: Handle, flags: int) -> None:
         """The lowest rank shows its values, so the traffic does not grow with the ranks."""
-        assert handle.link.site
-        rank, first, second = handle.link.site.global_rank, self._first, self._second
+        rank, first, second = handle.group.mesh.global_rank, self._first, self._second
         # A script's own count of steps lags on a rank that once joined. This join's end mends that.
-        may_lag = self.has_left_ranks_behind and handle.link.join_sync.is_open
+        may_lag = self.has_left_ranks_behind and handle.group.join_sync.is_open
         is_ready = second and all(c.is_ready() for c in (second.copy, self._hook_copy) if c)
         mine = None
         if is_ready and not (may_lag or _has_joined(handle)):
@@ -317,7 +316,7 @@ class DriftCheck:
         self._is_alert = bool(verdicts)
         self._end_sample(handle, flags)
         if drifted := [each for each in verdicts if each[1]]:
-            for each in handles_of(handle.link):
+            for each in handles_of(handle.group):
                 each.owner.clear_gradients()
             raise _error_of(drifted, lowest)
 
@@ -335,7 +334,7 @@ def _error_of(verdicts: list[Any], lowest: int) -> MismatchError:
 
 def _has_joined(handle: Handle) -> bool:
     """Such a rank no longer steps."""
-    return handle.link.join_sync.is_open and _compat.has_joined()
+    return handle.group.join_sync.is_open and _compat.has_joined()
 
 
 def _has_narrow_state(optimizers: Iterable[Optimizer]) -> bool:

@@ -23,8 +23,8 @@ from torch.nn.parameter import is_lazy
 from bucketred import _C, _compat
 from bucketred._diagnostics.digests import digests_of
 from bucketred._errors import Error, MismatchError
+from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.handle import Handle, handles_of
-from bucketred._reducer.link import Link
 from bucketred._shard.unshard.sharded_param import ShardedTensor
 
 _CALL = "the check of check_replicas_every"
@@ -47,15 +47,15 @@ class _Count:
 
 
 class ReplicaChecks:
-    """Those of all wrappers of one link."""
+    """Those of all wrappers of one group."""
 
     def __init__(self) -> None:
         self._counts: weakref.WeakKeyDictionary[Handle, _Count] = weakref.WeakKeyDictionary()
         self._held: Exception | None = None
 
     @staticmethod
-    def of(link: Link) -> "ReplicaChecks":
-        return _by_link.setdefault(link, ReplicaChecks())
+    def of(group: ReducerGroup) -> "ReplicaChecks":
+        return _by_group.setdefault(group, ReplicaChecks())
 
     def add(self, handle: Handle, every: int, is_sharded: bool) -> None:
         self._counts[handle] = _Count(every, is_sharded)
@@ -80,7 +80,7 @@ class ReplicaChecks:
             count = self._counts[handle]
             count.steps += 1
             is_due = count.steps >= count.every
-            if handle.link.membership:
+            if handle.group.membership.survives_loss:
                 is_due = any(handle.agree(_CALL, is_due))
             if is_due:
                 self._check(handle, held)
@@ -104,18 +104,18 @@ class ReplicaChecks:
 
     def _check(self, handle: Handle, held: Exception | None) -> None:
         self._counts[handle].steps = 0
-        link, mine = handle.link, _answer(handle)
+        group, mine = handle.group, _answer(handle)
         texts = handle.agree(_CALL, mine)
         answers = set(texts) - {""}
         if len(answers) > 1 or any(text.startswith('"') for text in answers):
             by_answer = _ranks_by_answer(handle, answers, mine)
             if error := _explain([(json.loads(text), ranks) for text, ranks in by_answer.items()]):
-                for each in handles_of(link):
+                for each in handles_of(group):
                     each.owner.clear_gradients()
                 raise error from held
 
 
-_by_link: "weakref.WeakKeyDictionary[Link, ReplicaChecks]" = weakref.WeakKeyDictionary()
+_by_group: "weakref.WeakKeyDictionary[ReducerGroup, ReplicaChecks]" = weakref.WeakKeyDictionary()
 
 
 def _explain(answers: list[tuple[dict[str, str] | str, list[int]]]) -> Error | None:
@@ -144,7 +144,7 @@ def _explain(answers: list[tuple[dict[str, str] | str, list[int]]]) -> Error | N
 
 def _answer(handle: Handle) -> str:
     """Digests by name, or what went wrong. A rank that has joined is behind, and gives none."""
-    if handle.link.join_sync.is_open and _compat.has_joined():
+    if handle.group.join_sync.is_open and _compat.has_joined():
         return ""
     try:
         named = handle.owner.replicated.items()

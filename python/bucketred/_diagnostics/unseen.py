@@ -175,7 +175,7 @@ class UnseenGradients:
         is_early = _compat.running_backward() not in (None, self._finished_backward)
         if follows_round and not (replaced or is_early or self._may_be_local):
             return
-        if not handle.is_open or handle.link.is_inherited or is_capturing():
+        if not handle.is_open or handle.group.is_inherited or is_capturing():
             return
         if _compat.is_in_nested_step():  # It may hold another part of the parameters on each rank.
             return
@@ -210,7 +210,7 @@ class UnseenGradients:
         self, handle: Handle, record: _Record, replaced: list[torch.Tensor], follows_round: bool
     ) -> Collection[torch.Tensor]:
         """The optimizer's parameters that a local backward may have reached."""
-        if not (self._may_be_local and handle.link.native.is_accumulating()):
+        if not (self._may_be_local and handle.group.native.is_accumulating()):
             return []
         stepped, others = self._stepped(record).values(), self._parameters
         if not follows_round or all(p.grad is None for p in others if id(p) not in record.ids):
@@ -236,7 +236,7 @@ class UnseenGradients:
         step = self._rounds, self._suspect_steps
         if may_differ:
             return self._warn(handle, optimizer, self._changed(suspects), _BY_HAND)
-        if handle.link.join_sync.is_open:
+        if handle.group.join_sync.is_open:
             # A rank that has joined does not come, and would hang if another raised alone.
             is_suspect = not (follows_round or self._is_harmless(suspects))
             if not (is_suspect and self._attendance.should_exchange(handle, step, lambda: True)):

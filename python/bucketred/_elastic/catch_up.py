@@ -22,21 +22,20 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from bucketred import _C, _compat
 from bucketred._comm.agreement import agree
-from bucketred._comm.communicators import Communicators
 from bucketred._diagnostics.digests import digests_of
 from bucketred._elastic import loop_position
 from bucketred._elastic.transfer.state import MailWire, TrainingState
 from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
 from bucketred._reducer import optimizer_steps
+from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.handle import Handle, handles_of
-from bucketred._reducer.link import Link
 from bucketred._reducer.optimizer_steps import Steps, parameters_of
 from bucketred._reducer.owner import Owner
 
 T = TypeVar("T")
 
 _CALL = "the recovery from abort_step()"
-_by_link: "weakref.WeakKeyDictionary[Link, CatchUp]" = weakref.WeakKeyDictionary()
+_by_group: "weakref.WeakKeyDictionary[ReducerGroup, CatchUp]" = weakref.WeakKeyDictionary()
 
 
 class _Report(NamedTuple):
@@ -52,7 +51,7 @@ class _Report(NamedTuple):
 
 
 class CatchUp:
-    """For all wrappers of a link. The user's thread and autograd's call it, never at once."""
+    """For all wrappers of a group. The user's thread and autograd's call it, never at once."""
 
     def __init__(self) -> None:
         self._whole: weakref.WeakSet[Handle] = weakref.WeakSet()  # Those that are not sharded.
@@ -65,16 +64,16 @@ class CatchUp:
         self._is_source_torn = False
 
     @staticmethod
-    def of(link: Link) -> "CatchUp":
-        return _by_link.setdefault(link, CatchUp())
+    def of(group: ReducerGroup) -> "CatchUp":
+        return _by_group.setdefault(group, CatchUp())
 
     def add(self, handle: Handle) -> None:
         self._whole.add(handle)
 
     def abort_step(self, handle: Handle) -> None:
-        has_run_forward = handle.link.latest_forward is not self._forward
+        has_run_forward = handle.group.latest_forward is not self._forward
         parameters = {} if has_run_forward else self._parameters()
-        related = _steps_of_optimizers(handle.link)
+        related = _steps_of_optimizers(handle.group)
         held = {id(parameter) for each in related for parameter in parameters_of(each.optimizer())}
         self._unapplied = [
             name for name, p in parameters.items() if p.grad is not None and id(p) not in held
@@ -85,7 +84,7 @@ class CatchUp:
         finally:
             self._unapplied = None
 
-    def meet(self, link: Link, call: Callable[[], T]) -> T:
+    def meet(self, group: ReducerGroup, call: Callable[[], T]) -> T:
         """Makes a call in which all ranks come together outside a step."""
         while True:
             self._is_apart, self._comes_again = True, False
@@ -98,26 +97,26 @@ class CatchUp:
             finally:
                 self._is_apart = False
             if not self._comes_again:
-                self._transfer_if_due(link)
-                self._note_level(link)
+                self._transfer_if_due(group)
+                self._note_level(group)
                 return result
 
     def after_round(self, handle: Handle, is_void: bool) -> None:
         """Collective. Each of a round's wrappers calls it, and the first call does the work."""
-        link = handle.link
-        if (number := link.native.rounds_run()) == self._round:
+        group = handle.group
+        if (number := group.native.rounds_run()) == self._round:
             return
         self._round, counts, self._counts = number, self._counts, None
         if not is_void:
-            self._note_level(link)
+            self._note_level(group)
         if self._due:
-            self._transfer_if_due(link)
-        elif is_void and any(each.is_rider_marked() for each in handles_of(link)):
+            self._transfer_if_due(group)
+        elif is_void and any(each.is_rider_marked() for each in handles_of(group)):
             self._compare(handle, counts)
 
-    def _note_level(self, link: Link) -> None:
+    def _note_level(self, group: ReducerGroup) -> None:
         self._counts = [(each, each.finished) for each in optimizer_steps.all_steps()]
-        self._forward = link.latest_forward
+        self._forward = group.latest_forward
 
     def _owners(self) -> dict[int, Owner]:
         return {handle.number: handle.owner for handle in self._whole if handle.is_open}
@@ -126,13 +125,13 @@ class CatchUp:
         owners = self._owners().items()
         return {f"{n}.{name}": p for n, owner in owners for name, p in owner.replicated.items()}
 
-    def _report(self, link: Link, counts: list[tuple[Steps, int]] | None) -> _Report:
+    def _report(self, group: ReducerGroup, counts: list[tuple[Steps, int]] | None) -> _Report:
         has_aborted = self._unapplied is not None
-        is_between = has_aborted and link.latest_forward is self._forward
+        is_between = has_aborted and group.latest_forward is self._forward
         if counts is None:  # A step after a void round changes nothing, and any rank may take it.
             return _Report(has_aborted, self._is_apart, False, False, False, [0, 0], [])
         before = {id(each): count for each, count in counts}
-        related = _steps_of_optimizers(link)
+        related = _steps_of_optimizers(group)
         taken = [each.finished - before.get(id(each), 0) for each in related]
         stepped = [each for each, count in zip(related, taken, strict=True) if count]
         return _Report(
@@ -147,16 +146,16 @@ class CatchUp:
         )
 
     def _compare(self, handle: Handle, counts: list[tuple[Steps, int]] | None) -> None:
-        link = handle.link
-        is_uneven = link.join_sync.is_open
-        mine = None if is_uneven and _compat.has_joined() else self._report(link, counts)
-        answers = agree(link.native, _CALL, mine)
+        group = handle.group
+        is_uneven = group.join_sync.is_open
+        mine = None if is_uneven and _compat.has_joined() else self._report(group, counts)
+        answers = agree(group.native, _CALL, mine)
         reports = {rank: _Report(*each) for rank, each in answers.items() if each}
         others = [each for each in reports.values() if not each.has_aborted]
         all_are_apart = bool(others) and all(each.is_apart for each in others)
         self._comes_again = all_are_apart
-        sources, behind = self._divide(link, reports)
-        late = [] if all_are_apart or is_uneven else _late_after_a_whole_step(link, reports)
+        sources, behind = self._divide(group, reports)
+        late = [] if all_are_apart or is_uneven else _late_after_a_whole_step(group, reports)
         sources, behind = [rank for rank in sources if rank not in late], sorted({*behind, *late})
         if not behind:
             return
@@ -164,11 +163,13 @@ class CatchUp:
         if all_are_apart:
             return
         if is_uneven or not (late or any(reports[rank].is_in_next_step for rank in sources)):
-            self._transfer_if_due(link)
-        elif _rank_in(link) not in behind:
-            link.native.abort_step(handle.number, _C.Cause.waiting)
+            self._transfer_if_due(group)
+        elif _rank_in(group) not in behind:
+            group.native.abort_step(handle.number, _C.Cause.waiting)
 
-    def _divide(self, link: Link, reports: dict[int, _Report]) -> tuple[list[int], list[int]]:
+    def _divide(
+        self, group: ReducerGroup, reports: dict[int, _Report]
+    ) -> tuple[list[int], list[int]]:
         """The ranks that have the newest state, and those that are to take it."""
         aborted = [rank for rank, each in reports.items() if each.has_aborted]
         standing = {rank: (each.progress, not each.is_torn) for rank, each in reports.items()}
@@ -185,18 +186,18 @@ class CatchUp:
             return sources, []
         parameters = self._parameters()
         mine = digests_of({name: parameters[name] for name in names & parameters.keys()})
-        digests = agree(link.native, _CALL, mine)
+        digests = agree(group.native, _CALL, mine)
         theirs = next((digests[rank] for rank in sources if rank in digests), None)
         return sources, [rank for rank in aborted if digests.get(rank, theirs) != theirs]
 
-    def _transfer_if_due(self, link: Link) -> None:
+    def _transfer_if_due(self, group: ReducerGroup) -> None:
         """With `min_ranks`, it starts again after a loss."""
         if self._due is None:
             return
         (sources, behind), self._due = self._due, None
         # The collector may have freed a dropped wrapper on some ranks only.
         own = self._owners()
-        present = agree(link.native, _CALL, list(own))
+        present = agree(group.native, _CALL, list(own))
         owners = [own[n] for n in sorted(own) if all(n in each for each in present.values())]
         while behind := [each for each in behind if each in present]:
             source = next((each for each in sources if each in present), None)
@@ -204,10 +205,10 @@ class CatchUp:
                 sources = [source := behind.pop(0)]
             is_done, problem = False, None
             try:
-                self._transfer(link, source, behind, owners)
+                self._transfer(group, source, behind, owners)
                 is_done = True
             except PeerLost:
-                if not link.membership:
+                if not group.membership.survives_loss:
                     raise
             except Exception as error:
                 problem = Error(
@@ -215,18 +216,20 @@ class CatchUp:
                     "backward, and cannot take the state of those that have stepped since, so the "
                     f"weights differ. Load a checkpoint on every rank. {error}"
                 )
-            present = agree(link.native, _CALL, is_done, problem=problem)
+            present = agree(group.native, _CALL, is_done, problem=problem)
             behind = [each for each in behind if not present.get(each)]
 
-    def _transfer(self, link: Link, source: int, behind: list[int], owners: list[Owner]) -> None:
+    def _transfer(
+        self, group: ReducerGroup, source: int, behind: list[int], owners: list[Owner]
+    ) -> None:
         if any(owner.has_slices for owner in owners):
             raise Error("Under an inner FSDP, or with DTensors, each rank has its own slices.")
-        transfer(link, source, behind, owners)
-        for each in _steps_of_optimizers(link) if _rank_in(link) in behind else ():
+        transfer(group, source, behind, owners)
+        for each in _steps_of_optimizers(group) if _rank_in(group) in behind else ():
             each.is_unfinished &= self._is_source_torn
 
 
-def _late_after_a_whole_step(link: Link, reports: dict[int, _Report]) -> list[int]:
+def _late_after_a_whole_step(group: ReducerGroup, reports: dict[int, _Report]) -> list[int]:
     """The ranks whose error came at the end of the step before the one that the others are in."""
     others = [rank for rank, each in reports.items() if not each.has_aborted]
     if not (others and reports[others[0]].progress[0]):
@@ -235,27 +238,25 @@ def _late_after_a_whole_step(link: Link, reports: dict[int, _Report]) -> list[in
     unsure = [r for r, each in reports.items() if each.is_between and each.progress == progress]
     if not unsure:
         return []
-    rank, error = _rank_in(link), sys.exc_info()[1]
+    rank, error = _rank_in(group), sys.exc_info()[1]
     shown = loop_position.place_of_script() if rank == others[0] else None
-    theirs = agree(link.native, _CALL, shown).get(others[0])
+    theirs = agree(group.native, _CALL, shown).get(others[0])
     is_late = rank in unsure and theirs and error and loop_position.has_come_round(theirs, error)
-    return [rank for rank, each in agree(link.native, _CALL, bool(is_late)).items() if each]
+    return [rank for rank, each in agree(group.native, _CALL, bool(is_late)).items() if each]
 
 
 def transfer(
-    link: Link, source: int, behind: list[int], owners: list[Owner], with_modules: bool = True
+    group: ReducerGroup,
+    source: int,
+    behind: list[int],
+    owners: list[Owner],
+    with_modules: bool = True,
 ) -> None:
     """All ranks call it. It waits only on those that it names, and only those behind can fail."""
-    name, rank, ranks = f"catch-up/{link.next_generation()}", _rank_in(link), [source, *behind]
+    rank, ranks = _rank_in(group), [source, *behind]
     if not behind or rank not in ranks:
         return
-    if link.membership:
-        communicators: Communicators = link.membership.connections
-        places = [communicators.site.ranks.index(each) for each in ranks]
-    else:
-        assert link.site is not None
-        communicators = Communicators(link.site.within(name, ranks), abort_signal=link.abort_signal)
-        places = list(range(len(ranks)))
+    communicators, places = group.membership.connect_among("catch-up", ranks)
     with contextlib.ExitStack() as stack:
         for owner in owners:
             stack.enter_context(owner.uncast())
@@ -263,15 +264,14 @@ def transfer(
         state.send(wire, places[1:]) if rank == source else state.receive(wire, places[0])
 
 
-def _rank_in(link: Link) -> int:
+def _rank_in(group: ReducerGroup) -> int:
     """As `agree` names it."""
-    assert link.site is not None
-    return link.site.global_rank if link.membership else link.site.rank
+    return group.membership.label_of(group.mesh.global_rank)
 
 
-def _steps_of_optimizers(link: Link) -> list[Steps]:
+def _steps_of_optimizers(group: ReducerGroup) -> list[Steps]:
     """Of those that hold a wrapper's parameters. Any other may be this rank's own, as a probe's."""
-    ours = {id(p) for handle in handles_of(link) for p in handle.owner.module.parameters()}
+    ours = {id(p) for handle in handles_of(group) for p in handle.owner.module.parameters()}
     everyone = optimizer_steps.all_steps()
     return [s for s in everyone if not ours.isdisjoint(map(id, parameters_of(s.optimizer())))]
 

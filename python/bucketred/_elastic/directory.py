@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from bucketred._comm import identity
-from bucketred._comm.communicators import digest_of
+from bucketred._comm.identity import digest_of
 from bucketred._elastic import records
 from bucketred._elastic.protocol import BLANK
 from bucketred._elastic.records import Generation, Member
@@ -19,7 +19,6 @@ from bucketred._errors import Error
 from bucketred._monitor import status_query
 
 STORE_VARIABLE = "BUCKETRED_STORE"
-REPLACEMENT_VARIABLE = "BUCKETRED_REPLACEMENT"
 
 _NEWEST_KEY = "bucketred/newest"  # The id of the last job to begin, for a refusal's message.
 _WITNESSES = 16  # The members that are asked whether their job still runs.
@@ -86,7 +85,7 @@ class Directory:
     def newest_job_id(store: dist.Store) -> str | None:
         return json.loads(store.get(_NEWEST_KEY)) if store.check([_NEWEST_KEY]) else None
 
-    def found(self, generation: Generation) -> None:
+    def create(self, generation: Generation) -> None:
         keys = [self._key(kind, rank) for kind in ("note", "knock") for rank in generation.ranks]
         self.store.multi_set(keys, [BLANK.decode()] * len(keys))  # type: ignore[attr-defined]
         self.store.set(self._key("generation"), records.encode(generation).decode())

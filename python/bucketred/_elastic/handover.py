@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bucketred._elastic.connections import Connections
+from bucketred._elastic.communicators import ElasticCommunicators
 from bucketred._elastic.records import Generation
 from bucketred._elastic.transfer.state import MailWire, TrainingState, send_problem
 
@@ -12,14 +12,14 @@ class Handover:
     state: TrainingState | Exception  # Why a member could not find it, which must not end the job.
     step: int
 
-    def run(self, connections: Connections, generation: Generation) -> None:
+    def run(self, communicators: ElasticCommunicators, generation: Generation) -> None:
         """A replacement that does not fit raises, and the others go on without it."""
         newcomers = [generation.members.index(member) for member in generation.newcomers]
         source = min(set(range(len(generation.members))) - set(newcomers))
         if isinstance(self.state, Exception):
-            if connections.site.rank == source:
-                send_problem(MailWire(connections), newcomers, self.state)
-        elif connections.site.rank == source:
-            self.state.send(MailWire(connections), newcomers, self.step)
-        elif connections.site.rank in newcomers:
-            self.step = self.state.receive(MailWire(connections), source)
+            if communicators.mesh.rank == source:
+                send_problem(MailWire(communicators), newcomers, self.state)
+        elif communicators.mesh.rank == source:
+            self.state.send(MailWire(communicators), newcomers, self.step)
+        elif communicators.mesh.rank in newcomers:
+            self.step = self.state.receive(MailWire(communicators), source)

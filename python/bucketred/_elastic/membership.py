@@ -1,4 +1,4 @@
-"""A rank's place among those that go on: what the native `Transactions` asks of Python."""
+"""The membership of a job with `min_ranks`, which goes on without lost ranks."""
 
 import atexit
 import contextlib
@@ -13,97 +13,99 @@ import torch.distributed as dist
 
 from bucketred import _C, _compat
 from bucketred._comm import identity, shared_memory
-from bucketred._comm.communicators import (
-    INTERFACE_VARIABLE,
-    LOOPBACK_ADDRESS,
-    LOOPBACK_INTERFACE,
-    Site,
-    gather_texts,
-)
+from bucketred._comm.membership import Membership, broken_groups
+from bucketred._comm.mesh import INTERFACE_VARIABLE, LOOPBACK_ADDRESS, LOOPBACK_INTERFACE, Mesh
+from bucketred._comm.rendezvous import gather_texts
 from bucketred._elastic import records
-from bucketred._elastic.connections import Connections
+from bucketred._elastic.communicators import ElasticCommunicators
 from bucketred._elastic.directory import Directory, open_store
+from bucketred._elastic.member_group import MemberGroup, in_no_group
 from bucketred._elastic.records import Generation
-from bucketred._elastic.terms import Terms, refusal
+from bucketred._elastic.rule import MinRanksRule, refusal
 from bucketred._elastic.watcher import FATES, StoreLost, Watcher
 from bucketred._errors import Error, PeerLost
 from bucketred._monitor import threads
+from bucketred._monitor.stall_inspector import patience_of
 from bucketred._util import forks
 
 _log = logging.getLogger("bucketred")
-_open: "weakref.WeakSet[Membership]" = weakref.WeakSet()
+_open: "weakref.WeakSet[ElasticMembership]" = weakref.WeakSet()
 _directories: set[str] = set()  # The names of all that this process has been in.
-
-# Process groups of the user's that have lost a rank, and have no wrapper that went on.
-broken_groups: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 
 # Regroups in a row that neither lose a rank nor get a transaction through.
 _MOST_FUTILE_REGROUPS = 5
 
-HandOver = Callable[[Connections, Generation], None]
+HandOver = Callable[[ElasticCommunicators, Generation], None]
 
 
-class Membership:
-    """Mirrors the native `Membership`, which calls it under the group's lock."""
+class ElasticMembership(Membership):
+    """Goes from one generation of members to the next. See [Note: regrouping].
+
+    The native group calls `connect`, `hold`, `commit` and `recover` under its lock, and `close`.
+    """
+
+    survives_loss = True
 
     def __init__(
-        self, group: dist.ProcessGroup, site: Site, terms: Terms, directory: Directory
+        self, group: dist.ProcessGroup, mesh: Mesh, rule: MinRanksRule, directory: Directory
     ) -> None:
-        assert terms.peer_timeout is not None
-        self._site, self._terms, self.directory = site, terms, directory
-        self._peer_timeout, self._timeout = terms.peer_timeout, site.timeout.total_seconds()
-        with site.listening():
+        super().__init__(group, mesh)
+        self._rule, self.directory = rule, directory
+        self._peer_timeout, self._timeout = rule.peer_timeout, mesh.timeout.total_seconds()
+        with mesh.listening():
             self.watcher = Watcher(
-                directory, site.global_rank, self._peer_timeout, self._timeout, site.patience
+                directory, mesh.global_rank, self._peer_timeout, self._timeout, mesh.stall_seconds
             )
         self.hand_over: HandOver | None = None  # Between two steps.
-        self._group = weakref.ref(group)
+        self._member_group = MemberGroup()
         self.loops = 0  # Calls of `steps()`.
-        self.shares_memory = False
         self.settled: Generation  # That of the last transaction.
-        self._announced: Generation
-        self._in_use: Generation | None = None
-        self._connections: Connections | None = None
-        self._waited = 0.0
+        self._announced: Generation  # That of the last `take_change`.
+        self._in_use: Generation | None = None  # That of the last `connect`.
+        self._communicators: ElasticCommunicators | None = None
+        self._waited = 0.0  # Seconds in the transaction that has failed.
         self._futile = 0
         forks.never_destroy_in_child(self)
         _open.add(self)
         _directories.add(directory.name)
 
     @staticmethod
-    def found(
-        group: dist.ProcessGroup, device: torch.device, site: Site, terms: Terms
-    ) -> "Membership":
+    def create(
+        group: dist.ProcessGroup, device: torch.device, mesh: Mesh, rule: MinRanksRule
+    ) -> "ElasticMembership":
         """Collective over the user's group."""
-        assert terms.min_ranks is not None
         job_id, self = identity.of_this_process(), None
 
         def gather(mine: str | Exception) -> list[str]:
             problem = mine if isinstance(mine, Exception) else None
-            texts = gather_texts(group, device, f"!{mine}" if problem else str(mine), site.patience)
-            for rank, text in zip(site.ranks, texts, strict=True):
+            texts = gather_texts(
+                group, device, f"!{mine}" if problem else str(mine), mesh.stall_seconds
+            )
+            for rank, text in zip(mesh.ranks, texts, strict=True):
                 if text.startswith("!"):
                     if self:
                         self.close()
-                    said = problem if problem and rank == site.global_rank else text[1:]
+                    said = problem if problem and rank == mesh.global_rank else text[1:]
                     raise Error(f"bucketred.DDP(...) failed on rank {rank}: {said}") from problem
             return texts
 
         mine: str | Exception
         try:
-            if others := set(site.backends.values()) - {"gloo", *_compat.NCCL_BACKENDS}:
+            if others := set(mesh.backends.values()) - {"gloo", *_compat.NCCL_BACKENDS}:
                 raise refusal(f"the {others.pop()} back end", "only gloo and nccl can be aborted")
-            self = Membership(group, site, terms, Directory(open_store(site.store), site.name))
+            self = ElasticMembership(
+                group, mesh, rule, Directory(open_store(mesh.store), mesh.name)
+            )
             mine = f"{identity.scope(job_id)} {records.encode(self.watcher.me).decode()}"
         except RuntimeError as error:
             mine = error
         scopes, texts = zip(*(text.split(" ", 1) for text in gather(mine)), strict=True)
         assert self is not None
         members = [records.decode_member(text.encode()) for text in texts]
-        first = Generation(0, terms.min_ranks, sorted(members, key=lambda member: member.rank))
+        first = Generation(0, rule.min_ranks, sorted(members, key=lambda member: member.rank))
         try:
-            if site.rank == 0:
-                self.directory.found(first)
+            if mesh.rank == 0:
+                self.directory.create(first)
                 if len(members) == dist.get_world_size():
                     self.directory.publish(job_id, sorted(set(scopes)), _directories)
         except RuntimeError as error:
@@ -114,9 +116,10 @@ class Membership:
         return self
 
     @staticmethod
-    def of_replacement(group: dist.ProcessGroup, site: Site, terms: Terms) -> "Membership":
-        """It works alone until `be_admitted`."""
-        store, job_id = open_store(site.store), identity.of_this_process()
+    def of_replacement(group: dist.ProcessGroup, rule: MinRanksRule) -> "ElasticMembership":
+        """It works alone until the watcher's `be_admitted`."""
+        mesh = Mesh.of(group, "", patience_of())
+        store, job_id = open_store(mesh.store), identity.of_this_process()
         directory = Directory.find(store, job_id)
         if directory is None and (other := Directory.newest_job_id(store)):
             raise Error(
@@ -125,7 +128,7 @@ class Membership:
                 "script, its arguments and the rendezvous id. Start it as the lost worker was "
                 f"started, on its own job's store, or give the id with {identity.HOW_TO_SET}."
             )
-        if directory is None or len(site.ranks) < dist.get_world_size():
+        if directory is None or len(mesh.ranks) < dist.get_world_size():
             raise Error(
                 "This process is a replacement, and the store knows of no job that it could join. "
                 "That takes a running bucketred.DDP with min_ranks, on a group of all ranks."
@@ -133,40 +136,69 @@ class Membership:
         generation = directory.generation()
         hosts = {member.address.partition(" ")[0] for member in generation.members}
         if hosts == {LOOPBACK_ADDRESS} and not os.environ.get(INTERFACE_VARIABLE):
-            site = dataclasses.replace(site, interface=LOOPBACK_INTERFACE)
-        self = Membership(group, site, terms, directory)
+            mesh = dataclasses.replace(mesh, interface=LOOPBACK_INTERFACE)
+        self = ElasticMembership(group, mesh, rule, directory)
         self.settled = self._announced = generation
         return self
 
+    def open(self) -> _C.Group:
+        self.stall_inspector = self.watcher.stall_inspector
+        return _C.Group.elastic(self)
+
     @property
     def is_outside(self) -> bool:
-        """Whether this is a replacement that has yet to get its weights."""
         return self.watcher.me.token not in self.settled.tokens
 
     @property
-    def member_group(self) -> dist.ProcessGroup:
-        return self.connections.member_group()
+    def is_replacement(self) -> bool:
+        member = self.settled.member(self.mesh.global_rank)
+        return member is not None and member.since >= 0
 
     @property
-    def connections(self) -> Connections:
-        if self._connections is None:
-            raise Error(
-                "This rank is in no group now: it is a replacement whose loop over model.steps() "
-                "has yet to begin, or it has raised PeerLost."
-            )
-        return self._connections
+    def has_intact_group(self) -> bool:
+        return self.generation == 0 and not identity.is_replacement()
+
+    @property
+    def generation(self) -> int:
+        return self.settled.number
+
+    @property
+    def ranks(self) -> list[int]:
+        return self.settled.ranks
+
+    @property
+    def member_group(self) -> dist.ProcessGroup:
+        self._member_group.register()
+        return self._member_group
+
+    def label_of(self, global_rank: int) -> int:
+        return global_rank
+
+    def stats(self) -> dict[str, object]:
+        return {"generation": self.generation, "shared_memory": self._shares_memory}
+
+    def uses_shared_memory(self, native: _C.Group, transport: str) -> bool:
+        """No wrapper chooses: `connect` picks one transport for the whole generation."""
+        return False
+
+    def connect_among(
+        self, purpose: str, labels: list[int]
+    ) -> tuple[ElasticCommunicators, list[int]]:
+        """The generation's own, whose waits a loss ends."""
+        if self._communicators is None:
+            raise in_no_group()
+        return self._communicators, [self._communicators.mesh.ranks.index(each) for each in labels]
 
     def invite_replacements(self) -> None:
         with contextlib.suppress(RuntimeError):  # A store that is lost matters at the next loss.
-            self.directory.invite_replacements(len(self._site.ranks) == dist.get_world_size())
+            self.directory.invite_replacements(len(self.mesh.ranks) == dist.get_world_size())
 
     def end_generation(self) -> None:
         """The next transaction then regroups, unless that has happened since the last."""
-        if self._connections:
-            self._connections.abort_signal.trip("A replacement has asked to join.")
+        if self._communicators:
+            self._communicators.abort_signal.trip("A replacement has asked to join.")
 
     def take_change(self) -> tuple[list[int], list[int]]:
-        """The ranks that were lost, and those that have joined, since the last call."""
         old, new = self._announced, self.settled
         if old is new:
             return [], []
@@ -183,7 +215,7 @@ class Membership:
 
     # For the native side.
 
-    def connect(self) -> tuple[Connections, _C.SharedMemory | None] | None:
+    def connect(self) -> tuple[ElasticCommunicators, _C.SharedMemory | None] | None:
         if not self.watcher.has_started:
             return None
         if old := self._retire():
@@ -192,21 +224,22 @@ class Membership:
         era = self.watcher.era
         self._in_use = generation = era.generation
         era.abort_signal.check()
-        site = dataclasses.replace(
-            self._site, name=self.directory.prefix(generation.number), ranks=generation.ranks
+        mesh = dataclasses.replace(
+            self.mesh, name=self.directory.prefix(generation.number), ranks=generation.ranks
         )
         patience = max(self._timeout - self._waited, self._peer_timeout)
-        self._connections = made = Connections(site, era, self.directory, self.watcher, patience)
+        self._communicators = made = ElasticCommunicators(
+            mesh, era, self.directory, self.watcher, patience
+        )
         self.watcher.sever = made.sever
+        self._member_group.follow(made.for_user, mesh, made.abort_signal)
         if generation.newcomers:
             assert self.hand_over is not None
             self.hand_over(made, generation)
-        # Later on, going on matters more than how.
-        is_lenient = self._terms.transport == "shm" and generation.number > 0
-        memory = shared_memory.connect_through(
-            made, "auto" if is_lenient else self._terms.transport
-        )
-        self.shares_memory = memory is not None
+        # After a regroup, to go on over c10d is better than to fail for lack of shared memory.
+        is_lenient = self._rule.transport == "shm" and generation.number > 0
+        memory = shared_memory.connect_through(made, "auto" if is_lenient else self._rule.transport)
+        self._shares_memory = memory is not None
         return made, memory
 
     def hold(self) -> None:
@@ -231,8 +264,8 @@ class Membership:
             if lost.has_ended and voter.held > voter.committed:
                 return True, ""
             raise PeerLost(f"{_name_fates(voter.suspects())} {lost}".strip()) from None
-        if self._connections:
-            self._connections.sever()
+        if self._communicators:
+            self._communicators.sever()
         if watcher.me.token not in new.tokens:
             raise PeerLost(watcher.explain_eviction(new))
         if not new.has_weights:
@@ -252,23 +285,24 @@ class Membership:
     def close(self) -> None:
         if self in _open and not forks.is_inherited(self):
             _open.discard(self)
-            if self._connections:
-                self._connections.flush()
+            if self._communicators:
+                self._communicators.flush()
             self.watcher.close()
             if (group := self._group()) and self._in_use and self._in_use.has_lost_a_founder:
                 broken_groups.add(group)
             self._retire()
             threads.await_all()
 
-    def _retire(self) -> Connections | None:
-        old, self._connections, self.watcher.sever = self._connections, None, lambda: None
+    def _retire(self) -> ElasticCommunicators | None:
+        old, self._communicators, self.watcher.sever = self._communicators, None, lambda: None
         if old:
-            old.retire()
+            old.sever()
+            self._member_group.unfollow()
         return old
 
 
 def has_joined() -> bool:
-    """Whether this replacement has got its weights."""
+    """Whether this process, if it is a replacement, has got its weights."""
     return any(not membership.is_outside for membership in list(_open))
 
 

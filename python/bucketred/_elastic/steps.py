@@ -8,13 +8,13 @@ from typing import Any
 from bucketred._comm.agreement import agree
 from bucketred._elastic.catch_up import CatchUp
 from bucketred._elastic.handover import Handover
-from bucketred._elastic.membership import Membership
+from bucketred._elastic.membership import ElasticMembership
 from bucketred._elastic.transfer import search
 from bucketred._elastic.transfer.script import Notes
 from bucketred._elastic.transfer.state import PLAIN, TrainingState
 from bucketred._reducer import optimizer_steps
+from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.handle import Handle, announce_ranks, handles_of
-from bucketred._reducer.link import Link
 from bucketred._reducer.runtime import Runtime
 
 _CALL = "steps()"
@@ -24,34 +24,34 @@ _WELCOME = "the admission of a replacement in steps()"
 class _Start:
     """How things stood when the loop began."""
 
-    def __init__(self, link: Link, carried: Mapping[str, Any]) -> None:
+    def __init__(self, group: ReducerGroup, carried: Mapping[str, Any]) -> None:
         self.counts = [
             (each, each.finished) for each in optimizer_steps.all_steps() if each.finished
         ]
-        self.notes = Notes([handle.owner for handle in _handles(link)], carried)
+        self.notes = Notes([handle.owner for handle in _handles(group)], carried)
 
 
 def steps(runtime: Runtime, start: Any, stop: Any, carried: Mapping[str, Any]) -> Iterator[int]:
-    link = runtime.connected().link
-    membership = link.membership
+    group = runtime.connected().group
+    membership = group.membership if isinstance(group.membership, ElasticMembership) else None
     try:
         start, stop = _whole(start, "start"), None if stop is None else _whole(stop, "stop")
         for name, each in carried.items():
             _check_can_carry(name, each)
         if membership:
-            _check_can_send(link, carried)
+            _check_can_send(group, carried)
     except TypeError as error:
         if membership:
-            agree(link.native, _CALL, problem=error)
+            agree(group.native, _CALL, problem=error)
         raise
     if membership is None:
         return itertools.count(start) if stop is None else iter(range(start, stop))
     same = {"start": start, "stop": stop, "What steps() carries": sorted(carried)}
-    agree(link.native, _CALL, same=same)
+    agree(group.native, _CALL, same=same)
     membership.loops += 1
     if membership.settled.ranks[0] == membership.watcher.me.rank:
         membership.invite_replacements()
-    return _loop(link, membership, start, stop, carried)
+    return _loop(group, membership, start, stop, carried)
 
 
 def _whole(value: Any, name: str) -> int:
@@ -70,13 +70,13 @@ def _check_can_carry(name: str, value: Any) -> None:
         )
 
 
-def _handles(link: Link) -> list[Handle]:
-    return sorted(handles_of(link), key=lambda handle: handle.number)
+def _handles(group: ReducerGroup) -> list[Handle]:
+    return sorted(handles_of(group), key=lambda handle: handle.number)
 
 
-def _check_can_send(link: Link, carried: Mapping[str, Any]) -> None:
+def _check_can_send(group: ReducerGroup, carried: Mapping[str, Any]) -> None:
     """Raises now what a replacement would meet later. It makes no search."""
-    owners = [handle.owner for handle in _handles(link)]
+    owners = [handle.owner for handle in _handles(group)]
     found = search.describe(owners, carried, carried.values())
     try:
         TrainingState(owners, carried, found=found).check()
@@ -84,11 +84,11 @@ def _check_can_send(link: Link, carried: Mapping[str, Any]) -> None:
         raise TypeError(f"{error}, which cannot be sent to a replacement. {PLAIN}") from None
 
 
-def _prepare(link: Link, carried: Mapping[str, Any], start: _Start, step: int) -> Handover:
-    assert link.membership is not None
-    handles = _handles(link)
+def _prepare(group: ReducerGroup, carried: Mapping[str, Any], start: _Start, step: int) -> Handover:
+    assert isinstance(group.membership, ElasticMembership)
+    handles = _handles(group)
     setup: dict[str, object] = {
-        "The number of calls of steps()": link.membership.loops,
+        "The number of calls of steps()": group.membership.loops,
         "What steps() carries": {name: type(carried[name]).__name__ for name in sorted(carried)},
         "The list of wrappers": [handle.number for handle in handles],
     }
@@ -103,49 +103,57 @@ def _prepare(link: Link, carried: Mapping[str, Any], start: _Start, step: int) -
 
 
 def _loop(
-    link: Link, membership: Membership, step: int, stop: int | None, carried: Mapping[str, Any]
+    group: ReducerGroup,
+    membership: ElasticMembership,
+    step: int,
+    stop: int | None,
+    carried: Mapping[str, Any],
 ) -> Iterator[int]:
-    start = _Start(link, carried)
+    start = _Start(group, carried)
     if membership.is_outside:
         membership.watcher.be_admitted()
-        step = _meet(link, membership, _prepare(link, carried, start, step))
+        step = _meet(group, membership, _prepare(group, carried, start, step))
     elif stop is None or step < stop:
-        _pass_boundary(link, membership, carried, start, step)
+        _pass_boundary(group, membership, carried, start, step)
     while stop is None or step < stop:
-        announce_ranks(link)
+        announce_ranks(group)
         yield step
         step += 1
         if stop is None or step < stop:
-            _pass_boundary(link, membership, carried, start, step)
+            _pass_boundary(group, membership, carried, start, step)
 
 
 def _pass_boundary(
-    link: Link, membership: Membership, carried: Mapping[str, Any], start: _Start, step: int
+    group: ReducerGroup,
+    membership: ElasticMembership,
+    carried: Mapping[str, Any],
+    start: _Start,
+    step: int,
 ) -> None:
     watcher = membership.watcher
-    if not CatchUp.of(link).meet(
-        link, lambda: link.native.pass_boundary(watcher.is_join_requested())
+    if not CatchUp.of(group).meet(
+        group, lambda: group.native.pass_boundary(watcher.is_join_requested())
     ):
         return
     # Gradients that differ between the ranks are no state that a peer could give.
-    if any(agree(link.native, _WELCOME, link.native.is_accumulating()).values()):
+    if any(agree(group.native, _WELCOME, group.native.is_accumulating()).values()):
         return
     watcher.forget_knocks()
     try:
-        handover = _prepare(link, carried, start, step)
+        handover = _prepare(group, carried, start, step)
     except Exception as error:
         handover = Handover(error, step)
     # The first of two transactions tells each rank that all have said this.
     watcher.voter.welcomes, membership.hand_over = watcher.voter.committed + 1, handover.run
-    agree(link.native, _WELCOME)
+    agree(group.native, _WELCOME)
     membership.end_generation()
-    _meet(link, membership, handover)
+    _meet(group, membership, handover)
 
 
-def _meet(link: Link, membership: Membership, handover: Handover) -> int:
+def _meet(group: ReducerGroup, membership: ElasticMembership, handover: Handover) -> int:
     membership.hand_over = handover.run
     try:
-        agree(link.native, _WELCOME)
+        agree(group.native, _WELCOME)
     finally:
         membership.hand_over = membership.watcher.voter.welcomes = None
     return handover.step

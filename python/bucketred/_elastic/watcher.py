@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bucketred import _C
-from bucketred._comm.communicators import digest_of
+from bucketred._comm.identity import digest_of
 from bucketred._elastic.directory import Directory
 from bucketred._elastic.protocol import Voter
 from bucketred._elastic.records import GONE, LATE, SILENT, Generation, Member

@@ -1,4 +1,4 @@
-"""How the ranks inside `join()` keep in step. One of these serves all wrappers of a link.
+"""How the ranks inside `join()` keep in step. One of these serves a `ReducerGroup`.
 
 [Note: join sync]
 A rank that has run out of inputs sits in torch's `Join`: it all-reduces a count on the user's
@@ -21,8 +21,8 @@ from bucketred._errors import MismatchError
 
 
 @dataclass(frozen=True)
-class Terms:
-    """Of one `Join` context."""
+class JoinContext:
+    """What one use of torch's `Join` asks for."""
 
     match_count: Callable[[], object]  # Raises if the context is to throw, and a rank has joined.
     divides_by_all: bool
@@ -33,7 +33,7 @@ class Terms:
 class JoinSync:
     def __init__(self, native: _C.Group) -> None:
         self._native = native
-        self._contexts: list[Terms] = []
+        self._contexts: list[JoinContext] = []
         self._last_active: list[int] = []
         self._forwards = 0  # Since the last round.
 
@@ -41,11 +41,11 @@ class JoinSync:
     def is_open(self) -> bool:
         return bool(self._contexts)
 
-    def open(self, terms: Terms, size: int) -> None:
+    def open(self, context: JoinContext, size: int) -> None:
         if not self._contexts:
             self._last_active, self._forwards = list(range(size)), 0
             self._native.set_join_sync(self)
-        self._contexts.append(terms)
+        self._contexts.append(context)
 
     def close(self) -> None:
         self._contexts.pop()
@@ -53,10 +53,10 @@ class JoinSync:
             self._native.set_join_sync(None)
 
     def before_forward(self, wrapper: int, is_local: bool) -> None:
-        terms = self._contexts[-1]
+        context = self._contexts[-1]
         self._forwards += 1
-        if terms.throws or (is_local and terms.calls_local_forwards_of == wrapper):
-            terms.match_count()
+        if context.throws or (is_local and context.calls_local_forwards_of == wrapper):
+            context.match_count()
             self._poll("forward")
 
     def before_round(self) -> _C.Attendance:

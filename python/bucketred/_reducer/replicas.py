@@ -13,12 +13,13 @@ from torch import nn
 
 from bucketred import _C, _compat
 from bucketred._comm.agreement import agree
+from bucketred._comm.membership import Membership
+from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.handle import Handle
 from bucketred._reducer.inner_shards import Shard, find_shards
-from bucketred._reducer.link import Link
 from bucketred._reducer.owner import Owner
 
-MakeOptions = Callable[[bool], _C.Options]  # From whether the link is to use shared memory.
+MakeOptions = Callable[[bool], _C.Options]  # From whether the group is to use shared memory.
 
 
 @dataclass
@@ -31,22 +32,27 @@ class _Team:
 
 class ShardReplicas:
     def __init__(
-        self, module: nn.Module, ignored: set[str], link: Link, transport: str, options: MakeOptions
+        self,
+        module: nn.Module,
+        ignored: set[str],
+        group: ReducerGroup,
+        transport: str,
+        options: MakeOptions,
     ) -> None:
         self._module, self._ignored, self._options = module, ignored, options
         self._transport = transport
-        self._link = weakref.ref(link)  # The wrapper's handle decides when the link goes.
+        self._group = weakref.ref(group)  # The wrapper's handle decides when the group goes.
         self._places: dict[int, dict[str, str]] = {}
         self._teams: list[_Team] = []
 
     @torch.no_grad()
     def regroup(self) -> None:
         """Collective over the wrapper's group."""
-        link = self._link()
-        assert link is not None
+        group = self._group()
+        assert group is not None
         shards = find_shards(self._module, self._ignored)
         mine = {shard.name: shard.place for shard in shards}
-        places = agree(link.native, "the search for replicas of FSDP's slices", mine)
+        places = agree(group.native, "the search for replicas of FSDP's slices", mine)
         if places == self._places:
             return
         self._places = places
@@ -57,20 +63,16 @@ class ShardReplicas:
             members = tuple(r for r, held in places.items() if held.get(shard.name) == shard.place)
             if len(members) > 1:
                 teams.setdefault(members, []).append(shard)
-        generation = link.next_generation()
-        self._teams = [
-            self._form(link, f"{generation}/{held[0].name}/{members[0]}", list(members), held)
-            for members, held in teams.items()
-        ]
+        self._teams = [self._form(group, members, held) for members, held in teams.items()]
 
-    def _form(self, link: Link, name: str, members: list[int], shards: list[Shard]) -> _Team:
+    def _form(self, group: ReducerGroup, members: tuple[int, ...], shards: list[Shard]) -> _Team:
         stand_ins = {
             shard.name: nn.Parameter(shard.local(), shard.parameter.requires_grad)
             for shard in shards
         }
         owner = Owner(_compat.holder_of(stand_ins), set())
-        assert link.site is not None
-        theirs = Link(link.site.within(name, members))
+        axis = group.mesh.axis("replicas", members)
+        theirs = ReducerGroup(Membership(group.membership.member_group, axis))
         options = self._options(theirs.uses_shared_memory(self._transport))
         return _Team(stand_ins, Handle(theirs, owner, options))
 

@@ -17,19 +17,19 @@ from bucketred import _C, _compat
 from bucketred._checkpoint.trained import Trained
 from bucketred._comm import shared_memory
 from bucketred._comm.agreement import agree
+from bucketred._comm.membership import Membership, MembershipRule, Solo
 from bucketred._ddp import arguments
 from bucketred._diagnostics.drift import DriftCheck
 from bucketred._diagnostics.options import Insight
 from bucketred._diagnostics.replica_check import ReplicaChecks
 from bucketred._diagnostics.unseen import UnseenGradients
-from bucketred._elastic import terms
 from bucketred._elastic.catch_up import CatchUp
-from bucketred._elastic.membership import Membership
+from bucketred._elastic.rule import refusal, rule_of
 from bucketred._errors import Error
 from bucketred._reducer.comm_hooks import CommHook, route_of
 from bucketred._reducer.finalization import ManualFinalization
+from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.handle import Handle, announce_ranks
-from bucketred._reducer.link import Link
 from bucketred._reducer.outputs import tensors_in
 from bucketred._reducer.owner import Owner
 from bucketred._reducer.precision import Precision
@@ -63,14 +63,14 @@ class Runtime:
 
     [Note: copies]
     One rank alone may copy or load a wrapper, for an average of the weights or to evaluate. So a
-    copy begins on a link of its own with no other rank. That tells it when a backward has been a
+    copy begins on a group of its own with no other rank. That tells it when a backward has been a
     round for it. Only then does it connect, and run that round again with the others.
     """
 
     handle: Handle
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup, settings: Settings) -> None:
-        self._module, self.group, self._settings = module, group, settings
+        self._module, self.process_group, self._settings = module, group, settings
         self._ignored = _compat.ignored_names(settings.ignored)
         self.precision = Precision(module, self._ignored, settings.mixed_precision)
         self.comm_hook: CommHook | None = None
@@ -88,11 +88,11 @@ class Runtime:
         self.awaits_engine = False  # It was sharded as it was made, and will be again.
         self.gatherings: list[bool] = []  # For each open `gathered()`, whether it edits.
         self.ranks_callbacks: list[Callable[[list[int], list[int]], object]] = []
-        self.replica_checks = ReplicaChecks()  # Its link's, once it is connected.
+        self.replica_checks = ReplicaChecks()  # Its group's, once it is connected.
         self.finalization = ManualFinalization()
         self.drift = DriftCheck()
         self.trained = Trained(module)
-        self.catch_up = CatchUp()  # Its link's, once it is connected.
+        self.catch_up = CatchUp()  # Its group's, once it is connected.
         self._unseen = UnseenGradients()
         self._route = _C.Route(settings.reduce_dtype or self.precision.reduce_dtype, hooked=False)
         self._no_sync = self._syncs_buffers = False
@@ -104,7 +104,7 @@ class Runtime:
 
     def connect(
         self,
-        link: Link,
+        group: ReducerGroup,
         *,
         sync_values: bool = False,
         sync_buffers: bool = False,
@@ -112,13 +112,12 @@ class Runtime:
     ) -> None:
         """Collective. The options say what takes rank 0's value: `sync_values` covers shards."""
         try:
-            transport, asked = shared_memory.resolve(self._settings.transport), self._terms()
+            transport, asked = shared_memory.resolve(self._settings.transport), self._rule()
             patience = self._settings.insight.patience()
             checks_drift = self._settings.insight.checks_drift()
-            if asked.min_ranks:
-                terms.check_can_lose_a_rank(self._module, self._ignored)
+            asked.check_module(self._module, self._ignored)
         except (Error, ValueError) as error:
-            agree(link.native, CALL, problem=error)
+            agree(group.native, CALL, problem=error)
         settings = {
             "bucket_cap_mb": [cap / 2**20 for cap in self._settings.caps],
             "init_sync": sync_values,
@@ -130,40 +129,48 @@ class Runtime:
             **asked.settings(),
             **self._settings.insight.settings(),
         }
-        link.report_stalls_after(patience)
-        agree(link.native, CALL, same=settings)
+        group.report_stalls_after(patience)
+        agree(group.native, CALL, same=settings)
         if not asked.min_ranks:
             options = self._options(sync_values or sync_shards, protect_kept_gradients=True)
-            self._shards = ShardReplicas(self._module, self._ignored, link, transport, options)
-        self._open(link, transport, sync_values, sync_buffers, self._route)
+            self._shards = ShardReplicas(self._module, self._ignored, group, transport, options)
+        self._open(group, transport, sync_values, sync_buffers, self._route)
         self.handle.settings = settings | {"The comm hook's type": str(self._route.wire)}
         self._is_connected, self._copied = True, None
-        self._configuration = None if asked.min_ranks else _compat.configuration_of(self.group)
+        self._configuration = (
+            None if asked.min_ranks else _compat.configuration_of(self.process_group)
+        )
         for parameter in self.parameters().values() if self.stage else ():
             if parameter.is_floating_point() and not parameter.is_cpu:
                 blank_for(parameter)
-        self.catch_up = CatchUp.of(link)
+        self.catch_up = CatchUp.of(group)
         if not self.stage:
             self.catch_up.add(self.handle)
-        self.replica_checks = ReplicaChecks.of(link)
+        self.replica_checks = ReplicaChecks.of(group)
         if every := self._settings.insight.check_replicas_every:
             self.replica_checks.add(self.handle, every, is_sharded=bool(self.stage))
-        if self.group.size() > 1 and not self.stage:  # A sharded step reduces what is left itself.
+        if (
+            self.process_group.size() > 1 and not self.stage
+        ):  # A sharded step reduces what is left itself.
             self._unseen.watch(self.handle, raises=checks_drift)
             if checks_drift:
                 self.drift.start(self.handle)
 
-    def _terms(self) -> terms.Terms:
-        asked = self._settings
-        return terms.Terms.of(
-            asked.min_ranks, asked.peer_timeout, asked.transport, self.group.size()
-        )
+    def _rule(self) -> MembershipRule:
+        asked, size = self._settings, self.process_group.size()
+        return rule_of(asked.min_ranks, asked.peer_timeout, asked.transport, size)
 
     def wait_for_first_round(self) -> None:
         """See [Note: copies]."""
         self._is_connected, self._shards = False, None
         self._copied = self._copied or self._forms()
-        self._open(Link(None), "c10d", False, False, _C.Route(None, hooked=False))
+        self._open(
+            ReducerGroup(Solo(self.process_group)),
+            "c10d",
+            False,
+            False,
+            _C.Route(None, hooked=False),
+        )
 
     def connected(self) -> Handle:
         """Collective if it is not connected yet."""
@@ -171,7 +178,7 @@ class Runtime:
             self.handle.check_open()
             try:
                 device = arguments.first_device(self._module)
-                self.connect(Link.of(self.group, device, self._terms()))
+                self.connect(ReducerGroup.of(self.process_group, device, self._rule()))
             except (Error, ValueError):
                 self.wait_for_first_round()
                 self.handle.owner.clear_gradients()
@@ -211,7 +218,12 @@ class Runtime:
         )
 
     def _open(
-        self, link: Link, transport: str, sync_values: bool, sync_buffers: bool, route: _C.Route
+        self,
+        group: ReducerGroup,
+        transport: str,
+        sync_values: bool,
+        sync_buffers: bool,
+        route: _C.Route,
     ) -> None:
         owner = Owner(
             self._module,
@@ -220,23 +232,22 @@ class Runtime:
             buffers_in_rounds=self._syncs_buffers,
             listener=weakref.ref(self),
         )
-        stage = self._settings.stage if link.site else 0  # Alone, it only waits for a round.
+        stage = 0 if group.is_solo else self._settings.stage  # Alone, it only waits for a round.
         protects = self._settings.protect_kept_gradients
-        options = self._options(sync_values, protects, stage, reports=bool(link.site))
-        self.handle = Handle(link, owner, options(link.uses_shared_memory(transport)), route)
+        options = self._options(sync_values, protects, stage, reports=not group.is_solo)
+        self.handle = Handle(group, owner, options(group.uses_shared_memory(transport)), route)
         self.handle.output_hooks.set_no_sync(self._no_sync)
         self._take_over_optimizers()
 
     @property
-    def membership(self) -> Membership | None:
-        if not self._settings.min_ranks:
-            return None
-        link = self.handle.link if self._is_connected else Link.existing(self.group, self._terms())
-        return link.membership if link else None
-
-    def ranks(self) -> list[int]:
-        membership = self.membership
-        return membership.settled.ranks if membership else _compat.ranks_of(self.group)
+    def membership(self) -> Membership:
+        is_live = self._is_connected and self.handle.is_open
+        group = (
+            self.handle.group
+            if is_live
+            else ReducerGroup.existing(self.process_group, self._rule())
+        )
+        return group.membership if group else Solo(self.process_group)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self._module.named_parameters() if name not in self._ignored}
@@ -257,7 +268,9 @@ class Runtime:
         return self.store.serving() if self.store else nullcontext()
 
     def _check_not_reconfigured(self) -> None:
-        if self._configuration and self._configuration != _compat.configuration_of(self.group):
+        if self._configuration and self._configuration != _compat.configuration_of(
+            self.process_group
+        ):
             raise Error(
                 "The process group has been reconfigured, and this wrapper still connects the old "
                 "ranks. Wrap the module again after each reconfigure()."
@@ -287,14 +300,14 @@ class Runtime:
 
     def set_comm_hook(self, state: object, hook: Any) -> None:
         asked, default = self._settings.reduce_dtype, self.precision.reduce_dtype
-        route = route_of(state, hook, self.group, asked, default)
+        route = route_of(state, hook, self.process_group, asked, default)
         if route.hooked and self._settings.stage:
             raise Error(
                 "A comm hook works on whole buckets of an all-reduce, and a sharded model has "
                 "none. To compress its gradients, pass reduce_dtype to bucketred.shard()."
             )
         if route.hooked and self._settings.min_ranks:
-            raise terms.refusal("this comm hook", "its collectives would need the lost rank")
+            raise refusal("this comm hook", "its collectives would need the lost rank")
         if self._is_connected:
             self.handle.set_route(route)
             self.handle.settings["The comm hook's type"] = str(route.wire)
@@ -369,9 +382,8 @@ class Runtime:
         self._unseen.note_round(roster_changed, self._no_sync)
         self.replica_checks.after_round(is_void)
         self.drift.after_round(self.handle, roster_changed, is_void)
-        if self._settings.min_ranks:
-            self.handle.link.check_is_inside("train")
-            announce_ranks(self.handle.link)
+        self.handle.group.membership.check_is_inside("train")
+        announce_ranks(self.handle.group)
         self.catch_up.after_round(self.handle, is_void)
         if not is_void:
             self._finish_round()

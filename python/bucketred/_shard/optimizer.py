@@ -291,7 +291,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 "taken it. Keep the last checkpoint, and load that one."
             )
         self._refresh()
-        if self._runtime.group.size() > 1:
+        if self._runtime.process_group.size() > 1:
             self._warn_once(
                 "A sharded optimizer's state_dict() holds only this rank's slices. Keep one for "
                 "every rank, or call bucketred.save(path, model, optimizer) on every rank."

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from bucketred import _C, _compat
 from bucketred._comm import shared_memory
-from bucketred._comm.communicators import Communicators, Site, meet
+from bucketred._comm.communicators import Communicators
+from bucketred._comm.rendezvous import meet
 from bucketred.bench import _references
 from bucketred.bench._run import Run, gather, require
 from bucketred.bench._table import Cell, Spread, Table
@@ -39,8 +40,7 @@ class _Contender:
 def _connect(device: torch.device, transport: str) -> tuple[_C.Transport, bool]:
     """Also returns whether it has shared memory."""
     assert dist.group.WORLD is not None
-    site = Site.beside(dist.group.WORLD, f"bucketred/{meet(dist.group.WORLD, device)[0]:x}")
-    communicators = Communicators(site)
+    communicators = Communicators(meet(dist.group.WORLD, device).mesh)
     memory = shared_memory.connect_through(communicators, transport)
     return _C.Transport(communicators, memory), memory is not None
 
@@ -124,7 +124,9 @@ def _ledger(run: Run, transports: dict[str, _C.Transport]) -> Table:
             transport.all_reduce_or(words)
             expected = 2 ** min(62, dist.get_world_size()) - 1
             require(words[-1].item() == expected, f"The ledger over {label}")
-        times = _time(run, {name: partial(way.all_reduce_or, words) for name, way in transports.items()})
+        times = _time(
+            run, {name: partial(way.all_reduce_or, words) for name, way in transports.items()}
+        )
         spreads = {f"{label}, µs": Spread.of(times[label], 1e6) for label in times}
         rows.append({"Parameters": parameters, "Bytes": words.nbytes, **spreads})
     return Table("One exchange of the ledger", rows)

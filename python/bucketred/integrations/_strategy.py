@@ -7,7 +7,7 @@ from torch import nn
 
 import bucketred
 from bucketred._compat import frameworks as _compat
-from bucketred._elastic import terms
+from bucketred._elastic.rule import check_suits_framework
 
 
 class UsesBucketred:
@@ -26,7 +26,7 @@ class UsesBucketred:
 
     def _setup_model(self, model: nn.Module) -> bucketred.DDP:
         options = _compat.wrapper_options(self)
-        terms.check_suits_framework("Lightning", options.get("min_ranks"))
+        check_suits_framework("Lightning", options.get("min_ranks"))
         return bucketred.DDP(model, device_ids=self.determine_ddp_device_ids(), **options)
 
     def _register_ddp_hooks(self) -> None:

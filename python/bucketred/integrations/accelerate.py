@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
 from bucketred._compat import frameworks as _compat
-from bucketred._elastic import terms
+from bucketred._elastic.rule import check_suits_framework
 from bucketred.integrations import _clipping, _extras, _wrapping
 from bucketred.integrations.deepspeed.package import switch
 
@@ -35,7 +35,7 @@ class Accelerator(accelerate.Accelerator):
     ) -> nn.Module:
         _refuse_other_parallelism(self)
         if isinstance(given := _compat.uncompiled(model), bucketred.DDP):
-            terms.check_suits_framework("Accelerate or Trainer", given._min_ranks)
+            check_suits_framework("Accelerate or Trainer", given._min_ranks)
         if self.distributed_type == DistributedType.DEEPSPEED:
             return super().prepare_model(model, device_placement, evaluation_mode)
         is_alone = self.distributed_type == DistributedType.NO
@@ -110,7 +110,7 @@ def _place_and_autocast(
 def _wrap(accelerator: Accelerator, module: nn.Module) -> bucketred.DDP:
     handler, device = accelerator.ddp_handler, accelerator.device
     options = handler.to_kwargs() if handler else {}
-    terms.check_suits_framework("Accelerate or Trainer", options.get("min_ranks"))
+    check_suits_framework("Accelerate or Trainer", options.get("min_ranks"))
     # A module that is spread over several devices moves its own inputs.
     if device.type != "cpu" and {parameter.device for parameter in module.parameters()} == {device}:
         options["device_ids"] = [device]

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
 from bucketred._compat import frameworks as _compat
-from bucketred._elastic import terms
+from bucketred._elastic.rule import check_suits_framework
 from bucketred.integrations import _extras, _slices, _wrapping
 from bucketred.integrations.deepspeed.keys import Checked
 from bucketred.integrations.deepspeed.package import switch
@@ -58,7 +58,7 @@ class Trainer(transformers.Trainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         outermost = _compat.uncompiled(self.model_wrapped)
         if isinstance(outermost, bucketred.DDP):
-            terms.check_suits_framework("Trainer", outermost._min_ranks)
+            check_suits_framework("Trainer", outermost._min_ranks)
         _wrapping.forget_false_wrapper(self)
         # First, because unwrap_model, which a callback may call, hides a compiled wrapper.
         check = _CheckWrapper(self)
@@ -92,7 +92,7 @@ def _blame_lost_rank(error: RuntimeError, model: nn.Module) -> None:
         return
     for wrapper in model.modules():
         if isinstance(wrapper, bucketred.DDP) and wrapper._runtime.handle.is_open:
-            if blame := wrapper._runtime.handle.link.abort_signal.blame():
+            if blame := wrapper._runtime.handle.group.abort_signal.blame():
                 raise bucketred.PeerLost(f"{blame} Resume from the last checkpoint.") from error
             return
 

@@ -44,9 +44,10 @@ from bucketred._cli.launch.hosts import (
 )
 from bucketred._cli.launch.workers import State, Worker
 from bucketred._comm import identity
-from bucketred._comm.communicators import LOOPBACK_ADDRESS, digest_of
+from bucketred._comm.identity import REPLACEMENT_VARIABLE, digest_of
+from bucketred._comm.mesh import LOOPBACK_ADDRESS
 from bucketred._compat import launcher as compat
-from bucketred._elastic.directory import REPLACEMENT_VARIABLE, connect, split_address
+from bucketred._elastic.directory import connect, split_address
 from bucketred._errors import Error
 from bucketred._monitor import status_query
 from bucketred._util import environment

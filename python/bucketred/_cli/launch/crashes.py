@@ -18,8 +18,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from bucketred._comm.identity import is_replacement
 from bucketred._elastic import membership
-from bucketred._elastic.terms import is_replacement
 from bucketred._errors import Error, PeerLost
 
 # ":FOLDER". The worker puts its process id in front, so that its children write nothing.

@@ -9,7 +9,7 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import DEFAULT
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from bucketred._cli.launch import store
-from bucketred._comm.communicators import LOOPBACK_ADDRESS, LOOPBACK_INTERFACE
+from bucketred._comm.mesh import LOOPBACK_ADDRESS, LOOPBACK_INTERFACE
 from bucketred._compat import launcher as compat
 from bucketred._errors import Error
 

@@ -78,7 +78,7 @@ def writing(
     """
     if only is None or _needs_assembly(handle):
         handle.assemble()
-        _rounds_at_write[handle] = handle.link.native.rounds_run()
+        _rounds_at_write[handle] = handle.group.native.rounds_run()
     for unshard_cache in unshard_caches:
         unshard_cache.begin_writing()
     brought = handle.agree(call, mine, problem)
@@ -96,9 +96,9 @@ def writing(
 def _needs_assembly(handle: Handle) -> bool:
     """`assemble` serves the ranks that have more micro-batches, but takes time for every parameter.
     So in a large model, of many writes with no round between them, only the first calls it."""
-    link = handle.link
-    follows_a_write = _rounds_at_write.get(handle) == link.native.rounds_run()
-    return not follows_a_write or len(handle.owner.replicated) <= _FEW or link.join_sync.is_open
+    group = handle.group
+    follows_a_write = _rounds_at_write.get(handle) == group.native.rounds_run()
+    return not follows_a_write or len(handle.owner.replicated) <= _FEW or group.join_sync.is_open
 
 
 def end_writing(

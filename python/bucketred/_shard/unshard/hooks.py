@@ -12,15 +12,17 @@ from torch import nn
 
 from bucketred import _C, _compat
 from bucketred._compat import unshard as compat
-from bucketred._reducer.link import Link
+from bucketred._reducer.group import ReducerGroup
 from bucketred._shard.unshard import entries
 from bucketred._shard.unshard.sharded_param import ShardedTensor, copy_of, is_loading, parameter_of
 
-_forwards: "weakref.WeakKeyDictionary[Link, _Forwards]" = weakref.WeakKeyDictionary()
+_forwards: "weakref.WeakKeyDictionary[ReducerGroup, _Forwards]" = weakref.WeakKeyDictionary()
 _installed: "weakref.WeakKeyDictionary[nn.Module, list[Any]]" = weakref.WeakKeyDictionary()
 
 
-def install(module: nn.Module, turns: Link | None, check_filled: Callable[[], None]) -> None:
+def install(
+    module: nn.Module, turns: ReducerGroup | None, check_filled: Callable[[], None]
+) -> None:
     """In place of those of an earlier `shard`. Through `check_filled`, the module keeps its
     reducer alive."""
     state_dicts = _StateDicts(module)

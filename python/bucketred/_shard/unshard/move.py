@@ -13,10 +13,10 @@ from torch import nn
 
 from bucketred import _C, _compat
 from bucketred._comm.agreement import agree, name_values
-from bucketred._comm.communicators import backends_of
+from bucketred._comm.mesh import backends_of
 from bucketred._errors import MismatchError
+from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.handle import Handle
-from bucketred._reducer.link import Link
 from bucketred._reducer.runtime import Runtime
 from bucketred._shard.casting import Casts
 from bucketred._shard.slices import Slice
@@ -95,13 +95,13 @@ class Move:
                 )
         blanks.make_caches(module, device)
 
-    def compare(self, link: Link) -> None:
+    def compare(self, group: ReducerGroup) -> None:
         named = self._names.items()
         mine = {name: self._describe(p) for p, name in named if name not in self._ignored}
         digest = hashlib.sha256(json.dumps(mine).encode()).hexdigest()
-        if len(set(agree(link.native, "bucketred.shard(...)", digest).values())) == 1:
+        if len(set(agree(group.native, "bucketred.shard(...)", digest).values())) == 1:
             return
-        answers = agree(link.native, "bucketred.shard(...)", mine)
+        answers = agree(group.native, "bucketred.shard(...)", mine)
         names = {name: None for rank in sorted(answers) for name in answers[rank]}
         # Forms first: where one differs, other parameters are in other units too.
         for trait, name in itertools.product((0, 1), names):
@@ -170,7 +170,7 @@ class Move:
     def fill(self, runtime: Runtime, syncs: bool, slices: Mapping[nn.Parameter, Slice]) -> None:
         """Rank 0's values win if it `syncs`, or any rank has none."""
         handle, store = runtime.handle, runtime.store
-        assert store is not None and handle.link.site is not None
+        assert store is not None
         by_rank = handle.agree("bucketred.shard(...)", sorted(self._blank - self._ignored))
         blank = set(by_rank[0]) | (self._blank & self._ignored)
         partly_blank = set().union(*by_rank) - blank
@@ -183,7 +183,7 @@ class Move:
                 continue
             is_sent = syncs or name in partly_blank
             # On NCCL, rank 0's read of a sharded source needs the others to read it too.
-            is_overwritten = is_sent and handle.link.site.rank != 0 and not _C.home_of(source)
+            is_overwritten = is_sent and handle.group.mesh.rank != 0 and not _C.home_of(source)
             if is_overwritten or name in self._blank:
                 values = self._room_for(source, parameter.device)
             else:
@@ -199,7 +199,9 @@ class Move:
         self._room = None
         fence.end_writing(handle, {store.unshard_cache}, "bucketred.shard(...)")
         fence.register(store.unshard_cache, runtime)
-        hooks.install(self._module, handle.link if store.is_ordered else None, runtime.check_filled)
+        hooks.install(
+            self._module, handle.group if store.is_ordered else None, runtime.check_filled
+        )
 
     def _room_for(self, source: torch.Tensor, device: torch.device) -> torch.Tensor:
         """One buffer receives all. Sources that were never initialised are resident only once they

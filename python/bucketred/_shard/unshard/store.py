@@ -26,8 +26,8 @@ class Store:
     def __init__(
         self, handle: Handle, units: list[Unit], cap: int, transport: str, offloads: bool
     ) -> None:
-        self._link = handle.link
-        self.is_ordered = self._link.native.is_ordered(handle.number)
+        self._group = handle.group
+        self.is_ordered = self._group.native.is_ordered(handle.number)
         self._sizes = [sum(parameter.nbytes for parameter in unit) for unit in units]
         self.unshard_cache = self._make_unshard_cache(handle, units, cap, transport, offloads)
         forks.never_destroy_in_child(self.unshard_cache)
@@ -35,28 +35,24 @@ class Store:
     def _make_unshard_cache(
         self, handle: Handle, units: list[Unit], cap: int, transport: str, offloads: bool
     ) -> _C.UnshardCache:
-        link, site = self._link, self._link.site
-        assert site is not None
+        group, mesh = self._group, self._group.mesh
         shards = {shard.parameter: shard for shard in handle.shards()}
         members = [[shards[parameter] for parameter in unit] for unit in units]
         is_on_host = offloads or all(unit[0].is_cpu for unit in units)
-        if is_on_host and not self.is_ordered and link.uses_shared_memory(transport):
-            channel = link.native
-            if memory := shared_memory.connect_as_asked(
-                transport, channel, site, link.abort_signal
-            ):
-                return _allocate(handle, _C.UnshardCache.shared, members, site.rank, cap, memory)
-        native = _allocate(handle, _C.Unit.with_shares, members, site.rank, offloads)
+        if is_on_host and not self.is_ordered and group.uses_shared_memory(transport):
+            channel = group.native
+            if memory := shared_memory.connect(transport, channel, mesh, group.abort_signal):
+                return _allocate(handle, _C.UnshardCache.shared, members, mesh.rank, cap, memory)
+        native = _allocate(handle, _C.Unit.with_shares, members, mesh.rank, offloads)
         if self.is_ordered:
-            patience = min(_PATIENCE, site.timeout / 2)
+            patience = min(_PATIENCE, mesh.timeout / 2)
             return _C.UnshardCache.ordered(
-                members, native, cap, link.native, handle.number, patience
+                members, native, cap, group.native, handle.number, patience
             )
-        everyone = list(range(len(site.ranks)))
         mail = Communicators(
-            site.within(f"weights{link.next_generation()}", everyone),
+            mesh.axis("weights"),
             host_is_in_background=True,
-            abort_signal=link.abort_signal,
+            abort_signal=group.abort_signal,
         )
         _serve_until_all_are_done()
         return _C.UnshardCache.served(members, native, cap, mail)
@@ -66,18 +62,18 @@ class Store:
         if not self.is_ordered:
             yield
             return
-        _C.begin_serving(self._link.native)
+        _C.begin_serving(self._group.native)
         try:
             yield
         finally:
-            _C.end_serving(self._link.native)
+            _C.end_serving(self._group.native)
 
     def stats(self) -> dict[str, int]:
         return {
             "units": len(self._sizes),
             "largest_unit_bytes": max(self._sizes, default=0),
             **self.unshard_cache.counts(),
-            "waited_turns": _C.waited_turns(self._link.native) if self.is_ordered else 0,
+            "waited_turns": _C.waited_turns(self._group.native) if self.is_ordered else 0,
         }
 
 

@@ -148,9 +148,9 @@ class Engine(EngineFiles):
     def _step_whole(self) -> None:
         handle = self._runtime.connected()
         has_synced = self._has_reduced or self._recipient.other_backward is not None
-        if not has_synced or handle.link.native.is_accumulating():
+        if not has_synced or handle.group.native.is_accumulating():
             self.reduce()
-        handle.link.native.meet_for_step()  # Other ranks may have had more backwards.
+        handle.group.native.meet_for_step()  # Other ranks may have had more backwards.
         trained = [p for group in self.optimizer.param_groups for p in group["params"]]
         gradients = [p.grad.coalesce() if p.grad.is_sparse else p.grad for p in _used(trained)]
         if gradients:

@@ -14,7 +14,7 @@ from bucketred._ddp import sharding
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
 from bucketred._reducer import handle
-from bucketred._reducer.link import Link
+from bucketred._reducer.group import ReducerGroup
 from bucketred._shard.casting import Casts
 from bucketred._shard.unshard.move import Wishes
 from bucketred.integrations.deepspeed import launch, optimizers, schedules, weights
@@ -63,7 +63,7 @@ def initialize(
     device = launch.device_for(model if isinstance(model, nn.Module) else None)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    link = Link.of(dist.group.WORLD, device)
+    group = ReducerGroup.of(dist.group.WORLD, device)
     try:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is {model!r:.60}. Pass model=, as a torch.nn.Module.")
@@ -86,7 +86,7 @@ def initialize(
             elif callable(lr_scheduler):
                 lr_scheduler = lr_scheduler(basic)
     except Exception as error:
-        agree(link.native, _CALL, problem=error)
+        agree(group.native, _CALL, problem=error)
         raise
     agreed = {
         "zero_optimization.stage": settings.stage,
@@ -96,7 +96,7 @@ def initialize(
         "fp16": settings.get("fp16") if scaler else None,
         "The optimizer's class": type(basic).__name__,
     }
-    agree(link.native, _CALL, same=agreed)
+    agree(group.native, _CALL, same=agreed)
     if dist.get_rank() == 0:
         settings.give_notice(trains)
 

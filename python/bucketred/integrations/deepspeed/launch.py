@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from bucketred._comm.communicators import backends_of
+from bucketred._comm.mesh import backends_of
 from bucketred._errors import Error
 
 _MPI = {"RANK": "RANK", "WORLD_SIZE": "SIZE", "LOCAL_RANK": "LOCAL_RANK"}

@@ -9,17 +9,10 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from bucketred import _C, _compat
-from bucketred._comm.communicators import (
-    Communicator,
-    Communicators,
-    Site,
-    construct_communicator,
-    let_nccl_flush,
-)
-from bucketred._compat import elastic as compat
+from bucketred import _C
+from bucketred._comm.communicators import Communicators, let_nccl_flush
+from bucketred._comm.mesh import Communicator, Mesh
 from bucketred._elastic.directory import Directory
-from bucketred._elastic.member_group import MemberGroup
 from bucketred._elastic.records import LATE
 from bucketred._elastic.watcher import Era, Watcher, pause_after
 from bucketred._errors import Error, PeerLost
@@ -30,35 +23,38 @@ T = TypeVar("T")
 _SECONDS_TO_ABORT = 2.0
 
 
-class Connections(Communicators):
-    """Making one is collective. A member that has not come within `patience` is suspected."""
+class ElasticCommunicators(Communicators):
+    """Making one is collective. A member that has not come within `patience` is suspected.
+
+    The watcher's thread calls `sever`, and the thread that holds the native group's lock the rest.
+    """
 
     are_for_transactions = True
 
     def __init__(
-        self, site: Site, era: Era, directory: Directory, watcher: Watcher, patience: float
+        self, mesh: Mesh, era: Era, directory: Directory, watcher: Watcher, patience: float
     ) -> None:
         self._era, self._directory, self._watcher = era, directory, watcher
         self._patience = patience
         self._aborters: list[_C.Aborter] = []
         self._severing = threading.Lock()
         self._is_severed = False
-        super().__init__(site, abort_signal=era.abort_signal)
-        self._patience = site.timeout.total_seconds()
-        self._members = self._beside(self._construct_for_user)
-        self._adopt(self._members.aborter)
-        if site.rank == 0 and era.generation.number > 0:
-            self._beside(lambda: directory.sweep(era.generation.number))
-        compat.register(self._members, site)
+        super().__init__(mesh, abort_signal=era.abort_signal)
+        self._patience = mesh.timeout.total_seconds()
+        self.for_user = self._in_thread(self._construct_for_user)
+        self._adopt(self.for_user.aborter)
+        if mesh.rank == 0 and era.generation.number > 0:
+            self._in_thread(lambda: directory.sweep(era.generation.number))
 
-    def member_group(self) -> dist.ProcessGroup:
-        compat.register(self._members, self.site)  # The user may have had torch destroy it.
-        return self._members
+    @property
+    def site(self) -> Mesh:
+        """The native side reads the ranks here."""
+        return self.mesh
 
     def flush(self) -> None:
-        """For the user's last collective. A vote has followed each of ours."""
-        if self._members.aborter:
-            let_nccl_flush(self._members, self.abort_signal)
+        """Lets the user's last collective finish. Ours have, since a vote has followed each."""
+        if self.for_user.aborter:
+            let_nccl_flush(self.for_user.group, self.abort_signal)
 
     def sever(self) -> None:
         """Ends the user's collectives, and NCCL's kernels. The abort signal must have tripped.
@@ -68,16 +64,12 @@ class Connections(Communicators):
         with self._severing:
             if not self._is_severed:
                 self._is_severed = True
-                _C.sever(self._members)
+                _C.sever(self.for_user.group)
             for aborter in self._aborters:
                 aborter.start()
 
-    def retire(self) -> None:
-        self.sever()
-        compat.unregister(self._members)
-
     def give_aborts_a_moment(self) -> None:
-        """So that their memory is free for the next generation."""
+        """Waits briefly for NCCL's aborts, so that their memory is free for the next generation."""
         deadline = time.monotonic() + _SECONDS_TO_ABORT
         for aborter in self._aborters:
             aborter.wait(max(0.0, deadline - time.monotonic()))
@@ -90,47 +82,40 @@ class Connections(Communicators):
                     aborter.start()
 
     def _construct(self, backend: str, device: torch.device, purpose: str) -> Communicator:
-        spec = self.site.spec(purpose, device if device.type == "cuda" else None, True)
-        made = self._beside(
-            lambda: construct_communicator(spec, backend, device, self._store(backend, spec.name))
+        card = device if device.type == "cuda" else None
+        made = self._in_thread(
+            lambda: self.mesh.new_communicator(purpose, {device.type: backend}, card, self._store)
         )
         self._adopt(made.aborter)
         if made.aborter:
             self._connect(made.aborter, device)
-            if self._members.aborter:  # Or no abort would reach it while it connects for the user.
-                self._connect(self._members.aborter, self._members.bound_device_id or device)
+            if self.for_user.aborter:  # Or no abort would reach it while it connects for the user.
+                self._connect(self.for_user.aborter, self.for_user.group.bound_device_id or device)
         return made
 
     def _connect(self, aborter: _C.Aborter, device: torch.device) -> None:
-        self._beside(lambda: aborter.connect(device, self.abort_signal))
+        self._in_thread(lambda: aborter.connect(device, self.abort_signal))
 
-    def _construct_for_user(self) -> MemberGroup:
-        site = self.site
-        spec, on_cuda = site.spec("members", site.card, True), site.backends.get("cuda", "gloo")
-        stores = {each: self._store(each, f"{spec.name}/{each}") for each in {"gloo", on_cuda}}
-        backends = {"cpu": "gloo", "cuda": on_cuda}
-        plain = _compat.construct_group(spec, backends, stores)
-        group = compat.group_over(plain, MemberGroup, site, backends)
-        group.plain, group.abort_signal = plain, self.abort_signal
-        if on_cuda != "gloo":
-            group.aborter = _C.Aborter(group, site.timeout)
-            group.aborter.share_with_user()
-            compat.keep_batches_whole(MemberGroup)
-        return group
+    def _construct_for_user(self) -> Communicator:
+        backends = {"cpu": "gloo", "cuda": self.mesh.backends.get("cuda", "gloo")}
+        made = self.mesh.new_communicator("members", backends, self.mesh.card, self._store)
+        if made.aborter:
+            made.aborter.share_with_user()
+        return made
 
     def _store(self, backend: str, name: str) -> dist.Store:
         if backend == "gloo":
-            self._directory.put(self._mark_of(self.site.global_rank), b"here")
+            self._directory.put(self._presence_key(self.mesh.global_rank), b"here")
             return _PollingStore(self._directory, name, self.abort_signal.check)
         own = cast(Any, self._directory.store).clone()  # NCCL waits in it.
-        own.set_timeout(self.site.timeout)
+        own.set_timeout(self.mesh.timeout)
         return dist.PrefixStore(name, own)
 
-    def _mark_of(self, rank: int) -> str:
-        return f"{self.site.name}/here/{rank}"
+    def _presence_key(self, rank: int) -> str:
+        return f"{self.mesh.name}/here/{rank}"
 
-    def _beside(self, action: Callable[[], T]) -> T:
-        """Runs it on a thread, which is left to itself if the generation ends first."""
+    def _in_thread(self, action: Callable[[], T]) -> T:
+        """Runs the action on a thread, which is abandoned if the generation ends first."""
         deadline = time.monotonic() + self._patience
 
         def check() -> None:
@@ -156,7 +141,7 @@ class Connections(Communicators):
     def _suspect_absent(self) -> None:
         try:
             for member in self._era.generation.members:
-                if self._directory.get(self._mark_of(member.rank)) is None:
+                if self._directory.get(self._presence_key(member.rank)) is None:
                     self._watcher.voter.suspect(member.token, LATE)
         finally:
             self.abort_signal.trip("The ranks did not meet before the process group's timeout.")
