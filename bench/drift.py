@@ -17,9 +17,10 @@ import torch
 import torch.distributed as dist
 
 import bucketred
+from bucketred._diagnostics.drift import DriftCheck
 from bucketred.bench._models import WORKLOADS
 
-_CALLS = ("note_no_sync", "begin_forward", "end_forward", "after_round", "after_step")
+_CALLS = ("on_forward_begin", "on_forward_end", "on_round_end", "on_step_end")
 _PERIOD = 61
 
 
@@ -28,7 +29,7 @@ class _Job:
         self._model = bucketred.DDP(WORKLOADS[name].build(), check_drift=check_drift)
         self._optimizer = torch.optim.SGD(self._model.parameters(), lr=1e-6)
         self.seconds = self.inside = 0.0  # Of this thread's processor time.
-        check = self._model._runtime.drift
+        check = self._model._reducer.listener(DriftCheck)
         for call in _CALLS:
             setattr(check, call, functools.partial(self._timed, getattr(check, call)))
 

@@ -143,11 +143,11 @@ def test_state_that_the_optimizer_refuses_changes_nothing():
 def test_habits_that_would_give_the_ranks_different_plans_are_left_unused():
     twins = Twins(Chain(4), bucket_cap_mb=0.001)
     twins.steps(2, train)
-    handle, plans = twins.model._runtime.handle, twins.model.stats()["plans"]
-    habits = handle.habits()
+    reducer, plans = twins.model._reducer, twins.model.stats()["plans"]
+    habits = reducer.habits()
     if world.is_last():
         habits[habits[1] + 5] = 2  # The first parameter is outside the plan.
-    handle.resume(habits)
+    reducer.resume(habits)
     assert twins.model.stats()["plans"] == plans
     twins.steps(2, train)
 

@@ -77,7 +77,7 @@ def test_a_ledger_longer_than_the_first_frame_does_not_abort_the_process():
 
 def test_after_different_calls_that_launch_nothing_the_ranks_are_in_step():
     model = bucketred.DDP(Chain(2))
-    channel = model._runtime.handle.group.native
+    channel = model._reducer.group.native
     message = message_on_all(lambda: agree(channel, "this()" if world.rank() else "that()"))
     assert "that() on rank 0, and this() on rank" in message
     assert agree(channel, "this()", 2 * world.rank()) == {r: 2 * r for r in range(world.size())}
@@ -95,5 +95,5 @@ def test_after_different_calls_that_launch_nothing_the_ranks_are_in_step():
 )
 def test_a_problem_on_one_rank_is_one_error_on_all(problem, kind, words):
     model = bucketred.DDP(Chain(1))
-    channel, mine = model._runtime.handle.group.native, problem if world.rank() == 1 else None
+    channel, mine = model._reducer.group.native, problem if world.rank() == 1 else None
     assert words in message_on_all(lambda: agree(channel, "this()", problem=mine), kind)

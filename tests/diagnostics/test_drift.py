@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 import bucketred
 import simulated_card
 from bucketred._diagnostics.sample import Sampler
-from bucketred._reducer.handle import Handle
+from bucketred._reducer.reducer import Reducer
 from support import crew, world
 from support.models import WIDTH, Bag, Chain, linear, loss_of, randn, train, weigh_all
 from support.oracle import assert_same_on_all_ranks
@@ -670,7 +670,7 @@ def with_two_wrappers():
 )
 def test_a_healthy_job_has_no_exchange_for_it(make):
     step = make()
-    with counting(Handle, "agree") as exchanges, counting(Sampler, "take") as samples:
+    with counting(Reducer, "agree") as exchanges, counting(Sampler, "take") as samples:
         for _ in range(24):
             step()
     assert samples and not exchanges

@@ -229,7 +229,7 @@ def skips_on_all_ranks(model):
 @pytest.mark.ranks(3, least=2)
 def test_ranks_that_keep_in_step_log_nothing():
     model = bucketred.DDP(Chain(), bucket_cap_mb=SMALL_BUCKETS)
-    guard = model._runtime.handle.group._stall_inspector
+    guard = model._reducer.group._stall_inspector
     programs = [evaluates, accumulates, has_several_forwards, looks_after_its_forward, reduces]
     with Log() as log:
         for program in [*programs, aborts, skips_on_all_ranks]:

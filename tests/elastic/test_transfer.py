@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler as schedules
 
 import bucketred
 from bucketred._elastic.transfer.state import TrainingState
-from bucketred._reducer.owner import Owner
+from bucketred._reducer.tensors import ModuleTensors
 from support.transfers import Queue, network, train
 
 
@@ -143,7 +143,7 @@ def scaled(module):
 
 
 def state_of(module, given=None, **options):
-    return TrainingState([Owner(module, set())], given, **options)
+    return TrainingState([ModuleTensors(module, set())], given, **options)
 
 
 def sent(program, steps=7):

@@ -15,7 +15,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import bucketred
 from bucketred._elastic.transfer.script import Notes
 from bucketred._elastic.transfer.state import TrainingState
-from bucketred._reducer.owner import Owner
+from bucketred._reducer.tensors import ModuleTensors
 from support.transfers import Queue, network, train
 
 # Each program returns its step, which returns the tensors that must come out the same.
@@ -155,7 +155,7 @@ def trainer_with_a_schedule_of_its_own(module, rank):
 def process(program, rank, wire):
     """Rank 0 trains and sends, and rank 1 receives. Both then train on."""
     step, last = program(module := network(rank), rank), collections.deque(maxlen=1)
-    owners = [Owner(module, set())]
+    owners = [ModuleTensors(module, set())]
     notes = Notes(owners)
     if rank == 0:
         train(module, step, range(7))
@@ -232,7 +232,7 @@ def test_an_average_that_only_the_lost_rank_had_is_refused():
 
 def test_a_given_dict_spoils_nothing_that_the_loop_has_put_aside():
     def run(rank, wire):
-        owners, data, defaults = [Owner(network(rank), set())], torch.zeros(2, 3), ["start"]
+        owners, data, defaults = [ModuleTensors(network(rank), set())], torch.zeros(2, 3), ["start"]
         mean, count = torch.zeros(3), torch.zeros(())
         state = {"last": data[0], "names": defaults, "mean": mean, "count": count}
         notes = Notes(owners, {"state": state})
@@ -255,21 +255,21 @@ def test_long_data_inside_a_short_container_is_not_read():
             return super().__iter__()
 
     reads, _splits = [], {"train": Tokens(range(1000))}
-    Notes([Owner(network(0), set())])
+    Notes([ModuleTensors(network(0), set())])
     assert not reads
 
 
 def test_a_dict_from_locals_keeps_its_values():
     rate = 0.1
     config = locals()
-    Notes([Owner(network(0), set())])
+    Notes([ModuleTensors(network(0), set())])
     assert config["rate"] == rate
 
 
 def test_the_notes_keep_nothing_alive():
     module = network(0)
     spare = copy.deepcopy(module)
-    notes, watch = Notes([Owner(module, set())]), weakref.ref(spare)
+    notes, watch = Notes([ModuleTensors(module, set())]), weakref.ref(spare)
     gc.disable()
     try:
         del spare

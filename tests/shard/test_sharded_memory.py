@@ -39,7 +39,7 @@ def test_a_model_and_its_optimizer_that_are_deleted_leave_an_ordinary_module(sta
     twins = sharded_chain(stage, adamw, dtype=torch.bfloat16)
     twins.run(lambda model: model(torch.ones(1, 8, device=world.device())).sum().backward())
     twins.optimizer.step()
-    module, gone = twins.module, [weakref.ref(twins.optimizer), weakref.ref(twins.model._runtime)]
+    module, gone = twins.module, [weakref.ref(twins.optimizer), weakref.ref(twins.model._reducer)]
     gone.append(weakref.ref(module.layers[0].weight.grad))
     del twins
     gc.collect()

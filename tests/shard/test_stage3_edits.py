@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import bucketred
-from bucketred._reducer.handle import Handle
+from bucketred._reducer.reducer import Reducer
 from bucketred._shard.unshard import changes, parts
 from bucketred.integrations.deepspeed.package import zero
 from support import world
@@ -393,7 +393,9 @@ def test_in_a_loop_of_writes_only_the_first_walks_the_model():
     model, optimizer = shard(module, sgd(module.parameters()))
     entries = {number: module[number].state_dict()["weight"] for number in range(4)}
     with (
-        mock.patch.object(Handle, "assemble", autospec=True, side_effect=Handle.assemble) as rounds,
+        mock.patch.object(
+            Reducer, "assemble", autospec=True, side_effect=Reducer.assemble
+        ) as rounds,
         mock.patch.object(parts, "_all", side_effect=parts._all) as walks,
     ):
         for number, entry in entries.items():

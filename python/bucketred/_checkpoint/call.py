@@ -19,6 +19,6 @@ class Call:
         self.weights = ranks.run(lambda: Weights(wrapper))
         self.state = ranks.run(lambda: optimizers.state_of(optimizer, self.weights))
         ranks.require_same(lambda: {"The optimizer": str(self.state), **options})
-        self.history = History(wrapper._runtime, self.state.optimizer if self.state else None)
+        self.history = History(wrapper._reducer, self.state.optimizer if self.state else None)
         if self.state:
             self.state.collect()

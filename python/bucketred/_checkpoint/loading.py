@@ -84,7 +84,7 @@ def load_checked(
         call.history.finish_loading("optimizer")
     weights.note_trained(trained)
     weights.clear_gradients()
-    ranks.handle.resume(habits)
+    ranks.reducer.resume(habits)
     return extra
 
 

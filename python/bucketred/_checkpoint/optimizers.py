@@ -307,7 +307,7 @@ class _Sharded(OptimizerState):
                 record = _record(part.state, elementwise, dtype)
                 items.sharded[state_key(name)] = encode(record, f"The optimizer's state for {name}")
         scaler, kept = self.optimizer._scaler, self._kept()
-        has_scale = self.optimizer._runtime.may_overflow or scaler.restored
+        has_scale = self.optimizer._sharding.may_overflow or scaler.restored
         return {
             "loose": kept.get("loose", {}),
             "custom": kept.get("custom", {}),

@@ -10,8 +10,9 @@ import torch.distributed as dist
 
 from bucketred._comm.agreement import agree
 from bucketred._ddp.wrapper import DDP
+from bucketred._elastic.catch_up import CatchUp
 from bucketred._errors import Error, PeerLost
-from bucketred._reducer.handle import keeping_riders
+from bucketred._reducer.reducer import keeping_riders
 
 T = TypeVar("T")
 
@@ -31,13 +32,13 @@ class Ranks:
     """It talks over the wrapper's host channel, never over the user's process group."""
 
     def __init__(self, wrapper: DDP, call: str) -> None:
-        self.handle = handle = wrapper._runtime.connected()
-        self._group, self._call = handle.group, call
+        self.reducer = reducer = wrapper._reducer.connected()
+        self._group, self._call = reducer.group, call
         try:
             # As a round begins, so a rank that is in one gets a clear error.
             with keeping_riders(self._group):
-                wrapper._runtime.catch_up.meet(self._group, handle.assemble)
-            handle.agree(call)
+                CatchUp.of(self._group).meet(self._group, reducer.assemble)
+            reducer.agree(call)
         except PeerLost as error:
             raise PeerLost(
                 f"Not all ranks came to {call}: one has died, or is doing something else. Call it "

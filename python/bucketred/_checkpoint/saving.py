@@ -13,6 +13,7 @@ from bucketred._checkpoint.call import Call
 from bucketred._checkpoint.items import CONTENTS, EXTRA, HABITS, Items, weight_key
 from bucketred._checkpoint.ranks import until_done
 from bucketred._checkpoint.weights import wrapper_of
+from bucketred._diagnostics.local_steps import LocalSteps
 from bucketred._errors import Error
 
 
@@ -37,7 +38,7 @@ def save(
         omit_frozen: Leaves out frozen and quantised parameters, which `load` then leaves alone.
             One that was trained before it was frozen is kept.
     """
-    wrapper_of(model)._runtime.handle.group.membership.check_is_inside("save a checkpoint")
+    wrapper_of(model)._reducer.group.membership.check_is_inside("save a checkpoint")
     until_done(lambda: _save(path, model, optimizer, extra, omit_frozen))
 
 
@@ -51,7 +52,7 @@ def _save(path: Any, model: nn.Module, optimizer: Any, extra: Any, omit_frozen: 
     aliases = ranks.run(lambda: _describe(call, items, extra, omit_frozen, trained))
     share = items.share_of(ranks)
     if call.weights.replicas_differ(items):
-        _check_steps_are_equal(call, wrapper_of(model)._runtime.steps_apart)
+        _check_steps_are_equal(call, call.ranks.reducer.listener(LocalSteps).ranks_may_differ)
     with contextlib.ExitStack() as draft:
         name = ranks.from_first(lambda: draft.enter_context(drafts.new_generation(call.root)).name)
         data = call.root / name
@@ -87,7 +88,7 @@ def _trained(call: Call) -> set[str]:
 def _check_steps_are_equal(call: Call, steps_apart: bool) -> None:
     """Collective. The counts mean nothing after `join()`, on a replacement, or under local SGD,
     where one rank's gradient scaler may skip a step."""
-    group = call.ranks.handle.group
+    group = call.ranks.reducer.group
     is_comparable = not (
         steps_apart or group.join_sync._last_active or group.membership.is_replacement
     )
@@ -105,7 +106,7 @@ def _describe(
 ) -> dict[str, str]:
     """Fills `items`. Returns the keys of tied weights, each with the key of its data."""
     items.add_object(EXTRA, extra, "extra")
-    items.add_object(HABITS, call.ranks.handle.habits(), "The plan")
+    items.add_object(HABITS, call.ranks.reducer.habits(), "The plan")
     contents = {
         "ranks": call.ranks.size,
         "members": list(call.ranks.labels),

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from bucketred._compat import checkpoint as compat
 from bucketred._errors import Error
 from bucketred._reducer import optimizer_steps
-from bucketred._reducer.runtime import Runtime
+from bucketred._reducer.reducer import Reducer
 from bucketred._shard.optimizer import ShardedOptimizer
 
 FIX = "Nothing was saved, and the last checkpoint is as it was. Load that one."
@@ -45,7 +45,7 @@ class _Loads:
 
 
 _steps: dict[int, _LatestStep] = {}  # By the optimizer's id, in the order of their first steps.
-_loads: "weakref.WeakKeyDictionary[Runtime, _Loads]" = weakref.WeakKeyDictionary()
+_loads: "weakref.WeakKeyDictionary[Reducer, _Loads]" = weakref.WeakKeyDictionary()
 
 
 def _before_step(optimizer: Optimizer, has_closure: bool) -> None:
@@ -107,18 +107,18 @@ def _is_half_stepped(optimizer: Optimizer) -> bool:
     return not versions_tell or compat.versions_in(optimizer) != step.versions
 
 
-def check_is_whole(runtime: Runtime) -> None:
+def check_is_whole(reducer: Reducer) -> None:
     """For a file of the weights alone."""
-    History(runtime, None).check_is_whole()
+    History(reducer, None).check_is_whole()
 
 
 class History:
     """The steps and loads of one wrapper on this rank, for one save or load."""
 
-    def __init__(self, runtime: Runtime, optimizer: Optimizer | None) -> None:
-        self._optimizer, self._loads = optimizer, _loads.setdefault(runtime, _Loads())
+    def __init__(self, reducer: Reducer, optimizer: Optimizer | None) -> None:
+        self._optimizer, self._loads = optimizer, _loads.setdefault(reducer, _Loads())
         self._unfinished_before = dict(self._loads.unfinished)
-        own = set(map(id, runtime.parameters().values()))
+        own = set(map(id, reducer.parameters().values()))
         alive = {id(o): o for steps in optimizer_steps.all_steps() if (o := steps.optimizer())}
         ordered = [alive[key] for key in list(_steps) if key in alive]
         self._trainers = [each for each in ordered if not own.isdisjoint(_ids_in(each))]

@@ -17,6 +17,8 @@ from bucketred._compat import checkpoint as compat
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
 from bucketred._reducer import inner_shards
+from bucketred._reducer.trained import Trained
+from bucketred._shard.state import ShardState
 from bucketred._shard.unshard import fence
 from bucketred._shard.unshard.sharded_param import ShardedTensor, copy_of
 
@@ -54,17 +56,17 @@ class Weights:
     def __init__(self, wrapper: DDP) -> None:
         self._module = _compat.uncompiled(wrapper.module)
         _check_is_whole(self._module)
-        self.is_sharded, self._runtime = bool(wrapper._stage), wrapper._runtime
+        self.is_sharded, self._reducer = bool(wrapper._stage), wrapper._reducer
         self._live = self._module.state_dict(keep_vars=True)
         self._values = {_plain(key): value for key, value in self._live.items()}
-        self._replicas = {id(p): p for p in wrapper._runtime.parameters().values()}
+        self._replicas = {id(p): p for p in wrapper._reducer.parameters().values()}
         self._names: dict[int, str] = {}  # Of a tied tensor, its first.
         for name, value in (*self._values.items(), *self._module.named_parameters()):
             if isinstance(value, torch.Tensor):
                 self._names.setdefault(id(value), _plain(name))
 
     def check_filled(self) -> None:
-        self._runtime.check_filled()
+        self._reducer.listener(ShardState).check_filled()
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: v for name, v in self._values.items() if isinstance(v, torch.Tensor)}
@@ -81,11 +83,13 @@ class Weights:
 
     def trained(self) -> list[str]:
         """The names of those that this rank knows to have left their source."""
-        return [self._names[id(each)] for each in self._runtime.trained.parameters()]
+        return [self._names[id(each)] for each in self._reducer.listener(Trained).parameters()]
 
     def note_trained(self, names: Iterable[str]) -> None:
         values = map(self._values.get, names)
-        self._runtime.trained.add([each for each in values if isinstance(each, nn.Parameter)])
+        self._reducer.listener(Trained).add(
+            [each for each in values if isinstance(each, nn.Parameter)]
+        )
 
     def replicas_differ(self, items: Items) -> bool:
         names = (name for name, value in self._values.items() if self.is_replica(value))
@@ -191,8 +195,8 @@ class Weights:
 
     def write(self, values: dict[torch.Tensor, torch.Tensor], call: str) -> None:
         """Collective. For a hollow parameter, the value is this rank's slice."""
-        handle = self._runtime.connected()
-        with fence.writing(handle, fence.unshard_caches_of(values), call), torch.no_grad():
+        reducer = self._reducer.connected()
+        with fence.writing(reducer, fence.unshard_caches_of(values), call), torch.no_grad():
             for tensor, value in values.items():
                 if home := _home_of(tensor):
                     home.slice().copy_(value)

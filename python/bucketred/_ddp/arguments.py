@@ -45,11 +45,6 @@ def resolve_group(process_group: Any, device_mesh: Any) -> dist.ProcessGroup:
     return group
 
 
-def first_device(module: object) -> torch.device:
-    parameters = module.parameters() if isinstance(module, nn.Module) else ()
-    return next((parameter.device for parameter in parameters), torch.device("cpu"))
-
-
 def check_is_module(module: object) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"bucketred.DDP wraps a torch.nn.Module, not a {type(module).__name__}.")

@@ -6,10 +6,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from bucketred import _compat
-from bucketred._ddp import copies, stock_hook, stock_shards
+from bucketred._ddp import comm_hooks, copies, stock_hook, stock_shards
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
-from bucketred._reducer import comm_hooks
 from bucketred._reducer.group import ReducerGroup
 
 M = TypeVar("M", bound=nn.Module)
@@ -41,10 +40,8 @@ def attach(ddp: M) -> M:
         scratch._transport = stock_hook.transport_of(state)
     stock_shards.check_intact(stock.module, stock.process_group, scratch.parameters_to_ignore)
     _compat.leave_low_precision(stock)
-    runtime = scratch._make_runtime()
-    if runtime.comm_hook:
-        runtime.comm_hook.is_from_stock = True
-    runtime.connect(ReducerGroup.of(stock.process_group, stock.device), sync_shards=True)
+    reducer = scratch._make_reducer(is_from_stock=True)
+    reducer.connect(ReducerGroup.of(stock.process_group, stock.device), sync_shards=True)
 
     _compat.retire_reducer(stock)
     for _, state in _compat.comm_hooks_of(stock):
@@ -53,7 +50,7 @@ def attach(ddp: M) -> M:
     vars(stock).update(vars(scratch))
     theirs = type(stock)
     stock.__class__ = DDP if theirs is DistributedDataParallel else copies.combined(theirs, DDP)
-    DDP._install(stock, runtime)  # type: ignore[arg-type]
+    DDP._install(stock, reducer)  # type: ignore[arg-type]
     return ddp
 
 

@@ -17,7 +17,7 @@ from bucketred._errors import Error
 # Of a pickled wrapper. A state without one is that of a stock wrapper.
 FORMAT = 1
 _FORMAT_KEY = "_bucketred_format"
-LIVE = ("_runtime", "reducer", "logger", "process_group", "_stage")
+LIVE = ("_reducer", "_caster", "reducer", "logger", "process_group", "_stage")
 
 W = TypeVar("W", bound=DistributedDataParallel)
 

@@ -11,22 +11,22 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from bucketred import _C, _compat
+from bucketred._diagnostics.drift import DriftCheck
 from bucketred._elastic.catch_up import transfer
 from bucketred._errors import Error, PeerLost, StepAborted
 from bucketred._reducer import optimizer_steps
-from bucketred._reducer.handle import Handle, handles_of
 from bucketred._reducer.join_sync import JoinContext
-from bucketred._reducer.runtime import Runtime
+from bucketred._reducer.reducer import Reducer, reducers_of
 
 
 class WrapperJoinHook(JoinHook):
     """One round covers all wrappers, so the first in a context leads, and serves for all."""
 
     def __init__(
-        self, wrapper: DistributedDataParallel, runtime: Runtime, divides_by_all: bool
+        self, wrapper: DistributedDataParallel, reducer: Reducer, divides_by_all: bool
     ) -> None:
-        self._wrapper, self._runtime, self._divides_by_all = wrapper, runtime, divides_by_all
-        self._handle: Handle | None = None
+        self._wrapper, self._reducer, self._divides_by_all = wrapper, reducer, divides_by_all
+        self._is_inside = False
         self._led: list[WrapperJoinHook] = []  # Inside the context, if it leads. It is one of them.
         self._leads = self._was_void = self._steps_when_joined = False
         self._writes = 0  # To the weights, as the context began.
@@ -41,7 +41,7 @@ class WrapperJoinHook(JoinHook):
         config = _compat.join_config(self._wrapper)
         with contextlib.ExitStack() as stack:
             if config.enable:
-                self._handle = handle = self._runtime.connected()
+                reducer, self._is_inside = self._reducer.connected(), True
                 stack.callback(self._leave)
                 self._writes = self._count_writes()
                 self._leads = self is next(h for h in hooks if isinstance(h, WrapperJoinHook))
@@ -51,10 +51,10 @@ class WrapperJoinHook(JoinHook):
                     functools.partial(Join.notify_join_context, self._wrapper),
                     self._divides_by_all,
                     config.throw_on_early_termination,
-                    None if all(map(_acts_once_a_round, hooks)) else handle.number,
+                    None if all(map(_acts_once_a_round, hooks)) else reducer.number,
                 )
-                handle.group.join_sync.open(context, self._wrapper.process_group.size())
-                stack.callback(handle.group.join_sync.close)
+                reducer.group.join_sync.open(context, self._wrapper.process_group.size())
+                stack.callback(reducer.group.join_sync.close)
                 for hook in filter(_compat.is_zero_join_hook, hooks):
                     self._steps_when_joined = True
                     vars(hook)["main_hook"] = functools.partial(self._unless_void, hook.main_hook)
@@ -70,8 +70,7 @@ class WrapperJoinHook(JoinHook):
         group, self._was_void = self._entered().group, False
         if self._leads and (attendance := group.join_sync.answer_as_joined()):
             if self._set_aside is None:
-                owners = [handle.owner for handle in handles_of(group)]
-                parameters = {p: None for owner in owners for p in owner.module.parameters()}
+                parameters = {p: None for r in reducers_of(group) for p in r.module.parameters()}
                 self._set_aside = [(p, _off_its_bucket(p.grad)) for p in parameters]
             try:
                 group.native.serve(attendance)
@@ -79,48 +78,48 @@ class WrapperJoinHook(JoinHook):
                 self._was_void = True
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        handle = self._entered()
-        source = handle.group.join_sync.last_joiner()
+        reducer = self._entered()
+        source = reducer.group.join_sync.last_joiner()
         _compat.note_authoritative_rank(self._wrapper, source)
         # A compiled step runs no hooks. The search for optimizers is too slow to make in vain.
         has_stepped = _compat.has_compiled() and self._writes != self._count_writes()
-        handle.sync_values(source)
+        reducer.sync_values(source)
         if not self._leads:
             return
         has_stepped |= any(steps.finished for steps in optimizer_steps.all_steps())
-        answers = handle.agree("the end of join()", [self._set_aside is not None, has_stepped])
+        answers = reducer.agree("the end of join()", [self._set_aside is not None, has_stepped])
         behind = [rank for rank, (has_served, _) in enumerate(answers) if has_served]
         for hook in self._led:
-            hook._runtime.drift.has_left_ranks_behind |= bool(behind)
+            hook._reducer.listener(DriftCheck).has_left_ranks_behind |= bool(behind)
         if behind and answers[source][1] and not self._steps_when_joined:
-            self._catch_up(handle, source, behind)
+            self._catch_up(reducer, source, behind)
 
     def _count_writes(self) -> int:
-        named = self._entered().owner.replicated
+        named = self._entered().tensors.replicated
         return sum(_compat.version_of(each) for each in named.values() if not is_lazy(each))
 
-    def _catch_up(self, handle: Handle, source: int, behind: list[int]) -> None:
+    def _catch_up(self, reducer: Reducer, source: int, behind: list[int]) -> None:
         """With the same weights but an older momentum or schedule, a rank would drift off."""
-        owners = [hook._entered().owner for hook in self._led]
-        if any(owner.has_slices for owner in owners):  # Their state is each rank's own.
+        reducers = [hook._entered() for hook in self._led]
+        if any(each.tensors.has_slices for each in reducers):  # Their state is each rank's own.
             return
         try:
-            transfer(handle.group, source, behind, owners, with_modules=False)
+            transfer(reducer.group, source, behind, reducers, with_modules=False)
         except PeerLost:
             raise
         except Error:  # Its optimizers are others. The drift check says whether that matters.
             pass
 
-    def _entered(self) -> Handle:
-        if self._handle is None:
+    def _entered(self) -> Reducer:
+        if not self._is_inside:
             raise Error("This hook works only inside `with model.join():` or `with Join([...]):`.")
-        return self._handle
+        return self._reducer
 
     def _leave(self) -> None:
         """The means were for a sharded optimizer's hook. The user's loop never saw them."""
         for parameter, gradient in self._set_aside or []:
             parameter.grad = gradient
-        self._handle, self._set_aside, self._led = None, None, []
+        self._is_inside, self._set_aside, self._led = False, None, []
 
 
 def _off_its_bucket(gradient: torch.Tensor | None) -> torch.Tensor | None:

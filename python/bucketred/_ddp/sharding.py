@@ -23,6 +23,7 @@ from bucketred._elastic.rule import refusal_of_shards
 from bucketred._errors import Error
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.inner_shards import find_shards
+from bucketred._reducer.tensors import first_device
 from bucketred._shard import casting, engine
 from bucketred._shard.casting import Casts
 from bucketred._shard.optimizer import ShardedOptimizer
@@ -108,7 +109,7 @@ def shard_into(
     """Constructs `model`, which has only been allocated."""
     stage, casts, wishes = asked.stage, asked.casts, asked.wishes
     group = arguments.resolve_group(options.get("process_group"), options.get("device_mesh"))
-    place, move = arguments.first_device(module), None
+    place, move = first_device(module), None
     if stage == 3 and isinstance(module, nn.Module):
         with contextlib.suppress(TypeError, ValueError):  # It is raised below, on all ranks.
             place = device_for(module, group, wishes, options.get("device_ids"))
@@ -143,18 +144,18 @@ def shard_into(
     with torch.inference_mode(False):
         with _hollowed(model, move, reducer_group) if move else contextlib.nullcontext():
             DDP.__init__(model, module, **options)
-            runtime = model._runtime
+            reducer = model._reducer
             if move:
-                move.open(runtime, shared_memory.resolve(model._transport))
+                move.open(reducer, shared_memory.resolve(model._transport))
             if optimizer is not None:
                 offloads = asked.offloads_optimizer or wishes.offload_parameters
-                sharded = ShardedOptimizer(optimizer, runtime, offloads, float(asked.loss_scale))
+                sharded = ShardedOptimizer(optimizer, reducer, offloads, float(asked.loss_scale))
         slices = sharded._lineup.slices if sharded else {}
         if move:
-            move.fill(runtime, bool(options.get("init_sync", True)), slices)
+            move.fill(reducer, bool(options.get("init_sync", True)), slices)
     if casts.dtype is not None:
         casting.cast_module(module, slices, casts)
-        runtime.handle.assemble()  # The ranks agree on the new types.
+        reducer.assemble()  # The ranks agree on the new types.
         if sharded:
             sharded._refresh()
     return sharded
@@ -168,8 +169,8 @@ def _hollowed(model: DDP, move: Move, reducer_group: ReducerGroup) -> Iterator[N
         move.hollow_out()
         yield
     except BaseException:
-        if "_runtime" in vars(model):
-            model._runtime.handle.close()
+        if "_reducer" in vars(model):
+            model._reducer.close()
         move.undo()
         raise
 

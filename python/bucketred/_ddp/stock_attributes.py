@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from bucketred import _compat
-from bucketred._reducer.runtime import Runtime
+from bucketred._reducer.reducer import Reducer
 
 
 def _needless(*args: Any, **kwargs: Any) -> None:
@@ -18,13 +18,13 @@ def _needless(*args: Any, **kwargs: Any) -> None:
 
 
 class ReducerStandIn:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer = reducer
 
     def prepare_for_backward(self, outputs: object) -> None:
         """Makes the next backward a round, even if its forward ran inside `no_sync()`."""
-        self._runtime.handle.output_hooks.expect_round()
-        self._runtime.end_forward(outputs)  # They need not depend on any parameter.
+        self._reducer.output_hooks.expect_round()
+        self._reducer.end_forward(outputs)  # They need not depend on any parameter.
 
     def _rebuild_buckets(self) -> bool:
         return False
@@ -34,26 +34,28 @@ class ReducerStandIn:
 
         Unlike stock's this is collective, because a round only learns whether there was any.
         """
-        handle = self._runtime.connected()
+        reducer = self._reducer.connected()
         counts: collections.Counter[str] = collections.Counter()
-        for names in handle.agree("_get_local_used_map()", handle.last_arrived()):
+        for names in reducer.agree(
+            "_get_local_used_map()", reducer.group.native.last_arrived(reducer.number)
+        ):
             counts.update(names)
-        trainable = {name: p for name, p in self._runtime.parameters().items() if p.requires_grad}
+        trainable = {name: p for name, p in self._reducer.parameters().items() if p.requires_grad}
         device = next((p.device for p in trainable.values()), None)
         return torch.tensor([counts[name] for name in trainable], dtype=torch.int32, device=device)
 
     def _install_post_backward_futures(self, futures: Iterable[torch.futures.Future[Any]]) -> None:
-        self._runtime.futures.extend(futures)
+        self._reducer.futures.extend(futures)
 
     def _remove_autograd_hooks(self) -> None:
-        self._runtime.handle.close()
+        self._reducer.close()
 
     prepare_for_forward = _needless
     _check_reducer_finalized = _needless
     _delay_all_reduce = _needless
     _push_all_rebuilt_params = _needless
     _reset_state = _needless
-    _set_ddp_runtime_logging_sample_rate = _needless
+    _set_ddp_reducer_logging_sample_rate = _needless
     _set_forward_pass_work_handle = _needless
     _set_sparse_metadata = _needless
     _set_static_graph = _needless
@@ -76,7 +78,7 @@ class LoggerStandIn:
         self._notes["join_uneven_inputs"] = 1
 
     set_construction_data_and_log = _needless
-    set_runtime_stats_and_log = _needless
+    set_reducer_stats_and_log = _needless
     _set_static_graph = _needless
 
     def _get_ddp_logging_data(self) -> SimpleNamespace:

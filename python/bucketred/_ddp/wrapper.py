@@ -1,7 +1,8 @@
-"""The wrapper: the surface of torch's, over a `Runtime`."""
+"""The wrapper: the surface of torch's, over a `Reducer` to which it attaches the listeners."""
 
 import copy
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -13,21 +14,30 @@ from torch import nn
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
-from bucketred import _compat
+from bucketred import _C, _compat
 from bucketred._comm import shared_memory as _shared_memory
 from bucketred._comm.agreement import agree
 from bucketred._comm.identity import is_replacement
-from bucketred._ddp import arguments, copies, pipelining, stock_hook
+from bucketred._ddp import arguments, comm_hooks, copies, pipelining, precision, stock_hook
+from bucketred._ddp.finalization import ManualFinalization
 from bucketred._ddp.join import WrapperJoinHook
 from bucketred._ddp.stock_attributes import LoggerStandIn, ReducerStandIn
+from bucketred._diagnostics.drift import DriftCheck
 from bucketred._diagnostics.explanation import explanation
+from bucketred._diagnostics.local_steps import LocalSteps
 from bucketred._diagnostics.options import Insight
+from bucketred._diagnostics.replica_check import ReplicaCheck
+from bucketred._diagnostics.unseen import UnseenGradients
 from bucketred._elastic import steps
+from bucketred._elastic.catch_up import CatchUp
+from bucketred._elastic.listener import MembershipListener
 from bucketred._elastic.rule import rule_of
 from bucketred._errors import Error
-from bucketred._reducer import comm_hooks, precision
 from bucketred._reducer.group import ReducerGroup
-from bucketred._reducer.runtime import CALL, Runtime, Settings
+from bucketred._reducer.reducer import CALL, Reducer, Settings
+from bucketred._reducer.tensors import first_device
+from bucketred._reducer.trained import Trained
+from bucketred._shard.state import ShardState
 from bucketred._shard.unshard import gathering
 
 Device = int | str | torch.device
@@ -128,7 +138,7 @@ class DDP(DistributedDataParallel):
     ) -> None:
         _compat.init_without_reducer(self)
         self.process_group = arguments.resolve_group(process_group, device_mesh)
-        self.device = arguments.first_device(module)
+        self.device = first_device(module)
 
         # A rank with a bad argument meets the others all the same, so that all of them raise.
         try:
@@ -188,13 +198,14 @@ class DDP(DistributedDataParallel):
             buffers_at_start if forward_sync_buffers is None else forward_sync_buffers
         )
 
-        runtime = self._make_runtime()
-        runtime.connect(group, sync_values=bool(init_sync), sync_buffers=buffers_at_start)
-        self._install(runtime)
+        reducer = self._make_reducer()
+        reducer.connect(group, sync_values=bool(init_sync), sync_buffers=buffers_at_start)
+        self._install(reducer)
         precision.cast_buffers(self)
         arguments.warn_of_deprecated(broadcast_buffers, check_reduction)
 
-    def _make_runtime(self) -> Runtime:
+    def _make_reducer(self, is_from_stock: bool = False) -> Reducer:
+        insight = Insight(**self._insight)
         settings = Settings(
             self._caps,
             self._overlap,
@@ -205,38 +216,55 @@ class DDP(DistributedDataParallel):
             reduce_dtype=self._reduce_dtype,
             stage=self._stage,
             min_ranks=self._min_ranks,
-            peer_timeout=self._peer_timeout,
-            insight=Insight(**self._insight),
+            rule_for=functools.partial(
+                rule_of, self._min_ranks, self._peer_timeout, self._transport
+            ),
+            stall_seconds=insight.stall_seconds,
+            strict=insight.strict,
+            find_nonfinite=insight.find_nonfinite,
             lazy_buckets=bool(self.lazy_bucket_allocation),
         )
-        runtime = Runtime(self.module, self.process_group, settings)
-        runtime.set_no_sync(not self.require_backward_grad_sync)
-        runtime.finalization.require(self._require_manual_backward_finalization)
-        runtime.set_buffer_sync(self.forward_sync_buffers and "buffer_hook" not in vars(self))
+        self._caster = precision.Caster(self.module, settings.ignored, self.mixed_precision)
+        reducer = Reducer(self.module, self.process_group, settings, self._caster.uncast)
+        local_steps = LocalSteps()
+        # Those that only take notes come first, then those that exchange and so may raise.
+        reducer.subscribe(
+            Trained(self.module),
+            ManualFinalization(self._require_manual_backward_finalization),
+            ShardState(reducer),
+            local_steps,
+            UnseenGradients(insight, local_steps),
+            ReplicaCheck(insight.check_replicas_every),
+            DriftCheck(insight, local_steps),
+            MembershipListener(),
+        )
+        reducer.set_no_sync(not self.require_backward_grad_sync)
+        reducer.set_buffer_sync(self.forward_sync_buffers and "buffer_hook" not in vars(self))
+        reducer.set_route(_C.Route(self._reduce_dtype or self._caster.reduce_dtype, hooked=False))
         for hook, state in self._comm_hooks:
-            runtime.set_comm_hook(state, hook)
-        return runtime
+            comm_hooks.install(reducer, state, hook, self._caster.reduce_dtype, is_from_stock)
+        return reducer
 
-    def _install(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def _install(self, reducer: Reducer) -> None:
+        self._reducer = reducer
         pipelining.install(DDP)
         self.bucket_bytes_cap = max(*self._caps, 2**20)  # For torch.compile, which needs a MiB.
-        vars(self).update(reducer=ReducerStandIn(runtime), logger=LoggerStandIn(self))
+        vars(self).update(reducer=ReducerStandIn(reducer), logger=LoggerStandIn(self))
 
     # Forward is torch's own, which calls these three.
 
     @_compat.not_compiled
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
-        self._runtime.begin_forward()
+        self._reducer.begin_forward()
         if "buffer_hook" in vars(self) and self._check_sync_bufs_pre_fwd():
             self._sync_buffers()
         if self.device_ids:
             inputs, kwargs = _compat.move_inputs(self, inputs, kwargs)
-        return self._runtime.precision.cast_inputs(inputs, kwargs)
+        return self._caster.cast_inputs(inputs, kwargs)
 
     @_compat.own_frame_not_compiled
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        casts = self._runtime.precision.cast_parameters()
+        casts = self._caster.cast_parameters()
         try:
             output = super()._run_ddp_forward(*inputs, **kwargs)
         finally:
@@ -253,7 +281,7 @@ class DDP(DistributedDataParallel):
                 self._sync_buffers()
             syncs = torch.is_grad_enabled() and self.require_backward_grad_sync
             self.require_forward_param_sync = syncs
-        self._runtime.end_forward(output)
+        self._reducer.end_forward(output)
         return output
 
     # What this wrapper adds.
@@ -264,7 +292,7 @@ class DDP(DistributedDataParallel):
         Call it in place of `backward()` on a rank that has no batch this step, or on all ranks
         after backwards that ran inside `no_sync()`.
         """
-        self._runtime.connected().reduce()
+        self._reducer.connected().reduce()
 
     def abort_step(self) -> None:
         """Voids this step on all ranks, unless that has already happened.
@@ -274,7 +302,8 @@ class DDP(DistributedDataParallel):
         rank's backward had finished, the others have stepped: it then takes their weights and
         optimizer state, and the next step is void on all.
         """
-        self._runtime.abort_step()
+        reducer = self._reducer.connected()
+        CatchUp.of(reducer.group).abort_step(reducer)
 
     def stats(self, *, detail: bool = False) -> dict[str, Any]:
         """Counters and timings, each a number, and under "recent" those of the last rounds.
@@ -282,8 +311,8 @@ class DDP(DistributedDataParallel):
         Args:
             detail: Adds the rest of what `explain` says, as lists and dicts with names and ranks.
         """
-        store, membership = self._runtime.store, self._runtime.membership
-        stats = self._runtime.handle.stats(bool(detail)) | (store.stats() if store else {})
+        store, membership = self._reducer.listener(ShardState).store, self._reducer.membership
+        stats = self._reducer.stats(bool(detail)) | (store.stats() if store else {})
         return stats | membership.stats()
 
     def explain(self, file: TextIO | None = None) -> None:
@@ -291,23 +320,23 @@ class DDP(DistributedDataParallel):
 
         It is not collective, so one rank may call it alone.
         """
-        print(explanation(self._runtime.handle.stats(True), self._stage), file=file, flush=True)
+        print(explanation(self._reducer.stats(True), self._stage), file=file, flush=True)
 
     @_Computed
     def ranks(self) -> list[int]:
         """The global ranks that are still in. After a backward, those whose mean it has left."""
-        return self._runtime.membership.ranks
+        return self._reducer.membership.ranks
 
     @_Computed
     def member_group(self) -> dist.ProcessGroup:
         """A process group of `ranks`, for your own collectives. It follows each change of them."""
-        return self._runtime.membership.member_group
+        return self._reducer.membership.member_group
 
     def register_ranks_callback(self, callback: Callable[[list[int], list[int]], object]) -> None:
         """Has `callback(lost, joined)` called with two lists of ranks, once `ranks` has changed."""
         if not callable(callback):
             raise TypeError(f"callback is {callback!r}. Give a function of (lost, joined).")
-        self._runtime.ranks_callbacks.append(callback)
+        self._reducer.listener(MembershipListener).callbacks.append(callback)
 
     def steps(self, stop: int | None = None, *, start: int = 0, **carried: Any) -> Iterator[int]:
         """Counts from `start` up to `stop`. With `min_ranks`, replacements join between two steps.
@@ -319,7 +348,7 @@ class DDP(DistributedDataParallel):
             carried: What else a replacement takes from a peer, under names of your choice: objects
                 with `state_dict` and `load_state_dict`, such as optimizer and scheduler, or dicts.
         """
-        return steps.steps(self._runtime, start, stop, carried)
+        return steps.steps(self._reducer, start, stop, carried)
 
     def gathered(self, parts: Any = None, *, edit: bool = False) -> AbstractContextManager[None]:
         """Inside, sharded parameters are ordinary ones with their whole values.
@@ -328,14 +357,14 @@ class DDP(DistributedDataParallel):
             parts: Submodules, their classes or parameters: one, or several. None means all.
             edit: Keeps changes. Then every rank must enter, and rank 0's values win on exit.
         """
-        return gathering.gathered(self._runtime, self.module, parts, bool(edit))
+        return gathering.gathered(self._reducer, self.module, parts, bool(edit))
 
     def serving(self) -> AbstractContextManager[None]:
         """Inside, ranks may read stage 3 weights as they like on NCCL too. Enter it on every rank.
 
         On exit a rank serves its slices until all have left. Elsewhere it does nothing.
         """
-        return self._runtime.serving()
+        return self._reducer.listener(ShardState).serving()
 
     # Torch's attributes. Their values stay in `__dict__`, where torch's wrapper has them.
 
@@ -347,7 +376,7 @@ class DDP(DistributedDataParallel):
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, value: bool) -> None:
         vars(self)["require_backward_grad_sync"] = value
-        self._runtime.set_no_sync(not value)
+        self._reducer.set_no_sync(not value)
 
     @property
     def forward_sync_buffers(self) -> bool:
@@ -356,7 +385,7 @@ class DDP(DistributedDataParallel):
     @forward_sync_buffers.setter
     def forward_sync_buffers(self, value: bool) -> None:
         vars(self)["forward_sync_buffers"] = value
-        self._runtime.set_buffer_sync(bool(value) and "buffer_hook" not in vars(self))
+        self._reducer.set_buffer_sync(bool(value) and "buffer_hook" not in vars(self))
 
     broadcast_buffers = forward_sync_buffers  # Its name up to torch 2.12.
 
@@ -367,7 +396,7 @@ class DDP(DistributedDataParallel):
 
     @require_manual_backward_finalization.setter
     def require_manual_backward_finalization(self, required: bool) -> None:
-        self._runtime.finalization.require(bool(required))
+        self._reducer.listener(ManualFinalization).require(bool(required))
         self._require_manual_backward_finalization = bool(required)
 
     @property
@@ -395,12 +424,12 @@ class DDP(DistributedDataParallel):
     # Torch's methods.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._runtime.handle.await_abort()
+        self._reducer.await_abort()
         super().zero_grad(set_to_none)
 
     def finalize_backward(self) -> None:
         """As in torch. The means are in `.grad` already, and the current stream waits for them."""
-        self._runtime.finalization.finalize()
+        self._reducer.listener(ManualFinalization).finalize()
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
         """As in torch. Call it once, on every rank, between steps.
@@ -409,7 +438,7 @@ class DDP(DistributedDataParallel):
         round. Any other runs when backward is over, once a bucket, on whole gradients.
         """
         comm_hooks.check(self, state, hook)
-        self._runtime.set_comm_hook(state, hook)
+        comm_hooks.install(self._reducer, state, hook, self._caster.reduce_dtype)
         theirs = stock_hook.transport_of(state)
         if hook is stock_hook.allreduce_hook and theirs not in ("auto", self._transport):
             warnings.warn(
@@ -425,7 +454,7 @@ class DDP(DistributedDataParallel):
 
     def _register_buffer_comm_hook(self, *args: Any, **kwargs: Any) -> None:
         super()._register_buffer_comm_hook(*args, **kwargs)
-        self._runtime.set_buffer_sync(False)
+        self._reducer.set_buffer_sync(False)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         if self._stage:
@@ -443,7 +472,7 @@ class DDP(DistributedDataParallel):
             raise Error("join() cannot shadow a buffer comm hook. Use one or the other.")
         _compat.logger_of(self)._set_uneven_input_join()
         divides_by_all = bool(kwargs.get("divide_by_initial_world_size", True))
-        return WrapperJoinHook(self, self._runtime, divides_by_all)
+        return WrapperJoinHook(self, self._reducer, divides_by_all)
 
     def _set_static_graph(self) -> None:
         if self.static_graph:
@@ -458,9 +487,9 @@ class DDP(DistributedDataParallel):
             )
         if isinstance(new_process_group, dist.ProcessGroup):  # Or this rank is not in it.
             self.process_group = new_process_group
-            self._runtime = self._make_runtime()
-            self._runtime.wait_for_first_round()
-            self._install(self._runtime)
+            self._reducer = self._make_reducer()
+            self._reducer.wait_for_first_round()
+            self._install(self._reducer)
 
     def __getstate__(self) -> dict[str, Any]:
         copies.check_group(self)
@@ -468,9 +497,9 @@ class DDP(DistributedDataParallel):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         copies.restore(self, state)
-        runtime = self._make_runtime()
-        runtime.wait_for_first_round()
-        self._install(runtime)
+        reducer = self._make_reducer()
+        reducer.wait_for_first_round()
+        self._install(reducer)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return copies.reduce(self, super().__reduce_ex__(protocol))

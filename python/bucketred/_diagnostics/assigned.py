@@ -26,7 +26,7 @@ from bucketred._diagnostics.digests import digests_of
 from bucketred._diagnostics.options import DRIFT_SWITCH
 from bucketred._diagnostics.sample import spacing
 from bucketred._errors import Error
-from bucketred._reducer.handle import Handle
+from bucketred._reducer.reducer import Reducer
 
 _CALL = (
     "optimizer.step() on gradients that were assigned by hand and that no round has seen (call "
@@ -47,25 +47,27 @@ class Attendance:
         self._misses = 0
         self._keys: list[str] = []  # For this rank to delete, once all have read them.
 
-    def should_exchange(self, handle: Handle, step: Step, is_harmless: Callable[[], bool]) -> bool:
+    def should_exchange(
+        self, reducer: Reducer, step: Step, is_harmless: Callable[[], bool]
+    ) -> bool:
         """A step that `is_harmless` may be taken by one rank alone."""
-        group = handle.group
+        group = reducer.group
         if group.membership.survives_loss or group.is_solo:  # The store may go with a lost rank.
             return True
         has_all = is_left_behind = False
         if self._misses < _MOST_MISSES:
             with contextlib.suppress(dist.DistError):  # The store's host may have finished.
-                has_all, is_left_behind = self._sign_in(handle, step)
+                has_all, is_left_behind = self._sign_in(reducer, step)
         if has_all or (is_left_behind and not is_harmless()):
             self._misses = 0
             return True
         self._misses, self._keys = self._misses + 1, []
         return False
 
-    def _sign_in(self, handle: Handle, step: Step) -> tuple[bool, bool]:
+    def _sign_in(self, reducer: Reducer, step: Step) -> tuple[bool, bool]:
         """Returns whether all have come, and whether others have gone on to a round."""
-        group = handle.group
-        store, count = group.mesh.store, _key_of(handle, *step)
+        group = reducer.group
+        store, count = group.mesh.store, _key_of(reducer, *step)
         outcome, is_left_behind = f"{count}/outcome", False
         if store.add(count, 1) == len(group.mesh.ranks):
             self._keys = [count, outcome]
@@ -77,30 +79,34 @@ class Attendance:
         return store.compare_set(outcome, "", "not all") == b"all", is_left_behind
 
     def compare_apart(
-        self, handle: Handle, step: Step, optimizer: Optimizer, stepped: Mapping[str, torch.Tensor]
+        self,
+        reducer: Reducer,
+        step: Step,
+        optimizer: Optimizer,
+        stepped: Mapping[str, torch.Tensor],
     ) -> None:
         """For a step to which not all have come. Raises what any rank has found since the round."""
-        store, rank = handle.group.mesh.store, handle.group.mesh.global_rank
-        verdict = _key_of(handle, step[0], "error")
+        store, rank = reducer.group.mesh.store, reducer.group.mesh.global_rank
+        verdict = _key_of(reducer, step[0], "error")
         with contextlib.suppress(dist.DistError):
             if self._misses <= _MOST_MISSES:
                 digests = _digests(stepped)
-                key, mine = _key_of(handle, *step, "digests"), json.dumps([rank, digests])
+                key, mine = _key_of(reducer, *step, "digests"), json.dumps([rank, digests])
                 other, theirs = json.loads(store.compare_set(key, "", mine))
                 if error := _error_of(optimizer, sorted({other: theirs, rank: digests}.items())):
                     store.compare_set(verdict, "", str(error))
             if store.check([verdict]):
                 raise Error(store.get(verdict).decode())
 
-    def clean_up(self, handle: Handle) -> None:
+    def clean_up(self, reducer: Reducer) -> None:
         """After the exchange."""
         while self._keys:
             with contextlib.suppress(RuntimeError):  # Its host may have finished.
-                handle.group.mesh.store.delete_key(self._keys.pop())
+                reducer.group.mesh.store.delete_key(self._keys.pop())
 
 
-def _key_of(handle: Handle, *parts: object) -> str:
-    return "/".join(map(str, [handle.group.mesh.name, "assigned", handle.number, *parts]))
+def _key_of(reducer: Reducer, *parts: object) -> str:
+    return "/".join(map(str, [reducer.group.mesh.name, "assigned", reducer.number, *parts]))
 
 
 def _digests(stepped: Mapping[str, torch.Tensor]) -> dict[str, str]:
@@ -110,7 +116,7 @@ def _digests(stepped: Mapping[str, torch.Tensor]) -> dict[str, str]:
 
 
 def find_difference(
-    handle: Handle, optimizer: Optimizer, stepped: Mapping[str, torch.Tensor]
+    reducer: Reducer, optimizer: Optimizer, stepped: Mapping[str, torch.Tensor]
 ) -> Error | None:
     """Collective."""
     digests, problem = {}, None
@@ -118,10 +124,10 @@ def find_difference(
         digests = _digests(stepped)
     except RuntimeError as error:  # The others are waiting.
         problem = error
-    answers = handle.agree(_CALL, digests, problem)
+    answers = reducer.agree(_CALL, digests, problem)
     if all(each is answers[0] for each in answers):
         return None
-    ranks = handle.agree(_CALL, handle.group.mesh.global_rank)
+    ranks = reducer.agree(_CALL, reducer.group.mesh.global_rank)
     return _error_of(optimizer, zip(ranks, answers, strict=False))  # One may just have been lost.
 
 

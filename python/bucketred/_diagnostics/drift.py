@@ -19,7 +19,6 @@ Whether they exchange depends on the merged rider alone, so they cannot disagree
 """
 
 import contextlib
-import functools
 import itertools
 import weakref
 from collections.abc import Iterable
@@ -32,11 +31,13 @@ from torch.optim import Optimizer
 from bucketred import _C, _compat
 from bucketred._comm.foreign import is_capturing
 from bucketred._diagnostics import gaps
-from bucketred._diagnostics.options import DRIFT_SWITCH
+from bucketred._diagnostics.local_steps import LocalSteps
+from bucketred._diagnostics.options import DRIFT_SWITCH, Insight
 from bucketred._diagnostics.sample import HostCopy, Sample, Sampler, spacing
 from bucketred._errors import MismatchError
 from bucketred._reducer import optimizer_steps
-from bucketred._reducer.handle import Handle, handles_of
+from bucketred._reducer.listener import Listener
+from bucketred._reducer.reducer import Reducer, clear_all_gradients
 
 # The rider's flags. Each says that some rank...
 _ASKS = 1  # wants the next step sampled,
@@ -63,11 +64,12 @@ _CAUSES = (
 )
 
 
-class DriftCheck:
-    """One wrapper's. The user's thread and autograd's call it, never at once."""
+class DriftCheck(Listener):
+    """One wrapper's. It stops under a comm hook that leaves each rank other gradients."""
 
-    def __init__(self) -> None:
-        self._handle: weakref.ref[Handle] | None = None  # None while it is off.
+    def __init__(self, insight: Insight, local_steps: LocalSteps) -> None:
+        self._insight, self._local_steps = insight, local_steps
+        self._is_on = False
         self._sampler = Sampler({})
         self._ids: set[int] = set()  # Of the wrapper's parameters.
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Seen to hold some.
@@ -83,48 +85,46 @@ class DriftCheck:
         self._is_alert = False  # Some rank has suspects.
 
         # What lets weights differ on purpose.
-        self._stepped: set[int] = set()  # The optimizers that have, since the last round.
-        self._has_used_no_sync = self._has_stepped_locally = False
+        self._has_stepped_locally = False  # Since it was asked for a sample.
         self._hook_sum: torch.Tensor | None = None  # Of some bytes of all that a comm hook gave.
         self._hook_copy: HostCopy | None = None
         self._versions: dict[str, int] = {}  # Of the parameters, as a forward began.
         self._written_in_forward: set[str] = set()
         self.has_left_ranks_behind = False  # In a `join()`.
 
-    def start(self, handle: Handle) -> None:
-        self._handle = weakref.ref(handle)
-        _listen_for_steps()
-        self._list_parameters(handle)
-        self._ask_for_step(handle)
+    def shared_settings(self) -> dict[str, object]:
+        return {"check_drift": self._insight.checks_drift()}
 
-    @property
-    def is_on(self) -> bool:
-        """It ends by itself under a comm hook that leaves each rank other gradients."""
-        return self._handle is not None
+    def on_connect(self, reducer: Reducer) -> None:
+        is_replicated = reducer.process_group.size() > 1 and not reducer.settings.stage
+        self._is_on = is_replicated and self._insight.checks_drift()
+        self._local_steps.ranks_may_differ |= not self._is_on
+        if self._is_on:
+            self._list_parameters(reducer)
+            self._ask_for_step(reducer)
 
-    def _open_handle(self) -> Handle | None:
-        handle = self._handle() if self._handle else None
-        return handle if handle and handle.is_open and not handle.group.is_inherited else None
+    def _can_sample(self, reducer: Reducer) -> bool:
+        is_open = reducer.is_connected and reducer.is_open
+        return self._is_on and is_open and not reducer.group.is_inherited
 
-    def _list_parameters(self, handle: Handle) -> None:
+    def _list_parameters(self, reducer: Reducer) -> None:
         """A table with `max_norm` rescales the rows that this rank has looked up."""
         tables = (nn.Embedding, nn.EmbeddingBag)
-        modules = (each for each in handle.owner.module.modules() if isinstance(each, tables))
+        modules = (each for each in reducer.module.modules() if isinstance(each, tables))
         rescaled = {id(p) for m in modules if m.max_norm is not None for p in m.parameters()}
-        parameters = handle.owner.replicated
+        parameters = reducer.tensors.replicated
         self._ids = set(map(id, parameters.values()))
         kept = parameters.keys() - self._written_in_forward
         self._sampler = Sampler({n: p for n in kept if id(p := parameters[n]) not in rescaled})
 
-    # What the wrapper reports.
+    def on_roster_change(self, reducer: Reducer) -> None:
+        if self._is_on:
+            self._list_parameters(reducer)
 
-    def note_no_sync(self, is_inside: bool) -> None:
-        self._has_used_no_sync |= is_inside
-
-    def note_hook_results(self, results: list[torch.Tensor]) -> None:
+    def on_comm_hook_end(self, reducer: Reducer, results: list[torch.Tensor]) -> None:
         """The sum shows a hook that leaves each rank other gradients, as post-local SGD's does."""
         dense = [each for each in results if not each.is_sparse and each.numel()]
-        if self._handle and dense:
+        if self._is_on and dense:
             device = (dense[0] if self._hook_sum is None else self._hook_sum).device
             parts = [r[:: spacing(r.numel(), 64)] for r in dense if r.device == device]
             if not parts:
@@ -133,88 +133,79 @@ class DriftCheck:
                 total = torch.cat(parts).view(torch.uint8).sum()
                 self._hook_sum = total if self._hook_sum is None else self._hook_sum + total
 
-    def begin_forward(self, is_in_no_sync: bool) -> None:
-        self._has_used_no_sync |= is_in_no_sync
+    def on_forward_begin(self, reducer: Reducer) -> None:
         is_due = self._is_asked and self._rounds and self._patience <= 0 and not self._first
         if is_due and torch.is_grad_enabled() and not _compat.is_backward_running():
-            self._take_first(is_at_forward=True)
-        if self._is_alert and (handle := self._open_handle()):
-            named = handle.owner.replicated.items()
+            self._take_first(reducer, is_at_forward=True)
+        if self._is_alert and self._can_sample(reducer):
+            named = reducer.tensors.replicated.items()
             self._versions = {name: _compat.version_of(p) for name, p in named}
 
-    def end_forward(self) -> None:
-        if (self._versions or self._flags & _IS_COPYING) and (handle := self._open_handle()):
-            for name, p in handle.owner.replicated.items() if self._versions else ():
+    def on_forward_end(self, reducer: Reducer) -> None:
+        if (self._versions or self._flags & _IS_COPYING) and self._can_sample(reducer):
+            for name, p in reducer.tensors.replicated.items() if self._versions else ():
                 if self._versions.get(name) not in (None, _compat.version_of(p)):
                     self._written_in_forward.add(name)
             self._versions = {}
             if self._flags & _IS_COPYING and not is_capturing():
-                self._post(handle)
+                self._post(reducer)
 
-    def note_sync(self, roster_changed: bool) -> None:
-        """At the end of `join()`, all ranks have been given the same weights."""
-        if handle := self._open_handle():
-            if roster_changed:
-                self._list_parameters(handle)
+    def on_values_synced(self, reducer: Reducer) -> None:
+        if self._can_sample(reducer):
             self._suspects, self._is_alert = set(), False
-            self._ask_for_step(handle)
+            self._ask_for_step(reducer)
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        is_repeated = id(optimizer) in self._stepped
-        if (is_repeated and not self._has_used_no_sync) or _compat.is_in_nested_step():
+    def on_step_end(self, reducer: Reducer, optimizer: Optimizer, has_closure: bool) -> None:
+        if not self._is_asked or self._has_stepped_locally:
             return
-        self._stepped.add(id(optimizer))
+        is_repeated = self._local_steps.is_repeated(optimizer)
+        has_used_no_sync = self._local_steps.has_used_no_sync
+        if (is_repeated and not has_used_no_sync) or _compat.is_in_nested_step():
+            return
         if any(id(p) in self._ids for p in optimizer_steps.parameters_of(optimizer)):
             self._optimizers.add(optimizer)
         elif self._optimizers:  # Otherwise it may hold the user's own copies, such as masters.
             return
         self._patience = _LONGEST_WAIT
-        if is_repeated or (self._has_used_no_sync and not self._rounds):
+        if is_repeated or (has_used_no_sync and not self._rounds):
             self._has_stepped_locally = True
-            _listening.pop(id(self), None)
         elif self._is_at_forward or not self._first:
-            self._take_first(is_at_forward=False)
+            self._take_first(reducer, is_at_forward=False)
 
-    def after_round(self, handle: Handle, roster_changed: bool, is_void: bool) -> None:
-        """Collective."""
-        if self._handle is None:
+    def on_round_end(self, reducer: Reducer, is_void: bool) -> None:
+        if not self._is_on:
             return
-        if roster_changed:
-            self._list_parameters(handle)
-        if self._is_asked:
-            self._stepped.clear()
-            self._has_used_no_sync = False
         self._rounds += 1
         if is_void:  # Some ranks may have stepped without the others, who now catch up.
-            return self._ask_for_step(handle)
-        digests, complements, flags, _ = handle.rider()
+            return self._ask_for_step(reducer)
+        digests, complements, flags, _ = reducer.rider()
         if not flags:
             if self._rounds >= self._due:
-                self._post(handle)
+                self._post(reducer)
         elif flags & _IS_COPYING:
-            self._post(handle)
+            self._post(reducer)
         elif flags & _HAS_SECOND:
-            self._compare(handle, flags)
+            self._compare(reducer, flags)
         elif not flags & _HAS_DIGEST:
             self._patience -= self._is_asked
-            self._ask_for_step(handle)
+            self._ask_for_step(reducer)
         elif not (digests & complements or flags & _AWAITS_STEP):
             if self._first:
                 self._gaps.note_equal(self._first, self._rounds)
             self._suspects, self._is_alert = set(), False
-            self._end_sample(handle, flags)
+            self._end_sample(reducer, flags)
         else:
             self._second = self._take() or Sample([], HostCopy([]))
             with contextlib.suppress(torch.OutOfMemoryError):
                 self._hook_copy = None if self._hook_sum is None else HostCopy([self._hook_sum])
-            self._post(handle) if flags & _IS_ON_CARD else self._compare(handle, flags)
+            self._post(reducer) if flags & _IS_ON_CARD else self._compare(reducer, flags)
 
     # The stages of a sample.
 
-    def _take_first(self, is_at_forward: bool) -> None:
-        if not (self._second or is_capturing()) and (handle := self._open_handle()):
+    def _take_first(self, reducer: Reducer, is_at_forward: bool) -> None:
+        if not (self._second or is_capturing()) and self._can_sample(reducer):
             self._first, self._is_at_forward = self._take(), is_at_forward
-            self._post(handle)
+            self._post(reducer)
 
     def _take(self) -> Sample | None:
         """Without memory, or with weights that have been moved or freed, it goes without."""
@@ -231,27 +222,22 @@ class DriftCheck:
     def _is_early(self) -> bool:
         return self._rounds < _FIRST_ROUNDS[len(self._sampler) > _MANY_TENSORS]
 
-    def _ask_for_step(self, handle: Handle) -> None:
-        self._set_asked(not _has_joined(handle))
-        self._post(handle)
+    def _ask_for_step(self, reducer: Reducer) -> None:
+        self._set_asked(not _has_joined(reducer))
+        self._post(reducer)
 
-    def _end_sample(self, handle: Handle, flags: int) -> None:
+    def _end_sample(self, reducer: Reducer, flags: int) -> None:
         self._due = self._rounds + self._period() - 2
         if flags & _ASKS or self._is_alert:
-            return self._ask_for_step(handle)
+            return self._ask_for_step(reducer)
         self._set_asked(False)
-        self._post(handle)
+        self._post(reducer)
 
     def _set_asked(self, is_asked: bool) -> None:
         self._is_asked, self._first, self._second, self._hook_copy = is_asked, None, None, None
-        self._stepped.clear()
-        self._has_used_no_sync = self._has_stepped_locally = self._is_at_forward = False
-        if is_asked:
-            _listening[id(self)] = weakref.ref(self)
-        else:
-            _listening.pop(id(self), None)
+        self._has_stepped_locally = self._is_at_forward = False
 
-    def _post(self, handle: Handle) -> None:
+    def _post(self, reducer: Reducer) -> None:
         first, second, digest, complement = self._first, self._second, 0, 0
         copies = (first and first.copy, second and second.copy, self._hook_copy)
         if not all(copy.is_ready() for copy in copies if copy):
@@ -266,16 +252,16 @@ class DriftCheck:
         if self._is_early() or (not flags and self._rounds >= self._due):
             flags |= _ASKS
         self._flags = flags and flags | _IS_ON_CARD * self._sampler.is_on_card
-        handle.set_rider((digest, complement, self._flags))
+        reducer.set_rider((digest, complement, self._flags))
 
-    def _compare(self, handle: Handle, flags: int) -> None:
+    def _compare(self, reducer: Reducer, flags: int) -> None:
         """The lowest rank shows its values, so the traffic does not grow with the ranks."""
-        rank, first, second = handle.group.mesh.global_rank, self._first, self._second
+        rank, first, second = reducer.group.mesh.global_rank, self._first, self._second
         # A script's own count of steps lags on a rank that once joined. This join's end mends that.
-        may_lag = self.has_left_ranks_behind and handle.group.join_sync.is_open
+        may_lag = self.has_left_ranks_behind and reducer.group.join_sync.is_open
         is_ready = second and all(c.is_ready() for c in (second.copy, self._hook_copy) if c)
         mine = None
-        if is_ready and not (may_lag or _has_joined(handle)):
+        if is_ready and not (may_lag or _has_joined(reducer)):
             mine = {
                 "rank": rank,
                 "rounds": self._rounds - self._gaps.equal_at,
@@ -284,21 +270,21 @@ class DriftCheck:
                 "hook": self._hook_copy and self._hook_copy.digest(),
                 "written": sorted(self._written_in_forward),
             }
-        present = [each for each in handle.agree(_CALL, mine) if each]
+        present = [each for each in reducer.agree(_CALL, mine) if each]
         if len({each["hook"] for each in present}) > 1:
-            self._handle = None
+            self._is_on, self._local_steps.ranks_may_differ = False, True
             self._set_asked(False)
-            return handle.set_rider((0, 0, 0))
+            return reducer.set_rider((0, 0, 0))
         if written := {name for each in present for name in each["written"]}:
             self._written_in_forward |= written
-            self._list_parameters(handle)
+            self._list_parameters(reducer)
         if len(present) < 2 or any(each["is_local"] for each in present):
             self._suspects, self._is_alert = set(), False
-            return self._end_sample(handle, flags)
+            return self._end_sample(reducer, flags)
 
         lowest = present[0]["rank"]
         shown = [gaps.pack(first), gaps.pack(second)] if rank == lowest else None
-        theirs = next(filter(None, handle.agree(_CALL, shown)), None)  # It may just have been lost.
+        theirs = next(filter(None, reducer.agree(_CALL, shown)), None)  # It may have been lost.
         wide: dict[str, tuple[float, float]] | None = {}
         if mine and theirs:
             rounds = max(each["rounds"] for each in present)
@@ -311,13 +297,12 @@ class DriftCheck:
             again = [(name, *wide[name]) for name in (wide.keys() & self._suspects) - written]
             self._suspects = set(wide)
         verdict = [rank, len(again), sorted(again, key=lambda each: (-each[1], each))[:_SHOWN]]
-        answers = handle.agree(_CALL, verdict if self._suspects else None)
+        answers = reducer.agree(_CALL, verdict if self._suspects else None)
         verdicts = list(filter(None, answers))
         self._is_alert = bool(verdicts)
-        self._end_sample(handle, flags)
+        self._end_sample(reducer, flags)
         if drifted := [each for each in verdicts if each[1]]:
-            for each in handles_of(handle.group):
-                each.owner.clear_gradients()
+            clear_all_gradients(reducer.group)
             raise _error_of(drifted, lowest)
 
 
@@ -332,9 +317,9 @@ def _error_of(verdicts: list[Any], lowest: int) -> MismatchError:
     )
 
 
-def _has_joined(handle: Handle) -> bool:
+def _has_joined(reducer: Reducer) -> bool:
     """Such a rank no longer steps."""
-    return handle.group.join_sync.is_open and _compat.has_joined()
+    return reducer.group.join_sync.is_open and _compat.has_joined()
 
 
 def _has_narrow_state(optimizers: Iterable[Optimizer]) -> bool:
@@ -342,18 +327,3 @@ def _has_narrow_state(optimizers: Iterable[Optimizer]) -> bool:
     values = itertools.chain.from_iterable(s.values() for s in states if isinstance(s, dict))
     tensors = (value for value in values if isinstance(value, torch.Tensor))
     return any(each.itemsize < 4 or type(each) is not torch.Tensor for each in tensors)
-
-
-_listening: dict[int, "weakref.ref[DriftCheck]"] = {}  # Those that have been asked for a sample.
-
-
-@functools.cache
-def _listen_for_steps() -> None:
-    def after(optimizer: Optimizer, has_closure: bool) -> None:
-        for key, reference in list(_listening.items()) if _listening else ():
-            if check := reference():
-                check.after_step(optimizer)
-            else:
-                _listening.pop(key, None)
-
-    optimizer_steps.after_step.append(after)

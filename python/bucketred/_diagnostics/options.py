@@ -60,15 +60,6 @@ class Insight:
             raise ValueError(f"{DRIFT_VARIABLE} is {text!r}. Set it to 0 or 1.")
         return text != "0"
 
-    def settings(self) -> dict[str, object]:
-        """Those that all ranks must share."""
-        return {
-            "strict": self.strict,
-            "find_nonfinite": self.find_nonfinite,
-            "check_replicas_every": self.check_replicas_every,
-            "check_drift": self.checks_drift(),
-        }
-
 
 def _seconds(name: str, value: Any) -> float:
     if not isinstance(value, Real) or isinstance(value, bool) or not 0 < float(value) <= math.inf:

@@ -8,13 +8,10 @@ No error of one rank's may keep it from a check. So all checks come before whate
 round, and the error of a comm hook, which runs earlier still, waits for them.
 """
 
-import contextlib
 import json
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -24,7 +21,8 @@ from bucketred import _C, _compat
 from bucketred._diagnostics.digests import digests_of
 from bucketred._errors import Error, MismatchError
 from bucketred._reducer.group import ReducerGroup
-from bucketred._reducer.handle import Handle, handles_of
+from bucketred._reducer.listener import Listener
+from bucketred._reducer.reducer import Reducer, clear_all_gradients, reducers_of
 from bucketred._shard.unshard.sharded_param import ShardedTensor
 
 _CALL = "the check of check_replicas_every"
@@ -38,84 +36,75 @@ _CAUSES = (
 )
 
 
-@dataclass
-class _Count:
-    every: int
-    is_sharded: bool
-    rounds: int = 0  # Completed, when it last looked.
-    steps: int = 0  # Since the last check.
+_checked_groups: "weakref.WeakSet[ReducerGroup]" = (
+    weakref.WeakSet()
+)  # A wrapper there has had the option.
 
 
-class ReplicaChecks:
-    """Those of all wrappers of one group."""
+class ReplicaCheck(Listener):
+    """Each wrapper has one, because a round's first wrapper runs the checks of all."""
 
-    def __init__(self) -> None:
-        self._counts: weakref.WeakKeyDictionary[Handle, _Count] = weakref.WeakKeyDictionary()
-        self._held: Exception | None = None
+    def __init__(self, every: int | None) -> None:
+        self._every = every
+        self._rounds = 0  # Completed, when it last looked.
+        self._steps = 0  # Since the last check.
+        self._deferred: Exception | None = None  # A comm hook's.
 
-    @staticmethod
-    def of(group: ReducerGroup) -> "ReplicaChecks":
-        return _by_group.setdefault(group, ReplicaChecks())
+    def shared_settings(self) -> dict[str, object]:
+        return {"check_replicas_every": self._every}
 
-    def add(self, handle: Handle, every: int, is_sharded: bool) -> None:
-        self._counts[handle] = _Count(every, is_sharded)
+    def on_connect(self, reducer: Reducer) -> None:
+        self._rounds = self._steps = 0
+        if self._every:
+            _checked_groups.add(reducer.group)
 
-    @contextlib.contextmanager
-    def holding_errors(self) -> Iterator[None]:
-        """An error inside, of a comm hook's, is raised by `after_round`."""
-        try:
-            yield
-        except Exception as error:
-            if not self._counts:
-                raise
-            self._held = self._held or error
-
-    def after_round(self, is_void: bool) -> None:
-        """Collective. Each of a round's wrappers calls it, and the first call does the work."""
-        if not (self._counts or self._held):
-            return
-        held, self._held = self._held, None
-        handles = sorted(self._counts, key=lambda handle: handle.number)
-        for handle in [each for each in handles if self._has_had_a_round(each) and not is_void]:
-            count = self._counts[handle]
-            count.steps += 1
-            is_due = count.steps >= count.every
-            if handle.group.membership.survives_loss:
-                is_due = any(handle.agree(_CALL, is_due))
-            if is_due:
-                self._check(handle, held)
-        if held:
-            raise held
-
-    def _has_had_a_round(self, handle: Handle) -> bool:
-        count = self._counts[handle]
-        if count.is_sharded or not handle.is_open:
+    def defer_comm_hook_error(self, reducer: Reducer, error: Exception) -> bool:
+        if not (reducer.is_open and reducer.group in _checked_groups):
             return False
-        stats = handle.stats()
-        before, count.rounds = count.rounds, stats["rounds"] - stats["aborted_rounds"]
-        return count.rounds > before
+        self._deferred = error
+        return True
 
-    def before_sharded_step(self, handle: Handle) -> None:
-        """Collective. The step would overwrite the evidence with each slice's owner's values."""
-        if count := self._counts.get(handle):
-            count.steps += 1
-            if count.steps >= count.every:
-                self._check(handle, None)
+    def on_round_end(self, reducer: Reducer, is_void: bool) -> None:
+        if not (_checked_groups and reducer.group in _checked_groups):
+            return
+        checks = {each: each.listener(ReplicaCheck) for each in reducers_of(reducer.group)}
+        deferred = None
+        for check in checks.values():
+            deferred, check._deferred = deferred or check._deferred, None
+        for each in [r for r, check in checks.items() if check._has_new_round(r) and not is_void]:
+            is_due = checks[each]._count_step()
+            if each.group.membership.survives_loss:
+                is_due = any(each.agree(_CALL, is_due))
+            if is_due:
+                checks[each]._check(each, deferred)
+        if deferred:
+            raise deferred
 
-    def _check(self, handle: Handle, held: Exception | None) -> None:
-        self._counts[handle].steps = 0
-        group, mine = handle.group, _answer(handle)
-        texts = handle.agree(_CALL, mine)
-        answers = set(texts) - {""}
+    def on_sharded_step(self, reducer: Reducer) -> None:
+        """The step would overwrite the evidence with the values of each slice's owner."""
+        if self._count_step():
+            self._check(reducer, None)
+
+    def _has_new_round(self, reducer: Reducer) -> bool:
+        if not self._every or reducer.settings.stage:
+            return False
+        stats = reducer.stats()
+        before, self._rounds = self._rounds, stats["rounds"] - stats["aborted_rounds"]
+        return self._rounds > before
+
+    def _count_step(self) -> bool:
+        """Returns whether a check is due."""
+        self._steps += 1
+        return self._every is not None and self._steps >= self._every
+
+    def _check(self, reducer: Reducer, deferred: Exception | None) -> None:
+        self._steps, mine = 0, _answer(reducer)
+        answers = set(reducer.agree(_CALL, mine)) - {""}
         if len(answers) > 1 or any(text.startswith('"') for text in answers):
-            by_answer = _ranks_by_answer(handle, answers, mine)
+            by_answer = _ranks_by_answer(reducer, answers, mine)
             if error := _explain([(json.loads(text), ranks) for text, ranks in by_answer.items()]):
-                for each in handles_of(group):
-                    each.owner.clear_gradients()
-                raise error from held
-
-
-_by_group: "weakref.WeakKeyDictionary[ReducerGroup, ReplicaChecks]" = weakref.WeakKeyDictionary()
+                clear_all_gradients(reducer.group)
+                raise error from deferred
 
 
 def _explain(answers: list[tuple[dict[str, str] | str, list[int]]]) -> Error | None:
@@ -142,12 +131,12 @@ def _explain(answers: list[tuple[dict[str, str] | str, list[int]]]) -> Error | N
     return MismatchError(f"The ranks' weights differ: {'; '.join(named)}. {_CAUSES}")
 
 
-def _answer(handle: Handle) -> str:
+def _answer(reducer: Reducer) -> str:
     """Digests by name, or what went wrong. A rank that has joined is behind, and gives none."""
-    if handle.group.join_sync.is_open and _compat.has_joined():
+    if reducer.group.join_sync.is_open and _compat.has_joined():
         return ""
     try:
-        named = handle.owner.replicated.items()
+        named = reducer.tensors.replicated.items()
         return json.dumps(digests_of({name: p for name, p in named if _has_values(p)}))
     except Exception as error:  # The others are waiting for an answer.
         return json.dumps(f"{type(error).__name__}: {error}".partition("\n")[0][:400])
@@ -157,10 +146,10 @@ def _has_values(tensor: torch.Tensor) -> bool:
     return not (isinstance(tensor, ShardedTensor) or is_lazy(tensor) or tensor.is_meta)
 
 
-def _ranks_by_answer(handle: Handle, answers: set[str], mine: str) -> dict[str, list[int]]:
+def _ranks_by_answer(reducer: Reducer, answers: set[str], mine: str) -> dict[str, list[int]]:
     """Global ranks."""
     by_sum = {zlib.crc32(text.encode()): text for text in answers}
-    polled = handle.agree(_CALL, [dist.get_rank(), zlib.crc32(mine.encode())])
+    polled = reducer.agree(_CALL, [dist.get_rank(), zlib.crc32(mine.encode())])
     ranks = defaultdict(list)
     for rank, checksum in sorted(polled):
         if checksum in by_sum:

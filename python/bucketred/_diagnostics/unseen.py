@@ -30,8 +30,11 @@ from torch.optim import Optimizer
 from bucketred import _compat
 from bucketred._comm.foreign import is_capturing
 from bucketred._diagnostics import assigned
+from bucketred._diagnostics.local_steps import LocalSteps
+from bucketred._diagnostics.options import Insight
 from bucketred._reducer import optimizer_steps
-from bucketred._reducer.handle import Handle
+from bucketred._reducer.listener import Listener
+from bucketred._reducer.reducer import Reducer
 
 _LONGEST_PAUSE = 250  # So that the period is prime, and no habit falls between the looks.
 
@@ -76,94 +79,85 @@ class _Record:
     alive: "weakref.ref[Optimizer]"
     groups: int = -1
     ids: frozenset[int] = frozenset()  # Of its parameters.
-    round: int = 0  # The last one before its last step.
     stepped: dict[str, torch.Tensor] | None = None  # Those of them that the wrapper reduces.
     compared_after: int = -1  # The last round after which it stepped twice, and all ranks compared.
     no_syncs: int = 0  # Those that had ended before its last suspect step.
     looks: dict[object, _Looks] = field(default_factory=lambda: defaultdict(_Looks))
 
 
-class UnseenGradients:
-    """One wrapper's. The user's thread and autograd's call it, never at once."""
+class UnseenGradients(Listener):
+    """One wrapper's. It is off for a sharded one, whose step reduces what is left by itself."""
 
-    def __init__(self) -> None:
-        self._handle: weakref.ref[Handle] | None = None  # None while it does not watch.
-        self._has_warned = self._raises = False
+    def __init__(self, insight: Insight, local_steps: LocalSteps) -> None:
+        self._insight, self._local_steps = insight, local_steps
+        self._is_on = self._has_warned = self._raises = False
         self._attendance = assigned.Attendance()
         self._named: list[tuple[str, torch.Tensor]] = []
         self._parameters: list[torch.Tensor] = []
         self._witnesses: dict[int, _Witness] = {}
-        self._versions: dict[int, int] = {}  # Of their gradients, before any local backward.
+        self._versions: dict[int, int] | None = None  # Of their gradients, as no_sync() began.
         self._records: dict[int, _Record] = {}
         self._after_no_sync: dict[int, _Witness] = {}  # As the last one was left.
-        self._rounds = self._rounds_of_roster = self._no_syncs = 0
+        self._rounds_of_roster = self._no_syncs = 0
         self._suspect_steps = 0  # Since the last round.
         self._finished_backward: int | None = None
-        self._is_in_no_sync = self._may_be_local = self._is_in_comm_hook = False
+        self._is_in_comm_hook = False
 
-    @property
-    def has_seen_a_local_step(self) -> bool:
-        return self._has_warned
-
-    def watch(self, handle: Handle, raises: bool) -> None:
+    def on_connect(self, reducer: Reducer) -> None:
         """The gradients that are there count as seen: `attach` keeps those of a stock wrapper."""
-        self._handle, self._raises = weakref.ref(handle), raises
-        self._list_parameters(handle)
+        self._is_on = reducer.process_group.size() > 1 and not reducer.settings.stage
+        self._raises = self._insight.checks_drift()
+        self.on_roster_change(reducer)
         self._witnesses = _witness(self._parameters)
-        _listen_for_steps()
-        others = (each for each in _watching if each() not in (None, self))
-        _watching[:] = [*others, weakref.ref(self)]
 
-    def _list_parameters(self, handle: Handle) -> None:
-        self._named = list(handle.owner.replicated.items())
+    def on_roster_change(self, reducer: Reducer) -> None:
+        if not self._is_on:
+            return
+        self._named = list(reducer.tensors.replicated.items())
         self._parameters = [parameter for _, parameter in sorted(self._named)]
         self._rounds_of_roster = 0
         for record in list(self._records.values()):
             record.stepped, record.compared_after = None, -1
             record.looks.clear()
 
-    def note_no_sync(self, is_inside: bool) -> None:
-        """Where it begins and ends, and at each forward."""
-        if self._is_in_no_sync and not is_inside:
+    def on_no_sync_change(self, reducer: Reducer) -> None:
+        if not reducer.no_sync:
             self._after_no_sync = _witness(each[0] for each in self._witnesses.values())
             self._no_syncs += 1
-        self._is_in_no_sync = is_inside
-        if is_inside and self._handle and not self._may_be_local:
+        elif self._versions is None:
             self._versions = {key: _version_of(each) for key, each in self._witnesses.items()}
-        self._may_be_local |= is_inside
 
-    def note_comm_hook(self) -> None:
-        """It may step an optimizer itself. The round ends right after it."""
+    def on_comm_hook_begin(self, reducer: Reducer) -> None:
+        """The hook may step an optimizer itself."""
         self._is_in_comm_hook = True
 
-    def note_sync(self, roster_changed: bool) -> None:
-        """At the end of `join()`, which is about to put older gradients back."""
-        if self._handle is None:
-            return
-        self._witnesses = {}
-        self._rounds, self._suspect_steps = self._rounds + 1, 0
-        if roster_changed and (handle := self._handle()):
-            self._list_parameters(handle)
+    def on_values_synced(self, reducer: Reducer) -> None:
+        """The end of `join()` is about to put older gradients back."""
+        self._witnesses, self._suspect_steps = {}, 0
 
-    def note_round(self, roster_changed: bool, is_in_no_sync: bool) -> None:
-        if self._handle is None:
+    def on_round_end(self, reducer: Reducer, is_void: bool) -> None:
+        if not self._is_on:
             return
-        if roster_changed and (handle := self._handle()):
-            self._list_parameters(handle)
         self._witnesses = _witness(_window(self._parameters, self._rounds_of_roster))
-        self._rounds, self._suspect_steps = self._rounds + 1, 0
         self._rounds_of_roster += 1
         self._finished_backward = _compat.running_backward()
-        self._may_be_local = self._is_in_comm_hook = False
-        if is_in_no_sync:
-            self.note_no_sync(True)
+        self._suspect_steps, self._versions, self._is_in_comm_hook = 0, None, False
+        if reducer.no_sync:
+            self.on_no_sync_change(reducer)
 
-    def check(self, optimizer: Optimizer) -> None:
-        handle = self._handle() if self._handle else None
-        if handle is None or self._is_in_comm_hook:
+    def on_step_begin(self, reducer: Reducer, optimizer: Optimizer, has_closure: bool) -> None:
+        if not has_closure:
+            self._check(reducer, optimizer)
+
+    def on_step_end(self, reducer: Reducer, optimizer: Optimizer, has_closure: bool) -> None:
+        if has_closure:  # It has made its gradients inside the step.
+            self._check(reducer, optimizer)
+
+    def _check(self, reducer: Reducer, optimizer: Optimizer) -> None:
+        if not (self._is_on and reducer.is_connected) or self._is_in_comm_hook:
             return
-        record, witnesses = self._record_of(optimizer), self._witnesses
-        follows_round, record.round = record.round != self._rounds, self._rounds
+        record, witnesses, steps = self._record_of(optimizer), self._witnesses, self._local_steps
+        follows_round = steps.rounds > 0 and not steps.is_repeated(optimizer)
         replaced = []
         for key in witnesses if len(witnesses) < len(record.ids) else record.ids:
             if key not in witnesses or key not in record.ids:
@@ -173,9 +167,9 @@ class UnseenGradients:
             if gradient is not None and (noted is None or noted() is not gradient):
                 replaced.append(parameter)
         is_early = _compat.running_backward() not in (None, self._finished_backward)
-        if follows_round and not (replaced or is_early or self._may_be_local):
+        if follows_round and not (replaced or is_early or steps.has_used_no_sync):
             return
-        if not handle.is_open or handle.group.is_inherited or is_capturing():
+        if reducer.group.is_inherited or is_capturing():
             return
         if _compat.is_in_nested_step():  # It may hold another part of the parameters on each rank.
             return
@@ -183,11 +177,11 @@ class UnseenGradients:
         if is_early:
             early = self._stepped(record).values()
             unseen = (p for p in early if not _compat.has_optimizer_in_backward(p))
-            self._warn(handle, optimizer, unseen, _IN_A_HOOK)
-        elif local := self._local(handle, record, replaced, follows_round):
-            self._warn(handle, optimizer, local, _LOCAL)
+            self._warn(reducer, optimizer, unseen, _IN_A_HOOK)
+        elif local := self._local(reducer, record, replaced, follows_round):
+            self._warn(reducer, optimizer, local, _LOCAL)
         elif replaced or not follows_round:
-            self._check_assigned(handle, optimizer, replaced, follows_round)
+            self._check_assigned(reducer, optimizer, replaced, follows_round)
         witnesses.update(_witness(replaced))
         record.no_syncs = self._no_syncs
 
@@ -207,21 +201,21 @@ class UnseenGradients:
         return record.stepped
 
     def _local(
-        self, handle: Handle, record: _Record, replaced: list[torch.Tensor], follows_round: bool
+        self, reducer: Reducer, record: _Record, replaced: list[torch.Tensor], follows_round: bool
     ) -> Collection[torch.Tensor]:
         """The optimizer's parameters that a local backward may have reached."""
-        if not (self._may_be_local and handle.group.native.is_accumulating()):
+        if not (self._local_steps.has_used_no_sync and reducer.group.native.is_accumulating()):
             return []
         stepped, others = self._stepped(record).values(), self._parameters
         if not follows_round or all(p.grad is None for p in others if id(p) not in record.ids):
             return stepped
         now = ((key, _version_of(each)) for key, each in self._witnesses.items())
-        moved = {key for key, _ in self._versions.items() - now} | set(map(id, replaced))
+        moved = {key for key, _ in (self._versions or {}).items() - now} | set(map(id, replaced))
         return [p for p in stepped if id(p) in moved]
 
     def _check_assigned(
         self,
-        handle: Handle,
+        reducer: Reducer,
         optimizer: Optimizer,
         replaced: list[torch.Tensor],
         follows_round: bool,
@@ -231,47 +225,47 @@ class UnseenGradients:
         if not (stepped := self._stepped(record)):
             return
         suspects = replaced if follows_round else stepped.values()
-        may_differ = self._were_assigned_in_no_sync(record) or not self._raises
+        may_differ = reducer.no_sync or self._were_assigned_in_no_sync(record) or not self._raises
         self._suspect_steps += 1
-        step = self._rounds, self._suspect_steps
+        step = self._local_steps.rounds, self._suspect_steps
         if may_differ:
-            return self._warn(handle, optimizer, self._changed(suspects), _BY_HAND)
-        if handle.group.join_sync.is_open:
+            return self._warn(reducer, optimizer, self._changed(suspects), _BY_HAND)
+        if reducer.group.join_sync.is_open:
             # A rank that has joined does not come, and would hang if another raised alone.
             is_suspect = not (follows_round or self._is_harmless(suspects))
-            if not (is_suspect and self._attendance.should_exchange(handle, step, lambda: True)):
-                return self._warn(handle, optimizer, self._changed(suspects), _BY_HAND)
-            return self._compare(handle, optimizer, stepped)
+            if not (is_suspect and self._attendance.should_exchange(reducer, step, lambda: True)):
+                return self._warn(reducer, optimizer, self._changed(suspects), _BY_HAND)
+            return self._compare(reducer, optimizer, stepped)
 
         # A loop without rounds has nothing else to guard it, so each of its steps is compared.
-        is_habit = not follows_round and record.compared_after == self._rounds
+        is_habit = not follows_round and record.compared_after == self._local_steps.rounds
         looks = record.looks[follows_round]
         if not is_habit:
             if all(p.grad is None for p in suspects) or not looks.is_due():
                 return
             is_harmless = functools.partial(self._is_harmless, suspects)
-            if not self._attendance.should_exchange(handle, step, is_harmless):
+            if not self._attendance.should_exchange(reducer, step, is_harmless):
                 if not follows_round:
-                    self._attendance.compare_apart(handle, step, optimizer, stepped)
-                return self._warn(handle, optimizer, self._changed(suspects), _BY_HAND)
+                    self._attendance.compare_apart(reducer, step, optimizer, stepped)
+                return self._warn(reducer, optimizer, self._changed(suspects), _BY_HAND)
         if not follows_round:
-            record.compared_after = self._rounds
-        self._compare(handle, optimizer, stepped)
+            record.compared_after = self._local_steps.rounds
+        self._compare(reducer, optimizer, stepped)
         if not is_habit:
             looks.note_clean()
 
     def _compare(
-        self, handle: Handle, optimizer: Optimizer, stepped: dict[str, torch.Tensor]
+        self, reducer: Reducer, optimizer: Optimizer, stepped: dict[str, torch.Tensor]
     ) -> None:
-        error = assigned.find_difference(handle, optimizer, stepped)
-        self._attendance.clean_up(handle)
+        error = assigned.find_difference(reducer, optimizer, stepped)
+        self._attendance.clean_up(reducer)
         if error:
             self._record_of(optimizer).looks.clear()
             raise error
 
     def _were_assigned_in_no_sync(self, record: _Record) -> bool:
-        if self._is_in_no_sync or record.no_syncs == self._no_syncs or not self._may_be_local:
-            return self._is_in_no_sync
+        if record.no_syncs == self._no_syncs or not self._local_steps.has_used_no_sync:
+            return False
         left = [each for key, each in self._after_no_sync.items() if key in record.ids]
         return all(p.grad is None or (noted and noted() is p.grad) for p, noted, _ in left)
 
@@ -291,17 +285,17 @@ class UnseenGradients:
         return _first_with_gradient(self._changed(suspects)) is None
 
     def _warn(
-        self, handle: Handle, optimizer: Optimizer, suspects: Iterable[torch.Tensor], cause: str
+        self, reducer: Reducer, optimizer: Optimizer, suspects: Iterable[torch.Tensor], cause: str
     ) -> None:
         looks = self._record_of(optimizer).looks[cause]
         if self._has_warned or not looks.is_due():
             return
         if (tensor := _first_with_gradient(suspects)) is None:
             return looks.note_clean()
-        self._has_warned = True
+        self._has_warned = self._local_steps.ranks_may_differ = True
         warnings.warn(
-            f"{type(optimizer).__name__} steps {handle.owner.name_of(tensor)} on a gradient that "
-            f"no round has seen, so the ranks' weights may drift apart. {cause}",
+            f"{type(optimizer).__name__} steps {reducer.tensors.name_of(tensor)} on a gradient "
+            f"that no round has seen, so the ranks' weights may drift apart. {cause}",
             stacklevel=_level_of_user(),
         )
 
@@ -360,28 +354,3 @@ def _level_of_user() -> int:
     while frame and frame.f_back and frame.f_code.co_filename.startswith(folders):
         frame, level = frame.f_back, level + 1
     return level
-
-
-_watching: list["weakref.ref[UnseenGradients]"] = []
-
-
-@functools.cache
-def _listen_for_steps() -> None:
-    """A closure makes its gradients inside the step, so such a step is checked afterwards."""
-
-    def before(optimizer: Optimizer, has_closure: bool) -> None:
-        if not has_closure:
-            _check(optimizer)
-
-    def after(optimizer: Optimizer, has_closure: bool) -> None:
-        if has_closure:
-            _check(optimizer)
-
-    optimizer_steps.before_step.append(before)
-    optimizer_steps.after_step.append(after)
-
-
-def _check(optimizer: Optimizer) -> None:
-    for each in _watching:
-        if watcher := each():
-            watcher.check(optimizer)

@@ -28,13 +28,13 @@ from bucketred._elastic.transfer.state import MailWire, TrainingState
 from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
 from bucketred._reducer import optimizer_steps
 from bucketred._reducer.group import ReducerGroup
-from bucketred._reducer.handle import Handle, handles_of
 from bucketred._reducer.optimizer_steps import Steps, parameters_of
-from bucketred._reducer.owner import Owner
+from bucketred._reducer.reducer import Reducer, reducers_of
 
 T = TypeVar("T")
 
 _CALL = "the recovery from abort_step()"
+_MARK = 3  # The word of the rider that says that a rank is in `abort_step()`.
 _by_group: "weakref.WeakKeyDictionary[ReducerGroup, CatchUp]" = weakref.WeakKeyDictionary()
 
 
@@ -54,7 +54,6 @@ class CatchUp:
     """For all wrappers of a group. The user's thread and autograd's call it, never at once."""
 
     def __init__(self) -> None:
-        self._whole: weakref.WeakSet[Handle] = weakref.WeakSet()  # Those that are not sharded.
         self._round = -1
         self._counts: list[tuple[Steps, int]] | None = None  # When the ranks were last level.
         self._forward: object = None  # The latest by then.
@@ -67,22 +66,21 @@ class CatchUp:
     def of(group: ReducerGroup) -> "CatchUp":
         return _by_group.setdefault(group, CatchUp())
 
-    def add(self, handle: Handle) -> None:
-        self._whole.add(handle)
-
-    def abort_step(self, handle: Handle) -> None:
-        has_run_forward = handle.group.latest_forward is not self._forward
-        parameters = {} if has_run_forward else self._parameters()
-        related = _steps_of_optimizers(handle.group)
+    def abort_step(self, reducer: Reducer) -> None:
+        has_run_forward = reducer.group.latest_forward is not self._forward
+        parameters = {} if has_run_forward else _parameters(reducer.group)
+        related = _steps_of_optimizers(reducer.group)
         held = {id(parameter) for each in related for parameter in parameters_of(each.optimizer())}
         self._unapplied = [
             name for name, p in parameters.items() if p.grad is not None and id(p) not in held
         ]
         try:
-            with handle.marking_rider():
-                handle.abort_step()
+            reducer.set_rider([1], _MARK)
+            reducer.group.abort_step(reducer.number)
         finally:
             self._unapplied = None
+            if reducer.is_open:
+                reducer.set_rider([0], _MARK)
 
     def meet(self, group: ReducerGroup, call: Callable[[], T]) -> T:
         """Makes a call in which all ranks come together outside a step."""
@@ -101,9 +99,9 @@ class CatchUp:
                 self._note_level(group)
                 return result
 
-    def after_round(self, handle: Handle, is_void: bool) -> None:
+    def after_round(self, reducer: Reducer, is_void: bool) -> None:
         """Collective. Each of a round's wrappers calls it, and the first call does the work."""
-        group = handle.group
+        group = reducer.group
         if (number := group.native.rounds_run()) == self._round:
             return
         self._round, counts, self._counts = number, self._counts, None
@@ -111,19 +109,12 @@ class CatchUp:
             self._note_level(group)
         if self._due:
             self._transfer_if_due(group)
-        elif is_void and any(each.is_rider_marked() for each in handles_of(group)):
-            self._compare(handle, counts)
+        elif is_void and any(each.rider()[_MARK] for each in reducers_of(group)):
+            self._compare(reducer, counts)
 
     def _note_level(self, group: ReducerGroup) -> None:
         self._counts = [(each, each.finished) for each in optimizer_steps.all_steps()]
         self._forward = group.latest_forward
-
-    def _owners(self) -> dict[int, Owner]:
-        return {handle.number: handle.owner for handle in self._whole if handle.is_open}
-
-    def _parameters(self) -> dict[str, Tensor]:
-        owners = self._owners().items()
-        return {f"{n}.{name}": p for n, owner in owners for name, p in owner.replicated.items()}
 
     def _report(self, group: ReducerGroup, counts: list[tuple[Steps, int]] | None) -> _Report:
         has_aborted = self._unapplied is not None
@@ -145,8 +136,8 @@ class CatchUp:
             unapplied=self._unapplied or [],
         )
 
-    def _compare(self, handle: Handle, counts: list[tuple[Steps, int]] | None) -> None:
-        group = handle.group
+    def _compare(self, reducer: Reducer, counts: list[tuple[Steps, int]] | None) -> None:
+        group = reducer.group
         is_uneven = group.join_sync.is_open
         mine = None if is_uneven and _compat.has_joined() else self._report(group, counts)
         answers = agree(group.native, _CALL, mine)
@@ -165,7 +156,7 @@ class CatchUp:
         if is_uneven or not (late or any(reports[rank].is_in_next_step for rank in sources)):
             self._transfer_if_due(group)
         elif _rank_in(group) not in behind:
-            group.native.abort_step(handle.number, _C.Cause.waiting)
+            group.native.abort_step(reducer.number, _C.Cause.waiting)
 
     def _divide(
         self, group: ReducerGroup, reports: dict[int, _Report]
@@ -184,7 +175,7 @@ class CatchUp:
         sources = [rank for rank in reports if rank not in aborted]
         if not (names and sources):
             return sources, []
-        parameters = self._parameters()
+        parameters = _parameters(group)
         mine = digests_of({name: parameters[name] for name in names & parameters.keys()})
         digests = agree(group.native, _CALL, mine)
         theirs = next((digests[rank] for rank in sources if rank in digests), None)
@@ -196,16 +187,16 @@ class CatchUp:
             return
         (sources, behind), self._due = self._due, None
         # The collector may have freed a dropped wrapper on some ranks only.
-        own = self._owners()
+        own = _unsharded(group)
         present = agree(group.native, _CALL, list(own))
-        owners = [own[n] for n in sorted(own) if all(n in each for each in present.values())]
+        reducers = [own[n] for n in sorted(own) if all(n in each for each in present.values())]
         while behind := [each for each in behind if each in present]:
             source = next((each for each in sources if each in present), None)
             if source is None:  # Those that had stepped are lost.
                 sources = [source := behind.pop(0)]
             is_done, problem = False, None
             try:
-                self._transfer(group, source, behind, owners)
+                self._transfer(group, source, behind, reducers)
                 is_done = True
             except PeerLost:
                 if not group.membership.survives_loss:
@@ -220,13 +211,22 @@ class CatchUp:
             behind = [each for each in behind if not present.get(each)]
 
     def _transfer(
-        self, group: ReducerGroup, source: int, behind: list[int], owners: list[Owner]
+        self, group: ReducerGroup, source: int, behind: list[int], reducers: list[Reducer]
     ) -> None:
-        if any(owner.has_slices for owner in owners):
+        if any(reducer.tensors.has_slices for reducer in reducers):
             raise Error("Under an inner FSDP, or with DTensors, each rank has its own slices.")
-        transfer(group, source, behind, owners)
+        transfer(group, source, behind, reducers)
         for each in _steps_of_optimizers(group) if _rank_in(group) in behind else ():
             each.is_unfinished &= self._is_source_torn
+
+
+def _unsharded(group: ReducerGroup) -> dict[int, Reducer]:
+    return {each.number: each for each in reducers_of(group) if not each.settings.stage}
+
+
+def _parameters(group: ReducerGroup) -> dict[str, Tensor]:
+    reducers = _unsharded(group).items()
+    return {f"{n}.{name}": p for n, r in reducers for name, p in r.tensors.replicated.items()}
 
 
 def _late_after_a_whole_step(group: ReducerGroup, reports: dict[int, _Report]) -> list[int]:
@@ -249,7 +249,7 @@ def transfer(
     group: ReducerGroup,
     source: int,
     behind: list[int],
-    owners: list[Owner],
+    reducers: list[Reducer],
     with_modules: bool = True,
 ) -> None:
     """All ranks call it. It waits only on those that it names, and only those behind can fail."""
@@ -258,9 +258,10 @@ def transfer(
         return
     communicators, places = group.membership.connect_among("catch-up", ranks)
     with contextlib.ExitStack() as stack:
-        for owner in owners:
-            stack.enter_context(owner.uncast())
-        state, wire = TrainingState(owners, with_modules=with_modules), MailWire(communicators)
+        for reducer in reducers:
+            stack.enter_context(reducer.uncast())
+        state = TrainingState([reducer.tensors for reducer in reducers], with_modules=with_modules)
+        wire = MailWire(communicators)
         state.send(wire, places[1:]) if rank == source else state.receive(wire, places[0])
 
 
@@ -271,7 +272,7 @@ def _rank_in(group: ReducerGroup) -> int:
 
 def _steps_of_optimizers(group: ReducerGroup) -> list[Steps]:
     """Of those that hold a wrapper's parameters. Any other may be this rank's own, as a probe's."""
-    ours = {id(p) for handle in handles_of(group) for p in handle.owner.module.parameters()}
+    ours = {id(p) for reducer in reducers_of(group) for p in reducer.module.parameters()}
     everyone = optimizer_steps.all_steps()
     return [s for s in everyone if not ours.isdisjoint(map(id, parameters_of(s.optimizer())))]
 

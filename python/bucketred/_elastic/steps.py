@@ -8,14 +8,14 @@ from typing import Any
 from bucketred._comm.agreement import agree
 from bucketred._elastic.catch_up import CatchUp
 from bucketred._elastic.handover import Handover
+from bucketred._elastic.listener import announce_ranks
 from bucketred._elastic.membership import ElasticMembership
 from bucketred._elastic.transfer import search
 from bucketred._elastic.transfer.script import Notes
 from bucketred._elastic.transfer.state import PLAIN, TrainingState
 from bucketred._reducer import optimizer_steps
 from bucketred._reducer.group import ReducerGroup
-from bucketred._reducer.handle import Handle, announce_ranks, handles_of
-from bucketred._reducer.runtime import Runtime
+from bucketred._reducer.reducer import Reducer, reducers_of
 
 _CALL = "steps()"
 _WELCOME = "the admission of a replacement in steps()"
@@ -28,11 +28,11 @@ class _Start:
         self.counts = [
             (each, each.finished) for each in optimizer_steps.all_steps() if each.finished
         ]
-        self.notes = Notes([handle.owner for handle in _handles(group)], carried)
+        self.notes = Notes([reducer.tensors for reducer in reducers_of(group)], carried)
 
 
-def steps(runtime: Runtime, start: Any, stop: Any, carried: Mapping[str, Any]) -> Iterator[int]:
-    group = runtime.connected().group
+def steps(reducer: Reducer, start: Any, stop: Any, carried: Mapping[str, Any]) -> Iterator[int]:
+    group = reducer.connected().group
     membership = group.membership if isinstance(group.membership, ElasticMembership) else None
     try:
         start, stop = _whole(start, "start"), None if stop is None else _whole(stop, "stop")
@@ -70,13 +70,9 @@ def _check_can_carry(name: str, value: Any) -> None:
         )
 
 
-def _handles(group: ReducerGroup) -> list[Handle]:
-    return sorted(handles_of(group), key=lambda handle: handle.number)
-
-
 def _check_can_send(group: ReducerGroup, carried: Mapping[str, Any]) -> None:
     """Raises now what a replacement would meet later. It makes no search."""
-    owners = [handle.owner for handle in _handles(group)]
+    owners = [reducer.tensors for reducer in reducers_of(group)]
     found = search.describe(owners, carried, carried.values())
     try:
         TrainingState(owners, carried, found=found).check()
@@ -86,15 +82,16 @@ def _check_can_send(group: ReducerGroup, carried: Mapping[str, Any]) -> None:
 
 def _prepare(group: ReducerGroup, carried: Mapping[str, Any], start: _Start, step: int) -> Handover:
     assert isinstance(group.membership, ElasticMembership)
-    handles = _handles(group)
+    reducers = reducers_of(group)
     setup: dict[str, object] = {
         "The number of calls of steps()": group.membership.loops,
         "What steps() carries": {name: type(carried[name]).__name__ for name in sorted(carried)},
-        "The list of wrappers": [handle.number for handle in handles],
+        "The list of wrappers": [reducer.number for reducer in reducers],
     }
-    for handle in handles:
-        setup |= {f"{name} of wrapper {handle.number}": v for name, v in handle.settings.items()}
-    owners = [handle.owner for handle in handles]
+    for reducer in reducers:
+        shared = reducer.shared_settings.items()
+        setup |= {f"{name} of wrapper {reducer.number}": value for name, value in shared}
+    owners = [reducer.tensors for reducer in reducers]
     retired = [each.optimizer() for each, count in start.counts if each.finished == count]
     state = TrainingState(
         owners, carried, setup, retired=retired, for_newcomer=True, notes=start.notes

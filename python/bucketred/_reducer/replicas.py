@@ -7,6 +7,7 @@ copies of a sharded model, or runs across them, each set of such ranks gets a re
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,9 +16,7 @@ from bucketred import _C, _compat
 from bucketred._comm.agreement import agree
 from bucketred._comm.membership import Membership
 from bucketred._reducer.group import ReducerGroup
-from bucketred._reducer.handle import Handle
 from bucketred._reducer.inner_shards import Shard, find_shards
-from bucketred._reducer.owner import Owner
 
 MakeOptions = Callable[[bool], _C.Options]  # From whether the group is to use shared memory.
 
@@ -27,7 +26,7 @@ class _Team:
     """The ranks that hold the same slices, each slice standing in as a plain parameter."""
 
     stand_ins: dict[str, nn.Parameter]
-    handle: Handle
+    reducer: Any
 
 
 class ShardReplicas:
@@ -37,11 +36,11 @@ class ShardReplicas:
         ignored: set[str],
         group: ReducerGroup,
         transport: str,
-        options: MakeOptions,
+        make: Callable[..., Any],
     ) -> None:
-        self._module, self._ignored, self._options = module, ignored, options
+        self._module, self._ignored, self._make = module, ignored, make
         self._transport = transport
-        self._group = weakref.ref(group)  # The wrapper's handle decides when the group goes.
+        self._group = weakref.ref(group)  # The wrapper's reducer decides when the group goes.
         self._places: dict[int, dict[str, str]] = {}
         self._teams: list[_Team] = []
 
@@ -70,11 +69,12 @@ class ShardReplicas:
             shard.name: nn.Parameter(shard.local(), shard.parameter.requires_grad)
             for shard in shards
         }
-        owner = Owner(_compat.holder_of(stand_ins), set())
         axis = group.mesh.axis("replicas", members)
         theirs = ReducerGroup(Membership(group.membership.member_group, axis))
-        options = self._options(theirs.uses_shared_memory(self._transport))
-        return _Team(stand_ins, Handle(theirs, owner, options))
+        uses_shared_memory = theirs.uses_shared_memory(self._transport)
+        return _Team(
+            stand_ins, self._make(_compat.holder_of(stand_ins), theirs, uses_shared_memory)
+        )
 
     @torch.no_grad()
     def reduce(self) -> None:
@@ -86,7 +86,7 @@ class ShardReplicas:
             for name, stand_in in team.stand_ins.items():
                 stand_in.data = shards[name].local()
                 stand_in.grad = shards[name].local_gradient()
-            team.handle.reduce()
+            team.reducer.reduce()
             for name, stand_in in team.stand_ins.items():
                 if stand_in.grad is not None and shards[name].parameter.grad is None:
                     shards[name].set_gradient(stand_in.grad.clone())

@@ -37,12 +37,12 @@ def compare_step(
     digest = zlib.crc32(array.array("q", [each.index << 24 | each.group for each in slices]))
     options = [_numbers_in(group) for group in groups]
     digests = [digest, zlib.crc32(repr(options).encode())]
-    answers = lineup.runtime.handle.agree(call, [*digests, mine], problem)
+    answers = lineup.reducer.agree(call, [*digests, mine], problem)
     if any(answer[0] != digests[0] for answer in answers):
         _name_a_difference(lineup, call, set(slices))
     if any(answer[1] != digests[1] for answer in answers):
         named = {f"{key} of group {n}": each[key] for n, each in enumerate(options) for key in each}
-        _check_close(lineup.runtime.handle.agree(call, named))
+        _check_close(lineup.reducer.agree(call, named))
     reports = [Report(*answer[2]) for answer in answers]
     _check_close([report.settings for report in reports])
     return reports
@@ -90,12 +90,12 @@ def _check_close(by_rank: list[dict[str, float]]) -> None:
 
 
 def _name_a_difference(lineup: Lineup, call: str, stepped: set[Slice]) -> NoReturn:
-    names = {parameter: name for name, parameter in lineup.runtime.parameters().items()}
+    names = {parameter: name for name, parameter in lineup.reducer.parameters().items()}
     mine = {}
     for parameter, each in lineup.slices.items():
         fate = f"has a gradient in group {each.group}" if each in stepped else "has no gradient"
         mine[names[parameter]] = fate
-    by_rank = lineup.runtime.handle.agree(call, mine)
+    by_rank = lineup.reducer.agree(call, mine)
     for name in names.values():
         fates = [fate.get(name, "is not in the optimizer") for fate in by_rank]
         if len(set(fates)) > 1 and any("group" in fate for fate in fates):

@@ -28,10 +28,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from bucketred import _C, _compat
 from bucketred._compat import optimizers as compat
 from bucketred._reducer import optimizer_steps
-from bucketred._reducer.runtime import Runtime
+from bucketred._reducer.reducer import Reducer
 from bucketred._shard import progress
 from bucketred._shard.scaler import Scaler
 from bucketred._shard.sharded_grad import ShardedGradient
+from bucketred._shard.state import ShardState
 
 
 @dataclass
@@ -58,14 +59,14 @@ class _Carried(NamedTuple):
 class Recipient:
     """The parameters of a sharded optimizer or of an engine, as a backward sees them."""
 
-    def __init__(self, runtime: Runtime, scaler: Scaler) -> None:
-        self.runtime, self.scaler = runtime, scaler
+    def __init__(self, reducer: Reducer, scaler: Scaler) -> None:
+        self.reducer, self.sharding, self.scaler = reducer, reducer.listener(ShardState), scaler
         self.micro_batches = 0  # An engine's.
         self.wants_every_loss = False  # The user has called `scale_loss`.
         self.other_backward: OtherBackward | None = None  # The last, until the engine takes it.
         self.end_step()
         _recipients.add(self)
-        runtime.after_void.append(weakref.WeakMethod(self.end_step))
+        self.sharding.after_void.append(weakref.WeakMethod(self.end_step))
 
     def end_step(self) -> None:
         if self.is_scaled:  # This rank may only have heard of it.
@@ -94,7 +95,7 @@ class Recipient:
             for gradient in self.gradients():
                 self.has_unscaled = True
                 gradient.detach().mul_(self.scaler.scale)
-        self.scaler.has_scaled = self.runtime.may_overflow = True
+        self.scaler.has_scaled = self.sharding.may_overflow = True
         self.wants_every_loss = not self.micro_batches
         if not loss.requires_grad and not self.micro_batches:  # It may be a backward's `gradient`.
             self.handed_out, self.carried = set(), _Carried(self.scale, 1, weakref.ref(self))
@@ -102,7 +103,7 @@ class Recipient:
         return _Scale.apply(wide, self)  # type: ignore[no-any-return, no-untyped-call]
 
     def gradients(self) -> list[torch.Tensor]:
-        return [p.grad for p in self.runtime.parameters().values() if p.grad is not None]
+        return [p.grad for p in self.reducer.parameters().values() if p.grad is not None]
 
     def has_overflowed_elsewhere(self) -> bool:
         return not _are_all_true(self.checks)
@@ -161,7 +162,7 @@ class _Backward:
         self.scale, self._divisor = 1.0, caller.micro_batches if caller else 0
         self.cleanup = contextlib.ExitStack()
         self._recipients = recipients
-        self._owners = {id(p): r for r in recipients for p in r.runtime.parameters().values()}
+        self._owners = {id(p): r for r in recipients for p in r.reducer.parameters().values()}
         # A sharded optimizer can start to use its scale only while it holds nothing.
         unscaled = (r for r in recipients if not r.is_scaled and not r.micro_batches)
         self._may_start = {r for r in unscaled if not r.gradients()}
@@ -214,7 +215,7 @@ class _Backward:
         trains parameters that need none, and would only suffer its overflows."""
         trained = (x for x in graph.leaves.values() if _is_trained(x))
         owners = {self._owners.get(id(leaf)) for leaf in trained}
-        scaled = [r for r in self._recipients if r.is_scaled and r.runtime.is_training()]
+        scaled = [r for r in self._recipients if r.is_scaled and r.reducer.module.training]
         if owners.difference(scaled) or not (owners or graph.may_nest):
             return None
         reached = [r for r in scaled if r in owners] or scaled
@@ -243,7 +244,7 @@ class _Backward:
                 continue
             self._prepared[node] = leaf
             is_foreign = self._source not in (None, owner) and _is_trained(leaf)
-            if is_foreign and not (owner and owner.runtime.stage):
+            if is_foreign and not (owner and owner.sharding.stage):
                 _unscaled[leaf] = True
             if is_foreign or factor != 1:
                 source = self._source
@@ -255,7 +256,7 @@ class _Backward:
         if owner in self._reached:
             return
         self._reached.add(owner)
-        owner.runtime.may_overflow |= self._source is not None
+        owner.sharding.may_overflow |= self._source is not None
         if owner.is_scaled:
             owner.scaler.has_scaled |= self._is_scaled_by_user or not owner.wants_every_loss
         elif self._source and owner in self._may_start:
@@ -267,7 +268,7 @@ class _Backward:
         shared: list[_C.Shard] = []
         for engine in self._reached - {self._caller}:
             if engine.micro_batches:
-                shards = engine.runtime.handle.shards() if engine.runtime.stage else ()
+                shards = engine.reducer.shards() if engine.sharding.stage else ()
                 shared += (own := [shard for shard in shards if shard.is_in_grad()])
                 engine.other_backward = OtherBackward(own, shared, progress.updates())
 
@@ -292,7 +293,7 @@ def _seems_to_continue(source: Recipient, graph: _Graph, seeds: list[torch.Tenso
     """Whether a backward starts from something made of a gradient that `source` has left."""
     if (reached := source.handed_out) is None:
         return False
-    own = {id(p) for p in source.runtime.parameters().values()}
+    own = {id(p) for p in source.reducer.parameters().values()}
     shown = own.intersection(map(id, graph.leaves.values()))
     if not shown and any(isinstance(leaf, nn.Parameter) for leaf in graph.leaves.values()):
         return False  # It is another model's.
@@ -352,7 +353,7 @@ def _run(run: Callable[[Sequence[Any]], Any], roots: Sequence[Any], seeds: Seque
         if outer := _running.get(thread) or next(reversed(_running.values()), None):
             outer.prepare(_Graph.behind(roots))
         return run(seeds)
-    recipients, caller = [r for r in _recipients if r.runtime.handle.is_open], _callers.get(thread)
+    recipients, caller = [r for r in _recipients if r.reducer.is_open], _callers.get(thread)
     if not any(r.is_scaled or r.micro_batches > (r is caller) for r in recipients):
         return run(seeds)  # At most an engine's own backward, with nothing to divide by.
     graph = _Graph.behind(roots)

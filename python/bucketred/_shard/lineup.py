@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import nn
 
-from bucketred._reducer.runtime import Runtime
+from bucketred._reducer.reducer import Reducer
 from bucketred._shard.slices import Slice
 
 
 class Lineup:
     """Either side may change between steps. Nothing here is collective."""
 
-    def __init__(self, runtime: Runtime, offloads: bool) -> None:
-        self.runtime, self._offloads = runtime, offloads
+    def __init__(self, reducer: Reducer, offloads: bool) -> None:
+        self.reducer, self._offloads = reducer, offloads
         # Those of one type and device are together, in an order that is the same on all ranks.
         self.slices: dict[nn.Parameter, Slice] = {}
         self.strays: list[nn.Parameter] = []  # In a group, and not among the shards.
@@ -22,13 +22,13 @@ class Lineup:
 
     def refresh(self, groups: list[dict[str, Any]]) -> bool:
         """Returns whether anything has changed."""
-        now = self.runtime.rosters, [list(map(id, group["params"])) for group in groups]
+        now = self.reducer.rosters, [list(map(id, group["params"])) for group in groups]
         if now == self._seen:
             return False
         numbers = {p: number for number, group in enumerate(groups) for p in group["params"]}
         known = self._absent | self.slices
         kinds: dict[object, list[Slice]] = {}
-        for shard in self.runtime.handle.shards():
+        for shard in self.reducer.shards():
             if (parameter := shard.parameter) in numbers:
                 each = known.get(parameter) or Slice(shard, self._offloads)
                 each.shard, each.index, each.group = shard, shard.index, numbers[parameter]
@@ -62,5 +62,5 @@ class Lineup:
         return None
 
     def name_of(self, parameter: nn.Parameter) -> str:
-        named = self.runtime.parameters().items()
+        named = self.reducer.parameters().items()
         return next((name for name, each in named if each is parameter), "a parameter")

@@ -13,7 +13,7 @@ from bucketred import _C, _compat
 from bucketred._comm.agreement import Problem
 from bucketred._compat import optimizers as compat
 from bucketred._errors import Error, MismatchError
-from bucketred._reducer.runtime import Runtime
+from bucketred._reducer.reducer import Reducer
 from bucketred._shard import norms, state_dicts
 from bucketred._shard.agreement import Report, compare_step, compare_uses
 from bucketred._shard.backward import Recipient
@@ -23,6 +23,7 @@ from bucketred._shard.part import Part
 from bucketred._shard.progress import Progress
 from bucketred._shard.scaler import Scaler
 from bucketred._shard.slices import Slice
+from bucketred._shard.state import ShardState
 from bucketred._shard.unshard import fence
 from bucketred._shard.watched_dict import WatchedDict
 
@@ -38,7 +39,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
     _is_half_stepped = False  # An update has begun, and has not finished on all ranks.
 
     def __init__(
-        self, original: optim.Optimizer, runtime: Runtime, offloads: bool, loss_scale: float
+        self, original: optim.Optimizer, reducer: Reducer, offloads: bool, loss_scale: float
     ) -> None:
         super().__init__([{"params": []}], {})
         # The same objects, for a scheduler that was made for the original.
@@ -46,8 +47,9 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         compat.share_step_hooks(original, self)
         self._has_skipped = False
         self._original, self._kind = original, type(original)
-        self._runtime, self._lineup = runtime, Lineup(runtime, offloads)
-        self._recipient, self._progress = Recipient(runtime, Scaler(loss_scale)), Progress(runtime)
+        self._reducer, self._lineup = reducer, Lineup(reducer, offloads)
+        self._sharding = reducer.listener(ShardState)
+        self._recipient, self._progress = Recipient(reducer, Scaler(loss_scale)), Progress(reducer)
         self._efforts: list[int] = []  # The ranks', at their last meeting.
         self._warned: set[str] = set()
         self._stored = threading.Event()  # Set once a `state_dict()` has been pickled.
@@ -62,8 +64,8 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._runtime.handle.await_abort()
-        if not self._runtime.has_engine:  # An engine may keep its gradients.
+        self._reducer.await_abort()
+        if not self._sharding.has_engine:  # An engine may keep its gradients.
             self._recipient.checks.clear()
         super().zero_grad(set_to_none)
 
@@ -129,14 +131,15 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         found_inf, grad_scale = self._grad_scalers_findings()
         settings = {"GradScaler's scale": grad_scale, "GradScaler's overflow": found_inf or 0}
         problem = None
-        if self._runtime.store and self._runtime.gatherings:
+        if self._sharding.store and self._sharding.gatherings:
             problem = "step() is inside model.gathered(). Leave that context first."
         slices, norm = self._gather("step()", settings, problem=problem)
-        self._runtime.replica_checks.before_sharded_step(self._runtime.handle)
+        for listener in self._reducer.listeners.values():
+            listener.on_sharded_step(self._reducer)
 
         scaler, has_overflowed = self._scaler, not math.isfinite(norm)
         self._has_skipped = has_overflowed or bool(found_inf)
-        if found_inf is None and self._runtime.may_overflow:
+        if found_inf is None and self._sharding.may_overflow:
             self._warn_of_scale(slices, has_overflowed)
         if not self._has_skipped:
             for each in slices if grad_scale != 1 else ():
@@ -176,10 +179,10 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
 
     def _refresh(self) -> None:
         if self._lineup.refresh(self.param_groups):
-            self._runtime.may_overflow |= self._runtime.has_fp16()
+            self._sharding.may_overflow |= self._sharding.has_fp16()
 
     def _assemble(self) -> None:
-        self._runtime.connected().assemble()
+        self._reducer.connected().assemble()
         self._refresh()
 
     def _gather(
@@ -196,7 +199,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         slices = lineup.with_gradients()
         problem = problem or lineup.find_problem(slices)
         term = None
-        if not problem and (order or self._runtime.may_overflow):
+        if not problem and (order or self._sharding.may_overflow):
             try:
                 term = norms.term_of([each.shard for each in slices], order or 2)
             except torch.OutOfMemoryError as error:
@@ -211,17 +214,17 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             recipient.has_unscaled,
             recipient.has_overflowed_elsewhere(),
             self._progress.effort(),
-            self._runtime.gradient_factors,
+            self._sharding.gradient_factors,
             self._stored.is_set(),
             term,
         )
         reports = compare_step(lineup, self.param_groups, call, slices, mine, problem)
         terms = [report.term for report in reports if report.term is not None]
         if 0 < len(terms) < len(reports):  # A rank without a batch has not seen a scaled loss yet.
-            self._runtime.may_overflow = True
+            self._sharding.may_overflow = True
             return self._gather(call, settings, order)
 
-        self._runtime.gradient_factors = 0.0
+        self._sharding.gradient_factors = 0.0
         self._stored.clear()
         norm = norms.total_of(terms, order or 2)
         has_scaled = any(report.has_scaled for report in reports)
@@ -246,11 +249,11 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
 
     def _unshard_caches_of(self, slices: list[Slice]) -> set[_C.UnshardCache]:
         """A step's two meetings are those of [Note: the fence]."""
-        is_whole = self._runtime.store is None
+        is_whole = self._sharding.store is None
         return set() if is_whole else fence.unshard_caches_of(each.parameter for each in slices)
 
     def _update(self, slices: list[Slice]) -> None:
-        handle, unscale = self._runtime.handle, self._scaler.unscale
+        reducer, unscale = self._reducer, self._scaler.unscale
         errors: list[BaseException] = []
 
         def step_some(begin: int, end: int) -> None:
@@ -262,12 +265,12 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             except BaseException as error:  # The others are gathering, and this rank must too.
                 errors.append(error)
 
-        handle.update([each.shard for each in slices], step_some)
+        reducer.update([each.shard for each in slices], step_some)
         for each in slices:
             each.is_settled = True
         self._engine.end_step()
         failure = repr(errors[0])[:400] if errors else None
-        failures = fence.end_writing(handle, self._unshard_caches_of(slices), "step()", failure)
+        failures = fence.end_writing(reducer, self._unshard_caches_of(slices), "step()", failure)
         # The handler for a lack of memory in backward would go on as if the step were void.
         if errors and not isinstance(errors[0], torch.OutOfMemoryError):
             raise errors.pop()
@@ -291,7 +294,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 "taken it. Keep the last checkpoint, and load that one."
             )
         self._refresh()
-        if self._runtime.process_group.size() > 1:
+        if self._reducer.process_group.size() > 1:
             self._warn_once(
                 "A sharded optimizer's state_dict() holds only this rank's slices. Keep one for "
                 "every rank, or call bucketred.save(path, model, optimizer) on every rank."
@@ -310,7 +313,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         except ValueError as error:
             problem = str(error)
         problem = problem or self._lineup.find_problem(self._lineup.slices.values())
-        self._runtime.handle.agree("load_state_dict()", problem=problem)
+        self._reducer.agree("load_state_dict()", problem=problem)
         state_dicts.load_options(state_dict, self.param_groups, self._scaler)
         self._adopt(parts)
         compat.after_loading(self)
@@ -320,7 +323,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         self._assemble()
         slices = self._lineup.slices
         problem = self._lineup.find_problem(slices.values())
-        self._runtime.handle.agree("a checkpoint", problem=problem)
+        self._reducer.agree("a checkpoint", problem=problem)
         parts = {stray: Part(0, 0, None, {}) for stray in self._lineup.strays}
         for parameter, each in slices.items():
             master = each.master_as_followed()

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 from bucketred import _C
 from bucketred._errors import Error
 from bucketred._reducer import optimizer_steps
-from bucketred._reducer.runtime import Runtime
+from bucketred._reducer.reducer import Reducer
+from bucketred._shard.state import ShardState
 
 _STEPS_TO_START = 10  # A job may waste this many before its first update,
 _STEPS_TO_RECOVER = 100  # and this many in a row on gradients that are not finite, later on.
@@ -37,8 +38,8 @@ def updates() -> int:
 class Progress:
     """Of one optimizer. Every rank gives its `end_` methods the same, so all raise together."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer = reducer
         self._has_trained = self._is_part_of_job = False
         self._effort = Effort.NONE
         self._wasted = self._activity = 0
@@ -50,7 +51,8 @@ class Progress:
 
     def effort(self) -> Effort:
         if not (self._has_trained or self._is_part_of_job):
-            activity = self._runtime.training_forwards + self._runtime.handle.stats()["rounds"]
+            forwards = self._reducer.listener(ShardState).training_forwards
+            activity = forwards + self._reducer.stats()["rounds"]
             if activity != self._activity:
                 self.note(Effort.SOME)
             if self._updates not in (None, _updates):

@@ -11,7 +11,7 @@ from bucketred import _C
 from bucketred._comm.agreement import Problem
 from bucketred._compat import optimizers as compat
 from bucketred._errors import Error
-from bucketred._reducer.handle import Handle
+from bucketred._reducer.reducer import Reducer
 from bucketred._shard import norms
 
 _SCALINGS = ("mul_", "div_")
@@ -24,8 +24,7 @@ class Model(Protocol):
     may_overflow: bool
     has_engine: bool  # Which decides what `zero_grad` drops, also without `set_to_none`.
     gradient_factors: float  # The sum of each factor less 1, for the ranks to compare.
-
-    def connected(self) -> Handle: ...
+    reducer: Reducer
 
 
 def blank_for(parameter: torch.Tensor) -> torch.Tensor:
@@ -121,8 +120,8 @@ def _edit(name: str, target: Any, operands: list[Any], options: dict[str, Any]) 
 def _check_and_unscale(gradients: list[Any], found: torch.Tensor, unscale: torch.Tensor) -> None:
     """GradScaler's one operation. It is collective, so that all ranks find an overflow or none."""
     sharded = [each for each in gradients if isinstance(each, ShardedGradient)]
-    shards, handle = [each._shard for each in sharded], sharded[0]._model.connected()
-    handle.assemble()
+    shards, reducer = [each._shard for each in sharded], sharded[0]._model.reducer.connected()
+    reducer.assemble()
     problem: Problem = None
     if len(sharded) < len(gradients):
         problem = "some gradients are not reduced yet. Call model.reduce() before the GradScaler."
@@ -131,7 +130,7 @@ def _check_and_unscale(gradients: list[Any], found: torch.Tensor, unscale: torch
     except torch.OutOfMemoryError as error:
         term, problem = math.nan, error
     call = "GradScaler's check (a rank without a batch calls model.reduce() first)"
-    terms = handle.agree(call, term, problem)
+    terms = reducer.agree(call, term, problem)
     if not math.isfinite(sum(terms)):
         found.fill_(1)
     factor = float(unscale)

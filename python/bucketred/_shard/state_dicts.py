@@ -21,7 +21,7 @@ def _members(groups: Groups) -> list[Any]:
 
 
 def _place_of(lineup: Lineup) -> list[int]:
-    return [lineup.runtime.process_group.rank(), lineup.runtime.process_group.size()]
+    return [lineup.reducer.process_group.rank(), lineup.reducer.process_group.size()]
 
 
 def marks_of(groups: Groups, lineup: Lineup, scaler: Scaler) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from bucketred import _compat as torch_compat
 from bucketred._compat import frameworks as _compat
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
-from bucketred._reducer import handle as _handle
 from bucketred._reducer import optimizer_steps
+from bucketred._reducer.reducer import open_reducers
 
 # By accelerator: the models that it has left bare, each with whether that was for evaluation, and
 # the wrappers that they have been given since.
@@ -42,7 +42,7 @@ def _has_wrapper(model: nn.Module) -> bool:
     if any(isinstance(part, DistributedDataParallel) for part in model.modules()):
         return True
     own = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
-    wrapped = (handle.owner.module.parameters() for handle in list(_handle._open))
+    wrapped = (reducer.module.parameters() for reducer in open_reducers())
     return any(id(parameter) in own for parameters in wrapped for parameter in parameters)
 
 
@@ -117,7 +117,7 @@ def forget_false_wrapper(trainer: Any) -> None:
     """An earlier evaluate() may have left the compiled model as `model_wrapped`, or another Trainer
     may have wrapped the model since. The Trainer takes either for a wrapper that works."""
     outermost = _compat.uncompiled(trainer.model_wrapped)
-    is_replaced = isinstance(outermost, DDP) and outermost._runtime.handle.is_replaced
+    is_replaced = isinstance(outermost, DDP) and outermost._reducer.is_replaced
     if trainer.accelerator.num_processes > 1 and (outermost is trainer.model or is_replaced):
         trainer.model_wrapped = trainer.model
 

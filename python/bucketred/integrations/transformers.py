@@ -91,8 +91,8 @@ def _blame_lost_rank(error: RuntimeError, model: nn.Module) -> None:
     if isinstance(error, bucketred.Error) or not is_from_back_end:
         return
     for wrapper in model.modules():
-        if isinstance(wrapper, bucketred.DDP) and wrapper._runtime.handle.is_open:
-            if blame := wrapper._runtime.handle.group.abort_signal.blame():
+        if isinstance(wrapper, bucketred.DDP) and wrapper._reducer.is_open:
+            if blame := wrapper._reducer.group.abort_signal.blame():
                 raise bucketred.PeerLost(f"{blame} Resume from the last checkpoint.") from error
             return
 

@@ -8,16 +8,16 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from bucketred import _compat
-from bucketred._reducer.owner import Owner
+from bucketred._reducer.tensors import ModuleTensors
 
 
-def forms_of(owner: Owner) -> dict[str, str | None]:
+def forms_of(owner: ModuleTensors) -> dict[str, str | None]:
     """Of the parameters. A lazy one has none yet."""
     named = owner.module.named_parameters()
     return {name: _form_of(parameter) for name, parameter in named if name not in owner.ignored}
 
 
-def read(owner: Owner, for_newcomer: bool) -> dict[str, Any]:
+def read(owner: ModuleTensors, for_newcomer: bool) -> dict[str, Any]:
     """A rank that has trained needs only the parameters' values."""
     parameters = {n: p for n, p in owner.module.named_parameters() if n not in owner.ignored}
     tensors = tensors_of(owner) if for_newcomer else parameters.items()
@@ -30,7 +30,7 @@ def read(owner: Owner, for_newcomer: bool) -> dict[str, Any]:
     }
 
 
-def write(owner: Owner, state: dict[str, Any]) -> None:
+def write(owner: ModuleTensors, state: dict[str, Any]) -> None:
     own = dict(tensors_of(owner))
     for name, value in state["values"].items():
         tensor = own.get(name)
@@ -57,12 +57,12 @@ def laid_out_like(parameter: torch.Tensor, value: torch.Tensor | None) -> torch.
     return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def tensors_of(owner: Owner) -> Iterator[tuple[str, torch.Tensor]]:
+def tensors_of(owner: ModuleTensors) -> Iterator[tuple[str, torch.Tensor]]:
     named = [*owner.module.named_parameters(), *owner.module.named_buffers()]
     return ((name, tensor) for name, tensor in named if name not in owner.ignored)
 
 
-def _with_extra_state(owner: Owner) -> dict[str, nn.Module]:
+def _with_extra_state(owner: ModuleTensors) -> dict[str, nn.Module]:
     modules, default = owner.module.named_modules(), nn.Module.get_extra_state
     return {name: each for name, each in modules if type(each).get_extra_state is not default}
 

@@ -22,7 +22,7 @@ from bucketred._elastic.transfer.filling import Filler, Parts, is_dense, storage
 from bucketred._elastic.transfer.search import PER_PROCESS, parameters_by_name
 from bucketred._elastic.transfer.variables import Path, Variables, is_a, members_of, set_member
 from bucketred._errors import MismatchError
-from bucketred._reducer.owner import Owner
+from bucketred._reducer.tensors import ModuleTensors
 
 _MOST_PATHS = 32  # To one object.
 _SAMPLE = 16  # Elements of each tensor.
@@ -31,7 +31,9 @@ _SAMPLE = 16  # Elements of each tensor.
 class Notes:
     """The script's state at the start of a loop. It keeps none of the script's objects alive."""
 
-    def __init__(self, owners: Sequence[Owner], given: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, owners: Sequence[ModuleTensors], given: Mapping[str, Any] | None = None
+    ) -> None:
         self.given = Parts(given)
         self.ids: dict[Path, int] = {}
         self.samples: dict[Path, str] = {}
@@ -52,7 +54,7 @@ class Notes:
 class ScriptState:
     """Make it on the thread that runs the loop."""
 
-    def __init__(self, owners: Sequence[Owner], notes: Notes) -> None:
+    def __init__(self, owners: Sequence[ModuleTensors], notes: Notes) -> None:
         self._notes, self._variables = notes, Variables()
         self._parameters = parameters_by_name(owners)
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, SequentialLR
 
 from bucketred._reducer.optimizer_steps import parameters_of
-from bucketred._reducer.owner import Owner
+from bucketred._reducer.tensors import ModuleTensors
 
 # Attributes that describe the process, and not the training.
 PER_PROCESS = re.compile(r"rank$|device|(^|_)(pid|gpu)$|is_(main|master)|verbose")
@@ -44,7 +44,7 @@ class Found:
     is_required: bool = True  # Whether it is known to need a counterpart.
 
 
-def parameters_by_name(owners: Sequence[Owner]) -> dict[str, torch.Tensor]:
+def parameters_by_name(owners: Sequence[ModuleTensors]) -> dict[str, torch.Tensor]:
     return {
         name if number == 0 else f"{name} of wrapper {number}": parameter
         for number, owner in enumerate(owners)
@@ -52,13 +52,15 @@ def parameters_by_name(owners: Sequence[Owner]) -> dict[str, torch.Tensor]:
     }
 
 
-def search(owners: Sequence[Owner], given: Mapping[str, Any]) -> list[Found]:
+def search(owners: Sequence[ModuleTensors], given: Mapping[str, Any]) -> list[Found]:
     """All optimizers, what drives or wraps them, and gradient scalers. It collects garbage, which
     may close a wrapper, so call it outside the native group's lock."""
     return describe(owners, given, _live_objects())
 
 
-def describe(owners: Sequence[Owner], given: Mapping[str, Any], live: Iterable[Any]) -> list[Found]:
+def describe(
+    owners: Sequence[ModuleTensors], given: Mapping[str, Any], live: Iterable[Any]
+) -> list[Found]:
     by_role: dict[str | None, list[Any]] = defaultdict(list)
     roles: dict[int, str | None] = {}  # By the class's id, since a class may have no hash.
     for each in {id(each): each for each in live}.values():

@@ -19,7 +19,7 @@ from bucketred._elastic.transfer.matching import Entry, match
 from bucketred._elastic.transfer.script import Notes, ScriptState
 from bucketred._elastic.transfer.search import Found
 from bucketred._errors import Error, MismatchError
-from bucketred._reducer.owner import Owner
+from bucketred._reducer.tensors import ModuleTensors
 from bucketred._util import serialize
 
 PLAIN = "Keep to tensors, NumPy arrays, numbers, strings, lists, tuples, sets and dicts."
@@ -68,7 +68,7 @@ class TrainingState:
 
     def __init__(
         self,
-        owners: Sequence[Owner],
+        owners: Sequence[ModuleTensors],
         given: Mapping[str, Any] | None = None,
         setup: Mapping[str, object] | None = None,
         *,

@@ -10,41 +10,41 @@ import torch
 from bucketred import _C
 from bucketred._comm.agreement import name_values
 from bucketred._errors import Error, MismatchError
-from bucketred._reducer.handle import Handle
+from bucketred._reducer.reducer import Reducer, open_reducers
 from bucketred._shard.unshard import changes
 
 if TYPE_CHECKING:
-    from bucketred._reducer.runtime import Runtime
+    from bucketred._shard.state import ShardState
     from bucketred._shard.unshard.entries import Mirror
 
-_runtimes: "weakref.WeakKeyDictionary[_C.UnshardCache, weakref.ref[Runtime]]" = (
+_states: "weakref.WeakKeyDictionary[_C.UnshardCache, weakref.ref[ShardState]]" = (
     weakref.WeakKeyDictionary()
 )
 _versions: "weakref.WeakKeyDictionary[_C.UnshardCache | _C.Home, Version]" = (
     weakref.WeakKeyDictionary()
 )
-_rounds_at_write: "weakref.WeakKeyDictionary[Handle, int]" = weakref.WeakKeyDictionary()
+_rounds_at_write: "weakref.WeakKeyDictionary[Reducer, int]" = weakref.WeakKeyDictionary()
 
 _WRITE = "A write to a sharded parameter"
 _FEW = 512  # With up to so many parameters, an empty round costs no more than the meetings.
 
 
-def register(unshard_cache: _C.UnshardCache, runtime: "Runtime") -> None:
-    _runtimes[unshard_cache] = weakref.ref(runtime)
+def register(unshard_cache: _C.UnshardCache, state: "ShardState") -> None:
+    _states[unshard_cache] = weakref.ref(state)
 
 
-def runtime_of(home: _C.Home | None) -> "Runtime | None":
+def state_of(home: _C.Home | None) -> "ShardState | None":
     return (
-        _runtimes[home.unshard_cache]()
-        if home and home.unshard_cache and home.unshard_cache in _runtimes
+        _states[home.unshard_cache]()
+        if home and home.unshard_cache and home.unshard_cache in _states
         else None
     )
 
 
-def runtimes() -> list["Runtime"]:
+def reducers() -> list[Reducer]:
     """Those of stage 3 that are in use, the oldest first."""
-    alive = (reference() for reference in _runtimes.values())
-    return [runtime for runtime in alive if runtime and runtime.handle.is_open]
+    states = [reference() for reference in _states.values()]
+    return [each for each in open_reducers() if any(s in states for s in each.listeners.values())]
 
 
 def unshard_caches_of(tensors: Iterable[torch.Tensor]) -> set[_C.UnshardCache]:
@@ -64,7 +64,7 @@ def versions_of(home: _C.Home) -> list[Version]:
 
 @contextlib.contextmanager
 def writing(
-    handle: Handle,
+    reducer: Reducer,
     unshard_caches: set[_C.UnshardCache],
     call: str,
     mine: Any = None,
@@ -76,12 +76,12 @@ def writing(
 
     A write that names the `only` homes that it changes takes no time for the rest of the model.
     """
-    if only is None or _needs_assembly(handle):
-        handle.assemble()
-        _rounds_at_write[handle] = handle.group.native.rounds_run()
+    if only is None or _needs_assembly(reducer):
+        reducer.assemble()
+        _rounds_at_write[reducer] = reducer.group.native.rounds_run()
     for unshard_cache in unshard_caches:
         unshard_cache.begin_writing()
-    brought = handle.agree(call, mine, problem)
+    brought = reducer.agree(call, mine, problem)
     if any(each != brought[0] for each in brought):
         raise MismatchError(
             f"{call} is for {name_values(brought)}. Each rank writes its own slice of every "
@@ -90,19 +90,19 @@ def writing(
     try:
         yield
     finally:
-        end_writing(handle, unshard_caches, call, only=only)
+        end_writing(reducer, unshard_caches, call, only=only)
 
 
-def _needs_assembly(handle: Handle) -> bool:
+def _needs_assembly(reducer: Reducer) -> bool:
     """`assemble` serves the ranks that have more micro-batches, but takes time for every parameter.
     So in a large model, of many writes with no round between them, only the first calls it."""
-    group = handle.group
-    follows_a_write = _rounds_at_write.get(handle) == group.native.rounds_run()
-    return not follows_a_write or len(handle.owner.replicated) <= _FEW or group.join_sync.is_open
+    group = reducer.group
+    follows_a_write = _rounds_at_write.get(reducer) == group.native.rounds_run()
+    return not follows_a_write or len(reducer.tensors.replicated) <= _FEW or group.join_sync.is_open
 
 
 def end_writing(
-    handle: Handle,
+    reducer: Reducer,
     unshard_caches: set[_C.UnshardCache],
     call: str,
     mine: Any = None,
@@ -112,7 +112,7 @@ def end_writing(
     """The second meeting. Returns what each rank has brought to it."""
     for unshard_cache in unshard_caches:
         unshard_cache.end_writing()
-    brought = handle.agree(call, mine)
+    brought = reducer.agree(call, mine)
     for unshard_cache in unshard_caches:
         unshard_cache.forget()
     for each in unshard_caches if only is None else only:
@@ -138,26 +138,26 @@ def assign(home: _C.Home, device: torch.device, whole: torch.Tensor, span: range
     Values that differ by more than rounding raise, since each rank keeps a slice of its own.
     `device` is the parameter's.
     """
-    runtime = runtime_of(home)
-    if runtime is None or home.unshard_cache is None:
+    state = state_of(home)
+    if state is None or home.unshard_cache is None:
         raise Error(f"{home.name} has outlived its sharded module. Work on a .clone() of it.")
     if whole.is_meta:
         raise Error(f"The new value of {home.name} is on the meta device. Give a real one.")
-    handle, flat, what = runtime.connected(), whole.detach().reshape(-1), home.name
+    reducer, flat, what = state.reducer.connected(), whole.detach().reshape(-1), home.name
     changed = flat if span is None else flat[span.start : span.stop]
     if span is not None and len(span) < len(flat):
         what = f"elements {span.start} to {span.stop - 1} of {home.name}"
-    with writing(handle, {home.unshard_cache}, _WRITE, what, only=[home]):
-        are_alike = len(set(handle.agree(_WRITE, changes.checksum(changed)))) == 1
+    with writing(reducer, {home.unshard_cache}, _WRITE, what, only=[home]):
+        are_alike = len(set(reducer.agree(_WRITE, changes.checksum(changed)))) == 1
         if not are_alike:
-            _check_close(handle, home, changed.to(device, home.slice().dtype))
+            _check_close(reducer, home, changed.to(device, home.slice().dtype))
         write(home, flat, span)
     return are_alike
 
 
-def _check_close(handle: Handle, home: _C.Home, mine: torch.Tensor) -> None:
-    handle.broadcast(first := mine.clone(), 0)
-    are_close = handle.agree(_WRITE, changes.is_rounding(first, mine))
+def _check_close(reducer: Reducer, home: _C.Home, mine: torch.Tensor) -> None:
+    reducer.broadcast(first := mine.clone(), 0)
+    are_close = reducer.agree(_WRITE, changes.is_rounding(first, mine))
     if others := [rank for rank, is_close in enumerate(are_close) if not is_close]:
         raise MismatchError(
             f"{home.name} is given other values on {_C.name_ranks(others)} than on rank 0, and a "

@@ -12,7 +12,8 @@ from torch.nn.parameter import is_lazy
 
 from bucketred import _C
 from bucketred._errors import Error
-from bucketred._reducer.runtime import Runtime
+from bucketred._reducer.reducer import Reducer
+from bucketred._shard.state import ShardState
 from bucketred._shard.unshard import blanks, changes, entries, fence, parts, sharded_param
 
 Named = dict[str, nn.Parameter]
@@ -88,15 +89,15 @@ def _is_plain(parameter: nn.Parameter) -> bool:
 
 
 @contextlib.contextmanager
-def gathered(runtime: Runtime, module: nn.Module, given: Any, edit: bool) -> Iterator[None]:
+def gathered(reducer: Reducer, module: nn.Module, given: Any, edit: bool) -> Iterator[None]:
     chosen = parts.select(module, [module] if given is None else given, "The first argument")
 
     def find() -> Named:
-        ignored = runtime.handle.owner.ignored
+        ignored = reducer.ignored
         return {name: p for name, p in parts.parameters_in(chosen).items() if name not in ignored}
 
     call = "model.gathered(edit=True)"
-    with visit(runtime, find(), find, 0 if edit else None, call, _refuse_change):
+    with visit(reducer, find(), find, 0 if edit else None, call, _refuse_change):
         yield
 
 
@@ -109,7 +110,7 @@ def _refuse_change(changed: Visit) -> None:
 
 @contextlib.contextmanager
 def visit(
-    runtime: Runtime,
+    reducer: Reducer,
     named: Named,
     find: Callable[[], Named],
     source: int | None,
@@ -118,16 +119,16 @@ def visit(
 ) -> Iterator[None]:
     """The values of the rank `source` are kept. Without one, it only reads, and calls `on_change`
     before it drops a change. An edit calls `find` at its end, for parameters that are new."""
-    edit = source is not None
-    if edit and not all(runtime.gatherings):
+    edit, state = source is not None, reducer.listener(ShardState)
+    if edit and not all(state.gatherings):
         raise Error(
             "This is inside a model.gathered() that only reads. Pass edit=True to that too."
         )
     visits: list[Visit] = []
-    runtime.gatherings.append(edit)
+    state.gatherings.append(edit)
     try:
-        with torch.inference_mode(False), runtime.serving() if edit else contextlib.nullcontext():
-            for name, parameter in named.items() if edit or runtime.store else ():
+        with torch.inference_mode(False), state.serving() if edit else contextlib.nullcontext():
+            for name, parameter in named.items() if edit or state.store else ():
                 is_outer_edits = not edit and id(parameter) in _edited
                 is_sharded = isinstance(parameter, sharded_param.ShardedParameter)
                 if (is_sharded or _is_plain(parameter)) and not is_outer_edits:
@@ -137,20 +138,20 @@ def visit(
         if source is not None:
             problem = f"{error!r:.300} was raised inside {call}."
             with contextlib.suppress(Error):
-                _commit(runtime, list(named.items()), visits, source, call, problem)
+                _commit(reducer, list(named.items()), visits, source, call, problem)
         raise
     else:
         if source is not None:
             old = set(named.values())
             new = [(name, parameter) for name, parameter in find().items() if parameter not in old]
-            _commit(runtime, [*named.items(), *new], visits, source, call, None)
+            _commit(reducer, [*named.items(), *new], visits, source, call, None)
         else:
             for each in visits:
                 each.is_stored = not each.is_edited()
                 if not each.is_stored:
                     on_change(each)
     finally:
-        runtime.gatherings.pop()
+        state.gatherings.pop()
         with torch.inference_mode(False):
             for each in visits:
                 each.end()
@@ -158,7 +159,7 @@ def visit(
 
 @torch.inference_mode(False)
 def _commit(
-    runtime: Runtime,
+    reducer: Reducer,
     named: list[tuple[str, nn.Parameter]],
     visits: list[Visit],
     source: int,
@@ -166,7 +167,7 @@ def _commit(
     problem: str | None,
 ) -> None:
     """The next round finds the parameters that are new, or have a new form, with equal values."""
-    handle = runtime.connected()
+    reducer.connected()
     forms = repr([(name, None if is_lazy(p) else _form_of(p)) for name, p in named])
     first = named[0][0] if named else None
     mine = f"{len(named)} parameters from {first} ({zlib.crc32(forms.encode()):x})"
@@ -176,14 +177,14 @@ def _commit(
     # The fence may run a round, which gives rank 0's values to parameters that are new to it.
     sent = {p: p.detach().clone() if source else p for _, p in named if _is_plain(p)}
     with fence.writing(
-        handle, unshard_caches, call, mine, problem, only=homes if runtime.stage else None
+        reducer, unshard_caches, call, mine, problem, only=homes if reducer.settings.stage else None
     ):
-        if runtime.stage:
+        if reducer.settings.stage:
             for parameter, values in sent.items():
-                handle.broadcast(values, source)
+                reducer.broadcast(values, source)
                 if values is not parameter:
                     parameter.data.copy_(values)
         else:
-            handle.sync_values(source)
+            reducer.sync_values(source)
         for visit in visits:
             visit.store()

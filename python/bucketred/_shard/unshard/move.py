@@ -16,10 +16,10 @@ from bucketred._comm.agreement import agree, name_values
 from bucketred._comm.mesh import backends_of
 from bucketred._errors import MismatchError
 from bucketred._reducer.group import ReducerGroup
-from bucketred._reducer.handle import Handle
-from bucketred._reducer.runtime import Runtime
+from bucketred._reducer.reducer import Reducer
 from bucketred._shard.casting import Casts
 from bucketred._shard.slices import Slice
+from bucketred._shard.state import ShardState
 from bucketred._shard.unshard import blanks, fence, hooks, sharded_param, units
 from bucketred._shard.unshard.store import Store
 
@@ -163,33 +163,35 @@ class Move:
         while self._sources:
             _put(*self._sources.popitem())
 
-    def open(self, runtime: Runtime, transport: str) -> None:
+    def open(self, reducer: Reducer, transport: str) -> None:
         offloads = self._wishes.offload_parameters
-        runtime.store = Store(runtime.handle, self._units, self._cap, transport, offloads)
+        store = Store(reducer, self._units, self._cap, transport, offloads)
+        reducer.listener(ShardState).store = store
 
-    def fill(self, runtime: Runtime, syncs: bool, slices: Mapping[nn.Parameter, Slice]) -> None:
+    def fill(self, reducer: Reducer, syncs: bool, slices: Mapping[nn.Parameter, Slice]) -> None:
         """Rank 0's values win if it `syncs`, or any rank has none."""
-        handle, store = runtime.handle, runtime.store
+        state = reducer.listener(ShardState)
+        store = state.store
         assert store is not None
-        by_rank = handle.agree("bucketred.shard(...)", sorted(self._blank - self._ignored))
+        by_rank = reducer.agree("bucketred.shard(...)", sorted(self._blank - self._ignored))
         blank = set(by_rank[0]) | (self._blank & self._ignored)
         partly_blank = set().union(*by_rank) - blank
         tensors = blanks.tensors_of(self._module)
-        _fill_whole(handle, {name: tensors.get(name) for name in sorted(partly_blank)})
-        runtime.blanks = {name: blanks.Blank(tensors[name]) for name in blank & tensors.keys()}
+        _fill_whole(reducer, {name: tensors.get(name) for name in sorted(partly_blank)})
+        state.blanks = {name: blanks.Blank(tensors[name]) for name in blank & tensors.keys()}
         for parameter in sorted(self._numbers, key=self._names.__getitem__):
             name, source = self._names[parameter], self._sources.pop(parameter)
             if name in blank:
                 continue
             is_sent = syncs or name in partly_blank
             # On NCCL, rank 0's read of a sharded source needs the others to read it too.
-            is_overwritten = is_sent and handle.group.mesh.rank != 0 and not _C.home_of(source)
+            is_overwritten = is_sent and reducer.group.mesh.rank != 0 and not _C.home_of(source)
             if is_overwritten or name in self._blank:
                 values = self._room_for(source, parameter.device)
             else:
                 values = _values_of(source, parameter.device)
             if is_sent:
-                handle.broadcast(values, 0)
+                reducer.broadcast(values, 0)
             home = _C.home_of(parameter)
             assert home is not None
             fence.write(home, values)
@@ -197,11 +199,10 @@ class Move:
                 each.seed_master(values[each.start : each.stop])
         self._sources.clear()
         self._room = None
-        fence.end_writing(handle, {store.unshard_cache}, "bucketred.shard(...)")
-        fence.register(store.unshard_cache, runtime)
-        hooks.install(
-            self._module, handle.group if store.is_ordered else None, runtime.check_filled
-        )
+        fence.end_writing(reducer, {store.unshard_cache}, "bucketred.shard(...)")
+        fence.register(store.unshard_cache, state)
+        turns = reducer.group if store.is_ordered else None
+        hooks.install(self._module, turns, lambda: reducer.listener(ShardState).check_filled())
 
     def _room_for(self, source: torch.Tensor, device: torch.device) -> torch.Tensor:
         """One buffer receives all. Sources that were never initialised are resident only once they
@@ -219,18 +220,18 @@ def _values_of(source: torch.Tensor, device: torch.device) -> torch.Tensor:
     return whole.resolve_conj().contiguous().view(-1)
 
 
-def _fill_whole(handle: Handle, tensors: Mapping[str, torch.Tensor | None]) -> None:
+def _fill_whole(reducer: Reducer, tensors: Mapping[str, torch.Tensor | None]) -> None:
     """From rank 0. The wrapper may have been told to leave buffers alone, and not checked them."""
     forms = {
         name: "missing" if each is None else f"{each.dtype} of shape {list(each.shape)}"
         for name, each in tensors.items()
     }
-    by_rank = handle.agree("bucketred.shard(...)", forms)
+    by_rank = reducer.agree("bucketred.shard(...)", forms)
     for name, tensor in tensors.items():
         if len(set(found := [each[name] for each in by_rank])) > 1:
             raise MismatchError(f"{name} is {name_values(found)}. Build it alike on every rank.")
         if tensor is not None and not _C.home_of(tensor):
-            handle.broadcast(tensor, 0)
+            reducer.broadcast(tensor, 0)
 
 
 def _put(tensor: Any, data: torch.Tensor) -> None:

@@ -134,8 +134,8 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
         if _are_the_same(self, value):
             return
         home = _C.home_of(self)
-        runtime = fence.runtime_of(home and stored_at(home))
-        if not (runtime and runtime.awaits_engine):
+        state = fence.state_of(home and stored_at(home))
+        if not (state and state.awaits_engine):
             _refuse_write(self, "assigning its .data, which moving or casting a module does too,")
         value = value if type(value) in (torch.Tensor, nn.Parameter) else copy_of(value)
         is_cast = value.device == self.device and value.is_floating_point()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from bucketred import _C
 from bucketred._comm import shared_memory
 from bucketred._comm.communicators import Communicators
-from bucketred._reducer.handle import Handle
+from bucketred._reducer.reducer import Reducer
 from bucketred._shard.unshard.units import Unit
 from bucketred._util import forks
 
@@ -24,30 +24,30 @@ class Store:
     """Making one is collective. The units' parameters are hollow, and move in blank."""
 
     def __init__(
-        self, handle: Handle, units: list[Unit], cap: int, transport: str, offloads: bool
+        self, reducer: Reducer, units: list[Unit], cap: int, transport: str, offloads: bool
     ) -> None:
-        self._group = handle.group
-        self.is_ordered = self._group.native.is_ordered(handle.number)
+        self._group = reducer.group
+        self.is_ordered = self._group.native.is_ordered(reducer.number)
         self._sizes = [sum(parameter.nbytes for parameter in unit) for unit in units]
-        self.unshard_cache = self._make_unshard_cache(handle, units, cap, transport, offloads)
+        self.unshard_cache = self._make_unshard_cache(reducer, units, cap, transport, offloads)
         forks.never_destroy_in_child(self.unshard_cache)
 
     def _make_unshard_cache(
-        self, handle: Handle, units: list[Unit], cap: int, transport: str, offloads: bool
+        self, reducer: Reducer, units: list[Unit], cap: int, transport: str, offloads: bool
     ) -> _C.UnshardCache:
         group, mesh = self._group, self._group.mesh
-        shards = {shard.parameter: shard for shard in handle.shards()}
+        shards = {shard.parameter: shard for shard in reducer.shards()}
         members = [[shards[parameter] for parameter in unit] for unit in units]
         is_on_host = offloads or all(unit[0].is_cpu for unit in units)
         if is_on_host and not self.is_ordered and group.uses_shared_memory(transport):
             channel = group.native
             if memory := shared_memory.connect(transport, channel, mesh, group.abort_signal):
-                return _allocate(handle, _C.UnshardCache.shared, members, mesh.rank, cap, memory)
-        native = _allocate(handle, _C.Unit.with_shares, members, mesh.rank, offloads)
+                return _allocate(reducer, _C.UnshardCache.shared, members, mesh.rank, cap, memory)
+        native = _allocate(reducer, _C.Unit.with_shares, members, mesh.rank, offloads)
         if self.is_ordered:
             patience = min(_PATIENCE, mesh.timeout / 2)
             return _C.UnshardCache.ordered(
-                members, native, cap, group.native, handle.number, patience
+                members, native, cap, group.native, reducer.number, patience
             )
         mail = Communicators(
             mesh.axis("weights"),
@@ -77,14 +77,14 @@ class Store:
         }
 
 
-def _allocate(handle: Handle, make: Callable[..., T], *arguments: Any) -> T:
+def _allocate(reducer: Reducer, make: Callable[..., T], *arguments: Any) -> T:
     """Raises on all ranks if one has no room."""
     problem = None
     try:
         made = make(*arguments)
     except RuntimeError as error:
         problem = f"there is no room for the slices of the weights: {error}"
-    handle.agree("bucketred.shard(...)", problem=problem)
+    reducer.agree("bucketred.shard(...)", problem=problem)
     return made
 
 

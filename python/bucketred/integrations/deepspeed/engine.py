@@ -15,6 +15,7 @@ from bucketred._shard import progress
 from bucketred._shard.backward import Recipient, called_by
 from bucketred._shard.progress import Effort, Progress
 from bucketred._shard.scaler import Scaler
+from bucketred._shard.state import ShardState
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.files import EngineFiles
 
@@ -43,16 +44,18 @@ class Engine(EngineFiles):
         self._has_reduced = self._has_applied = False
         self._is_mid_step = False  # It has had a micro-batch of this step, and not the last.
         self._norm: float | None = None
-        self._runtime.has_engine = True
+        self._reducer.listener(ShardState).has_engine = True
         if optimizer is None:
             return
         if self._stage:
             self._recipient, self._progress = optimizer._recipient, optimizer._progress
         else:
-            self._recipient = Recipient(self._runtime, Scaler(1.0))
-            self._progress = Progress(self._runtime)
+            self._recipient = Recipient(self._reducer, Scaler(1.0))
+            self._progress = Progress(self._reducer)
         self._recipient.serve_engine(self._accumulation)
-        self._runtime.after_void.append(weakref.WeakMethod(self._restart_count))
+        self._reducer.listener(ShardState).after_void.append(
+            weakref.WeakMethod(self._restart_count)
+        )
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -146,17 +149,17 @@ class Engine(EngineFiles):
             self.lr_scheduler.step(**lr_kwargs)
 
     def _step_whole(self) -> None:
-        handle = self._runtime.connected()
+        reducer = self._reducer.connected()
         has_synced = self._has_reduced or self._recipient.other_backward is not None
-        if not has_synced or handle.group.native.is_accumulating():
+        if not has_synced or reducer.group.native.is_accumulating():
             self.reduce()
-        handle.group.native.meet_for_step()  # Other ranks may have had more backwards.
+        reducer.group.native.meet_for_step()  # Other ranks may have had more backwards.
         trained = [p for group in self.optimizer.param_groups for p in group["params"]]
         gradients = [p.grad.coalesce() if p.grad.is_sparse else p.grad for p in _used(trained)]
         if gradients:
             self._progress.end_update()
         else:
-            self._progress.end_empty_step(handle.agree("engine.step()", self._progress.effort()))
+            self._progress.end_empty_step(reducer.agree("engine.step()", self._progress.effort()))
         norm = torch.nn.utils.get_total_norm([g.values() if g.is_sparse else g for g in gradients])
         self._norm = float(norm)
         if self._max_norm and (factor := self._max_norm / (self._norm + 1e-6)) < 1:
@@ -182,13 +185,13 @@ class Engine(EngineFiles):
             else:
                 for shard in other.shared:  # This step's round would drop the other engines'.
                     shard.is_kept = True
-        for shard in self._runtime.handle.shards():
+        for shard in self._reducer.shards():
             shard.is_kept = keeps and shard.is_in_grad()
         self._is_mid_step = not self.is_gradient_accumulation_boundary()
 
     def _release_gradients(self) -> None:
         self._recipient.other_backward = None
-        for shard in self._runtime.handle.shards() if self._stage else ():
+        for shard in self._reducer.shards() if self._stage else ():
             shard.is_kept = False
 
     def _forget_step(self) -> None:

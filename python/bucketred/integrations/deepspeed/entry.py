@@ -13,8 +13,8 @@ from bucketred._comm.agreement import agree
 from bucketred._ddp import sharding
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
-from bucketred._reducer import handle
 from bucketred._reducer.group import ReducerGroup
+from bucketred._reducer.reducer import close_inside
 from bucketred._shard.casting import Casts
 from bucketred._shard.unshard.move import Wishes
 from bucketred.integrations.deepspeed import launch, optimizers, schedules, weights
@@ -105,7 +105,7 @@ def initialize(
     if basic is not None and optimizer is None and not settings.offloads_optimizer:
         optimizers.fuse_on(device, basic)
     engine, stepper = _wrap(model, basic, settings, stage, casts, device, is_elementwise)
-    handle.close_inside(model)
+    close_inside(model)
     if stage and stepper is not None:
         stepper.__class__, stepper._owner = EngineOptimizer, weakref.ref(engine)
         stepper._recipient.scaler = scaler or stepper._scaler

@@ -10,6 +10,7 @@ import torch
 from bucketred._checkpoint import folder, saving, torn
 from bucketred._checkpoint.ranks import Ranks
 from bucketred._ddp.wrapper import DDP
+from bucketred._shard.state import ShardState
 from bucketred._shard.unshard.sharded_param import copy_of
 from bucketred.integrations.deepspeed import checkpoints
 from bucketred.integrations.deepspeed.config import Config
@@ -95,9 +96,9 @@ class EngineFiles(DDP):
         The others read as well, and keep nothing. On NCCL that serves rank 0, and elsewhere rank 0
         may call it alone, as some scripts do.
         """
-        self._runtime.check_filled()
+        self._reducer.listener(ShardState).check_filled()
         state, copies = self.module.state_dict(keep_vars=True), {}
-        store, is_first = self._runtime.store, self.global_rank == 0
+        store, is_first = self._reducer.listener(ShardState).store, self.global_rank == 0
         if not is_first and not (store and store.is_ordered):
             return None
         for key, value in list(state.items()):
@@ -130,7 +131,7 @@ class EngineFiles(DDP):
                 stacklevel=2,
             )
             return False
-        ranks.run(lambda: torn.check_is_whole(self._runtime))
+        ranks.run(lambda: torn.check_is_whole(self._reducer))
         state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
         ranks.from_first(lambda: folder.write_atomically(file, lambda f: torch.save(state, f)))
         return True

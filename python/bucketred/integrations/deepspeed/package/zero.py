@@ -21,7 +21,8 @@ from torch.nn.parameter import is_lazy
 from bucketred._ddp import sharding
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
-from bucketred._reducer import handle as _handle
+from bucketred._reducer.reducer import Reducer, close_inside
+from bucketred._shard.state import ShardState
 from bucketred._shard.unshard import fence, gathering, parts, sharded_param
 from bucketred._shard.unshard.move import Wishes
 from bucketred.integrations.deepspeed import launch, weights
@@ -41,7 +42,7 @@ class _Site:
     def __init__(self) -> None:
         self.depth = 0
         self.init: Init | None = None
-        self.handle: _handle.Handle | None = None  # While the ranks are loading in step.
+        self.reducer: Reducer | None = None  # While the ranks are loading in step.
         self.sweeper = Sweeper()
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
@@ -105,13 +106,13 @@ def loading() -> Iterator[None]:
         with sharded_param.loading():
             yield
     except Exception as error:
-        if (handle := _sites[-1].handle) and not isinstance(error, Error):
+        if (reducer := _sites[-1].reducer) and not isinstance(error, Error):
             with contextlib.suppress(Error):
-                handle.agree(_LOAD, problem=f"{_LOAD} failed: {error!r:.500}")
+                reducer.agree(_LOAD, problem=f"{_LOAD} failed: {error!r:.500}")
         raise
     else:  # Only rank 0 sees a weight that does not fit.
-        if handle := _sites[-1].handle:
-            handle.agree(_LOAD)
+        if reducer := _sites[-1].reducer:
+            reducer.agree(_LOAD)
     finally:
         _sites.pop()
 
@@ -170,9 +171,9 @@ class Init(contextlib.ContextDecorator):
         asked = sharding.Request(3, weights.casts_for(module, self._config, self._dtype), wishes)
         options = {"process_group": self._group, "forward_sync_buffers": False}
         sharding.shard_into(holder := Holder.__new__(Holder), module, None, asked, options)
-        holder._runtime.awaits_engine = True
-        _sites[-1].handle = holder._runtime.handle if sharded_param.is_loading() else None
-        _handle.close_inside(module)
+        holder._reducer.listener(ShardState).awaits_engine = True
+        _sites[-1].reducer = holder._reducer if sharded_param.is_loading() else None
+        close_inside(module)
 
 
 class GatheredParameters:
@@ -198,13 +199,13 @@ class GatheredParameters:
             )
         with contextlib.ExitStack() as stack:
             left = dict.fromkeys(self._parameters)
-            for runtime in fence.runtimes():
-                name_of = runtime.handle.owner.name_of
+            for reducer in fence.reducers():
+                name_of = reducer.tensors.name_of
                 named = dict(sorted((name, p) for p in left if (name := name_of(p))))
                 if named:
-                    find = functools.partial(_now_named, runtime.handle.owner.module, named)
+                    find = functools.partial(_now_named, reducer.module, named)
                     stack.enter_context(
-                        gathering.visit(runtime, named, find, self._source, _CALL, _check_change)
+                        gathering.visit(reducer, named, find, self._source, _CALL, _check_change)
                     )
                 for parameter in named.values():
                     del left[parameter]
@@ -212,7 +213,7 @@ class GatheredParameters:
 
     def __exit__(self, *error: Any) -> None:
         if error[0] and self._source is not None:
-            _sites[-1].handle = None  # The others hear of it here.
+            _sites[-1].reducer = None  # The others hear of it here.
         with contextlib.nullcontext() if self._source is None else _expecting_differences():
             self._open.pop().__exit__(*error)
         if sharded_param.is_loading():

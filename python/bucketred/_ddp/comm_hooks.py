@@ -12,7 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bucketred import _C, _compat
 from bucketred._ddp import stock_hook
+from bucketred._elastic.rule import refusal
 from bucketred._errors import Error
+from bucketred._reducer.reducer import Reducer
 
 _NATIVE = [
     (default_hooks.allreduce_hook, None),
@@ -43,7 +45,26 @@ def builtin(name: str, group: dist.ProcessGroup) -> tuple[object, Any]:
     return None if group is dist.group.WORLD else group, hooks[name]
 
 
-def route_of(
+def install(
+    reducer: Reducer,
+    state: object,
+    hook: Any,
+    default: torch.dtype | None,
+    is_from_stock: bool = False,
+) -> None:
+    route = _route_of(state, hook, reducer.process_group, reducer.settings.reduce_dtype, default)
+    if route.hooked and reducer.settings.stage:
+        raise Error(
+            "A comm hook works on whole buckets of an all-reduce, and a sharded model has "
+            "none. To compress its gradients, pass reduce_dtype to bucketred.shard()."
+        )
+    if route.hooked and reducer.settings.min_ranks:
+        raise refusal("this comm hook", "its collectives would need the lost rank")
+    reducer.set_route(route)
+    reducer.comm_hook = CommHook(state, hook, is_from_stock).run
+
+
+def _route_of(
     state: Any,
     hook: Any,
     group: dist.ProcessGroup,
@@ -77,9 +98,9 @@ def _ranks(group: dist.ProcessGroup) -> set[int]:
 
 
 class CommHook:
-    def __init__(self, state: object, hook: Any) -> None:
+    def __init__(self, state: object, hook: Any, is_from_stock: bool) -> None:
         self._state, self._hook = state, hook
-        self.is_from_stock = False  # Its state was made for stock DDP's buckets.
+        self._is_from_stock = is_from_stock  # Its state was made for stock DDP's buckets.
 
     def run(self, buckets: list[dist.GradBucket], layout_changed: bool) -> list[torch.Tensor]:
         forms = [_Form(bucket) for bucket in buckets]
@@ -88,11 +109,11 @@ class CommHook:
             # As in stock DDP, a bucket's future may depend on later buckets.
             results = [future.wait() for future in [self._call(bucket) for bucket in buckets]]
         else:
-            if layout_changed or self.is_from_stock or not _fits(state, forms):
+            if layout_changed or self._is_from_stock or not _fits(state, forms):
                 _reset(state)
             # It launches collectives from callbacks, which for two buckets at once have no order.
             results = [self._call(bucket).wait() for bucket in buckets]
-        self.is_from_stock = False
+        self._is_from_stock = False
         return [form.fit(result) for form, result in zip(forms, results, strict=True)]
 
     def _call(self, bucket: dist.GradBucket) -> Any:

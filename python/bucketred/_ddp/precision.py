@@ -49,11 +49,11 @@ def _widen_buffers(wrapper: nn.Module, state: dict[str, Any], prefix: str, _: An
             state[key] = state[key].to(dtype)
 
 
-class Precision:
+class Caster:
     """With no config it does nothing."""
 
     def __init__(self, module: nn.Module, ignored: set[str], config: Any) -> None:
-        self._module, self._ignored = module, ignored
+        self._module, self._ignored = module, _compat.ignored_names(ignored)
         self._dtype: torch.dtype | None = config and config.param_dtype
         self.reduce_dtype: torch.dtype | None = config and (config.reduce_dtype or self._dtype)
         self.swapped_in: list[Casts] = []
@@ -111,17 +111,17 @@ class Casts:
 
     def __init__(
         self,
-        precision: Precision,
+        caster: Caster,
         places: list[tuple[dict[str, Any], str, torch.Tensor]],
         dtype: torch.dtype,
         sparse: set[int],
     ) -> None:
         self._sparse = sparse  # The ids of those whose gradients are.
-        self._precision, self._places, self._dtype = precision, places, dtype
+        self._caster, self._places, self._dtype = caster, places, dtype
         self._casts: dict[int, torch.Tensor] = {}
 
     def swap_in(self) -> "Casts":
-        self._precision.swapped_in.append(self)
+        self._caster.swapped_in.append(self)
         for slots, key, tensor in self._places:
             if key in slots and slots[key] is tensor:
                 if id(tensor) not in self._casts:
@@ -136,7 +136,7 @@ class Casts:
 
     @_compat.not_compiled
     def swap_out(self) -> "Casts":
-        self._precision.swapped_in.remove(self)
+        self._caster.swapped_in.remove(self)
         for slots, key, tensor in self._places:
             if id(tensor) in self._casts and key in slots and slots[key] is self._casts[id(tensor)]:
                 slots[key] = tensor
@@ -149,7 +149,7 @@ class Casts:
                 node.register_prehook(self._begin_backward)
 
     def _begin_backward(self, _: Any) -> None:
-        if self not in self._precision.swapped_in:
+        if self not in self._caster.swapped_in:
             with torch.enable_grad():
                 _compat.at_end_of_backward(self.swap_in()._end_backward)
 

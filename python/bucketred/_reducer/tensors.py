@@ -1,13 +1,10 @@
-"""The module's side of a round: what the native reducer asks of Python, a few times a step."""
+"""Lists a module's parameters and buffers for the native reducer."""
 
-import contextlib
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -29,14 +26,9 @@ class Listing:
     communicates: bool
 
 
-class Listener(Protocol):
-    def uncast(self) -> contextlib.AbstractContextManager[None]: ...
-    def wait_for_first_round(self) -> None: ...
-    def notify(self, event: _C.Event, roster_changed: bool) -> None: ...
-    def note_void(self) -> None: ...
-    def note_ranks(self, lost: list[int], joined: list[int]) -> None: ...
-    def make_stand_in(self, parameter: torch.Tensor, shard: _C.Shard) -> torch.Tensor: ...
-    def run_hook(self, buckets: list[dist.GradBucket], changed: bool, /) -> list[torch.Tensor]: ...
+def first_device(module: object) -> torch.device:
+    parameters = module.parameters() if isinstance(module, nn.Module) else ()
+    return next((parameter.device for parameter in parameters), torch.device("cpu"))
 
 
 def _parameters_of(module: nn.Module) -> dict[str, Any]:
@@ -44,25 +36,21 @@ def _parameters_of(module: nn.Module) -> dict[str, Any]:
     return {**own, **displaced} if displaced else own
 
 
-class Owner:
-    """Mirrors the native `Owner`. Autograd's threads may call it."""
+class ModuleTensors:
+    """The tensors as of the last scan. The user's thread and autograd's call it, never at once."""
 
     def __init__(
         self,
         module: nn.Module,
         ignored: set[str],
-        *,
         buffers_at_start: bool = False,
         buffers_in_rounds: bool = False,
-        listener: Callable[[], Listener | None] = lambda: None,
     ) -> None:
-        self.module = module
-        self.ignored = ignored
+        self.module, self.ignored = module, ignored
         self._buffers_at_start, self._buffers_in_rounds = buffers_at_start, buffers_in_rounds
-        self._listener = listener  # A weak reference: it owns this object.
         self._has_scanned = False
-        self._tensors: dict[str, torch.Tensor] = {}
-        self.replicated: dict[str, torch.Tensor] = {}  # Parameters, as of the last scan.
+        self.by_name: dict[str, torch.Tensor] = {}
+        self.replicated: dict[str, torch.Tensor] = {}  # The parameters that are no slices.
         self.has_slices = False  # Of FSDP or DTensors.
         self._lazy: list[torch.Tensor] = []
         self._module_ids: set[int] = set()
@@ -73,20 +61,8 @@ class Owner:
     def set_buffers_in_rounds(self, value: bool) -> None:
         self._buffers_in_rounds, self._snapshot = value, None
 
-    def uncast(self) -> contextlib.AbstractContextManager[None]:
-        listener = self._listener()
-        return listener.uncast() if listener else contextlib.nullcontext()
-
-    def start_over(self) -> None:
-        """Its handle was closed for a successor that has failed, on all ranks."""
-        if listener := self._listener():
-            listener.wait_for_first_round()
-
     def scan(self) -> Listing | None:
-        with self.uncast():
-            return self._scan()
-
-    def _scan(self) -> Listing | None:
+        """Returns None if nothing has changed."""
         if self._snapshot and self._snapshot.is_current() and all(map(is_lazy, self._lazy)):
             return None
         nodes = list(walk(self.module))
@@ -99,13 +75,13 @@ class Owner:
         entries += [*sharded, *self._buffers(nodes, seen)]
 
         self._has_scanned = True
-        self._tensors = {each.name: each.tensor for each in entries if each.tensor is not None}
-        self._lazy = [tensor for tensor in self._tensors.values() if is_lazy(tensor)]
+        self.by_name = {each.name: each.tensor for each in entries if each.tensor is not None}
+        self._lazy = [tensor for tensor in self.by_name.values() if is_lazy(tensor)]
         self._module_ids = {id(node.module) for node in nodes if not node.is_managed}
-        self._names = {id(tensor): name for name, tensor in self._tensors.items()}
+        self._names = {id(tensor): name for name, tensor in self.by_name.items()}
         self._watch(nodes)
         has_sync_norm = any(isinstance(node.module, nn.SyncBatchNorm) for node in nodes)
-        self.has_slices = bool(sharded) or any(map(_compat.is_localized, self._tensors.values()))
+        self.has_slices = bool(sharded) or any(map(_compat.is_localized, self.by_name.values()))
         return Listing(entries, communicates=self.has_slices or has_sync_norm)
 
     def _parameters(self, nodes: list[Node], seen: set[int]) -> Iterator[Entry]:
@@ -116,7 +92,7 @@ class Owner:
                     continue
                 if not isinstance(tensor, nn.Parameter):
                     # `functional_call` has swapped it in, or the module is TorchScript.
-                    tensor = self._tensors.get(name, tensor)
+                    tensor = self.by_name.get(name, tensor)
                 if id(tensor) in seen or not tensor.is_leaf:
                     continue
                 seen.add(id(tensor))
@@ -165,47 +141,9 @@ class Owner:
         return [parameter for parameter in parameters if id(parameter) not in self._names]
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
-        """As of the last scan."""
         return self._names.get(id(tensor))
 
-    def materialize(self, name: str, shape: list[int]) -> None:
-        lazy: Any = self._tensors[name]
-        if not isinstance(lazy, nn.UninitializedParameter | nn.UninitializedBuffer):
-            return
-        lazy.materialize(tuple(shape))
-        # A lazy norm makes all its tensors or none, and its statistics may not be synchronised.
-        layer: Any = self.module.get_submodule(name.rpartition(".")[0])
-        statistic = getattr(layer, "running_mean", None)
-        if isinstance(lazy, nn.Parameter) and isinstance(statistic, nn.UninitializedBuffer):
-            layer.running_mean.materialize(shape)
-            layer.running_var.materialize(shape)
-            layer.reset_running_stats()
-
-    def clear_gradients(self) -> None:
-        with self.uncast():
-            for node in walk(self.module):
-                for tensor in _parameters_of(node.module).values():
-                    if tensor is not None and tensor.is_leaf:
-                        tensor.grad = None
-        if listener := self._listener():
-            listener.note_void()
-
-    def run_hook(self, buckets: list[dist.GradBucket], layout_changed: bool) -> list[torch.Tensor]:
-        listener = self._listener()
-        with self.uncast():
-            return listener.run_hook(buckets, layout_changed) if listener else []
-
-    def make_stand_in(self, parameter: torch.Tensor, shard: _C.Shard) -> torch.Tensor | None:
-        listener = self._listener()
-        return listener.make_stand_in(parameter, shard) if listener else None
-
-    def note_ranks(self, lost: list[int], joined: list[int]) -> None:
-        if listener := self._listener():
-            listener.note_ranks(lost, joined)
-
-    def notify(self, event: _C.Event, roster_changed: bool, messages: list[str]) -> None:
-        if listener := self._listener():
-            with listener.uncast():
-                listener.notify(event, roster_changed)
-        for message in messages:
-            warnings.warn(message, stacklevel=1)
+    def leaves(self) -> list[torch.Tensor]:
+        """The parameters that the module has at this moment, with the ignored and the sharded."""
+        found = (p for node in walk(self.module) for p in _parameters_of(node.module).values())
+        return [tensor for tensor in found if tensor is not None and tensor.is_leaf]

@@ -1,21 +1,21 @@
 """Torch's manual finalization of a backward, whose round here is over when backward returns."""
 
-from collections.abc import Iterable
-
 import torch
 
 from bucketred import _compat
 from bucketred._errors import Error
+from bucketred._reducer.listener import Listener
+from bucketred._reducer.reducer import Reducer
 
 
-class ManualFinalization:
+class ManualFinalization(Listener):
     """Keeps torch's rules for the calls, and lets the finalizing stream wait for the means.
 
-    `note_round` may come on autograd's thread, while the user's waits for that backward.
+    `on_round_end` may come on autograd's thread, while the user's waits for that backward.
     """
 
-    def __init__(self) -> None:
-        self.is_required = False
+    def __init__(self, is_required: bool) -> None:
+        self.is_required = is_required
         self._awaits_backward = False  # A forward outside `no_sync()` has had no round yet.
         self._is_due = False  # After `reduce()`, or on a joined rank, the call is optional.
         self._ready: list[tuple[torch.device, torch.cuda.Event]] | None = None
@@ -30,7 +30,7 @@ class ManualFinalization:
             )
         self.is_required, self._ready = required, None
 
-    def begin_forward(self) -> None:
+    def on_forward_begin(self, reducer: Reducer) -> None:
         if self._is_due and torch.is_grad_enabled() and not _compat.is_backward_running():
             raise Error(
                 "This forward comes before you have finalized the prior backward. Call "
@@ -38,16 +38,17 @@ class ManualFinalization:
                 "require_manual_backward_finalization is True."
             )
 
-    def expect_backward(self) -> None:
-        if not _compat.is_backward_running():  # Or a checkpoint is running the forward again.
+    def on_forward_end(self, reducer: Reducer) -> None:
+        # During backward, a checkpoint is running the forward again.
+        if torch.is_grad_enabled() and not (reducer.no_sync or _compat.is_backward_running()):
             self._awaits_backward, self._ready = True, None
 
-    def note_round(self, is_void: bool, parameters: Iterable[torch.Tensor]) -> None:
+    def on_round_end(self, reducer: Reducer, is_void: bool) -> None:
         self._awaits_backward = self._is_due = False
         self._ready = None
         if self.is_required and not is_void:
-            cards = {parameter.device for parameter in parameters if parameter.is_cuda}
-            self._ready = [(card, torch.cuda.current_stream(card).record_event()) for card in cards]
+            gpus = {p.device for p in reducer.module.parameters() if p.is_cuda}
+            self._ready = [(gpu, torch.cuda.current_stream(gpu).record_event()) for gpu in gpus]
             self._is_due = _compat.is_backward_running()
 
     def finalize(self) -> None:
@@ -66,6 +67,6 @@ class ManualFinalization:
                 "finalize_backward() was called, but no gradient reduction requires finalization. "
                 "Call it once after each backward outside no_sync() that has not raised."
             )
-        for card, event in self._ready:
-            torch.cuda.current_stream(card).wait_event(event)
+        for gpu, event in self._ready:
+            torch.cuda.current_stream(gpu).wait_event(event)
         self._is_due, self._ready = False, None

@@ -2,8 +2,11 @@
 
 from torch import nn
 
+from bucketred._reducer.listener import Listener
+from bucketred._reducer.reducer import Reducer
 
-class Trained:
+
+class Trained(Listener):
     """A parameter counts from its first gradient on, whatever optimizer steps it."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -11,8 +14,11 @@ class Trained:
         self._names: set[str] = set()
         self._waiting: dict[str, nn.Parameter] | None = None
 
-    def note_round(self, roster_changed: bool) -> None:
-        if self._waiting is None or roster_changed:
+    def on_roster_change(self, reducer: Reducer) -> None:
+        self._waiting = None
+
+    def on_round_end(self, reducer: Reducer, is_void: bool) -> None:
+        if self._waiting is None:
             named = self._module.named_parameters()
             self._waiting = {name: p for name, p in named if name not in self._names}
         for name in [name for name, p in self._waiting.items() if p.grad is not None]:

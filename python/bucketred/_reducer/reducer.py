@@ -1,0 +1,584 @@
+"""One module's registration in the native group, and the target of the group's callbacks."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdRef
+
+from bucketred import _C, _compat
+from bucketred._comm import shared_memory
+from bucketred._comm.agreement import Problem, agree
+from bucketred._comm.membership import Membership, MembershipRule, Solo
+from bucketred._diagnostics.options import Insight
+from bucketred._errors import Error, StepAborted
+from bucketred._reducer import optimizer_steps
+from bucketred._reducer.group import ReducerGroup
+from bucketred._reducer.listener import Listener
+from bucketred._reducer.outputs import tensors_in
+from bucketred._reducer.replicas import MakeOptions, ShardReplicas
+from bucketred._reducer.tensors import Listing, ModuleTensors, first_device
+
+L = TypeVar("L", bound=Listener)
+RunHook = Callable[[list[dist.GradBucket], bool], list[torch.Tensor]]
+_Identity = tuple[WeakIdRef, torch.Size | None]  # Which tensor, and its shape unless it is lazy.
+
+CALL = "bucketred.DDP(...)"
+_PLAIN_ROUTE = _C.Route(None, hooked=False)
+_LONGEST_OOM_MESSAGE = 400
+
+# The open reducers by their ids, in the order of their registration.
+_open: dict[int, "weakref.ref[Reducer]"] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The wrapper's arguments that the reducer needs."""
+
+    caps: list[int]
+    overlap: bool
+    protect_kept_gradients: bool
+    ignored: set[str]
+    mixed_precision: Any
+    transport: str
+    reduce_dtype: torch.dtype | None
+    stage: int
+    min_ranks: int | None
+    rule_for: Callable[[int], MembershipRule]  # From the number of ranks. It may raise.
+    stall_seconds: float | None
+    strict: bool
+    find_nonfinite: bool
+    lazy_buckets: bool
+
+
+class Reducer:
+    """Reduces a module's gradients from `connect` or `wait_for_first_round` until it is closed or
+    loses its last reference. The user's thread and autograd's call it, never at once.
+
+    [Note: copies]
+    One rank alone may copy or load a wrapper, for an average of the weights or to evaluate. So a
+    copy begins on a group of its own with no other rank. That tells it when a backward has been a
+    round for it. Only then does it connect, and run that round again with the others.
+
+    Args:
+        uncast: Gives a context in which the module holds its own parameters, and not their casts.
+    """
+
+    number: int  # Its id in the native group, which is the same on all ranks.
+    tensors: ModuleTensors
+    make_stand_in: Callable[[torch.Tensor, _C.Shard], torch.Tensor]  # Set by sharding.
+
+    def __init__(
+        self,
+        module: nn.Module,
+        process_group: dist.ProcessGroup,
+        settings: Settings,
+        uncast: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        self.module, self.process_group, self.settings = module, process_group, settings
+        self.ignored, self.uncast = _compat.ignored_names(settings.ignored), uncast
+        self.listeners: dict[type[Listener], Listener] = {}
+        self.is_connected = False  # See [Note: copies].
+        self.is_replaced = False  # A newer reducer has taken the module over.
+        self.no_sync = False
+        self.route = _PLAIN_ROUTE
+        self.comm_hook: RunHook | None = None
+        self.shared_settings: dict[str, object] = {}  # Those that all ranks must have.
+        self.rosters = 0  # Grows whenever the ranks have agreed on other parameters.
+        self.futures: list[torch.futures.Future[Any]] = []  # The next round waits for these.
+        self._group: ReducerGroup | None = None  # While it is open.
+        self._syncs_buffers = self._has_run = False
+        self._configuration: str | None = None  # That of the process group when it connected.
+        self._shards: ShardReplicas | None = None
+        self._stepped_in_backward: list[nn.Parameter] = []
+        self._copied: dict[str, _Identity] | None = None  # The parameters when it began to wait.
+
+    def subscribe(self, *listeners: Listener) -> None:
+        self.listeners.update({type(each): each for each in listeners})
+
+    def listener(self, kind: type[L]) -> L:
+        return cast(L, self.listeners[kind])
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.module.named_parameters() if name not in self.ignored}
+
+    # Opening and closing.
+
+    def connect(
+        self,
+        group: ReducerGroup,
+        *,
+        sync_values: bool = False,
+        sync_buffers: bool = False,
+        sync_shards: bool = False,
+    ) -> None:
+        """Collective. The options say what takes rank 0's value: `sync_values` covers shards."""
+        try:
+            transport, rule = shared_memory.resolve(self.settings.transport), self._rule()
+            patience = Insight(stall_seconds=self.settings.stall_seconds).patience()
+            shared = {
+                "bucket_cap_mb": [cap / 2**20 for cap in self.settings.caps],
+                "init_sync": sync_values,
+                "broadcast_buffers": sync_buffers,
+                "forward_sync_buffers": self._syncs_buffers,
+                "mixed_precision": str(self.settings.mixed_precision),
+                "transport": transport,
+                "reduce_dtype": str(self.settings.reduce_dtype),
+                **rule.settings(),
+                "strict": self.settings.strict,
+                "find_nonfinite": self.settings.find_nonfinite,
+            }
+            for listener in self.listeners.values():
+                shared |= listener.shared_settings()
+            rule.check_module(self.module, self.ignored)
+        except (Error, ValueError) as error:
+            agree(group.native, CALL, problem=error)
+        group.report_stalls_after(patience)
+        agree(group.native, CALL, same=shared)
+        if not rule.min_ranks:
+            for_slices = self._options(sync_values or sync_shards, protect_kept_gradients=True)
+            make = functools.partial(_for_slices, self.process_group, self.settings, for_slices)
+            self._shards = ShardReplicas(self.module, self.ignored, group, transport, make)
+        protects = self.settings.protect_kept_gradients
+        options = self._options(sync_values, protects, is_main=True)
+        self._register(
+            group, options(group.uses_shared_memory(transport)), self.route, sync_buffers
+        )
+        self.shared_settings = shared | {"The comm hook's type": str(self.route.wire)}
+        self.is_connected, self._copied = True, None
+        if not rule.min_ranks:
+            self._configuration = _compat.configuration_of(self.process_group)
+        for listener in self.listeners.values():
+            listener.on_connect(self)
+
+    def wait_for_first_round(self) -> None:
+        """See [Note: copies]."""
+        self.is_connected, self._shards = False, None
+        self._copied = self._copied or self._identities()
+        options = self._options(False, self.settings.protect_kept_gradients)
+        self._register(ReducerGroup(Solo(self.process_group)), options(False))
+
+    def connected(self) -> "Reducer":
+        """Collective if it is not connected yet."""
+        if not self.is_connected:
+            self.check_open()
+            try:
+                self.connect(
+                    ReducerGroup.of(self.process_group, first_device(self.module), self._rule())
+                )
+            except (Error, ValueError):
+                self.wait_for_first_round()
+                self.clear_gradients()
+                raise
+        return self
+
+    def _rule(self) -> MembershipRule:
+        return self.settings.rule_for(self.process_group.size())
+
+    def _identities(self) -> dict[str, _Identity]:
+        named = self.parameters().items()
+        return {name: (WeakIdRef(p), None if is_lazy(p) else p.shape) for name, p in named}
+
+    def _options(
+        self, sync_values: bool, protect_kept_gradients: bool, is_main: bool = False
+    ) -> MakeOptions:
+        """What has changed while it waited is new, and takes rank 0's value as in any round."""
+        settings, copied = self.settings, self._copied
+        changed = self._identities().items() - copied.items() if copied else ()
+        return functools.partial(
+            _C.Options,
+            settings.caps,
+            settings.overlap,
+            sync_at_start=sync_values,
+            protect_kept_gradients=protect_kept_gradients,
+            fresh={name for name, _ in changed},
+            stage=settings.stage if is_main else 0,
+            strict=is_main and settings.strict,
+            find_nonfinite=is_main and settings.find_nonfinite,
+            lazy_buckets=settings.lazy_buckets,
+        )
+
+    def _register(
+        self,
+        group: ReducerGroup,
+        options: _C.Options,
+        route: _C.Route = _PLAIN_ROUTE,
+        sync_buffers: bool = False,
+    ) -> None:
+        """Collective. It takes over from the module's open reducer, which may be this one."""
+        if previous := reducer_of(self.module):
+            previous.give_way()
+        self.tensors = ModuleTensors(self.module, self.ignored, sync_buffers, self._syncs_buffers)
+        self._rider = [0, 0, 0, 0]
+        self._saved_rider: tuple[int, list[int]] | None = None  # See `keeping_riders`.
+        try:
+            self.number = group.native.add(self, options, route)
+        except Error:  # All ranks have raised it.
+            if previous:
+                previous.wait_for_first_round()
+            raise
+        self._group, self.is_replaced = group, False
+        self._output_hooks = group.native.output_hooks(self.number)
+        self._unregister = weakref.finalize(self, _unregister, id(self), group, self.number)
+        _open[id(self)] = weakref.ref(self)
+        _install_global_hooks()
+        self._output_hooks.set_no_sync(self.no_sync)
+        self._take_over_optimizers()
+
+    def _take_over_optimizers(self) -> None:
+        ours = self.parameters().values()
+        self._stepped_in_backward = _compat.take_over_optimizers_in_backward(ours)
+
+    def close(self) -> None:
+        self._unregister()
+        self._group = None
+
+    def give_way(self) -> None:
+        """Closes it in favour of a newer reducer."""
+        self.close()
+        self.is_replaced = True
+
+    @property
+    def is_open(self) -> bool:
+        return self._group is not None
+
+    def check_open(self) -> ReducerGroup:
+        if self._group is None:
+            raise Error(
+                "This module has been wrapped again, or the wrapper's hooks were removed. Use a "
+                "newer bucketred.DDP."
+            )
+        return self._group
+
+    @property
+    def group(self) -> ReducerGroup:
+        return self.check_open()
+
+    @property
+    def membership(self) -> Membership:
+        group = self._group if self.is_connected else None
+        group = group or ReducerGroup.existing(self.process_group, self._rule())
+        return group.membership if group else Solo(self.process_group)
+
+    def _check_not_reconfigured(self) -> None:
+        before = self._configuration
+        if before and before != _compat.configuration_of(self.process_group):
+            raise Error(
+                "The process group has been reconfigured, and this wrapper still connects the old "
+                "ranks. Wrap the module again after each reconfigure()."
+            )
+
+    # Settings that may change, also before it is open.
+
+    def set_no_sync(self, value: bool) -> None:
+        if self._group or self.is_replaced:
+            self.output_hooks.set_no_sync(value)
+        if value != self.no_sync:
+            self.no_sync = value
+            for listener in self.listeners.values():
+                listener.on_no_sync_change(self)
+
+    def set_buffer_sync(self, value: bool) -> None:
+        self._syncs_buffers = value
+        if self._group:
+            self.tensors.set_buffers_in_rounds(value)
+
+    def set_route(self, route: _C.Route) -> None:
+        if self.is_connected:
+            self.group.native.set_route(self.number, route)
+            self.shared_settings["The comm hook's type"] = str(route.wire)
+        self.route = route
+
+    # Around the module's forward. That of a replaced wrapper counts for the newer one.
+
+    def _current(self) -> "Reducer":
+        return (reducer_of(self.module) or self) if self.is_replaced else self
+
+    @property
+    def output_hooks(self) -> _C.OutputHooks:
+        return self._current()._output_hooks
+
+    def begin_forward(self) -> None:
+        needs_round = torch.is_grad_enabled()
+        if needs_round:
+            self._check_not_reconfigured()
+        if not self._has_run:
+            self._has_run = True
+            self._take_over_optimizers()  # They may be applied to a module that is wrapped already.
+        for listener in self.listeners.values():
+            listener.on_forward_begin(self)
+        current, is_training = self._current(), self.module.training
+        if (group := current._group) is None:
+            if self.is_replaced and needs_round and not self.no_sync:
+                raise Error(
+                    "This module has been wrapped again, and the newer wrapper deleted, so nothing "
+                    "would reduce its gradients. Keep the newer wrapper, or wrap the module again."
+                )
+            return
+        if not group.begin_forward(current.number, is_training) and needs_round:
+            raise Error(
+                "Another rank has deleted this bucketred.DDP, so it no longer reduces. Keep the "
+                "wrapper on every rank, or wrap the module again on all of them."
+            )
+        trains = needs_round or is_training
+        if group.join_sync.is_open and trains and not _compat.is_backward_running():
+            group.join_sync.before_forward(current.number, self.no_sync and needs_round)
+
+    def end_forward(self, output: Any) -> None:
+        has_gradients = torch.is_grad_enabled()
+        if self._group:
+            self._group.end_forward(has_gradients)
+        for listener in self.listeners.values():
+            listener.on_forward_end(self)
+        for tensor in tensors_in(output) if has_gradients else ():
+            self.output_hooks.add(tensor)
+
+    # Calls into the native group.
+
+    def await_abort(self) -> None:
+        """Waits until autograd's thread has torn down a backward that has raised."""
+        if self._group and not self._group.is_inherited:
+            self._group.native.await_abort()
+
+    def reduce(self) -> None:
+        self.group.native.reduce(self.number)
+
+    def assemble(self) -> None:
+        """Returns once all ranks are here, and every gradient to be sharded has been."""
+        self.group.native.assemble(self.number)
+
+    def agree(self, call: str, mine: Any = None, problem: Problem = None) -> list[Any]:
+        """As the function, for a call on this wrapper. A lack of memory voids the step."""
+        if isinstance(problem, torch.OutOfMemoryError):
+            problem = StepAborted(str(problem).partition("\n")[0][:_LONGEST_OOM_MESSAGE])
+        same = {"The wrapper's number": self.number}
+        advice = f"The ranks have called {call} for different models. Keep one order on every rank."
+        try:
+            by_rank = agree(
+                self.group.native, call, mine, same=same, problem=problem, advice=advice
+            )
+        except StepAborted:
+            clear_all_gradients(self.group)
+            raise
+        return list(by_rank.values())
+
+    def set_rider(self, words: Sequence[int], start: int = 0) -> None:
+        """Sets some of the four unsigned 64-bit words that this rank puts in every ledger. The
+        drift check has the first three, and the last says that it is in `abort_step()`."""
+        self._rider[start : start + len(words)] = words
+        self.group.native.set_rider(self.number, self._rider)
+
+    def rider(self) -> list[int]:
+        """The OR of all ranks' words in the latest ledger."""
+        native, saved = self.group.native, self._saved_rider
+        if saved and saved[0] == native.rounds_run():
+            return saved[1]
+        return native.merged_rider(self.number)
+
+    def habits(self) -> list[int]:
+        """What this rank has learned from earlier rounds, for `resume`, which is collective."""
+        return self.group.native.habits(self.number)
+
+    def resume(self, habits: list[int]) -> None:
+        self.group.native.resume(self.number, habits)
+
+    def shards(self) -> list[_C.Shard]:
+        return self.group.native.shards(self.number)
+
+    def update(self, shards: list[_C.Shard], step: Callable[[int, int], None]) -> None:
+        """Calls `step` for a range of the shards at a time, and gathers the weights."""
+        self.group.native.update(self.number, shards, step)
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        """In place, for a sharded model."""
+        values = tensor.data.contiguous()
+        self.group.native.broadcast(self.number, values.view(-1), source)
+        if not tensor.is_contiguous():
+            tensor.data.copy_(values)
+
+    def sync_values(self, source: int) -> None:
+        self.group.native.sync_values(self.number, source)
+
+    def stats(self, detail: bool = False) -> dict[str, Any]:
+        return self.group.native.stats(self.number, detail)
+
+    # Callbacks of the native group, which holds this object weakly.
+
+    def scan(self) -> Listing | None:
+        with self.uncast():
+            return self.tensors.scan()
+
+    def materialize(self, name: str, shape: list[int]) -> None:
+        """Gives a lazy tensor the shape that another rank has found for it."""
+        lazy: Any = self.tensors.by_name[name]
+        if not isinstance(lazy, nn.UninitializedParameter | nn.UninitializedBuffer):
+            return
+        lazy.materialize(tuple(shape))
+        # A lazy norm makes all its tensors or none, and its statistics may not be synchronised.
+        layer: Any = self.module.get_submodule(name.rpartition(".")[0])
+        statistic = getattr(layer, "running_mean", None)
+        if isinstance(lazy, nn.Parameter) and isinstance(statistic, nn.UninitializedBuffer):
+            layer.running_mean.materialize(shape)
+            layer.running_var.materialize(shape)
+            layer.reset_running_stats()
+
+    def clear_gradients(self) -> None:
+        with self.uncast():
+            for tensor in self.tensors.leaves():
+                tensor.grad = None
+        for listener in self.listeners.values():
+            listener.on_gradients_cleared(self)
+
+    def run_hook(self, buckets: list[dist.GradBucket], layout_changed: bool) -> list[torch.Tensor]:
+        assert self.comm_hook is not None
+        listeners = self.listeners.values()
+        for listener in listeners:
+            listener.on_comm_hook_begin(self)
+        try:
+            with self.uncast():
+                results = self.comm_hook(buckets, layout_changed)
+            for listener in listeners:
+                listener.on_comm_hook_end(self, results)
+        except Exception as error:
+            if not any(listener.defer_comm_hook_error(self, error) for listener in listeners):
+                raise
+            return []
+        return results
+
+    def notify(self, event: _C.Event, roster_changed: bool, messages: list[str]) -> None:
+        # Until it is connected, its listeners have nothing to follow.
+        listeners = self.listeners.values() if self.is_connected else ()
+        with self.uncast():
+            if roster_changed:
+                self.rosters += 1
+                if self._shards:
+                    self._shards.regroup()
+                for listener in listeners:
+                    listener.on_roster_change(self)
+            if event == _C.Event.values_synced:
+                for listener in listeners:
+                    listener.on_values_synced(self)
+            elif self.is_connected:
+                self._end_round(is_void=event == _C.Event.round_voided)
+            elif event == _C.Event.round_voided:  # See [Note: copies].
+                self.connected().group.native.abort_step(self.number, _C.Cause.backward)
+            else:
+                self.connected().reduce()
+        for message in messages:
+            warnings.warn(message, stacklevel=1)
+
+    def _end_round(self, is_void: bool) -> None:
+        self._check_not_reconfigured()  # The module may have been called around its wrapper.
+        for listener in self.listeners.values():
+            listener.on_round_end(self, is_void)
+        if is_void:
+            return
+        if self._shards:
+            self._shards.reduce()
+        while self.futures:
+            self.futures.pop().wait()
+        for parameter in self._stepped_in_backward:
+            if parameter.grad is not None:
+                _compat.step_in_backward(parameter)
+                parameter.grad = None
+
+
+def _for_slices(
+    process_group: dist.ProcessGroup,
+    settings: Settings,
+    options: MakeOptions,
+    holder: nn.Module,
+    group: ReducerGroup,
+    uses_shared_memory: bool,
+) -> Reducer:
+    """A reducer with no listeners, for `ShardReplicas`."""
+    reducer = Reducer(holder, process_group, dataclasses.replace(settings, ignored=set()))
+    reducer._register(group, options(uses_shared_memory))
+    reducer.is_connected = True
+    return reducer
+
+
+def open_reducers() -> list[Reducer]:
+    """The oldest first."""
+    return [reducer for reference in list(_open.values()) if (reducer := reference())]
+
+
+def reducer_of(module: nn.Module) -> Reducer | None:
+    return next((reducer for reducer in open_reducers() if reducer.module is module), None)
+
+
+def reducers_of(group: ReducerGroup) -> list[Reducer]:
+    """In the order of their numbers."""
+    return [reducer for reducer in open_reducers() if reducer._group is group]
+
+
+def clear_all_gradients(group: ReducerGroup) -> None:
+    for reducer in reducers_of(group):
+        reducer.clear_gradients()
+
+
+def close_inside(module: nn.Module) -> None:
+    """Those of its submodules would reduce too, such as that of a base which PEFT has wrapped."""
+    parts = {id(part) for part in module.modules() if part is not module}
+    for reducer in open_reducers():
+        if id(reducer.module) in parts:
+            reducer.give_way()
+
+
+@contextlib.contextmanager
+def keeping_riders(group: ReducerGroup) -> Iterator[None]:
+    """Around a checkpoint's empty round, which overwrites the merged riders. A signal handler may
+    save after a round has ended and before this rank has read them."""
+    riders = {reducer: reducer.rider() for reducer in reducers_of(group)}
+    yield
+    for reducer, rider in riders.items():
+        reducer._saved_rider = group.native.rounds_run(), rider
+
+
+def _unregister(key: int, group: ReducerGroup, number: int) -> None:
+    del _open[key]
+    if not group.is_inherited:
+        group.native.close(number)
+
+
+@functools.cache
+def _install_global_hooks() -> None:
+    """They are never removed: the collector could do that while torch iterates over them."""
+    nn.modules.module.register_module_parameter_registration_hook(_on_registration)
+    nn.modules.module.register_module_module_registration_hook(_on_registration)
+    optimizer_steps.listen()
+    optimizer_steps.before_step.append(_on_step_begin)
+    optimizer_steps.after_step.append(_on_step_end)
+
+
+def _on_registration(parent: nn.Module, name: str, child: Any) -> None:
+    """A round finds new parameters by itself, but something has to start it. With adapters added to
+    a frozen module that is then called around its wrapper, only they can."""
+    if child is None or torch.compiler.is_compiling():
+        return
+    for reducer in open_reducers():
+        group = reducer._group
+        if group and not group.is_inherited and (added := reducer.tensors.adopt(parent, child)):
+            group.native.anticipate(reducer.number, f"{id(parent)}.{name}", added)
+
+
+def _on_step_begin(optimizer: Optimizer, has_closure: bool) -> None:
+    for reducer in open_reducers():
+        for listener in reducer.listeners.values():
+            listener.on_step_begin(reducer, optimizer, has_closure)
+
+
+def _on_step_end(optimizer: Optimizer, has_closure: bool) -> None:
+    for reducer in open_reducers():
+        for listener in reducer.listeners.values():
+            listener.on_step_end(reducer, optimizer, has_closure)
