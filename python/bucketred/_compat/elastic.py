@@ -16,7 +16,8 @@ _TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_t
 GETTERS_OF_A_GROUP: dict[str, Callable[[Any], object]] = {
     "getRank": lambda group: group.rank(),
     "getSize": lambda group: group.size(),
-    "getBackendName": lambda group: group.name(),
+    # Stock DDP's logger would ask a group named "gloo" for a native back end.
+    "getBackendName": lambda group: f"bucketred-{group.name()}",
     "getGroupName": lambda group: group.group_name,
 }
 
