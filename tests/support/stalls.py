@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
 from bucketred import _compat
+from bucketred._compat import environment
 from bucketred._diagnostics.options import STALL_VARIABLE
-from bucketred._util import environment
 from support import world
 from support.models import Chain, train
 from support.pool import DEADLINE_SECONDS

@@ -19,7 +19,7 @@ import bucketred
 from bucketred._cli import command
 from bucketred._cli.launch import agent
 from bucketred._cli.launch.admission import Credentials
-from bucketred._compat import launcher as compat
+from bucketred._compat import rendezvous as codec
 from bucketred._elastic.directory import connect
 from support.pool import DEADLINE_SECONDS
 
@@ -426,7 +426,6 @@ def test_without_min_ranks_the_first_worker_to_fail_is_the_root_cause(cluster):
 
 
 def test_the_rendezvous_reads_its_state_back_and_takes_no_pickle():
-    codec = compat.rendezvous_codec()
     state, node = dynamic_rendezvous._RendezvousState(), dynamic_rendezvous._NodeDesc("a", 1, 2)
     state.participants, state.wait_list = {node: 0}, {node}
     state.last_heartbeats = {node: datetime.now(timezone.utc)}

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from bucketred import _C, _compat
 from bucketred._comm.identity import digest_of
+from bucketred._compat import environment
 from bucketred._errors import Error
-from bucketred._util import environment
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 LOOPBACK_INTERFACE, LOOPBACK_ADDRESS = "lo", "127.0.0.1"

@@ -20,7 +20,7 @@ from torch.distributed.algorithms import join
 from torch.distributed.utils import _cast_forward_inputs
 from torch.nn.parallel import DistributedDataParallel
 
-from bucketred._util import environment
+from bucketred._compat import environment
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")

@@ -51,3 +51,28 @@ def comm_hook(strategy: Any) -> tuple[object, Any]:
     """The state and the hook, which is None if there is none."""
     hook, decorate = strategy._ddp_comm_hook, strategy._ddp_comm_wrapper
     return strategy._ddp_comm_state, decorate(hook) if hook and decorate else hook
+
+
+# DeepSpeed, and the models of transformers
+
+
+def is_split_by_deepspeed(layer: nn.Module) -> bool:
+    """By the modules of its classes, so that DeepSpeed need not be imported."""
+    packages = ("deepspeed.moe.", "deepspeed.runtime.pipe.")
+    return any(kind.__module__.startswith(packages) for kind in type(layer).__mro__)
+
+
+def take_from_deepspeed(parameter: Any) -> None:
+    """Makes whole a parameter that DeepSpeed's own `zero.Init` has partitioned. Collective."""
+    if "ds_tensor" in vars(parameter):
+        parameter.all_gather()
+        for name, value in list(vars(parameter).items()):
+            if name.startswith("ds_") or getattr(value, "__module__", "").startswith("deepspeed."):
+                delattr(parameter, name)
+
+
+def names_kept_in_fp32(layer: nn.Module, is_fp16: bool) -> list[str]:
+    """A transformers model has them only as class attributes."""
+    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * is_fp16]
+    own = [vars(layer).get(name) or getattr(type(layer), name, None) for name in lists]
+    return [pattern for patterns in own for pattern in patterns or ()]

@@ -8,30 +8,25 @@ from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import run as torchrun
-from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec
+from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import SubprocessContext
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 from torch.distributed.elastic.rendezvous import RendezvousParameters, dynamic_rendezvous, utils
 from torch.distributed.launcher import api as launcher
 
-from bucketred._cli.launch.rendezvous import Codec
+from bucketred._compat import rendezvous
 
 
 def run_with(make_agent: Callable[..., LocalElasticAgent], arguments: Any) -> None:
     """torchrun has no parameter for the agent, and passes it more in each release."""
     vars(launcher)["LocalElasticAgent"] = make_agent
-    vars(dynamic_rendezvous)["pickle"] = rendezvous_codec()
+    vars(dynamic_rendezvous)["pickle"] = rendezvous
     try:
         torchrun.run(arguments)
     finally:
         vars(launcher)["LocalElasticAgent"] = LocalElasticAgent
         vars(dynamic_rendezvous)["pickle"] = pickle
-
-
-def rendezvous_codec() -> Codec:
-    """Nor has the rendezvous one for the form in which it stores these two."""
-    return Codec(dynamic_rendezvous._RendezvousState, dynamic_rendezvous._NodeDesc)
 
 
 def rendezvous_store(spec: WorkerSpec) -> dist.Store | None:
@@ -62,47 +57,15 @@ def delete_process_groups_keys(store: dist.Store) -> None:
             store.delete_key(key)
 
 
-class OpenAgent(LocalElasticAgent):
-    """torch's agent is extended through methods with underscores. This gives them public names."""
+def forbid_restarts(agent: LocalElasticAgent) -> None:
+    """`max_restarts` is read only by the constructor."""
+    agent._remaining_restarts = 0
 
-    def meet(self, group: WorkerGroup) -> None:
-        super()._rendezvous(group)
 
-    def start(self, group: WorkerGroup) -> dict[int, Any]:
-        return super()._start_workers(group)
-
-    def monitor(self, group: WorkerGroup) -> RunResult:
-        return super()._monitor_workers(group)
-
-    def wait_for_other_agents(self) -> None:
-        super()._exit_barrier()
-
-    def after_stopping(self) -> None:
-        """The workers have ended, for good or for a restart."""
-
-    def forbid_restarts(self) -> None:
-        self._remaining_restarts = 0
-
-    @property
-    def processes(self) -> SubprocessContext:
-        assert isinstance(self._pcontext, SubprocessContext)
-        return self._pcontext
-
-    def _rendezvous(self, worker_group: WorkerGroup) -> None:
-        self.meet(worker_group)
-
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        return self.start(worker_group)
-
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        return self.monitor(worker_group)
-
-    def _exit_barrier(self) -> None:
-        self.wait_for_other_agents()
-
-    def _shutdown(self, *arguments: Any, **options: Any) -> None:  # 2.11 has no `timeout`.
-        super()._shutdown(*arguments, **options)
-        self.after_stopping()
+def processes_of(agent: LocalElasticAgent) -> SubprocessContext:
+    """In public, an agent shows only the ids of its workers."""
+    assert isinstance(agent._pcontext, SubprocessContext)
+    return agent._pcontext
 
 
 def start_again(processes: SubprocessContext, local_rank: int, extra: Mapping[str, str]) -> None:

@@ -27,6 +27,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.elastic.agent.server import api
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerState
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import ProcessFailure
 
 from bucketred._cli.launch import admission, store, vacancy
@@ -46,11 +47,11 @@ from bucketred._cli.launch.workers import State, Worker
 from bucketred._comm import identity
 from bucketred._comm.identity import REPLACEMENT_VARIABLE, digest_of
 from bucketred._comm.mesh import LOOPBACK_ADDRESS
+from bucketred._compat import environment
 from bucketred._compat import launcher as compat
 from bucketred._elastic.directory import connect, split_address
 from bucketred._errors import Error
 from bucketred._monitor import status_query
-from bucketred._util import environment
 
 # Without min_ranks, the time that survivors get to raise a PeerLost that names the rank.
 _LAST_WORDS_SECONDS = 2.0
@@ -70,7 +71,12 @@ class Options:
     crash_folder: Path
 
 
-class Agent(compat.OpenAgent):
+class Agent(LocalElasticAgent):
+    """It overrides the methods with underscores through which torch's agents are extended.
+
+    Only the main thread touches it. The store is read by the thread of its `Reporter`.
+    """
+
     def __init__(self, options: Options, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._options, self._spec = options, self.get_worker_group().spec
@@ -122,23 +128,23 @@ class Agent(compat.OpenAgent):
             self._held_store = store.open_for_job(None, port, host)
             admission.meet_at(self._held_store, mine, endpoint)
 
-    def meet(self, group: WorkerGroup) -> None:
+    def _rendezvous(self, group: WorkerGroup) -> None:
         if self._claimed:
             self._move_in(group, self._claimed.place)
             return
         if group.state is WorkerState.STOPPED:
             self._forget_process_groups(group)
-        super().meet(group)
+        super()._rendezvous(group)
         if not self._options.store and self._spec.rdzv_handler.use_agent_store:
             self._address = f"{group.master_addr}:{group.master_port}"
             if (shared := compat.rendezvous_store(self._spec)) and group.group_rank == 0:
                 shared.set(self._signpost(), self._address)
 
-    def start(self, group: WorkerGroup) -> dict[int, Any]:
+    def _start_workers(self, group: WorkerGroup) -> dict[int, Any]:
         self._reporter = None
         if self._address is None:
             say("The store is in rank 0's process, so no worker is replaced. Use --store.")
-            return super().start(group)
+            return super()._start_workers(group)
         roll = self._connect()
         claimed, self._claimed = self._claimed, None
         # No job of these workers can exist yet, since each takes part in founding it.
@@ -152,10 +158,10 @@ class Agent(compat.OpenAgent):
             self._registry.enter()
         # For these workers, and not for those of a later restart.
         with environment.variables(self._replacement_variables() if claimed else {}):
-            ids = super().start(group)
-        folder = self._options.crash_folder
+            ids = super()._start_workers(group)
+        processes, folder = compat.processes_of(self), self._options.crash_folder
         self._workers = [
-            Worker(self.processes, w.local_rank, w.global_rank, folder) for w in group.workers
+            Worker(processes, w.local_rank, w.global_rank, folder) for w in group.workers
         ]
         if claimed and job:
             say(f"The job is running. Started replacements for ranks {host.place.ranks}.")
@@ -256,16 +262,16 @@ class Agent(compat.OpenAgent):
 
     # Watching
 
-    def monitor(self, group: WorkerGroup) -> RunResult:
+    def _monitor_workers(self, group: WorkerGroup) -> RunResult:
         if (reporter := self._reporter) is None:
-            return super().monitor(group)
+            return super()._monitor_workers(group)
         self._poll(reporter)
         if reporter.view.job:
             return self._see_through(reporter)
         if self._is_too_early_to_end(reporter):
             return RunResult(WorkerState.HEALTHY)
         first = self._failures(self._workers)
-        result = super().monitor(group)
+        result = super()._monitor_workers(group)
         result.failures = first | {r: f for r, f in result.failures.items() if r not in first}
         return result
 
@@ -322,7 +328,7 @@ class Agent(compat.OpenAgent):
             # The first may be the job's last, in which they have lost the other rank.
             if answer.rounds > self._rounds.setdefault(rank, answer.rounds) + 1:
                 say(f"Ending the job, since two workers have had the same error: {repeated}")
-                self.processes.close()
+                compat.processes_of(self).close()
                 for worker in self._workers:
                     worker.retire()
                 return
@@ -353,7 +359,7 @@ class Agent(compat.OpenAgent):
             self._keep_store_up(reporter, job)
         status, elsewhere = self._status(), {each.host.status for each in others}
         if Status.FINISHED in elsewhere:
-            self.forbid_restarts()  # That host would not come to the rendezvous.
+            compat.forbid_restarts(self)  # That host would not come to the rendezvous.
         errors = {r: text for each in others for r, text in each.host.errors.items()}
         errors |= self._errors()
         by_error = {w.rank: w.failure_by_error for w in self._workers if w.failure_by_error}
@@ -395,7 +401,7 @@ class Agent(compat.OpenAgent):
         if not failures:
             raise Error(reason)
         say(reason)
-        self.forbid_restarts()
+        compat.forbid_restarts(self)
         return RunResult(WorkerState.FAILED, failures=failures)
 
     def _keep_store_up(self, reporter: Reporter, job: Job) -> None:
@@ -404,12 +410,14 @@ class Agent(compat.OpenAgent):
             reporter.hurry()
             time.sleep(self._spec.monitor_interval)
 
-    def wait_for_other_agents(self) -> None:
+    def _exit_barrier(self) -> None:
         """A job's end has been waited for, and torch would wait 300 s more for a lost host."""
         if not (self._reporter and self._reporter.view.job):
-            super().wait_for_other_agents()
+            super()._exit_barrier()
 
-    def after_stopping(self) -> None:
+    def _shutdown(self, *arguments: Any, **options: Any) -> None:  # 2.11 has no `timeout`.
+        """For good, or for a restart."""
+        super()._shutdown(*arguments, **options)
         if self._reporter:
             self._reporter.leave()
 

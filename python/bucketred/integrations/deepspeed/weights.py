@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from bucketred import _C, _compat
-from bucketred._compat import deepspeed as compat
+from bucketred._compat import frameworks as compat
 from bucketred._errors import Error
 from bucketred._shard import casting
 from bucketred._shard.unshard import sharded_param

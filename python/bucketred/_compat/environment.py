@@ -1,4 +1,4 @@
-"""Variables for what reads the environment and takes no argument."""
+"""Settings that other packages read only from the environment."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ _lock = threading.RLock()
 
 @contextlib.contextmanager
 def variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets them for the length of the block. Other threads' blocks wait meanwhile."""
     with _lock:
         before = {name: os.environ[name] for name in values if name in os.environ}
         os.environ.update(values)
@@ -17,5 +18,5 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
             yield
         finally:
             for name in values:
-                del os.environ[name]
+                os.environ.pop(name, None)
             os.environ.update(before)
