@@ -3,7 +3,7 @@
 from bucketred._build import loader
 from bucketred._cli import doctor
 
-doctor.take_over_if_asked()
+doctor.run_if_asked()
 loader.load()
 
 with loader.blaming_an_untested_torch():

@@ -10,7 +10,7 @@ import torch
 
 import bucketred
 from bucketred._cli import doctor as _doctor
-from bucketred._cli.doctor import host, self_test, trial
+from bucketred._cli.doctor import host, runner, self_test
 from bucketred._cli.doctor.report import Report
 from support import commands, world
 
@@ -71,9 +71,9 @@ def test_an_import_that_crashes_raises_or_hangs_is_reported(
     (tmp_path / "bucketred.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     if "sleep" in source:
-        monkeypatch.setattr(trial, "_IMPORT_SECONDS", 0.1)
-        monkeypatch.setattr(trial, "cases_for", lambda found: [])
-    trial.run(report := Report(), host.Found(), Path("/cache/it.so"), 1)
+        monkeypatch.setattr(runner, "_IMPORT_SECONDS", 0.1)
+        monkeypatch.setattr(runner, "cases_for", lambda found: [])
+    runner.run(report := Report(), host.Capabilities(), Path("/cache/it.so"), 1)
     assert report.finish() == 1
     text = capsys.readouterr().out
     assert words in text and "Fix: Delete /cache/it.so" in text
@@ -91,13 +91,13 @@ def test_ranks_that_hang_die_or_disagree_fail_the_self_test(
     serve, timeout, words, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(self_test, "_serve", serve)
-    case = next(trial.cases_for(host.Found()))
+    case = next(runner.cases_for(host.Capabilities()))
     assert words in self_test._run_case(case, tmp_path / "case", timeout)[0]
 
 
 @pytest.mark.ranks(2, exact=True)
 def test_a_slightly_wrong_mean_fails_the_self_test():
-    module = self_test._Unruly().to(world.device(), torch.float64)
+    module = self_test._IrregularModel().to(world.device(), torch.float64)
     plain = copy.deepcopy(module)
     model = bucketred.DDP(module, reduce_dtype=torch.float32)
     with pytest.raises(self_test.WrongMean, match="repeated.weight in step 0"):
@@ -110,7 +110,9 @@ def test_a_slightly_wrong_mean_fails_the_self_test():
     + [(2, True, "two cards, NCCL")],
 )
 def test_the_cards_decide_what_is_tested_on_them(cards, has_nccl, last):
-    assert list(trial.cases_for(host.Found(cards=cards, has_nccl=has_nccl)))[-1].name == last
+    assert (
+        list(runner.cases_for(host.Capabilities(cards=cards, has_nccl=has_nccl)))[-1].name == last
+    )
 
 
 @pytest.mark.parametrize(
@@ -122,7 +124,7 @@ def test_an_older_torch_is_a_problem_and_a_newer_one_a_note(
     version, code, words, monkeypatch, capsys
 ):
     monkeypatch.setattr(torch, "__version__", version)
-    host.examine_torch(report := Report(), host.Found())
+    host.examine_torch(report := Report(), host.Capabilities())
     assert report.finish() == code
     text = capsys.readouterr().out
     assert words in text and ("Note" in text) == ("Note" in words)
@@ -134,12 +136,12 @@ def test_a_rank_without_kernels_has_its_reason_reported(tmp_path, monkeypatch, c
         monkeypatch.setattr(self_test.dist, "init_process_group", None)  # Ends the rank there.
         real_serve(case, rank, folder, timeout, pipe)
 
-    real_serve, case = self_test._serve, next(trial.cases_for(host.Found()))
+    real_serve, case = self_test._serve, next(runner.cases_for(host.Capabilities()))
     monkeypatch.setattr(self_test, "_serve", serve)
-    monkeypatch.setattr(self_test._loader, "why_no_kernels", lambda device: f"Not for {device}.")
+    monkeypatch.setattr(self_test.loader, "why_no_kernels", lambda device: f"Not for {device}.")
     self_test.run([list(case)], str(tmp_path), 60)
-    lines = capsys.readouterr().out.split(trial.MARK)[1:]
-    trial._follow(report := Report(), None, [case], map(json.loads, lines))
+    lines = capsys.readouterr().out.split(runner.MARK)[1:]
+    runner._follow(report := Report(), None, [case], map(json.loads, lines))
     report.finish()
     assert "packed more slowly.\n  Fix: Not for cpu." in capsys.readouterr().out
 
@@ -147,7 +149,7 @@ def test_a_rank_without_kernels_has_its_reason_reported(tmp_path, monkeypatch, c
 def test_another_programs_word_doctor_is_left_to_it(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["-m", "doctor", "--timeout=0"])
     monkeypatch.setattr(sys, "orig_argv", ["python", "-m", "my.bucketred", *sys.argv[1:]])
-    _doctor.take_over_if_asked()
+    _doctor.run_if_asked()
     monkeypatch.setattr(sys, "orig_argv", ["python", "-umbucketred", *sys.argv[1:]])
     with pytest.raises(SystemExit, match="2"):
-        _doctor.take_over_if_asked()
+        _doctor.run_if_asked()

@@ -18,7 +18,7 @@ from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 import bucketred
 from bucketred._cli import command
 from bucketred._cli.launch import agent
-from bucketred._cli.launch.admission import Credentials
+from bucketred._cli.launch.admission import JobIdentity
 from bucketred._compat import rendezvous as codec
 from bucketred._elastic.directory import connect
 from support.pool import DEADLINE_SECONDS
@@ -410,7 +410,7 @@ def test_a_script_of_one_name_must_have_the_same_path_or_the_same_text(tmp_path,
         (tmp_path / folder).mkdir(exist_ok=True)
         (tmp_path / folder / "train.py").write_text(text)
         monkeypatch.chdir(tmp_path / folder)
-        return Credentials.of(command._parser_of_run().parse_args(["train.py"]))
+        return JobIdentity.of(command._parser_of_run().parse_args(["train.py"]))
 
     first = credentials("a", "one")
     assert first.matches(credentials("a", "edited")) and first.matches(credentials("b", "one"))

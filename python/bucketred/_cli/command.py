@@ -13,8 +13,8 @@ from torch.distributed.elastic.multiprocessing.errors import record
 
 from bucketred._cli.doctor import command as doctor
 from bucketred._cli.launch import crashes, loopback, store
-from bucketred._cli.launch.admission import Credentials
-from bucketred._cli.launch.agent import Agent, Options
+from bucketred._cli.launch.admission import JobIdentity
+from bucketred._cli.launch.agent import Agent, AgentOptions
 from bucketred._comm import identity
 from bucketred._compat import launcher as compat
 from bucketred._elastic.directory import STORE_VARIABLE, split_address
@@ -58,13 +58,13 @@ def _run(words: list[str]) -> None:
     def make_agent(**given: Any) -> Agent:
         nonlocal has_begun
         has_begun = True
-        options = Options(
+        options = AgentOptions(
             arguments.store,
             arguments.max_replacements,
             arguments.node_rank,
             torchrun.get_rdzv_endpoint(arguments),
             is_alone,
-            credentials,
+            job_identity,
             Path(folder),
         )
         return Agent(options, **given)
@@ -73,8 +73,9 @@ def _run(words: list[str]) -> None:
         _check(arguments)
         is_alone = _most_nodes(arguments) == 1
         _held_store = loopback.confine(arguments) if is_alone else None
-        credentials = Credentials.of(arguments)  # Second, since --standalone draws a rendezvous id.
-        os.environ[identity.JOB_VARIABLE] = credentials.job_id
+        # After `confine`, which draws a rendezvous id for --standalone.
+        job_identity = JobIdentity.of(arguments)
+        os.environ[identity.JOB_VARIABLE] = job_identity.job_id
         if arguments.store:
             os.environ[STORE_VARIABLE] = arguments.store
         with tempfile.TemporaryDirectory(prefix="bucketred-run-") as folder:

@@ -8,7 +8,7 @@ import re
 import sys
 
 
-def take_over_if_asked() -> None:
+def run_if_asked() -> None:
     """Both forms of the command import the package first, which is what may be broken."""
     if sys.argv[1:2] != ["doctor"] or len(sys.orig_argv) <= len(sys.argv):
         return

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from bucketred._build import extension, loader
 from bucketred._build.cuda.nvrtc import Nvrtc
-from bucketred._cli.doctor.host import Found
+from bucketred._cli.doctor.host import Capabilities
 from bucketred._cli.doctor.report import Report
 
 
-def examine(report: Report, found: Found) -> Path | None:
+def examine(report: Report, found: Capabilities) -> Path | None:
     """Returns the binary that an import would load, if that has nothing to compile."""
     report.fact("bucketred", f"{_version()}, {extension.PACKAGE}")
     cache = loader.cache_folder()

@@ -1,11 +1,11 @@
-"""The order of the examination."""
+"""The doctor's options, and the order of its sections."""
 
 import argparse
 import math
 import sys
 from typing import NoReturn
 
-from bucketred._cli.doctor import build, host, trial
+from bucketred._cli.doctor import build, host, runner
 from bucketred._cli.doctor.report import Report
 
 SUMMARY = "Reports the build, torch, CUDA, NCCL and shared memory, and runs a two-rank self-test."
@@ -34,7 +34,7 @@ def main(words: list[str]) -> NoReturn:
 
 
 def _examine(timeout: float) -> int:
-    report, found, binary = Report(), host.Found(), None
+    report, found, binary = Report(), host.Capabilities(), None
     with report.section("Torch"):
         host.examine_torch(report, found)
     if found.has_torch:
@@ -48,7 +48,7 @@ def _examine(timeout: float) -> int:
         host.examine_variables(report)
     with report.section("Self-test: two ranks on loopback, against plain autograd"):
         if found.has_gloo:
-            trial.run(report, found, binary, timeout)
+            runner.run(report, found, binary, timeout)
         else:
             report.fact("not run", "it needs torch, with Gloo")
     return report.finish()

@@ -26,7 +26,7 @@ WITHOUT_SHARED_MEMORY = f"To do without shared memory, set {_TRANSPORT}=c10d."
 
 
 @dataclass
-class Found:
+class Capabilities:
     has_torch: bool = False
     has_gloo: bool = False
     has_nccl: bool = False
@@ -34,7 +34,7 @@ class Found:
     shares_memory: bool = False
 
 
-def examine_torch(report: Report, found: Found) -> None:
+def examine_torch(report: Report, found: Capabilities) -> None:
     report.fact("Python", f"{platform.python_version()}, {sys.executable}")
     report.fact("system", f"{platform.platform()}, {len(os.sched_getaffinity(0))} cores")
     try:
@@ -63,7 +63,7 @@ def examine_torch(report: Report, found: Found) -> None:
         )
 
 
-def examine_cuda(report: Report, found: Found) -> None:
+def examine_cuda(report: Report, found: Capabilities) -> None:
     import torch
 
     without = f"none: this torch is for ROCm {torch.version.hip}" if torch.version.hip else None
@@ -89,7 +89,7 @@ def examine_cuda(report: Report, found: Found) -> None:
         report.note("This host has an NVIDIA driver, and torch no CUDA.", "Install a CUDA build.")
 
 
-def examine_shared_memory(report: Report, found: Found) -> None:
+def examine_shared_memory(report: Report, found: Capabilities) -> None:
     obstacle = _obstacle_to_sharing()
     is_declined = os.environ.get(_TRANSPORT, "").strip().lower() == "c10d"
     found.shares_memory = not (obstacle or is_declined)

@@ -29,7 +29,7 @@ class Report:
         self._problems.append(_paragraph(what, fix))
 
     def note(self, what: str, fix: str) -> None:
-        """Of something that works, and could work better."""
+        """For something that works, and could work better."""
         self._notes.append(_paragraph(what, fix))
 
     def finish(self) -> int:

@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 import bucketred
 from bucketred import _C, _compat
 from bucketred._build import loader
-from bucketred._cli.doctor.trial import MARK, Case, describe_exit
+from bucketred._cli.doctor.runner import MARK, Case, describe_exit
 
 _RANKS, _STEPS, _WIDTH = 2, 4, 32
 _SLOW = "If this host is only slow or busy, pass a longer --timeout."
@@ -119,7 +119,7 @@ def _serve(case: Case, rank: int, folder: Path, timeout: float, pipe: Connection
             timeout=timedelta(seconds=timeout + 10),
         )
         torch.default_generator.manual_seed(0)
-        module = _Unruly().to(device, torch.float64)
+        module = _IrregularModel().to(device, torch.float64)
         plain = copy.deepcopy(module)
         model = bucketred.DDP(module, bucket_cap_mb=0.01, transport=case.transport)
         pipe.send(("passed", _train(model, plain, rank)))
@@ -130,7 +130,7 @@ def _serve(case: Case, rank: int, folder: Path, timeout: float, pipe: Connection
     signal.pause()
 
 
-class _Unruly(nn.Module):
+class _IrregularModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.table = nn.Embedding(16, _WIDTH, sparse=True)
@@ -148,7 +148,7 @@ class _Unruly(nn.Module):
 
 
 def _train(model: bucketred.DDP, plain: nn.Module, rank: int) -> str:
-    """Returns a digest of all means. The plain twin runs the batches of both ranks."""
+    """Returns a digest of all means. The unwrapped copy runs the batches of both ranks."""
     digest = hashlib.sha256()
     for step in range(_STEPS):
         model.zero_grad()
@@ -159,13 +159,15 @@ def _train(model: bucketred.DDP, plain: nn.Module, rank: int) -> str:
                 model(rank, batch).backward()
             for each in range(_RANKS):
                 (plain(each, batch) / _RANKS).backward()
-        for (name, twin), ours in zip(plain.named_parameters(), model.parameters(), strict=True):
-            if ours.grad is None and twin.grad is None:
+        for (name, reference), ours in zip(
+            plain.named_parameters(), model.parameters(), strict=True
+        ):
+            if ours.grad is None and reference.grad is None:
                 continue
-            if ours.grad is None or twin.grad is None:
+            if ours.grad is None or reference.grad is None:
                 which = "no" if ours.grad is None else "a"
                 raise WrongMean(f"has {which} gradient for {name} in step {step}, unlike autograd.")
-            mean, expected = ours.grad.cpu().to_dense(), twin.grad.cpu().to_dense()
+            mean, expected = ours.grad.cpu().to_dense(), reference.grad.cpu().to_dense()
             if not torch.allclose(mean, expected, rtol=1e-9, atol=1e-12):
                 error = float((mean - expected).abs().max())
                 raise WrongMean(f"has a mean for {name} in step {step} that is off by {error:.3g}.")

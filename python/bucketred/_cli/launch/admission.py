@@ -16,46 +16,46 @@ import torch.distributed as dist
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
-from bucketred._cli.launch import vacancy
-from bucketred._cli.launch.hosts import SHORT_PATIENCE_SECONDS, Roll
+from bucketred._cli.launch import rejoin
+from bucketred._cli.launch.hosts import SHORT_TIMEOUT_SECONDS, HostTable
 from bucketred._comm import identity
 from bucketred._errors import Error
 
 
 @dataclass(frozen=True)
-class Credentials:
-    """What a host shows. Two projects may both have a `train.py`, so an id that follows from the
-    command comes with the script's path and text. One of them must match too: the script may have
-    been edited since, or be in another folder on another machine."""
+class JobIdentity:
+    """Which job a host belongs to. Two projects may both have a `train.py`, so an id that follows
+    from the command comes with the script's path and text. Only one of those must match too: the
+    script may have been edited since, or be in another folder on another machine."""
 
     job_id: str
     path: str = ""
     text: str = ""  # A digest.
 
     @staticmethod
-    def of(arguments: argparse.Namespace) -> "Credentials":
+    def of(arguments: argparse.Namespace) -> "JobIdentity":
         if arguments.job_id is not None:
-            return Credentials(arguments.job_id.strip())
+            return JobIdentity(arguments.job_id.strip())
         script = arguments.training_script
         job_id = identity.of_command(script, arguments.training_script_args, arguments.rdzv_id)
         if not (arguments.module or arguments.no_python):
             with contextlib.suppress(OSError):
                 text = hashlib.sha256(Path(script).read_bytes()).hexdigest()
-                return Credentials(job_id, os.path.abspath(script), text)
-        return Credentials(job_id)
+                return JobIdentity(job_id, os.path.abspath(script), text)
+        return JobIdentity(job_id)
 
     def encode(self) -> str:
         return json.dumps(dataclasses.astuple(self))
 
     @staticmethod
-    def decode(text: bytes) -> "Credentials":
-        return Credentials(*json.loads(text))
+    def decode(text: bytes) -> "JobIdentity":
+        return JobIdentity(*json.loads(text))
 
-    def matches(self, other: "Credentials") -> bool:
+    def matches(self, other: "JobIdentity") -> bool:
         has_other_script = self.path != other.path and self.text != other.text
         return self.job_id == other.job_id and not (self.path and other.path and has_other_script)
 
-    def check(self, theirs: "Credentials", address: str) -> None:
+    def check(self, theirs: "JobIdentity", address: str) -> None:
         if self.matches(theirs):
             return
         difference = (
@@ -70,20 +70,20 @@ class Credentials:
         )
 
 
-def meet_at(store: dist.Store, mine: Credentials, address: str, run_id: str = "") -> None:
+def check_or_name_job(store: dist.Store, mine: JobIdentity, address: str, run_id: str = "") -> None:
     """In a rendezvous' store, the first host to come names the job. Jobs with different rendezvous
     ids may share the store of the c10d rendezvous, and torch keeps those apart."""
-    mine.check(Credentials.decode(store.compare_set(_key(run_id), "", mine.encode())), address)
+    mine.check(JobIdentity.decode(store.compare_set(_key(run_id), "", mine.encode())), address)
 
 
-def call_at(store: dist.Store, mine: Credentials, address: str) -> bool:
+def check_against_node_0(store: dist.Store, mine: JobIdentity, address: str) -> bool:
     """For the other nodes of a static rendezvous. False if torchrun has started node 0."""
-    deadline = time.monotonic() + SHORT_PATIENCE_SECONDS
+    deadline = time.monotonic() + SHORT_TIMEOUT_SECONDS
     while not store.check([_key("")]):
         if time.monotonic() > deadline:
             return False
         time.sleep(0.05)
-    mine.check(Credentials.decode(store.get(_key(""))), address)
+    mine.check(JobIdentity.decode(store.get(_key(""))), address)
     return True
 
 
@@ -91,11 +91,11 @@ def _key(run_id: str) -> str:
     return f"bucketred/rendezvous/{run_id}"
 
 
-class Registry:
+class AddressRegistry:
     """Which job has which address, in a `bucketred store`. The rendezvous' own store cannot tell,
     once it is lost with its host."""
 
-    def __init__(self, store: dist.Store, mine: Credentials, spec: WorkerSpec, endpoint: str):
+    def __init__(self, store: dist.Store, mine: JobIdentity, spec: WorkerSpec, endpoint: str):
         self._store, self._mine, self._endpoint = store, mine, endpoint
         host, port = parse_rendezvous_endpoint(endpoint, -1)
         host, handler = socket.gethostname() if _is_local(host) else host, spec.rdzv_handler
@@ -107,9 +107,9 @@ class Registry:
 
     def check(self) -> None:
         for key in self._keys:
-            theirs = Credentials.decode(self._store.get(key)) if self._store.check([key]) else None
+            theirs = JobIdentity.decode(self._store.get(key)) if self._store.check([key]) else None
             is_foreign = theirs is not None and not self._mine.matches(theirs)
-            if theirs and is_foreign and vacancy.is_running(Roll(self._store, theirs.job_id)):
+            if theirs and is_foreign and rejoin.is_running(HostTable(self._store, theirs.job_id)):
                 self._mine.check(theirs, self._endpoint)
 
     def enter(self) -> None:

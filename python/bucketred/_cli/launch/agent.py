@@ -1,18 +1,18 @@
 """torchrun's agent, which leaves the other workers running when one dies.
 
-[Note: forgiving]
+[Note: failures of workers]
 Until the workers wrap a module with `min_ranks`, the store names no job, and torch's rules hold.
 From then on the workers decide who is in the job, and the agent only reads their generations.
 
-1. A worker that failed is *forgiven* once a generation that goes on lacks it. It is then started
+1. A worker that failed is *dropped* once a generation that goes on lacks it. It is then started
    again as a replacement, if the job takes any.
 2. No worker is ended for another's failure, since it may be saving. One that the others have
    evicted is killed, since it may be frozen.
 3. The job is over when no host has a worker left, replacements that have not joined aside. Every
    agent waits for that, so the one that holds the store outlives its own workers.
-4. The run has succeeded if each failure here was forgiven and some worker, anywhere, finished. But
-   a rank that ended by an error of the script's own may have left its work undone, such as a save.
-   That fails the run on every host, unless a replacement of that rank has finished.
+4. The run has succeeded if each worker that failed here was dropped, and some worker, anywhere,
+   finished. But a rank that ended by an error of the script's own may have left its work undone,
+   such as a save. That fails the run on every host, unless a replacement of that rank has finished.
 5. Once the job has gone on without two workers that had the same error, none is replaced, and the
    others are ended as soon as they are seen to train on.
 """
@@ -30,20 +30,20 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, W
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import ProcessFailure
 
-from bucketred._cli.launch import admission, store, vacancy
-from bucketred._cli.launch.admission import Credentials, Registry
+from bucketred._cli.launch import admission, rejoin, store
+from bucketred._cli.launch.admission import AddressRegistry, JobIdentity
 from bucketred._cli.launch.hosts import (
-    Host,
+    HostRanks,
+    HostRecord,
+    HostTable,
     Job,
-    Place,
+    JobView,
     Reporter,
-    Roll,
-    Sighting,
+    SeenHost,
     Status,
-    View,
     say,
 )
-from bucketred._cli.launch.workers import State, Worker
+from bucketred._cli.launch.workers import Phase, Worker
 from bucketred._comm import identity
 from bucketred._comm.identity import REPLACEMENT_VARIABLE, digest_of
 from bucketred._comm.mesh import LOOPBACK_ADDRESS
@@ -54,20 +54,20 @@ from bucketred._errors import Error
 from bucketred._monitor import status_query
 
 # Without min_ranks, the time that survivors get to raise a PeerLost that names the rank.
-_LAST_WORDS_SECONDS = 2.0
+_PEER_LOST_GRACE_SECONDS = 2.0
 
 _STORE_START_SECONDS = 20.0  # One job script may start both.
 _STORE_TIMEOUT = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
-class Options:
+class AgentOptions:
     store: str | None  # host:port
     max_replacements: int
     node_rank: int
     endpoint: str  # Of the rendezvous.
     is_alone: bool  # The job has one host.
-    credentials: Credentials
+    job_identity: JobIdentity
     crash_folder: Path
 
 
@@ -77,60 +77,62 @@ class Agent(LocalElasticAgent):
     Only the main thread touches it. The store is read by the thread of its `Reporter`.
     """
 
-    def __init__(self, options: Options, **arguments: Any) -> None:
+    def __init__(self, options: AgentOptions, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._options, self._spec = options, self.get_worker_group().spec
         self._workers: list[Worker] = []
         self._reporter: Reporter | None = None
-        self._registry: Registry | None = None
+        self._registry: AddressRegistry | None = None
         self._held_store: dist.Store | None = None
         self._private_store: dist.TCPStore | None = None
-        self._first_is_ours = True  # torchrun may have started the first host.
+        self._is_node_0_ours = True  # torchrun may have started the first host.
         self._has_started = False
-        self._rounds: dict[int, int] = {}  # By rank, when an error was seen to have repeated.
+        self._rounds: dict[int, int] = {}  # Each rank's count, when an error was seen to repeat.
         if options.is_alone:
             compat.open_workers_store_with(
                 self._spec,
                 lambda _, port: store.open_for_job(LOOPBACK_ADDRESS, port, LOOPBACK_ADDRESS),
             )
-        # Here, since an agent that fails later closes the rendezvous for all.
+        # Refuse a wrong host here: an agent that fails later closes the rendezvous for all.
         self._address, self._claimed = options.store, None
         if options.store:
             _wait_for_store(options.store)
         if options.store and not options.is_alone:
             shared = connect(options.store, _STORE_TIMEOUT)
-            self._registry = Registry(shared, options.credentials, self._spec, options.endpoint)
+            self._registry = AddressRegistry(
+                shared, options.job_identity, self._spec, options.endpoint
+            )
             self._registry.check()
-            self._claimed = self._claim_vacancy()
+            self._claimed = self._claim_lost_host()
         if not self._claimed:
-            self._show_credentials()
+            self._check_job_identity()
         if not (options.store or options.is_alone):
             self._address = self._address_of_running_job()
-            self._claimed = self._claim_vacancy()
+            self._claimed = self._claim_lost_host()
 
     # Starting
 
-    def _show_credentials(self) -> None:
-        spec, mine, endpoint = self._spec, self._options.credentials, self._options.endpoint
+    def _check_job_identity(self) -> None:
+        spec, mine, endpoint = self._spec, self._options.job_identity, self._options.endpoint
         handler: Any = spec.rdzv_handler
         if shared := compat.rendezvous_store(spec):
-            admission.meet_at(shared, mine, endpoint, handler.get_run_id())
+            admission.check_or_name_job(shared, mine, endpoint, handler.get_run_id())
         elif handler.get_backend() != "static":
             return  # There is no store yet. The workers compare their ids when they wrap a module.
         elif self._options.node_rank:
             fix = "Start node 0, or give the --master-addr and --master-port that it has."
             _wait_for_store(endpoint, handler.timeout.total_seconds(), fix)
-            self._first_is_ours = admission.call_at(connect(endpoint), mine, endpoint)
+            self._is_node_0_ours = admission.check_against_node_0(connect(endpoint), mine, endpoint)
         elif self._options.is_alone:
-            admission.meet_at(connect(endpoint), mine, endpoint)
+            admission.check_or_name_job(connect(endpoint), mine, endpoint)
         else:
             host, port = split_address(endpoint, "--rdzv-endpoint")
             self._held_store = store.open_for_job(None, port, host)
-            admission.meet_at(self._held_store, mine, endpoint)
+            admission.check_or_name_job(self._held_store, mine, endpoint)
 
     def _rendezvous(self, group: WorkerGroup) -> None:
         if self._claimed:
-            self._move_in(group, self._claimed.place)
+            self._fill_in_group(group, self._claimed.place)
             return
         if group.state is WorkerState.STOPPED:
             self._forget_process_groups(group)
@@ -138,25 +140,25 @@ class Agent(LocalElasticAgent):
         if not self._options.store and self._spec.rdzv_handler.use_agent_store:
             self._address = f"{group.master_addr}:{group.master_port}"
             if (shared := compat.rendezvous_store(self._spec)) and group.group_rank == 0:
-                shared.set(self._signpost(), self._address)
+                shared.set(self._workers_store_key(), self._address)
 
     def _start_workers(self, group: WorkerGroup) -> dict[int, Any]:
         self._reporter = None
         if self._address is None:
             say("The store is in rank 0's process, so no worker is replaced. Use --store.")
             return super()._start_workers(group)
-        roll = self._connect()
+        table = self._connect()
         claimed, self._claimed = self._claimed, None
         # No job of these workers can exist yet, since each takes part in founding it.
-        job = roll.job()
-        host = claimed or Host(self._place_of(group), after=job.name if job else "")
-        if self._options.store and self._first_is_ours and not claimed:
-            self._take_id(roll, host, group)
+        job = table.job()
+        host = claimed or HostRecord(self._ranks_of(group), after=job.name if job else "")
+        if self._options.store and self._is_node_0_ours and not claimed:
+            self._reserve_job_id(table, host, group)
         self._has_started = True
-        roll.write(host)
+        table.write(host)
         if self._registry:
             self._registry.enter()
-        # For these workers, and not for those of a later restart.
+        # The variables are for these workers, and not for those of a later restart.
         with environment.variables(self._replacement_variables() if claimed else {}):
             ids = super()._start_workers(group)
         processes, folder = compat.processes_of(self), self._options.crash_folder
@@ -168,24 +170,24 @@ class Agent(LocalElasticAgent):
             for worker in self._workers:
                 worker.await_admission(job.generation)
                 worker.error = host.errors.get(str(worker.rank))
-        self._reporter = Reporter(roll, host, self._address, job if claimed else None)
+        self._reporter = Reporter(table, host, self._address, job if claimed else None)
         return ids
 
-    def _connect(self) -> Roll:
+    def _connect(self) -> HostTable:
         assert self._address is not None
-        return Roll(connect(self._address, _STORE_TIMEOUT), self._options.credentials.job_id)
+        return HostTable(connect(self._address, _STORE_TIMEOUT), self._options.job_identity.job_id)
 
-    def _take_id(self, roll: Roll, host: Host, group: WorkerGroup) -> None:
-        """In a store that jobs share. The first host does it for all."""
+    def _reserve_job_id(self, table: HostTable, host: HostRecord, group: WorkerGroup) -> None:
+        """Reserves the job's id in a store that jobs share. The first host does it for all."""
         assert group.store is not None
         key = "bucketred/has the id"
         if group.group_rank == 0:
-            group.store.set(key, "yes" if self._has_started or roll.begin(host) else "no")
+            group.store.set(key, "yes" if self._has_started or table.begin(host) else "no")
         if group.store.get(key) != b"yes":
             group.store.set(f"{key}/{group.group_rank}", "read")
             if group.group_rank == 0:  # The store may end with it.
                 group.store.wait([f"{key}/{node}" for node in range(host.place.nodes)])
-            raise Error(identity.second_job(roll.job_id))
+            raise Error(identity.second_job(table.job_id))
 
     def _forget_process_groups(self, group: WorkerGroup) -> None:
         """Restarted workers that find the last ones' addresses in the store fail to connect."""
@@ -195,13 +197,13 @@ class Agent(LocalElasticAgent):
         if is_safe and handler.use_agent_store and _is_listening(address):
             compat.delete_process_groups_keys(connect(address, _STORE_TIMEOUT))
 
-    def _signpost(self) -> str:
+    def _workers_store_key(self) -> str:
         """The c10d rendezvous has a store of its own. This key there leads to the workers'."""
         return f"bucketred/store/{self._spec.rdzv_handler.get_run_id()}"
 
     def _address_of_running_job(self) -> str | None:
         if shared := compat.rendezvous_store(self._spec):
-            key = self._signpost()
+            key = self._workers_store_key()
             address = shared.get(key).decode() if shared.check([key]) else ""
         else:
             address = f"{self._spec.master_addr}:{self._spec.master_port}"
@@ -209,16 +211,16 @@ class Agent(LocalElasticAgent):
                 return None
         return address if address and _is_listening(address) else None
 
-    def _claim_vacancy(self) -> Host | None:
+    def _claim_lost_host(self) -> HostRecord | None:
         handler = self._spec.rdzv_handler
         if self._address is None or not handler.use_agent_store:
             return None
         node = self._options.node_rank if handler.get_backend() == "static" else None
-        return vacancy.claim(self._connect(), self._address, node, self._spec.local_world_size)
+        return rejoin.claim(self._connect(), self._address, node, self._spec.local_world_size)
 
-    def _place_of(self, group: WorkerGroup) -> Place:
+    def _ranks_of(self, group: WorkerGroup) -> HostRanks:
         assert group.group_rank is not None and group.group_world_size is not None
-        return Place(
+        return HostRanks(
             node=group.group_rank,
             nodes=group.group_world_size,
             ranks=[worker.global_rank for worker in group.workers],
@@ -227,7 +229,7 @@ class Agent(LocalElasticAgent):
             role_size=group.workers[0].role_world_size,
         )
 
-    def _move_in(self, group: Any, place: Place) -> None:
+    def _fill_in_group(self, group: Any, place: HostRanks) -> None:
         """What a rendezvous would have filled in."""
         group.store = dist.HashStore()  # Only torch's exit barrier would use it.
         group.group_rank, group.group_world_size = place.node, place.nodes
@@ -267,7 +269,7 @@ class Agent(LocalElasticAgent):
             return super()._monitor_workers(group)
         self._poll(reporter)
         if reporter.view.job:
-            return self._see_through(reporter)
+            return self._monitor_until_end(reporter)
         if self._is_too_early_to_end(reporter):
             return RunResult(WorkerState.HEALTHY)
         first = self._failures(self._workers)
@@ -278,27 +280,29 @@ class Agent(LocalElasticAgent):
     def _poll(self, reporter: Reporter) -> None:
         for worker in self._workers:
             worker.poll()
-        if any(worker.state in (State.EXITED, State.FAILED) for worker in self._workers):
-            reporter.hurry()
+        if any(worker.phase in (Phase.EXITED, Phase.FAILED) for worker in self._workers):
+            reporter.wake()
 
     def _is_too_early_to_end(self, reporter: Reporter) -> bool:
         """torch would end them all at the first failure, even if a job has just been founded."""
         exits = [worker.exited_at for worker in self._workers if not worker.is_running]
         crashes = [worker.exited_at for worker in self._workers if worker.has_crashed]
-        if crashes and time.monotonic() - min(crashes) > _LAST_WORDS_SECONDS:
+        if crashes and time.monotonic() - min(crashes) > _PEER_LOST_GRACE_SECONDS:
             return False
         if len(exits) < len(self._workers):
             return bool(crashes)
-        return reporter.view.began < max(exits) and not reporter.is_blind
+        return reporter.view.began < max(exits) and not reporter.has_lost_store
 
-    def _see_through(self, reporter: Reporter) -> RunResult:
+    def _monitor_until_end(self, reporter: Reporter) -> RunResult:
         """Returns at the job's end. Between two calls torch would restart all for a new host."""
         while True:
             self._poll(reporter)
-            is_blind, view = reporter.is_blind, reporter.view
+            has_lost_store, view = reporter.has_lost_store, reporter.view
             assert view.job is not None
             for worker in self._workers:
-                worker.judge(view.job.generation, time.monotonic() if is_blind else view.began)
+                worker.update(
+                    view.job.generation, time.monotonic() if has_lost_store else view.began
+                )
                 if crash := worker.take_error_to_count():
                     reporter.count_error(crash.fingerprint, crash.headline)
             if view.repeated:
@@ -306,11 +310,11 @@ class Agent(LocalElasticAgent):
             status = self._status()
             reporter.report(status, view.job.generation.number, self._errors())
             if status is not Status.WORKING:
-                if is_blind or _is_over(view):
+                if has_lost_store or _is_over(view):
                     return self._conclude(reporter, view.job, view.others or [])
-                reporter.hurry()
-            if not (is_blind or view.repeated) and reporter.has_counted_all(view):
-                self._replace_forgiven(view.job)
+                reporter.wake()
+            if not (has_lost_store or view.repeated) and reporter.has_counted_all(view):
+                self._replace_dropped(view.job)
             time.sleep(self._spec.monitor_interval)
 
     def _errors(self) -> dict[str, str]:
@@ -319,13 +323,13 @@ class Agent(LocalElasticAgent):
     def _end_training(self, job: Job, repeated: str) -> None:
         """Workers that run no more rounds are left to end by themselves: they may be saving."""
         for worker in self._workers:
-            worker.dismiss()
-        ranks = {worker.rank for worker in self._workers_in(State.WORKING)}
+            worker.cancel_replacement()
+        ranks = {worker.rank for worker in self._workers_in(Phase.WORKING)}
         addresses = {m.rank: m.address for m in job.generation.members if m.rank in ranks}
         for rank, answer in status_query.ask(addresses, digest_of(job.name)).items():
             if not isinstance(answer, status_query.Position):
                 continue
-            # The first may be the job's last, in which they have lost the other rank.
+            # One more round proves nothing: it may be the job's last, in which the rank was lost.
             if answer.rounds > self._rounds.setdefault(rank, answer.rounds) + 1:
                 say(f"Ending the job, since two workers have had the same error: {repeated}")
                 compat.processes_of(self).close()
@@ -334,27 +338,27 @@ class Agent(LocalElasticAgent):
                 return
 
     def _status(self) -> Status:
-        states = {worker.state for worker in self._workers}
-        if states & {State.WORKING, State.EXITED}:
+        phases = {worker.phase for worker in self._workers}
+        if phases & {Phase.WORKING, Phase.EXITED}:
             return Status.WORKING
-        if State.FAILED in states:
+        if Phase.FAILED in phases:
             return Status.FAILED
-        return Status.FINISHED if State.FINISHED in states else Status.IDLE
+        return Status.FINISHED if Phase.FINISHED in phases else Status.IDLE
 
-    def _replace_forgiven(self, job: Job) -> None:
+    def _replace_dropped(self, job: Job) -> None:
         generation = job.generation
-        is_ending = any(w.rank in generation.ranks for w in self._workers_in(State.FINISHED))
+        is_ending = any(w.rank in generation.ranks for w in self._workers_in(Phase.FINISHED))
         if job.invites_replacements and generation.goes_on and not is_ending:
-            for worker in self._workers_in(State.FORGIVEN):
+            for worker in self._workers_in(Phase.DROPPED):
                 worker.replace(
                     generation, self._replacement_variables(), self._options.max_replacements
                 )
 
     # Ending
 
-    def _conclude(self, reporter: Reporter, job: Job, others: list[Sighting]) -> RunResult:
+    def _conclude(self, reporter: Reporter, job: Job, others: list[SeenHost]) -> RunResult:
         for worker in self._workers:
-            worker.dismiss()
+            worker.cancel_replacement()
         if self.get_worker_group().group_rank == 0 and not self._options.store:
             self._keep_store_up(reporter, job)
         status, elsewhere = self._status(), {each.host.status for each in others}
@@ -369,7 +373,7 @@ class Agent(LocalElasticAgent):
                 by_error,
             )
         if status is Status.FAILED:
-            failures = self._failures(self._workers_in(State.FAILED)) | by_error
+            failures = self._failures(self._workers_in(Phase.FAILED)) | by_error
             return RunResult(WorkerState.FAILED, failures=failures)
         has_fallen_short = not job.generation.goes_on and bool(elsewhere - {Status.FINISHED})
         has_finished = status is Status.FINISHED or (
@@ -385,7 +389,7 @@ class Agent(LocalElasticAgent):
                 by_error,
             )
         if has_finished:
-            if absent := [w.rank for w in self._workers if w.state is not State.FINISHED]:
+            if absent := [w.rank for w in self._workers if w.phase is not Phase.FINISHED]:
                 say(f"The job has finished without ranks {absent}. What only they do is undone.")
             ranks = [worker.rank for worker in self._workers]
             return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
@@ -397,7 +401,7 @@ class Agent(LocalElasticAgent):
         )
 
     def _fail(self, reason: str, failures: dict[int, ProcessFailure]) -> RunResult:
-        """For good. The failures, and with them the tracebacks, may be another host's."""
+        """Fails without a restart. The failures, and with them the tracebacks, may be another host's."""
         if not failures:
             raise Error(reason)
         say(reason)
@@ -406,8 +410,10 @@ class Agent(LocalElasticAgent):
 
     def _keep_store_up(self, reporter: Reporter, job: Job) -> None:
         """Until the other agents have read how the job ended."""
-        while not reporter.is_blind and any(each.is_in(job) for each in reporter.view.others or []):
-            reporter.hurry()
+        while not reporter.has_lost_store and any(
+            each.is_in(job) for each in reporter.view.others or []
+        ):
+            reporter.wake()
             time.sleep(self._spec.monitor_interval)
 
     def _exit_barrier(self) -> None:
@@ -421,8 +427,8 @@ class Agent(LocalElasticAgent):
         if self._reporter:
             self._reporter.leave()
 
-    def _workers_in(self, state: State) -> list[Worker]:
-        return [worker for worker in self._workers if worker.state is state]
+    def _workers_in(self, phase: Phase) -> list[Worker]:
+        return [worker for worker in self._workers if worker.phase is phase]
 
     @staticmethod
     def _failures(workers: list[Worker]) -> dict[int, ProcessFailure]:
@@ -431,7 +437,7 @@ class Agent(LocalElasticAgent):
         return {worker.rank: worker.failure for worker in workers if worker.failure}
 
 
-def _is_over(view: View) -> bool:
+def _is_over(view: JobView) -> bool:
     assert view.job is not None
     return view.others is not None and not any(o.may_be_working(view.job) for o in view.others)
 

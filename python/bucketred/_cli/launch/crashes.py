@@ -45,7 +45,7 @@ class Crash:
     fingerprint: str  # Equal for the same exception.
     traceback: str = ""
     is_excused: bool = False  # It is a PeerLost or the device's, and so no fault of the script's.
-    follows_loss: bool = False  # Another rank's loss has caused it, so a second says nothing new.
+    follows_loss: bool = False  # Another rank's loss has caused it, so a repeat proves nothing.
     is_refusal: bool = False  # This replacement could not join, which harms no member.
 
     @staticmethod
@@ -61,7 +61,7 @@ class Crash:
             "".join(traceback.format_exception(error)),
             is_excused,
             follows_loss=all(any(map(_follows_loss, chain)) for chain in chains),
-            is_refusal=is_outside and (is_excused or any(map(_keeps_out, links))),
+            is_refusal=is_outside and (is_excused or any(map(_is_refusal, links))),
         )
 
 
@@ -142,7 +142,7 @@ def _describe(error: BaseException) -> tuple[object, ...]:
     return type(error).__name__, place, [word for word in words if not re.search(r"\d", word)]
 
 
-def _is_devices(error: BaseException) -> bool:
+def _is_device_fault(error: BaseException) -> bool:
     text = _text_of(error).partition("\n")[0]  # The rest is the same advice for every CUDA error.
     is_from_device = isinstance(error, torch.AcceleratorError) or (
         isinstance(error, RuntimeError) and _OF_DEVICE.search(text) is not None
@@ -151,10 +151,10 @@ def _is_devices(error: BaseException) -> bool:
 
 
 def _is_excused(error: BaseException) -> bool:
-    return isinstance(error, PeerLost) or _is_devices(error)
+    return isinstance(error, PeerLost) or _is_device_fault(error)
 
 
-def _keeps_out(error: BaseException) -> bool:
+def _is_refusal(error: BaseException) -> bool:
     """No rank answers a replacement's collective on the default group, so that times out."""
     frames = list(traceback.walk_tb(error.__traceback__))[-1:]
     is_collectives = any(f.f_globals.get("__name__") == dist.barrier.__module__ for f, _ in frames)

@@ -1,6 +1,7 @@
 """What the agents of one job tell each other through the store, as JSON.
 
-Each has one key, and rewrites it twice a second. A key that stays the same is a lost host's.
+Each has one key, and rewrites it twice a second as a heartbeat. A key that stays the same is a
+lost host's.
 """
 
 import dataclasses
@@ -22,8 +23,8 @@ _BEAT_SECONDS = 0.5
 _EAGER_BEAT_SECONDS = 0.05
 
 # How long a host may be silent. Giving up on one that has members can take the store from them.
-_PATIENCE_SECONDS = 30.0
-SHORT_PATIENCE_SECONDS = 3.0
+_TIMEOUT_SECONDS = 30.0
+SHORT_TIMEOUT_SECONDS = 3.0
 
 
 def say(message: str) -> None:
@@ -39,7 +40,7 @@ class Status(str, Enum):
 
 
 @dataclass(frozen=True)
-class Place:
+class HostRanks:
     """What the rendezvous gave a host."""
 
     node: int
@@ -51,8 +52,10 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Host:
-    place: Place
+class HostRecord:
+    """The value of a host's key."""
+
+    place: HostRanks
     after: str  # The job that the store named before these workers began, which is not theirs.
     status: Status = Status.WORKING
     generation: int = -1  # In which it has that status.
@@ -65,10 +68,10 @@ class Host:
         return json.dumps(dataclasses.asdict(self))
 
     @staticmethod
-    def decode(text: bytes) -> "Host":
+    def decode(text: bytes) -> "HostRecord":
         fields = json.loads(text)
-        return Host(
-            **fields | {"place": Place(**fields["place"]), "status": Status(fields["status"])}
+        return HostRecord(
+            **fields | {"place": HostRanks(**fields["place"]), "status": Status(fields["status"])}
         )
 
 
@@ -80,15 +83,17 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Sighting:
-    host: Host
+class SeenHost:
+    """A host's record, and what this agent has seen of its heartbeat."""
+
+    host: HostRecord
     silent_for: float  # At least: it counts from this agent's first look.
-    has_beaten: bool
+    has_heartbeat: bool
 
     def is_in(self, job: Job) -> bool:
         has_members = not set(self.host.place.ranks).isdisjoint(job.generation.ranks)
-        patience = _PATIENCE_SECONDS if has_members else SHORT_PATIENCE_SECONDS
-        return not self.has_left(job) and self.silent_for < patience
+        timeout = _TIMEOUT_SECONDS if has_members else SHORT_TIMEOUT_SECONDS
+        return not self.has_left(job) and self.silent_for < timeout
 
     def has_left(self, job: Job) -> bool:
         return self.host.has_left or self.host.after == job.name
@@ -98,12 +103,12 @@ class Sighting:
         return self.is_in(job) and (is_behind or self.host.status is Status.WORKING)
 
 
-class Roll:
+class HostTable:
     """The keys of one job's hosts. One thread at a time uses it."""
 
     def __init__(self, store: dist.Store, job_id: str) -> None:
         self.store, self.job_id = store, job_id
-        self._last: dict[int, tuple[Host, float, bool]] = {}
+        self._last: dict[int, tuple[HostRecord, float, bool]] = {}
 
     def job(self) -> Job | None:
         if (directory := Directory.find(self.store, self.job_id)) is None:
@@ -118,71 +123,73 @@ class Roll:
         key = f"{job.name}/repeated"
         return json.loads(self.store.get(key)) if self.store.check([key]) else None
 
-    def begin(self, host: Host) -> bool:
-        """Writes its key, unless that still beats for another job with the same id."""
+    def begin(self, host: HostRecord) -> bool:
+        """Writes the host's first record, unless a running job with the same id has its key."""
         key, text = self._key(host.place.node), host.encode()
         old = self.store.compare_set(key, "", text)
         if old == text.encode():
             return True
-        deadline = time.monotonic() + SHORT_PATIENCE_SECONDS * (not Host.decode(old).has_left)
+        deadline = time.monotonic() + SHORT_TIMEOUT_SECONDS * (not HostRecord.decode(old).has_left)
         while time.monotonic() < deadline and self.store.get(key) == old:
             time.sleep(_EAGER_BEAT_SECONDS)
         return self.store.compare_set(key, old.decode(), text) == text.encode()
 
-    def write(self, host: Host) -> None:
+    def write(self, host: HostRecord) -> None:
         self.store.set(self._key(host.place.node), host.encode())
 
-    def swap(self, old: Host, new: Host) -> bool:
+    def swap(self, old: HostRecord, new: HostRecord) -> bool:
         text = new.encode()
         return (
             self.store.compare_set(self._key(new.place.node), old.encode(), text) == text.encode()
         )
 
-    def read(self) -> list[Sighting]:
+    def read(self) -> list[SeenHost]:
         """By node. It is empty if another launcher has started some of the ranks."""
         if not self.store.check([self._key(0)]):
             return []
-        nodes = Host.decode(self.store.get(self._key(0))).place.nodes
+        nodes = HostRecord.decode(self.store.get(self._key(0))).place.nodes
         keys = [self._key(node) for node in range(nodes)]
         if not self.store.check(keys):
             return []
         now = time.monotonic()
-        for node, host in enumerate(map(Host.decode, self.store.multi_get(keys))):
+        for node, host in enumerate(map(HostRecord.decode, self.store.multi_get(keys))):
             if node not in self._last or self._last[node][0] != host:
                 self._last[node] = host, now, node in self._last
         seen = [self._last[node] for node in range(nodes)]
-        return [Sighting(host, now - since, has_beaten) for host, since, has_beaten in seen]
+        return [SeenHost(host, now - since, has_heartbeat) for host, since, has_heartbeat in seen]
 
     def _key(self, node: int) -> str:
         return f"{identity.scope(self.job_id)}/host/{node}"
 
 
 @dataclass(frozen=True)
-class View:
-    began: float  # All of it is newer than this.
+class JobView:
+    """What the store said at the latest reading."""
+
+    began: float  # When that reading began.
     job: Job | None = None
-    others: list[Sighting] | None = None  # Read only while this host is not working.
+    others: list[SeenHost] | None = None  # Read only while this host is not working.
     counted: int = 0  # How many of this host's errors the store has.
     repeated: str | None = None  # An error that has ended two workers, on any hosts.
 
 
 class Reporter:
-    """A thread that beats and reads, so that a store that hangs cannot keep signals from the agent.
+    """Writes the heartbeat and reads the job on a thread, so that a hung store blocks no signal.
 
     That thread alone uses the store, and replaces `view`. The agent's thread calls the methods.
     """
 
-    def __init__(self, roll: Roll, host: Host, address: str, job: Job | None) -> None:
-        self.view = View(time.monotonic(), job)
-        self._roll, self._written, self._wanted, self._address = roll, host, host, address
+    def __init__(self, table: HostTable, host: HostRecord, address: str, job: Job | None) -> None:
+        self.view = JobView(time.monotonic(), job)
+        self._table, self._written, self._wanted, self._address = table, host, host, address
         self._errors: list[tuple[str, str]] = []
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="bucketred-reporter", daemon=True)
         self._thread.start()
 
     @property
-    def is_blind(self) -> bool:
-        return not self._thread.is_alive() or time.monotonic() - self.view.began > _PATIENCE_SECONDS
+    def has_lost_store(self) -> bool:
+        return not self._thread.is_alive() or time.monotonic() - self.view.began > _TIMEOUT_SECONDS
 
     def report(self, status: Status, generation: int, errors: dict[str, str]) -> None:
         self._wanted = dataclasses.replace(
@@ -191,23 +198,23 @@ class Reporter:
 
     def count_error(self, fingerprint: str, text: str) -> None:
         self._errors.append((fingerprint, text))
-        self.hurry()
+        self.wake()
 
-    def has_counted_all(self, view: View) -> bool:
+    def has_counted_all(self, view: JobView) -> bool:
         return view.counted == len(self._errors)
 
-    def hurry(self) -> None:
+    def wake(self) -> None:
         self._wake.set()
 
     def leave(self) -> None:
         self._wanted = dataclasses.replace(self._wanted, has_left=True)
         self._wake.set()
-        self._thread.join(SHORT_PATIENCE_SECONDS)
+        self._thread.join(SHORT_TIMEOUT_SECONDS)
 
     def _run(self) -> None:
         try:
             while self._beat():
-                self._look()
+                self._read_view()
                 time.sleep(_EAGER_BEAT_SECONDS)
                 self._wake.wait(_BEAT_SECONDS - _EAGER_BEAT_SECONDS)
                 self._wake.clear()
@@ -222,21 +229,21 @@ class Reporter:
 
     def _beat(self) -> bool:
         host = dataclasses.replace(self._wanted, beat=self._written.beat + 1)
-        if not self._roll.swap(self._written, host):
+        if not self._table.swap(self._written, host):
             raise Error("Another agent has taken this host's place, so this one starts no workers.")
         self._written = host
         return not host.has_left
 
-    def _look(self) -> None:
+    def _read_view(self) -> None:
         began, me, others = time.monotonic(), self._written, None
         if me.status is not Status.WORKING:
-            others = [each for each in self._roll.read() if each.host.place.node != me.place.node]
-        job = self._roll.job()  # Second, so that no host is ahead of it.
+            others = [each for each in self._table.read() if each.host.place.node != me.place.node]
+        job = self._table.job()  # Read after the hosts, so that none of them is ahead of it.
         job = job if job and job.name != me.after else self.view.job
         counted, repeated = self.view.counted, self.view.repeated
         if job:
             for error in self._errors[counted:]:
-                self._roll.count_error(job, *error)
+                self._table.count_error(job, *error)
                 counted += 1
-            repeated = repeated or self._roll.repeated_error(job)
-        self.view = View(began, job, others, counted, repeated)
+            repeated = repeated or self._table.repeated_error(job)
+        self.view = JobView(began, job, others, counted, repeated)

@@ -23,21 +23,23 @@ _EVICTED_FROM_ENDED_JOB_SECONDS = 60.0
 _HINT_SECONDS = 60.0
 
 
-class State(Enum):
+class Phase(Enum):
     PENDING = auto()  # A replacement that has not been taken in.
     WORKING = auto()
     EXITED = auto()  # The store has not been read since.
     FAILED = auto()  # Until the job goes on without it.
-    FORGIVEN = auto()  # It may be replaced.
-    RETIRED = auto()  # Forgiven, and not to be replaced.
+    DROPPED = auto()  # The job has gone on without it, so it may be replaced.
+    RETIRED = auto()  # Dropped, and not to be replaced.
     FINISHED = auto()
 
 
 class Worker:
+    """Only the agent's main thread touches it. See [Note: failures of workers]."""
+
     def __init__(
         self, processes: SubprocessContext, local_rank: int, rank: int, crash_folder: Path
     ) -> None:
-        self.rank, self.state, self.replacements = rank, State.WORKING, 0
+        self.rank, self.phase, self.replacements = rank, Phase.WORKING, 0
         self.failure: ProcessFailure | None = None  # The last.
         self.exited_at = 0.0
         # The script's own error, and its report. Only a replacement that finishes clears them.
@@ -57,7 +59,7 @@ class Worker:
 
     @property
     def is_running(self) -> bool:
-        return self.state in (State.PENDING, State.WORKING)
+        return self.phase in (Phase.PENDING, Phase.WORKING)
 
     @property
     def has_crashed(self) -> bool:
@@ -67,50 +69,50 @@ class Worker:
         process = compat.process_of(self._processes, self._local_rank)
         if not self.is_running or (code := process.poll()) is None:
             return
-        self._was_pending = self.state is State.PENDING
-        self.state, self.exited_at = State.EXITED, time.monotonic()
+        self._was_pending = self.phase is Phase.PENDING
+        self.phase, self.exited_at = Phase.EXITED, time.monotonic()
         self._crash = crashes.take(self._crash_folder, self.rank, code)
         if self.has_crashed:
             self.failure = ProcessFailure(self._local_rank, process.pid, code, self._error_file)
             if self._crash and self._crash.traceback and not os.path.isfile(self._error_file):
                 self.failure.message = self._crash.traceback.rstrip().replace("\n", "\n  ")
 
-    def judge(self, generation: Generation, read_at: float) -> None:
-        """Moves on by what the store said at that time, or later."""
+    def update(self, generation: Generation, read_at: float) -> None:
+        """Advances the phase by a generation that was read no earlier than `read_at`."""
         is_admitted = generation.admitted.get(str(self.rank)) != self._predecessor
-        if self.state is State.PENDING:
+        if self.phase is Phase.PENDING:
             if is_admitted:
-                self.state = State.WORKING
+                self.phase = Phase.WORKING
                 say(f"The replacement of rank {self.rank} has joined.")
             else:
                 self._hint()
-        if self.state is State.WORKING:
+        if self.phase is Phase.WORKING:
             self._kill_if_evicted(generation)
-        if self.state is State.EXITED and read_at >= self.exited_at:
-            self._judge_exit(generation, was_member=is_admitted or not self._was_pending)
-        if self.state is State.FAILED and self._is_forgiven(generation):
-            self.state = State.FORGIVEN
+        if self.phase is Phase.EXITED and read_at >= self.exited_at:
+            self._classify_exit(generation, was_member=is_admitted or not self._was_pending)
+        if self.phase is Phase.FAILED and self._is_dropped(generation):
+            self.phase = Phase.DROPPED
             say(f"Rank {self.rank} {self._ending()}. The job goes on with {generation.ranks}.")
 
     def take_error_to_count(self) -> Crash | None:
         """Once the job has gone on without it. An error that ends all ranks is for a restart."""
-        if self.state is not State.FORGIVEN:
+        if self.phase is not Phase.DROPPED:
             return None
         crash, self._uncounted = self._uncounted, None
         return crash
 
     def await_admission(self, generation: Generation) -> None:
-        self.state, self._evicted_at = State.PENDING, None
+        self.phase, self._evicted_at = Phase.PENDING, None
         self._predecessor = generation.admitted.get(str(self.rank))
         self._hint_at = time.monotonic() + _HINT_SECONDS if self.replacements <= 1 else None
 
     def replace(self, generation: Generation, variables: Mapping[str, str], limit: int) -> None:
         if self.replacements >= limit:
-            self.state = State.RETIRED
+            self.phase = Phase.RETIRED
             say(f"Rank {self.rank} stays out, since --max-replacements is {limit}.")
             return
         if len(set(self._refusals)) < len(self._refusals):
-            self.state = State.RETIRED
+            self.phase = Phase.RETIRED
             say(f"Rank {self.rank} stays out, since two replacements were refused for one reason.")
             return
         self.replacements += 1
@@ -122,34 +124,34 @@ class Worker:
         self.await_admission(generation)
         say(f"Started replacement {self.replacements} of at most {limit} for rank {self.rank}.")
 
-    def dismiss(self) -> None:
+    def cancel_replacement(self) -> None:
         """Ends a replacement that comes too late. It has no state, so it gets no time to save."""
-        if self.state is State.PENDING:
+        if self.phase is Phase.PENDING:
             compat.kill(self._processes, self._local_rank)
             compat.process_of(self._processes, self._local_rank).wait()
-            self.state = State.RETIRED
+            self.phase = Phase.RETIRED
 
     def retire(self) -> None:
         """The agent has ended its process."""
         if self.is_running:
-            self.state, self._crash = State.RETIRED, None
+            self.phase, self._crash = Phase.RETIRED, None
 
-    def _judge_exit(self, generation: Generation, was_member: bool) -> None:
+    def _classify_exit(self, generation: Generation, was_member: bool) -> None:
         if self._crash:
-            self._judge_crash(self._crash, was_member and self._is_evicted(generation))
+            self._classify_crash(self._crash, was_member and self._is_evicted(generation))
         if not was_member:
-            self.state = State.FORGIVEN if self.has_crashed else State.RETIRED
+            self.phase = Phase.DROPPED if self.has_crashed else Phase.RETIRED
             say(f"The replacement of rank {self.rank} {self._ending()} before it joined.")
         elif self.has_crashed:
-            self.state = State.FAILED
-            if not self._is_forgiven(generation):
+            self.phase = Phase.FAILED
+            if not self._is_dropped(generation):
                 say(f"Rank {self.rank} {self._ending()}. No other worker is ended for that.")
         elif self._is_evicted(generation):  # The script has caught its PeerLost.
-            self.state = State.FORGIVEN
+            self.phase = Phase.DROPPED
         else:
-            self.state, self.error, self.failure_by_error = State.FINISHED, None, None
+            self.phase, self.error, self.failure_by_error = Phase.FINISHED, None, None
 
-    def _judge_crash(self, crash: Crash, was_evicted: bool) -> None:
+    def _classify_crash(self, crash: Crash, was_evicted: bool) -> None:
         if was_evicted and (crash.follows_loss or not crash.traceback):
             return  # The script has caught its PeerLost.
         if not crash.is_excused:
@@ -164,11 +166,11 @@ class Worker:
         else:
             self._uncounted = crash
 
-    def _is_forgiven(self, generation: Generation) -> bool:
+    def _is_dropped(self, generation: Generation) -> bool:
         return generation.goes_on and self.rank not in generation.ranks
 
     def _is_evicted(self, generation: Generation) -> bool:
-        """One that is only gone has closed its wrapper, and may be saving."""
+        """A rank that is merely `GONE` has closed its wrapper, and may be saving."""
         return generation.lost.get(str(self.rank)) in (SILENT, LATE)
 
     def _kill_if_evicted(self, generation: Generation) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from bucketred._cli.doctor.host import WITHOUT_SHARED_MEMORY, Found
+from bucketred._cli.doctor.host import WITHOUT_SHARED_MEMORY, Capabilities
 from bucketred._cli.doctor.report import Report
 
 MARK = "bucketred doctor: "  # Begins each of that process's reports. Libraries print too.
@@ -21,13 +21,13 @@ _IMPORT_SECONDS, _COMPILE_SECONDS = 300, 3600
 
 _PROGRAM = f"""
 import json, sys
-sys.path[:], orders = json.loads(sys.argv[1])
+sys.path[:], arguments = json.loads(sys.argv[1])
 try:
     from bucketred._cli.doctor import self_test
 except Exception as error:
     failure = {{"kind": type(error).__name__, "failure": str(error)}}
     sys.exit(print("\\n" + {MARK!r} + json.dumps(failure)))
-self_test.run(**orders)
+self_test.run(**arguments)
 """
 
 # What a launcher has set is about other ranks, and other hosts.
@@ -45,7 +45,7 @@ class Case(NamedTuple):
     fix: str
 
 
-def cases_for(found: Found) -> Iterator[Case]:
+def cases_for(found: Capabilities) -> Iterator[Case]:
     cpus, transport = ["cpu", "cpu"], "auto" if found.shares_memory else "c10d"
     loopback = "Check that the interface lo is up, and that no firewall blocks it."
     if found.shares_memory:
@@ -60,30 +60,32 @@ def cases_for(found: Found) -> Iterator[Case]:
         yield Case("one card, Gloo", "gloo", transport, ["cuda:0", "cuda:0"], room)
 
 
-def run(report: Report, found: Found, binary: Path | None, timeout: float) -> None:
+def run(report: Report, found: Capabilities, binary: Path | None, timeout: float) -> None:
     cases = list(cases_for(found))
     if binary is None:
         report.fact("compiling", "this happens once, and takes a few minutes")
     seconds = (_IMPORT_SECONDS if binary else _COMPILE_SECONDS) + len(cases) * (timeout + 10)
     with tempfile.TemporaryDirectory(prefix="bucketred-doctor-") as folder:
-        orders = {"cases": cases, "folder": folder, "timeout": timeout}
+        arguments = {"cases": cases, "folder": folder, "timeout": timeout}
         with open(Path(folder, "log"), "w+", errors="replace") as log:
-            with _started(orders, log, seconds) as process:
-                unheard = _follow(report, binary, cases, _reports_of(process))
+            with _started(arguments, log, seconds) as process:
+                unfinished = _follow(report, binary, cases, _reports_of(process))
             log.seek(0)
             ending = f"{describe_exit(process.returncode)}\n{log.read()[-2000:]}"
-    if unheard is None:
+    if unfinished is None:
         report.fact("extension", "does not load")
         report.problem(f"Importing bucketred {ending}", _fix_of_import(binary))
-    elif unheard:
-        report.problem(f'Before "{unheard[0].name}" was done, the test {ending}', unheard[0].fix)
+    elif unfinished:
+        report.problem(
+            f'Before "{unfinished[0].name}" was done, the test {ending}', unfinished[0].fix
+        )
 
 
 def _follow(
-    report: Report, binary: Path | None, cases: list[Case], heard: Iterator[Any]
+    report: Report, binary: Path | None, cases: list[Case], reports: Iterator[Any]
 ) -> list[Case] | None:
     """Returns the cases that the process has left open, or None if it has said nothing at all."""
-    if (first := next(heard, None)) is None:
+    if (first := next(reports, None)) is None:
         return None
     if "failure" in first:
         report.fact("extension", "does not load")
@@ -97,7 +99,7 @@ def _follow(
     report.fact("extension", "loads")
     report.fact("CUDA kernels", ", ".join(first["kernels"]) or "none")
     for number, case in enumerate(cases):
-        if (result := next(heard, None)) is None:
+        if (result := next(reports, None)) is None:
             return cases[number:]
         report.fact(case.name, "failed" if result["failure"] else "passed")
         if result["unfused"]:
@@ -121,12 +123,12 @@ def describe_exit(code: int | None) -> str:
 
 
 @contextlib.contextmanager
-def _started(orders: object, log: IO[str], seconds: float) -> Iterator["subprocess.Popen[str]"]:
+def _started(arguments: object, log: IO[str], seconds: float) -> Iterator["subprocess.Popen[str]"]:
     """At the deadline or on leaving, it ends with all that it has started."""
     kept = {name: value for name, value in os.environ.items() if not _OF_A_JOB.fullmatch(name)}
     paths = [str(path) for path in sys.path]
     process = subprocess.Popen(
-        [sys.executable, "-c", _PROGRAM, json.dumps([paths, orders])],
+        [sys.executable, "-c", _PROGRAM, json.dumps([paths, arguments])],
         env=kept | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

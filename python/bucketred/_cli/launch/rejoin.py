@@ -5,11 +5,11 @@ import secrets
 import time
 
 from bucketred._cli.launch.hosts import (
-    SHORT_PATIENCE_SECONDS,
-    Host,
+    SHORT_TIMEOUT_SECONDS,
+    HostRecord,
+    HostTable,
     Job,
-    Roll,
-    Sighting,
+    SeenHost,
     Status,
     say,
 )
@@ -18,25 +18,25 @@ from bucketred._errors import Error
 _POLL_SECONDS = 0.2
 
 
-def claim(roll: Roll, address: str, node: int | None, workers: int) -> Host | None:
+def claim(table: HostTable, address: str, node: int | None, workers: int) -> HostRecord | None:
     """Waits for a place: that node's, or any. None if no job is running, so one is to begin."""
-    if not is_running(roll):
+    if not is_running(table):
         return None
     for looks in itertools.count():
         try:
-            hosts, job = roll.read(), roll.job()
+            hosts, job = table.read(), table.job()
         except RuntimeError:
             break
         if job is None or not any(each.may_be_working(job) for each in hosts):
             break
-        for each in _candidates(hosts, job, address, roll.job_id, node, workers):
-            if _is_vacant(each, job):
+        for each in _candidates(hosts, job, address, table.job_id, node, workers):
+            if _is_replaceable(each, job):
                 # Two agents that want one place must not write the same text.
                 beat, errors = secrets.randbits(48), each.host.errors
-                mine = Host(each.host.place, "", Status.IDLE, beat=beat, errors=errors)
-                if roll.swap(each.host, mine):
+                mine = HostRecord(each.host.place, "", Status.IDLE, beat=beat, errors=errors)
+                if table.swap(each.host, mine):
                     return mine
-        if looks == round(SHORT_PATIENCE_SECONDS / _POLL_SECONDS):
+        if looks == round(SHORT_TIMEOUT_SECONDS / _POLL_SECONDS):
             say(
                 "The job is running. This host waits until it has gone on without all workers of "
                 f"{'a lost host' if node is None else f'node {node}'}, in a loop over steps(). "
@@ -46,24 +46,24 @@ def claim(roll: Roll, address: str, node: int | None, workers: int) -> Host | No
     raise Error("The job ended before it had a place for this host.")
 
 
-def is_running(roll: Roll) -> bool:
-    """The keys outlive a job that was killed, so only a beat shows it."""
-    while job := roll.job():
-        hosts = [each for each in roll.read() if not each.has_left(job)]
-        if any(each.has_beaten for each in hosts):
+def is_running(table: HostTable) -> bool:
+    """The keys outlive a job that was killed, so only a heartbeat shows that it runs."""
+    while job := table.job():
+        hosts = [each for each in table.read() if not each.has_left(job)]
+        if any(each.has_heartbeat for each in hosts):
             return True
-        if all(each.silent_for > SHORT_PATIENCE_SECONDS for each in hosts):
+        if all(each.silent_for > SHORT_TIMEOUT_SECONDS for each in hosts):
             break
         time.sleep(_POLL_SECONDS)
     return False
 
 
 def _candidates(
-    hosts: list[Sighting], job: Job, address: str, job_id: str, node: int | None, workers: int
-) -> list[Sighting]:
+    hosts: list[SeenHost], job: Job, address: str, job_id: str, node: int | None, workers: int
+) -> list[SeenHost]:
     places = [each for each in hosts if node in (None, each.host.place.node)]
     is_taken = node is not None and any(
-        each.has_beaten and each.silent_for < 1 and not each.has_left(job) for each in places
+        each.has_heartbeat and each.silent_for < 1 and not each.has_left(job) for each in places
     )
     if is_taken or not places:
         raise Error(
@@ -78,10 +78,10 @@ def _candidates(
     return fitting
 
 
-def _is_vacant(sighting: Sighting, job: Job) -> bool:
+def _is_replaceable(seen: SeenHost, job: Job) -> bool:
     return (
         job.invites_replacements
         and job.generation.goes_on
-        and not sighting.is_in(job)
-        and set(sighting.host.place.ranks).isdisjoint(job.generation.ranks)
+        and not seen.is_in(job)
+        and set(seen.host.place.ranks).isdisjoint(job.generation.ranks)
     )
