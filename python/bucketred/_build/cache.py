@@ -87,7 +87,7 @@ def claim(lock: Path, is_done: Callable[[], bool], say: Callable[[str], None]) -
     is_over = threading.Event()
     try:
         if is_held := _acquire(lock, me, is_done, say):
-            threading.Thread(target=_beat, args=(lock, me, is_over), daemon=True).start()
+            threading.Thread(target=_keep_alive, args=(lock, me, is_over), daemon=True).start()
         yield is_held and not is_done()
     finally:
         is_over.set()
@@ -150,7 +150,7 @@ def _create(path: Path, me: str) -> None:
         raise
 
 
-def _beat(path: Path, me: str, is_over: threading.Event) -> None:
+def _keep_alive(path: Path, me: str, is_over: threading.Event) -> None:
     while not is_over.wait(SILENCE_SECONDS / 10):
         with contextlib.suppress(OSError), open(path, "r+", errors="replace") as file:
             if file.read().startswith(me):

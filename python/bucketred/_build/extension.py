@@ -10,9 +10,12 @@ import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from . import cache as _cache
-from .cuda import images, nvrtc
+
+if TYPE_CHECKING:  # Beside a CPU build of torch, `cuda` is never imported.
+    from .cuda.images import Images
 
 PACKAGE = Path(__file__).resolve().parents[1]
 OLDEST_TORCH, NEWEST_TESTED_TORCH = (2, 11), (2, 16)
@@ -105,6 +108,8 @@ def count_jobs() -> int:
 def find_nvtx(torch: Torch) -> Path | None:
     if torch.cuda is None:
         return None
+    from .cuda import nvrtc
+
     homes = (*nvrtc.pip_folders(torch.cuda, "nvtx"), *nvrtc.toolkit_folders())
     folders = (home / "include" for home in homes)
     return next((each for each in folders if os.path.exists(each / "nvtx3/nvToolsExt.h")), None)
@@ -181,9 +186,11 @@ def compile_extension(torch: Torch, build_dir: Path, *, werror: bool = False) ->
 
 def compile_kernels(
     cuda: str, cache: Path, *read_only: Path, cards: list[int] | None = None, werror: bool = False
-) -> images.Images:
+) -> "Images":
     """For `cards`, or else those of this host, unless TORCH_CUDA_ARCH_LIST says otherwise."""
-    builder = images.Builder(cuda, source_root() / "csrc", count_jobs, say, werror)
+    from .cuda.images import Builder
+
+    builder = Builder(cuda, source_root() / "csrc", count_jobs, say, werror)
     try:
         return builder.obtain(cache, *read_only, cards=cards)
     except ValueError as error:

@@ -12,11 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bucketred._build import extension, cache as _cache
-from bucketred._build.cuda.images import Images
+from bucketred._build import cache as _cache
+from bucketred._build import extension
 
 if TYPE_CHECKING:
     import torch
+
+    from bucketred._build.cuda.images import Images
 
 _SHIPPED = extension.PACKAGE / "_binaries"
 
@@ -72,7 +74,7 @@ def blaming_an_untested_torch() -> Iterator[None]:
 
 
 @functools.cache
-def cuda_kernels() -> Images | None:
+def cuda_kernels() -> "Images | None":
     """None if torch has no CUDA."""
     if (cuda := _torch().cuda) is None:
         return None
