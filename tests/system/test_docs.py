@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
 from bucketred.integrations.deepspeed.config import Config
-from bucketred.integrations.deepspeed.engine import Engine
+from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
 from support import manual, samples
 from support.frameworks import on_two_ranks
 from support.manual import PAGES, ROOT, Block
@@ -144,7 +144,11 @@ def test_every_page_that_the_sources_name_exists():
 
 @on_every_page
 def test_the_names_and_paths_in_the_text_exist(page):
-    owners = {"model": bucketred.DDP, "optimizer": bucketred.ShardedOptimizer, "engine": Engine}
+    owners = {
+        "model": bucketred.DDP,
+        "optimizer": bucketred.ShardedOptimizer,
+        "engine": DeepSpeedEngine,
+    }
     for span in manual.code_in(manual.prose_of(page)):
         for name in re.findall(r"\bBUCKETRED_\w+", span):
             assert mentions(manual.sources("python", "csrc", "tests"), name), span

@@ -1,64 +1,107 @@
-"""Changes to other packages, made when the process itself imports them."""
+"""Changes to other packages, made when the process itself imports them.
 
+The patch's sitecustomize.py loads this file alone as Python starts, and that Python may be as old
+as 3.8. So it imports only the standard library.
+"""
+
+from __future__ import annotations
+
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-Action = Callable[[Any], None]
 
+class Finder:
+    """Our one entry in `sys.meta_path`. Any thread that imports calls it."""
 
-class _Watcher:
     def __init__(self) -> None:
-        self.actions: dict[str, list[Action]] = {}
+        # Each is asked in turn for every module, before the other finders. None passes it on.
+        self.resolvers: list[Callable[[str], ModuleSpec | None]] = []
+        # Each is asked for the metadata of a distribution, by its name.
+        self.distributions: list[Callable[[str | None], Iterable[Any]]] = []
+        # By module: what runs in place of its code, and is given a function that runs that code.
+        self.around: dict[str, Callable[[ModuleType, Callable[[], None]], None]] = {}
+        self.after: dict[str, list[Callable[[Any], None]]] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self.actions or (spec := find_without(self, name, path)) is None:
-            return None
-        if spec.loader is not None:
-            spec.loader = Wrapped(spec.loader, self._execute)  # type: ignore[assignment]
+        spec = next(filter(None, (resolve(name) for resolve in self.resolvers)), None)
+        if name in self.around or name in self.after:
+            spec = spec or self.ask_others(name, path)
+            if spec and spec.loader and spec.origin:  # A namespace package has no code.
+                spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
 
-    def _execute(self, loader: Any, module: ModuleType) -> None:
-        loader.exec_module(module)
-        for action in self.actions.pop(module.__name__, ()):
-            action(module)
+    def find_distributions(self, context: Any = None) -> Iterator[Any]:
+        for find in self.distributions:
+            yield from find(getattr(context, "name", None))
+
+    def ask_others(self, name: str, path: Any = None) -> ModuleSpec | None:
+        """Only the finders that follow: one that comes before may have passed the search here."""
+        following = sys.meta_path[sys.meta_path.index(self) + 1 :] if self in sys.meta_path else []
+        found = (each.find_spec(name, path) for each in following if hasattr(each, "find_spec"))
+        return next(filter(None, found), None)
 
 
-class Wrapped:
-    """A loader whose one execution goes through `execute`. Finding alone changes nothing."""
+class _Loader:
+    """Runs the hooks at the execution. Packages look for a module just to see that it is there."""
 
-    def __init__(self, loader: Any, execute: Callable[[Any, ModuleType], None]) -> None:
-        self._loader, self._execute = loader, execute
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: Any) -> None:
         module.__spec__.loader = module.__loader__ = self._loader
-        self._execute(self._loader, module)
+        around = _finder.around.get(module.__name__, lambda _, execute: execute())
+        around(module, lambda: self._loader.exec_module(module))
+        for action in _finder.after.pop(module.__name__, ()):
+            action(module)
 
 
-_watcher = _Watcher()
+_finder = Finder()
 
 
-def find_without(finder: Any, name: str, path: Any = None) -> ModuleSpec | None:
-    """What the finders after this one find."""
-    following = sys.meta_path[sys.meta_path.index(finder) + 1 :] if finder in sys.meta_path else []
-    found = (each.find_spec(name, path) for each in following if hasattr(each, "find_spec"))
-    return next(filter(None, found), None)
+def finder() -> Finder:
+    """It is installed at its first use."""
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    return _finder
 
 
-def after_import(name: str, action: Action) -> None:
+def after_import(name: str, action: Callable[[Any], None]) -> None:
     """At once, if the module is there already."""
-    module = sys.modules.get(name)
-    if module is not None:
+    if (module := sys.modules.get(name)) is not None:
         action(module)
-        return
-    if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
-    _watcher.actions.setdefault(name, []).append(action)
+    else:
+        finder().after.setdefault(name, []).append(action)
+
+
+def wrapped(method: Any, wrapper: Callable[..., Any]) -> Any:
+    """A method that calls `wrapper(self, stock, ...)`, where `stock` is `method` bound to self."""
+    if isinstance(method, classmethod):
+        return classmethod(wrapped(method.__func__, wrapper))
+
+    @functools.wraps(method)
+    def replacement(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(self, functools.partial(method, self), *args, **kwargs)
+
+    return replacement
+
+
+def wrap_method(path: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces "module:Class.method" with its `wrapped` form, once the module is imported."""
+    module_name, _, qualified_name = path.partition(":")
+    class_name, name = qualified_name.split(".")
+
+    def replace(module: ModuleType) -> None:
+        kind = getattr(module, class_name)
+        setattr(kind, name, wrapped(vars(kind).get(name) or getattr(kind, name), wrapper))
+
+    after_import(module_name, replace)
 
 
 def rebind(old: object, new: object) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import bucketred
-from bucketred._compat import frameworks as _compat
+from bucketred._compat import frameworks
 from bucketred._elastic.rule import check_suits_framework
 
 
@@ -25,13 +25,13 @@ class UsesBucketred:
         bucketred.attach(self.model)  # A subclass may have built a stock wrapper.
 
     def _setup_model(self, model: nn.Module) -> bucketred.DDP:
-        options = _compat.wrapper_options(self)
+        options = frameworks.wrapper_options(self)
         check_suits_framework("Lightning", options.get("min_ranks"))
         return bucketred.DDP(model, device_ids=self.determine_ddp_device_ids(), **options)
 
     def _register_ddp_hooks(self) -> None:
         """On any device. Lightning itself drops the hook unless it is on CUDA."""
-        state, hook = _compat.comm_hook(self)
+        state, hook = frameworks.comm_hook(self)
         if hook is not None:
             self.model.register_comm_hook(state, hook)
 

@@ -4,7 +4,6 @@ Accelerate marks a model that it has prepared, also for evaluation or while it w
 wraps a marked one. So a Trainer that evaluates before it trains would average nothing.
 """
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,16 +12,17 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from bucketred import _compat as torch_compat
-from bucketred._compat import frameworks as _compat
+from bucketred import _compat
+from bucketred._compat import frameworks
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
 from bucketred._reducer import optimizer_steps
 from bucketred._reducer.reducer import open_reducers
+from bucketred._util.imports import wrap_method
 
-# By accelerator: the models that it has left bare, each with whether that was for evaluation, and
-# the wrappers that they have been given since.
-_bare: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+# By accelerator, the models that it has left unwrapped, each with whether that was for evaluation.
+_unwrapped: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+# By accelerator, the wrappers that those have been given since. This keeps them alive.
 _late: "weakref.WeakKeyDictionary[Any, list[DDP]]" = weakref.WeakKeyDictionary()
 
 
@@ -48,32 +48,32 @@ def _has_wrapper(model: nn.Module) -> bool:
 
 def _is_split(model: nn.Module) -> bool:
     """Over the ranks, by DTensors. FSDP's flat slices may lie inside a wrapper."""
-    return any(map(torch_compat.is_dtensor, model.parameters()))
+    return any(map(_compat.is_dtensor, model.parameters()))
 
 
 def note_prepared(
     accelerator: Any, model: nn.Module, evaluation_mode: bool, device_placement: bool | None
 ) -> None:
-    """If it is left bare and trains after all, `wrap_late` will know."""
+    """If it is left unwrapped and trains after all, `wrap_late` will know."""
     if evaluation_mode and device_placement is False:
         return  # So a Trainer prepares a model that reduces its own gradients.
-    module = _compat.uncompiled(model)
+    module = frameworks.uncompiled(model)
     if replicates(accelerator) and (evaluation_mode or not is_trainable(module)):
-        bare = _bare.setdefault(accelerator, weakref.WeakKeyDictionary())
-        bare[module] = bare.get(module, True) and evaluation_mode
-        if _refuse_bare not in optimizer_steps.before_step:
+        unwrapped = _unwrapped.setdefault(accelerator, weakref.WeakKeyDictionary())
+        unwrapped[module] = unwrapped.get(module, True) and evaluation_mode
+        if _refuse_unwrapped not in optimizer_steps.before_step:
             optimizer_steps.listen()
-            optimizer_steps.before_step.append(_refuse_bare)
-            optimizer_steps.after_step.append(_refuse_bare_after_closure)
+            optimizer_steps.before_step.append(_refuse_unwrapped)
+            optimizer_steps.after_step.append(_refuse_unwrapped_after_closure)
 
 
 def wrap_late(accelerator: Any) -> None:
     """After a backward. A wrapper reduces a module that is called around it, so the script need
     not know of it. One that was prepared for evaluation may get gradients that nobody uses."""
-    bare = _bare.get(accelerator, {})
-    for module, is_for_evaluation in list(bare.items()):
+    unwrapped = _unwrapped.get(accelerator, {})
+    for module, is_for_evaluation in list(unwrapped.items()):
         if _is_optimized(accelerator, module) if is_for_evaluation else is_trainable(module):
-            del bare[module]
+            del unwrapped[module]
             if not _has_wrapper(module) and not _is_split(module):
                 handler = accelerator.ddp_handler
                 wrapper = DDP(module, **(handler.to_kwargs() if handler else {}))
@@ -81,9 +81,9 @@ def wrap_late(accelerator: Any) -> None:
                 wrapper.reduce()
 
 
-def _refuse_bare(optimizer: Optimizer, has_closure: bool) -> None:
+def _refuse_unwrapped(optimizer: Optimizer, has_closure: bool) -> None:
     """For a step that `wrap_late` could not foresee. By now the gradients may have been clipped."""
-    modules = [module for bare in _bare.values() for module in bare]
+    modules = [module for unwrapped in _unwrapped.values() for module in unwrapped]
     if not modules or has_closure:
         return
     parameters = (p for group in optimizer.param_groups for p in group["params"])
@@ -91,71 +91,66 @@ def _refuse_bare(optimizer: Optimizer, has_closure: bool) -> None:
     for module in modules:
         if stepped.isdisjoint(map(id, module.parameters())):
             continue
-        is_sliced = _is_split(module) or any(map(torch_compat.is_flattened, module.parameters()))
+        is_sliced = _is_split(module) or any(map(_compat.is_flattened, module.parameters()))
         if not (is_sliced or _has_wrapper(module)):
             raise Error(
                 f"An optimizer steps {type(module).__name__} on gradients that nothing "
                 "has averaged: Accelerate prepared it for evaluation, or while it was frozen, and "
                 "so gave it no wrapper. Call accelerator.prepare() on it before it trains."
             )
-        for bare in _bare.values():
-            bare.pop(module, None)
+        for unwrapped in _unwrapped.values():
+            unwrapped.pop(module, None)
 
 
-def _refuse_bare_after_closure(optimizer: Optimizer, has_closure: bool) -> None:
+def _refuse_unwrapped_after_closure(optimizer: Optimizer, has_closure: bool) -> None:
     if has_closure:
-        _refuse_bare(optimizer, False)
+        _refuse_unwrapped(optimizer, False)
 
 
 def _is_optimized(accelerator: Any, module: nn.Module) -> bool:
     trainable = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
-    groups = (g for each in _compat.prepared_optimizers(accelerator) for g in each.param_groups)
+    groups = (g for each in frameworks.prepared_optimizers(accelerator) for g in each.param_groups)
     return bool(trainable) and any(id(p) in trainable for group in groups for p in group["params"])
 
 
-def forget_false_wrapper(trainer: Any) -> None:
+def forget_stale_wrapper(trainer: Any) -> None:
     """An earlier evaluate() may have left the compiled model as `model_wrapped`, or another Trainer
     may have wrapped the model since. The Trainer takes either for a wrapper that works."""
-    outermost = _compat.uncompiled(trainer.model_wrapped)
+    outermost = frameworks.uncompiled(trainer.model_wrapped)
     is_replaced = isinstance(outermost, DDP) and outermost._reducer.is_replaced
     if trainer.accelerator.num_processes > 1 and (outermost is trainer.model or is_replaced):
         trainer.model_wrapped = trainer.model
 
 
-def install_in_accelerate(module: Any) -> None:
-    """On the stock class."""
-    kind = module.Accelerator
-    stock_prepare, stock_backward = kind.prepare_model, kind.backward
-
-    @functools.wraps(stock_prepare)
-    def prepare_model(
-        self: Any, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False
-    ) -> Any:
-        if replicates(self) and not evaluation_mode and _compat.is_prepared(model):
-            inner = _compat.uncompiled(model)
-            is_wrapped = any(isinstance(part, DistributedDataParallel) for part in inner.modules())
-            if is_trainable(inner) and not is_wrapped and not _is_split(inner):
-                model = inner if _compat.compiles(self) else model
-                _compat.forget_prepared(self, model)
-        note_prepared(self, model, evaluation_mode, device_placement)
-        return stock_prepare(self, model, device_placement, evaluation_mode)
-
-    @functools.wraps(stock_backward)
-    def backward(self: Any, *args: Any, **kwargs: Any) -> None:
-        stock_backward(self, *args, **kwargs)
-        wrap_late(self)
-
-    kind.prepare_model, kind.backward = prepare_model, backward
+def patch_stock_classes() -> None:
+    wrap_method("accelerate.accelerator:Accelerator.prepare_model", _prepare_model)
+    wrap_method("accelerate.accelerator:Accelerator.backward", _backward)
+    wrap_method("transformers.trainer:Trainer.train", _train)
 
 
-def install_in_transformers(module: Any) -> None:
-    """On the stock class."""
-    stock: Callable[..., Any] = module.Trainer.train
+def _prepare_model(
+    accelerator: Any,
+    stock: Callable[..., Any],
+    model: Any,
+    device_placement: bool | None = None,
+    evaluation_mode: bool = False,
+) -> Any:
+    if replicates(accelerator) and not evaluation_mode and frameworks.is_prepared(model):
+        inner = frameworks.uncompiled(model)
+        is_wrapped = any(isinstance(part, DistributedDataParallel) for part in inner.modules())
+        if is_trainable(inner) and not is_wrapped and not _is_split(inner):
+            model = inner if frameworks.compiles(accelerator) else model
+            frameworks.forget_prepared(accelerator, model)
+    note_prepared(accelerator, model, evaluation_mode, device_placement)
+    return stock(model, device_placement, evaluation_mode)
 
-    @functools.wraps(stock)
-    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if replicates(self.accelerator):
-            forget_false_wrapper(self)
-        return stock(self, *args, **kwargs)
 
-    module.Trainer.train = train
+def _backward(accelerator: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    stock(*args, **kwargs)
+    wrap_late(accelerator)
+
+
+def _train(trainer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if replicates(trainer.accelerator):
+        forget_stale_wrapper(trainer)
+    return stock(*args, **kwargs)

@@ -8,10 +8,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
-from bucketred._compat import frameworks as _compat
+from bucketred._compat import frameworks
 from bucketred._elastic.rule import check_suits_framework
-from bucketred.integrations import _clipping, _extras, _wrapping
-from bucketred.integrations.deepspeed.package import switch
+from bucketred._util import imports
+from bucketred.integrations import _extras, _fsdp, _wrapping
+from bucketred.integrations.deepspeed.package import activation
 
 _extras.require("accelerate", extra="accelerate")
 
@@ -24,7 +25,7 @@ __all__ = ["Accelerator"]
 class Accelerator(accelerate.Accelerator):
     """Accelerate's `Accelerator`, whose `prepare` wraps models in `bucketred.DDP`."""
 
-    clip_grad_norm_ = _clipping.over_slices(accelerate.Accelerator.clip_grad_norm_)
+    clip_grad_norm_ = imports.wrapped(accelerate.Accelerator.clip_grad_norm_, _fsdp.clip_grad_norm_)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         _refuse_other_parallelism(self)
@@ -34,24 +35,24 @@ class Accelerator(accelerate.Accelerator):
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
         _refuse_other_parallelism(self)
-        if isinstance(given := _compat.uncompiled(model), bucketred.DDP):
+        if isinstance(given := frameworks.uncompiled(model), bucketred.DDP):
             check_suits_framework("Accelerate or Trainer", given._min_ranks)
         if self.distributed_type == DistributedType.DEEPSPEED:
             return super().prepare_model(model, device_placement, evaluation_mode)
         is_alone = self.distributed_type == DistributedType.NO
-        # Accelerate leaves a frozen model bare, and scripts call its methods directly.
+        # Accelerate leaves a frozen model unwrapped, and scripts call its methods directly.
         is_frozen = not _wrapping.is_trainable(model)
         if is_alone or evaluation_mode or is_frozen:
             prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
             _wrapping.note_prepared(self, model, evaluation_mode, device_placement)
             return prepared
-        if isinstance(wrapper := _compat.uncompiled(model), DistributedDataParallel):
+        if isinstance(wrapper := frameworks.uncompiled(model), DistributedDataParallel):
             bucketred.attach(wrapper)
             return super().prepare_model(model, device_placement, evaluation_mode=True)
 
         module = _place_and_autocast(self, model, device_placement)
         prepared = _compile(self, _wrap(self, module))
-        _compat.set_prepared(prepared, True)
+        frameworks.set_prepared(prepared, True)
         return prepared
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
@@ -64,7 +65,7 @@ class Accelerator(accelerate.Accelerator):
 def _refuse_other_parallelism(accelerator: Accelerator) -> None:
     kind = accelerator.distributed_type
     layout = getattr(accelerator, "parallelism_config", None)
-    if switch.is_on() and getattr(accelerator.state, "deepspeed_plugins", None):
+    if activation.is_active() and getattr(accelerator.state, "deepspeed_plugins", None):
         return
     if kind != DistributedType.NO and not kind.value.startswith("MULTI_"):
         setting = f"distributed_type {kind.value}"
@@ -95,7 +96,7 @@ def _place_and_autocast(
     Evaluation mode leaves out only the wrapper. Compiling has to wait too, because Accelerate can
     unwrap a compiled wrapper and not a wrapper of something compiled.
     """
-    plugin, was_prepared = accelerator.state.dynamo_plugin, _compat.is_prepared(model)
+    plugin, was_prepared = accelerator.state.dynamo_plugin, frameworks.is_prepared(model)
     backend, plugin.backend = plugin.backend, DynamoBackend.NO
     try:
         module = accelerate.Accelerator.prepare_model(
@@ -103,7 +104,7 @@ def _place_and_autocast(
         )
     finally:
         plugin.backend = backend
-    _compat.set_prepared(module, was_prepared)
+    frameworks.set_prepared(module, was_prepared)
     return module
 
 

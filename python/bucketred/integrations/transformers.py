@@ -7,11 +7,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
-from bucketred._compat import frameworks as _compat
+from bucketred._compat import frameworks
 from bucketred._elastic.rule import check_suits_framework
-from bucketred.integrations import _extras, _slices, _wrapping
-from bucketred.integrations.deepspeed.keys import Checked
-from bucketred.integrations.deepspeed.package import switch
+from bucketred.integrations import _extras, _fsdp, _wrapping
+from bucketred.integrations.deepspeed.keys import CheckedConfig
+from bucketred.integrations.deepspeed.package import activation
 
 _extras.require("transformers", "accelerate", extra="transformers")
 
@@ -22,7 +22,7 @@ from bucketred.integrations.accelerate import Accelerator  # noqa: E402
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 
-switch.watch_arguments()
+activation.watch_arguments()
 
 
 # It has no constructor, so that it also mixes into subclasses that have arguments of their own.
@@ -43,8 +43,8 @@ class Trainer(transformers.Trainer):
                 "nothing. Remove it, or use transformers.Trainer."
             )
         if (plugin := getattr(self.args, "deepspeed_plugin", None)) is not None:
-            Checked(plugin.deepspeed_config)
-            switch.take_over()
+            CheckedConfig(plugin.deepspeed_config)
+            activation.activate()
         elif self.args.deepspeed:
             raise bucketred.Error(
                 "The training argument deepspeed is set, but was not when the arguments were "
@@ -56,10 +56,10 @@ class Trainer(transformers.Trainer):
             self.accelerator.__class__ = Accelerator
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        outermost = _compat.uncompiled(self.model_wrapped)
+        outermost = frameworks.uncompiled(self.model_wrapped)
         if isinstance(outermost, bucketred.DDP):
             check_suits_framework("Trainer", outermost._min_ranks)
-        _wrapping.forget_false_wrapper(self)
+        _wrapping.forget_stale_wrapper(self)
         # First, because unwrap_model, which a callback may call, hides a compiled wrapper.
         check = _CheckWrapper(self)
         self.callback_handler.callbacks.insert(0, check)
@@ -72,13 +72,13 @@ class Trainer(transformers.Trainer):
             self.pop_callback(check)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        _slices.save_model(self, super().save_model, *args, **kwargs)
+        _fsdp.save_model(self, super().save_model, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        _slices.save_optimizer(self, super()._save_optimizer_and_scheduler, output_dir)
+        _fsdp.save_optimizer(self, super()._save_optimizer_and_scheduler, output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        _slices.load_optimizer(self, super()._load_optimizer_and_scheduler, checkpoint)
+        _fsdp.load_optimizer(self, super()._load_optimizer_and_scheduler, checkpoint)
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
@@ -104,7 +104,7 @@ class _CheckWrapper(transformers.TrainerCallback):
         self._trainer = trainer
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        outermost: nn.Module = _compat.uncompiled(self._trainer.model_wrapped)
+        outermost: nn.Module = frameworks.uncompiled(self._trainer.model_wrapped)
         if isinstance(outermost, DistributedDataParallel):
             bucketred.attach(outermost)
         elif self._trainer.accelerator.num_processes > 1:

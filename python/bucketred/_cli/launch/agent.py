@@ -401,7 +401,7 @@ class Agent(LocalElasticAgent):
         )
 
     def _fail(self, reason: str, failures: dict[int, ProcessFailure]) -> RunResult:
-        """Fails without a restart. The failures, and with them the tracebacks, may be another host's."""
+        """Fails without a restart. The failures and their tracebacks may be another host's."""
         if not failures:
             raise Error(reason)
         say(reason)

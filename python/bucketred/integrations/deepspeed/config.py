@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from bucketred.integrations.deepspeed.keys import AUTO, Checked
+from bucketred.integrations.deepspeed.keys import AUTO, CheckedConfig
 from bucketred.integrations.deepspeed.text import BadConfig
 from bucketred.integrations.deepspeed.values import DTYPES
 
@@ -22,7 +22,7 @@ class Config:
     """As in DeepSpeed, an "auto" that nobody has filled in means the default, if there is one."""
 
     def __init__(self, source: Any) -> None:
-        self._checked = Checked(source)
+        self._checked = CheckedConfig(source)
         self.settings = self._checked.config
         self.stage: int = self.get("zero_optimization.stage", 0)
         self.offloads_parameters = self._is_on_host("offload_param") and self.stage == 3

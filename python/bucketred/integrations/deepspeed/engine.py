@@ -17,10 +17,10 @@ from bucketred._shard.progress import Effort, Progress
 from bucketred._shard.scaler import Scaler
 from bucketred._shard.state import ShardState
 from bucketred.integrations.deepspeed.config import Config
-from bucketred.integrations.deepspeed.files import EngineFiles
+from bucketred.integrations.deepspeed.engine_checkpoints import EngineCheckpoints
 
 
-class Engine(EngineFiles):
+class DeepSpeedEngine(EngineCheckpoints):
     """A wrapper that also accumulates, scales, clips, steps and schedules.
 
     Attributes that it lacks are the module's.

@@ -10,8 +10,8 @@ from torch import optim
 
 from bucketred._errors import Error
 from bucketred._shard.optimizer import ShardedOptimizer
-from bucketred.integrations.deepspeed.engine import Engine
-from bucketred.integrations.deepspeed.scaler import Hysteresis
+from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
+from bucketred.integrations.deepspeed.scaler import HysteresisScaler
 
 
 class EngineOptimizer(ShardedOptimizer):
@@ -19,7 +19,7 @@ class EngineOptimizer(ShardedOptimizer):
 
     overflow = False
     _global_grad_norm = 0.0
-    _owner: weakref.ref[Engine]
+    _owner: weakref.ref[DeepSpeedEngine]
 
     @property
     def optimizer(self) -> optim.Optimizer:
@@ -35,7 +35,7 @@ class EngineOptimizer(ShardedOptimizer):
 
     @property
     def dynamic_loss_scale(self) -> bool:
-        return isinstance(self._scaler, Hysteresis) and self._scaler.dynamic
+        return isinstance(self._scaler, HysteresisScaler) and self._scaler.dynamic
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """As DeepSpeed's, it also clips, skips what is not finite, and uses the gradients up."""

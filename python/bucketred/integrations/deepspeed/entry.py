@@ -19,9 +19,9 @@ from bucketred._shard.casting import Casts
 from bucketred._shard.unshard.move import Wishes
 from bucketred.integrations.deepspeed import launch, optimizers, schedules, weights
 from bucketred.integrations.deepspeed.config import Config
-from bucketred.integrations.deepspeed.engine import Engine
+from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
 from bucketred.integrations.deepspeed.engine_optimizer import EngineOptimizer
-from bucketred.integrations.deepspeed.scaler import Hysteresis
+from bucketred.integrations.deepspeed.scaler import HysteresisScaler
 
 _CALL = "bucketred.initialize(...)"
 
@@ -40,7 +40,7 @@ def initialize(
     config: Any = None,
     mesh_param: Any = None,
     config_params: Any = None,
-) -> tuple[Engine, Any, DataLoader[Any] | None, Any]:
+) -> tuple[DeepSpeedEngine, Any, DataLoader[Any] | None, Any]:
     """Takes and returns what `deepspeed.initialize` does, and needs no DeepSpeed.
 
     It is collective, and starts the process group if there is none. See docs/deepspeed.md.
@@ -75,9 +75,9 @@ def initialize(
         trains = basic is not None
         sizes = settings.batch_sizes(dist.get_world_size(), trains)
         max_norm = settings.max_norm() if trains else 0
-        scaler = Hysteresis(settings) if trains and settings.dtype == torch.float16 else None
+        scaler = HysteresisScaler(settings) if trains and settings.dtype == torch.float16 else None
         stage = _stage_for(settings, trains)
-        is_elementwise = bool(basic and stage and optimizers.is_vouched_for(basic, settings))
+        is_elementwise = bool(basic and stage and optimizers.may_step_slices(basic, settings))
         if basic is not None:
             if stage:
                 sharding.check_optimizer(basic, model, is_elementwise)
@@ -104,12 +104,12 @@ def initialize(
     weights.prepare(model, settings, casts, device)
     if basic is not None and optimizer is None and not settings.offloads_optimizer:
         optimizers.fuse_on(device, basic)
-    engine, stepper = _wrap(model, basic, settings, stage, casts, device, is_elementwise)
+    engine, optimizer = _wrap(model, basic, settings, stage, casts, device, is_elementwise)
     close_inside(model)
-    if stage and stepper is not None:
-        stepper.__class__, stepper._owner = EngineOptimizer, weakref.ref(engine)
-        stepper._recipient.scaler = scaler or stepper._scaler
-    engine._start(settings, sizes, stepper)
+    if stage and optimizer is not None:
+        optimizer.__class__, optimizer._owner = EngineOptimizer, weakref.ref(engine)
+        optimizer._recipient.scaler = scaler or optimizer._scaler
+    engine._start(settings, sizes, optimizer)
     engine.lr_scheduler, engine.collate_fn = lr_scheduler if trains else None, collate_fn
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
@@ -145,10 +145,10 @@ def _wrap(
     casts: Casts,
     device: torch.device,
     is_elementwise: bool,
-) -> tuple[Engine, Any]:
+) -> tuple[DeepSpeedEngine, Any]:
     # DeepSpeed gives buffers rank 0's values once, and then leaves each rank its own.
     options: dict[str, Any] = {"reduce_dtype": config.reduce_dtype, "forward_sync_buffers": False}
-    engine = Engine.__new__(Engine)
+    engine = DeepSpeedEngine.__new__(DeepSpeedEngine)
     if not stage:
         DDP.__init__(engine, module, **options)
         return engine, optimizer

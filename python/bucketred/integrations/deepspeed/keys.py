@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bucketred.integrations.deepspeed import schema, values
-from bucketred.integrations.deepspeed.schema import TUNES, Lacks, Schema
+from bucketred.integrations.deepspeed.schema import TUNING_ONLY, Schema, Unsupported
 from bucketred.integrations.deepspeed.text import BadConfig, read
 
 AUTO = "auto"
@@ -19,7 +19,7 @@ _OLD_OFFLOADS = {
 }
 
 
-class Checked:
+class CheckedConfig:
     """`config` is a copy in DeepSpeed's present spelling. It still has "auto" and unused keys."""
 
     def __init__(self, source: Any) -> None:
@@ -52,7 +52,7 @@ class Checked:
                 if prefix.endswith(".params."):
                     continue
             rule = known.get(key, values.anything)
-            if isinstance(rule, Lacks) and given.get("enabled") is False:
+            if isinstance(rule, Unsupported) and given.get("enabled") is False:
                 rule = values.anything
             section[key] = self._value(prefix + key, value, rule)
         return section
@@ -60,13 +60,13 @@ class Checked:
     def _value(self, path: str, value: Any, rule: Any) -> Any:
         if isinstance(rule, Mapping):
             return self._section(value, rule, f"{path}.")
-        if isinstance(rule, Lacks):
+        if isinstance(rule, Unsupported):
             if not _is_harmless(value, rule):
                 raise BadConfig(
                     f"has {path} = {value!r:.80}, and bucketred lacks {rule.what}. That changes "
                     "results or memory, so remove it, or run this job with DeepSpeed."
                 )
-        elif rule is TUNES:
+        elif rule is TUNING_ONLY:
             if value != math.inf:  # Accelerate's steps_per_print, which no user wrote.
                 self.tuning.append(path)
         elif value != AUTO:
@@ -87,7 +87,7 @@ class Checked:
         is_strict = prefix.startswith(
             ("zero_optimization.", "optimizer.params", "scheduler.params")
         )
-        if is_strict and known.get((likely or "").removeprefix(prefix)) is not TUNES:
+        if is_strict and known.get((likely or "").removeprefix(prefix)) is not TUNING_ONLY:
             raise BadConfig(f"has {prefix}{key}, which is unknown.{guess or ' Remove it.'}")
         self.notes.append(f"{prefix}{key} is not a key of DeepSpeed's, and is ignored.{guess}")
 
@@ -138,7 +138,7 @@ def _resembles_auto(value: Any) -> bool:
     return isinstance(value, str) and value.strip(" .,").lower() == AUTO
 
 
-def _is_harmless(value: Any, rule: Lacks) -> bool:
+def _is_harmless(value: Any, rule: Unsupported) -> bool:
     if isinstance(value, Mapping):  # A section that has switches is on if one of them is.
         switches = list(_switches_in(value))
         return not any(map(_is_on, switches)) if switches else not value

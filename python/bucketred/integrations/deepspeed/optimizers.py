@@ -22,7 +22,9 @@ def adam(params: Any, *, adam_w_mode: bool = True, **options: Any) -> optim.Opti
     """With DeepSpeed's defaults: it is AdamW, and has no weight decay."""
     if not options.pop("bias_correction", True):
         raise Error("bucketred lacks Adam without bias correction. Leave out bias_correction.")
-    options = {k: value for k, value in options.items() if schema.ADAM.get(k) is not schema.TUNES}
+    options = {
+        k: value for k, value in options.items() if schema.ADAM.get(k) is not schema.TUNING_ONLY
+    }
     if not options.pop("torch_adam", False):
         options.setdefault("weight_decay", 0.0)
     if "betas" in options:
@@ -91,7 +93,7 @@ def fuse_on(device: torch.device, optimizer: optim.Optimizer) -> None:
                 group["fused"] = True
 
 
-def is_vouched_for(optimizer: optim.Optimizer, config: Config) -> bool:
+def may_step_slices(optimizer: optim.Optimizer, config: Config) -> bool:
     """Whether an optimizer that is not torch's may be run on slices, as DeepSpeed would."""
     name = type(optimizer).__name__
     if engine.is_known(type(optimizer)) or type(optimizer).__module__.startswith("torch.optim"):

@@ -7,7 +7,7 @@ from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.text import BadConfig
 
 
-class Hysteresis(Scaler):
+class HysteresisScaler(Scaler):
     """The scale halves at the `hysteresis`-th overflow since it last grew, and at each later one.
 
     It doubles after one good step more than the window, and then after each further window.
@@ -20,8 +20,8 @@ class Hysteresis(Scaler):
         self.is_exhausted = False  # The last step would have halved the lowest scale.
         self._window = config.get("fp16.loss_scale_window", 1000)
         self._lowest = float(config.get("fp16.min_loss_scale", 1))
-        self._patience = self._left = config.get("fp16.hysteresis", 2)
-        self._forgives = config.get("fp16.consecutive_hysteresis", False)
+        self._hysteresis = self._left = config.get("fp16.hysteresis", 2)
+        self._is_consecutive = config.get("fp16.consecutive_hysteresis", False)
         if self.dynamic and not (self._window and self._lowest):
             raise BadConfig("needs an fp16.loss_scale_window and an fp16.min_loss_scale above 0.")
 
@@ -48,8 +48,8 @@ class Hysteresis(Scaler):
                 self.scale = max(self.scale / 2, self._lowest)
             return
         grows = self._good_steps > 0 and self._good_steps % self._window == 0
-        if grows or self._forgives:
-            self._left = self._patience
+        if grows or self._is_consecutive:
+            self._left = self._hysteresis
         self.scale *= 2 if grows else 1
         self._good_steps += 1
 
@@ -59,4 +59,4 @@ class Hysteresis(Scaler):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.dynamic:
             super().load_state_dict(state)
-            self._left = int(state.get("hysteresis", self._patience))
+            self._left = int(state.get("hysteresis", self._hysteresis))

@@ -26,7 +26,7 @@ class _Schedule:
     def _rates_at(self, count: int) -> list[float]:
         raise NotImplementedError
 
-    def _warmth_at(self, count: int) -> float:
+    def _warmup_at(self, count: int) -> float:
         """From 0 to 1."""
         if self.warmup_type == "linear":
             return min(max(count, 0) / self.warmup_num_steps, 1.0)
@@ -85,7 +85,7 @@ class WarmupLR(_Schedule):
         super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
 
     def _share_at(self, count: int) -> float:
-        return self._warmth_at(count)
+        return self._warmup_at(count)
 
     def _rates_at(self, count: int) -> list[float]:
         share = self._share_at(count)
@@ -110,7 +110,7 @@ class WarmupDecayLR(WarmupLR):
 
     def _share_at(self, count: int) -> float:
         if count < self.warmup_num_steps:
-            return self._warmth_at(count)
+            return self._warmup_at(count)
         left = max(self.total_num_steps - count, 0)
         return left / max(self.total_num_steps - self.warmup_num_steps, 1)
 
@@ -135,7 +135,7 @@ class WarmupCosineLR(_Schedule):
         if count < 0:
             floor = share = 0.0
         elif count < self.warmup_num_steps:
-            floor, share = self.warmup_min_ratio, self._warmth_at(count)
+            floor, share = self.warmup_min_ratio, self._warmup_at(count)
         else:
             span = max(self.total_num_steps - self.warmup_num_steps, 1)
             done = min((count + 1 - self.warmup_num_steps) / span, 1.0)

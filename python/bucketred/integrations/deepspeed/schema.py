@@ -8,27 +8,29 @@ from typing import Any
 from bucketred.integrations.deepspeed import values
 from bucketred.integrations.deepspeed.values import number, numbers, one_of, switch, whole
 
-TUNES = object()  # It changes DeepSpeed's speed, buffers or logs, and no result.
+TUNING_ONLY = object()  # It changes DeepSpeed's speed, buffers or logs, and no result.
 
 
 @dataclass(frozen=True)
-class Lacks:
+class Unsupported:
     """It changes results or memory, unless it is switched off or has the `harmless` value."""
 
     what: str
     harmless: Any = None
 
 
-Schema = Mapping[str, Any]  # To a kind of value, TUNES, a Lacks, or the schema of a section.
+Schema = Mapping[
+    str, Any
+]  # To a kind of value, TUNING_ONLY, a Unsupported, or the schema of a section.
 
 
 def _tuning(keys: str) -> Schema:
-    return dict.fromkeys(keys.split(), TUNES)
+    return dict.fromkeys(keys.split(), TUNING_ONLY)
 
 
 _OFFLOAD = {
     "device": one_of("none", "cpu", "nvme"),
-    "ratio": Lacks("partial offloading", harmless=1),
+    "ratio": Unsupported("partial offloading", harmless=1),
     **_tuning(
         "pin_memory nvme_path buffer_count buffer_size max_in_cpu pipeline pipeline_read "
         "pipeline_write fast_init super_offload cpuadam_cores_perc"
@@ -47,11 +49,11 @@ ZERO = {
     "offload_param": _OFFLOAD,
     "stage3_gather_16bit_weights_on_model_save": switch,
     **dict.fromkeys(("cpu_offload", "cpu_offload_param", "cpu_offload_params"), switch),
-    "zero_quantized_weights": Lacks("quantised gathers"),
-    "zero_quantized_nontrainable_weights": Lacks("quantised frozen weights"),
-    "zero_quantized_gradients": Lacks("quantised gradients"),
-    "zeropp_loco_param": Lacks("quantised gradients"),
-    "zenflow": Lacks("ZenFlow's delayed updates"),
+    "zero_quantized_weights": Unsupported("quantised gathers"),
+    "zero_quantized_nontrainable_weights": Unsupported("quantised frozen weights"),
+    "zero_quantized_gradients": Unsupported("quantised gradients"),
+    "zeropp_loco_param": Unsupported("quantised gradients"),
+    "zenflow": Unsupported("ZenFlow's delayed updates"),
     **_tuning(_STAGE3_SIZES),
     **_tuning(" ".join(f"stage3_{key}" for key in _STAGE3_SIZES.split())),
     **_tuning(
@@ -74,7 +76,7 @@ ADAM = {
     "amsgrad": switch,
     "adam_w_mode": switch,
     "torch_adam": switch,
-    "bias_correction": Lacks("Adam without bias correction", harmless=True),
+    "bias_correction": Unsupported("Adam without bias correction", harmless=True),
     **_tuning("set_grad_none fp32_optimizer_states fused foreach"),
 }
 
@@ -105,7 +107,7 @@ ROOT: Schema = {
     "zero_allow_untested_optimizer": switch,
     "zero_optimization": ZERO,
     # What "params" may have depends on the type.
-    "optimizer": {"type": values.name, "params": values.anything, "legacy_fusion": TUNES},
+    "optimizer": {"type": values.name, "params": values.anything, "legacy_fusion": TUNING_ONLY},
     "scheduler": {"type": values.name, "params": values.anything},
     "fp16": {
         "enabled": switch,
@@ -116,12 +118,12 @@ ROOT: Schema = {
         "hysteresis": whole(0),
         "consecutive_hysteresis": switch,
         "min_loss_scale": number,
-        "fp16_master_weights_and_grads": Lacks("16-bit masters"),
+        "fp16_master_weights_and_grads": Unsupported("16-bit masters"),
     },
     "bf16": {
         "enabled": switch,
-        "bf16_master_weights_and_grads": Lacks("16-bit masters"),
-        "bf16_optimizer_states": Lacks("16-bit optimizer state"),
+        "bf16_master_weights_and_grads": Unsupported("16-bit masters"),
+        "bf16_optimizer_states": Unsupported("16-bit optimizer state"),
         **_tuning("immediate_grad_update check_grad_overflow check_overflow"),
     },
     "data_types": {
@@ -131,31 +133,31 @@ ROOT: Schema = {
         "keep_in_fp32_modules": values.names,
     },
     "checkpoint": {
-        "use_node_local_storage": Lacks("checkpoints on each host's own disk"),
+        "use_node_local_storage": Unsupported("checkpoints on each host's own disk"),
         # A checkpoint of bucketred's loads on any number of ranks as it is.
         **_tuning("load_universal tag_validation parallel_write writer checkpoint_serialization"),
     },
     # Only `deepspeed.checkpointing` reads it, when a script configures that itself.
-    "activation_checkpointing": TUNES,
+    "activation_checkpointing": TUNING_ONLY,
     "tensor_parallel": {
-        "autotp_size": Lacks("tensor parallelism", harmless=1),
+        "autotp_size": Unsupported("tensor parallelism", harmless=1),
         **_tuning("tp tp_overlap_comm tp_grain_size keep_module_on_host"),
     },
-    "sequence_parallel_size": Lacks("sequence parallelism", harmless=1),
-    "expert_parallel": Lacks("expert parallelism"),
-    "gradient_allreduce_op": Lacks("summed gradients", harmless="mean"),
-    "managed_gradient_accumulation": Lacks("unmanaged accumulation", harmless=True),
-    "torch_autocast": Lacks("autocast inside the engine"),
-    "amp": Lacks("Apex AMP"),
-    "hybrid_engine": Lacks("DeepSpeed's inference engine"),
-    "elasticity": Lacks("elastic batch sizes"),
-    "autotuning": Lacks("autotuning"),
-    "sparse_attention": Lacks("sparse attention"),
-    "progressive_layer_drop": Lacks("layer dropping"),
-    **dict.fromkeys(("curriculum_learning", "data_efficiency"), Lacks("data curricula")),
+    "sequence_parallel_size": Unsupported("sequence parallelism", harmless=1),
+    "expert_parallel": Unsupported("expert parallelism"),
+    "gradient_allreduce_op": Unsupported("summed gradients", harmless="mean"),
+    "managed_gradient_accumulation": Unsupported("unmanaged accumulation", harmless=True),
+    "torch_autocast": Unsupported("autocast inside the engine"),
+    "amp": Unsupported("Apex AMP"),
+    "hybrid_engine": Unsupported("DeepSpeed's inference engine"),
+    "elasticity": Unsupported("elastic batch sizes"),
+    "autotuning": Unsupported("autotuning"),
+    "sparse_attention": Unsupported("sparse attention"),
+    "progressive_layer_drop": Unsupported("layer dropping"),
+    **dict.fromkeys(("curriculum_learning", "data_efficiency"), Unsupported("data curricula")),
     **dict.fromkeys(
         ("compression_training", "quantize_training", "weight_quantization", "eigenvalue"),
-        Lacks("DeepSpeed's compression"),
+        Unsupported("DeepSpeed's compression"),
     ),
     **_tuning(
         "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers "

@@ -48,14 +48,14 @@ def _from_base64(text: str) -> str:
 def _parse(text: str, name: str) -> Mapping[str, Any]:
     import hjson
 
-    def without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         keys = [key for key, _ in pairs]
-        if twin := next((key for key in keys if keys.count(key) > 1), None):
-            raise BadConfig(f'{name} has "{twin}" twice in one section. Keep one of them.')
+        if duplicate := next((key for key in keys if keys.count(key) > 1), None):
+            raise BadConfig(f'{name} has "{duplicate}" twice in one section. Keep one of them.')
         return dict(pairs)
 
     try:
-        config = hjson.loads(text, object_pairs_hook=without_twins)
+        config = hjson.loads(text, object_pairs_hook=without_duplicates)
     except hjson.HjsonDecodeError as error:
         reason = error.msg.splitlines()[0]
         raise BadConfig(

@@ -15,10 +15,12 @@ import atexit
 import importlib.util
 import os
 import sys
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+_HERE = os.path.dirname(__file__)
 _OWNER, _, _TOKEN = os.environ.get("_BUCKETRED_PATCH_TOKEN", "").partition(":")
 _ASKS_FOR_DEEPSPEED = "_BUCKETRED_PATCH_DEEPSPEED" in os.environ
 _NO_ENGINE = (
@@ -38,6 +40,7 @@ _ADAPTED = (
     "transformers.integrations.deepspeed",
 )
 
+_is_waiting_for_torch = "torch" not in sys.modules  # A .pth file may have imported it.
 _has_wrapper = False
 _traffic: Any = None
 
@@ -78,7 +81,7 @@ def _on_first_step(is_one_of_several: bool) -> None:
 
 def _on_exit() -> None:
     may_report = str(os.getpid()) == _OWNER and _take_token()
-    if hasattr(sys, "last_value"):  # After a traceback, that is the news.
+    if hasattr(sys, "last_value"):  # A traceback has been printed, which says more.
         return
     if may_report and _ASKS_FOR_DEEPSPEED:
         _fail(f"the script has ended, and {_NO_ENGINE}")
@@ -107,51 +110,43 @@ def _apply() -> None:
     _traffic = rebinding.install(_ASKS_FOR_DEEPSPEED, _on_wrapper, _take_token, _on_first_step)
 
 
-class _AfterImport:
+def _execute_and_apply(module: ModuleType, execute: Callable[[], None]) -> None:
     """Applies the patch once torch is imported, before the importer can take a name from it.
 
     If bucketred is what imports torch, that has to finish as well.
     """
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if is_adapted := name == "deepspeed" or name.startswith(_ADAPTED):
-            importlib.import_module("torch")
-        elif name not in ("torch", "bucketred"):
-            return None
-        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is None or spec.loader is None or is_adapted:
-            return spec
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        # Finding is not importing: packages look for torch just to see whether it is there.
-        def execute_and_apply(module: ModuleType) -> None:
-            loader.exec_module = execute
-            is_first = self in sys.meta_path
-            if is_first:
-                sys.meta_path.remove(self)
-            execute(module)
-            if is_first:
-                _apply()
-
-        loader.exec_module = execute_and_apply
-        return spec
+    global _is_waiting_for_torch
+    is_outermost, _is_waiting_for_torch = _is_waiting_for_torch, False
+    execute()
+    if is_outermost:
+        _apply()
 
 
-def _step_aside() -> None:
-    """Leaves sys.path as it would have been, and runs the sitecustomize that this one hides."""
-    here = os.path.dirname(__file__)
-    sys.path[:] = [path for path in sys.path if path != here]
-    spec = importlib.machinery.PathFinder.find_spec(__name__)
+def _import_torch_first(name: str) -> None:
+    if _is_waiting_for_torch and (name == "deepspeed" or name.startswith(_ADAPTED)):
+        importlib.import_module("torch")
+
+
+def _load(spec: ModuleSpec | None) -> Any:
     if spec and spec.loader:
-        sys.modules[__name__] = hidden = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(hidden)
+        sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+
+def _wait_for_torch() -> None:
+    """With the package's own finder, loaded by its path: the package would import torch."""
+    path = os.path.normpath(f"{_HERE}/../../../_util/imports.py")
+    finder = _load(importlib.util.spec_from_file_location("bucketred._util.imports", path)).finder()
+    finder.resolvers.append(_import_torch_first)
+    finder.around.update(torch=_execute_and_apply, bucketred=_execute_and_apply)
 
 
 atexit.register(_on_exit)
-if "torch" in sys.modules:  # A .pth file has imported it.
-    _apply()
+if _is_waiting_for_torch:
+    _wait_for_torch()
 else:
-    sys.meta_path.insert(0, _AfterImport())
-_step_aside()
+    _apply()
+# Leaves sys.path as it would have been, and runs the sitecustomize that this one hides.
+sys.path[:] = [path for path in sys.path if path != _HERE]
+_load(PathFinder.find_spec(__name__))

@@ -1,1 +1,1 @@
-"""Stands in for the `deepspeed` package, for scripts and for Accelerate and transformers."""
+"""Replaces the `deepspeed` package, for scripts and for frameworks. Start at `activation`."""

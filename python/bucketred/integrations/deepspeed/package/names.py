@@ -1,4 +1,4 @@
-"""What stands in for each name of the `deepspeed` package, by the path of its module."""
+"""What bucketred gives for each name of the `deepspeed` package, by the path of its module."""
 
 import functools
 import os
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from bucketred.integrations.deepspeed import entry, launch, schedules
-from bucketred.integrations.deepspeed.engine import Engine
+from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
 from bucketred.integrations.deepspeed.package import utilities, zero
 
 VERSION = "0.20.3"  # The release whose meanings the tests compare with.
@@ -36,15 +36,15 @@ def _initialize(*args: Any, **kwargs: Any) -> Any:
     return results
 
 
-def _lacking(*names: str) -> dict[str, Any]:
-    return {name: utilities.lacking(name) for name in names}
+def _unsupported(*names: str) -> dict[str, Any]:
+    return {name: utilities.unsupported(name) for name in names}
 
 
 _ZERO = {
     "Init": zero.Init,
     "GatheredParameters": zero.GatheredParameters,
-    "register_external_parameter": utilities.needless,
-    "unregister_external_parameter": utilities.needless,
+    "register_external_parameter": utilities.no_op,
+    "unregister_external_parameter": utilities.no_op,
 }
 _COLLECTIVES = (
     "ReduceOp all_gather all_gather_into_tensor all_gather_object all_reduce all_to_all "
@@ -60,12 +60,12 @@ REPLACED: Names = {
     "": {
         "initialize": _initialize,
         "init_distributed": launch.init_distributed,
-        "DeepSpeedEngine": Engine,
+        "DeepSpeedEngine": DeepSpeedEngine,
     },
     "zero": _ZERO,
     "runtime.zero": _ZERO,
     "runtime.zero.partition_parameters": _ZERO,
-    "runtime.engine": {"DeepSpeedEngine": Engine},
+    "runtime.engine": {"DeepSpeedEngine": DeepSpeedEngine},
     "comm": {
         "init_distributed": launch.init_distributed,
         "get_local_rank": lambda: int(os.environ.get("LOCAL_RANK", 0)),
@@ -75,10 +75,10 @@ REPLACED: Names = {
     "ops.adam.fused_adam": _ADAMS,
     "ops.adam.cpu_adam": _ADAMS,
     "utils": {
-        "set_z3_leaf_modules": utilities.needless,
-        "unset_z3_leaf_modules": utilities.needless,
+        "set_z3_leaf_modules": utilities.no_op,
+        "unset_z3_leaf_modules": utilities.no_op,
         # DeepSpeed's own would return None, or do nothing, for a parameter that is not its own.
-        **_lacking(
+        **_unsupported(
             *(
                 f"safe_{verb}_{extent}_{what}"
                 for verb in ("get", "set")
@@ -109,7 +109,7 @@ SUPPLIED: Names = {
         "zero_wrapper_for_fp_tensor_constructor": None,  # transformers swaps it, around `Init`.
     },
     "runtime.lr_schedules": {"VALID_LR_SCHEDULES": list(schedules.BY_NAME), **schedules.BY_NAME},
-    "runtime.utils": {"see_memory_usage": utilities.needless},
+    "runtime.utils": {"see_memory_usage": utilities.no_op},
     "runtime.config": {"DeepSpeedConfig": utilities.DeepSpeedConfig},
     "checkpointing": {
         "checkpoint": functools.partial(checkpoint, use_reentrant=True),

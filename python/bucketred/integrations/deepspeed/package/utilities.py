@@ -32,7 +32,7 @@ class ZeroParamStatus(enum.Enum):
 
 
 class FusedAdam:
-    """Makes torch's."""
+    """Constructing it gives torch's Adam or AdamW."""
 
     def __new__(
         cls,
@@ -52,7 +52,7 @@ class FusedAdam:
 
 
 class DeepSpeedCPUAdam:
-    """Makes torch's. The config says where it runs."""
+    """Constructing it gives torch's Adam or AdamW. The config says where it runs."""
 
     def __new__(cls, model_params: Any, *args: Any, adamw_mode: bool = True, **more: Any) -> Any:
         order = ("lr", "bias_correction", "betas", "eps", "weight_decay", "amsgrad")
@@ -71,7 +71,7 @@ class DeepSpeedConfig:
 
 
 class Accelerator:
-    """What it lacks is that of torch's module for the device, such as `synchronize`."""
+    """Other attributes, such as `synchronize`, come from torch's module for the device."""
 
     def device_name(self, index: Any = None) -> str:
         kind = launch.device_for().type
@@ -140,12 +140,12 @@ def load_fp32_state_dict(
     return model
 
 
-def needless(*args: Any, **kwargs: Any) -> list[Any]:
+def no_op(*args: Any, **kwargs: Any) -> list[Any]:
     """DeepSpeed has to be told which modules ranks may call differently, and bucketred does not."""
     return []
 
 
-def lacking(name: str) -> Callable[..., NoReturn]:
+def unsupported(name: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise Error(
             f"bucketred stands in for DeepSpeed in this process, and lacks {name}. Do without it, "

@@ -1,4 +1,4 @@
-"""`deepspeed.zero`: models that are sharded as they are made, and visits to their parameters.
+"""`deepspeed.zero`: models that are sharded as they are made, and access to their parameters.
 
 [Note: sharding at construction]
 Constructors run on ordinary tensors, and the outermost `Init` shards what they have made when it
@@ -27,23 +27,24 @@ from bucketred._shard.unshard import fence, gathering, parts, sharded_param
 from bucketred._shard.unshard.move import Wishes
 from bucketred.integrations.deepspeed import launch, weights
 from bucketred.integrations.deepspeed.config import Config
-from bucketred.integrations.deepspeed.package.mapped_files import Sweeper
+from bucketred.integrations.deepspeed.package.load_memory import MemoryTrimmer
 
 _CALL, _LOAD = "GatheredParameters", "from_pretrained"
 
 
-class Holder(DDP):
-    """Nobody keeps it: a sharded module keeps its reducer, until an engine takes over."""
+class InitWrapper(DDP):
+    """Shards a module for `Init`, and is dropped. The module keeps the reducer for an engine."""
 
 
-class _Site:
-    """The modules that are being built, and how they are to be sharded."""
+class _Scope:
+    """The modules that are being built, and how they are to be sharded. Each `from_pretrained` has
+    its own. Models are built on one thread."""
 
     def __init__(self) -> None:
         self.depth = 0
         self.init: Init | None = None
         self.reducer: Reducer | None = None  # While the ranks are loading in step.
-        self.sweeper = Sweeper()
+        self.trimmer = MemoryTrimmer()
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     def note(self, module: nn.Module, *_: Any) -> None:
@@ -63,13 +64,13 @@ class _Site:
         return [module for module in modules if id(module) not in children]
 
 
-_sites = [_Site()]
+_scopes = [_Scope()]
 
 
 @functools.cache
 def _listen() -> None:
     def note(module: nn.Module, *_: Any) -> None:
-        _sites[-1].note(module)
+        _scopes[-1].note(module)
 
     nn.modules.module.register_module_parameter_registration_hook(note)
     nn.modules.module.register_module_module_registration_hook(note)
@@ -78,19 +79,19 @@ def _listen() -> None:
 @contextlib.contextmanager
 def building() -> Iterator[None]:
     """What an `Init` inside would shard waits for the end of this."""
-    site = _sites[-1]
-    site.depth += 1
+    scope = _scopes[-1]
+    scope.depth += 1
     try:
         yield
     except BaseException:
-        if site.depth == 1:
-            _sites[-1] = _Site()
+        if scope.depth == 1:
+            _scopes[-1] = _Scope()
         raise
     finally:
-        site.depth -= 1
-    if site.depth == 0 and (init := site.init) is not None:
-        site.init = None
-        for root in site.take_roots():
+        scope.depth -= 1
+    if scope.depth == 0 and (init := scope.init) is not None:
+        scope.init = None
+        for root in scope.take_roots():
             if not isinstance(root, DDP):  # Or `initialize` was called inside.
                 init.shard(root)
 
@@ -101,20 +102,26 @@ def loading() -> Iterator[None]:
     if sharded_param.is_loading():
         yield
         return
-    _sites.append(_Site())
+    _scopes.append(_Scope())
     try:
         with sharded_param.loading():
             yield
     except Exception as error:
-        if (reducer := _sites[-1].reducer) and not isinstance(error, Error):
+        if (reducer := _scopes[-1].reducer) and not isinstance(error, Error):
             with contextlib.suppress(Error):
                 reducer.agree(_LOAD, problem=f"{_LOAD} failed: {error!r:.500}")
         raise
     else:  # Only rank 0 sees a weight that does not fit.
-        if reducer := _sites[-1].reducer:
+        if reducer := _scopes[-1].reducer:
             reducer.agree(_LOAD)
     finally:
-        _sites.pop()
+        _scopes.pop()
+
+
+def track_checkpoint(state: dict[str, Any]) -> None:
+    """For each file that the loader has opened."""
+    if sharded_param.is_loading():
+        _scopes[-1].trimmer.track(state)
 
 
 class Init(contextlib.ContextDecorator):
@@ -156,7 +163,7 @@ class Init(contextlib.ContextDecorator):
         if self._is_enabled:
             _listen()
             stack.enter_context(building())
-            _sites[-1].init = _sites[-1].init or self
+            _scopes[-1].init = _scopes[-1].init or self
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -170,9 +177,10 @@ class Init(contextlib.ContextDecorator):
         wishes = Wishes(offload_parameters=self._offloads, device=launch.device_for(module))
         asked = sharding.Request(3, weights.casts_for(module, self._config, self._dtype), wishes)
         options = {"process_group": self._group, "forward_sync_buffers": False}
-        sharding.shard_into(holder := Holder.__new__(Holder), module, None, asked, options)
-        holder._reducer.listener(ShardState).awaits_engine = True
-        _sites[-1].reducer = holder._reducer if sharded_param.is_loading() else None
+        wrapper = InitWrapper.__new__(InitWrapper)
+        sharding.shard_into(wrapper, module, None, asked, options)
+        wrapper._reducer.listener(ShardState).awaits_engine = True
+        _scopes[-1].reducer = wrapper._reducer if sharded_param.is_loading() else None
         close_inside(module)
 
 
@@ -193,7 +201,7 @@ class GatheredParameters:
         self._open: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> None:
-        if self._source and _sites[-1].init is not None:
+        if self._source and _scopes[-1].init is not None:
             raise Error(
                 "Inside zero.Init, rank 0's values win. Pass modifier_rank=0, or edit after it."
             )
@@ -213,11 +221,11 @@ class GatheredParameters:
 
     def __exit__(self, *error: Any) -> None:
         if error[0] and self._source is not None:
-            _sites[-1].reducer = None  # The others hear of it here.
+            _scopes[-1].reducer = None  # Leaving the block tells the other ranks.
         with contextlib.nullcontext() if self._source is None else _expecting_differences():
             self._open.pop().__exit__(*error)
         if sharded_param.is_loading():
-            _sites[-1].sweeper.count(sum(parameter.nbytes for parameter in self._parameters))
+            _scopes[-1].trimmer.count(sum(parameter.nbytes for parameter in self._parameters))
 
 
 @contextlib.contextmanager

@@ -1,24 +1,35 @@
-"""The engine's methods that save and load."""
+"""The engine's methods that save and load, in DeepSpeed's layout.
+
+That is a folder for each tag, and a file that names the latest. Each tag's folder is a checkpoint
+of `bucketred.save`, whose `extra` is the engine's record.
+"""
 
 import abc
+import argparse
+import functools
+import types
 import warnings
 from collections.abc import Mapping
+from pathlib import Path, PosixPath
 from typing import Any
 
 import torch
 
-from bucketred._checkpoint import folder, saving, torn
+from bucketred._checkpoint import folder, loading, saving, torn
 from bucketred._checkpoint.ranks import Ranks
 from bucketred._ddp.wrapper import DDP
+from bucketred._errors import Error
 from bucketred._shard.state import ShardState
 from bucketred._shard.unshard.sharded_param import copy_of
-from bucketred.integrations.deepspeed import checkpoints
+from bucketred._util import serialize
 from bucketred.integrations.deepspeed.config import Config
 
+_FORMAT, _FORMAT_KEY = 1, "bucketred_engine"
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+_CLIENT_TYPES = [argparse.Namespace, types.SimpleNamespace, PosixPath]  # Of parsed arguments.
 
 
-class EngineFiles(DDP):
+class EngineCheckpoints(DDP):
     optimizer: Any
     lr_scheduler: Any
     global_rank: int
@@ -45,13 +56,20 @@ class EngineFiles(DDP):
     ) -> bool:
         """Collective. It writes `save_dir/tag` as `bucketred.save` does."""
         record = {
+            _FORMAT_KEY: _FORMAT,
             "counters": {name: getattr(self, name) for name in _COUNTERS},
             "lr_scheduler": self._schedule(),
             "client_state": dict(client_state or {}),
         }
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
-        options = {"is_latest": save_latest, "omit_frozen": exclude_frozen_parameters}
-        checkpoints.save(self, self.optimizer, save_dir, name, record, **options)
+        ranks, root = _begin(self, "save_checkpoint()", save_dir, name)
+        with serialize.allowing(_CLIENT_TYPES):
+            saving.save(
+                root / name, self, self.optimizer, record, omit_frozen=exclude_frozen_parameters
+            )
+        if save_latest:
+            file, text = root / folder.LATEST, name.encode()
+            ranks.from_first(lambda: folder.write_atomically(file, lambda f: f.write_bytes(text)))
         return True
 
     def _schedule(self) -> Any:
@@ -70,14 +88,16 @@ class EngineFiles(DDP):
         load_module_only: bool = False,
     ) -> tuple[str | None, dict[str, Any] | None]:
         """Collective. Returns the path and the client's state, or two Nones without a tag."""
-        if (path := checkpoints.find(self, load_dir, None if tag is None else str(tag))) is None:
+        if (path := _find(self, load_dir, None if tag is None else str(tag))) is None:
             return None, None
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
         has_scheduler = self.lr_scheduler is not None
         schedules = has_scheduler and load_lr_scheduler_states and not load_module_only
-        record = checkpoints.load(
-            self, optimizer, path, strict=load_module_strict, needs_schedule=schedules
-        )
+        check = functools.partial(_record_in, needs_schedule=schedules)
+        with serialize.allowing(_CLIENT_TYPES):
+            record = check(
+                loading.load_checked(path, self, optimizer, check, strict=load_module_strict)
+            )
         self._restart_step()
         if record and not load_module_only:
             vars(self).update({name: record["counters"][name] for name in _COUNTERS})
@@ -137,3 +157,54 @@ class EngineFiles(DDP):
         return True
 
     save_fp16_model = save_16bit_model
+
+
+def _begin(engine: DDP, call: str, root: Any, tag: str | None) -> tuple[Ranks, Path]:
+    ranks = Ranks(engine, call)
+    path = ranks.run(lambda: folder.as_path(root))
+    ranks.require_same(lambda: {"The tag": tag})
+    return ranks, path
+
+
+def _find(engine: DDP, root: Any, tag: str | None) -> Path | None:
+    """As in DeepSpeed, None and a warning if nothing names a tag, as at a script's first start."""
+    ranks, root = _begin(engine, "load_checkpoint()", root, tag)
+    fix = "Pass a tag that was saved, or none for the latest."
+    if tag is None:
+        tag = next(filter(None, ranks.gather(lambda: _latest_tag(root))), None)
+        fix = f"{root / folder.LATEST} names it. Pass a tag that is there, or restore that one."
+    if tag is None:
+        message = f"{root / folder.LATEST} does not exist, so no checkpoint is loaded."
+        warnings.warn(message, stacklevel=3)
+        return None
+    path: Path = root / tag
+    if all(ranks.gather(lambda: folder.why_absent(path))):
+        raise folder.Absent(f"load_checkpoint() failed: {root} has no checkpoint {tag!r}. {fix}")
+    return path
+
+
+def _latest_tag(root: Path) -> str | None:
+    tag = folder.latest_tag(root)
+    if tag is None and (root / folder.MANIFEST).exists():
+        raise Error(
+            f"{root} is one checkpoint, not a folder of them. Pass {root.parent} and the tag "
+            f"{root.name!r}."
+        )
+    return tag
+
+
+def _record_in(extra: Any, needs_schedule: bool) -> dict[str, Any]:
+    """Empty for a checkpoint that `bucketred.save` wrote by itself."""
+    if not (isinstance(extra, dict) and _FORMAT_KEY in extra):
+        return {}
+    if (found := extra[_FORMAT_KEY]) != _FORMAT:
+        raise Error(
+            f"The engine's record has format {found}, and this release reads {_FORMAT}. Upgrade "
+            "bucketred."
+        )
+    if needs_schedule and extra["lr_scheduler"] is None:
+        raise Error(
+            "The checkpoint was saved without a scheduler, so the engine's cannot be resumed. Pass "
+            "load_lr_scheduler_states=False to begin its schedule anew."
+        )
+    return extra
