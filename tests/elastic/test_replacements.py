@@ -66,6 +66,29 @@ def test_regroups_leave_no_thread_descriptor_segment_or_key(transport):
         crew.wait(f"no more than {before}", lambda: all(map(int.__le__, now(), before)))
 
 
+def sums_on_a_kept_group():
+    model = bucketred.DDP(nn.Linear(2, 2), min_ranks=1)
+    group = model.member_group
+    if os.environ.get("BUCKETRED_REPLACEMENT"):
+        with pytest.raises((bucketred.Error, ValueError), match="in no group now"):
+            dist.all_reduce(torch.ones(1), group=group)
+    for _ in model.steps():
+        model(torch.ones(2)).sum().backward()
+        total = torch.tensor([2 ** dist.get_rank()])
+        with contextlib.suppress(RuntimeError):  # At the loss.
+            dist.all_reduce(total, group=group)
+            ranks.report(ranks=model.ranks, total=[total.item(), dist.get_world_size(group)])
+
+
+def test_a_member_group_that_is_kept_follows_a_loss_and_a_replacement():
+    with Crew(sums_on_a_kept_group, 3) as crew:
+        lose(crew, 1)
+        assert crew.hands[0].reported("total")[-1] == [5, 2]
+        replacement = crew.replace(1)
+        crew.wait("the replacement", has_trained(replacement, range(3)))
+        assert replacement.reported("total")[-1] == [7, 3]
+
+
 class Counts(nn.Linear):
     """It has state of each kind, and all of it differs between ranks at first."""
 

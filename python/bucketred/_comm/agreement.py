@@ -35,11 +35,11 @@ def agree(
             A StepAborted stands for a lack of memory. Any other exception is an Error that names
             this rank, which itself raises that exception unless it is a plain Error.
     """
-    polled = channel.all_gather_bytes(call, json.dumps([_describe(problem), same or {}, mine]))
-    answers = [(json.loads(text), ranks) for text, ranks in polled]
+    gathered = channel.all_gather_bytes(call, json.dumps([_describe(problem), same or {}, mine]))
+    answers = [(json.loads(text), ranks) for text, ranks in gathered]
 
-    def by_rank(place: int) -> dict[int, Any]:
-        return dict(sorted((rank, answer[place]) for answer, ranks in answers for rank in ranks))
+    def by_rank(field: int) -> dict[int, Any]:
+        return dict(sorted((rank, answer[field]) for answer, ranks in answers for rank in ranks))
 
     if any(answer[0] for answer, _ in answers):
         try:
@@ -71,7 +71,7 @@ def _describe(problem: Problem) -> list[str] | None:
 
 
 def _error_of(call: str, problems: dict[int, list[str] | None], own: Problem) -> Exception:
-    """A lack of memory comes last: the script goes on after it, and must not after the others."""
+    """Any other problem goes before a lack of memory, which a script catches and survives."""
     found = min(filter(None, problems.values()), key=lambda problem: problem[0] == "memory")
     kind, text = found
     ranks = [rank for rank, problem in problems.items() if problem == found]

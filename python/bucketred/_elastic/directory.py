@@ -21,10 +21,10 @@ from bucketred._monitor import status_query
 STORE_VARIABLE = "BUCKETRED_STORE"
 
 _NEWEST_KEY = "bucketred/newest"  # The id of the last job to begin, for a refusal's message.
-_WITNESSES = 16  # The members that are asked whether their job still runs.
+_MEMBERS_TO_ASK = 16  # They are asked whether their job still runs.
 
 _ABSENT = "no such key"  # For a missing key, compare-and-set returns what was expected.
-_LONGEST_LOOK = 2.0
+_LONGEST_POLL_GAP = 2.0  # Seconds.
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 
 
@@ -72,7 +72,7 @@ class Directory:
     def __init__(self, store: dist.Store, name: str) -> None:
         self.store, self.name = store, name
         self._calls: dict[int, float] = {}  # When each thread's began.
-        self._looked = time.monotonic()
+        self._polled = time.monotonic()
         self._resumed = 0.0
 
     @staticmethod
@@ -110,7 +110,7 @@ class Directory:
     def _is_running(self, name: str) -> bool:
         """Keys outlive their job, so only an answer of a member shows it."""
         members = Directory(self.store, name).generation().members
-        addresses = {m.rank: m.address for m in members[:: 1 + len(members) // _WITNESSES]}
+        addresses = {m.rank: m.address for m in members[:: 1 + len(members) // _MEMBERS_TO_ASK]}
         answers = status_query.ask(addresses, digest_of(name)).values()
         return any(isinstance(answer, status_query.Position) for answer in answers)
 
@@ -176,9 +176,9 @@ class Directory:
     def seconds_unanswered(self) -> float:
         """For a caller that asks often. A gap means that this process was frozen, not the store."""
         now = time.monotonic()
-        if now - self._looked > _LONGEST_LOOK:
+        if now - self._polled > _LONGEST_POLL_GAP:
             self._resumed = now
-        self._looked = now
+        self._polled = now
         return now - max(min(list(self._calls.values()), default=now), self._resumed)
 
     @contextlib.contextmanager

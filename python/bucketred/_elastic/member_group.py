@@ -25,6 +25,11 @@ class MemberGroup(dist.ProcessGroup):
         super().__init__(0, 1)  # type: ignore[call-arg,arg-type]
         self._current: tuple[Communicator, Mesh, _C.AbortSignal] | None = None
 
+    def __repr__(self) -> str:
+        """Torch's errors for a group that it does not list show this."""
+        about = _C.name_ranks(self._current[1].ranks) if self._current else in_no_group()
+        return f"<member_group: {about}>"
+
     def follow(self, communicator: Communicator, mesh: Mesh, abort_signal: _C.AbortSignal) -> None:
         self._current = communicator, mesh, abort_signal
         if communicator.aborter:

@@ -7,9 +7,9 @@ its ranks must all run the same number. Here it is matched once a round, and fol
 which each rank says what it is about to do. So forwards may differ between ranks, as they may
 outside `join()`.
 
-Forwards are called too where the user needs it: when the context is to throw, which must happen
-before a forward's own collectives, and when another joinable expects a turn after each local
-backward. A rank that wants a round then repeats its call until no other is at a forward.
+A forward has such a poll too where the user needs it: when the context is to throw, which must
+happen before a forward's own collectives, and when another joinable expects its hook to run after
+each local backward. A rank that wants a round then repeats its poll until no other is at a forward.
 """
 
 from collections.abc import Callable
@@ -27,10 +27,12 @@ class JoinContext:
     match_count: Callable[[], object]  # Raises if the context is to throw, and a rank has joined.
     divides_by_all: bool
     throws: bool
-    calls_local_forwards_of: int | None  # A wrapper's number.
+    polls_local_forwards_of: int | None  # A wrapper's number.
 
 
 class JoinSync:
+    """The native group calls `before_round` under its lock, and the user's thread the rest."""
+
     def __init__(self, native: _C.Group) -> None:
         self._native = native
         self._contexts: list[JoinContext] = []
@@ -55,7 +57,7 @@ class JoinSync:
     def before_forward(self, wrapper: int, is_local: bool) -> None:
         context = self._contexts[-1]
         self._forwards += 1
-        if context.throws or (is_local and context.calls_local_forwards_of == wrapper):
+        if context.throws or (is_local and context.polls_local_forwards_of == wrapper):
             context.match_count()
             self._poll("forward")
 
@@ -69,7 +71,7 @@ class JoinSync:
         return self._poll("joined")
 
     def last_joiner(self) -> int:
-        """Its weights are the newest. Collective, once all have joined."""
+        """The rank whose weights are the newest. Collective, once all have joined."""
         forwards = agree(self._native, "the end of join()", self._forwards)
         return max(self._last_active, key=lambda rank: (forwards[rank], rank))
 
