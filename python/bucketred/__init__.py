@@ -20,6 +20,7 @@ with loader.blaming_an_untested_torch():
     from bucketred._elastic import rule as _rule
     from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
     from bucketred._shard.optimizer import ShardedOptimizer
+    from bucketred._util.containers import ConstantFactory  # noqa: F401  Checkpoints name it.
     from bucketred.integrations.deepspeed.entry import initialize
 
     stock_shards.protect()

@@ -16,8 +16,10 @@ TYPES = (*_CONTAINERS, bool, int, float, complex, str, bytes)
 _SUBCLASSED = {kind.__name__: kind for kind in (enum.Enum, *TYPES)}
 
 
-class Copies:
-    """Stands for a factory whose product is always the same. Checkpoints store this name."""
+class ConstantFactory:
+    """Stands for a factory whose product is always the same."""
+
+    __module__ = "bucketred"  # Checkpoints store its name, which must outlast a move of this file.
 
     def __init__(self, product: Any) -> None:
         self.product = product
@@ -26,7 +28,7 @@ class Copies:
         return copy.deepcopy(self.product)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Copies, (self.product,)
+        return ConstantFactory, (self.product,)
 
 
 class MissingFactory:
@@ -104,10 +106,10 @@ def instance_of(
 
 
 def _describe(factory: Any) -> Any:
-    if factory is None or isinstance(factory, Copies) or _is_plain_type(factory):
+    if factory is None or isinstance(factory, ConstantFactory) or _is_plain_type(factory):
         return factory
     if _is_constant(factory) and not _lacks_description(product := factory()):
-        return Copies(product)
+        return ConstantFactory(product)
     return MissingFactory()
 
 

@@ -24,7 +24,9 @@ from bucketred._util import containers
 @functools.cache
 def _plain_data() -> list[Any]:
     """What may be loaded beyond torch's own list."""
-    return [*containers.TYPES, containers.Copies, range, *compat.numpy_globals()]
+    factory = containers.ConstantFactory
+    in_older_files = (factory, "bucketred._checkpoint.containers.Copies")
+    return [*containers.TYPES, factory, in_older_files, range, *compat.numpy_globals()]
 
 
 def encode(value: Any, what: str) -> bytes:
