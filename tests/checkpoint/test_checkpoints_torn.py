@@ -1,5 +1,8 @@
 """A save after a step or a load that did not finish."""
 
+import contextlib
+import signal
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +10,7 @@ from torch import nn
 import bucketred
 from support import world
 from support.checkpoints import Run, assert_same, shared_path
+from support.pool import Pool
 
 
 class _Layers(nn.Sequential):
@@ -89,6 +93,23 @@ def test_no_rank_saves_after_a_step_that_failed_halfway_on_one_until_a_load(stag
         assert run.load(path) == "good"
         run.save(path)
         assert_same(bucketred.full_state_dict(run.model), good)
+
+
+def _save_first_in_a_signal_handler(path):
+    run = _run().train([0])
+    _fail(run, after=1, everywhere=True)
+    signal.signal(signal.SIGUSR2, lambda *_: run.save(path, "saved"))
+    with pytest.raises(bucketred.Error, match="step of _Faulty stopped halfway"):
+        signal.raise_signal(signal.SIGUSR2)
+    run.train([1])
+    signal.raise_signal(signal.SIGUSR2)
+    assert run.load(path) == "saved"
+
+
+def test_a_first_save_may_be_in_a_signal_handler_and_knows_of_earlier_steps(tmp_path):
+    """New processes, since the code of checkpoints is imported on first use."""
+    with contextlib.closing(Pool(world.World(2))) as pool:
+        pool.run(_save_first_in_a_signal_handler, {"path": tmp_path / "checkpoint"}, "auto")
 
 
 @pytest.mark.ranks(2)

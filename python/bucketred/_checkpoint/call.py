@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from bucketred._checkpoint import folder, optimizers
+from bucketred._checkpoint.history import History
 from bucketred._checkpoint.ranks import Ranks
-from bucketred._checkpoint.torn import History
 from bucketred._checkpoint.weights import Weights, wrapper_of
 
 

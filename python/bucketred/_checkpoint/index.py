@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bucketred._checkpoint import folder, inert, limits
-from bucketred._checkpoint.inert import Thing
+from bucketred._checkpoint import folder, limits, plain_pickle
+from bucketred._checkpoint.plain_pickle import Thing
 
 
 class Place(NamedTuple):
@@ -44,7 +44,7 @@ class Index:
         self._bytes = sum(file["bytes"] for file in manifest.files.values())
         self._checked: dict[str, TensorEntry | Place] = {}
         try:
-            fields = _fields(inert.parse(self._file.read_bytes()), "Metadata")
+            fields = _fields(plain_pickle.parse(self._file.read_bytes()), "Metadata")
             self._entries: dict[str, Any] = _typed(fields.get("state_dict_metadata"), dict)
             for key in self._entries:
                 _typed(key, str)

@@ -5,7 +5,7 @@ import heapq
 import zlib
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -39,8 +39,7 @@ def rank_key(rank: int, key: str) -> str:
     return f"rank{rank}.{key}"
 
 
-@dataclass(frozen=True)
-class Slice:
+class TensorSlice(NamedTuple):
     """Elements of a tensor of this shape, from `start` on in row-major order."""
 
     flat: torch.Tensor
@@ -48,7 +47,7 @@ class Slice:
     shape: torch.Size
 
 
-Item = torch.Tensor | Slice | bytes
+Item = torch.Tensor | TensorSlice | bytes
 
 
 def is_dense(value: Any) -> bool:

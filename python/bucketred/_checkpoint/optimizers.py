@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from bucketred._checkpoint import schema
 from bucketred._checkpoint.items import (
     Items,
-    Slice,
+    TensorSlice,
     is_dense,
     master_key,
     outsider_key,
@@ -301,7 +301,7 @@ class _Sharded(OptimizerState):
             if part.master is not None:
                 slices[master_key(name)] = part.master
             for key, flat in slices.items():
-                items.sharded[key] = Slice(flat.detach(), part.start, parameter.shape)
+                items.sharded[key] = TensorSlice(flat.detach(), part.start, parameter.shape)
             if part.start == 0:
                 dtype = torch.float32 if is_narrow(parameter.dtype) else parameter.dtype
                 record = _record(part.state, elementwise, dtype)

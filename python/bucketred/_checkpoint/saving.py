@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from bucketred import _C
-from bucketred._checkpoint import drafts, folder, random_states, torn
+from bucketred._checkpoint import atomic_save, folder, history, random_states
 from bucketred._checkpoint.call import Call
 from bucketred._checkpoint.items import CONTENTS, EXTRA, HABITS, Items, weight_key
 from bucketred._checkpoint.ranks import until_done
@@ -54,7 +54,9 @@ def _save(path: Any, model: nn.Module, optimizer: Any, extra: Any, omit_frozen: 
     if call.weights.replicas_differ(items):
         _check_steps_are_equal(call, call.ranks.reducer.listener(LocalSteps).ranks_may_differ)
     with contextlib.ExitStack() as draft:
-        name = ranks.from_first(lambda: draft.enter_context(drafts.new_generation(call.root)).name)
+        name = ranks.from_first(
+            lambda: draft.enter_context(atomic_save.new_generation(call.root)).name
+        )
         data = call.root / name
 
         def write() -> folder.Files:
@@ -64,13 +66,13 @@ def _save(path: Any, model: nn.Module, optimizer: Any, extra: Any, omit_frozen: 
                     "the same path, on a file system that they share, and no other job may save "
                     "there at the same time."
                 )
-            with drafts.explaining_cancellation(data):
-                return storage.write_share(data, share, ranks.rank, ranks.size)
+            with atomic_save.explaining_cancellation(data):
+                return storage.write_share(data, share, ranks.rank)
 
         def finish() -> None:
             with draft:
                 files = {name: file for files in written for name, file in files.items()}
-                with drafts.explaining_cancellation(data):
+                with atomic_save.explaining_cancellation(data):
                     folder.commit(data, files | storage.write_index(data, ranks.size, aliases))
                 folder.sync(call.root)
 
@@ -97,7 +99,7 @@ def _check_steps_are_equal(call: Call, steps_apart: bool) -> None:
         behind = [r for r, n in zip(call.ranks.labels, counts, strict=True) if n == known[0]]
         raise Error(
             f"bucketred.save failed: The ranks' weights differ, and {_C.name_ranks(behind)} took "
-            f"{known[0]} optimizer steps where another took {known[-1]}. {torn.FIX}"
+            f"{known[0]} optimizer steps where another took {known[-1]}. {history.FIX}"
         )
 
 

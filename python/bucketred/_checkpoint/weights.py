@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from bucketred import _C, _compat
-from bucketred._checkpoint.items import Items, Slice, is_dense, master_key, weight_key
+from bucketred._checkpoint.items import Items, TensorSlice, is_dense, master_key, weight_key
 from bucketred._checkpoint.reader import Reader
 from bucketred._compat import checkpoint as compat
 from bucketred._ddp.wrapper import DDP
@@ -124,7 +124,7 @@ class Weights:
             stored[name] = self._names.get(id(value), name)
             if stored[name] == name and (home := _home_of(value)):
                 if len(flat := home.slice()):
-                    items.sharded[weight_key(name)] = Slice(flat, home.start(), value.shape)
+                    items.sharded[weight_key(name)] = TensorSlice(flat, home.start(), value.shape)
             elif stored[name] == name:
                 items.add(weight_key(name), value, name, is_replica=self.is_replica(value))
                 if isinstance(value, nn.Parameter) and not self.is_replica(value):

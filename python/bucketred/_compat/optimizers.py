@@ -1,7 +1,11 @@
-"""Sharding's uses of private torch names, each with its reason. Checked on 2.11 to 2.16."""
+"""Private torch names for optimizers and sharded gradients, each with its reason."""
 
 import collections
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -15,6 +19,9 @@ T = TypeVar("T", bound=torch.Tensor)
 # Optimizers
 
 _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_is_dict, _is_tensor, _is_int = (
+    functools.partial(type.__instancecheck__, kind) for kind in (dict, torch.Tensor, int)
+)
 
 
 def unhooked_twin(optimizer: Optimizer) -> Optimizer:
@@ -64,6 +71,41 @@ def as_schedulers_wrapper(step: F) -> F:
 def note_step_for_schedulers(optimizer: Optimizer) -> None:
     """Or they would warn of being stepped before their optimizer."""
     vars(optimizer)["_opt_called"] = True
+
+
+def versions_in(optimizer: Optimizer) -> tuple[int, int, int] | None:
+    """Moves when a parameter or a value of the state changes in place. None if it cannot be read.
+
+    It may run at every step, so the loops over values are all in C.
+    """
+    try:
+        parameters = (group["params"] for group in optimizer.param_groups)
+        states = map(dict.values, filter(_is_dict, optimizer.state.values()))
+        values = list(itertools.chain.from_iterable([*parameters, *states]))
+        tensors = filter(_is_tensor, values)
+        versions = sum(map(operator.attrgetter("_version"), tensors))
+    except (RuntimeError, AttributeError):  # Tensors from inference mode, or state of another form.
+        return None
+    return len(values), versions, sum(filter(_is_int, values))
+
+
+def has_pre_hooks(optimizer: Optimizer) -> bool:
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
+
+
+def is_in_post_hook(optimizer: Optimizer) -> bool:
+    """An optimizer's own hooks run before the global ones, when its step has already returned."""
+    frames = _running_steps(optimizer)
+    return len(frames) == 1 and "out" in frames[0].f_locals
+
+
+def is_in_inner_step(optimizer: Optimizer) -> bool:
+    """A subclass's step may call its base class's, and torch runs the hooks around both."""
+    return len(_running_steps(optimizer)) > 1
+
+
+def _running_steps(optimizer: Optimizer) -> list[FrameType]:
+    return [frame for frame in _compat.running_steps() if frame.f_locals.get("self") is optimizer]
 
 
 # GradScaler

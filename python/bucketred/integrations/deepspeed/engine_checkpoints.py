@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from bucketred._checkpoint import folder, loading, saving, torn
+from bucketred._checkpoint import folder, history, loading, saving
 from bucketred._checkpoint.ranks import Ranks
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
@@ -151,7 +151,7 @@ class EngineCheckpoints(DDP):
                 stacklevel=2,
             )
             return False
-        ranks.run(lambda: torn.check_is_whole(self._reducer))
+        ranks.run(history.History(self._reducer).check_is_whole)
         state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
         ranks.from_first(lambda: folder.write_atomically(file, lambda f: torch.save(state, f)))
         return True
