@@ -3,6 +3,8 @@
 import contextvars
 import copy
 import functools
+import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -19,10 +21,24 @@ FORMAT = 1
 _FORMAT_KEY = "_bucketred_format"
 LIVE = ("_reducer", "_caster", "reducer", "logger", "process_group", "_stage")
 
+F = TypeVar("F", bound=Callable[..., Any])
 W = TypeVar("W", bound=DistributedDataParallel)
 
 # Set during a deep copy, which goes through `__getstate__` and `__setstate__` for subclasses' sake.
 _kept_group: contextvars.ContextVar[dist.ProcessGroup] = contextvars.ContextVar("kept_group")
+
+
+def named_in_pickles(old_module: str) -> Callable[[F], F]:
+    """For a function that `DDP` also has as a static method, with one leading underscore. Pickles
+    name it by that class, so its file may move. Release 694e0e5 named it by `old_module`."""
+
+    def rename(function: F) -> F:
+        sys.modules[f"bucketred.{old_module}"] = sys.modules[function.__module__]
+        function.__module__ = "bucketred"
+        function.__qualname__ = f"DDP._{function.__name__.lstrip('_')}"
+        return function
+
+    return rename
 
 
 def check_group(wrapper: Any) -> None:
@@ -96,6 +112,6 @@ def reduce(wrapper: Any, default: Any) -> Any:
     return (new_combined, bases, *default[2:]) if bases else default
 
 
+@named_in_pickles("_copies")
 def new_combined(theirs: Any, ours: Any) -> Any:
-    """Pickles refer to this function by name."""
     return object.__new__(combined(theirs, ours))

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from bucketred import _compat
+from bucketred._ddp.copies import named_in_pickles
 from bucketred._reducer.inner_shards import walk
 from bucketred._reducer.outputs import tensors_in
 from bucketred._shard.unshard.sharded_param import ShardedTensor, cast_lazily
@@ -43,6 +44,7 @@ def cast_buffers(wrapper: DistributedDataParallel) -> None:
     wrapper.register_state_dict_post_hook(_widen_buffers)
 
 
+@named_in_pickles("_precision")
 def _widen_buffers(wrapper: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     for name, dtype in vars(wrapper)["_buffer_dtypes"].items():
         if (key := f"{prefix}module.{name}") in state:
@@ -50,25 +52,26 @@ def _widen_buffers(wrapper: nn.Module, state: dict[str, Any], prefix: str, _: An
 
 
 class Caster:
-    """With no config it does nothing."""
+    """One wrapper's. With no config it does nothing. The user's thread and autograd's call it,
+    never at once."""
 
     def __init__(self, module: nn.Module, ignored: set[str], config: Any) -> None:
         self._module, self._ignored = module, _compat.ignored_names(ignored)
         self._dtype: torch.dtype | None = config and config.param_dtype
         self.reduce_dtype: torch.dtype | None = config and (config.reduce_dtype or self._dtype)
-        self.swapped_in: list[Casts] = []
+        self.swapped_in: list[ForwardCasts] = []
 
     def cast_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         return _compat.cast_inputs(self._dtype, args, kwargs) if self._dtype else (args, kwargs)
 
     @_compat.not_compiled
-    def cast_parameters(self) -> "Casts | None":
+    def cast_parameters(self) -> "ForwardCasts | None":
         """Returns the casts, swapped in, unless there is nothing to cast."""
         if self._dtype is None:
             return None
         nodes = list(walk(self._module))
         sparse = {id(node.module.weight) for node in nodes if node.is_sparse_table}
-        places = [
+        entries = [
             (slots, key, tensor)
             for node in nodes
             for slots in [_compat.own_parameters(node.module)]
@@ -77,7 +80,7 @@ class Caster:
             if tensor.is_floating_point() and tensor.dtype != self._dtype
             if node.prefix + key not in self._ignored
         ]
-        return Casts(self, places, self._dtype, sparse).swap_in() if places else None
+        return ForwardCasts(self, entries, self._dtype, sparse).swap_in() if entries else None
 
     def uncast(self) -> contextlib.AbstractContextManager[None]:
         """In this context the module holds its own parameters."""
@@ -106,23 +109,23 @@ class _Cast(torch.autograd.Function):
         return gradients[0].to(context.dtype), None
 
 
-class Casts:
-    """Those of one forward."""
+class ForwardCasts:
+    """The casts of one forward, each with the dict and key at which its parameter is held."""
 
     def __init__(
         self,
         caster: Caster,
-        places: list[tuple[dict[str, Any], str, torch.Tensor]],
+        entries: list[tuple[dict[str, Any], str, torch.Tensor]],
         dtype: torch.dtype,
         sparse: set[int],
     ) -> None:
         self._sparse = sparse  # The ids of those whose gradients are.
-        self._caster, self._places, self._dtype = caster, places, dtype
+        self._caster, self._entries, self._dtype = caster, entries, dtype
         self._casts: dict[int, torch.Tensor] = {}
 
-    def swap_in(self) -> "Casts":
+    def swap_in(self) -> "ForwardCasts":
         self._caster.swapped_in.append(self)
-        for slots, key, tensor in self._places:
+        for slots, key, tensor in self._entries:
             if key in slots and slots[key] is tensor:
                 if id(tensor) not in self._casts:
                     self._casts[id(tensor)] = _compat.differentiate_at_once(self._cast(tensor))
@@ -135,9 +138,9 @@ class Casts:
         return tensor.to(self._dtype)
 
     @_compat.not_compiled
-    def swap_out(self) -> "Casts":
+    def swap_out(self) -> "ForwardCasts":
         self._caster.swapped_in.remove(self)
-        for slots, key, tensor in self._places:
+        for slots, key, tensor in self._entries:
             if id(tensor) in self._casts and key in slots and slots[key] is self._casts[id(tensor)]:
                 slots[key] = tensor
         return self

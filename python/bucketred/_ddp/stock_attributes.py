@@ -1,4 +1,4 @@
-"""Stand-ins for the `reducer` and `logger` of torch's wrapper, which frameworks reach for."""
+"""Substitutes for the `reducer` and `logger` of torch's wrapper, which frameworks reach for."""
 
 import collections
 import weakref
@@ -13,11 +13,13 @@ from bucketred import _compat
 from bucketred._reducer.reducer import Reducer
 
 
-def _needless(*args: Any, **kwargs: Any) -> None:
+def _no_op(*args: Any, **kwargs: Any) -> None:
     """Stock's reducer has to be told this, and ours does not."""
 
 
-class ReducerStandIn:
+class ReducerShim:
+    """The private methods of torch's reducer. The user's thread calls it."""
+
     def __init__(self, reducer: Reducer) -> None:
         self._reducer = reducer
 
@@ -35,11 +37,9 @@ class ReducerStandIn:
         Unlike stock's this is collective, because a round only learns whether there was any.
         """
         reducer = self._reducer.connected()
-        counts: collections.Counter[str] = collections.Counter()
-        for names in reducer.agree(
-            "_get_local_used_map()", reducer.group.native.last_arrived(reducer.number)
-        ):
-            counts.update(names)
+        arrived = reducer.group.native.last_arrived(reducer.number)
+        by_rank = reducer.agree("_get_local_used_map()", arrived)
+        counts = collections.Counter(name for names in by_rank for name in names)
         trainable = {name: p for name, p in self._reducer.parameters().items() if p.requires_grad}
         device = next((p.device for p in trainable.values()), None)
         return torch.tensor([counts[name] for name in trainable], dtype=torch.int32, device=device)
@@ -50,19 +50,19 @@ class ReducerStandIn:
     def _remove_autograd_hooks(self) -> None:
         self._reducer.close()
 
-    prepare_for_forward = _needless
-    _check_reducer_finalized = _needless
-    _delay_all_reduce = _needless
-    _push_all_rebuilt_params = _needless
-    _reset_state = _needless
-    _set_ddp_reducer_logging_sample_rate = _needless
-    _set_forward_pass_work_handle = _needless
-    _set_sparse_metadata = _needless
-    _set_static_graph = _needless
+    prepare_for_forward = _no_op
+    _check_reducer_finalized = _no_op
+    _delay_all_reduce = _no_op
+    _push_all_rebuilt_params = _no_op
+    _reset_state = _no_op
+    _set_ddp_reducer_logging_sample_rate = _no_op
+    _set_forward_pass_work_handle = _no_op
+    _set_sparse_metadata = _no_op
+    _set_static_graph = _no_op
 
 
-class LoggerStandIn:
-    """Has stock's construction-time fields. Timings are in `stats()`."""
+class LoggerShim:
+    """Has stock's construction-time fields. Times are in `stats()`. The user's thread calls it."""
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = weakref.ref(wrapper)
@@ -77,9 +77,9 @@ class LoggerStandIn:
     def _set_uneven_input_join(self) -> None:
         self._notes["join_uneven_inputs"] = 1
 
-    set_construction_data_and_log = _needless
-    set_reducer_stats_and_log = _needless
-    _set_static_graph = _needless
+    set_construction_data_and_log = _no_op
+    set_reducer_stats_and_log = _no_op
+    _set_static_graph = _no_op
 
     def _get_ddp_logging_data(self) -> SimpleNamespace:
         wrapper = self._wrapper()

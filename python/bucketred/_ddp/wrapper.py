@@ -21,7 +21,7 @@ from bucketred._comm.identity import is_replacement
 from bucketred._ddp import arguments, comm_hooks, copies, pipelining, precision, stock_hook
 from bucketred._ddp.finalization import ManualFinalization
 from bucketred._ddp.join import WrapperJoinHook
-from bucketred._ddp.stock_attributes import LoggerStandIn, ReducerStandIn
+from bucketred._ddp.stock_attributes import LoggerShim, ReducerShim
 from bucketred._diagnostics.drift import DriftCheck
 from bucketred._diagnostics.explanation import explanation
 from bucketred._diagnostics.local_steps import LocalSteps
@@ -97,6 +97,10 @@ class DDP(DistributedDataParallel):
     _insight: dict[str, Any] = {}  # Plain values, so that a pickle names no class of ours.
 
     _unpicklable_attrs = copies.LIVE  # The compiler leaves these out when it saves its guards.
+
+    # Pickles name these, so they are part of the stored format.
+    _new_combined = staticmethod(copies.new_combined)
+    _widen_buffers = staticmethod(precision._widen_buffers)
 
     # `shard` sets this before construction. A copy of a sharded wrapper is not sharded.
     _stage = 0
@@ -249,9 +253,9 @@ class DDP(DistributedDataParallel):
         self._reducer = reducer
         pipelining.install(DDP)
         self.bucket_bytes_cap = max(*self._caps, 2**20)  # For torch.compile, which needs a MiB.
-        vars(self).update(reducer=ReducerStandIn(reducer), logger=LoggerStandIn(self))
+        vars(self).update(reducer=ReducerShim(reducer), logger=LoggerShim(self))
 
-    # Forward is torch's own, which calls these three.
+    # The steps of torch's own `forward`.
 
     @_compat.not_compiled
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
