@@ -54,7 +54,7 @@ def raises(*words):
 @contextlib.contextmanager
 def patience(seconds):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(assigned, "_PATIENCE_SECONDS", seconds)
+        patch.setattr(assigned, "_TIMEOUT_SECONDS", seconds)
         yield
 
 

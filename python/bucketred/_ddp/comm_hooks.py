@@ -61,7 +61,7 @@ def install(
     if route.hooked and reducer.settings.min_ranks:
         raise refusal("this comm hook", "its collectives would need the lost rank")
     reducer.set_route(route)
-    reducer.comm_hook = CommHook(state, hook, is_from_stock).run
+    reducer.comm_hook = _CommHook(state, hook, is_from_stock).run
 
 
 def _route_of(
@@ -97,24 +97,26 @@ def _ranks(group: dist.ProcessGroup) -> set[int]:
     return set(dist.get_process_group_ranks(group))
 
 
-class CommHook:
+class _CommHook:
+    """The thread that ends the round runs it."""
+
     def __init__(self, state: object, hook: Any, is_from_stock: bool) -> None:
         self._state, self._hook = state, hook
         self._is_from_stock = is_from_stock  # Its state was made for stock DDP's buckets.
 
     def run(self, buckets: list[dist.GradBucket], layout_changed: bool) -> list[torch.Tensor]:
-        forms = [_Form(bucket) for bucket in buckets]
+        specs = [_BucketSpec(bucket) for bucket in buckets]
         state = self._state
         if not isinstance(state, PowerSGDState):
             # As in stock DDP, a bucket's future may depend on later buckets.
             results = [future.wait() for future in [self._call(bucket) for bucket in buckets]]
         else:
-            if layout_changed or self._is_from_stock or not _fits(state, forms):
+            if layout_changed or self._is_from_stock or not _fits(state, specs):
                 _reset(state)
             # It launches collectives from callbacks, which for two buckets at once have no order.
             results = [self._call(bucket).wait() for bucket in buckets]
         self._is_from_stock = False
-        return [form.fit(result) for form, result in zip(forms, results, strict=True)]
+        return [spec.fit(result) for spec, result in zip(specs, results, strict=True)]
 
     def _call(self, bucket: dist.GradBucket) -> Any:
         future = self._hook(self._state, bucket)
@@ -126,7 +128,7 @@ class CommHook:
         return future
 
 
-class _Form:
+class _BucketSpec:
     """What a bucket was before the hook, which may replace or resize its buffer."""
 
     def __init__(self, bucket: dist.GradBucket) -> None:
@@ -153,9 +155,9 @@ class _Form:
         return result.to_dense().reshape(-1).contiguous()
 
 
-def _fits(state: PowerSGDState, forms: list[_Form]) -> bool:
+def _fits(state: PowerSGDState, specs: list[_BucketSpec]) -> bool:
     """A state from a checkpoint may be for other buckets."""
-    sizes = [form.shape.numel() for form in forms]
+    sizes = [spec.shape.numel() for spec in specs]
     if any(index >= len(sizes) for index in (*state.error_dict, *state.p_memory_dict)):
         return False
     squares = [math.ceil(math.sqrt(size)) ** 2 for size in sizes]  # The batched hook pads.

@@ -20,17 +20,18 @@ from bucketred._reducer.reducer import Reducer, reducers_of
 
 
 class WrapperJoinHook(JoinHook):
-    """One round covers all wrappers, so the first in a context leads, and serves for all."""
+    """One round covers all wrappers, so the first hook of a context, its leader, runs the rounds
+    of a joined rank for all. The user's thread calls it."""
 
     def __init__(
         self, wrapper: DistributedDataParallel, reducer: Reducer, divides_by_all: bool
     ) -> None:
         self._wrapper, self._reducer, self._divides_by_all = wrapper, reducer, divides_by_all
         self._is_inside = False
-        self._led: list[WrapperJoinHook] = []  # Inside the context, if it leads. It is one of them.
-        self._leads = self._was_void = self._steps_when_joined = False
+        self._our_hooks: list[WrapperJoinHook] = []  # For the leader, which is one of them.
+        self._is_leader = self._was_void = self._steps_when_joined = False
         self._writes = 0  # To the weights, as the context began.
-        self._set_aside: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
+        self._saved_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
         context: Any = _compat.join_under_construction()
         if context is not None and not isinstance(context, _ReportingJoin):
             context.__class__ = _reporting(context.__class__)
@@ -44,9 +45,9 @@ class WrapperJoinHook(JoinHook):
                 reducer, self._is_inside = self._reducer.connected(), True
                 stack.callback(self._leave)
                 self._writes = self._count_writes()
-                self._leads = self is next(h for h in hooks if isinstance(h, WrapperJoinHook))
-            if config.enable and self._leads:
-                self._led = [hook for hook in hooks if isinstance(hook, WrapperJoinHook)]
+                self._is_leader = self is next(h for h in hooks if isinstance(h, WrapperJoinHook))
+            if config.enable and self._is_leader:
+                self._our_hooks = [hook for hook in hooks if isinstance(hook, WrapperJoinHook)]
                 context = JoinContext(
                     functools.partial(Join.notify_join_context, self._wrapper),
                     self._divides_by_all,
@@ -68,10 +69,10 @@ class WrapperJoinHook(JoinHook):
 
     def main_hook(self) -> None:
         group, self._was_void = self._entered().group, False
-        if self._leads and (attendance := group.join_sync.answer_as_joined()):
-            if self._set_aside is None:
+        if self._is_leader and (attendance := group.join_sync.answer_as_joined()):
+            if self._saved_gradients is None:
                 parameters = {p: None for r in reducers_of(group) for p in r.module.parameters()}
-                self._set_aside = [(p, _off_its_bucket(p.grad)) for p in parameters]
+                self._saved_gradients = [(p, _copied_out_of_bucket(p.grad)) for p in parameters]
             try:
                 group.native.serve(attendance)
             except StepAborted:  # That is for the ranks that had a step.
@@ -84,12 +85,14 @@ class WrapperJoinHook(JoinHook):
         # A compiled step runs no hooks. The search for optimizers is too slow to make in vain.
         has_stepped = _compat.has_compiled() and self._writes != self._count_writes()
         reducer.sync_values(source)
-        if not self._leads:
+        if not self._is_leader:
             return
         has_stepped |= any(steps.finished for steps in optimizer_steps.all_steps())
-        answers = reducer.agree("the end of join()", [self._set_aside is not None, has_stepped])
+        answers = reducer.agree(
+            "the end of join()", [self._saved_gradients is not None, has_stepped]
+        )
         behind = [rank for rank, (has_served, _) in enumerate(answers) if has_served]
-        for hook in self._led:
+        for hook in self._our_hooks:
             hook._reducer.listener(DriftCheck).has_left_ranks_behind |= bool(behind)
         if behind and answers[source][1] and not self._steps_when_joined:
             self._catch_up(reducer, source, behind)
@@ -100,7 +103,7 @@ class WrapperJoinHook(JoinHook):
 
     def _catch_up(self, reducer: Reducer, source: int, behind: list[int]) -> None:
         """With the same weights but an older momentum or schedule, a rank would drift off."""
-        reducers = [hook._entered() for hook in self._led]
+        reducers = [hook._entered() for hook in self._our_hooks]
         if any(each.tensors.has_slices for each in reducers):  # Their state is each rank's own.
             return
         try:
@@ -117,12 +120,12 @@ class WrapperJoinHook(JoinHook):
 
     def _leave(self) -> None:
         """The means were for a sharded optimizer's hook. The user's loop never saw them."""
-        for parameter, gradient in self._set_aside or []:
+        for parameter, gradient in self._saved_gradients or []:
             parameter.grad = gradient
-        self._is_inside, self._set_aside, self._led = False, None, []
+        self._is_inside, self._saved_gradients, self._our_hooks = False, None, []
 
 
-def _off_its_bucket(gradient: torch.Tensor | None) -> torch.Tensor | None:
+def _copied_out_of_bucket(gradient: torch.Tensor | None) -> torch.Tensor | None:
     if gradient is not None and _C.is_lent(gradient):
         gradient.data = gradient.detach().clone()
     return gradient

@@ -1,28 +1,27 @@
 """Compares gradients that were assigned by hand between the ranks, before a step on them.
 
-[Note: who comes]
+[Note: store barrier]
 One rank alone may assign, or step, while the others wait for it in a collective of the user's. If
-it began an exchange, all would wait for ever. So the ranks first sign in at the store, which is
-the one place where a rank can wait and then withdraw. If not all come, the step goes ahead, and the
-drift check judges what it has done. But if others have gone on to a round, the rank does begin the
-exchange, and so all learn that they are in different calls.
+it began an exchange, all would wait for ever. So the ranks first meet at a barrier in the store,
+which is the one place where a rank can wait and then withdraw. If not all come, the step goes
+ahead, and the drift check judges what it has done. But if others have gone on to a round, the rank
+does begin the exchange, and so all learn that they are in different calls.
 
 A loop without rounds has no drift check, and nothing keeps its ranks in step. There a rank that has
-waited in vain leaves its digests at the store. A later one compares, and leaves the error for all.
+waited in vain leaves its digests in the store. A later one compares, and leaves the error for all.
 """
 
 import contextlib
 import json
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
 from bucketred import _C, _compat
-from bucketred._diagnostics.digests import digests_of
+from bucketred._diagnostics.digests import digests_of, find_splits
 from bucketred._diagnostics.options import DRIFT_SWITCH
 from bucketred._diagnostics.sample import spacing
 from bucketred._errors import Error
@@ -32,16 +31,16 @@ _CALL = (
     "optimizer.step() on gradients that were assigned by hand and that no round has seen (call "
     "model.reduce() on every rank before it)"
 )
-_PATIENCE_SECONDS = 5.0  # It halves each time that the others have not come,
-_MOST_MISSES = 8  # and after so many times running, the rank no longer waits.
-_LONGEST_NAP = 0.1
+_TIMEOUT_SECONDS = 5.0  # It halves each time that the others have not come,
+_MOST_MISSES = 8  # and after so many times running, the rank stops waiting.
+_LONGEST_SLEEP = 0.1
 _COMPARED = 1 << 16  # Elements of a gradient.
 
 Step = tuple[int, int]  # The rounds so far, and the suspect steps since. All ranks count alike.
 
 
-class Attendance:
-    """One wrapper's. See [Note: who comes]."""
+class StoreBarrier:
+    """One wrapper's, for the thread that steps the optimizer. See [Note: store barrier]."""
 
     def __init__(self) -> None:
         self._misses = 0
@@ -57,14 +56,14 @@ class Attendance:
         has_all = is_left_behind = False
         if self._misses < _MOST_MISSES:
             with contextlib.suppress(dist.DistError):  # The store's host may have finished.
-                has_all, is_left_behind = self._sign_in(reducer, step)
+                has_all, is_left_behind = self._wait(reducer, step)
         if has_all or (is_left_behind and not is_harmless()):
             self._misses = 0
             return True
         self._misses, self._keys = self._misses + 1, []
         return False
 
-    def _sign_in(self, reducer: Reducer, step: Step) -> tuple[bool, bool]:
+    def _wait(self, reducer: Reducer, step: Step) -> tuple[bool, bool]:
         """Returns whether all have come, and whether others have gone on to a round."""
         group = reducer.group
         store, count = group.mesh.store, _key_of(reducer, *step)
@@ -72,13 +71,13 @@ class Attendance:
         if store.add(count, 1) == len(group.mesh.ranks):
             self._keys = [count, outcome]
             return store.compare_set(outcome, "", "all") == b"all", False
-        deadline, nap = time.monotonic() + _PATIENCE_SECONDS / 2**self._misses, 1e-4
+        deadline, sleep = time.monotonic() + _TIMEOUT_SECONDS / 2**self._misses, 1e-4
         while not (is_left_behind or store.check([outcome]) or time.monotonic() > deadline):
-            time.sleep(nap := min(2 * nap, _LONGEST_NAP))
-            is_left_behind = nap == _LONGEST_NAP and group.is_awaited_in_a_round()
+            time.sleep(sleep := min(2 * sleep, _LONGEST_SLEEP))
+            is_left_behind = sleep == _LONGEST_SLEEP and group.is_awaited_in_a_round()
         return store.compare_set(outcome, "", "not all") == b"all", is_left_behind
 
-    def compare_apart(
+    def compare_in_store(
         self,
         reducer: Reducer,
         step: Step,
@@ -93,7 +92,7 @@ class Attendance:
                 digests = _digests(stepped)
                 key, mine = _key_of(reducer, *step, "digests"), json.dumps([rank, digests])
                 other, theirs = json.loads(store.compare_set(key, "", mine))
-                if error := _error_of(optimizer, sorted({other: theirs, rank: digests}.items())):
+                if error := _error_of(optimizer, {other: theirs, rank: digests}):
                     store.compare_set(verdict, "", str(error))
             if store.check([verdict]):
                 raise Error(store.get(verdict).decode())
@@ -124,21 +123,14 @@ def find_difference(
         digests = _digests(stepped)
     except RuntimeError as error:  # The others are waiting.
         problem = error
-    answers = reducer.agree(_CALL, digests, problem)
-    if all(each is answers[0] for each in answers):
-        return None
-    ranks = reducer.agree(_CALL, reducer.group.mesh.global_rank)
-    return _error_of(optimizer, zip(ranks, answers, strict=False))  # One may just have been lost.
+    return _error_of(optimizer, reducer.agree_by_rank(_CALL, digests, problem))
 
 
-def _error_of(optimizer: Optimizer, answers: Iterable[tuple[int, dict[str, str]]]) -> Error | None:
-    holders: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, answer in answers:
-        for name, digest in answer.items():
-            holders[name][digest].append(rank)
-    if not (differing := sorted(name for name in holders if len(holders[name]) > 1)):
+def _error_of(optimizer: Optimizer, by_rank: dict[int, dict[str, str]]) -> Error | None:
+    if not (splits := find_splits(by_rank)):
         return None
-    first, second, *_ = map(_C.name_ranks, holders[differing[0]].values())
+    differing = sorted(splits)
+    first, second, *_ = map(_C.name_ranks, splits[differing[0]])
     more = f", as do those of {len(differing) - 1} more" * (len(differing) > 1)
     return Error(
         f"{type(optimizer).__name__} steps on gradients that were assigned by hand, and that no "

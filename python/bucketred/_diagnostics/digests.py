@@ -36,6 +36,18 @@ def digests_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     }
 
 
+def find_splits(by_rank: Mapping[int, Mapping[str, str]]) -> dict[str, list[list[int]]]:
+    """For each name whose digest differs between ranks, the sets of ranks that agree on it."""
+    first = next(iter(by_rank.values()), None)
+    if all(digests is first for digests in by_rank.values()):  # As `agree` returns equal answers.
+        return {}
+    holders: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank in sorted(by_rank):
+        for name, digest in by_rank[rank].items():
+            holders[name][digest].append(rank)
+    return {name: list(ranks.values()) for name, ranks in holders.items() if len(ranks) > 1}
+
+
 def _dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     if (inner := _compat.inner_tensors(tensor)) is not None:
         for each in inner:
@@ -61,16 +73,16 @@ class _Summer:
     def __init__(self) -> None:
         self._names: list[str] = []
         self._sums: list[torch.Tensor] = []
-        self._keys = self._room = torch.empty(0)
+        self._keys = self._scratch = torch.empty(0)
 
     def add(self, name: str, words: torch.Tensor) -> None:
         count = words.numel()
         if self._keys.numel() < min(count, _RUN):
             self._keys = _keys(min(2 * count, _RUN), words.device)
-            self._room = torch.empty_like(self._keys)
+            self._scratch = torch.empty_like(self._keys)
         for run in words.split(_RUN) if count > _RUN else [words] if count else []:
             size = run.numel()
-            self._sums.append(self._room[:size].copy_(run).mul_(self._keys[:size]).sum())
+            self._sums.append(self._scratch[:size].copy_(run).mul_(self._keys[:size]).sum())
             self._names.append(name)
 
     def collect(self) -> Iterator[tuple[str, int]]:
@@ -79,7 +91,7 @@ class _Summer:
 
 
 def _keys(count: int, device: torch.device) -> torch.Tensor:
-    """The upper halves are scrambled, or changes of +1, -2 and +1 to neighbours would cancel."""
+    """The upper halves are scrambled, or adjacent changes of +1, -2 and +1 would cancel."""
     keys = torch.arange(1, 2 * count, 2, device=device).mul_(_ODD)
     scrambled = (keys >> 29).bitwise_xor_(keys).mul_(_ODD).bitwise_and_(-1 << 32)
     return keys.bitwise_xor_(scrambled)

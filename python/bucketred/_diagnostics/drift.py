@@ -14,7 +14,7 @@
 Where no step shows, as with a compiled one or an update by hand, the first sample is taken as the
 next forward begins. Noise may be in the weights by then, so such a gap must keep its direction.
 
-A sample on a card is copied without a wait, and the ranks put off each stage until all have theirs.
+A sample on a GPU is copied without a wait, and the ranks put off each stage until all have theirs.
 Whether they exchange depends on the merged rider alone, so they cannot disagree on it.
 """
 
@@ -42,16 +42,17 @@ from bucketred._reducer.reducer import Reducer, clear_all_gradients
 # The rider's flags. Each says that some rank...
 _ASKS = 1  # wants the next step sampled,
 _AWAITS_STEP = 2  # has been asked, and has not stepped since,
-_HAS_DIGEST = 4
-_IS_COPYING = 8  # has a sample on its way from a card,
-_HAS_SECOND = 16  # has sampled again, because the digests differed,
-_IS_ON_CARD = 32
+_HAS_DIGEST = 4  # has put its sample's digest in the rider,
+_IS_COPYING = 8  # has a sample on its way from a GPU,
+_HAS_ROUND_SAMPLE = 16  # has sampled again, because the digests differed,
+_IS_ON_GPU = 32  # has weights on a GPU.
 
 # Each pair is for a model of few tensors and for one of many, whose sample costs more.
 _FIRST_ROUNDS = 16, 4  # Each of their steps is sampled.
-_LONGEST_PERIOD = 31, 61  # In rounds. It is prime, so that no habit falls between the samples.
+_LONGEST_PERIOD = 31, 61  # In rounds. It is prime, so that no periodic fault always escapes.
 _MANY_TENSORS = 512
-_TOLERANCE, _NARROW_TOLERANCE = 0.01, 0.05  # The second is for optimizer state below 32 bits.
+_TOLERANCE = 0.01
+_NARROW_TOLERANCE = 0.05  # For optimizer state below 32 bits.
 _LONGEST_WAIT = 8  # The rounds for which it waits for a step, once it has seen one.
 _SHOWN = 3
 _CALL = "the comparison of the ranks' weights"
@@ -74,15 +75,15 @@ class DriftCheck(Listener):
         self._ids: set[int] = set()  # Of the wrapper's parameters.
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Seen to hold some.
         self._gaps = gaps.Gaps()
-        self._rounds = self._due = 0
+        self._rounds = self._due = 0  # The count so far, and that at which to ask for a sample.
         self._flags = 0  # Those in this rank's rider.
-        self._is_asked = False
-        self._first: Sample | None = None  # After the step.
-        self._is_at_forward = False  # That one was taken there, for want of a step.
-        self._patience = 0  # The rounds for which it will still wait for a step.
-        self._second: Sample | None = None  # At the end of a round.
+        self._is_asked = False  # Whether the next step is to be sampled.
+        self._step_sample: Sample | None = None
+        self._is_at_forward = False  # No step showed, so `_step_sample` was taken at a forward.
+        self._rounds_to_wait = 0  # For a step, before it samples at a forward.
+        self._round_sample: Sample | None = None  # Only if the digests have differed.
         self._suspects: set[str] = set()  # Their gap on this rank was too wide in the last sample.
-        self._is_alert = False  # Some rank has suspects.
+        self._has_suspect_rank = False
 
         # What lets weights differ on purpose.
         self._has_stepped_locally = False  # Since it was asked for a sample.
@@ -134,10 +135,11 @@ class DriftCheck(Listener):
                 self._hook_sum = total if self._hook_sum is None else self._hook_sum + total
 
     def on_forward_begin(self, reducer: Reducer) -> None:
-        is_due = self._is_asked and self._rounds and self._patience <= 0 and not self._first
+        is_wanted = self._is_asked and self._rounds and not self._step_sample
+        is_due = is_wanted and self._rounds_to_wait <= 0
         if is_due and torch.is_grad_enabled() and not _compat.is_backward_running():
-            self._take_first(reducer, is_at_forward=True)
-        if self._is_alert and self._can_sample(reducer):
+            self._take_step_sample(reducer, is_at_forward=True)
+        if self._has_suspect_rank and self._can_sample(reducer):
             named = reducer.tensors.replicated.items()
             self._versions = {name: _compat.version_of(p) for name, p in named}
 
@@ -148,11 +150,11 @@ class DriftCheck(Listener):
                     self._written_in_forward.add(name)
             self._versions = {}
             if self._flags & _IS_COPYING and not is_capturing():
-                self._post(reducer)
+                self._update_rider(reducer)
 
     def on_values_synced(self, reducer: Reducer) -> None:
         if self._can_sample(reducer):
-            self._suspects, self._is_alert = set(), False
+            self._suspects, self._has_suspect_rank = set(), False
             self._ask_for_step(reducer)
 
     def on_step_end(self, reducer: Reducer, optimizer: Optimizer, has_closure: bool) -> None:
@@ -166,11 +168,11 @@ class DriftCheck(Listener):
             self._optimizers.add(optimizer)
         elif self._optimizers:  # Otherwise it may hold the user's own copies, such as masters.
             return
-        self._patience = _LONGEST_WAIT
+        self._rounds_to_wait = _LONGEST_WAIT
         if is_repeated or (has_used_no_sync and not self._rounds):
             self._has_stepped_locally = True
-        elif self._is_at_forward or not self._first:
-            self._take_first(reducer, is_at_forward=False)
+        elif self._is_at_forward or not self._step_sample:
+            self._take_step_sample(reducer, is_at_forward=False)
 
     def on_round_end(self, reducer: Reducer, is_void: bool) -> None:
         if not self._is_on:
@@ -181,31 +183,31 @@ class DriftCheck(Listener):
         digests, complements, flags, _ = reducer.rider()
         if not flags:
             if self._rounds >= self._due:
-                self._post(reducer)
+                self._update_rider(reducer)
         elif flags & _IS_COPYING:
-            self._post(reducer)
-        elif flags & _HAS_SECOND:
+            self._update_rider(reducer)
+        elif flags & _HAS_ROUND_SAMPLE:
             self._compare(reducer, flags)
         elif not flags & _HAS_DIGEST:
-            self._patience -= self._is_asked
+            self._rounds_to_wait -= self._is_asked
             self._ask_for_step(reducer)
         elif not (digests & complements or flags & _AWAITS_STEP):
-            if self._first:
-                self._gaps.note_equal(self._first, self._rounds)
-            self._suspects, self._is_alert = set(), False
+            if self._step_sample:
+                self._gaps.note_equal(self._step_sample, self._rounds)
+            self._suspects, self._has_suspect_rank = set(), False
             self._end_sample(reducer, flags)
         else:
-            self._second = self._take() or Sample([], HostCopy([]))
+            self._round_sample = self._take() or Sample([], HostCopy([]))
             with contextlib.suppress(torch.OutOfMemoryError):
                 self._hook_copy = None if self._hook_sum is None else HostCopy([self._hook_sum])
-            self._post(reducer) if flags & _IS_ON_CARD else self._compare(reducer, flags)
+            self._update_rider(reducer) if flags & _IS_ON_GPU else self._compare(reducer, flags)
 
     # The stages of a sample.
 
-    def _take_first(self, reducer: Reducer, is_at_forward: bool) -> None:
-        if not (self._second or is_capturing()) and self._can_sample(reducer):
-            self._first, self._is_at_forward = self._take(), is_at_forward
-            self._post(reducer)
+    def _take_step_sample(self, reducer: Reducer, is_at_forward: bool) -> None:
+        if not (self._round_sample or is_capturing()) and self._can_sample(reducer):
+            self._step_sample, self._is_at_forward = self._take(), is_at_forward
+            self._update_rider(reducer)
 
     def _take(self) -> Sample | None:
         """Without memory, or with weights that have been moved or freed, it goes without."""
@@ -224,49 +226,51 @@ class DriftCheck(Listener):
 
     def _ask_for_step(self, reducer: Reducer) -> None:
         self._set_asked(not _has_joined(reducer))
-        self._post(reducer)
+        self._update_rider(reducer)
 
     def _end_sample(self, reducer: Reducer, flags: int) -> None:
         self._due = self._rounds + self._period() - 2
-        if flags & _ASKS or self._is_alert:
+        if flags & _ASKS or self._has_suspect_rank:
             return self._ask_for_step(reducer)
         self._set_asked(False)
-        self._post(reducer)
+        self._update_rider(reducer)
 
     def _set_asked(self, is_asked: bool) -> None:
-        self._is_asked, self._first, self._second, self._hook_copy = is_asked, None, None, None
+        self._is_asked = is_asked
+        self._step_sample = self._round_sample = self._hook_copy = None
         self._has_stepped_locally = self._is_at_forward = False
 
-    def _post(self, reducer: Reducer) -> None:
-        first, second, digest, complement = self._first, self._second, 0, 0
-        copies = (first and first.copy, second and second.copy, self._hook_copy)
+    def _update_rider(self, reducer: Reducer) -> None:
+        at_step, at_round, digest, complement = self._step_sample, self._round_sample, 0, 0
+        copies = (at_step and at_step.copy, at_round and at_round.copy, self._hook_copy)
         if not all(copy.is_ready() for copy in copies if copy):
             flags = _IS_COPYING
-        elif second:
-            flags = _HAS_SECOND
-        elif first:
-            flags, digest = _HAS_DIGEST, first.copy.digest()
+        elif at_round:
+            flags = _HAS_ROUND_SAMPLE
+        elif at_step:
+            flags, digest = _HAS_DIGEST, at_step.copy.digest()
             complement = digest ^ 0xFFFFFFFF
         else:
             flags = _AWAITS_STEP * self._is_asked
         if self._is_early() or (not flags and self._rounds >= self._due):
             flags |= _ASKS
-        self._flags = flags and flags | _IS_ON_CARD * self._sampler.is_on_card
+        self._flags = flags and flags | _IS_ON_GPU * self._sampler.is_on_gpu
         reducer.set_rider((digest, complement, self._flags))
 
     def _compare(self, reducer: Reducer, flags: int) -> None:
         """The lowest rank shows its values, so the traffic does not grow with the ranks."""
-        rank, first, second = reducer.group.mesh.global_rank, self._first, self._second
+        rank = reducer.group.mesh.global_rank
+        at_step, at_round = self._step_sample, self._round_sample
         # A script's own count of steps lags on a rank that once joined. This join's end mends that.
         may_lag = self.has_left_ranks_behind and reducer.group.join_sync.is_open
-        is_ready = second and all(c.is_ready() for c in (second.copy, self._hook_copy) if c)
+        is_ready = at_round and all(c.is_ready() for c in (at_round.copy, self._hook_copy) if c)
         mine = None
         if is_ready and not (may_lag or _has_joined(reducer)):
             mine = {
                 "rank": rank,
                 "rounds": self._rounds - self._gaps.equal_at,
                 "is_local": self._has_stepped_locally,
-                "has_stepped": bool(first) and not self._is_at_forward,
+                "has_stepped": bool(at_step) and not self._is_at_forward,
                 "hook": self._hook_copy and self._hook_copy.digest(),
                 "written": sorted(self._written_in_forward),
             }
@@ -279,18 +283,18 @@ class DriftCheck(Listener):
             self._written_in_forward |= written
             self._list_parameters(reducer)
         if len(present) < 2 or any(each["is_local"] for each in present):
-            self._suspects, self._is_alert = set(), False
+            self._suspects, self._has_suspect_rank = set(), False
             return self._end_sample(reducer, flags)
 
         lowest = present[0]["rank"]
-        shown = [gaps.pack(first), gaps.pack(second)] if rank == lowest else None
+        shown = [gaps.pack(at_step), gaps.pack(at_round)] if rank == lowest else None
         theirs = next(filter(None, reducer.agree(_CALL, shown)), None)  # It may have been lost.
         wide: dict[str, tuple[float, float]] | None = {}
         if mine and theirs:
             rounds = max(each["rounds"] for each in present)
             may_be_noise = not any(each["has_stepped"] for each in present)
             tolerance = _NARROW_TOLERANCE if _has_narrow_state(self._optimizers) else _TOLERANCE
-            moments = zip((first, second), theirs, strict=True)
+            moments = zip((at_step, at_round), theirs, strict=True)
             wide = self._gaps.too_wide(moments, rounds, tolerance, may_be_noise)
         again = []
         if wide is not None:
@@ -299,7 +303,7 @@ class DriftCheck(Listener):
         verdict = [rank, len(again), sorted(again, key=lambda each: (-each[1], each))[:_SHOWN]]
         answers = reducer.agree(_CALL, verdict if self._suspects else None)
         verdicts = list(filter(None, answers))
-        self._is_alert = bool(verdicts)
+        self._has_suspect_rank = bool(verdicts)
         self._end_sample(reducer, flags)
         if drifted := [each for each in verdicts if each[1]]:
             clear_all_gradients(reducer.group)
@@ -318,7 +322,7 @@ def _error_of(verdicts: list[Any], lowest: int) -> MismatchError:
 
 
 def _has_joined(reducer: Reducer) -> bool:
-    """Such a rank no longer steps."""
+    """Such a rank takes no more steps."""
     return reducer.group.join_sync.is_open and _compat.has_joined()
 
 

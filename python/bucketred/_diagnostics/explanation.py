@@ -8,8 +8,8 @@ from typing import Any
 from bucketred import _C
 
 _WIDTH = 100
-_LINES_A_HABIT = 8
-_MOST_ARRIVALS = 55  # A census counts no further.
+_LINES_PER_HEADING = 8
+_MOST_ARRIVALS = 55  # The ranks report no higher count.
 
 _HEADINGS = {
     "repeated": "Gradients that arrive several times in one backward",
@@ -37,7 +37,12 @@ _CAUSES = {
 def explanation(stats: dict[str, Any], stage: int) -> str:
     if not stats["rounds"]:
         return "No round has run yet. Call explain() after a backward."
-    parts = [_overview(stats, stage), _habits(stats), _replans(stats, stage), _costs(stats)]
+    parts = [
+        _overview(stats, stage),
+        _arrival_patterns(stats),
+        _replans(stats, stage),
+        _costs(stats),
+    ]
     return "\n\n".join("\n".join(map(_wrapped, part)) for part in parts)
 
 
@@ -53,7 +58,7 @@ def _overview(stats: dict[str, Any], stage: int) -> Iterator[str]:
     )
 
 
-def _habits(stats: dict[str, Any]) -> Iterator[str]:
+def _arrival_patterns(stats: dict[str, Any]) -> Iterator[str]:
     if not stats["waits"]["ranks"]:
         yield "No round has completed, so nothing is known of the gradients."
         return
@@ -64,8 +69,8 @@ def _habits(stats: dict[str, Any]) -> Iterator[str]:
         lines = [line for each in found for line in _finding(each)]
         if lines:
             yield f"{heading}:"
-            yield from (f"- {line}." for line in lines[:_LINES_A_HABIT])
-        if (others := len(lines) - _LINES_A_HABIT) > 0:
+            yield from (f"- {line}." for line in lines[:_LINES_PER_HEADING])
+        if (others := len(lines) - _LINES_PER_HEADING) > 0:
             yield f'- {others} more like these are in stats(detail=True)["habits"].'
     if stats["habits"] and stats["habits_as_of"] < stats["rounds"]:
         yield f"The ranks named here are those known in round {stats['habits_as_of']}."

@@ -42,7 +42,7 @@ def _unpack(packed: Any) -> tuple[Layout, torch.Tensor]:
 
 
 class Gaps:
-    """One rank's, for one wrapper."""
+    """One rank's history of gaps, for one wrapper. The thread that ends a round calls it."""
 
     def __init__(self) -> None:
         self._previous: Sample | None = None
@@ -134,10 +134,10 @@ class _PerTensor:
     def __init__(self, layout: Layout, values: torch.Tensor) -> None:
         self._layout, self._values = layout, values
         self.counts = values.new_tensor([count for _, count, _ in layout])
-        self._owners = torch.repeat_interleave(self.counts.long())
+        self._tensor_of = torch.repeat_interleave(self.counts.long())
 
     def mean(self, values: torch.Tensor) -> torch.Tensor:
-        return torch.zeros_like(self.counts).index_add_(0, self._owners, values) / self.counts
+        return torch.zeros_like(self.counts).index_add_(0, self._tensor_of, values) / self.counts
 
     def rms(self, values: torch.Tensor) -> torch.Tensor:
         return self.mean(values.square()).sqrt()

@@ -8,17 +8,14 @@ No error of one rank's may keep it from a check. So all checks come before whate
 round, and the error of a comm hook, which runs earlier still, waits for them.
 """
 
-import json
 import weakref
-import zlib
-from collections import defaultdict
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parameter import is_lazy
 
 from bucketred import _C, _compat
-from bucketred._diagnostics.digests import digests_of
+from bucketred._diagnostics.digests import digests_of, find_splits
 from bucketred._errors import Error, MismatchError
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.listener import Listener
@@ -98,65 +95,45 @@ class ReplicaCheck(Listener):
         return self._every is not None and self._steps >= self._every
 
     def _check(self, reducer: Reducer, deferred: Exception | None) -> None:
-        self._steps, mine = 0, _answer(reducer)
-        answers = set(reducer.agree(_CALL, mine)) - {""}
-        if len(answers) > 1 or any(text.startswith('"') for text in answers):
-            by_answer = _ranks_by_answer(reducer, answers, mine)
-            if error := _explain([(json.loads(text), ranks) for text, ranks in by_answer.items()]):
-                clear_all_gradients(reducer.group)
-                raise error from deferred
+        self._steps = 0
+        if error := _error_of(reducer.agree_by_rank(_CALL, _answer(reducer))):
+            clear_all_gradients(reducer.group)
+            raise error from deferred
 
 
-def _explain(answers: list[tuple[dict[str, str] | str, list[int]]]) -> Error | None:
-    holders: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for answer, ranks in answers:
-        if isinstance(answer, str):
-            return Error(
-                f"check_replicas_every could not read the weights on {_C.name_ranks(ranks)} "
-                f"({answer}). This step's gradients are cleared. Remove the cause, or leave "
-                "the option out."
-            )
-        for name, digest in answer.items():
-            holders[name][digest] += ranks
-    splits = {
-        name: sorted(map(sorted, by_digest.values()), key=lambda ranks: (-len(ranks), ranks))
-        for name, by_digest in holders.items()
-        if len(by_digest) > 1
-    }
-    if not splits:
-        return None
-    named = [f"{name} differs between {_name_parties(splits[name])}" for name in splits]
-    if len(named) > _SHOWN:
-        named[_SHOWN:] = [f"and {len(named) - _SHOWN} more of {len(holders)} parameters differ"]
-    return MismatchError(f"The ranks' weights differ: {'; '.join(named)}. {_CAUSES}")
-
-
-def _answer(reducer: Reducer) -> str:
-    """Digests by name, or what went wrong. A rank that has joined is behind, and gives none."""
+def _answer(reducer: Reducer) -> dict[str, str] | str | None:
+    """Digests by name, or what went wrong. A rank that has joined is behind, and gives neither."""
     if reducer.group.join_sync.is_open and _compat.has_joined():
-        return ""
+        return None
     try:
         named = reducer.tensors.replicated.items()
-        return json.dumps(digests_of({name: p for name, p in named if _has_values(p)}))
+        return digests_of({name: p for name, p in named if _has_values(p)})
     except Exception as error:  # The others are waiting for an answer.
-        return json.dumps(f"{type(error).__name__}: {error}".partition("\n")[0][:400])
+        return f"{type(error).__name__}: {error}".partition("\n")[0][:400]
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
     return not (isinstance(tensor, ShardedTensor) or is_lazy(tensor) or tensor.is_meta)
 
 
-def _ranks_by_answer(reducer: Reducer, answers: set[str], mine: str) -> dict[str, list[int]]:
-    """Global ranks."""
-    by_sum = {zlib.crc32(text.encode()): text for text in answers}
-    polled = reducer.agree(_CALL, [dist.get_rank(), zlib.crc32(mine.encode())])
-    ranks = defaultdict(list)
-    for rank, checksum in sorted(polled):
-        if checksum in by_sum:
-            ranks[by_sum[checksum]].append(rank)
-    return ranks
+def _error_of(answers: dict[int, Any]) -> Error | None:
+    if failure := next((each for each in answers.values() if isinstance(each, str)), None):
+        ranks = [rank for rank, each in answers.items() if each == failure]
+        return Error(
+            f"check_replicas_every could not read the weights on {_C.name_ranks(ranks)} "
+            f"({failure}). This step's gradients are cleared. Remove the cause, or leave "
+            "the option out."
+        )
+    by_rank = {rank: digests for rank, digests in answers.items() if digests}
+    if not (splits := find_splits(by_rank)):
+        return None
+    named = [f"{name} differs between {_name_parties(splits[name])}" for name in splits]
+    if len(named) > _SHOWN:
+        total = len(set().union(*by_rank.values()))
+        named[_SHOWN:] = [f"and {len(named) - _SHOWN} more of {total} parameters differ"]
+    return MismatchError(f"The ranks' weights differ: {'; '.join(named)}. {_CAUSES}")
 
 
 def _name_parties(parties: list[list[int]]) -> str:
-    named = [_C.name_ranks(ranks) for ranks in parties[:_SHOWN]]
-    return " and ".join(named + ["others"] * (len(parties) > _SHOWN))
+    largest = sorted(parties, key=lambda ranks: (-len(ranks), ranks))[:_SHOWN]
+    return " and ".join([*map(_C.name_ranks, largest), *["others"] * (len(parties) > _SHOWN)])

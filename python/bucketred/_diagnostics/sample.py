@@ -24,8 +24,8 @@ class HostCopy:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.parts = [t if t.is_cpu else t.to("cpu", non_blocking=True) for t in tensors]
-        cards = {tensor.device for tensor in tensors if not tensor.is_cpu}
-        self._events = [torch.cuda.current_stream(card).record_event() for card in cards]
+        gpus = {tensor.device for tensor in tensors if not tensor.is_cpu}
+        self._events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
 
     def is_ready(self) -> bool:
         if self._events:
@@ -60,7 +60,7 @@ class Sampler:
         self._sizes: list[int] | None = None  # When it planned. A frozen tensor has none.
         self._layout: Layout = []
         self._groups: list[list[tuple[torch.Tensor, tuple[int], tuple[int]]]] = []
-        self.is_on_card = any(tensor.is_cuda for tensor in self._tensors)
+        self.is_on_gpu = any(tensor.is_cuda for tensor in self._tensors)
 
     def __len__(self) -> int:
         return len(self._layout)

@@ -3,15 +3,15 @@
 Those that were assigned by hand are compared between the ranks, and raise if they differ. A step on
 those of a local backward, or in a hook, gets one warning: local SGD does that on purpose.
 
-[Note: witnesses]
+[Note: watched gradients]
 A pass over all parameters would be a large part of the step of a model of tiny tensors. So a round
-notes the gradients of a few, its witnesses, and the next round moves on to others. A step compares
-those, and reads two flags. Only a step that is suspect gets a look at the optimizer's parameters
-and at their values. An optimizer that keeps passing looks of one kind gets them ever more rarely.
-Kinds are counted apart: a harmless habit must not hide one step after `no_sync()`. The ranks must
-compare at the same steps, so all have the same witnesses, and count anew after a regroup.
+notes the gradients of only a few, and the next round moves on to others. A step compares those, and
+reads two flags. Only for a suspect step are the optimizer's parameters and their values inspected.
+An optimizer that keeps passing inspections of one kind gets them ever more rarely. Each kind has
+its own backoff: a harmless edit in every step must not hide one step after `no_sync()`. The ranks
+must compare at the same steps, so all watch the same gradients, and count anew after a regroup.
 
-Witnesses refer weakly to their gradients, because a gradient that is kept loses its bucket.
+The references to those gradients are weak, because a gradient that is kept loses its bucket.
 """
 
 import functools
@@ -36,7 +36,7 @@ from bucketred._reducer import optimizer_steps
 from bucketred._reducer.listener import Listener
 from bucketred._reducer.reducer import Reducer
 
-_LONGEST_PAUSE = 250  # So that the period is prime, and no habit falls between the looks.
+_LONGEST_PAUSE = 250  # So that the period is prime, and no periodic fault always escapes.
 
 _LOCAL = (
     "It is left from a backward that stayed local: one inside no_sync(), or of a forward inside "
@@ -53,12 +53,12 @@ _IN_A_HOOK = (
 )
 
 # A parameter, its gradient, and the version of that.
-_Witness = tuple[torch.Tensor, "weakref.ref[torch.Tensor] | None", int]
+_Watched = tuple[torch.Tensor, "weakref.ref[torch.Tensor] | None", int]
 
 
 @dataclass
-class _Looks:
-    """At one optimizer's steps, of one kind."""
+class _Backoff:
+    """When one kind of inspection is due for one optimizer."""
 
     clean: int = 0
     pause: int = 0
@@ -74,15 +74,15 @@ class _Looks:
 
 @dataclass
 class _Record:
-    """Of one optimizer."""
+    """What is known of one optimizer."""
 
     alive: "weakref.ref[Optimizer]"
     groups: int = -1
     ids: frozenset[int] = frozenset()  # Of its parameters.
     stepped: dict[str, torch.Tensor] | None = None  # Those of them that the wrapper reduces.
     compared_after: int = -1  # The last round after which it stepped twice, and all ranks compared.
-    no_syncs: int = 0  # Those that had ended before its last suspect step.
-    looks: dict[object, _Looks] = field(default_factory=lambda: defaultdict(_Looks))
+    no_syncs: int = 0  # The `no_sync()` contexts that had ended before its last suspect step.
+    backoffs: dict[object, _Backoff] = field(default_factory=lambda: defaultdict(_Backoff))
 
 
 class UnseenGradients(Listener):
@@ -91,13 +91,13 @@ class UnseenGradients(Listener):
     def __init__(self, insight: Insight, local_steps: LocalSteps) -> None:
         self._insight, self._local_steps = insight, local_steps
         self._is_on = self._has_warned = self._raises = False
-        self._attendance = assigned.Attendance()
+        self._barrier = assigned.StoreBarrier()
         self._named: list[tuple[str, torch.Tensor]] = []
         self._parameters: list[torch.Tensor] = []
-        self._witnesses: dict[int, _Witness] = {}
+        self._watched: dict[int, _Watched] = {}
         self._versions: dict[int, int] | None = None  # Of their gradients, as no_sync() began.
         self._records: dict[int, _Record] = {}
-        self._after_no_sync: dict[int, _Witness] = {}  # As the last one was left.
+        self._after_no_sync: dict[int, _Watched] = {}  # As the last `no_sync()` ended.
         self._rounds_of_roster = self._no_syncs = 0
         self._suspect_steps = 0  # Since the last round.
         self._finished_backward: int | None = None
@@ -108,7 +108,7 @@ class UnseenGradients(Listener):
         self._is_on = reducer.process_group.size() > 1 and not reducer.settings.stage
         self._raises = self._insight.checks_drift()
         self.on_roster_change(reducer)
-        self._witnesses = _witness(self._parameters)
+        self._watched = _watch(self._parameters)
 
     def on_roster_change(self, reducer: Reducer) -> None:
         if not self._is_on:
@@ -118,14 +118,14 @@ class UnseenGradients(Listener):
         self._rounds_of_roster = 0
         for record in list(self._records.values()):
             record.stepped, record.compared_after = None, -1
-            record.looks.clear()
+            record.backoffs.clear()
 
     def on_no_sync_change(self, reducer: Reducer) -> None:
         if not reducer.no_sync:
-            self._after_no_sync = _witness(each[0] for each in self._witnesses.values())
+            self._after_no_sync = _watch(each[0] for each in self._watched.values())
             self._no_syncs += 1
         elif self._versions is None:
-            self._versions = {key: _version_of(each) for key, each in self._witnesses.items()}
+            self._versions = {key: _version_of(each) for key, each in self._watched.items()}
 
     def on_comm_hook_begin(self, reducer: Reducer) -> None:
         """The hook may step an optimizer itself."""
@@ -133,12 +133,12 @@ class UnseenGradients(Listener):
 
     def on_values_synced(self, reducer: Reducer) -> None:
         """The end of `join()` is about to put older gradients back."""
-        self._witnesses, self._suspect_steps = {}, 0
+        self._watched, self._suspect_steps = {}, 0
 
     def on_round_end(self, reducer: Reducer, is_void: bool) -> None:
         if not self._is_on:
             return
-        self._witnesses = _witness(_window(self._parameters, self._rounds_of_roster))
+        self._watched = _watch(_window(self._parameters, self._rounds_of_roster))
         self._rounds_of_roster += 1
         self._finished_backward = _compat.running_backward()
         self._suspect_steps, self._versions, self._is_in_comm_hook = 0, None, False
@@ -156,13 +156,13 @@ class UnseenGradients(Listener):
     def _check(self, reducer: Reducer, optimizer: Optimizer) -> None:
         if not (self._is_on and reducer.is_connected) or self._is_in_comm_hook:
             return
-        record, witnesses, steps = self._record_of(optimizer), self._witnesses, self._local_steps
+        record, watched, steps = self._record_of(optimizer), self._watched, self._local_steps
         follows_round = steps.rounds > 0 and not steps.is_repeated(optimizer)
         replaced = []
-        for key in witnesses if len(witnesses) < len(record.ids) else record.ids:
-            if key not in witnesses or key not in record.ids:
+        for key in watched if len(watched) < len(record.ids) else record.ids:
+            if key not in watched or key not in record.ids:
                 continue
-            parameter, noted, _ = witnesses[key]
+            parameter, noted, _ = watched[key]
             gradient = parameter.grad
             if gradient is not None and (noted is None or noted() is not gradient):
                 replaced.append(parameter)
@@ -182,7 +182,7 @@ class UnseenGradients(Listener):
             self._warn(reducer, optimizer, local, _LOCAL)
         elif replaced or not follows_round:
             self._check_assigned(reducer, optimizer, replaced, follows_round)
-        witnesses.update(_witness(replaced))
+        watched.update(_watch(replaced))
         record.no_syncs = self._no_syncs
 
     def _record_of(self, optimizer: Optimizer) -> _Record:
@@ -209,7 +209,7 @@ class UnseenGradients(Listener):
         stepped, others = self._stepped(record).values(), self._parameters
         if not follows_round or all(p.grad is None for p in others if id(p) not in record.ids):
             return stepped
-        now = ((key, _version_of(each)) for key, each in self._witnesses.items())
+        now = ((key, _version_of(each)) for key, each in self._watched.items())
         moved = {key for key, _ in (self._versions or {}).items() - now} | set(map(id, replaced))
         return [p for p in stepped if id(p) in moved]
 
@@ -233,34 +233,34 @@ class UnseenGradients(Listener):
         if reducer.group.join_sync.is_open:
             # A rank that has joined does not come, and would hang if another raised alone.
             is_suspect = not (follows_round or self._is_harmless(suspects))
-            if not (is_suspect and self._attendance.should_exchange(reducer, step, lambda: True)):
+            if not (is_suspect and self._barrier.should_exchange(reducer, step, lambda: True)):
                 return self._warn(reducer, optimizer, self._changed(suspects), _BY_HAND)
             return self._compare(reducer, optimizer, stepped)
 
         # A loop without rounds has nothing else to guard it, so each of its steps is compared.
-        is_habit = not follows_round and record.compared_after == self._local_steps.rounds
-        looks = record.looks[follows_round]
-        if not is_habit:
-            if all(p.grad is None for p in suspects) or not looks.is_due():
+        is_roundless = not follows_round and record.compared_after == self._local_steps.rounds
+        backoff = record.backoffs[follows_round]
+        if not is_roundless:
+            if all(p.grad is None for p in suspects) or not backoff.is_due():
                 return
             is_harmless = functools.partial(self._is_harmless, suspects)
-            if not self._attendance.should_exchange(reducer, step, is_harmless):
+            if not self._barrier.should_exchange(reducer, step, is_harmless):
                 if not follows_round:
-                    self._attendance.compare_apart(reducer, step, optimizer, stepped)
+                    self._barrier.compare_in_store(reducer, step, optimizer, stepped)
                 return self._warn(reducer, optimizer, self._changed(suspects), _BY_HAND)
         if not follows_round:
             record.compared_after = self._local_steps.rounds
         self._compare(reducer, optimizer, stepped)
-        if not is_habit:
-            looks.note_clean()
+        if not is_roundless:
+            backoff.note_clean()
 
     def _compare(
         self, reducer: Reducer, optimizer: Optimizer, stepped: dict[str, torch.Tensor]
     ) -> None:
         error = assigned.find_difference(reducer, optimizer, stepped)
-        self._attendance.clean_up(reducer)
+        self._barrier.clean_up(reducer)
         if error:
-            self._record_of(optimizer).looks.clear()
+            self._record_of(optimizer).backoffs.clear()
             raise error
 
     def _were_assigned_in_no_sync(self, record: _Record) -> bool:
@@ -271,8 +271,8 @@ class UnseenGradients(Listener):
 
     def _changed(self, suspects: Collection[torch.Tensor]) -> Iterator[torch.Tensor]:
         """Leaves out those whose gradient still has the values of the last mean. If some are
-        witnesses, they speak for all."""
-        known = [self._witnesses[id(p)] for p in suspects if id(p) in self._witnesses]
+        watched, only those are considered."""
+        known = [self._watched[id(p)] for p in suspects if id(p) in self._watched]
         if not known:
             yield from suspects
         for parameter, noted, version in known:
@@ -287,11 +287,11 @@ class UnseenGradients(Listener):
     def _warn(
         self, reducer: Reducer, optimizer: Optimizer, suspects: Iterable[torch.Tensor], cause: str
     ) -> None:
-        looks = self._record_of(optimizer).looks[cause]
-        if self._has_warned or not looks.is_due():
+        backoff = self._record_of(optimizer).backoffs[cause]
+        if self._has_warned or not backoff.is_due():
             return
         if (tensor := _first_with_gradient(suspects)) is None:
-            return looks.note_clean()
+            return backoff.note_clean()
         self._has_warned = self._local_steps.ranks_may_differ = True
         warnings.warn(
             f"{type(optimizer).__name__} steps {reducer.tensors.name_of(tensor)} on a gradient "
@@ -301,7 +301,7 @@ class UnseenGradients(Listener):
 
 
 def _window(parameters: list[torch.Tensor], rounds: int) -> list[torch.Tensor]:
-    """The witnesses after so many rounds of one roster. Most mistakes are there from the start."""
+    """Those to watch after so many rounds of one roster. Most mistakes are there from the start."""
     size = 32 if rounds < 64 else 8
     if rounds < 2 or len(parameters) <= size:
         return parameters
@@ -311,7 +311,7 @@ def _window(parameters: list[torch.Tensor], rounds: int) -> list[torch.Tensor]:
     return parameters[first : first + size]
 
 
-def _witness(parameters: Iterable[torch.Tensor]) -> dict[int, _Witness]:
+def _watch(parameters: Iterable[torch.Tensor]) -> dict[int, _Watched]:
     return {
         id(p): (p, None, -1)
         if (gradient := p.grad) is None
@@ -320,8 +320,8 @@ def _witness(parameters: Iterable[torch.Tensor]) -> dict[int, _Witness]:
     }
 
 
-def _version_of(witness: _Witness) -> int:
-    gradient = witness[0].grad
+def _version_of(watched: _Watched) -> int:
+    gradient = watched[0].grad
     return -1 if gradient is None else _compat.version_of(gradient)
 
 
@@ -347,8 +347,8 @@ def _is_plain(gradient: torch.Tensor) -> bool:
 
 def _level_of_user() -> int:
     """For the caller's `stacklevel`: the first frame that is neither torch's nor ours."""
-    homes = (torch.__file__, os.path.dirname(__file__))
-    folders = tuple(os.path.dirname(home) + os.sep for home in homes)
+    packages = (torch.__file__, os.path.dirname(__file__))
+    folders = tuple(os.path.dirname(package) + os.sep for package in packages)
     frame: FrameType | None = sys._getframe(1)
     level = 1
     while frame and frame.f_back and frame.f_code.co_filename.startswith(folders):

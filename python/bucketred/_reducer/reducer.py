@@ -358,19 +358,23 @@ class Reducer:
         self.group.native.assemble(self.number)
 
     def agree(self, call: str, mine: Any = None, problem: Problem = None) -> list[Any]:
-        """As the function, for a call on this wrapper. A lack of memory voids the step."""
+        return list(self.agree_by_rank(call, mine, problem).values())
+
+    def agree_by_rank(self, call: str, mine: Any = None, problem: Problem = None) -> dict[int, Any]:
+        """`agreement.agree` for this wrapper, by global rank. A lack of memory voids the step."""
         if isinstance(problem, torch.OutOfMemoryError):
             problem = StepAborted(str(problem).partition("\n")[0][:_LONGEST_OOM_MESSAGE])
         same = {"The wrapper's number": self.number}
         advice = f"The ranks have called {call} for different models. Keep one order on every rank."
+        group = self.group
         try:
-            by_rank = agree(
-                self.group.native, call, mine, same=same, problem=problem, advice=advice
-            )
+            answers = agree(group.native, call, mine, same=same, problem=problem, advice=advice)
         except StepAborted:
-            clear_all_gradients(self.group)
+            clear_all_gradients(group)
             raise
-        return list(by_rank.values())
+        if group.membership.survives_loss:  # Its labels are global ranks.
+            return answers
+        return {group.mesh.ranks[label]: answer for label, answer in answers.items()}
 
     def set_rider(self, words: Sequence[int], start: int = 0) -> None:
         """Sets some of the four unsigned 64-bit words that this rank puts in every ledger. The

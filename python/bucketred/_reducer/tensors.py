@@ -12,7 +12,7 @@ from bucketred import _C, _compat
 from bucketred._reducer.inner_shards import Node, walk
 
 
-class Entry(NamedTuple):
+class NamedTensor(NamedTuple):
     name: str
     role: _C.Role
     tensor: torch.Tensor | None
@@ -22,8 +22,8 @@ class Entry(NamedTuple):
 
 @dataclass
 class Listing:
-    entries: list[Entry]
-    communicates: bool
+    entries: list[NamedTensor]
+    communicates: bool  # The module's backward runs collectives of its own.
 
 
 def first_device(module: object) -> torch.device:
@@ -71,7 +71,9 @@ class ModuleTensors:
         entries = [entry for entry in parameters if entry.role == _C.Role.parameter]
         self.replicated = {each.name: each.tensor for each in entries if each.tensor is not None}
         sharded = [entry for entry in parameters if entry.role == _C.Role.sharded]
-        sharded += [Entry(node.prefix, _C.Role.sharded, None) for node in nodes if node.is_unit]
+        sharded += [
+            NamedTensor(node.prefix, _C.Role.sharded, None) for node in nodes if node.is_unit
+        ]
         entries += [*sharded, *self._buffers(nodes, seen)]
 
         self._has_scanned = True
@@ -84,7 +86,7 @@ class ModuleTensors:
         self.has_slices = bool(sharded) or any(map(_compat.is_localized, self.by_name.values()))
         return Listing(entries, communicates=self.has_slices or has_sync_norm)
 
-    def _parameters(self, nodes: list[Node], seen: set[int]) -> Iterator[Entry]:
+    def _parameters(self, nodes: list[Node], seen: set[int]) -> Iterator[NamedTensor]:
         for node in nodes:
             for key, tensor in _parameters_of(node.module).items():
                 name = node.prefix + key
@@ -98,9 +100,9 @@ class ModuleTensors:
                 seen.add(id(tensor))
                 role = _C.Role.sharded if _compat.is_dtensor(tensor) else _C.Role.parameter
                 sparse = node.is_sparse_table and key == "weight"
-                yield Entry(name, role, tensor, is_lazy(tensor), sparse)
+                yield NamedTensor(name, role, tensor, is_lazy(tensor), sparse)
 
-    def _buffers(self, nodes: list[Node], seen: set[int]) -> Iterator[Entry]:
+    def _buffers(self, nodes: list[Node], seen: set[int]) -> Iterator[NamedTensor]:
         wants_caches = self._buffers_at_start and not self._has_scanned
         for node in nodes:
             for key, tensor in _compat.own_buffers(node.module).items():
@@ -111,9 +113,9 @@ class ModuleTensors:
                     continue
                 seen.add(id(tensor))
                 if self._buffers_in_rounds and _compat.is_persistent(node.module, key):
-                    yield Entry(name, _C.Role.buffer, tensor, is_lazy(tensor))
+                    yield NamedTensor(name, _C.Role.buffer, tensor, is_lazy(tensor))
                 elif wants_caches:
-                    yield Entry(name, _C.Role.cache, tensor, is_lazy(tensor))
+                    yield NamedTensor(name, _C.Role.cache, tensor, is_lazy(tensor))
 
     def _watch(self, nodes: list[Node]) -> None:
         self._snapshot, snapshot = None, _C.Snapshot()
