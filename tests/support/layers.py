@@ -31,7 +31,7 @@ _DEFINITION = re.compile(r"^(?:class|struct) (\w+)[^;{]*\{", re.MULTILINE)
 _DECLARATION = re.compile(r"^\s*(?:friend )?(?:class|struct) (\w+);", re.MULTILINE)
 _NAMESPACE = re.compile(r"^namespace (\w+)", re.MULTILINE)
 _TORCH_FOLDERS = {"ATen", "c10", "torch", "pybind11"}
-_ABOVE_PUBLIC_NAMES = {"integrations", "export", "bench", "_cli", "patch", "__main__", "__init__"}
+_ABOVE_PUBLIC_NAMES = {"integrations", "bench", "_cli", "patch", "__main__", "__init__"}
 
 
 def _may_use(user, used):

@@ -32,6 +32,7 @@ LONG = [
     "frameworks/test_five_failures.py",
     "system/test_gpu_check.py",
     "system/test_launcher.py",
+    "system/test_light_import.py",
     "comm/test_loopback.py",
     "unit/test_cache.py::test_the_real_tools",
     "comm/test_nccl_lifetime.py::test_a_script",

@@ -190,7 +190,7 @@ if binary:
 exec(change)
 try:
     spec.loader.exec_module(package)
-    print("imported", package.DDP.__name__)
+    print("imported", package.DDP.__name__, package.initialize.__name__)
 except Exception as error:
     print(f"raised {type(error).__name__}: {error}")
 """
@@ -199,6 +199,7 @@ NEWER = (
     'bucketred, or go back to one of those: pip install "torch>=2.11,<2.17"'
 )
 MOVED = "del torch.nn.parallel.DistributedDataParallel"
+GONE = "del torch.utils.data.DistributedSampler"  # Only `initialize` needs it, at its first use.
 
 
 @pytest.mark.parametrize(
@@ -208,6 +209,7 @@ MOVED = "del torch.nn.parallel.DistributedDataParallel"
         ("2.99.0", "none", "", f"BuildError: bucketred did not compile against {NEWER}"),
         ("2.99.0", "bad", "", f"BuildError: bucketred did not load with {NEWER}"),
         ("2.99.0", "good", MOVED, f"{NEWER}\nThe error was: ImportError: cannot import name"),
+        ("2.99.0", "good", GONE, f"{NEWER}\nThe error was: ImportError: cannot import name"),
         ("2.16.1", "none", "", "did not compile against torch 2.16.1. It needs g++ 11"),
         ("2.16.1", "bad", "", "did not load with torch 2.16.1. Delete"),
         ("2.16.1", "good", MOVED, "raised ImportError: cannot import name"),

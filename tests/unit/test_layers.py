@@ -50,5 +50,5 @@ def test_a_part_beyond_the_twentieth_is_refused(tmp_path):
 
 @pytest.mark.parametrize("line", ["import bucketred", "from bucketred import _C, DDP"])
 def test_a_low_part_cannot_reach_a_high_one_by_its_public_name(line, tmp_path):
-    (problem,) = layers.python_problems(write(tmp_path, {"_comm/a.py": line, "export.py": line}))
+    (problem,) = layers.python_problems(write(tmp_path, {"_comm/a.py": line, "patch.py": line}))
     assert problem.startswith("_comm/a.py imports from the package's root")

@@ -28,7 +28,6 @@ from bucketred._diagnostics.local_steps import LocalSteps
 from bucketred._diagnostics.options import Insight
 from bucketred._diagnostics.replica_check import ReplicaCheck
 from bucketred._diagnostics.unseen import UnseenGradients
-from bucketred._elastic import steps
 from bucketred._elastic.catch_up import CatchUp
 from bucketred._elastic.listener import MembershipListener
 from bucketred._elastic.rule import rule_of
@@ -38,7 +37,6 @@ from bucketred._reducer.reducer import CALL, Reducer, Settings
 from bucketred._reducer.tensors import first_device
 from bucketred._reducer.trained import Trained
 from bucketred._shard.state import ShardState
-from bucketred._shard.unshard import gathering
 
 Device = int | str | torch.device
 T = TypeVar("T")
@@ -352,6 +350,8 @@ class DDP(DistributedDataParallel):
             carried: What else a replacement takes from a peer, under names of your choice: objects
                 with `state_dict` and `load_state_dict`, such as optimizer and scheduler, or dicts.
         """
+        from bucketred._elastic import steps  # On first use: it brings all that a regroup needs.
+
         return steps.steps(self._reducer, start, stop, carried)
 
     def gathered(self, parts: Any = None, *, edit: bool = False) -> AbstractContextManager[None]:
@@ -361,6 +361,8 @@ class DDP(DistributedDataParallel):
             parts: Submodules, their classes or parameters: one, or several. None means all.
             edit: Keeps changes. Then every rank must enter, and rank 0's values win on exit.
         """
+        from bucketred._shard.unshard import gathering  # On first use.
+
         return gathering.gathered(self._reducer, self.module, parts, bool(edit))
 
     def serving(self) -> AbstractContextManager[None]:

@@ -144,6 +144,8 @@ class WarmupCosineLR(_Schedule):
 
 
 BY_NAME = {kind.__name__: kind for kind in (WarmupLR, WarmupDecayLR, WarmupCosineLR)}
+for _kind in BY_NAME.values():
+    _kind.__module__ = "bucketred"  # For pickles.
 
 
 def from_config(config: Config, optimizer: optim.Optimizer) -> Any:
