@@ -1,11 +1,12 @@
 #include <pybind11/chrono.h>
+#include <pybind11/stl.h>
 #include <signal.h>
 
 #include "bindings/python.h"
 #include "comm/communicator.h"
+#include "monitor/abort_on_loss.h"
 #include "monitor/interrupts.h"
-#include "monitor/mailbox.h"
-#include "monitor/peer_monitor.h"
+#include "monitor/status_query.h"
 #include "monitor/wait.h"
 
 namespace bucketred {
@@ -48,18 +49,9 @@ void translate_interruption(std::exception_ptr thrown) {
 
 void bind_waits(py::module_& module) {
   using namespace monitor;
-  interrupts::serve({run_signal_handlers, has_default_handler,
-                     reinterpret_cast<const void*>(&PyErr_CheckSignals)});
+  interrupts::set_interpreter({run_signal_handlers, has_default_handler,
+                               reinterpret_cast<const void*>(&PyErr_CheckSignals)});
   py::register_local_exception_translator(translate_interruption);
-
-  py::class_<RankStatus, std::shared_ptr<RankStatus>>(module, "RankStatus")
-      .def(
-          "follow",
-          [](std::shared_ptr<RankStatus> self, Group& group) { group.report_to(std::move(self)); },
-          WithoutGil())
-      .def("end_forward", &RankStatus::end_forward)
-      .def("note_hooked_bucket", &RankStatus::note_hooked_bucket)
-      .def("tell", &RankStatus::tell);
 
   py::class_<WaitContext>(module, "Wait")
       .def(py::init([](std::shared_ptr<AbortSignal> abort_signal) {
@@ -69,13 +61,100 @@ void bind_waits(py::module_& module) {
            [](WaitContext& self) { self.wait = std::make_unique<Wait>(self.abort_signal); })
       .def("__exit__", [](WaitContext& self, const py::args&) { self.wait.reset(); });
 
-  module.def(
-      "keep_watch",
-      [](double seconds, uintptr_t main_thread) {
-        return keep_watch(Seconds(seconds), main_thread);
-      },
-      WithoutGil());
-  module.def("wake_watch", &wake_watch);
+  module.def("watchdog_sleep", &watchdog_sleep, WithoutGil());
+  module.def("wake_watchdog", &wake_watchdog);
+}
+
+void bind_status(py::module_& module) {
+  using namespace monitor;
+  using Phase = RankStatus::Phase;
+  using Snapshot = RankStatus::Snapshot;
+  py::enum_<Phase>(module, "Phase")
+      .value("outside", Phase::outside)
+      .value("forward", Phase::forward)
+      .value("after_forward", Phase::after_forward)
+      .value("backward", Phase::backward)
+      .value("after_backward", Phase::after_backward)
+      .value("round", Phase::round)
+      .value("assembly", Phase::assembly)
+      .value("boundary", Phase::boundary)
+      .value("call", Phase::call)
+      .value("comm_hook", Phase::comm_hook);
+
+  py::class_<Snapshot>(module, "StatusSnapshot")
+      .def_readonly("phase", &Snapshot::phase)
+      .def_readonly("rounds", &Snapshot::rounds)
+      .def_readonly("buckets", &Snapshot::buckets)
+      .def_readonly("skipped_before", &Snapshot::skipped_before)
+      .def_readonly("dropped", &Snapshot::dropped)
+      .def_readonly("phase_ms", &Snapshot::phase_ms)
+      .def_readonly("wait_ms", &Snapshot::wait_ms)
+      .def_readonly("other_wait_ms", &Snapshot::other_wait_ms)
+      .def_property_readonly("is_in_round", &Snapshot::is_in_round);
+
+  py::class_<RankStatus, std::shared_ptr<RankStatus>>(module, "RankStatus")
+      .def(
+          "follow",
+          [](std::shared_ptr<RankStatus> self, Group& group) { group.report_to(std::move(self)); },
+          WithoutGil())
+      .def("end_forward", &RankStatus::end_forward)
+      .def("note_hooked_bucket", &RankStatus::note_hooked_bucket)
+      .def("snapshot", &RankStatus::snapshot);
+
+  py::enum_<NoReply>(module, "NoReply")
+      .value("silent", NoReply::silent)
+      .value("gone", NoReply::gone)
+      .value("unreachable", NoReply::unreachable);
+
+  // A report's daemon thread may return while the interpreter exits. Python then unwinds it as it
+  // takes the GIL, which inside a guard's destructor would abort the process.
+  module.def("query_status", [](const std::map<int, std::string>& addresses, uint64_t secret) {
+    PyThreadState* const state = PyEval_SaveThread();
+    std::map<int, StatusReply> replies;
+    try {
+      replies = query_status(addresses, secret);
+    } catch (const std::exception&) {
+      PyEval_RestoreThread(state);
+      throw;
+    }
+    PyEval_RestoreThread(state);
+    return replies;
+  });
+}
+
+void bind_peer_monitor(py::module_& module) {
+  using namespace monitor;
+  using Kind = Message::Kind;
+  py::enum_<Kind>(module, "MessageKind")
+      .value("goodbye", Kind::goodbye)
+      .value("regroup", Kind::regroup)
+      .value("join_request", Kind::join_request)
+      .value("peer_closed", Kind::peer_closed)
+      .value("peer_refused", Kind::peer_refused)
+      .value("peer_silent", Kind::peer_silent);
+
+  py::class_<Message>(module, "Message")
+      .def(py::init(
+          [](Kind kind, uint64_t token, uint64_t value) { return Message{kind, 0, token, value}; }))
+      .def_readonly("kind", &Message::kind)
+      .def_readonly("token", &Message::token)
+      .def_readonly("value", &Message::value);
+
+  py::class_<PeerMonitor, std::shared_ptr<PeerMonitor>>(module, "PeerMonitor")
+      .def(py::init<uint64_t, uint64_t, std::optional<Seconds>>())
+      .def_property_readonly("address", &PeerMonitor::address)
+      .def_property_readonly("rank_status", &PeerMonitor::rank_status)
+      .def("check_listening", &PeerMonitor::check_listening)
+      .def("watch", &PeerMonitor::watch)
+      .def("broadcast", &PeerMonitor::broadcast)
+      .def("post", &PeerMonitor::post)
+      .def("take_events", &PeerMonitor::take_events, WithoutGil())
+      .def("close", &PeerMonitor::close);
+
+  py::class_<AbortOnLoss, AbortSignal, std::shared_ptr<AbortOnLoss>>(module, "AbortOnLoss")
+      .def(py::init<std::shared_ptr<PeerMonitor>>())
+      .def("watch", &AbortOnLoss::watch)
+      .def("leave", &AbortOnLoss::leave, WithoutGil());
 }
 
 void bind_aborter(py::module_& module) {
@@ -95,6 +174,7 @@ void bind_aborter(py::module_& module) {
 
 void bind_monitor(py::module_& module) {
   using namespace monitor;
+  bind_status(module);
   bind_waits(module);
   bind_aborter(module);
   py::class_<AbortSignal, std::shared_ptr<AbortSignal>>(module, "AbortSignal")
@@ -108,34 +188,7 @@ void bind_monitor(py::module_& module) {
       .def("blame", &AbortSignal::blame, WithoutGil())
       .def("check", &AbortSignal::check);
 
-  py::class_<PeerMonitor, AbortSignal, std::shared_ptr<PeerMonitor>>(module, "PeerMonitor")
-      .def(py::init<uint64_t, int, int, std::optional<Seconds>>())
-      .def_property_readonly("address", &PeerMonitor::address)
-      .def("neighbours", &PeerMonitor::neighbours)
-      .def("watch", &PeerMonitor::watch)
-      .def("leave", &PeerMonitor::leave, WithoutGil());
-
-  py::class_<Message>(module, "Message")
-      .def(py::init<uint32_t, uint32_t, uint64_t, uint64_t>())
-      .def_readonly("kind", &Message::kind)
-      .def_readonly("token", &Message::token)
-      .def_readonly("value", &Message::value)
-      .def_property_readonly("is_loss", [](const Message& it) { return it.kind == Mailbox::kLoss; })
-      .def_property_readonly("is_silence", [](const Message& it) {
-        return static_cast<HeartbeatLinks::Cause>(it.detail) == HeartbeatLinks::Cause::silent;
-      });
-
-  py::class_<Mailbox>(module, "Mailbox")
-      .def(py::init<uint64_t, uint64_t, Seconds>())
-      .def_property_readonly("address", [](Mailbox& self) { return self.lines().address(); })
-      .def("watch", [](Mailbox& self,
-                       const std::map<uint64_t, std::string>& all) { self.lines().watch(all); })
-      .def("tell", [](Mailbox& self, const Message& message) { self.lines().tell(message); })
-      .def("close", [](Mailbox& self) { self.lines().close(); })
-      .def_property_readonly("rank_status", &Mailbox::rank_status)
-      .def("post", &Mailbox::post)
-      .def("collect", &Mailbox::collect, WithoutGil());
-
+  bind_peer_monitor(module);
   module.def(
       "sever", [](const c10::intrusive_ptr<c10d::ProcessGroup>& group) { sever(*group); },
       WithoutGil());

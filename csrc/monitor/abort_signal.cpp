@@ -7,13 +7,13 @@ namespace bucketred {
 AbortSignal::Hook::Hook(AbortSignal& abort_signal, std::function<void()> action)
     : abort_signal_(abort_signal) {
   const std::lock_guard lock(abort_signal.mutex_);
-  place_ = abort_signal.actions_.insert(abort_signal.actions_.end(), std::move(action));
+  entry_ = abort_signal.actions_.insert(abort_signal.actions_.end(), std::move(action));
   came_too_late_ = abort_signal.is_tripped_;
 }
 
 AbortSignal::Hook::~Hook() {
   const std::lock_guard lock(abort_signal_.mutex_);
-  abort_signal_.actions_.erase(place_);
+  abort_signal_.actions_.erase(entry_);
 }
 
 void AbortSignal::trip(const std::string& reason) {
@@ -26,8 +26,7 @@ void AbortSignal::trip(const std::string& reason) {
 
 std::string AbortSignal::advice() {
   return " Ranks that have drifted a step apart end this way too. A rank that runs no backward in "
-         "a "
-         "step must call model.reduce() or model.abort_step(), and one with fewer batches needs "
+         "a step must call model.reduce() or model.abort_step(), and one with fewer batches needs "
          "model.join().";
 }
 

@@ -12,23 +12,23 @@
 
 namespace bucketred {
 
-// Ends the waits of one set of communicators, once they can no longer all succeed. It trips once,
-// and stays so. Any thread may use it.
+// Ends the waits of one set of communicators, once they can no longer all succeed. It fires once,
+// and cannot be reset. Any thread may use it.
 class AbortSignal {
  public:
-  // While it lives, tripping calls `action`, which must be quick and must not use the abort signal.
+  // While it lives, an abort calls `action`, which must be quick and must not use the signal.
   class Hook {
    public:
     Hook(AbortSignal& abort_signal, std::function<void()> action);
     Hook(const Hook&) = delete;
     ~Hook();
 
-    // If so, `action` is never called.
+    // The signal had fired already, so `action` is never called.
     bool came_too_late() const { return came_too_late_; }
 
    private:
     AbortSignal& abort_signal_;
-    std::list<std::function<void()>>::iterator place_;
+    std::list<std::function<void()>>::iterator entry_;
     bool came_too_late_;
   };
 
@@ -37,29 +37,29 @@ class AbortSignal {
       : rank_status_(std::move(rank_status)) {}
   virtual ~AbortSignal() = default;
 
-  // Those of the group that these communicators serve.
+  // Of the group that these communicators serve.
   const std::shared_ptr<monitor::RankStatus>& rank_status() const { return rank_status_; }
 
   void trip(const std::string& reason);
   bool is_tripped() const { return is_tripped_; }
-  const std::string& reason() const { return reason_; }  // Once it has tripped.
+  const std::string& reason() const { return reason_; }  // Once it has fired.
 
-  // Throws a PeerLost if it has tripped.
+  // Throws a PeerLost if it has fired.
   void check() const;
 
-  // This rank begins an exchange on the channel, which every rank must enter.
+  // This rank begins a control exchange, which every rank must enter.
   virtual void begin_exchange() {}
 
-  // The back end has failed. Returns a sentence on who is to blame, or nothing.
+  // The back end has failed. Returns a sentence that names the lost rank, or nothing.
   virtual std::string blame() { return is_tripped() ? reason() : ""; }
 
-  // What to add to that, for ranks that may have drifted apart. It begins with a space.
+  // For the end of a PeerLost, since the ranks may have drifted apart. It begins with a space.
   virtual std::string advice();
 
-  // This rank will finish nothing more.
+  // This rank will finish no more collectives, so nobody should wait for it.
   virtual void give_up() { trip("This rank has left its group."); }
 
-  // The same, because of Ctrl-C.
+  // Gives up because of Ctrl-C.
   void interrupt();
   bool is_interrupted() const { return is_interrupted_; }
   void check_not_interrupted() const;

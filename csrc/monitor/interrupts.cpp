@@ -45,9 +45,9 @@ bool is_pythons(Handler handler) {
 
 }  // namespace
 
-void serve(Interpreter interpreter) { python = interpreter; }
+void set_interpreter(Interpreter interpreter) { python = interpreter; }
 
-bool listen(pthread_t main_thread) {
+bool install_handler(pthread_t main_thread) {
   pythons_thread = main_thread;
   struct sigaction found, replaced;
   if (sigaction(SIGINT, nullptr, &found) != 0 || (found.sa_flags & SA_SIGINFO) ||
@@ -60,7 +60,7 @@ bool listen(pthread_t main_thread) {
   return true;
 }
 
-std::optional<Clock::time_point> take() {
+std::optional<Clock::time_point> take_signal() {
   const Clock::rep came = first_signal.exchange(0);
   return came ? std::optional(Clock::time_point(Clock::duration(came))) : std::nullopt;
 }

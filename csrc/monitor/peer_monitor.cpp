@@ -1,175 +1,200 @@
 #include "monitor/peer_monitor.h"
 
+#include <signal.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
+#include <system_error>
 
 namespace bucketred::monitor {
 namespace {
 
-constexpr uint32_t kGoodbye = 2, kLoss = 3;
-constexpr int kFateBits = 8;
-constexpr uint64_t kMostDropped = UINT32_MAX >> kFateBits;
+using Kind = Message::Kind;
 
-// For the others to finish what a dead rank had finished.
-constexpr Seconds kGrace(0.4);
-
-// For the news of a loss to catch up with the back end's error.
-constexpr Seconds kNewsDelay(0.25);
-
-struct PeerMonitors {
-  std::mutex mutex;
-  std::set<PeerMonitor*> all;
-  const int process_id = getpid();
-};
-
-// Python frees few wrappers when it exits, and its own exit handlers may still run rounds.
-PeerMonitors& peer_monitors() {
-  static PeerMonitors* instance = nullptr;  // Set under the GIL, as the first peer monitor is made.
-  static const int registered = std::atexit([] {
-    if (!instance || instance->process_id != getpid()) return;
-    const std::lock_guard lock(instance->mutex);
-    for (PeerMonitor* each : instance->all) each->leave();
-  });
-  static_cast<void>(registered);
-  if (!instance || instance->process_id != getpid()) instance = new PeerMonitors;
-  return *instance;
-}
+constexpr Seconds kTick(0.02);
+constexpr Seconds kHelloTimeout(60);
 
 }  // namespace
 
-PeerMonitor::Loss PeerMonitor::Loss::of(const Message& message) {
-  return {static_cast<Fate>(message.detail % (1 << kFateBits)), message.token, message.value,
-          message.detail >> kFateBits};
+PeerMonitor::PeerMonitor(uint64_t secret, uint64_t token, std::optional<Seconds> timeout)
+    : secret_(secret),
+      token_(token),
+      timeout_(timeout),
+      process_id_(getpid()),
+      thread_(std::make_unique<std::thread>([this] { run(); })) {}
+
+void PeerMonitor::check_listening() const {
+  if (listener_) return;
+  throw std::system_error(listener_.error(), std::generic_category(),
+                          "opening a port for heartbeats");
 }
 
-Message PeerMonitor::Loss::as(uint32_t kind) const {
-  return {kind, static_cast<uint32_t>(fate) | dropped << kFateBits, rank, exchanges};
-}
-
-PeerMonitor::PeerMonitor(uint64_t secret, int rank, int size, std::optional<Seconds> timeout)
-    : rank_(rank), size_(size), process_id_(getpid()) {
-  {
-    const std::lock_guard lock(mutex_);  // Its thread may have news at once.
-    lines_ = std::make_unique<HeartbeatLinks>(secret, rank, timeout,
-                                              static_cast<HeartbeatLinks::Listener&>(*this));
-  }
-  const std::lock_guard lock(peer_monitors().mutex);
-  peer_monitors().all.insert(this);
-}
-
-PeerMonitor::~PeerMonitor() {
-  if (getpid() != process_id_) return;
-  {
-    const std::lock_guard lock(peer_monitors().mutex);
-    peer_monitors().all.erase(this);
-  }
-  leave();
-}
-
-std::vector<int> PeerMonitor::neighbours() const {
-  std::vector<int> ranks;
-  for (int distance = 1; distance < size_; distance *= 2) {
-    ranks.push_back((rank_ + distance) % size_);
-  }
-  return ranks;
-}
-
-void PeerMonitor::leave() {
-  if (getpid() != process_id_) return;
-  std::unique_lock lock(mutex_);
-  if (std::exchange(has_left_, true)) return;
-  const auto dropped = static_cast<uint32_t>(std::min(rank_status()->dropped(), kMostDropped));
-  const Loss own{Fate::left, static_cast<uint64_t>(rank_), exchanges_, dropped};
-  lock.unlock();
-  lines_->tell(own.as(kGoodbye));
-  lines_->close();
-}
-
-void PeerMonitor::begin_exchange() {
-  std::unique_lock lock(mutex_);
-  ++exchanges_;
-  if (!loss_) return;
-  lock.unlock();
-  on_tick({});
-}
-
-std::string PeerMonitor::blame() {
-  std::unique_lock lock(mutex_);
-  learned_.wait_for(lock, kNewsDelay, [&] { return loss_ || has_left_; });
-  const bool is_own = loss_ && loss_->rank == static_cast<uint64_t>(rank_);
-  return loss_ && !(is_own && loss_->fate == Fate::failed) ? describe(*loss_) : "";
-}
-
-std::string PeerMonitor::advice() {
+void PeerMonitor::watch(const std::map<uint64_t, std::string>& addresses) {
   const std::lock_guard lock(mutex_);
-  const uint64_t own = rank_status()->dropped();
-  if (!loss_ || loss_->dropped <= own) return AbortSignal::advice();
-  const uint64_t more = loss_->dropped - own;
-  return " Rank " + std::to_string(loss_->rank) + " has probably run ahead: it had " +
-         std::to_string(more) + (more == 1 ? " more forward" : " more forwards") +
-         " than this rank that no backward followed, as when a batch is skipped or the loss is a "
-         "constant." +
-         AbortSignal::advice();
-}
-
-void PeerMonitor::give_up() {
-  std::unique_lock lock(mutex_);
-  const Loss own{Fate::failed, static_cast<uint64_t>(rank_), 0}, first = loss_.value_or(own);
-  lock.unlock();
-  learn({std::max(first.fate, Fate::failed), first.rank, 0, first.dropped});
-  trip(describe(first));
-}
-
-void PeerMonitor::on_loss(uint64_t rank, HeartbeatLinks::Cause cause) {
-  if (cause == HeartbeatLinks::Cause::refused) return;  // It may only be out of this rank's reach.
-  if (const std::lock_guard lock(mutex_); departed_.contains(rank)) return;
-  learn({cause == HeartbeatLinks::Cause::silent ? Fate::silent : Fate::died, rank, 0});
-}
-
-void PeerMonitor::on_message(const Message& message) {
-  if (message.kind == kGoodbye) {
-    const std::lock_guard lock(mutex_);
-    departed_.insert(message.token);
-  }
-  learn(Loss::of(message));
-}
-
-void PeerMonitor::learn(const Loss& loss) {
-  std::unique_lock lock(mutex_);
-  const auto gravity = [](const Loss& each) {
-    return std::pair(std::min(each.fate, Fate::silent), ~each.exchanges);
+  if (is_closing_) return;
+  const auto is_dropped = [&](uint64_t token) {
+    return watched_.contains(token) && !addresses.contains(token);
   };
-  if (loss_ && gravity(loss) <= gravity(*loss_)) return;
-  loss_ = loss;
-  learned_.notify_all();
-  lock.unlock();
-  lines_->tell(loss.as(kLoss));
-}
-
-bool PeerMonitor::on_tick(Seconds passed) {
-  std::unique_lock lock(mutex_);
-  if (!loss_ || is_tripped()) return false;
-  const bool is_orderly = loss_->fate == Fate::left;
-  if (!is_orderly) since_loss_ += passed;
-  if (is_orderly ? exchanges_ <= loss_->exchanges : since_loss_ < kGrace) return !is_orderly;
-  const std::string reason = describe(*loss_);
-  lock.unlock();
-  trip(reason);
-  return false;
-}
-
-std::string PeerMonitor::describe(const Loss& loss) const {
-  const std::string who = "Rank " + std::to_string(loss.rank);
-  switch (loss.fate) {
-    case Fate::died:
-      return who + " has died, or ended before this round.";
-    case Fate::silent:
-      return who + " is frozen or cut off: no heartbeat has come within peer_timeout.";
-    default:
-      return who + " has left the group: it has ended, met an error, or deleted its wrapper.";
+  for (Peer& peer : peers_) peer.is_closed |= peer.token && is_dropped(*peer.token);
+  std::erase_if(watched_, [&](uint64_t token) { return !addresses.contains(token); });
+  for (const auto& [token, address] : addresses) {
+    if (!watched_.insert(token).second) continue;
+    peers_.push_back({{Socket::connect(address), /*is_connected=*/false}, token, true});
+    peers_.back().connection.send(Message{Kind::hello, 0, token_, secret_});
   }
+  wake();
+}
+
+void PeerMonitor::broadcast(const Message& message) {
+  if (getpid() != process_id_) return;
+  const std::lock_guard lock(mutex_);
+  if (is_closing_) return;
+  accept_callers();
+  for (Peer& peer : peers_) {
+    if (!peer.is_closed) peer.connection.send(message);
+  }
+  wake();
+}
+
+void PeerMonitor::set_handler(Handler handler) {
+  const std::lock_guard lock(mutex_);
+  handler_ = std::move(handler);
+  if (!is_closing_) wake();
+}
+
+PeerMonitor::Events PeerMonitor::take_events(Seconds timeout) {
+  std::unique_lock lock(mutex_);
+  has_events_.wait_for(lock, timeout, [&] { return !events_.empty(); });
+  return std::exchange(events_, {});
+}
+
+void PeerMonitor::post(const Message& event) {
+  if (getpid() != process_id_) return;
+  const std::lock_guard lock(mutex_);
+  events_.push_back(event);
+  has_events_.notify_all();
+}
+
+void PeerMonitor::close() {
+  if (getpid() != process_id_) return void(thread_.release());  // It is the parent's.
+  std::call_once(closed_, [this] {
+    {
+      const std::lock_guard lock(mutex_);
+      is_closing_ = true;
+      wake();
+    }
+    thread_->join();
+    peers_.clear();
+    listener_ = Socket();
+    wakeup_ = Socket();
+  });
+}
+
+void PeerMonitor::wake() const { eventfd_write(wakeup_.get(), 1); }
+
+std::optional<Seconds> PeerMonitor::heartbeat_interval() const {
+  if (!timeout_) return std::nullopt;
+  return std::clamp(*timeout_ / 8, Seconds(0.005), Seconds(1));
+}
+
+void PeerMonitor::run() {
+  sigset_t all;
+  sigfillset(&all);
+  for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);  // For faulthandler.
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+
+  bool is_ticking = false, can_accept = true;
+  Clock::time_point last_pass = Clock::now(), last_heartbeat;
+  std::unique_lock lock(mutex_);
+  while (!is_closing_) {
+    std::vector<pollfd> polled{{wakeup_.get(), POLLIN, 0},
+                               {can_accept ? listener_.get() : -1, POLLIN, 0}};
+    std::optional<Seconds> sleep = heartbeat_interval();
+    const auto shorten = [&](Seconds most) { sleep = std::min(sleep.value_or(most), most); };
+    for (const Peer& peer : peers_) {
+      polled.push_back(peer.connection.poll_entry());
+      if (!peer.token) shorten(Seconds(1));
+    }
+    if (is_ticking || !can_accept || !wakeup_) shorten(kTick);
+    lock.unlock();
+    poll(polled.data(), polled.size(), sleep ? static_cast<int>(sleep->count() * 1000) + 1 : -1);
+    lock.lock();
+
+    // Time for which this process was suspended does not count.
+    const Clock::time_point now = Clock::now();
+    const Seconds elapsed = std::min<Seconds>(now - last_pass, 2 * sleep.value_or(Seconds()));
+    last_pass = now;
+    eventfd_t wakeups;
+    eventfd_read(wakeup_.get(), &wakeups);
+    can_accept = accept_callers();
+    const bool sends_heartbeats = timeout_ && now - last_heartbeat >= *heartbeat_interval() / 2;
+    if (sends_heartbeats) last_heartbeat = now;
+
+    // Only this thread removes peers, so those that it polled still come first.
+    Events losses;
+    size_t number = 2;
+    for (Peer& peer : peers_) {
+      Connection& connection = peer.connection;
+      const bool is_new = number >= polled.size();
+      const bool is_ready = is_new ? connection.is_connected() : polled[number++].revents != 0;
+      if (peer.is_closed) continue;
+      if (!is_new) peer.silence += elapsed;
+      if (const int error = connection.advance(is_ready)) lose(peer, error, losses);
+      read_messages(peer);
+      if (peer.is_watched && timeout_ && peer.silence > *timeout_) lose(peer, ETIMEDOUT, losses);
+      peer.is_closed |= !peer.token && peer.silence > kHelloTimeout;
+      if (sends_heartbeats && !peer.is_closed && !peer.is_watched && !connection.has_unsent()) {
+        connection.send(Message{Kind::heartbeat});
+      }
+    }
+    std::erase_if(peers_, [](const Peer& peer) { return peer.is_closed; });
+
+    // Losses go last: a peer may have said goodbye on one connection, and closed another.
+    events_.insert(events_.end(), losses.begin(), losses.end());
+    if (handler_) {
+      const Events events = std::exchange(events_, {});
+      lock.unlock();
+      is_ticking = handler_(events, is_ticking ? elapsed : Seconds());
+      lock.lock();
+    } else if (!events_.empty()) {
+      has_events_.notify_all();
+    }
+  }
+}
+
+// Returns false if descriptors have run out.
+bool PeerMonitor::accept_callers() {
+  while (listener_) {
+    Socket socket = listener_.accept();
+    if (!socket) return socket.error() == EAGAIN || socket.error() == ECONNABORTED;
+    peers_.push_back({{std::move(socket), /*is_connected=*/true}, std::nullopt, false});
+  }
+  return true;
+}
+
+void PeerMonitor::read_messages(Peer& peer) {
+  std::optional<Message> message;
+  while (!peer.is_closed && (message = peer.connection.peek<Message>())) {
+    peer.connection.pop_message();
+    peer.silence = {};
+    if (!peer.token && message->kind == Kind::status_query && message->value == secret_) {
+      const Message header{Kind::status, sizeof(RankStatus::Snapshot)};
+      peer.connection.send(StatusPacket{header, rank_status_->snapshot()});
+    } else if (!peer.token) {
+      peer.is_closed = message->kind != Kind::hello || message->value != secret_;
+      peer.token = message->token;
+    } else if (message->kind > Kind::heartbeat && message->kind < Kind::status_query) {
+      events_.push_back(*message);
+    }
+  }
+}
+
+void PeerMonitor::lose(Peer& peer, int error, Events& losses) {
+  if (std::exchange(peer.is_closed, true) || !peer.is_watched) return;
+  const bool is_refused = !peer.connection.is_connected() && error != ETIMEDOUT;
+  const Kind kind = is_reset(error) ? Kind::peer_closed : Kind::peer_silent;
+  losses.push_back({is_refused ? Kind::peer_refused : kind, 0, *peer.token});
 }
 
 }  // namespace bucketred::monitor

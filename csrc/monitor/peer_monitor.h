@@ -1,69 +1,95 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <thread>
+#include <vector>
 
-#include "monitor/abort_signal.h"
-#include "monitor/heartbeat_links.h"
+#include "monitor/connection.h"
 
 namespace bucketred::monitor {
 
-// The abort signal of a group that cannot go on without a rank. On Gloo, only a dead rank's
-// neighbours in a collective notice, and none can say who it was.
+// Reports lost peers and their messages, beside the data path, and answers `query_status`. The
+// membership rule says whom it watches and what a loss means: AbortOnLoss where all ranks are
+// required, and Python's regrouping with min_ranks. It has a thread of its own, and any may use it.
 //
-// Each rank watches those at a distance of 1, 2, 4 and so on, and passes news on to all its lines,
-// so it takes a logarithm of the ranks in lines and in hops. A rank may end as soon as it has done
-// its part, while others still finish. So one that leaves in good order says how many exchanges it
-// has entered, and after a death the others get a moment.
-class PeerMonitor final : public AbortSignal, private HeartbeatLinks::Listener {
+// [Note: heartbeats]
+// To watch a process is to hold a TCP connection to it, which the kernel closes however that
+// process ends. A frozen or cut-off one closes nothing, so with a timeout each monitor also sends
+// heartbeats to its watchers. Its thread needs no GIL and waits for nothing, so a slow rank is not
+// taken for a lost one. Silence counts only while that thread runs: a job that is suspended as a
+// whole, and then resumed, has lost nobody.
+class PeerMonitor {
  public:
-  PeerMonitor(uint64_t secret, int rank, int size, std::optional<Seconds> timeout);
-  ~PeerMonitor() override;
+  using Events = std::vector<Message>;  // Messages from peers, and the kinds that report a loss.
 
-  const std::string& address() const { return lines_->address(); }
-  std::vector<int> neighbours() const;
-  void watch(const std::map<uint64_t, std::string>& addresses) { lines_->watch(addresses); }
+  // Runs on the monitor's thread, and may call `broadcast`. It returns whether to be called again
+  // soon, and is then told the time that has passed.
+  using Handler = std::function<bool(const Events&, Seconds elapsed)>;
 
-  void begin_exchange() override;
-  std::string blame() override;
-  std::string advice() override;
-  void give_up() override;
+  // A caller that does not begin with the secret is ignored.
+  PeerMonitor(uint64_t secret, uint64_t token, std::optional<Seconds> timeout);
+  ~PeerMonitor() { close(); }
 
-  // Says goodbye, and ends its thread. The end of the process does that too.
-  void leave();
+  uint64_t token() const { return token_; }
+  const std::shared_ptr<RankStatus>& rank_status() const { return rank_status_; }
+
+  // "none" if no port could be opened, for which `check_listening` throws a std::system_error.
+  const std::string& address() const { return address_; }
+  void check_listening() const;
+
+  // Replaces the watched peers, by token. One that is dropped loses its connection to us too.
+  void watch(const std::map<uint64_t, std::string>& addresses);
+
+  // To all that it watches, and all that watch it. It never blocks.
+  void broadcast(const Message& message);
+
+  // Events go to the handler, which may be set once and must last until `close`. Without one they
+  // wait for `take_events`, which returns as soon as there are any. `post` adds a local one.
+  void set_handler(Handler handler);
+  Events take_events(Seconds timeout);
+  void post(const Message& event);
+
+  // Ends the thread and all connections. The handler must not call it.
+  void close();
 
  private:
-  // Graver ones come later, and take the place of others.
-  enum class Fate : uint32_t { left, failed, silent, died };
-
-  struct Loss {
-    Fate fate;
-    uint64_t rank;
-    uint64_t exchanges;
-    uint32_t dropped = 0;  // See Forwards. Only a rank that leaves in good order says.
-
-    // The fate and that count share a message's detail.
-    static Loss of(const Message& message);
-    Message as(uint32_t kind) const;
+  struct Peer {
+    Connection connection;
+    std::optional<uint64_t> token;  // Unknown for a caller, until its hello.
+    bool is_watched;
+    Seconds silence = {};
+    bool is_closed = false;
   };
 
-  void on_loss(uint64_t rank, HeartbeatLinks::Cause cause) override;
-  void on_message(const Message& message) override;
-  std::string answer() override { return rank_status()->tell(); }
-  bool on_tick(Seconds passed) override;
+  void run();
+  std::optional<Seconds> heartbeat_interval() const;
+  bool accept_callers();
+  void read_messages(Peer& peer);
+  static void lose(Peer& peer, int error, Events& losses);
+  void wake() const;
 
-  void learn(const Loss& loss);
-  std::string describe(const Loss& loss) const;
-
-  const int rank_, size_, process_id_;
+  const uint64_t secret_, token_;
+  const std::optional<Seconds> timeout_;
+  const int process_id_;
+  const std::shared_ptr<RankStatus> rank_status_ = std::make_shared<RankStatus>();
+  Socket listener_ = Socket::listen(), wakeup_ = Socket::event();
+  const std::string address_ = listener_ ? listener_.address() : "none";
 
   std::mutex mutex_;
-  std::condition_variable learned_;
-  std::optional<Loss> loss_;
-  std::set<uint64_t> departed_;  // Neighbours whose line is to close.
-  uint64_t exchanges_ = 0;
-  Seconds since_loss_ = {};
-  bool has_left_ = false;
-  std::unique_ptr<HeartbeatLinks> lines_;
+  std::list<Peer> peers_;
+  std::set<uint64_t> watched_;  // Also those that are lost.
+  Handler handler_;
+  Events events_;
+  std::condition_variable has_events_;
+  bool is_closing_ = false;
+  std::once_flag closed_;
+  std::unique_ptr<std::thread> thread_;
 };
 
 }  // namespace bucketred::monitor

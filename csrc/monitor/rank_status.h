@@ -3,57 +3,66 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
-#include <string>
 
 namespace bucketred::monitor {
 
-// Where this rank is, as far as one group can tell. The thread of the lines tells it to any rank
-// that has waited too long, so it needs neither the GIL nor the group's lock. Any thread may use
-// it.
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+// What this rank is doing, as far as one group can tell. The peer monitor's thread gives it to any
+// rank that asks, so it needs neither the GIL nor the group's lock. Any thread may use it.
 class RankStatus {
  public:
-  enum class Place {
+  enum class Phase : uint64_t {
     outside,
     forward,
     after_forward,
     after_hook,  // Of a stock DDP. Its round is counted, and is over unless the rank still waits.
-    backward,    // From here on, the group is at work.
+    backward,    // From here on, the group is busy.
     after_backward,
-    round,
-    assembly,
-    boundary,
-    call,
+    round,     // In reduce(), abort_step() or join().
+    assembly,  // At a sharded step or a checkpoint.
+    boundary,  // Between two steps of steps().
+    call,      // In any other collective call.
     comm_hook,
   };
 
-  void go(Place place);
-  bool is_at_work() const { return place_ >= Place::backward; }
+  // It travels between ranks as it lies in memory.
+  struct Snapshot {
+    Phase phase;  // Never after_hook.
+    uint64_t rounds, buckets, skipped_before, dropped;
+    int64_t phase_ms;                // Since the phase began.
+    int64_t wait_ms, other_wait_ms;  // The longest Wait under way in this group, and in any other.
 
-  // A forward that backward repeats, for a checkpoint, is no move.
+    bool is_in_round() const { return phase >= Phase::backward && phase <= Phase::round; }
+  };
+
+  Snapshot snapshot() const;
+
+  void go(Phase phase);
+  bool is_at_work() const { return phase_ >= Phase::backward; }
+  void come_to_rest();
+
+  // A forward that backward repeats, for activation checkpointing, leaves the phase as it is.
   void begin_forward();
   void end_forward(bool has_gradients);
 
   void note_bucket() { buckets_.fetch_add(1, std::memory_order_relaxed); }
   void note_round() { ++rounds_; }
-  void come_to_rest();
 
   // A stock DDP shows its comm hook nothing but buckets.
   void note_hooked_bucket(bool is_first, bool is_last);
 
-  // See Forwards. It comes before `note_round`.
+  // Counts training forwards that no backward followed, ahead of `note_round`. If they amount to a
+  // skipped step, the stall inspector is woken to compare with the other ranks.
   void note_dropped(uint64_t forwards, bool is_a_step);
   uint64_t dropped() const { return dropped_; }
 
-  // In JSON, for bucketred._stalls.inquiry.
-  std::string tell() const;
-
  private:
-  using Clock = std::chrono::steady_clock;
-
-  std::atomic<Place> place_ = Place::outside;
+  std::atomic<Phase> phase_ = Phase::outside;
   std::atomic<Clock::time_point> since_ = Clock::now();
   std::atomic<uint64_t> rounds_ = 0, buckets_ = 0, dropped_ = 0;
-  std::atomic<uint64_t> skipped_before_ = 0;  // The last round before which it dropped a step.
+  std::atomic<uint64_t> skipped_before_ = 0;  // The last round before which it skipped a step.
 };
 
 }  // namespace bucketred::monitor

@@ -5,11 +5,12 @@
 namespace bucketred::monitor {
 
 // A descriptor that never blocks, and that a forked child does not keep open. A data loader's
-// workers outlive a rank that is killed, and would otherwise hide its death.
+// workers outlive a rank that is killed, and would otherwise hide its death. One that could
+// not be opened is empty, and `error` says why. One thread at a time may use it.
 class Socket {
  public:
   // On any free port of the address that Gloo uses: that of the first interface in
-  // GLOO_SOCKET_IFNAME, or of the host's name, or loopback. Throws std::system_error.
+  // GLOO_SOCKET_IFNAME, or of the host's name, or loopback.
   static Socket listen();
 
   // Begins to connect. The socket becomes writable when that is over, and `error` then says how.
@@ -26,7 +27,7 @@ class Socket {
   int get() const { return descriptor_; }
   explicit operator bool() const { return descriptor_ >= 0; }
 
-  // Empty if nobody waits, or if there is no descriptor to be had. `error` then says which.
+  // Empty if no caller waits, or if descriptors have run out.
   Socket accept() const;
 
   // "<numeric host> <port>"

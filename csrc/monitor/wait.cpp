@@ -2,37 +2,37 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <optional>
 #include <utility>
 
 #include "monitor/interrupts.h"
 
 namespace bucketred::monitor {
 
-// The waits of this process.
-class Watchdog {
+// The waits of this process. Only the watchdog's thread calls `sleep`.
+class WaitRegistry {
  public:
-  using Clock = Wait::Clock;
   using AbortSignals = std::vector<std::shared_ptr<AbortSignal>>;
 
   // Never destroyed: threads may wait beyond static destructors. A forked child starts afresh.
-  static Watchdog& instance() {
-    static Watchdog* current = [] {
-      pthread_atfork(nullptr, nullptr, [] { current = new Watchdog; });
-      return new Watchdog;
+  static WaitRegistry& instance() {
+    static WaitRegistry* current = [] {
+      pthread_atfork(nullptr, nullptr, [] { current = new WaitRegistry; });
+      return new WaitRegistry;
     }();
     return *current;
   }
 
-  AbortSignals keep(std::chrono::duration<double> patience, pthread_t main_thread) {
+  AbortSignals sleep(Seconds timeout, pthread_t main_thread) {
     const Clock::time_point began = Clock::now();
     for (;;) {
-      const bool was_deaf = interrupts::listen(main_thread);
+      const bool was_uninstalled = interrupts::install_handler(main_thread);
       std::unique_lock lock(mutex);
-      AbortSignals struck = look(main_thread, was_deaf);
-      const std::chrono::duration<double> left = patience - (Clock::now() - began);
-      if (!struck.empty() || left.count() <= 0) return struck;
-      if (bell.wait_for(lock, std::min(left, kGlance), [&] { return is_rung; })) {
-        is_rung = false;
+      AbortSignals overdue = check_signals(main_thread, was_uninstalled);
+      const Seconds left = timeout - (Clock::now() - began);
+      if (!overdue.empty() || left.count() <= 0) return overdue;
+      if (wakeup.wait_for(lock, std::min(left, kPollInterval), [&] { return is_woken; })) {
+        is_woken = false;
         return {};
       }
     }
@@ -40,59 +40,62 @@ class Watchdog {
 
   std::mutex mutex;
   std::vector<Wait*> waits;
-  std::condition_variable bell;
-  bool is_rung = false;
+  std::condition_variable wakeup;
+  bool is_woken = false;
 
  private:
-  static constexpr std::chrono::duration<double> kGlance{0.1};
+  static constexpr Seconds kPollInterval{0.1};
 
   // A round that ends within this time of Ctrl-C leaves the group whole, for a last checkpoint.
-  static constexpr std::chrono::milliseconds kRespite{400};
+  static constexpr std::chrono::milliseconds kInterruptGrace{400};
 
-  AbortSignals look(pthread_t main_thread, bool was_deaf) {
+  AbortSignals check_signals(pthread_t main_thread, bool was_uninstalled) {
     const Clock::time_point now = Clock::now();
     const auto found = std::find_if(waits.rbegin(), waits.rend(), [&](const Wait* wait) {
       return wait->wake_ && pthread_equal(wait->thread_, main_thread);
     });
     Wait* const of_main = found == waits.rend() ? nullptr : *found;
 
-    // Of several signals the first counts, or an impatient user would put the end off.
-    std::optional<Clock::time_point> came = interrupts::take();
-    if (!unheeded_) unheeded_ = was_deaf && of_main ? now : came;
-    if (!unjudged_) unjudged_ = came;
+    // Of several signals the first counts, or pressing Ctrl-C again would put the end off. One may
+    // have been missed while our handler was not installed.
+    std::optional<Clock::time_point> came = interrupts::take_signal();
+    if (!pending_for_main_) pending_for_main_ = was_uninstalled && of_main ? now : came;
+    if (!pending_for_others_) pending_for_others_ = came;
     latest_ = came.value_or(latest_);
 
-    if (of_main && unheeded_ && now >= std::max(*unheeded_, of_main->since_) + kRespite) {
-      unheeded_.reset();
+    if (of_main && pending_for_main_ &&
+        now >= std::max(*pending_for_main_, of_main->since_) + kInterruptGrace) {
+      pending_for_main_.reset();
       of_main->is_woken_ = true;
       of_main->wake_();
     }
-    AbortSignals struck;
-    // The main thread has the first go, so that its caller sees no PeerLost.
-    if (!unjudged_ || now < *unjudged_ + (of_main ? 2 : 1) * kRespite) return struck;
+    AbortSignals overdue;
+    // The main thread is woken first, so that its caller sees no PeerLost.
+    if (!pending_for_others_ || now < *pending_for_others_ + (of_main ? 2 : 1) * kInterruptGrace)
+      return overdue;
     for (const Wait* wait : waits) {
-      if (wait->since_ <= latest_) struck.push_back(wait->abort_signal_);
+      if (wait->since_ <= latest_) overdue.push_back(wait->abort_signal_);
     }
-    unjudged_.reset();
-    return struck;
+    pending_for_others_.reset();
+    return overdue;
   }
 
-  // When a signal came that the main thread has not been woken for, and likewise for other threads.
-  std::optional<Clock::time_point> unheeded_, unjudged_;
-  Clock::time_point latest_;  // The waits that have begun since are left alone.
+  // When a SIGINT came that has yet to wake the main thread, or to be reported for all waits.
+  std::optional<Clock::time_point> pending_for_main_, pending_for_others_;
+  Clock::time_point latest_;  // The last SIGINT. Waits that have begun since are left alone.
 };
 
 Wait::Wait(std::shared_ptr<AbortSignal> abort_signal, std::function<void()> wake)
     : abort_signal_(std::move(abort_signal)), wake_(std::move(wake)) {
-  Watchdog& watchdog = Watchdog::instance();
-  const std::lock_guard lock(watchdog.mutex);
-  watchdog.waits.push_back(this);
+  WaitRegistry& registry = WaitRegistry::instance();
+  const std::lock_guard lock(registry.mutex);
+  registry.waits.push_back(this);
 }
 
 Wait::~Wait() {
-  Watchdog& watchdog = Watchdog::instance();
-  const std::lock_guard lock(watchdog.mutex);
-  std::erase(watchdog.waits, this);
+  WaitRegistry& registry = WaitRegistry::instance();
+  const std::lock_guard lock(registry.mutex);
+  std::erase(registry.waits, this);
 }
 
 void Wait::heed() {
@@ -100,11 +103,11 @@ void Wait::heed() {
 }
 
 Wait::Longest Wait::longest(const RankStatus& rank_status) {
-  Watchdog& watchdog = Watchdog::instance();
-  const std::lock_guard lock(watchdog.mutex);
+  WaitRegistry& registry = WaitRegistry::instance();
+  const std::lock_guard lock(registry.mutex);
   const Clock::time_point now = Clock::now();
   Longest longest;
-  for (const Wait* wait : watchdog.waits) {
+  for (const Wait* wait : registry.waits) {
     const bool is_here = wait->abort_signal_->rank_status().get() == &rank_status;
     Clock::duration& most = is_here ? longest.here : longest.elsewhere;
     most = std::max(most, now - wait->since_);
@@ -112,16 +115,15 @@ Wait::Longest Wait::longest(const RankStatus& rank_status) {
   return longest;
 }
 
-std::vector<std::shared_ptr<AbortSignal>> keep_watch(std::chrono::duration<double> patience,
-                                                     pthread_t main_thread) {
-  return Watchdog::instance().keep(patience, main_thread);
+std::vector<std::shared_ptr<AbortSignal>> watchdog_sleep(Seconds timeout, pthread_t main_thread) {
+  return WaitRegistry::instance().sleep(timeout, main_thread);
 }
 
-void wake_watch() {
-  Watchdog& watchdog = Watchdog::instance();
-  const std::lock_guard lock(watchdog.mutex);
-  watchdog.is_rung = true;
-  watchdog.bell.notify_all();
+void wake_watchdog() {
+  WaitRegistry& registry = WaitRegistry::instance();
+  const std::lock_guard lock(registry.mutex);
+  registry.is_woken = true;
+  registry.wakeup.notify_all();
 }
 
 }  // namespace bucketred::monitor

@@ -8,29 +8,26 @@
 
 namespace bucketred::monitor {
 
-// While it lives, its thread waits for other ranks. So a stall can be reported, and Ctrl-C can end
-// it: see [Note: Ctrl-C].
+// While it lives, the thread that made it waits for other ranks. That lets the watchdog's thread
+// report a stall, and end the wait at Ctrl-C: see [Note: Ctrl-C].
 class Wait {
  public:
-  using Clock = std::chrono::steady_clock;
-
-  // `wake` has the waiter call `heed`. It comes from another thread, and must be quick.
+  // The watchdog's thread calls `wake` to have the waiter call `heed`. It must be quick.
   explicit Wait(std::shared_ptr<AbortSignal> abort_signal, std::function<void()> wake = nullptr);
   Wait(const Wait&) = delete;
   ~Wait();
 
-  // If it was woken for a signal, runs Python's default handler, and trips the abort signal if it
-  // raises.
+  // If it was woken for SIGINT, runs Python's default handler, and aborts if that raises.
   void heed();
 
-  // Of the waits under way: in the group of these rank status, and in any other.
+  // Of the waits under way: in the group of `rank_status`, and in any other.
   struct Longest {
     Clock::duration here = {}, elsewhere = {};
   };
   static Longest longest(const RankStatus& rank_status);
 
  private:
-  friend class Watchdog;
+  friend class WaitRegistry;
 
   const std::shared_ptr<AbortSignal> abort_signal_;
   const std::function<void()> wake_;
@@ -39,11 +36,9 @@ class Wait {
   std::atomic<bool> is_woken_ = false;
 };
 
-// One thread of the process calls this over and over, without the GIL. It returns after `patience`,
-// or after `wake_watch`, or with the abort signals of waits that SIGINT has found, and that have
-// not run its handler.
-std::vector<std::shared_ptr<AbortSignal>> keep_watch(std::chrono::duration<double> patience,
-                                                     pthread_t main_thread);
-void wake_watch();
+// The watchdog's thread sleeps in this, without the GIL. It returns after `timeout`, or after
+// `wake_watchdog`, or with the abort signals of waits that have outlasted a SIGINT.
+std::vector<std::shared_ptr<AbortSignal>> watchdog_sleep(Seconds timeout, pthread_t main_thread);
+void wake_watchdog();
 
 }  // namespace bucketred::monitor

@@ -110,7 +110,7 @@ class Group : public std::enable_shared_from_this<Group> {
  private:
   enum class State { idle, in_backward, busy, broken };
   enum class JoinSync { due, under_way, passed, refused };
-  using Place = monitor::RankStatus::Place;
+  using Place = monitor::RankStatus::Phase;
   using Lock = std::unique_lock<std::recursive_mutex>;
 
   // Inside backward.

@@ -16,9 +16,9 @@ import torch.distributed as dist
 import bucketred
 from bucketred import _C
 from bucketred._comm.membership import MembershipRule
-from bucketred._monitor import stall_inspector, status_query
+from bucketred._monitor import stall_inspector
 from bucketred._reducer.group import ReducerGroup
-from support import world
+from support import commands, world
 from support.losses import meet_without, pids
 from support.models import SMALL_BUCKETS, Chain, batch, in_backward, loss_of, train
 from support.oracle import chain
@@ -235,7 +235,7 @@ def test_ranks_that_keep_in_step_log_nothing():
         for program in [*programs, aborts, skips_on_all_ranks]:
             for each in (train, train, program, train):
                 each(model)
-            own = status_query.Position.read(guard.rank_status.tell())
+            own = guard.rank_status.snapshot()
             assert own.dropped == (program is skips_on_all_ranks), program.__name__
         assert own.skipped_before and guard._describe_skip(own) is None
         world.gather(None)
@@ -254,17 +254,16 @@ def test_a_step_that_all_ranks_skip_is_no_drift_though_one_has_evaluated_before(
         skips_on_all_ranks(job.model)
         world.gather(None)
         watch = ReducerGroup.existing(group, MembershipRule())._stall_inspector
-        own = status_query.Position.read(watch.rank_status.tell())
+        own = watch.rank_status.snapshot()
         assert own.skipped_before == 6
         assert watch._describe_skip(own) is None and not log.drain()
     world.gather(None)
 
 
 def test_in_a_crowd_only_the_lowest_ranks_ask_all_others():
-    peer_monitors = [_C.PeerMonitor(7, rank, 2, None) for rank in range(2)]
-    waiter, idler = peer_monitors
+    waiter, idler = (_C.PeerMonitor(7, rank, None) for rank in range(2))
     addresses = dict.fromkeys(range(200), waiter.address) | {150: idler.address}
-    with Log() as log, _C.Wait(waiter):
+    with Log() as log, _C.Wait(_C.AbortSignal(waiter.rank_status)):
         guards = [
             stall_inspector.StallInspector(waiter.rank_status, rank, 7, float("inf"))
             for rank in (3, 90)
@@ -275,12 +274,12 @@ def test_in_a_crowd_only_the_lowest_ranks_ask_all_others():
             strict=True,
         ):
             guard.addresses = addresses
-            guard.set_patience(PATIENCE)
+            guard.set_stall_seconds(PATIENCE)
             log.next_with(*parts)
 
 
 def test_a_question_without_the_secret_and_an_answer_that_is_none_tell_nothing():
-    peer_monitor = _C.PeerMonitor(7, 0, 1, None)
+    peer_monitor = _C.PeerMonitor(7, 0, None)
     with socket.create_server(("127.0.0.1", 0)) as server:
 
         def babble():
@@ -291,14 +290,28 @@ def test_a_question_without_the_secret_and_an_answer_that_is_none_tell_nothing()
         thread = threading.Thread(target=babble)
         thread.start()
         addresses = {0: peer_monitor.address, 1: f"127.0.0.1 {server.getsockname()[1]}", 2: "none"}
-        answers = status_query.ask(addresses, secret=8)
+        answers = _C.query_status(addresses, 8)
         thread.join()
-    assert answers == {
-        0: status_query.GONE,
-        1: status_query.UNREACHABLE,
-        2: status_query.UNREACHABLE,
-    }
-    assert (
-        status_query.ask({0: peer_monitor.address}, secret=7)[0].place
-        == "outside forward and backward"
-    )
+    assert answers == {0: _C.NoReply.gone, 1: _C.NoReply.unreachable, 2: _C.NoReply.unreachable}
+    assert _C.query_status({0: peer_monitor.address}, 7)[0].phase == _C.Phase.outside
+
+
+def test_a_process_that_exits_while_a_daemon_thread_asks_a_frozen_rank_ends_cleanly():
+    script = """
+import socket, threading, time
+from bucketred import _C
+
+class OutlastsTheQuery:
+    def __init__(self):
+        self.frozen = socket.create_server(("127.0.0.1", 0))
+
+    def __del__(self, sleep=time.sleep):  # The interpreter is finalizing by then.
+        sleep(2.5)
+
+slow = OutlastsTheQuery()
+addresses = {0: f"127.0.0.1 {slow.frozen.getsockname()[1]}"}
+threading.Thread(target=_C.query_status, args=(addresses, 7), daemon=True).start()
+time.sleep(0.2)
+"""
+    done = commands.python("-c", script)
+    assert done.returncode == 0, done.stderr

@@ -44,7 +44,7 @@ def test_every_way_to_reduce_names_the_dead_rank(route):
 
 @pytest.mark.ranks(7, exact=True, device="cpu", backend="gloo", transports=("c10d",), dying=(3,))
 def test_a_rank_hears_of_a_death_though_all_others_are_elsewhere():
-    """Rank 0 has no line to rank 3, and waits for rank 6, which is alive."""
+    """Rank 0 has no connection to rank 3, and waits for rank 6, which is alive."""
     model = wrapped("ddp")
     train(model)
     world.gather(None)

@@ -149,9 +149,10 @@ TEST(waiters_hear_of_a_rank_that_leaves_or_dies_and_of_the_abort_signal) {
       const auto expect_loss = [&](const std::function<void()>& wait) {
         CHECK(loss_in(wait).find(word) != std::string::npos);
       };
-      Worker helper, peer_monitor;
+      Worker helper, monitor_thread;
       helper.post([&] { expect_loss([&] { rank.queue.wait(ticket); }); });
-      if (word == "tripped") peer_monitor.post([&] { rank.abort_signal->trip("It has tripped."); });
+      if (word == "tripped")
+        monitor_thread.post([&] { rank.abort_signal->trip("It has tripped."); });
       expect_loss([&] { rank.raw_or(words); });
     });
   }

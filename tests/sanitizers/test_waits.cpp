@@ -13,21 +13,21 @@ using namespace monitor;
 TEST(a_signal_ends_the_main_threads_wait_while_others_come_and_go_and_are_looked_at) {
   const auto handler = [](int) {};
   signal(SIGINT, handler);
-  interrupts::serve({[] { throw std::runtime_error("Ctrl-C"); }, [] { return true; },
-                     reinterpret_cast<const void*>(static_cast<void (*)(int)>(handler))});
+  interrupts::set_interpreter({[] { throw std::runtime_error("Ctrl-C"); }, [] { return true; },
+                               reinterpret_cast<const void*>(static_cast<void (*)(int)>(handler))});
   const pthread_t main_thread = pthread_self();
-  CHECK(interrupts::listen(main_thread));
+  CHECK(interrupts::install_handler(main_thread));
 
   const auto abort_signal = std::make_shared<AbortSignal>();
   std::atomic<bool> is_over = false;
   std::thread watchdog([&] {
-    while (!is_over) keep_watch(std::chrono::milliseconds(5), main_thread);
+    while (!is_over) watchdog_sleep(std::chrono::milliseconds(5), main_thread);
   });
   std::thread bystander([&] {
     while (!is_over) {
       const Wait brief(abort_signal);
       abort_signal->rank_status()->note_dropped(1, /*is_a_step=*/true);
-      abort_signal->rank_status()->tell();
+      abort_signal->rank_status()->snapshot();
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
   });

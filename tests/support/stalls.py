@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import bucketred
 from bucketred import _compat
 from bucketred._compat import environment
-from bucketred._diagnostics.options import STALL_VARIABLE
+from bucketred._monitor.options import STALL_VARIABLE
 from support import world
 from support.models import Chain, train
 from support.pool import DEADLINE_SECONDS

@@ -1,4 +1,4 @@
-"""Shared memory, the lines and the worker under ThreadSanitizer: see tests/sanitizers."""
+"""Shared memory, the peer monitor and the worker under ThreadSanitizer: see tests/sanitizers."""
 
 import pytest
 

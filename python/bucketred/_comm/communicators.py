@@ -15,7 +15,7 @@ from bucketred._comm.identity import digest_of
 from bucketred._comm.mesh import Communicator, Mesh
 from bucketred._errors import Error, PeerLost
 from bucketred._monitor import threads
-from bucketred._monitor.stall_inspector import StallInspector
+from bucketred._monitor.peer_monitor import PeerMonitor
 
 _DRAIN_SECONDS = 30
 _FLUSH_SECONDS = 0.05  # NCCL's kernels end before its network thread has sent their last bytes.
@@ -40,28 +40,27 @@ class Communicators:
         host_is_in_background: bool = False,
         abort_signal: _C.AbortSignal | None = None,
     ) -> None:
-        """Collective. Without an abort signal, it starts a peer monitor and a stall inspector."""
+        """Collective. Without an abort signal, it starts a peer monitor that requires all ranks."""
         self.mesh = mesh
         self._made: list[Communicator] = []
-        peer_monitor = None if abort_signal else _post_peer_monitor(mesh)
-        self.abort_signal = abort_signal or peer_monitor or _C.AbortSignal()
+        rule = None
         if not abort_signal:
-            rank_status, secret = self.abort_signal.rank_status, digest_of(mesh.name)
-            self.stall_inspector = StallInspector(
-                rank_status, mesh.rank, secret, mesh.stall_seconds
-            )
+            secret, rank = digest_of(mesh.name), mesh.rank
+            with mesh.listening():  # Without a port, Gloo says what is wrong, or does without.
+                self.monitor = PeerMonitor(
+                    secret, rank, rank, mesh.peer_timeout, mesh.stall_seconds
+                )
+            abort_signal = rule = _C.AbortOnLoss(self.monitor)
+            mesh.store.set(_key_of(mesh, rank), self.monitor.address)
+        self.abort_signal: _C.AbortSignal = abort_signal
         with _starting_batch_threads() if host_is_in_background else contextlib.nullcontext():
             self.host = self._construct("gloo", torch.device("cpu"), "host").group
-        if not abort_signal:  # All have given theirs by now. In a stall, the store may be frozen.
+        if rule:  # All have given their address by now. In a stall, the store may be frozen.
             given = mesh.store.multi_get([_key_of(mesh, rank) for rank in range(len(mesh.ranks))])
-            self.stall_inspector.addresses = {
-                rank: each.decode() for rank, each in enumerate(given)
-            }
-        if peer_monitor:
-            weakref.finalize(self, peer_monitor.leave).atexit = False
-            peer_monitor.watch(
-                {rank: self.stall_inspector.addresses[rank] for rank in peer_monitor.neighbours()}
-            )
+            addresses = [each.decode() for each in given]
+            self.monitor.stall_inspector.addresses = dict(enumerate(addresses))
+            weakref.finalize(self, rule.leave).atexit = False
+            rule.watch(addresses)
 
     def connect(self, device: torch.device) -> Communicator:
         backend = self.mesh.backends.get(device.type, "gloo")
@@ -92,17 +91,6 @@ class Communicators:
         if made.aborter:
             weakref.finalize(self, _close_nccl, made, device, self.abort_signal, os.getpid())
         return made
-
-
-def _post_peer_monitor(mesh: Mesh) -> _C.PeerMonitor | None:
-    """None if it cannot open a port. Gloo then says what is wrong, or does without."""
-    peer_monitor = None
-    with contextlib.suppress(RuntimeError), mesh.listening():
-        peer_monitor = _C.PeerMonitor(
-            digest_of(mesh.name), mesh.rank, len(mesh.ranks), mesh.peer_timeout
-        )
-    mesh.store.set(_key_of(mesh, mesh.rank), peer_monitor.address if peer_monitor else "none")
-    return peer_monitor
 
 
 def _key_of(mesh: Mesh, rank: int) -> str:

@@ -36,7 +36,7 @@ class Membership:
         """Collective. Connects the ranks, and gives the connections to a new native group."""
         communicators = Communicators(self.mesh)
         self.abort_signal = communicators.abort_signal
-        self.stall_inspector = communicators.stall_inspector
+        self.stall_inspector = communicators.monitor.stall_inspector
         return _C.Group(communicators)
 
     @property

@@ -17,7 +17,8 @@ from bucketred._comm.identity import digest_of
 from bucketred._comm.mesh import INTERFACE_VARIABLE, LOOPBACK_INTERFACE, Mesh, backends_of
 from bucketred._errors import Error, PeerLost
 from bucketred._monitor import threads
-from bucketred._monitor.stall_inspector import MeetingStallInspector, patience_of
+from bucketred._monitor.options import stall_seconds_or_never
+from bucketred._monitor.stall_inspector import MeetingStallInspector
 
 _LONGEST_TEXT = 320
 
@@ -26,7 +27,7 @@ def gather_numbers(
     group: dist.ProcessGroup,
     device: torch.device,
     mine: list[int],
-    patience: float | None = None,
+    stall_seconds: float | None = None,
     check: Callable[[], None] = lambda: None,
 ) -> list[list[int]]:
     """For each of the numbers, every rank's. It uses the user's group, on the host if that can.
@@ -40,7 +41,9 @@ def gather_numbers(
         device = torch.device(next(iter(backends)))
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     store, size = _compat.group_store(group), group.size()
-    stall_inspector = MeetingStallInspector(store, group.rank(), size, patience_of(patience))
+    stall_inspector = MeetingStallInspector(
+        store, group.rank(), size, stall_seconds_or_never(stall_seconds)
+    )
 
     def gather() -> list[list[int]]:
         if stream is not None:  # This thread has no device yet.
@@ -66,11 +69,11 @@ def gather_numbers(
 
 
 def gather_texts(
-    group: dist.ProcessGroup, device: torch.device, mine: str, patience: float | None = None
+    group: dist.ProcessGroup, device: torch.device, mine: str, stall_seconds: float | None = None
 ) -> list[str]:
     """Every rank's short text."""
     data = mine.encode()[:_LONGEST_TEXT].ljust(_LONGEST_TEXT, b"\0")
-    columns = gather_numbers(group, device, list(data), patience)
+    columns = gather_numbers(group, device, list(data), stall_seconds)
     return [bytes(row).rstrip(b"\0").decode(errors="replace") for row in zip(*columns, strict=True)]
 
 
@@ -85,7 +88,7 @@ def meet(
     device: torch.device,
     token: int = 0,
     digest: int = 0,
-    patience: float | None = None,
+    stall_seconds: float | None = None,
     check: Callable[[], None] = lambda: None,
 ) -> Meeting:
     """Collective. Also finds out whether all ranks have brought the same token, and digest.
@@ -94,7 +97,7 @@ def meet(
     """
     job_id = identity.given()
     mine = [secrets.randbits(62) + 1, digest_of(job_id) if job_id else 0, _host_id(), token, digest]
-    names, jobs, hosts, *brought = gather_numbers(group, device, mine, patience, check)
+    names, jobs, hosts, *brought = gather_numbers(group, device, mine, stall_seconds, check)
     if len(set(jobs) - {0}) > 1:
         others = [r for r, job in zip(_compat.ranks_of(group), jobs, strict=True) if job != jobs[0]]
         raise Error(
@@ -102,7 +105,7 @@ def meet(
             "is not the first rank's. Give each job a port of its own, or give these ranks one id "
             f"with {identity.HOW_TO_SET}."
         )
-    mesh = Mesh.of(group, f"bucketred/{names[0]:x}", patience_of(patience))
+    mesh = Mesh.of(group, f"bucketred/{names[0]:x}", stall_seconds_or_never(stall_seconds))
     if hosts[0] and len(set(hosts)) == 1:
         mesh = dataclasses.replace(mesh, interface=LOOPBACK_INTERFACE)
     return Meeting(mesh, *(len(set(numbers)) == 1 for numbers in brought))

@@ -10,13 +10,13 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from bucketred import _C
 from bucketred._comm import identity
 from bucketred._comm.identity import digest_of
 from bucketred._elastic import records
 from bucketred._elastic.protocol import BLANK
 from bucketred._elastic.records import Generation, Member
 from bucketred._errors import Error
-from bucketred._monitor import status_query
 
 STORE_VARIABLE = "BUCKETRED_STORE"
 
@@ -111,8 +111,8 @@ class Directory:
         """Keys outlive their job, so only an answer of a member shows it."""
         members = Directory(self.store, name).generation().members
         addresses = {m.rank: m.address for m in members[:: 1 + len(members) // _MEMBERS_TO_ASK]}
-        answers = status_query.ask(addresses, digest_of(name)).values()
-        return any(isinstance(answer, status_query.Position) for answer in answers)
+        answers = _C.query_status(addresses, digest_of(name)).values()
+        return any(isinstance(answer, _C.StatusSnapshot) for answer in answers)
 
     def generation(self) -> Generation:
         return records.decode_generation(self.read([])[0])

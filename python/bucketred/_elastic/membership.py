@@ -25,7 +25,7 @@ from bucketred._elastic.rule import MinRanksRule, refusal
 from bucketred._elastic.watcher import FATES, StoreLost, Watcher
 from bucketred._errors import Error, PeerLost
 from bucketred._monitor import threads
-from bucketred._monitor.stall_inspector import patience_of
+from bucketred._monitor.options import stall_seconds_or_never
 from bucketred._util import forks
 
 _log = logging.getLogger("bucketred")
@@ -118,7 +118,7 @@ class ElasticMembership(Membership):
     @staticmethod
     def of_replacement(group: dist.ProcessGroup, rule: MinRanksRule) -> "ElasticMembership":
         """It works alone until the watcher's `be_admitted`."""
-        mesh = Mesh.of(group, "", patience_of())
+        mesh = Mesh.of(group, "", stall_seconds_or_never())
         store, job_id = open_store(mesh.store), identity.of_this_process()
         directory = Directory.find(store, job_id)
         if directory is None and (other := Directory.newest_job_id(store)):
@@ -142,7 +142,7 @@ class ElasticMembership(Membership):
         return self
 
     def open(self) -> _C.Group:
-        self.stall_inspector = self.watcher.stall_inspector
+        self.stall_inspector = self.watcher.monitor.stall_inspector
         return _C.Group.elastic(self)
 
     @property

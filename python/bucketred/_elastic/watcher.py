@@ -13,9 +13,10 @@ from bucketred._elastic.protocol import Voter
 from bucketred._elastic.records import GONE, LATE, SILENT, Generation, Member
 from bucketred._errors import Error, PeerLost
 from bucketred._monitor import threads
-from bucketred._monitor.stall_inspector import StallInspector
+from bucketred._monitor.peer_monitor import PeerMonitor
 
-_ALARM, _KNOCK, _CLOSE = 2, 3, 4  # Kinds of message. The last is only posted.
+_Kind = _C.MessageKind
+_LOSSES = {_Kind.peer_closed: GONE, _Kind.peer_refused: GONE, _Kind.peer_silent: SILENT}
 
 _IDLE_SECONDS = 3600.0
 _KNOCK_SECONDS = 1.0
@@ -59,10 +60,10 @@ class Watcher:
         self, directory: Directory, rank: int, peer_timeout: float, timeout: float, patience: float
     ) -> None:
         self._directory, self._peer_timeout = directory, peer_timeout
-        token, secret = secrets.randbits(62), digest_of(directory.name)
-        self._mailbox = _C.Mailbox(secret, token, peer_timeout)
-        self.stall_inspector = StallInspector(self._mailbox.rank_status, rank, secret, patience)
-        self.me = Member(rank, token, self._mailbox.address)
+        token = secrets.randbits(62)
+        self.monitor = PeerMonitor(digest_of(directory.name), rank, token, peer_timeout, patience)
+        self.monitor.check_listening()
+        self.me = Member(rank, token, self.monitor.address)
         self.sever: Callable[[], None] = lambda: None  # Ends the waits that no abort signal does.
         self._patience = {GONE: 0.15, SILENT: min(peer_timeout / 2, 3), LATE: timeout}
         self._changed = threading.Condition()
@@ -106,7 +107,7 @@ class Watcher:
             if holder is None and now - join_requested > _KNOCK_SECONDS:
                 join_requested = now
                 self._directory.knock(me)
-                self._mailbox.tell(_C.Message(_KNOCK, 0, me.token, 0))
+                self.monitor.broadcast(_C.Message(_Kind.join_request, me.token, 0))
             self._listen(0.02)
         self.found(generation)
 
@@ -121,7 +122,7 @@ class Watcher:
         """Ends that generation, and returns a newer one."""
         abort_signal = self.era.abort_signal
         if number >= 0 and not abort_signal.is_interrupted:
-            self._mailbox.post(_C.Message(_ALARM, 0, self.me.token, number))
+            self.monitor.post(_C.Message(_Kind.regroup, self.me.token, number))
         with self._changed, threads.waiting(abort_signal):
             while self.era.generation.number <= number:
                 if abort_signal.is_interrupted:
@@ -153,8 +154,8 @@ class Watcher:
     def close(self) -> None:
         """The others then find this rank gone."""
         self._is_closing = True
-        self._mailbox.close()
-        self._mailbox.post(_C.Message(_CLOSE, 0, 0, 0))
+        self.monitor.close()
+        self.monitor.post(_C.Message(_Kind.goodbye, self.me.token, 0))  # Wakes the thread.
         if self.has_started:
             self.era.abort_signal.trip("This rank has left its group.")
             if self._thread is not threading.current_thread():
@@ -174,12 +175,12 @@ class Watcher:
                     self.sever()
         except Exception as error:
             self._failure = error.with_traceback(None)
-        self._mailbox.close()
+        self.monitor.close()
 
     def _regroup(self) -> None:
         number, began = self.era.generation.number, time.monotonic()
         self.era.abort_signal.trip("Another rank has asked to regroup.")
-        self._mailbox.tell(_C.Message(_ALARM, 0, self.me.token, number))
+        self.monitor.broadcast(_C.Message(_Kind.regroup, self.me.token, number))
         self.sever()
 
         def has_waited(cause: str) -> bool:
@@ -196,26 +197,26 @@ class Watcher:
         self._losses = {t: cause for t, cause in self._losses.items() if t in generation.tokens}
         self._watch(generation)
         with self._changed:
-            self.era = Era(generation, _C.AbortSignal(self._mailbox.rank_status))
+            self.era = Era(generation, _C.AbortSignal(self.monitor.rank_status))
             self._act_on_losses()
             self._changed.notify_all()
 
     def _watch(self, generation: Generation) -> None:
         others = [member for member in generation.members if member.token != self.me.token]
-        self._mailbox.watch({member.token: member.address for member in others})
-        self.stall_inspector.addresses = {
+        self.monitor.watch({member.token: member.address for member in others})
+        self.monitor.stall_inspector.addresses = {
             member.rank: member.address for member in generation.members
         }
 
     def _listen(self, seconds: float) -> None:
-        for message in self._mailbox.collect(float(seconds)):
-            if message.is_loss:
-                self._losses.setdefault(message.token, SILENT if message.is_silence else GONE)
+        for message in self.monitor.take_events(float(seconds)):
+            if cause := _LOSSES.get(message.kind):
+                self._losses.setdefault(message.token, cause)
                 if self.has_started:
                     self._act_on_losses()
-            elif message.kind == _ALARM:
+            elif message.kind == _Kind.regroup:
                 self._alarm = max(self._alarm, message.value)
-            elif message.kind == _KNOCK:
+            elif message.kind == _Kind.join_request:
                 self._knocks.add(message.token)
 
     def _act_on_losses(self) -> None:

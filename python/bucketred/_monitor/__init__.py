@@ -1,1 +1,1 @@
-"""Reports of waits that last too long, and the thread that lets Ctrl-C end them."""
+"""Watches peers, reports waits that last too long, and lets Ctrl-C end them."""

@@ -1,7 +1,27 @@
-"""The text of the reports."""
+"""The text of the stall inspector's reports."""
 
 from bucketred import _C
-from bucketred._monitor.status_query import SILENT, Answers, Position
+from bucketred._C import NoReply, Phase, StatusSnapshot
+
+Replies = dict[int, StatusSnapshot | NoReply]  # By rank.
+
+_PHASES = {
+    Phase.outside: "outside forward and backward",
+    Phase.forward: "in forward",
+    Phase.after_forward: "between forward and backward",
+    Phase.backward: "in backward",
+    Phase.after_backward: "at the end of backward",
+    Phase.round: "in reduce(), abort_step() or join()",
+    Phase.assembly: "at a sharded step or a checkpoint",
+    Phase.boundary: "between two steps of steps()",
+    Phase.call: "in a collective call (wrapping, a sharded step or a checkpoint)",
+    Phase.comm_hook: "in the comm hook",
+}
+_NO_REPLIES = {
+    NoReply.silent: "no answer, so frozen or cut off",
+    NoReply.gone: "ended, or no longer in this group",
+    NoReply.unreachable: "cannot be asked",
+}
 
 _MOST_LINES = 12
 _SHORTEST_WAIT_MS = 50  # A rank that serves weights waits for a moment, wherever it is.
@@ -13,22 +33,22 @@ _FIXES = (
 _GOES_ON = "The wait goes on. stall_seconds sets when it is reported."
 
 
-def is_waiting(answer: Position | str) -> bool:
-    return isinstance(answer, Position) and answer.wait_ms >= _SHORTEST_WAIT_MS
+def is_waiting(reply: StatusSnapshot | NoReply) -> bool:
+    return isinstance(reply, StatusSnapshot) and reply.wait_ms >= _SHORTEST_WAIT_MS
 
 
-def stall(rank: int, own: Position, answers: Answers) -> str:
-    absent = {other: answer for other, answer in answers.items() if not is_waiting(answer)}
+def stall(rank: int, own: StatusSnapshot, replies: Replies) -> str:
+    absent = {other: reply for other, reply in replies.items() if not is_waiting(reply)}
     absent.pop(rank, None)
-    lines = [f"{_opening(rank, own)} {_name_absent(sorted(absent))}", *_table(answers)]
+    lines = [f"{_opening(rank, own)} {_name_absent(sorted(absent))}", *_table(replies)]
     if drift := _drift(own, absent):
         lines.append(f"{drift} {_FIXES}")
-    if SILENT in absent.values():
+    if NoReply.silent in absent.values():
         lines.append("With peer_timeout, a frozen rank is a PeerLost.")
     return "\n".join([*lines, _GOES_ON])
 
 
-def stall_in_crowd(rank: int, own: Position, first: int) -> str:
+def stall_among_many(rank: int, own: StatusSnapshot, first: int) -> str:
     return f"{_opening(rank, own)} So does rank {first}, whose log says where each rank is."
 
 
@@ -49,7 +69,7 @@ def skipped_step(rank: int, round_number: int, behind: list[int]) -> str:
     )
 
 
-def _opening(rank: int, own: Position) -> str:
+def _opening(rank: int, own: StatusSnapshot) -> str:
     return f"bucketred: Rank {rank} has waited {_time(own.wait_ms / 1000)} for other ranks."
 
 
@@ -63,43 +83,45 @@ def _subject(ranks: list[int]) -> str:
     return f"{_C.name_ranks(ranks).capitalize()} {'has' if len(ranks) == 1 else 'have'}"
 
 
-def _table(answers: Answers) -> list[str]:
-    """Ranks in one place share a line. Those that have not come go first."""
+def _table(replies: Replies) -> list[str]:
+    """Ranks with the same status share a line. Those that have not come go first."""
     alike: dict[tuple[bool, str], list[int]] = {}
-    for rank, answer in sorted(answers.items()):
-        where = _where(answer) if isinstance(answer, Position) else answer
-        alike.setdefault((is_waiting(answer), where), []).append(rank)
+    for rank, reply in sorted(replies.items()):
+        where = _where(reply) if isinstance(reply, StatusSnapshot) else _NO_REPLIES[reply]
+        alike.setdefault((is_waiting(reply), where), []).append(rank)
     lines = []
     for (waits, where), ranks in sorted(alike.items(), key=lambda item: item[0][0]):
-        stays = [it.stay_ms for rank in ranks if isinstance(it := answers[rank], Position)]
-        since = f", for {_time(min(stays) / 1000)}" if stays and not waits else ""
+        durations = [
+            it.phase_ms for rank in ranks if isinstance(it := replies[rank], StatusSnapshot)
+        ]
+        since = f", for {_time(min(durations) / 1000)}" if durations and not waits else ""
         lines.append(f"  {_C.name_ranks(ranks)}: {where}{since}")
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES - 1 :] = [f"  and ranks in {len(lines) - _MOST_LINES + 1} more places"]
     return lines
 
 
-def _where(position: Position) -> str:
-    text = f"waiting {position.place}" if is_waiting(position) else position.place
-    if position.is_in_round:
-        buckets = f"{position.buckets} bucket{'s' * (position.buckets != 1)}"
-        text += f", in round {position.rounds + 1}, with {buckets} launched"
+def _where(status: StatusSnapshot) -> str:
+    text = ("waiting " if is_waiting(status) else "") + _PHASES[status.phase]
+    if status.is_in_round:
+        buckets = f"{status.buckets} bucket{'s' * (status.buckets != 1)}"
+        text += f", in round {status.rounds + 1}, with {buckets} launched"
     else:
-        text += f", after round {position.rounds}" if position.rounds else ", before any round"
-    if not is_waiting(position) and position.other_wait_ms >= _SHORTEST_WAIT_MS:
+        text += f", after round {status.rounds}" if status.rounds else ", before any round"
+    if not is_waiting(status) and status.other_wait_ms >= _SHORTEST_WAIT_MS:
         text += ", but waiting in another group"
     return text
 
 
-def _drift(own: Position, absent: Answers) -> str:
-    found = {rank: it for rank, it in sorted(absent.items()) if isinstance(it, Position)}
-    if ahead := [rank for rank, position in found.items() if position.dropped > own.dropped]:
+def _drift(own: StatusSnapshot, absent: Replies) -> str:
+    found = {rank: it for rank, it in sorted(absent.items()) if isinstance(it, StatusSnapshot)}
+    if ahead := [rank for rank, status in found.items() if status.dropped > own.dropped]:
         return (
             f"{_subject(ahead)} run more forwards than this rank that no backward followed, as "
             "when a batch is skipped or the loss is a constant. So the ranks have probably drifted "
             "a step apart."
         )
-    if any(not position.is_in_round and position.rounds for position in found.values()):
+    if any(not status.is_in_round and status.rounds for status in found.values()):
         return (
             "If a rank has skipped a batch, or has run out of them, the ranks have drifted a step "
             "apart."

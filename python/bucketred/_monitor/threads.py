@@ -1,4 +1,4 @@
-"""Threads for calls that may block in native code, and that their caller may have to leave."""
+"""Threads for calls that may block in native code, and that their caller may have to abandon."""
 
 import atexit
 import contextlib
@@ -12,10 +12,10 @@ from bucketred import _C
 T = TypeVar("T")
 
 _SECONDS_TO_END = 0.2  # For a thread that has been told to.
-_GLANCE_SECONDS = 0.005
+_POLL_SECONDS = 0.005
 
 _running: set[threading.Thread] = set()
-_waiting: list[threading.Thread] = []  # In Python.
+_waiting: list[threading.Thread] = []  # Those inside `waiting`.
 
 
 def start(
@@ -56,12 +56,12 @@ def is_main_waiting_in_python() -> bool:
 def run_beside(
     action: Callable[[], T], abort_signal: _C.AbortSignal, check: Callable[[], None] = lambda: None
 ) -> T:
-    """Runs an action that waits for other ranks. Its thread is left to itself at Ctrl-C, or if
+    """Runs an action that waits for other ranks. Its thread is abandoned at Ctrl-C, or if
     `check` raises."""
     thread, future = start(action)
     try:
         with waiting(abort_signal):
-            while not wait([future], _GLANCE_SECONDS).done:
+            while not wait([future], _POLL_SECONDS).done:
                 if abort_signal.is_interrupted:
                     abort_signal.check()
                 check()
@@ -73,7 +73,7 @@ def run_beside(
 
 @atexit.register
 def await_all() -> None:
-    """One that came back from torch while the interpreter exits would abort the process."""
+    """A thread that came back from torch while the interpreter exits would abort the process."""
     for thread in list(_running):
         if thread is not threading.current_thread() and thread.is_alive():
             thread.join(_SECONDS_TO_END)

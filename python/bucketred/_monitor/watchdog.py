@@ -1,4 +1,4 @@
-"""The one thread of a process that looks after its waits. See [Note: Ctrl-C]."""
+"""One thread a process, which runs the stall inspectors and ends waits: see [Note: Ctrl-C]."""
 
 import atexit
 import logging
@@ -7,76 +7,67 @@ import signal
 import threading
 import time
 import weakref
-from typing import Protocol
+from collections.abc import Callable
 
 from bucketred import _C
 from bucketred._monitor import threads
-from bucketred._monitor.status_query import Position
 
 _log = logging.getLogger("bucketred")
 
-_LONGEST_NAP = 3600.0
+_LONGEST_SLEEP = 3600.0
 _MOST_SIGNALS = 3  # In one wait, for a handler of the user's that cannot run.
 
-
-class Lookable(Protocol):
-    def look(self) -> float:
-        """Must not wait. Returns the seconds until it should be called again."""
+Check = Callable[[], float]  # It must not block, and returns the seconds until it is due again.
 
 
 class _Watchdog:
     def __init__(self) -> None:
-        self._sentries: dict[int, weakref.ref[Lookable]] = {}
+        self._checks: dict[object, weakref.WeakMethod[Check]] = {}
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._is_over = False
-        self._signals: list[float] = []  # When those came.
+        self._is_stopped = False
+        self._signal_times: list[float] = []
 
-    def add(self, stall_inspector: Lookable) -> None:
-        sentries, key = self._sentries, id(stall_inspector)
-        sentries[key] = weakref.ref(stall_inspector, lambda _: sentries.pop(key, None))
+    def add(self, check: Check) -> None:
+        checks, key = self._checks, object()
+        checks[key] = weakref.WeakMethod(check, lambda _: checks.pop(key, None))
         with self._starting:
-            if self._thread is None and not self._is_over:
+            if self._thread is None and not self._is_stopped:
                 thread = threading.Thread(target=self._run, name="bucketred-watchdog", daemon=True)
                 thread.start()
                 self._thread = thread
-        _C.wake_watch()
+        _C.wake_watchdog()
 
-    def end(self) -> None:
+    def stop(self) -> None:
         """A thread that came back from native code while the interpreter exits would abort it."""
-        self._is_over = True
+        self._is_stopped = True
         if self._thread:
-            _C.wake_watch()
+            _C.wake_watchdog()
             self._thread.join()
 
     def _run(self) -> None:
         main_thread = threading.main_thread().ident or 0
-        while not self._is_over:
-            self._judge(_C.keep_watch(self._look(), main_thread))
+        while not self._is_stopped:  # No variable keeps an inspector or a signal across the sleep.
+            self._handle_sigint(_C.watchdog_sleep(self._run_checks(), main_thread))
 
-    def _judge(self, struck: list[_C.AbortSignal]) -> None:
-        if struck and self._should_end(struck):
-            for abort_signal in struck:
+    def _run_checks(self) -> float:
+        checks = (reference() for reference in self._checks.copy().values())
+        return min([_LONGEST_SLEEP, *(check() for check in checks if check)])
+
+    def _handle_sigint(self, waits: list[_C.AbortSignal]) -> None:
+        if waits and self._should_end(waits):
+            for abort_signal in waits:
                 abort_signal.interrupt()
 
-    def _look(self) -> float:
-        sentries = (reference() for reference in self._sentries.copy().values())
-        return min(
-            [
-                _LONGEST_NAP,
-                *(stall_inspector.look() for stall_inspector in sentries if stall_inspector),
-            ]
-        )
-
-    def _should_end(self, struck: list[_C.AbortSignal]) -> bool:
+    def _should_end(self, waits: list[_C.AbortSignal]) -> bool:
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             return True
         if threads.is_main_waiting_in_python():
             return False
         now = time.monotonic()
-        waited = max(Position.read(each.rank_status.tell()).wait_ms for each in struck) / 1000
-        self._signals = [*(came for came in self._signals if came > now - waited), now]
-        if (left := _MOST_SIGNALS - len(self._signals)) > 0:
+        waited = max(each.rank_status.snapshot().wait_ms for each in waits) / 1000
+        self._signal_times = [*(came for came in self._signal_times if came > now - waited), now]
+        if (left := _MOST_SIGNALS - len(self._signal_times)) > 0:
             _log.warning(
                 "bucketred: This rank waits for others, and the program's handler of SIGINT cannot "
                 "run until that is over. To end the wait and leave the group, press Ctrl-C %s.",
@@ -88,15 +79,15 @@ class _Watchdog:
 _watchdog = _Watchdog()
 
 
-def add(stall_inspector: Lookable) -> None:
-    """It is held weakly."""
-    _watchdog.add(stall_inspector)
+def add(check: Check) -> None:
+    """Takes a bound method, and holds its object weakly."""
+    _watchdog.add(check)
 
 
-def _start_afresh() -> None:
+def _reset_in_child() -> None:
     global _watchdog
     _watchdog = _Watchdog()
 
 
-atexit.register(lambda: _watchdog.end())
-os.register_at_fork(after_in_child=_start_afresh)
+atexit.register(lambda: _watchdog.stop())
+os.register_at_fork(after_in_child=_reset_in_child)

@@ -14,7 +14,7 @@ from bucketred._comm.identity import digest_of, is_replacement
 from bucketred._comm.membership import Membership, MembershipRule, Solo, broken_groups
 from bucketred._comm.rendezvous import Meeting, meet
 from bucketred._errors import Error, MismatchError
-from bucketred._monitor.stall_inspector import patience_of
+from bucketred._monitor.options import stall_seconds_or_never
 from bucketred._reducer.join_sync import JoinSync
 from bucketred._util import forks
 
@@ -78,7 +78,7 @@ class ReducerGroup:
             )
         else:
             token = digest_of(old.mesh.name) if old else 0
-            met = _meet(process_group, device, token, rule, patience_of(stall_seconds))
+            met = _meet(process_group, device, token, rule, stall_seconds_or_never(stall_seconds))
             if not met.has_one_digest:
                 return ReducerGroup(Membership(process_group, met.mesh))
             if old and met.has_one_token:
@@ -97,7 +97,7 @@ class ReducerGroup:
     def report_stalls_after(self, seconds: float) -> None:
         """The newest wrapper decides for all."""
         if self._stall_inspector:
-            self._stall_inspector.set_patience(seconds)
+            self._stall_inspector.set_stall_seconds(seconds)
 
     def is_awaited_in_a_round(self) -> bool:
         return bool(self._stall_inspector and self._stall_inspector.is_awaited_in_a_round())
@@ -142,7 +142,7 @@ def _meet(
     device: torch.device,
     token: int,
     rule: MembershipRule,
-    patience: float,
+    stall_seconds: float,
 ) -> Meeting:
     """A collective on the user's group cannot tell that the other ranks are in another call. So a
     rank that waits there asks whether they wait for it on our channel, and if so goes there."""
@@ -157,7 +157,7 @@ def _meet(
             due = time.monotonic() + _SECONDS_BETWEEN_LOOKS
 
     try:
-        return meet(process_group, device, token, rule.digest(), patience, check)
+        return meet(process_group, device, token, rule.digest(), stall_seconds, check)
     except _Awaited as awaited:
         group = awaited.args[0]
     agree(group.native, "bucketred.DDP(...) or shard(...) for another model")

@@ -20,8 +20,8 @@ from bucketred import _C, _compat
 from bucketred._comm import shared_memory
 from bucketred._comm.agreement import Problem, agree
 from bucketred._comm.membership import Membership, MembershipRule, Solo
-from bucketred._diagnostics.options import Insight
 from bucketred._errors import Error, StepAborted
+from bucketred._monitor.options import resolve_stall_seconds
 from bucketred._reducer import optimizer_steps
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.listener import Listener
@@ -125,7 +125,7 @@ class Reducer:
         """Collective. The options say what takes rank 0's value: `sync_values` covers shards."""
         try:
             transport, rule = shared_memory.resolve(self.settings.transport), self._rule()
-            patience = Insight(stall_seconds=self.settings.stall_seconds).patience()
+            stall_seconds = resolve_stall_seconds(self.settings.stall_seconds)
             shared = {
                 "bucket_cap_mb": [cap / 2**20 for cap in self.settings.caps],
                 "init_sync": sync_values,
@@ -143,7 +143,7 @@ class Reducer:
             rule.check_module(self.module, self.ignored)
         except (Error, ValueError) as error:
             agree(group.native, CALL, problem=error)
-        group.report_stalls_after(patience)
+        group.report_stalls_after(stall_seconds)
         agree(group.native, CALL, same=shared)
         if not rule.min_ranks:
             for_slices = self._options(sync_values or sync_shards, protect_kept_gradients=True)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from bucketred._build import extension
 from bucketred._cli.doctor.report import Report
-from bucketred._diagnostics.options import STALL_VARIABLE, Insight
+from bucketred._monitor.options import STALL_VARIABLE, resolve_stall_seconds
 
 _TORCH = extension.INSTALL_TESTED
 _TRANSPORT = "BUCKETRED_TRANSPORT"
@@ -152,7 +152,7 @@ def examine_variables(report: Report) -> None:
             f"{_TRANSPORT} is {os.environ[_TRANSPORT]!r}.", "Set it to auto, shm or c10d."
         )
     try:
-        Insight().patience()
+        resolve_stall_seconds()
     except ValueError as error:
         report.problem(str(error), f"Change or unset {STALL_VARIABLE}.")
     if asked := [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]:

@@ -30,6 +30,7 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, W
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import ProcessFailure
 
+from bucketred import _C
 from bucketred._cli.launch import admission, rejoin, store
 from bucketred._cli.launch.admission import AddressRegistry, JobIdentity
 from bucketred._cli.launch.hosts import (
@@ -51,7 +52,6 @@ from bucketred._compat import environment
 from bucketred._compat import launcher as compat
 from bucketred._elastic.directory import connect, split_address
 from bucketred._errors import Error
-from bucketred._monitor import status_query
 
 # Without min_ranks, the time that survivors get to raise a PeerLost that names the rank.
 _PEER_LOST_GRACE_SECONDS = 2.0
@@ -326,8 +326,8 @@ class Agent(LocalElasticAgent):
             worker.cancel_replacement()
         ranks = {worker.rank for worker in self._workers_in(Phase.WORKING)}
         addresses = {m.rank: m.address for m in job.generation.members if m.rank in ranks}
-        for rank, answer in status_query.ask(addresses, digest_of(job.name)).items():
-            if not isinstance(answer, status_query.Position):
+        for rank, answer in _C.query_status(addresses, digest_of(job.name)).items():
+            if not isinstance(answer, _C.StatusSnapshot):
                 continue
             # One more round proves nothing: it may be the job's last, in which the rank was lost.
             if answer.rounds > self._rounds.setdefault(rank, answer.rounds) + 1:
