@@ -384,7 +384,7 @@ def test_saving_weights_that_are_swapped_in_for_a_while_leaves_the_run_as_it_was
         saving.save(path)
     saving.module.load_state_dict(own)
     masters = [
-        [part.master for part in run.train(range(2, 4)).optimizer._parts().values()]
+        [part.master for part in run.train(range(2, 4)).optimizer._owned_states().values()]
         for run in (saving, straight)
     ]
     assert_same(*masters)

@@ -273,7 +273,7 @@ def test_a_killed_rank_is_peer_lost_on_the_others(when):
 
     twins = sharded_chain(2)
     twins.steps(1)
-    twins.optimizer._engine.step = die
+    twins.optimizer._local.step = die
     with pytest.raises(bucketred.PeerLost):
         train(twins.model, [0, *([in_backward(die)] if when == "in backward" else []), 1, 2, 3])
         twins.optimizer.step()

@@ -213,7 +213,7 @@ def test_parameters_of_several_types_and_shapes_train_with_offload():
     assert hollow_names(module) == ["wave", "fine", "turned"]
     assert all(
         each.shard.weights().is_cpu
-        for each in twins.optimizer._lineup.slices.values()
+        for each in twins.optimizer._table.owned.values()
         if each.parameter.numel()
     )
     assert module.wave.device == world.device()
@@ -360,13 +360,13 @@ def test_load_state_dict_and_sharding_again_keep_whole_values():
 def test_what_is_gathered_in_the_middle_of_a_step_is_not_kept():
     """As a logging thread may do. The read races with the step, which a simulated card reports."""
     twins = sharded_chain(3, depth=1)
-    step = twins.optimizer._engine.step
+    step = twins.optimizer._local.step
 
     def read_and_step(*arguments):
         twins.module.layers[0].weight.sum()
         step(*arguments)
 
-    with mock.patch.object(twins.optimizer._engine, "step", read_and_step):
+    with mock.patch.object(twins.optimizer._local, "step", read_and_step):
         twins.steps(2)
 
 

@@ -136,9 +136,9 @@ def test_a_pretrained_model_in_several_files_fills_a_meta_model_and_its_masters(
         on_first(lambda: whole.save_pretrained(folder, max_shard_size="4KB"))
         assert len(list(folder.glob("*.safetensors"))) > 2
         assert bucketred.load_safetensors(folder, model, optimizer) == ([], [])
-    part = optimizer._parts()[module.lm_head.weight]
-    if part.start < part.stop:
-        expected = whole.lm_head.weight.flatten()[part.start : part.stop]
+    part = optimizer._owned_states()[module.lm_head.weight]
+    if part.region.start < part.region.stop:
+        expected = whole.lm_head.weight.flatten()[part.region.start : part.region.stop]
         assert torch.equal(part.master.cpu(), expected)
     for parameter in whole.parameters():
         parameter.data = parameter.data.bfloat16()

@@ -166,7 +166,7 @@ def scatter(shape, dtype):
     model, optimizer = _shard(giant, 2)
     model(0).backward()
     norm, mean = optimizer.clip_grad_norm_(math.inf), giant.mean(0)
-    shard = optimizer._lineup.slices[giant.weight].shard
+    shard = optimizer._table.owned[giant.weight].shard
     assert_sum(shard.gradient(), spread(mean, shape).view(-1)[shard.start : shard.stop])
     assert sum(world.gather(shard.stop - shard.start)) == math.prod(shape)
     (whole, rest), squares = divmod(math.prod(shape), _PERIOD), mean.double().square()

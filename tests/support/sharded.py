@@ -122,9 +122,11 @@ class ShardedTwins:
 
     def whole(self, name, key):
         """The optimizer's state of this key for the parameter, or its "master", from all ranks."""
-        part = self.optimizer._parts()[self.module.get_parameter(name)]
+        part = self.optimizer._owned_states()[self.module.get_parameter(name)]
         mine = part.master if key == "master" else part.state.get(key)
-        by_rank = world.gather((part.start, part.stop, mine if mine is None else mine.cpu()))
+        by_rank = world.gather(
+            (part.region.start, part.region.stop, mine if mine is None else mine.cpu())
+        )
         held = sorted((each for each in by_rank if each[0] < each[1]), key=lambda each: each[0])
         if all(value is None for _, _, value in held):
             return None

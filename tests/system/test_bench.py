@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import bucketred
-from bucketred._shard.engine import Engine
+from bucketred._shard.local_optimizer import LocalOptimizer
 from bucketred.bench import _chart, _command, _machine, _report, _training, _zero
 from bucketred.bench._models import WORKLOADS, SmallTensors, Workload
 from bucketred.bench._run import Run
@@ -70,7 +70,7 @@ def test_the_sharded_step_is_timed_beside_torchs_and_a_wrong_one_ends_the_run():
     table = _zero._table(run, workload, (3,), is_fused=True)
     assert table.rows[-1]["Times as fast as FSDP2"].median > 0 and not table.note
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="wrong result"):
-        patch.setattr(Engine, "step", lambda *_: None)
+        patch.setattr(LocalOptimizer, "step", lambda *_: None)
         _zero._table(run, workload, (1, 2), is_fused=False)
 
 

@@ -26,9 +26,9 @@ from bucketred._checkpoint.reader import Reader
 from bucketred._checkpoint.weights import Weights, check_form, some
 from bucketred._compat import checkpoint as compat
 from bucketred._errors import Error
-from bucketred._shard import state_dicts
+from bucketred._shard.layout import COUNTERS, Region
 from bucketred._shard.optimizer import ShardedOptimizer
-from bucketred._shard.part import COUNTERS, Part, is_narrow
+from bucketred._shard.owned_param import OwnedState
 from bucketred._util.serialize import encode
 
 # These say how this process runs the optimizer, and so stay as they are.
@@ -288,74 +288,74 @@ class _Sharded(OptimizerState):
         return f"a sharded {self.kind}"
 
     def collect(self) -> None:
-        parts = self.optimizer._parts()
-        self._parts = {name: parts[p] for name, p in self._parameters.items() if p in parts}
+        states, named = self.optimizer._owned_states(), self._parameters.items()
+        self._states = {name: states[p] for name, p in named if states[p].region.numel}
 
     def _describe_state(self, items: Items) -> dict[str, Any]:
-        for name, part in self._parts.items():
-            if part.start == part.stop:
-                continue
+        for name, (region, master, state) in self._states.items():
             parameter = self._parameters[name]
-            elementwise = [k for k, v in part.state.items() if is_dense(v) and v.dim() == 1]
-            slices = {state_key(name, key): part.state[key] for key in elementwise}
-            if part.master is not None:
-                slices[master_key(name)] = part.master
-            for key, flat in slices.items():
-                items.sharded[key] = TensorSlice(flat.detach(), part.start, parameter.shape)
-            if part.start == 0:
-                dtype = torch.float32 if is_narrow(parameter.dtype) else parameter.dtype
-                record = _record(part.state, elementwise, dtype)
+            elementwise = [
+                k for k, v in state.items() if is_dense(v) and region.is_elementwise(k, v)
+            ]
+            tensors = {state_key(name, key): state[key] for key in elementwise}
+            if master is not None:
+                tensors[master_key(name)] = master
+            for key, tensor in tensors.items():
+                flat = tensor.detach().reshape(-1)
+                items.sharded[key] = TensorSlice(flat, region.start, parameter.shape)
+            if region.start == 0:
+                record = _record(state, elementwise, self.optimizer._table.owned[parameter].dtype)
                 items.sharded[state_key(name)] = encode(record, f"The optimizer's state for {name}")
         scaler, kept = self.optimizer._scaler, self._kept()
         has_scale = self.optimizer._sharding.may_overflow or scaler.restored
         return {
             "loose": kept.get("loose", {}),
             "custom": kept.get("custom", {}),
-            "scaler": state_dicts.scale_of(scaler) if has_scale else None,
+            "scaler": scaler.saved_state() if has_scale else None,
         }
 
     def _read_state(self, readers: dict[str, Reader], records: dict[str, Any]) -> None:
-        self._read_parts: dict[Any, Part] = {}
-        for name, part in self._parts.items():
-            if part.start == part.stop:
-                continue
+        self._loaded: dict[Any, OwnedState] = {}
+        for name, (region, _, _) in self._states.items():
             parameter, reader, state = self._parameters[name], readers[name], {}
             if record := records.get(name):
-                state = {k: _cut(v, name, parameter, part) for k, v in record["rest"].items()}
+                state = {k: _cut(k, v, name, parameter, region) for k, v in record["rest"].items()}
                 for key in record["elementwise"]:
-                    state[key] = reader.elements(
-                        state_key(name, key), parameter.shape, part.start, part.stop
-                    )
-            master = self._read_master(reader, name, part) if is_narrow(parameter.dtype) else None
-            self._read_parts[parameter] = Part(part.start, part.stop, master, state)
+                    state[key] = _read_region(reader, state_key(name, key), parameter, region)
+            key = self._master_key(reader, name)
+            master = _read_region(reader, key, parameter, region).float() if key else None
+            self._loaded[parameter] = OwnedState(region, master, state)
 
-    def _read_master(self, reader: Reader, name: str, part: Part) -> torch.Tensor | None:
-        """Without a master, weights of another dtype are the best that there is."""
+    def _master_key(self, reader: Reader, name: str) -> str | None:
+        """Without a stored master, weights of another dtype are the best that there is."""
         parameter, source = self._parameters[name], reader.contents["weights"].get(name)
-        if source is None:
+        if source is None or not self.optimizer._table.owned[parameter].is_narrow:
             return None
-        key = master_key(source)
-        if key not in reader:
-            key = weight_key(source)
-            form = reader.form(key)
-            if form is None or form.dtype == parameter.dtype or not parameter.requires_grad:
-                return None
-        return reader.elements(key, parameter.shape, part.start, part.stop).float()
+        if master_key(source) in reader:
+            return master_key(source)
+        form = reader.form(weight_key(source))
+        is_finer = form is not None and form.dtype != parameter.dtype and parameter.requires_grad
+        return weight_key(source) if is_finer else None
 
     def _replace_state(self) -> None:
-        self.optimizer._adopt(self._read_parts)
+        self.optimizer._load_states(self._loaded)
         if self._saved["scaler"] is not None:
-            state_dicts.restore_scale(self.optimizer._scaler, self._saved["scaler"])
+            self.optimizer._scaler.restore(self._saved["scaler"])
         self._keep("loose", "custom")
 
 
-def _cut(value: Any, name: str, parameter: torch.Tensor, part: Part) -> Any:
+def _read_region(reader: Reader, key: str, parameter: torch.Tensor, region: Region) -> torch.Tensor:
+    return region.view(reader.elements(key, parameter.shape, region.start, region.stop))
+
+
+def _cut(key: str, value: Any, name: str, parameter: torch.Tensor, region: Region) -> Any:
     """A record holds a tensor of some size if it is sparse, or does not follow the elements."""
     if not isinstance(value, torch.Tensor) or value.dim() == 0:
         return value
-    if value.shape != parameter.shape:
+    try:
+        return region.cut(key, value, parameter.shape)
+    except ValueError:
         raise Error(
             f"The checkpoint's state for {name} is not elementwise, so it cannot be sharded. Load "
             "it into a bucketred.DDP with an ordinary optimizer."
-        )
-    return value.to_dense().flatten()[part.start : part.stop].clone()
+        ) from None

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from bucketred._checkpoint.ranks import Ranks
 from bucketred._checkpoint.weights import Weights, check_form, range_of, some, staged, wrapper_of
 from bucketred._errors import Error
 from bucketred._shard.optimizer import ShardedOptimizer
+from bucketred._shard.owned_param import OwnedParam
 
 _CALL = "bucketred.load_safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -59,11 +61,18 @@ def load_safetensors(
     files = ranks.run(lambda: _Files(folder.as_path(path)))
     tensors = weights.tensors()
     keys = ranks.run(lambda: {name: (key_of or str)(name) for name in tensors})
+    owned: dict[Any, OwnedParam] = (
+        optimizer._refresh() if isinstance(optimizer, ShardedOptimizer) else {}
+    )
     values: dict[torch.Tensor, torch.Tensor] = {}
+    masters: dict[OwnedParam, torch.Tensor] = {}
 
-    def keep(target: torch.Tensor, value: torch.Tensor) -> None:
-        seeds_master = optimizer and target.requires_grad and target.dtype != value.dtype
-        values[target] = value if seeds_master else staged(target, value)
+    def keep(target: torch.Tensor, read_range: Callable[[int, int], torch.Tensor]) -> None:
+        flat = read_range(*(held := range_of(target)))
+        values[target] = staged(target, flat if _C.home_of(target) else flat.view(target.shape))
+        if (each := owned.get(target)) and each.rounds(flat.dtype):
+            bounds = each.region.start, each.region.stop
+            masters[each] = flat if bounds == held else read_range(*bounds)
 
     def read() -> Unmatched:
         """The files may have a tied weight under any of its names."""
@@ -72,7 +81,7 @@ def load_safetensors(
             is_lacking = target not in found and target not in values
             if build and is_lacking and (built := build(name, files.whole)) is not None:
                 check_form(name, target, built)
-                keep(target, _own_part(built.reshape(-1), 0, target))
+                keep(target, partial(_copy_range, built))
         unmatched = Unmatched(
             [name for name, each in tensors.items() if each not in found and each not in values],
             sorted(files.places.keys() - keys.values() - files.taken),
@@ -82,14 +91,15 @@ def load_safetensors(
         for target, name in found.items():
             check_form(name, target, files.form(keys[name]))
         for target, name in found.items():
-            keep(target, files.read(keys[name], target))
+            keep(target, partial(files.read, keys[name]))
         return unmatched
 
     unmatched = ranks.run(read)
     ranks.require_same(lambda: {"The number of tensors to load": len(values)})
     weights.write(values, _CALL)
-    while values and isinstance(optimizer, ShardedOptimizer):
-        optimizer._seed_master(*values.popitem())
+    values.clear()
+    while masters:
+        OwnedParam.seed_master(*masters.popitem())
     return unmatched
 
 
@@ -107,11 +117,8 @@ def _check_all_match(unmatched: Unmatched) -> None:
         )
 
 
-def _own_part(flat: torch.Tensor, first: int, target: torch.Tensor) -> torch.Tensor:
-    """`flat` has the target's elements from `first` on."""
-    start, stop = range_of(target)
-    part = flat.detach()[start - first : stop - first].clone()
-    return part if _C.home_of(target) else part.view(target.shape)
+def _copy_range(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    return tensor.detach().reshape(-1)[start:stop].clone()
 
 
 class _Files:
@@ -135,15 +142,15 @@ class _Files:
             sample = part[:1] if math.prod(shape[:1]) > 1 else opened.get_tensor(key)
             return torch.empty(shape, dtype=sample.dtype, device="meta")
 
-    def read(self, key: str, target: torch.Tensor) -> torch.Tensor:
-        """All of it, or this rank's slice if the target is sharded."""
-        start, stop = range_of(target)
+    def read(self, key: str, start: int, stop: int) -> torch.Tensor:
+        """A row-major range, from only the rows that it touches."""
         with _open(self.places[key]) as opened:
-            if stop - start in (0, target.numel()):
-                return _own_part(opened.get_tensor(key).reshape(-1), 0, target)
-            row = target.numel() // len(target)
-            rows = opened.get_slice(key)[start // row : (stop - 1) // row + 1]
-            return _own_part(rows.reshape(-1), start // row * row, target)
+            shape = (part := opened.get_slice(key)).get_shape()
+            if stop - start in (0, math.prod(shape)):
+                return _copy_range(opened.get_tensor(key), start, stop)
+            row = math.prod(shape[1:])
+            rows = part[start // row : (stop - 1) // row + 1]
+            return _copy_range(rows, start % row, start % row + stop - start)
 
     def whole(self, key: str) -> torch.Tensor:
         if key not in self.places:

@@ -24,12 +24,12 @@ _is_dict, _is_tensor, _is_int = (
 )
 
 
-def unhooked_twin(optimizer: Optimizer) -> Optimizer:
+def unhooked_copy(optimizer: Optimizer) -> Optimizer:
     """A shallow copy. `copy.copy` would keep only the three attributes that torch pickles."""
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), **{name: collections.OrderedDict() for name in _STEP_HOOKS})
-    vars(twin).pop("step", None)
-    return twin
+    copy = object.__new__(type(optimizer))
+    vars(copy).update(vars(optimizer), **{name: collections.OrderedDict() for name in _STEP_HOOKS})
+    vars(copy).pop("step", None)
+    return copy
 
 
 def unhooked_step(kind: type[Optimizer]) -> Callable[[Optimizer], object]:

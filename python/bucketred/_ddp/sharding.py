@@ -24,10 +24,10 @@ from bucketred._errors import Error
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.inner_shards import find_shards
 from bucketred._reducer.tensors import first_device
-from bucketred._shard import casting, engine
+from bucketred._shard import casting, local_optimizer
 from bucketred._shard.casting import Casts
+from bucketred._shard.layout import Region
 from bucketred._shard.optimizer import ShardedOptimizer
-from bucketred._shard.part import Part
 from bucketred._shard.unshard.move import Move, Wishes, device_for
 
 _CALL = "bucketred.shard(...)"
@@ -150,11 +150,11 @@ def shard_into(
             if optimizer is not None:
                 offloads = asked.offloads_optimizer or wishes.offload_parameters
                 sharded = ShardedOptimizer(optimizer, reducer, offloads, float(asked.loss_scale))
-        slices = sharded._lineup.slices if sharded else {}
+        owned = sharded._table.owned if sharded else {}
         if move:
-            move.fill(reducer, bool(options.get("init_sync", True)), slices)
+            move.fill(reducer, bool(options.get("init_sync", True)), owned)
     if casts.dtype is not None:
-        casting.cast_module(module, slices, casts)
+        casting.cast_module(module, owned, casts)
         reducer.assemble()  # The ranks agree on the new types.
         if sharded:
             sharded._refresh()
@@ -225,7 +225,7 @@ def check_optimizer(optimizer: Any, module: nn.Module, is_elementwise: bool) -> 
         )
     if isinstance(optimizer, ShardedOptimizer):
         raise Error("This optimizer has been sharded already. Make a new one.")
-    engine.check(optimizer, is_elementwise)
+    local_optimizer.check(optimizer, is_elementwise)
 
     ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
     apart = ignored | {each.name for each in find_shards(module, ignored)}
@@ -252,7 +252,8 @@ def check_optimizer(optimizer: Any, module: nn.Module, is_elementwise: bool) -> 
                     "optimizer.state.clear(), and each rank will make its own slices."
                 )
             try:
-                Part.of_whole(state, parameter.shape, 0, 0)
+                for key, value in state.items():
+                    Region().cut(key, value, parameter.shape)
             except ValueError as error:
                 raise Error(
                     f"The optimizer's state for {names[parameter]} cannot be sliced: {error}. Make "

@@ -8,47 +8,47 @@ from typing import Any, NamedTuple, NoReturn
 from bucketred import _C
 from bucketred._comm.agreement import Problem, name_values
 from bucketred._errors import MismatchError
-from bucketred._shard.lineup import Lineup
-from bucketred._shard.slices import Slice
+from bucketred._shard.owned_param import OwnedParam
+from bucketred._shard.param_table import ParamTable
 
 _OPTIONS = ("lr", "weight_decay", "betas", "eps", "momentum", "maximize")
 
 
-class Report(NamedTuple):
+class StepReport(NamedTuple):
     settings: dict[str, float]  # They must be the same on all ranks.
     has_scaled: bool
     has_unscaled: bool
     has_overflowed_elsewhere: bool  # Its scaled loss has, in another optimizer's gradients.
-    effort: int
+    activity: int
     gradient_factors: float
     has_stored_state: bool  # It has pickled a `state_dict()`.
     term: float | None  # Of the norm, if this rank knows of a need for it.
 
 
 def compare_step(
-    lineup: Lineup,
+    table: ParamTable,
     groups: list[dict[str, Any]],
     call: str,
-    slices: list[Slice],
-    mine: Report,
+    owned: list[OwnedParam],
+    mine: StepReport,
     problem: Problem,
-) -> list[Report]:
+) -> list[StepReport]:
     """Returns each rank's report. Raises on all unless they have the same slices and settings."""
-    digest = zlib.crc32(array.array("q", [each.index << 24 | each.group for each in slices]))
+    digest = zlib.crc32(array.array("q", [each.index << 24 | each.group for each in owned]))
     options = [_numbers_in(group) for group in groups]
     digests = [digest, zlib.crc32(repr(options).encode())]
-    answers = lineup.reducer.agree(call, [*digests, mine], problem)
+    answers = table.reducer.agree(call, [*digests, mine], problem)
     if any(answer[0] != digests[0] for answer in answers):
-        _name_a_difference(lineup, call, set(slices))
+        _name_a_difference(table, call, set(owned))
     if any(answer[1] != digests[1] for answer in answers):
         named = {f"{key} of group {n}": each[key] for n, each in enumerate(options) for key in each}
-        _check_close(lineup.reducer.agree(call, named))
-    reports = [Report(*answer[2]) for answer in answers]
+        _check_close(table.reducer.agree(call, named))
+    reports = [StepReport(*answer[2]) for answer in answers]
     _check_close([report.settings for report in reports])
     return reports
 
 
-def compare_uses(reports: list[Report]) -> None:
+def compare_uses(reports: list[StepReport]) -> None:
     """Raises on all if ranks have each treated their slice as if it were the whole."""
     factors = [report.gradient_factors for report in reports]
     if not all(math.isclose(each, factors[0], rel_tol=1e-6, abs_tol=1e-9) for each in factors):
@@ -89,13 +89,13 @@ def _check_close(by_rank: list[dict[str, float]]) -> None:
             )
 
 
-def _name_a_difference(lineup: Lineup, call: str, stepped: set[Slice]) -> NoReturn:
-    names = {parameter: name for name, parameter in lineup.reducer.parameters().items()}
+def _name_a_difference(table: ParamTable, call: str, stepped: set[OwnedParam]) -> NoReturn:
+    names = {parameter: name for name, parameter in table.reducer.parameters().items()}
     mine = {}
-    for parameter, each in lineup.slices.items():
+    for parameter, each in table.owned.items():
         fate = f"has a gradient in group {each.group}" if each in stepped else "has no gradient"
         mine[names[parameter]] = fate
-    by_rank = lineup.reducer.agree(call, mine)
+    by_rank = table.reducer.agree(call, mine)
     for name in names.values():
         fates = [fate.get(name, "is not in the optimizer") for fate in by_rank]
         if len(set(fates)) > 1 and any("group" in fate for fate in fates):

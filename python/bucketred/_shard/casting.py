@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from bucketred import _compat
-from bucketred._shard.slices import Slice, cast_in_place
+from bucketred._shard.owned_param import OwnedParam, cast_in_place
 from bucketred._shard.unshard.sharded_param import ShardedTensor
 
 
@@ -22,13 +22,13 @@ class Casts:
         return torch.float32 if parameter in self.in_fp32 else self.dtype
 
 
-def cast_module(module: nn.Module, slices: Mapping[nn.Parameter, Slice], casts: Casts) -> None:
+def cast_module(module: nn.Module, owned: Mapping[nn.Parameter, OwnedParam], casts: Casts) -> None:
     """One parameter at a time, so that the model is never in memory twice."""
     if (dtype := casts.dtype) is None:
         return
     for parameter in filter(_holds_plain_floats, module.parameters()):
-        if parameter in slices:
-            slices[parameter].cast(casts.type_for(parameter))
+        if parameter in owned:
+            owned[parameter].cast(casts.type_for(parameter))
         else:
             cast_in_place(parameter, casts.type_for(parameter))
 

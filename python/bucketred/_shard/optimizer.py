@@ -15,24 +15,23 @@ from bucketred._compat import optimizers as compat
 from bucketred._errors import Error, MismatchError
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard import norms, state_dicts
-from bucketred._shard.agreement import Report, compare_step, compare_uses
-from bucketred._shard.backward import Recipient
-from bucketred._shard.engine import Engine
-from bucketred._shard.lineup import Lineup
-from bucketred._shard.part import Part
+from bucketred._shard.agreement import StepReport, compare_step, compare_uses
+from bucketred._shard.layout import FlatLayout, Region
+from bucketred._shard.local_optimizer import LocalOptimizer
+from bucketred._shard.owned_param import OwnedParam, OwnedState
+from bucketred._shard.param_table import ParamTable
 from bucketred._shard.progress import Progress
+from bucketred._shard.scaled_backward import ScaleGroup
 from bucketred._shard.scaler import Scaler
-from bucketred._shard.slices import Slice
 from bucketred._shard.state import ShardState
 from bucketred._shard.unshard import fence
-from bucketred._shard.watched_dict import WatchedDict
 
 
 class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
     """Each rank keeps the state of its slice of every parameter, and steps that slice.
 
     `param_groups` holds the module's own parameters, and `state` this rank's slices. `step`,
-    `clip_grad_norm_` and `load_state_dict` are collective.
+    `clip_grad_norm_` and `load_state_dict` are collective. Call them from one thread.
     """
 
     __module__ = "bucketred"
@@ -47,15 +46,16 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         compat.share_step_hooks(original, self)
         self._has_skipped = False
         self._original, self._kind = original, type(original)
-        self._reducer, self._lineup = reducer, Lineup(reducer, offloads)
+        self._reducer, self._table = reducer, ParamTable(reducer, FlatLayout(reducer), offloads)
         self._sharding = reducer.listener(ShardState)
-        self._recipient, self._progress = Recipient(reducer, Scaler(loss_scale)), Progress(reducer)
-        self._efforts: list[int] = []  # The ranks', at their last meeting.
+        self._scale_group = ScaleGroup(reducer, Scaler(loss_scale))
+        self._progress = Progress(reducer)
+        self._activities: list[int] = []  # By rank, as of the last step or clip.
         self._warned: set[str] = set()
         self._stored = threading.Event()  # Set once a `state_dict()` has been pickled.
         self._refresh()
-        self._adopt(state_dicts.cut_whole(original.state, self._lineup))
-        self._engine = Engine(original)
+        self._load_states(state_dicts.cut_whole(original.state, self._table))
+        self._local = LocalOptimizer(original)
 
     def __getstate__(self) -> NoReturn:
         raise Error(
@@ -66,7 +66,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._reducer.await_abort()
         if not self._sharding.has_engine:  # An engine may keep its gradients.
-            self._recipient.checks.clear()
+            self._scale_group.checks.clear()
         super().zero_grad(set_to_none)
 
     # Loss scaling.
@@ -74,11 +74,11 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
     @_compat.not_compiled
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to call `backward()` on, so that small gradients survive in fp16."""
-        return self._recipient.scale_loss(loss)
+        return self._scale_group.scale_loss(loss)
 
     @property
     def _scaler(self) -> Scaler:
-        return self._recipient.scaler
+        return self._scale_group.scaler
 
     @property
     def loss_scale(self) -> float:
@@ -107,17 +107,17 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 "not negative and the second positive."
             )
         settings = {"max_norm": limit, "norm_type": order}
-        slices, norm = self._gather("clip_grad_norm_()", settings, order, problem)
+        owned, norm = self._prepare("clip_grad_norm_()", settings, order, problem)
         if error_if_nonfinite and not math.isfinite(norm):
             raise Error(
                 f"The gradients' norm is {norm}, so they cannot be clipped. Skip this step, or "
                 "leave out error_if_nonfinite."
             )
         if limit != math.inf and not (factor := limit / (norm + 1e-6)) >= 1:
-            for each in slices:
+            for each in owned:
                 each.shard.scale(factor)
-        is_wide = any(each.parameter.dtype in (torch.float64, torch.complex128) for each in slices)
-        device = slices[0].parameter.device if slices else None
+        is_wide = any(each.parameter.dtype in (torch.float64, torch.complex128) for each in owned)
+        device = owned[0].parameter.device if owned else None
         return torch.tensor(norm, dtype=torch.float64 if is_wide else torch.float32, device=device)
 
     @_compat.not_compiled
@@ -133,39 +133,39 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         problem = None
         if self._sharding.store and self._sharding.gatherings:
             problem = "step() is inside model.gathered(). Leave that context first."
-        slices, norm = self._gather("step()", settings, problem=problem)
+        owned, norm = self._prepare("step()", settings, problem=problem)
         for listener in self._reducer.listeners.values():
             listener.on_sharded_step(self._reducer)
 
         scaler, has_overflowed = self._scaler, not math.isfinite(norm)
         self._has_skipped = has_overflowed or bool(found_inf)
         if found_inf is None and self._sharding.may_overflow:
-            self._warn_of_scale(slices, has_overflowed)
+            self._warn_of_scale(owned, has_overflowed)
         if not self._has_skipped:
-            for each in slices if grad_scale != 1 else ():
+            for each in owned if grad_scale != 1 else ():
                 each.shard.scale(1 / grad_scale)
-            self._update(slices)
+            self._update(owned)
         can_recover = (scaler.is_in_use and scaler.can_fall) or found_inf is not None
         if (change := scaler.end_step(has_overflowed)) != 1:
-            for each in slices:  # The user may go on accumulating.
+            for each in owned:  # The user may go on accumulating.
                 each.shard.scale(change)
-        self._recipient.end_step()
+        self._scale_group.end_step()
         if self._has_skipped:
             self._progress.end_overflow(can_recover)
-        elif slices:
+        elif owned:
             self._progress.end_update()
         else:
-            self._progress.end_empty_step(self._efforts)
+            self._progress.end_empty_step(self._activities)
         return loss
 
-    def _warn_of_scale(self, slices: list[Slice], has_overflowed: bool) -> None:
+    def _warn_of_scale(self, owned: list[OwnedParam], has_overflowed: bool) -> None:
         if self._scaler.is_in_use:
             if has_overflowed and self._scaler.scale <= 1:
                 self._warn_once(
                     "The gradients overflow at the lowest loss scale, so steps are being skipped. "
                     "Look for a loss that is not finite, or train in bf16."
                 )
-        elif has_overflowed or any(each.parameter.dtype == torch.float16 for each in slices):
+        elif has_overflowed or any(each.parameter.dtype == torch.float16 for each in owned):
             self._warn_once(
                 "Gradients pass through fp16 and the loss is not scaled, so small ones round to "
                 "zero, and a step that overflows is skipped. Call "
@@ -177,52 +177,53 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             self._warned.add(message)
             warnings.warn(message, stacklevel=3)
 
-    def _refresh(self) -> None:
-        if self._lineup.refresh(self.param_groups):
+    def _refresh(self) -> dict[nn.Parameter, OwnedParam]:
+        if self._table.refresh(self.param_groups):
             self._sharding.may_overflow |= self._sharding.has_fp16()
+        return self._table.owned
 
     def _assemble(self) -> None:
         self._reducer.connected().assemble()
         self._refresh()
 
-    def _gather(
+    def _prepare(
         self,
         call: str,
         settings: dict[str, float],
         order: float | None = None,
         problem: Problem = None,
-    ) -> tuple[list[Slice], float]:
-        """Meets the other ranks. Returns the slices that have gradients, and their norm. Without an
-        `order`, that is only measured if it may have overflowed."""
+    ) -> tuple[list[OwnedParam], float]:
+        """Collective. Returns the parameters that have gradients, and their norm. A step gives no
+        `order`, and has the norm measured only if it may have overflowed."""
         self._assemble()
-        lineup, scaler = self._lineup, self._scaler
-        slices = lineup.with_gradients()
-        problem = problem or lineup.find_problem(slices)
+        table, scaler = self._table, self._scaler
+        owned = table.with_gradients()
+        problem = problem or table.find_problem(owned)
         term = None
         if not problem and (order or self._sharding.may_overflow):
             try:
-                term = norms.term_of([each.shard for each in slices], order or 2)
+                term = norms.term_of([each.shard for each in owned], order or 2)
             except torch.OutOfMemoryError as error:
                 problem = error
         if order is None:
-            for unshard_cache in self._unshard_caches_of(slices):
+            for unshard_cache in self._unshard_caches_of(owned):
                 unshard_cache.begin_writing()
-        recipient = self._recipient
-        mine = Report(
+        scale_group = self._scale_group
+        mine = StepReport(
             settings,
             scaler.has_scaled,
-            recipient.has_unscaled,
-            recipient.has_overflowed_elsewhere(),
-            self._progress.effort(),
+            scale_group.has_unscaled,
+            scale_group.has_overflowed_elsewhere(),
+            self._progress.activity(),
             self._sharding.gradient_factors,
             self._stored.is_set(),
             term,
         )
-        reports = compare_step(lineup, self.param_groups, call, slices, mine, problem)
+        reports = compare_step(table, self.param_groups, call, owned, mine, problem)
         terms = [report.term for report in reports if report.term is not None]
         if 0 < len(terms) < len(reports):  # A rank without a batch has not seen a scaled loss yet.
             self._sharding.may_overflow = True
-            return self._gather(call, settings, order)
+            return self._prepare(call, settings, order)
 
         self._sharding.gradient_factors = 0.0
         self._stored.clear()
@@ -234,7 +235,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 "zero_grad(), and pass every loss through it."
             )
         if has_scaled and len({report.has_unscaled for report in reports}) > 1:
-            recipient.end_step()
+            scale_group.end_step()
             scaler.is_in_use = True
             raise MismatchError(
                 "In the first step with a loss scale, only some ranks have also run a backward "
@@ -242,35 +243,35 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             )
         compare_uses(reports)
         scaler.is_in_use |= has_scaled
-        self._efforts = [report.effort for report in reports]
+        self._activities = [report.activity for report in reports]
         if any(report.has_overflowed_elsewhere for report in reports):
             norm = math.inf  # Only this optimizer can lower the scale that has caused it.
-        return slices, norm * scaler.unscale
+        return owned, norm * scaler.unscale
 
-    def _unshard_caches_of(self, slices: list[Slice]) -> set[_C.UnshardCache]:
-        """A step's two meetings are those of [Note: the fence]."""
+    def _unshard_caches_of(self, owned: list[OwnedParam]) -> set[_C.UnshardCache]:
+        """A step writes between `_prepare` and its last `agree`. See [Note: the fence]."""
         is_whole = self._sharding.store is None
-        return set() if is_whole else fence.unshard_caches_of(each.parameter for each in slices)
+        return set() if is_whole else fence.unshard_caches_of(each.parameter for each in owned)
 
-    def _update(self, slices: list[Slice]) -> None:
+    def _update(self, owned: list[OwnedParam]) -> None:
         reducer, unscale = self._reducer, self._scaler.unscale
         errors: list[BaseException] = []
 
         def step_some(begin: int, end: int) -> None:
             self._is_half_stepped = True
-            own = [each for each in slices[begin:end] if each.start < each.stop]
+            mine = [each for each in owned[begin:end] if each.region.numel]
             try:
-                if own and not errors:
-                    self._engine.step(own, self.param_groups, self.state, unscale)
+                if mine and not errors:
+                    self._local.step(mine, self.param_groups, self.state, unscale)
             except BaseException as error:  # The others are gathering, and this rank must too.
                 errors.append(error)
 
-        reducer.update([each.shard for each in slices], step_some)
-        for each in slices:
-            each.is_settled = True
-        self._engine.end_step()
+        self._table.layout.update([each.shard for each in owned], step_some)
+        for each in owned:
+            each.has_state = True
+        self._local.end_step()
         failure = repr(errors[0])[:400] if errors else None
-        failures = fence.end_writing(reducer, self._unshard_caches_of(slices), "step()", failure)
+        failures = fence.end_writing(reducer, self._unshard_caches_of(owned), "step()", failure)
         # The handler for a lack of memory in backward would go on as if the step were void.
         if errors and not isinstance(errors[0], torch.OutOfMemoryError):
             raise errors.pop()
@@ -299,8 +300,9 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 "A sharded optimizer's state_dict() holds only this rank's slices. Keep one for "
                 "every rank, or call bucketred.save(path, model, optimizer) on every rank."
             )
-        marks = state_dicts.marks_of(self.param_groups, self._lineup, self._scaler)
-        return {**super().state_dict(), state_dicts.KEY: WatchedDict(marks, self._stored)}
+        info = state_dicts.shard_info(self.param_groups, self._table, self._scaler)
+        watched = state_dicts.WatchedDict(info, self._stored)
+        return {**super().state_dict(), state_dicts.KEY: watched}
 
     @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -309,46 +311,37 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         self._stored.clear()  # If it has only one rank's, this call says so.
         state_dict, problem = compat.before_loading(self, state_dict), None
         try:
-            parts = state_dicts.parts_of(state_dict, self.param_groups, self._lineup)
+            states = state_dicts.parse(state_dict, self.param_groups, self._table)
         except ValueError as error:
             problem = str(error)
-        problem = problem or self._lineup.find_problem(self._lineup.slices.values())
+        problem = problem or self._table.find_problem(self._table.owned.values())
         self._reducer.agree("load_state_dict()", problem=problem)
         state_dicts.load_options(state_dict, self.param_groups, self._scaler)
-        self._adopt(parts)
+        self._load_states(states)
         compat.after_loading(self)
 
-    def _parts(self) -> dict[nn.Parameter, Part]:
+    def _owned_states(self) -> dict[nn.Parameter, OwnedState]:
         """Collective. The tensors may be the live ones."""
         self._assemble()
-        slices = self._lineup.slices
-        problem = self._lineup.find_problem(slices.values())
-        self._reducer.agree("a checkpoint", problem=problem)
-        parts = {stray: Part(0, 0, None, {}) for stray in self._lineup.strays}
-        for parameter, each in slices.items():
-            master = each.master_as_followed()
-            parts[parameter] = Part(each.start, each.stop, master, self.state.get(parameter, {}))
-        return parts
+        table = self._table
+        self._reducer.agree("a checkpoint", problem=table.find_problem(table.owned.values()))
+        states = dict.fromkeys(table.unsharded, OwnedState(Region(), None, {}))
+        for parameter, each in table.owned.items():
+            state = self.state.get(parameter, {})
+            states[parameter] = OwnedState(each.region, each.master_with_edits(), state)
+        return states
 
-    def _seed_master(self, parameter: Any, values: torch.Tensor) -> None:
-        """`values` are all of the parameter's before a cast, or this rank's slice of them."""
-        self._refresh()
-        if each := self._lineup.slices.get(parameter):
-            flat = values.reshape(-1)
-            is_slice = len(flat) == each.stop - each.start
-            each.seed_master(flat if is_slice else flat[each.start : each.stop])
-
-    def _adopt(self, parts: dict[nn.Parameter, Part]) -> None:
+    def _load_states(self, states: dict[nn.Parameter, OwnedState]) -> None:
         """In place of all state and masters. It may keep the tensors that it is given."""
         self.state.clear()
-        for parameter, each in self._lineup.slices.items():
-            part = parts.get(parameter) or Part(0, 0, None, {})
-            group = self.param_groups[each.group]
-            each.adopt_master(part.master)
-            each.is_settled = bool(part.state) or each.master is not None
-            if part.state and each.start < each.stop:
-                counts_there = bool(group.get("fused") or group.get("capturable"))
-                self.state[parameter] = each.state_at_home(part.state, counts_there)
+        for parameter, each in self._table.owned.items():
+            _, master, state = states.get(parameter, (None, None, {}))
+            each.load_master(master)
+            each.has_state = bool(state) or each.master is not None
+            if state and each.region.numel:
+                group = self.param_groups[each.group]
+                counts_on_device = bool(group.get("fused") or group.get("capturable"))
+                self.state[parameter] = each.place_state(state, counts_on_device)
         self._is_half_stepped = False
 
 

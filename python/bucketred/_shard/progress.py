@@ -19,7 +19,7 @@ _BATCHES_TO_SKIP = 2  # Scripts skip one with a leaf as the loss, which also hid
 _updates = 0
 
 
-class Effort(enum.IntEnum):
+class Activity(enum.IntEnum):
     """What a rank has done since the last step."""
 
     NONE = 0
@@ -41,31 +41,32 @@ class Progress:
     def __init__(self, reducer: Reducer) -> None:
         self._reducer = reducer
         self._has_trained = self._is_part_of_job = False
-        self._effort = Effort.NONE
-        self._wasted = self._activity = 0
+        self._activity = Activity.NONE
+        self._wasted = 0
+        self._passes = 0  # Forwards and rounds, as of the last `activity`.
         self._updates: int | None = None  # As of its last step.
         _count_updates()
 
-    def note(self, effort: Effort) -> None:
-        self._effort = max(self._effort, effort)
+    def note(self, activity: Activity) -> None:
+        self._activity = max(self._activity, activity)
 
-    def effort(self) -> Effort:
+    def activity(self) -> Activity:
         if not (self._has_trained or self._is_part_of_job):
             forwards = self._reducer.listener(ShardState).training_forwards
-            activity = forwards + self._reducer.stats()["rounds"]
-            if activity != self._activity:
-                self.note(Effort.SOME)
+            passes = forwards + self._reducer.stats()["rounds"]
+            if passes != self._passes:
+                self.note(Activity.SOME)
             if self._updates not in (None, _updates):
-                self.note(Effort.STEPPED_ANOTHER)
-            self._activity = activity
-        return self._effort
+                self.note(Activity.STEPPED_ANOTHER)
+            self._passes = passes
+        return self._activity
 
     def end_update(self) -> None:
-        self._has_trained, self._effort, self._wasted = True, Effort.NONE, 0
+        self._has_trained, self._activity, self._wasted = True, Activity.NONE, 0
 
     def end_overflow(self, can_recover: bool) -> None:
         """`can_recover` says that a loss scale will fall."""
-        self._effort = Effort.NONE
+        self._activity = Activity.NONE
         self._wasted += not can_recover
         if self._wasted >= (_STEPS_TO_RECOVER if self._has_trained else _STEPS_TO_START):
             wasted, self._wasted = self._wasted, 0
@@ -75,14 +76,14 @@ class Progress:
                 "or train in bf16."
             )
 
-    def end_empty_step(self, efforts: Iterable[int]) -> None:
-        """No rank has a gradient. `efforts` are theirs, in their order."""
-        by_rank = list(efforts)
-        self._effort, self._updates = Effort.NONE, _updates
-        self._is_part_of_job |= Effort.STEPPED_ANOTHER in by_rank
+    def end_empty_step(self, activities: Iterable[int]) -> None:
+        """No rank has a gradient. `activities` are theirs, in their order."""
+        by_rank = list(activities)
+        self._activity, self._updates = Activity.NONE, _updates
+        self._is_part_of_job |= Activity.STEPPED_ANOTHER in by_rank
         may_skip = self._has_trained or self._wasted < _BATCHES_TO_SKIP
-        refused = Effort.CONSTANT_LOSS if may_skip else Effort.LEAF_LOSS
-        if ranks := [rank for rank, effort in enumerate(by_rank) if effort >= refused]:
+        refused = Activity.CONSTANT_LOSS if may_skip else Activity.LEAF_LOSS
+        if ranks := [rank for rank, activity in enumerate(by_rank) if activity >= refused]:
             raise Error(
                 f"The loss on {_C.name_ranks(ranks)} has no graph, and no rank has a gradient, so "
                 "this step would train nothing. Compute the loss from trainable parameters, "

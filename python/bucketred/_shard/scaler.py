@@ -43,3 +43,11 @@ class Scaler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scale, self._good_steps = float(state["scale"]), int(state["good_steps"])
+
+    def saved_state(self) -> dict[str, Any]:
+        """With what only another kind of scaler uses, such as an engine's hysteresis."""
+        return {**self.restored, **self.state_dict()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state)
+        self.restored = dict(state)

@@ -1,13 +1,15 @@
 """Torch's form of an optimizer's state, in which a parameter is its position in the groups."""
 
 import copy
+import threading
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-from bucketred._shard.lineup import Lineup
-from bucketred._shard.part import Part
+from bucketred._shard.owned_param import OwnedState
+from bucketred._shard.param_table import ParamTable
 from bucketred._shard.scaler import Scaler
 
 KEY = "bucketred"  # A dict without it is an ordinary optimizer's.
@@ -16,53 +18,64 @@ _FORMAT = 1
 Groups = list[dict[str, Any]]
 
 
+class WatchedDict(dict[str, Any]):
+    """Sets `stored` once the thread that made it has pickled it, and not only read it. Its copies
+    and pickles are ordinary, so `torch.load` takes them with `weights_only`."""
+
+    def __init__(self, items: Any = (), stored: threading.Event | None = None) -> None:
+        super().__init__(items)
+        self._stored, self._thread = stored, threading.get_ident()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A thread in the background gets here in another step on each rank.
+        if self._stored and threading.get_ident() == self._thread:
+            self._stored.set()
+        return OrderedDict, (), None, None, iter(self.items())
+
+    def __copy__(self) -> dict[str, Any]:
+        return dict(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(dict(self), memo)
+
+
 def _members(groups: Groups) -> list[Any]:
     return [member for group in groups for member in group["params"]]
 
 
-def _place_of(lineup: Lineup) -> list[int]:
-    return [lineup.reducer.process_group.rank(), lineup.reducer.process_group.size()]
+def _rank_and_size(table: ParamTable) -> list[int]:
+    return [table.reducer.process_group.rank(), table.reducer.process_group.size()]
 
 
-def marks_of(groups: Groups, lineup: Lineup, scaler: Scaler) -> dict[str, Any]:
-    """What one rank's dict has beyond torch's."""
-    found = [(number, lineup.slices.get(p)) for number, p in enumerate(_members(groups))]
-    slices = {number: each for number, each in found if each}
+def shard_info(groups: Groups, table: ParamTable, scaler: Scaler) -> dict[str, Any]:
+    """What one rank's dict has beyond torch's, under `KEY`."""
+    owned = {n: table.owned[p] for n, p in enumerate(_members(groups)) if p in table.owned}
     return {
         "format": _FORMAT,
-        "place": _place_of(lineup),
-        "slices": {number: [each.start, each.stop] for number, each in slices.items()},
-        "masters": {n: each.master for n, each in slices.items() if each.master is not None},
-        "scaler": scale_of(scaler),
+        "place": _rank_and_size(table),
+        "slices": {n: [each.region.start, each.region.stop] for n, each in owned.items()},
+        "masters": {n: each.master for n, each in owned.items() if each.master is not None},
+        "scaler": scaler.saved_state(),
     }
 
 
-def scale_of(scaler: Scaler) -> dict[str, Any]:
-    """With what only another kind of scaler uses, such as an engine's hysteresis."""
-    return {**scaler.restored, **scaler.state_dict()}
-
-
-def restore_scale(scaler: Scaler, state: dict[str, Any]) -> None:
-    scaler.load_state_dict(state)
-    scaler.restored = dict(state)
-
-
-def cut_whole(states: Mapping[Any, Any], lineup: Lineup) -> dict[nn.Parameter, Part]:
+def cut_whole(states: Mapping[Any, Any], table: ParamTable) -> dict[nn.Parameter, OwnedState]:
     """From the `state` of an ordinary optimizer."""
-    parts = {}
-    for parameter, each in lineup.slices.items():
+    result = {}
+    for parameter, each in table.owned.items():
+        entries = states.get(parameter, {}).items()
         try:
-            state = states.get(parameter, {})
-            parts[parameter] = Part.of_whole(state, parameter.shape, each.start, each.stop)
+            state = {key: each.region.cut(key, value, parameter.shape) for key, value in entries}
         except ValueError as error:
             raise ValueError(
-                f"the optimizer's state does not fit {lineup.name_of(parameter)}: {error}. Use "
+                f"the optimizer's state does not fit {table.name_of(parameter)}: {error}. Use "
                 "the state of an elementwise optimizer for this model."
             ) from None
-    return parts
+        result[parameter] = OwnedState(each.region, None, state)
+    return result
 
 
-def parts_of(saved: Any, groups: Groups, lineup: Lineup) -> dict[nn.Parameter, Part]:
+def parse(saved: Any, groups: Groups, table: ParamTable) -> dict[nn.Parameter, OwnedState]:
     """Changes nothing. A ValueError has a message that follows "On rank 1, "."""
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
         raise ValueError("this is no optimizer's state. Pass what state_dict() returned.")
@@ -75,27 +88,27 @@ def parts_of(saved: Any, groups: Groups, lineup: Lineup) -> dict[nn.Parameter, P
     numbers = dict(zip(_members(groups), _members(saved["param_groups"]), strict=True))
     states = {parameter: saved["state"].get(number, {}) for parameter, number in numbers.items()}
     if KEY not in saved:
-        return cut_whole(states, lineup)
+        return cut_whole(states, table)
 
-    marks = saved[KEY]
-    if marks["format"] != _FORMAT:
+    info = saved[KEY]
+    if info["format"] != _FORMAT:
         raise ValueError(
-            f"this state has format {marks['format']}, and this version of bucketred reads format "
+            f"this state has format {info['format']}, and this version of bucketred reads format "
             f"{_FORMAT}. Upgrade bucketred."
         )
     advice = "bucketred.save() and bucketred.load() keep all ranks' state, and cut it anew."
-    if list(marks["place"]) != _place_of(lineup):
-        rank, size = marks["place"]
+    if list(info["place"]) != _rank_and_size(table):
+        rank, size = info["place"]
         raise ValueError(f"this state has only the slices of rank {rank} of {size}. {advice}")
-    parts = {}
-    for parameter, each in lineup.slices.items():
-        place, number = [each.start, each.stop], numbers[parameter]
-        if list(marks["slices"].get(number, place)) != place:
-            name = lineup.name_of(parameter)
+    result = {}
+    for parameter, each in table.owned.items():
+        bounds, number = [each.region.start, each.region.stop], numbers[parameter]
+        if list(info["slices"].get(number, bounds)) != bounds:
+            name = table.name_of(parameter)
             raise ValueError(f"this state has another slice of {name}. {advice}")
-        master, state = copy.deepcopy((marks["masters"].get(number), states[parameter]))
-        parts[parameter] = Part(each.start, each.stop, master, state)
-    return parts
+        master, state = copy.deepcopy((info["masters"].get(number), states[parameter]))
+        result[parameter] = OwnedState(each.region, master, state)
+    return result
 
 
 def load_options(saved: Mapping[str, Any], groups: Groups, scaler: Scaler) -> None:
@@ -103,4 +116,4 @@ def load_options(saved: Mapping[str, Any], groups: Groups, scaler: Scaler) -> No
     for group, options in zip(groups, saved["param_groups"], strict=True):
         group.update(copy.deepcopy({key: options[key] for key in options if key != "params"}))
     if KEY in saved:
-        restore_scale(scaler, saved[KEY]["scaler"])
+        scaler.restore(saved[KEY]["scaler"])

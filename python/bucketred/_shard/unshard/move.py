@@ -18,7 +18,7 @@ from bucketred._errors import MismatchError
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard.casting import Casts
-from bucketred._shard.slices import Slice
+from bucketred._shard.owned_param import OwnedParam
 from bucketred._shard.state import ShardState
 from bucketred._shard.unshard import blanks, fence, hooks, sharded_param, units
 from bucketred._shard.unshard.store import Store
@@ -168,7 +168,7 @@ class Move:
         store = Store(reducer, self._units, self._cap, transport, offloads)
         reducer.listener(ShardState).store = store
 
-    def fill(self, reducer: Reducer, syncs: bool, slices: Mapping[nn.Parameter, Slice]) -> None:
+    def fill(self, reducer: Reducer, syncs: bool, owned: Mapping[nn.Parameter, OwnedParam]) -> None:
         """Rank 0's values win if it `syncs`, or any rank has none."""
         state = reducer.listener(ShardState)
         store = state.store
@@ -195,8 +195,8 @@ class Move:
             home = _C.home_of(parameter)
             assert home is not None
             fence.write(home, values)
-            if each := slices.get(parameter):
-                each.seed_master(values[each.start : each.stop])
+            if each := owned.get(parameter):
+                each.seed_master(values[each.region.start : each.region.stop])
         self._sources.clear()
         self._room = None
         fence.end_writing(reducer, {store.unshard_cache}, "bucketred.shard(...)")

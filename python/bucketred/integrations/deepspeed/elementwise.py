@@ -38,7 +38,7 @@ def _updates(optimizer: optim.Optimizer, group: dict[str, object], is_cut: int) 
         return [p.clone() for p in (tensor.flatten().tensor_split(_CUTS) if is_cut else [tensor])]
 
     weights = [nn.Parameter(part) for part in parts(start)]
-    replica = compat.unhooked_twin(optimizer)
+    replica = compat.unhooked_copy(optimizer)
     options = copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
     options["lr"] = options.get("lr") or 1e-3  # A warm-up may have set it to zero.
     replica.state, replica.param_groups = (

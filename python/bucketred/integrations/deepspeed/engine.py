@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from bucketred._errors import Error, StepAborted
 from bucketred._shard import progress
-from bucketred._shard.backward import Recipient, called_by
-from bucketred._shard.progress import Effort, Progress
+from bucketred._shard.progress import Activity, Progress
+from bucketred._shard.scaled_backward import ScaleGroup, called_by
 from bucketred._shard.scaler import Scaler
 from bucketred._shard.state import ShardState
 from bucketred.integrations.deepspeed.config import Config
@@ -48,11 +48,11 @@ class DeepSpeedEngine(EngineCheckpoints):
         if optimizer is None:
             return
         if self._stage:
-            self._recipient, self._progress = optimizer._recipient, optimizer._progress
+            self._scale_group, self._progress = optimizer._scale_group, optimizer._progress
         else:
-            self._recipient = Recipient(self._reducer, Scaler(1.0))
+            self._scale_group = ScaleGroup(self._reducer, Scaler(1.0))
             self._progress = Progress(self._reducer)
-        self._recipient.serve_engine(self._accumulation)
+        self._scale_group.serve_engine(self._accumulation)
         self._reducer.listener(ShardState).after_void.append(
             weakref.WeakMethod(self._restart_count)
         )
@@ -91,11 +91,13 @@ class DeepSpeedEngine(EngineCheckpoints):
         divided = loss / self._accumulation if scale_wrt_gas else loss
         if not self._is_mid_step:  # A zero_grad() counts before a step, and in place of its end.
             self._release_gradients()
-        self._recipient.other_backward = None
+        self._scale_group.other_backward = None
         if loss.grad_fn is not None:
-            self._progress.note(Effort.SOME)
+            self._progress.note(Activity.SOME)
         else:  # That is fine if another rank's batch has reached a parameter.
-            self._progress.note(Effort.LEAF_LOSS if loss.requires_grad else Effort.CONSTANT_LOSS)
+            self._progress.note(
+                Activity.LEAF_LOSS if loss.requires_grad else Activity.CONSTANT_LOSS
+            )
         if loss.requires_grad:
             scaled = self.scale(divided)
             reduces = self._is_round_due() and self.require_backward_grad_sync
@@ -103,7 +105,7 @@ class DeepSpeedEngine(EngineCheckpoints):
             with self._restarting(), contextlib.nullcontext() if reduces else self.no_sync():
                 if reduces:
                     self.reducer.prepare_for_backward([scaled])
-                with called_by(self._recipient):
+                with called_by(self._scale_group):
                     scaled.backward(retain_graph=retain_graph)
             self._has_reduced = reduces
         self._claim_gradients()
@@ -112,7 +114,7 @@ class DeepSpeedEngine(EngineCheckpoints):
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times fp16's scale, for a `backward()` of its own."""
         self._check_trains("scale")
-        return self._recipient.scale_loss(loss) if self.fp16_enabled() else loss
+        return self._scale_group.scale_loss(loss) if self.fp16_enabled() else loss
 
     def _is_round_due(self) -> bool:
         """Stage 1 has fp32 only in its slices, so for that it has to reduce every time."""
@@ -150,7 +152,7 @@ class DeepSpeedEngine(EngineCheckpoints):
 
     def _step_whole(self) -> None:
         reducer = self._reducer.connected()
-        has_synced = self._has_reduced or self._recipient.other_backward is not None
+        has_synced = self._has_reduced or self._scale_group.other_backward is not None
         if not has_synced or reducer.group.native.is_accumulating():
             self.reduce()
         reducer.group.native.meet_for_step()  # Other ranks may have had more backwards.
@@ -159,7 +161,7 @@ class DeepSpeedEngine(EngineCheckpoints):
         if gradients:
             self._progress.end_update()
         else:
-            self._progress.end_empty_step(reducer.agree("engine.step()", self._progress.effort()))
+            self._progress.end_empty_step(reducer.agree("engine.step()", self._progress.activity()))
         norm = torch.nn.utils.get_total_norm([g.values() if g.is_sparse else g for g in gradients])
         self._norm = float(norm)
         if self._max_norm and (factor := self._max_norm / (self._norm + 1e-6)) < 1:
@@ -178,10 +180,10 @@ class DeepSpeedEngine(EngineCheckpoints):
         if not self._stage:
             return
         keeps = self._config.stage > 1 or (self._config.stage == 1 and self._is_round_due())
-        other, self._recipient.other_backward = self._recipient.other_backward, None
+        other, self._scale_group.other_backward = self._scale_group.other_backward, None
         if keeps and other and not all(shard.is_in_grad() for shard in other.own):
             if other.updates != progress.updates():  # It was meant for the one that has stepped.
-                self._progress.note(Effort.CLEARED)
+                self._progress.note(Activity.CLEARED)
             else:
                 for shard in other.shared:  # This step's round would drop the other engines'.
                     shard.is_kept = True
@@ -190,14 +192,14 @@ class DeepSpeedEngine(EngineCheckpoints):
         self._is_mid_step = not self.is_gradient_accumulation_boundary()
 
     def _release_gradients(self) -> None:
-        self._recipient.other_backward = None
+        self._scale_group.other_backward = None
         for shard in self._reducer.shards() if self._stage else ():
             shard.is_kept = False
 
     def _forget_step(self) -> None:
         self._has_reduced = self._is_mid_step = False
         self._release_gradients()
-        self._recipient.end_step()
+        self._scale_group.end_step()
 
     def _clear(self) -> None:
         self._forget_step()
@@ -235,7 +237,7 @@ class DeepSpeedEngine(EngineCheckpoints):
         """The step's gradients are gone, so the count of its micro-batches starts again."""
         self.micro_steps -= self.micro_steps % self._accumulation
         self._has_reduced = self._is_mid_step = False
-        self._recipient.other_backward = None
+        self._scale_group.other_backward = None
 
     def abort_step(self) -> None:
         super().abort_step()

@@ -108,7 +108,7 @@ def initialize(
     close_inside(model)
     if stage and optimizer is not None:
         optimizer.__class__, optimizer._owner = EngineOptimizer, weakref.ref(engine)
-        optimizer._recipient.scaler = scaler or optimizer._scaler
+        optimizer._scale_group.scaler = scaler or optimizer._scaler
     engine._start(settings, sizes, optimizer)
     engine.lr_scheduler, engine.collate_fn = lr_scheduler if trains else None, collate_fn
     if training_data is not None:

@@ -9,7 +9,7 @@ import torch
 from torch import nn, optim
 
 from bucketred._errors import Error
-from bucketred._shard import engine
+from bucketred._shard import local_optimizer
 from bucketred.integrations.deepspeed import elementwise, schema
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.text import BadConfig
@@ -96,7 +96,9 @@ def fuse_on(device: torch.device, optimizer: optim.Optimizer) -> None:
 def may_step_slices(optimizer: optim.Optimizer, config: Config) -> bool:
     """Whether an optimizer that is not torch's may be run on slices, as DeepSpeed would."""
     name = type(optimizer).__name__
-    if engine.is_known(type(optimizer)) or type(optimizer).__module__.startswith("torch.optim"):
+    if local_optimizer.is_known(type(optimizer)) or type(optimizer).__module__.startswith(
+        "torch.optim"
+    ):
         return False
     if _NOT_ELEMENTWISE.search(name) or elementwise.needs_whole_tensors(optimizer):
         raise Error(

@@ -1,4 +1,4 @@
-"""The user's optimizer, put to work on slices."""
+"""The user's optimizer, run on the regions that this rank owns."""
 
 import collections
 import itertools
@@ -10,7 +10,7 @@ from torch import optim
 
 from bucketred._compat import optimizers as compat
 from bucketred._errors import Error
-from bucketred._shard.slices import Slice
+from bucketred._shard.owned_param import OwnedParam
 
 # Each element's update depends on that element alone, so a slice steps as it would in the whole.
 _ELEMENTWISE = (
@@ -57,14 +57,15 @@ def _refuse_use(self: optim.Optimizer, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-class Engine:
-    """Takes the original's place. Its hooks are left to the sharded optimizer, for a whole step."""
+class LocalOptimizer:
+    """Steps a shallow copy of the original, a bucket at a time, on the user's thread. The step
+    hooks are left to the sharded optimizer, which runs them once for all buckets."""
 
     def __init__(self, original: optim.Optimizer) -> None:
-        self._twin = compat.unhooked_twin(original)
-        self._twin.state = collections.defaultdict(dict)
+        self._inner = compat.unhooked_copy(original)
+        self._inner.state = collections.defaultdict(dict)
         self._step = compat.unhooked_step(type(original))
-        self._room: torch.Tensor | None = None
+        self._buffer: torch.Tensor | None = None
         self._is_adam = self._step is compat.unhooked_step(optim.Adam)
         self._is_adagrad = self._step is compat.unhooked_step(optim.Adagrad)
         self._is_known = is_known(type(original))
@@ -74,85 +75,84 @@ class Engine:
 
     def step(
         self,
-        slices: list[Slice],
+        owned: list[OwnedParam],
         groups: list[dict[str, Any]],
         states: dict[Any, Any],
         unscale: float,
     ) -> None:
-        """Steps slices of one type and device. `states` is keyed by parameter."""
-        twin = self._twin
-        work: list[tuple[Slice, torch.Tensor, Any]] = []
+        """Steps regions of one type and device. `states` is keyed by parameter."""
+        inner = self._inner
+        work: list[tuple[OwnedParam, torch.Tensor, Any]] = []
         batches: dict[tuple[int, bool], list[torch.Tensor]] = {}
-        offsets = [0, *itertools.accumulate((each.stop - each.start + 15) & ~15 for each in slices)]
-        room = self._make_room(offsets.pop(), slices[0])
+        offsets = [0, *itertools.accumulate((each.region.numel + 15) & ~15 for each in owned)]
+        buffer = self._gradient_buffer(offsets.pop(), owned[0])
         try:
-            for each, offset in zip(slices, offsets, strict=True):
-                tensor, state = each.begin_step(room, offset, unscale), states.get(each.parameter)
+            for each, offset in zip(owned, offsets, strict=True):
+                tensor, state = each.begin_step(buffer, offset, unscale), states.get(each.parameter)
                 work.append((each, tensor, state))
                 if state:
-                    twin.state[tensor] = state
+                    inner.state[tensor] = state
                 elif self._is_adagrad:
-                    twin.state[tensor] = self._first_adagrad_state(tensor, groups[each.group])
+                    inner.state[tensor] = self._first_adagrad_state(tensor, groups[each.group])
                 # Fused SGD cannot take a first step and a later one in one call.
                 batches.setdefault((each.group, not state), []).append(tensor)
-            twin.param_groups = [
-                {**self._options_of(groups[number], slices[0]), "params": tensors}
+            inner.param_groups = [
+                {**self._options_of(groups[number], owned[0]), "params": tensors}
                 for (number, _), tensors in batches.items()
             ]
-            self._step(twin) if self._is_known else self._step_and_check()
+            self._step(inner) if self._is_known else self._step_and_check()
             for each, tensor, before in work:
                 each.end_step(tensor)
-                if (state := twin.state.get(tensor)) and state is not before:
-                    states[each.parameter] = (
-                        each.state_at_home(state, False) if each.is_away else state
-                    )
+                if (state := inner.state.get(tensor)) and state is not before:
+                    placed = each.place_state(state, False) if each.is_offloaded else state
+                    states[each.parameter] = placed
         finally:
             for _, tensor, _ in work:
                 tensor.grad = None
-            twin.state, twin.param_groups = collections.defaultdict(dict), []
+            inner.state, inner.param_groups = collections.defaultdict(dict), []
 
     def _first_adagrad_state(self, tensor: torch.Tensor, group: dict[str, Any]) -> Any:
         """In torch 2.11, only Adagrad's constructor makes state."""
-        start = self._twin.defaults["initial_accumulator_value"]
+        start = self._inner.defaults["initial_accumulator_value"]
         fresh = optim.Adagrad([tensor], initial_accumulator_value=start, fused=group["fused"])
         return fresh.state[tensor]
 
-    def _make_room(self, numel: int, example: Slice) -> torch.Tensor:
+    def _gradient_buffer(self, numel: int, example: OwnedParam) -> torch.Tensor:
         """For gradients in the masters' type. One buffer serves a whole step: separate ones would
         leave holes between the first step's moments, which malloc cannot fill."""
-        room, kind = self._room, (example.dtype, example.home)
-        if room is None or len(room) < numel or (room.dtype, room.device) != kind:
-            room = self._room = None
-            room = self._room = torch.empty(numel, dtype=example.dtype, device=example.home)
-        return room
+        buffer, kind = self._buffer, (example.dtype, example.device)
+        if buffer is None or len(buffer) < numel or (buffer.dtype, buffer.device) != kind:
+            buffer = self._buffer = None
+            buffer = self._buffer = torch.empty(numel, dtype=example.dtype, device=example.device)
+        return buffer
 
     def end_step(self) -> None:
-        self._room = None
+        self._buffer = None
 
-    def _options_of(self, group: dict[str, Any], example: Slice) -> dict[str, Any]:
+    def _options_of(self, group: dict[str, Any], example: OwnedParam) -> dict[str, Any]:
         options = {key: value for key, value in group.items() if key != "param_names"}
-        if example.is_away:
+        if example.is_offloaded:
             options = {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in options.items()}
             if "capturable" in options:
                 options["capturable"] = False
         # Left to choose, torch makes a dozen passes on a CPU, where its fused kernel makes one.
-        if self._is_adam and example.home.type == "cpu" and not example.dtype.is_complex:
-            is_open = options["foreach"] is None and options["fused"] is None
+        if self._is_adam and example.device.type == "cpu" and not example.dtype.is_complex:
+            is_default = options["foreach"] is None and options["fused"] is None
             has_numbers = all(isinstance(beta, float) for beta in options["betas"])
-            if is_open and has_numbers and not options["capturable"]:
+            if is_default and has_numbers and not options["capturable"]:
                 options["fused"] = True
         return options
 
     def _step_and_check(self) -> None:
-        """A count of its own would advance with every bucket."""
-        places = [vars(self._twin), *self._twin.param_groups]
+        """Refuses an optimizer that counts its own steps: that count would grow at every bucket."""
+        places = [vars(self._inner), *self._inner.param_groups]
         befores = [dict(place) for place in places]
-        self._step(self._twin)
+        self._step(self._inner)
         for place, before in zip(places, befores, strict=True):
             for key, value in place.items():
                 if type(value) in (int, float) and value != before.get(key):
                     raise Error(
-                        f"{type(self._twin).__name__} keeps {key!r} outside the state of its "
+                        f"{type(self._inner).__name__} keeps {key!r} outside the state of its "
                         "parameters, and a sharded step calls it many times. Use it with "
                         "bucketred.DDP."
                     )

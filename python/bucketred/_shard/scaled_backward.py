@@ -49,14 +49,14 @@ class _Carried(NamedTuple):
 
     scale: float = 1.0
     divisor: int = 0  # An engine's number of micro-batches, if its `backward` has divided.
-    source: "weakref.ref[Recipient] | None" = None  # Whose scale it is.
+    source: "weakref.ref[ScaleGroup] | None" = None  # Whose scale it is.
 
     @property
     def factor(self) -> float:
         return self.scale / (self.divisor or 1)
 
 
-class Recipient:
+class ScaleGroup:
     """The parameters of a sharded optimizer or of an engine, as a backward sees them."""
 
     def __init__(self, reducer: Reducer, scaler: Scaler) -> None:
@@ -65,7 +65,7 @@ class Recipient:
         self.wants_every_loss = False  # The user has called `scale_loss`.
         self.other_backward: OtherBackward | None = None  # The last, until the engine takes it.
         self.end_step()
-        _recipients.add(self)
+        _scale_groups.add(self)
         self.sharding.after_void.append(weakref.WeakMethod(self.end_step))
 
     def end_step(self) -> None:
@@ -113,9 +113,9 @@ class _Scale(torch.autograd.Function):
     """Under `_run` it passes gradients on as they are, because the roots have been scaled."""
 
     @staticmethod
-    def forward(ctx: Any, loss: torch.Tensor, recipient: Recipient) -> torch.Tensor:
-        ctx.recipient, ctx.factor = weakref.ref(recipient), recipient.scaler.scale
-        return loss * recipient.scaler.scale
+    def forward(ctx: Any, loss: torch.Tensor, scale_group: ScaleGroup) -> torch.Tensor:
+        ctx.scale_group, ctx.factor = weakref.ref(scale_group), scale_group.scaler.scale
+        return loss * scale_group.scaler.scale
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -157,27 +157,27 @@ class _Graph:
 class _Backward:
     """An outermost backward. Autograd's threads call `prepare` for those nested in it."""
 
-    def __init__(self, recipients: list[Recipient], caller: Recipient | None) -> None:
+    def __init__(self, scale_groups: list[ScaleGroup], caller: ScaleGroup | None) -> None:
         self._caller = caller  # The engine whose `backward` this is.
         self.scale, self._divisor = 1.0, caller.micro_batches if caller else 0
         self.cleanup = contextlib.ExitStack()
-        self._recipients = recipients
-        self._owners = {id(p): r for r in recipients for p in r.reducer.parameters().values()}
+        self._scale_groups = scale_groups
+        self._owners = {id(p): r for r in scale_groups for p in r.reducer.parameters().values()}
         # A sharded optimizer can start to use its scale only while it holds nothing.
-        unscaled = (r for r in recipients if not r.is_scaled and not r.micro_batches)
+        unscaled = (r for r in scale_groups if not r.is_scaled and not r.micro_batches)
         self._may_start = {r for r in unscaled if not r.gradients()}
-        self._source: Recipient | None = None  # Whose scale it carries.
+        self._source: ScaleGroup | None = None  # Whose scale it carries.
         self._is_scaled_by_user = False
         self._plain_inputs: Container[Any] = ()  # Accumulators whose user knows of no scale.
         self._prepared: dict[Any, torch.Tensor] = {}  # Not inputs, which backward frees as it goes.
-        self._reached: set[Recipient] = set()
+        self._reached: set[ScaleGroup] = set()
 
     def begin(self, graph: _Graph, seeds: Sequence[Any]) -> Sequence[Any]:
         """Chooses the scale, and returns the gradients to start from."""
         is_continued = False
         if graph.scales:
             lowest = min(graph.scales, key=lambda node: node.factor)
-            self.scale, self._source = lowest.factor, lowest.recipient()
+            self.scale, self._source = lowest.factor, lowest.scale_group()
             self._is_scaled_by_user = True
             for node in graph.scales:
                 self.cleanup.callback(setattr, node, "factor", node.factor)
@@ -203,25 +203,25 @@ class _Backward:
         for leaf, carried in list(_inputs.items()):
             if leaf.grad is not None and any(compat.are_aliases(leaf.grad, x) for x in given):
                 return carried
-        continued = (r.carried for r in self._recipients if _seems_to_continue(r, graph, given))
+        continued = (r.carried for r in self._scale_groups if _seems_to_continue(r, graph, given))
         return next(continued, _Carried())
 
     def _carried(self) -> _Carried:
         source = weakref.ref(self._source) if self._source else None
         return _Carried(self.scale, self._divisor, source)
 
-    def _find_lender(self, graph: _Graph) -> Recipient | None:
+    def _find_lender(self, graph: _Graph) -> ScaleGroup | None:
         """Whose scale saves the small gradients of a loss that has none. Nobody's, if the loss also
         trains parameters that need none, and would only suffer its overflows."""
         trained = (x for x in graph.leaves.values() if _is_trained(x))
         owners = {self._owners.get(id(leaf)) for leaf in trained}
-        scaled = [r for r in self._recipients if r.is_scaled and r.reducer.module.training]
+        scaled = [r for r in self._scale_groups if r.is_scaled and r.reducer.module.training]
         if owners.difference(scaled) or not (owners or graph.may_nest):
             return None
         reached = [r for r in scaled if r in owners] or scaled
         return min(reached, key=lambda r: r.scale, default=None)
 
-    def _note_handed_out(self, source: Recipient, graph: _Graph) -> None:
+    def _note_handed_out(self, source: ScaleGroup, graph: _Graph) -> None:
         has_inputs = any(x in _inputs and x.numel() > 1 for x in graph.leaves.values())
         reached = {id(leaf) for leaf in self._prepared.values()} & self._owners.keys()
         source.handed_out, source.carried = reached if has_inputs else None, self._carried()
@@ -252,7 +252,7 @@ class _Backward:
                 hook = node.register_prehook(functools.partial(_convert, factor, checks))
                 self.cleanup.callback(hook.remove)
 
-    def _reach(self, owner: Recipient) -> None:
+    def _reach(self, owner: ScaleGroup) -> None:
         if owner in self._reached:
             return
         self._reached.add(owner)
@@ -283,13 +283,13 @@ def _note_input(leaf: torch.Tensor, carried: _Carried) -> None:
     before = _inputs.get(leaf, _Carried())
     if before.factor != carried.factor and leaf.grad is not None:
         leaf.grad = leaf.grad * (carried.factor / before.factor)
-        for each in _recipients:  # What is made of this gradient no longer has their factor.
+        for each in _scale_groups:  # What is made of this gradient no longer has their factor.
             if each.carried == before:
                 each.handed_out = None
     _inputs[leaf] = carried
 
 
-def _seems_to_continue(source: Recipient, graph: _Graph, seeds: list[torch.Tensor]) -> bool:
+def _seems_to_continue(source: ScaleGroup, graph: _Graph, seeds: list[torch.Tensor]) -> bool:
     """Whether a backward starts from something made of a gradient that `source` has left."""
     if (reached := source.handed_out) is None:
         return False
@@ -322,9 +322,9 @@ def _are_all_true(flags: list[torch.Tensor]) -> bool:
     return not flags or bool(torch.stack([each.to(flags[0].device) for each in flags]).all())
 
 
-_recipients: weakref.WeakSet[Recipient] = weakref.WeakSet()
+_scale_groups: weakref.WeakSet[ScaleGroup] = weakref.WeakSet()
 _running: dict[int, _Backward] = {}  # By the thread that started it.
-_callers: dict[int, Recipient] = {}  # By each thread that is in `engine.backward`.
+_callers: dict[int, ScaleGroup] = {}  # By each thread that is in `engine.backward`.
 # Leaves of unsharded optimizers that a scaled backward has ever reached: in a step without a batch,
 # this rank still gets the others' overflow.
 _unscaled: Any = WeakIdKeyDictionary()
@@ -332,7 +332,7 @@ _inputs: Any = WeakIdKeyDictionary()  # What the gradients of all other leaves c
 
 
 @contextlib.contextmanager
-def called_by(engine: Recipient) -> Iterator[None]:
+def called_by(engine: ScaleGroup) -> Iterator[None]:
     """The backward inside needs no division for any engine, as in DeepSpeed."""
     _callers[thread := threading.get_ident()] = engine
     try:
@@ -353,14 +353,14 @@ def _run(run: Callable[[Sequence[Any]], Any], roots: Sequence[Any], seeds: Seque
         if outer := _running.get(thread) or next(reversed(_running.values()), None):
             outer.prepare(_Graph.behind(roots))
         return run(seeds)
-    recipients, caller = [r for r in _recipients if r.reducer.is_open], _callers.get(thread)
-    if not any(r.is_scaled or r.micro_batches > (r is caller) for r in recipients):
+    scale_groups, caller = [r for r in _scale_groups if r.reducer.is_open], _callers.get(thread)
+    if not any(r.is_scaled or r.micro_batches > (r is caller) for r in scale_groups):
         return run(seeds)  # At most an engine's own backward, with nothing to divide by.
     graph = _Graph.behind(roots)
-    if caller and recipients == [caller] and not caller.is_scaled and not graph.has_inputs():
+    if caller and scale_groups == [caller] and not caller.is_scaled and not graph.has_inputs():
         caller.handed_out = None
         return run(seeds)  # It is divided already, and no later backward can go on from it.
-    backward = _running[thread] = _Backward(recipients, caller)
+    backward = _running[thread] = _Backward(scale_groups, caller)
     with backward.cleanup:
         backward.cleanup.callback(_running.pop, thread)
         result = run(backward.begin(graph, seeds))

@@ -1,0 +1,119 @@
+"""Which rank holds which elements of a parameter's master weights and optimizer state.
+
+[Note: state layouts]
+How gradients are cut is the reducer's business (see [Note: slices]), and norms, clipping and loss
+scales work on those slices. Who steps an element is a `StateLayout`'s. The step, offloading, state
+dicts and checkpoints know only its regions, and reach gradients and weights only through it.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from bucketred import _C
+from bucketred._reducer.reducer import Reducer
+
+# Torch's optimizers keep one of each for a whole parameter, which may itself be one number.
+COUNTERS = frozenset({"step", "mu_product", "mu", "eta"})
+
+
+class Region(NamedTuple):
+    """The elements [start, stop) of a parameter, in row-major order."""
+
+    start: int = 0
+    stop: int = 0
+    # The parameter's, if one rank steps all of it in that shape. Otherwise regions are flat.
+    shape: torch.Size | None = None
+
+    @property
+    def numel(self) -> int:
+        return self.stop - self.start
+
+    def view(self, flat: torch.Tensor) -> torch.Tensor:
+        """Its elements, in the shape in which the optimizer gets them."""
+        return flat if self.shape is None or not self.numel else flat.view(self.shape)
+
+    def is_elementwise(self, key: str, value: torch.Tensor) -> bool:
+        """Whether this entry of its state has one element for each of its own."""
+        if self.shape is None:
+            return value.dim() == 1
+        return value.shape == self.shape and key not in COUNTERS
+
+    def cut(self, key: str, value: Any, shape: torch.Size) -> Any:
+        """Its part of an entry of an ordinary optimizer's state, for a parameter of this shape."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        if self.shape is not None or key in COUNTERS or (value.dim() == 0 and shape):
+            return value.detach().clone()
+        if value.shape != shape:
+            raise ValueError(f"its {key} has shape {list(value.shape)}, not {list(shape)}")
+        return value.detach().to_dense().reshape(-1)[self.start : self.stop].clone()
+
+
+class StateLayout(abc.ABC):
+    """A parameter is given as this rank's shard of its gradient. Tensors have the shape of
+    `Region.view`. The thread that steps the optimizer calls it."""
+
+    @abc.abstractmethod
+    def region_of(self, shard: _C.Shard) -> Region:
+        """This rank's, which may be empty. Those of all ranks hold each element once."""
+
+    @abc.abstractmethod
+    def update(self, shards: list[_C.Shard], step: Callable[[int, int], None]) -> None:
+        """Collective. Calls `step(begin, end)` for one range of the shards after another, each of
+        one type and device. Before a call, it brings those gradients to the ranks that own their
+        regions. Afterwards, it brings the new weights to the ranks that hold them."""
+
+    @abc.abstractmethod
+    def read_gradient(
+        self, shard: _C.Shard, buffer: torch.Tensor, offset: int, scale: float
+    ) -> torch.Tensor:
+        """Inside `step`: the region's mean gradient times `scale`, in the type and on the device of
+        `buffer`, which has room for it at `offset`."""
+
+    @abc.abstractmethod
+    def read_weights(self, shard: _C.Shard) -> torch.Tensor:
+        """The region's weights, or a copy. Without a master, this is the tensor that is stepped."""
+
+    @abc.abstractmethod
+    def write_weights(self, shard: _C.Shard, stepped: torch.Tensor, is_master: bool) -> None:
+        """Inside `step`: takes the stepped master, or else the result of `read_weights`."""
+
+
+class FlatLayout(StateLayout):
+    """Each rank owns the elements whose gradient it has, so only the new weights travel."""
+
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer = reducer
+
+    def region_of(self, shard: _C.Shard) -> Region:
+        return Region(shard.start, shard.stop)
+
+    def update(self, shards: list[_C.Shard], step: Callable[[int, int], None]) -> None:
+        self._reducer.update(shards, step)
+
+    def read_gradient(
+        self, shard: _C.Shard, buffer: torch.Tensor, offset: int, scale: float
+    ) -> torch.Tensor:
+        if not buffer.is_cpu or shard.parameter.is_cpu:
+            return shard.gradient_in(buffer, offset, scale)
+        sent = shard.gradient()  # It goes to the host while it is narrow.
+        gradient = buffer.narrow(0, offset, len(sent)).copy_(pinned_copy(sent, sent.dtype))
+        return gradient.mul_(shard.factor * scale)
+
+    def read_weights(self, shard: _C.Shard) -> torch.Tensor:
+        return shard.weights()
+
+    def write_weights(self, shard: _C.Shard, stepped: torch.Tensor, is_master: bool) -> None:
+        if not (parameter := shard.parameter).is_contiguous():
+            rows = parameter.data.contiguous()
+            rows.view(-1)[shard.start : shard.stop] = stepped
+            parameter.data.copy_(rows)
+        elif is_master:
+            shard.weights().copy_(stepped, non_blocking=True)
+
+
+def pinned_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=True).copy_(tensor)

@@ -1,0 +1,155 @@
+"""One parameter, as this rank's optimizer steps it. See [Note: state layouts]."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from bucketred import _C
+from bucketred._shard.layout import Region, StateLayout, pinned_copy
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class OwnedState(NamedTuple):
+    """What an optimizer gives to a checkpoint or a state dict for one parameter, and takes."""
+
+    region: Region  # A rank keeps no state for an empty one.
+    master: torch.Tensor | None  # Only for narrow weights, and only once it has been needed.
+    state: dict[str, Any]
+
+
+class OwnedParam:
+    """The optimizer steps the weights of a region, or a master that is then copied to them.
+
+    Narrow weights have a master in fp32. Offloaded ones have one in host memory. The thread that
+    steps the optimizer uses it.
+    """
+
+    def __init__(self, shard: _C.Shard, layout: StateLayout, offloads: bool) -> None:
+        self.shard, self._layout, self._offloads = shard, layout, offloads
+        self.parameter: nn.Parameter = shard.parameter
+        self.region = layout.region_of(shard)
+        self.index, self.group = shard.index, 0  # In the roster, and among the optimizer's groups.
+        self.change: str | None = None  # One that it cannot follow, as of the last `refresh`.
+        self.master: torch.Tensor | None = None
+        self.has_state = False  # Some rank has state or a master, which only fits its present form.
+        self._note_form()
+
+    def _note_form(self) -> None:
+        self._form = _, dtype, device = form_of(self.parameter)
+        self.is_narrow = dtype.is_floating_point and dtype.itemsize < 4
+        # Of the master and the state.
+        self.dtype = torch.float32 if self.is_narrow else dtype
+        self.device = torch.device("cpu") if self._offloads else device
+        self.is_offloaded = self.device != device
+        storage = _C.home_of(self.parameter)  # At stage 3, the weights may be offloaded too.
+        has_host_weights = storage is not None and storage.slice().is_cpu
+        self._has_master = self.is_narrow or (self._offloads and not has_host_weights)
+
+    def refresh(self, shard: _C.Shard, group: int) -> None:
+        """Follows a change of the parameter, unless it has state."""
+        self.shard, self.index, self.group, self.change = shard, shard.index, group, None
+        form, region = form_of(self.parameter), self._layout.region_of(shard)
+        if (form, region) == (self._form, self.region):
+            return
+        if not self.has_state:
+            self.region = region
+            self._note_form()
+            return
+        self.change = "has left the model, or been resized, and come back"
+        for old, new in zip(self._form, form, strict=True):
+            if old != new:
+                self.change = f"has changed from {_name(old)} to {_name(new)}"
+
+    def _like_master(self, tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
+        """In the type and the memory of the master."""
+        dtype = self.dtype if tensor.is_floating_point() or tensor.is_complex() else tensor.dtype
+        if not self.is_offloaded:
+            return tensor.to(self.device, dtype, copy=copy)
+        if not copy and tensor.dtype == dtype and tensor.is_pinned():
+            return tensor
+        return pinned_copy(tensor, dtype)
+
+    def place_state(self, state: dict[str, Any], counts_on_device: bool) -> dict[str, Any]:
+        """Beside the master. Only fused and capturable optimizers keep their step count there."""
+
+        def place(key: str, value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            if value.dim() > 0:
+                return self._like_master(value)
+            is_on_host = key in ("step", "mu_product") and not counts_on_device
+            return value.to("cpu" if is_on_host else self.device)
+
+        return {key: place(key, value) for key, value in state.items()}
+
+    def load_master(self, values: torch.Tensor | None) -> None:
+        self.master = self._like_master(values) if self._has_master and values is not None else None
+
+    def cast(self, dtype: torch.dtype) -> None:
+        """Casts the parameter. What that rounds off stays in the master."""
+        values = self._layout.read_weights(self.shard)
+        cast_in_place(self.parameter, dtype)
+        self._note_form()
+        self.seed_master(values)
+
+    def rounds(self, dtype: torch.dtype) -> bool:
+        """Whether a master would keep bits that the weights lose of values of this type."""
+        return self.is_narrow and dtype != self.parameter.dtype and self.parameter.requires_grad
+
+    def seed_master(self, values: torch.Tensor) -> None:
+        """`values` are what the region's weights have just been rounded from."""
+        if self.rounds(values.dtype):
+            self.master = self._like_master(self.region.view(values), copy=True)
+            self.has_state = True
+
+    def _merge_edits(self, master: torch.Tensor) -> None:
+        """Whatever the user has written to the weights since the last step wins over the master."""
+        weights = self._layout.read_weights(self.shard)
+        if not self.is_narrow:
+            master.copy_(weights)
+            return
+        if self.is_offloaded:
+            weights = pinned_copy(weights, weights.dtype)
+        if master.is_cpu and weights.dtype in _HALVES:
+            _C.follow(master, weights)
+        else:
+            is_kept = master.to(weights.dtype) == weights
+            torch.where(is_kept, master, weights.to(self.dtype), out=master)
+
+    def master_with_edits(self) -> torch.Tensor | None:
+        """For a checkpoint. The live one stays: the user may put the old weights back."""
+        if self.master is None or not self.is_narrow:
+            return None
+        self._merge_edits(merged := self.master.clone())
+        return self.master if torch.equal(merged, self.master) else merged
+
+    def begin_step(self, buffer: torch.Tensor, offset: int, unscale: float) -> torch.Tensor:
+        """The tensor to step. Its gradient may be at this offset in `buffer`."""
+        layout, shard = self._layout, self.shard
+        if self.master is not None:
+            self._merge_edits(self.master)
+        elif self._has_master:
+            self.master = self._like_master(layout.read_weights(shard), copy=True)
+        stepped = layout.read_weights(shard) if self.master is None else self.master
+        stepped.grad = layout.read_gradient(shard, buffer, offset, unscale)
+        return stepped
+
+    def end_step(self, stepped: torch.Tensor) -> None:
+        self._layout.write_weights(self.shard, stepped, stepped is self.master)
+
+
+def form_of(tensor: torch.Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _name(trait: object) -> str:
+    return f"shape {list(trait)}" if isinstance(trait, torch.Size) else str(trait)
+
+
+def cast_in_place(parameter: nn.Parameter, dtype: torch.dtype) -> None:
+    gradient, parameter.grad = parameter.grad, None
+    parameter.data = parameter.data.to(dtype)
+    if gradient is not None:
+        parameter.grad = gradient.to(parameter.grad_dtype or dtype)
