@@ -20,7 +20,6 @@ import bucketred
 from bucketred._diagnostics.drift import DriftCheck
 from bucketred.bench._models import WORKLOADS
 
-_CALLS = ("on_forward_begin", "on_forward_end", "on_round_end", "on_step_end")
 _PERIOD = 61
 
 
@@ -29,9 +28,10 @@ class _Job:
         self._model = bucketred.DDP(WORKLOADS[name].build(), check_drift=check_drift)
         self._optimizer = torch.optim.SGD(self._model.parameters(), lr=1e-6)
         self.seconds = self.inside = 0.0  # Of this thread's processor time.
-        check = self._model._reducer.listener(DriftCheck)
-        for call in _CALLS:
-            setattr(check, call, functools.partial(self._timed, getattr(check, call)))
+        for handlers in self._model._reducer._handlers.values():
+            for index, handler in enumerate(handlers):
+                if isinstance(handler.__self__, DriftCheck):
+                    handlers[index] = functools.partial(self._timed, handler)
 
     def _timed(self, call: Callable[..., None], *arguments: Any) -> None:
         began = time.thread_time()

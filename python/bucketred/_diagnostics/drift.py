@@ -160,7 +160,7 @@ class DriftCheck(Listener):
     def on_step_end(self, reducer: Reducer, optimizer: Optimizer, has_closure: bool) -> None:
         if not self._is_asked or self._has_stepped_locally:
             return
-        is_repeated = self._local_steps.is_repeated(optimizer)
+        is_repeated = self._local_steps.is_repeated(optimizer, is_over=True)
         has_used_no_sync = self._local_steps.has_used_no_sync
         if (is_repeated and not has_used_no_sync) or _compat.is_in_nested_step():
             return

@@ -147,17 +147,17 @@ class UnseenGradients(Listener):
 
     def on_step_begin(self, reducer: Reducer, optimizer: Optimizer, has_closure: bool) -> None:
         if not has_closure:
-            self._check(reducer, optimizer)
+            self._check(reducer, optimizer, is_over=False)
 
     def on_step_end(self, reducer: Reducer, optimizer: Optimizer, has_closure: bool) -> None:
         if has_closure:  # It has made its gradients inside the step.
-            self._check(reducer, optimizer)
+            self._check(reducer, optimizer, is_over=True)
 
-    def _check(self, reducer: Reducer, optimizer: Optimizer) -> None:
+    def _check(self, reducer: Reducer, optimizer: Optimizer, is_over: bool) -> None:
         if not (self._is_on and reducer.is_connected) or self._is_in_comm_hook:
             return
         record, watched, steps = self._record_of(optimizer), self._watched, self._local_steps
-        follows_round = steps.rounds > 0 and not steps.is_repeated(optimizer)
+        follows_round = steps.rounds > 0 and not steps.is_repeated(optimizer, is_over)
         replaced = []
         for key in watched if len(watched) < len(record.ids) else record.ids:
             if key not in watched or key not in record.ids:

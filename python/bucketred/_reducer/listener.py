@@ -63,3 +63,6 @@ class Listener:
 
     def on_sharded_step(self, reducer: "Reducer") -> None:
         """All ranks are about to update their slices of the weights. It may be collective."""
+
+
+EVENTS = [method for name, method in vars(Listener).items() if name.startswith("on_")]

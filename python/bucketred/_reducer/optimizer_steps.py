@@ -31,6 +31,7 @@ class Steps:
     optimizer: "weakref.ref[Optimizer]"
     finished: int = 0  # How many. A step that calls its base class's may count twice.
     finished_at: int = 0
+    previous_at: int = 0  # What `finished_at` was when the latest step began.
     # Of the latest step:
     began_at: int = 0
     has_closure: bool = False
@@ -45,7 +46,7 @@ class Steps:
             return
         self._follows_half_step, self.is_unfinished = self.is_half_stepped(optimizer), True
         self.began_at, self.has_closure = next(clock), has_closure
-        self._state_id = id(optimizer.state)
+        self.previous_at, self._state_id = self.finished_at, id(optimizer.state)
         # The versions cost a microsecond a tensor. If torch's own update raises, it has nearly
         # always begun, so once it has run they are read only where the user's code comes first.
         is_bare = _is_torchs(optimizer) and not (has_closure or compat.has_pre_hooks(optimizer))

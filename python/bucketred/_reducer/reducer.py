@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -24,12 +24,13 @@ from bucketred._errors import Error, StepAborted
 from bucketred._monitor.options import resolve_stall_seconds
 from bucketred._reducer import optimizer_steps
 from bucketred._reducer.group import ReducerGroup
-from bucketred._reducer.listener import Listener
+from bucketred._reducer.listener import EVENTS, Listener
 from bucketred._reducer.outputs import tensors_in
 from bucketred._reducer.replicas import MakeOptions, ShardReplicas
 from bucketred._reducer.tensors import Listing, ModuleTensors, first_device
 
 L = TypeVar("L", bound=Listener)
+P = ParamSpec("P")
 RunHook = Callable[[list[dist.GradBucket], bool], list[torch.Tensor]]
 _Identity = tuple[WeakIdRef, torch.Size | None]  # Which tensor, and its shape unless it is lazy.
 
@@ -96,6 +97,7 @@ class Reducer:
         self.shared_settings: dict[str, object] = {}  # Those that all ranks must have.
         self.rosters = 0  # Grows whenever the ranks have agreed on other parameters.
         self.futures: list[torch.futures.Future[Any]] = []  # The next round waits for these.
+        self._handlers: dict[Any, list[Any]] = {event: [] for event in EVENTS}
         self._group: ReducerGroup | None = None  # While it is open.
         self._syncs_buffers = self._has_run = False
         self._configuration: str | None = None  # That of the process group when it connected.
@@ -104,7 +106,21 @@ class Reducer:
         self._copied: dict[str, _Identity] | None = None  # The parameters when it began to wait.
 
     def subscribe(self, *listeners: Listener) -> None:
-        self.listeners.update({type(each): each for each in listeners})
+        for listener in listeners:
+            self.listeners[type(listener)] = listener
+            for event, handlers in self._handlers.items():
+                if getattr(type(listener), event.__name__) is not event:
+                    handlers.append(getattr(listener, event.__name__))
+
+    def emit(
+        self,
+        event: Callable[Concatenate[Listener, "Reducer", P], None],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> None:
+        """Calls the listeners that override this method of `Listener`."""
+        for handler in self._handlers[event]:
+            handler(self, *args, **kwargs)
 
     def listener(self, kind: type[L]) -> L:
         return cast(L, self.listeners[kind])
@@ -158,8 +174,7 @@ class Reducer:
         self.is_connected, self._copied = True, None
         if not rule.min_ranks:
             self._configuration = _compat.configuration_of(self.process_group)
-        for listener in self.listeners.values():
-            listener.on_connect(self)
+        self.emit(Listener.on_connect)
 
     def wait_for_first_round(self) -> None:
         """See [Note: copies]."""
@@ -285,8 +300,7 @@ class Reducer:
             self.output_hooks.set_no_sync(value)
         if value != self.no_sync:
             self.no_sync = value
-            for listener in self.listeners.values():
-                listener.on_no_sync_change(self)
+            self.emit(Listener.on_no_sync_change)
 
     def set_buffer_sync(self, value: bool) -> None:
         self._syncs_buffers = value
@@ -315,8 +329,7 @@ class Reducer:
         if not self._has_run:
             self._has_run = True
             self._take_over_optimizers()  # They may be applied to a module that is wrapped already.
-        for listener in self.listeners.values():
-            listener.on_forward_begin(self)
+        self.emit(Listener.on_forward_begin)
         current, is_training = self._current(), self.module.training
         if (group := current._group) is None:
             if self.is_replaced and needs_round and not self.no_sync:
@@ -338,8 +351,7 @@ class Reducer:
         has_gradients = torch.is_grad_enabled()
         if self._group:
             self._group.end_forward(has_gradients)
-        for listener in self.listeners.values():
-            listener.on_forward_end(self)
+        self.emit(Listener.on_forward_end)
         for tensor in tensors_in(output) if has_gradients else ():
             self.output_hooks.add(tensor)
 
@@ -440,51 +452,44 @@ class Reducer:
         with self.uncast():
             for tensor in self.tensors.leaves():
                 tensor.grad = None
-        for listener in self.listeners.values():
-            listener.on_gradients_cleared(self)
+        self.emit(Listener.on_gradients_cleared)
 
     def run_hook(self, buckets: list[dist.GradBucket], layout_changed: bool) -> list[torch.Tensor]:
         assert self.comm_hook is not None
-        listeners = self.listeners.values()
-        for listener in listeners:
-            listener.on_comm_hook_begin(self)
+        self.emit(Listener.on_comm_hook_begin)
         try:
             with self.uncast():
                 results = self.comm_hook(buckets, layout_changed)
-            for listener in listeners:
-                listener.on_comm_hook_end(self, results)
+            self.emit(Listener.on_comm_hook_end, results)
         except Exception as error:
-            if not any(listener.defer_comm_hook_error(self, error) for listener in listeners):
+            if not any(each.defer_comm_hook_error(self, error) for each in self.listeners.values()):
                 raise
             return []
         return results
 
     def notify(self, event: _C.Event, roster_changed: bool, messages: list[str]) -> None:
-        # Until it is connected, its listeners have nothing to follow.
-        listeners = self.listeners.values() if self.is_connected else ()
         with self.uncast():
             if roster_changed:
                 self.rosters += 1
                 if self._shards:
                     self._shards.regroup()
-                for listener in listeners:
-                    listener.on_roster_change(self)
-            if event == _C.Event.values_synced:
-                for listener in listeners:
-                    listener.on_values_synced(self)
-            elif self.is_connected:
-                self._end_round(is_void=event == _C.Event.round_voided)
-            elif event == _C.Event.round_voided:  # See [Note: copies].
-                self.connected().group.native.abort_step(self.number, _C.Cause.backward)
-            else:
+            if self.is_connected:
+                self._emit_outcome(event, roster_changed)
+            elif event == _C.Event.round_completed:  # See [Note: copies].
                 self.connected().reduce()
+            elif event == _C.Event.round_voided:
+                self.connected().group.native.abort_step(self.number, _C.Cause.backward)
         for message in messages:
             warnings.warn(message, stacklevel=1)
 
-    def _end_round(self, is_void: bool) -> None:
+    def _emit_outcome(self, event: _C.Event, roster_changed: bool) -> None:
+        if roster_changed:
+            self.emit(Listener.on_roster_change)
+        if event == _C.Event.values_synced:
+            return self.emit(Listener.on_values_synced)
+        is_void = event == _C.Event.round_voided
         self._check_not_reconfigured()  # The module may have been called around its wrapper.
-        for listener in self.listeners.values():
-            listener.on_round_end(self, is_void)
+        self.emit(Listener.on_round_end, is_void)
         if is_void:
             return
         if self._shards:
@@ -578,11 +583,9 @@ def _on_registration(parent: nn.Module, name: str, child: Any) -> None:
 
 def _on_step_begin(optimizer: Optimizer, has_closure: bool) -> None:
     for reducer in open_reducers():
-        for listener in reducer.listeners.values():
-            listener.on_step_begin(reducer, optimizer, has_closure)
+        reducer.emit(Listener.on_step_begin, optimizer, has_closure)
 
 
 def _on_step_end(optimizer: Optimizer, has_closure: bool) -> None:
     for reducer in open_reducers():
-        for listener in reducer.listeners.values():
-            listener.on_step_end(reducer, optimizer, has_closure)
+        reducer.emit(Listener.on_step_end, optimizer, has_closure)

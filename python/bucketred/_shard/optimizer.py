@@ -13,6 +13,7 @@ from bucketred import _C, _compat
 from bucketred._comm.agreement import Problem
 from bucketred._compat import optimizers as compat
 from bucketred._errors import Error, MismatchError
+from bucketred._reducer.listener import Listener
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard import norms, state_dicts
 from bucketred._shard.agreement import StepReport, compare_step, compare_uses
@@ -134,8 +135,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         if self._sharding.store and self._sharding.gatherings:
             problem = "step() is inside model.gathered(). Leave that context first."
         owned, norm = self._prepare("step()", settings, problem=problem)
-        for listener in self._reducer.listeners.values():
-            listener.on_sharded_step(self._reducer)
+        self._reducer.emit(Listener.on_sharded_step)
 
         scaler, has_overflowed = self._scaler, not math.isfinite(norm)
         self._has_skipped = has_overflowed or bool(found_inf)
