@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.2
 
 
 def is_whole(path: Path) -> bool:
-    """Of a binary, an object or a kernel image. Mapping a truncated binary would be a SIGBUS."""
+    """Whether a binary, an object or a kernel image is undamaged. A truncated one is a SIGBUS."""
     try:
         data = path.read_bytes()
     except OSError:
@@ -34,7 +34,7 @@ def is_whole(path: Path) -> bool:
 
 
 def _is_whole_elf(data: bytes) -> bool:
-    """Of 64 bits. Its tables come last, so they are what a short or zero-filled file lacks."""
+    """For 64-bit ELF. The tables come last, so they are what a short or zero-filled file lacks."""
     if data[:5] != b"\x7fELF\x02" or len(data) < 64:
         return False
     order = "<" if data[5] == 1 else ">"

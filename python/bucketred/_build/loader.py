@@ -25,7 +25,7 @@ _SHIPPED = extension.PACKAGE / "_binaries"
 
 def load() -> None:
     """Makes the extension importable as `bucketred._C`, and gives it the CUDA kernels."""
-    import torch  # noqa: F401  It needs torch's libraries. The doctor runs without them.
+    import torch  # noqa: F401  The binary needs its libraries. The doctor runs without.
 
     target = _torch()
     if target.release < extension.OLDEST_TORCH:
@@ -111,7 +111,7 @@ def cache_folder() -> Path:
 
 
 def find_binary(target: extension.Torch) -> Path | None:
-    """One that is whole."""
+    """An undamaged one, shipped in the wheel or else in the cache."""
     name = extension.binary_name(target)
     return next(filter(_cache.is_whole, (_SHIPPED / name, cache_folder() / name)), None)
 

@@ -1,4 +1,8 @@
-"""Every use of a private torch name from Python, each with its reason. Checked on 2.11 to 2.16."""
+"""The one place for private names of other packages, each with its reason.
+
+This file has those of torch that every wrapper needs, and the others each serve one feature. None
+imports another part of bucketred. Checked on torch 2.11 to 2.16.
+"""
 
 import contextlib
 import dataclasses
@@ -6,6 +10,7 @@ import gc
 import inspect
 import os
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
@@ -42,7 +47,8 @@ def is_localized(tensor: torch.Tensor) -> bool:
 
 
 def displaced_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """At the first forward, that recipe unregisters the slices and leaves DTensors made of them."""
+    """At the first forward, stock's recipe for tensor parallelism unregisters the slices, and
+    leaves DTensors made of them."""
     if "torch.distributed.tensor.parallel.ddp" not in sys.modules:
         return {}
     found = {}
@@ -122,7 +128,7 @@ def not_compiled(function: F) -> F:
 
 
 def own_frame_not_compiled(function: F) -> F:
-    """The same, but what the function calls is compiled."""
+    """Like `not_compiled`, but what the function calls is compiled."""
     return cast(F, torch._disable_dynamo(function, recursive=False))
 
 
@@ -193,7 +199,7 @@ def move_inputs(wrapper: DistributedDataParallel, args: Any, kwargs: Any) -> tup
 
 
 def cast_inputs(dtype: torch.dtype, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Likewise for casting them."""
+    """Torch's own rules for casting nested inputs."""
     return _cast_forward_inputs(dtype, *args, **kwargs)
 
 
@@ -212,7 +218,7 @@ _REDUCERS_OWN = (
 
 
 def wrap_stock_broadcast(wrap: Callable[[Any], Any]) -> None:
-    """The function by which it gives all ranks one rank's parameters and buffers."""
+    """Wraps the function by which stock DDP gives all ranks one rank's parameters and buffers."""
     names = vars(sys.modules["torch.nn.parallel.distributed"])
     names["_sync_module_states"] = wrap(names["_sync_module_states"])
 
@@ -254,7 +260,7 @@ def has_join_context(stock: DistributedDataParallel) -> bool:
 
 
 def awaits_finalization(stock: DistributedDataParallel) -> bool:
-    """Its reducer shows this only by refusing to leave the manual mode."""
+    """Stock's reducer shows this only by refusing to leave the manual mode."""
     if not getattr(stock, "_require_manual_backward_finalization", False):
         return False
     try:
@@ -274,7 +280,7 @@ def zero_knows_the_buckets(stock: DistributedDataParallel) -> bool:
 
 
 def builtin_comm_hook_of(stock: DistributedDataParallel) -> str | None:
-    """Only its log knows of a hook that was registered in C++."""
+    """Only stock's log knows of a hook that was registered in C++."""
     name = stock._get_ddp_logging_data().get("comm_hook", "") if stock.logger else ""
     return name if name.startswith("BuiltinCommHookType") else None
 
@@ -296,7 +302,7 @@ def retire_reducer(stock: DistributedDataParallel) -> None:
 
 
 def remove_stock_hooks(module: nn.Module, stock: DistributedDataParallel) -> None:
-    """It keeps no handles for the methods that it has made hooks of modules and parameters."""
+    """Stock registers its own methods as hooks of modules and parameters, and keeps no handles."""
     tables = [each._forward_pre_hooks for each in module.modules()]
     tables += [parameter._backward_hooks or {} for parameter in module.parameters()]
     for table in tables:
@@ -316,10 +322,8 @@ def remove_stock_hooks(module: nn.Module, stock: DistributedDataParallel) -> Non
 
 def _callers(function: str) -> Iterator[Any]:
     """The `self` of each running method of this name, from the innermost."""
-    frame: FrameType | None = sys._getframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == function:
-            yield frame.f_locals.get("self")
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == function)
 
 
 def join_under_construction() -> join.Join | None:
@@ -370,13 +374,13 @@ def is_backward_running() -> bool:
 
 
 def running_backward() -> int | None:
-    """Its number, which no other backward has."""
+    """The id of the backward that this thread is in, which no other backward has."""
     number = torch._C._current_graph_task_id()
     return None if number == -1 else number
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Moves with each change in place."""
+    """A counter that each change in place advances."""
     try:
         return tensor._version
     except RuntimeError:  # It was made in inference mode.
@@ -405,7 +409,7 @@ def differentiate_at_once(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def at_end_of_backward(action: Callable[[], None]) -> None:
-    """Also if it fails: the engine then drops its callbacks without calling them."""
+    """Runs the action also if the backward fails, when the engine drops its callbacks uncalled."""
 
     def callback() -> None:
         once()
@@ -416,10 +420,8 @@ def at_end_of_backward(action: Callable[[], None]) -> None:
 
 def is_in_backward(error: BaseException) -> bool:
     """Whether the error came out of autograd's engine, whose one entry point has this name."""
-    frame = error.__traceback__
-    while frame and frame.tb_frame.f_code.co_name != "_engine_run_backward":
-        frame = frame.tb_next
-    return frame is not None
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_name == "_engine_run_backward" for frame, _ in frames)
 
 
 # Process groups. The public way to make one, `new_group`, needs the ranks outside it to take part,
@@ -457,7 +459,7 @@ def has_high_priority(group: dist.ProcessGroup) -> bool:
     return any(getattr(options, "is_high_priority_stream", False) for options in _options(group))
 
 
-# Torch's own. From 2.15 the first is the second, and before that the last.
+# Torch's own. From 2.15 "nccl" means "nccl2", and before that "nccl-legacy".
 NCCL_BACKENDS = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
 
 # At an error, NCCL's watchdog ends the process under torchrun's setting. Under any other it may
@@ -466,7 +468,7 @@ _NO_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLIN
 
 
 def nccl_waits_block() -> bool:
-    """Whether the user has asked for that."""
+    """Whether the user has asked NCCL for blocking waits."""
     value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
     return value.lower() in ("1", "y", "yes", "t", "true")
 
@@ -615,7 +617,7 @@ def flat_fsdp_place(module: Any) -> list[int] | None:
 
 
 def is_flattened(parameter: torch.Tensor) -> bool:
-    """Whether such a wrapper manages the parameter."""
+    """Whether a FairScale or torch FSDP wrapper manages the parameter."""
     return hasattr(parameter, "_is_sharded") or getattr(parameter, "_fsdp_flattened", False)
 
 
@@ -638,7 +640,7 @@ def fsdp2_parameters(module: Any) -> list[tuple[torch.Tensor, list[torch.Tensor]
 
 
 def foreach_copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """The peer of the pack kernel."""
+    """What the pack kernel is compared with."""
     torch._foreach_copy_(targets, sources)
 
 

@@ -1,7 +1,6 @@
 """The launcher's uses of private torch names, each with its reason."""
 
 import pickle
-import signal
 from collections.abc import Callable, Mapping
 from subprocess import Popen
 from typing import Any
@@ -90,12 +89,3 @@ def start_again(processes: SubprocessContext, local_rank: int, extra: Mapping[st
         local_rank_id=local_rank,
         numa_options=processes._numa_options,
     )
-
-
-def process_of(processes: SubprocessContext, local_rank: int) -> Popen[Any]:
-    return processes.subprocess_handlers[local_rank].proc
-
-
-def kill(processes: SubprocessContext, local_rank: int) -> None:
-    """With its children. It must not have been waited for, or its id may be another's."""
-    processes.subprocess_handlers[local_rank].close(signal.SIGKILL)

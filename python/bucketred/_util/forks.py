@@ -20,10 +20,10 @@ def leak(owner: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 
-def _keep_for_ever() -> None:
+def _leak_inherited() -> None:
     for owner in _alive:
         _inherited.add(id(owner))
         leak(owner)
 
 
-os.register_at_fork(after_in_child=_keep_for_ever)
+os.register_at_fork(after_in_child=_leak_inherited)

@@ -93,7 +93,7 @@ def parse(text: str) -> list[Target]:
 
 
 def best_for(card: int, known: list[int]) -> Target:
-    """Of the capabilities that a compiler knows. If none will do, the card's own."""
+    """Chooses among the capabilities that a compiler knows. If none will do, the card's own."""
     targets = (Target(each, is_ptx=is_ptx) for each in known for is_ptx in (False, True))
     usable = (each for each in targets if each.capability >= OLDEST and each.runs_on(card))
     return min(usable, key=Target.rank, default=Target(card))

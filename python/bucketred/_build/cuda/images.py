@@ -138,7 +138,7 @@ class Builder:
 
 
 def _images_in(folders: list[Path]) -> dict[Target, Path]:
-    """Those that are whole."""
+    """Damaged files are left out."""
     paths = (path for folder in folders if os.path.isdir(folder) for path in folder.glob("*"))
     images = ((Target.of_file(path.name), path) for path in paths)
     return {target: path for target, path in images if target and _cache.is_whole(path)}

@@ -114,7 +114,7 @@ def examine_shared_memory(report: Report, found: Capabilities) -> None:
 
 
 def _obstacle_to_sharing() -> tuple[str, str] | None:
-    """With its fix. The segment is a sparse file of terabytes: see [Note: the segment]."""
+    """Returns the cause and its fix. The segment is a sparse file of terabytes."""
     if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < 1 << 40:
         return "ulimit -f forbids a large sparse file", "Run ulimit -f unlimited."
     try:

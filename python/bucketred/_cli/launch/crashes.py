@@ -68,7 +68,7 @@ class Crash:
 def take(folder: Path, rank: int, code: int) -> Crash | None:
     """For the agent, about a worker that has ended with that code. None if it has finished, or a
     signal has ended it. A worker may die of a signal after its exception, as it shuts down."""
-    path, crash = _file_of(folder, rank), None
+    path, crash = folder / f"{rank}.json", None
     with contextlib.suppress(OSError, ValueError):
         crash = Crash(**json.loads(path.read_text()))
     path.unlink(missing_ok=True)
@@ -78,13 +78,13 @@ def take(folder: Path, rank: int, code: int) -> Crash | None:
 
 
 def record_for_agent() -> None:
-    """For a worker, at the import."""
+    """A worker calls it as it imports the package."""
     owner, _, folder = os.environ.get(FOLDER_VARIABLE, "").partition(":")
     process, rank = os.getpid(), os.environ.get("RANK")
     if not (folder and rank) or owner not in ("", str(process)):
         return
     os.environ[FOLDER_VARIABLE] = f"{process}:{folder}"
-    path, next_hook = _file_of(Path(folder), rank), sys.excepthook
+    path, next_hook = Path(folder, f"{rank}.json"), sys.excepthook
 
     def record() -> None:
         error: Any = getattr(sys, "last_value", None)  # Python sets it before it calls any hook.
@@ -108,12 +108,9 @@ def _has_ended_the_script(error: Any) -> bool:
     return error.__traceback__ is not None and error.__traceback__.tb_frame.f_back is None
 
 
-def _file_of(folder: Path, rank: object) -> Path:
-    return folder / f"{rank}.json"
-
-
 def _chains(error: BaseException | None) -> Iterator[list[BaseException]]:
-    """Each is an exception and its causes. The next is what was being handled meanwhile."""
+    """Yields the exception with its causes, then the one that was being handled with its causes,
+    and so on."""
     seen: set[int] = set()
     chain: list[BaseException] = []
     while error is not None and id(error) not in seen:

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from torch.distributed.elastic.multiprocessing import ProcessFailure, SubprocessContext
+from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
 from bucketred._cli.launch import crashes
 from bucketred._cli.launch.crashes import Crash
@@ -63,10 +64,15 @@ class Worker:
 
     @property
     def has_crashed(self) -> bool:
-        return not self.is_running and bool(self._code() or self._crash)
+        return not self.is_running and bool(self._handler.proc.returncode or self._crash)
+
+    @property
+    def _handler(self) -> SubprocessHandler:
+        """Closing it ends the children too. After a wait, the process id may be another's."""
+        return self._processes.subprocess_handlers[self._local_rank]
 
     def poll(self) -> None:
-        process = compat.process_of(self._processes, self._local_rank)
+        process = self._handler.proc
         if not self.is_running or (code := process.poll()) is None:
             return
         self._was_pending = self.phase is Phase.PENDING
@@ -127,8 +133,8 @@ class Worker:
     def cancel_replacement(self) -> None:
         """Ends a replacement that comes too late. It has no state, so it gets no time to save."""
         if self.phase is Phase.PENDING:
-            compat.kill(self._processes, self._local_rank)
-            compat.process_of(self._processes, self._local_rank).wait()
+            self._handler.close(signal.SIGKILL)
+            self._handler.proc.wait()
             self.phase = Phase.RETIRED
 
     def retire(self) -> None:
@@ -181,7 +187,7 @@ class Worker:
         grace = _EVICTED_SECONDS if generation.goes_on else _EVICTED_FROM_ENDED_JOB_SECONDS
         if now - self._evicted_at > grace:
             say(f"Killing rank {self.rank}, which was {generation.lost[str(self.rank)]}.")
-            compat.kill(self._processes, self._local_rank)
+            self._handler.close(signal.SIGKILL)
             self._evicted_at = float("inf")
 
     def _hint(self) -> None:
@@ -193,11 +199,8 @@ class Worker:
                 "steps(), such as dist.barrier(). No other rank would answer it."
             )
 
-    def _code(self) -> int:
-        return compat.process_of(self._processes, self._local_rank).returncode
-
     def _ending(self) -> str:
-        code = self._code()
+        code = self._handler.proc.returncode
         if self._crash and self._crash.traceback:
             return f"exited with code {code} ({self._crash.headline})"
         if code >= 0:

@@ -51,7 +51,7 @@ class Config:
         return bool(self.get(f"zero_optimization.{key}.device") == "cpu")
 
     def params_of(self, key: str) -> dict[str, Any]:
-        """Of the optimizer or the scheduler."""
+        """The "params" of the section "optimizer" or "scheduler"."""
         params = dict(self.settings[key]["params"])
         for name, value in params.items():
             if isinstance(value, str) and value == AUTO:
@@ -65,7 +65,7 @@ class Config:
         return float(self.get("gradient_clipping", 1.0))
 
     def batch_sizes(self, ranks: int, trains: bool) -> tuple[int, int, int]:
-        """The step's, the micro-batch's, and the number of micro-batches. Two give the third."""
+        """Returns the step's size, the micro-batch's size, and the number of micro-batches."""
         total, micro, steps = given = [self.get(key) for key in _BATCH_KEYS]
         if trains and given.count(None) > 1:
             for key in _BATCH_KEYS:

@@ -130,8 +130,8 @@ def _one_source(config: Any, config_params: Any, args: Any) -> Any:
 
 
 def _stage_for(config: Config, trains: bool) -> int:
-    """That of `shard`, or 0 for `DDP`. Only a sharded optimizer has masters and a loss scale, and
-    stage 1 gives the results of stage 0."""
+    """The stage to pass to `shard`, or 0 for `DDP`. Only a sharded optimizer has masters and a
+    loss scale, and stage 1 gives the results of stage 0."""
     if not trains:
         return 3 if config.stage == 3 else 0
     return config.stage or int(config.dtype is not None)

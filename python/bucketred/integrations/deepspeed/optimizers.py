@@ -84,9 +84,9 @@ def fuse_on(device: torch.device, optimizer: optim.Optimizer) -> None:
     """DeepSpeed's Adam is one kernel. On a CPU, a sharded optimizer sees to that itself."""
     if device.type == "cuda" and type(optimizer) in (optim.Adam, optim.AdamW):
         for group in optimizer.param_groups:
-            is_open = group["fused"] is None and group["foreach"] is None
+            is_undecided = group["fused"] is None and group["foreach"] is None
             if (
-                is_open
+                is_undecided
                 and not optimizer.state
                 and all(map(torch.is_floating_point, group["params"]))
             ):

@@ -27,18 +27,18 @@ def check(module: nn.Module) -> None:
 
 def casts_for(module: nn.Module, config: Config, dtype: torch.dtype | None) -> casting.Casts:
     """At stage 3, DeepSpeed leaves in fp32 what a transformers model asks to have left there."""
-    spares = dtype in (torch.float16, torch.bfloat16) and config.stage == 3
-    if not spares or config.offloads_parameters:
+    keeps_some = dtype in (torch.float16, torch.bfloat16) and config.stage == 3
+    if not keeps_some or config.offloads_parameters:
         return casting.Casts(dtype)
     listed = config.get("data_types.keep_in_fp32_modules")
     places = [(module, listed)] if listed is not None else _own_lists(module, dtype)
-    spared = {
+    kept = {
         parameter
         for layer, patterns in places
         for name, parameter in (layer.named_parameters() if patterns else ())
         if any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
     }
-    return casting.Casts(dtype, frozenset(spared))
+    return casting.Casts(dtype, frozenset(kept))
 
 
 def _own_lists(module: nn.Module, dtype: torch.dtype | None) -> Iterator[tuple[nn.Module, Any]]:

@@ -1,4 +1,4 @@
-"""When bucketred takes DeepSpeed's place in a process. It then keeps it.
+"""Decides when bucketred replaces DeepSpeed in a process. Once active, it stays so.
 
 Accelerate and transformers go on running their own code for DeepSpeed, so "auto", subclasses and
 callbacks work as they did.

@@ -16,7 +16,8 @@ _STANDARD = os.path.dirname(os.__file__)
 
 
 def is_needed_by_script() -> bool:
-    """By an import of its own that has no fallback, or by any look if its arguments mention it."""
+    """True if the script itself, and not a library, is importing it with no fallback. If the
+    script's arguments mention DeepSpeed, any search by the script counts."""
     is_mentioned = any("deepspeed" in argument.lower() for argument in sys.argv[1:])
     for frame in inspect.stack(0):
         file = frame.filename
