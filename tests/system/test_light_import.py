@@ -14,7 +14,7 @@ from support.commands import python
 ON_FIRST_USE = [
     *("_checkpoint", "_cli", "bench", "export", "integrations", "patch"),
     *("_ddp.sharding", "_shard.optimizer", "_shard.unshard.gathering"),
-    *("_elastic.membership", "_elastic.steps"),
+    *("_elastic.directory", "_elastic.membership", "_elastic.steps", "_elastic.transfer"),
     *["_build.cuda"] * (torch.version.cuda is None),
 ]
 

@@ -16,8 +16,8 @@ from bucketred._cli.launch import crashes, loopback, store
 from bucketred._cli.launch.admission import JobIdentity
 from bucketred._cli.launch.agent import Agent, AgentOptions
 from bucketred._comm import identity
+from bucketred._comm.identity import STORE_VARIABLE, split_address
 from bucketred._compat import launcher as compat
-from bucketred._elastic.directory import STORE_VARIABLE, split_address
 from bucketred._errors import Error
 
 _RUN = "Starts workers as torchrun does. If they use min_ranks, it replaces only one that dies."

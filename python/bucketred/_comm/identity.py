@@ -1,4 +1,4 @@
-"""Which job this process belongs to, and whether it replaces a lost rank of it.
+"""Which job this process belongs to, where its store is, and whether it replaces a lost rank.
 
 A job's id scopes its keys in the store, and whoever joins the job must have the same.
 """
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 JOB_VARIABLE = "BUCKETRED_JOB_ID"
 REPLACEMENT_VARIABLE = "BUCKETRED_REPLACEMENT"
+STORE_VARIABLE = "BUCKETRED_STORE"
 
 HOW_TO_SET = f"--job-id, or {JOB_VARIABLE} under another launcher"
 
@@ -35,6 +36,13 @@ def of_this_process() -> str:
 
 def is_replacement() -> bool:
     return os.environ.get(REPLACEMENT_VARIABLE, "").strip() not in ("", "0")
+
+
+def split_address(address: str, name: str = STORE_VARIABLE) -> tuple[str, int]:
+    host, _, port = address.strip().rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"{name} is {address!r}. Give the host:port of a `bucketred store`.")
+    return host.strip("[]"), int(port)
 
 
 def digest_of(text: str) -> int:

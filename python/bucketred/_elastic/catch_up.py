@@ -24,7 +24,6 @@ from bucketred import _C, _compat
 from bucketred._comm.agreement import agree
 from bucketred._diagnostics.digests import digests_of
 from bucketred._elastic import loop_position
-from bucketred._elastic.transfer.state import MailWire, TrainingState
 from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
 from bucketred._reducer import optimizer_steps
 from bucketred._reducer.group import ReducerGroup
@@ -256,6 +255,8 @@ def transfer(
     rank, ranks = _rank_in(group), [source, *behind]
     if not behind or rank not in ranks:
         return
+    from bucketred._elastic.transfer.state import MailWire, TrainingState  # On first use.
+
     communicators, places = group.membership.connect_among("catch-up", ranks)
     with contextlib.ExitStack() as stack:
         for reducer in reducers:

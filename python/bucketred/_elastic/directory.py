@@ -12,13 +12,11 @@ import torch.distributed as dist
 
 from bucketred import _C
 from bucketred._comm import identity
-from bucketred._comm.identity import digest_of
+from bucketred._comm.identity import STORE_VARIABLE, digest_of, split_address
 from bucketred._elastic import records
 from bucketred._elastic.protocol import BLANK
 from bucketred._elastic.records import Generation, Member
 from bucketred._errors import Error
-
-STORE_VARIABLE = "BUCKETRED_STORE"
 
 _NEWEST_KEY = "bucketred/newest"  # The id of the last job to begin, for a refusal's message.
 _MEMBERS_TO_ASK = 16  # They are asked whether their job still runs.
@@ -26,13 +24,6 @@ _MEMBERS_TO_ASK = 16  # They are asked whether their job still runs.
 _ABSENT = "no such key"  # For a missing key, compare-and-set returns what was expected.
 _LONGEST_POLL_GAP = 2.0  # Seconds.
 _CONNECT_TIMEOUT = timedelta(seconds=60)
-
-
-def split_address(address: str, name: str = STORE_VARIABLE) -> tuple[str, int]:
-    host, _, port = address.strip().rpartition(":")
-    if not (host and port.isdecimal() and 0 < int(port) < 65536):
-        raise ValueError(f"{name} is {address!r}. Give the host:port of a `bucketred store`.")
-    return host.strip("[]"), int(port)
 
 
 def connect(address: str, timeout: timedelta = _CONNECT_TIMEOUT) -> dist.Store:

@@ -11,11 +11,10 @@ import torch.distributed as dist
 from torch import nn
 
 from bucketred._comm import shared_memory
-from bucketred._comm.identity import digest_of, is_replacement
+from bucketred._comm.identity import STORE_VARIABLE, digest_of, is_replacement, split_address
 from bucketred._comm.membership import Membership, MembershipRule
 from bucketred._comm.mesh import Mesh
 from bucketred._compat import elastic as compat
-from bucketred._elastic.directory import STORE_VARIABLE, split_address
 from bucketred._errors import Error
 from bucketred._reducer.inner_shards import find_shards
 

@@ -46,11 +46,11 @@ from bucketred._cli.launch.hosts import (
 )
 from bucketred._cli.launch.workers import Phase, Worker
 from bucketred._comm import identity
-from bucketred._comm.identity import REPLACEMENT_VARIABLE, digest_of
+from bucketred._comm.identity import REPLACEMENT_VARIABLE, digest_of, split_address
 from bucketred._comm.mesh import LOOPBACK_ADDRESS
 from bucketred._compat import environment
 from bucketred._compat import launcher as compat
-from bucketred._elastic.directory import connect, split_address
+from bucketred._elastic.directory import connect
 from bucketred._errors import Error
 
 # Without min_ranks, the time that survivors get to raise a PeerLost that names the rank.
