@@ -312,7 +312,7 @@ def test_a_replacement_takes_the_optimizer_and_scheduler_that_steps_was_not_give
 def cannot_search():
     model = bucketred.DDP(nn.Linear(4, 4), min_ranks=1)
     for _ in model.steps():
-        search.search = refuse
+        search._live_objects = refuse
         model(torch.randn(4)).sum().backward()
         ranks.report(ranks=model.ranks)
         time.sleep(0.005)

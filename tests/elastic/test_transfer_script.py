@@ -13,7 +13,7 @@ from torch.optim import SGD
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import bucketred
-from bucketred._elastic.transfer.script import Notes
+from bucketred._elastic.transfer.script import ScriptBaseline
 from bucketred._elastic.transfer.state import TrainingState
 from bucketred._reducer.tensors import ModuleTensors
 from support.transfers import Queue, network, train
@@ -155,13 +155,13 @@ def trainer_with_a_schedule_of_its_own(module, rank):
 def process(program, rank, wire):
     """Rank 0 trains and sends, and rank 1 receives. Both then train on."""
     step, last = program(module := network(rank), rank), collections.deque(maxlen=1)
-    owners = [ModuleTensors(module, set())]
-    notes = Notes(owners)
+    wrappers = [ModuleTensors(module, set())]
+    baseline = ScriptBaseline(wrappers)
     if rank == 0:
         train(module, step, range(7))
-        TrainingState(owners, for_newcomer=True, notes=notes).send(wire, [1])
+        TrainingState(wrappers, for_newcomer=True, baseline=baseline).send(wire, [1])
     else:
-        TrainingState(owners, for_newcomer=True, notes=notes).receive(wire, 0)
+        TrainingState(wrappers, for_newcomer=True, baseline=baseline).receive(wire, 0)
     train(module, lambda: last.append(step()), range(7, 13))
     return [tensor.tolist() for tensor in (*module.parameters(), *last[0])]
 
@@ -232,15 +232,19 @@ def test_an_average_that_only_the_lost_rank_had_is_refused():
 
 def test_a_given_dict_spoils_nothing_that_the_loop_has_put_aside():
     def run(rank, wire):
-        owners, data, defaults = [ModuleTensors(network(rank), set())], torch.zeros(2, 3), ["start"]
+        wrappers, data, defaults = (
+            [ModuleTensors(network(rank), set())],
+            torch.zeros(2, 3),
+            ["start"],
+        )
         mean, count = torch.zeros(3), torch.zeros(())
         state = {"last": data[0], "names": defaults, "mean": mean, "count": count}
-        notes = Notes(owners, {"state": state})
+        baseline = ScriptBaseline(wrappers, {"state": state})
         if rank == 0:
             count += 2
             mean = mean + 3
             state.update(last=torch.ones(3), names=["later"], mean=mean)
-        transfer = TrainingState(owners, {"state": state}, notes=notes)
+        transfer = TrainingState(wrappers, {"state": state}, baseline=baseline)
         transfer.receive(wire, 0) if rank else transfer.send(wire, [1])
         return repr([state, data, defaults, mean, count])
 
@@ -255,24 +259,24 @@ def test_long_data_inside_a_short_container_is_not_read():
             return super().__iter__()
 
     reads, _splits = [], {"train": Tokens(range(1000))}
-    Notes([ModuleTensors(network(0), set())])
+    ScriptBaseline([ModuleTensors(network(0), set())])
     assert not reads
 
 
 def test_a_dict_from_locals_keeps_its_values():
     rate = 0.1
     config = locals()
-    Notes([ModuleTensors(network(0), set())])
+    ScriptBaseline([ModuleTensors(network(0), set())])
     assert config["rate"] == rate
 
 
 def test_the_notes_keep_nothing_alive():
     module = network(0)
     spare = copy.deepcopy(module)
-    notes, watch = Notes([ModuleTensors(module, set())]), weakref.ref(spare)
+    baseline, watch = ScriptBaseline([ModuleTensors(module, set())]), weakref.ref(spare)
     gc.disable()
     try:
         del spare
-        assert notes.ids and watch() is None
+        assert baseline.ids and watch() is None
     finally:
         gc.enable()

@@ -37,7 +37,7 @@ class Ranks:
         try:
             # As a round begins, so a rank that is in one gets a clear error.
             with keeping_riders(self._group):
-                CatchUp.of(self._group).meet(self._group, reducer.assemble)
+                CatchUp.of(self._group).run_outside_step(self._group, reducer.assemble)
             reducer.agree(call)
         except PeerLost as error:
             raise PeerLost(

@@ -1,12 +1,13 @@
 """Brings a rank up to date that has called `abort_step()` after its backward had finished.
 
 [Note: catching up]
-That call's void round meets the others when they have taken the step, and it cannot be taken back.
-1. The caller marks its rider, so all ranks compare how far each has come since the last round.
-2. If the others are in their next step, they void one more round. It meets the next step of the
-   rank that is behind, so all skip the same step, and their loops stay level. If the others are in
-   a checkpoint or between two of `steps()`, they come to that call again, and no step is lost.
-3. Now all are at the same line of the script. The rank that is behind takes the weights, and the
+By the time that call's void round reaches the others, they have stepped, which cannot be undone.
+1. The caller sets a word in the ledger, so all ranks compare how far each has come since the last
+   round.
+2. If the others are in their next step, they void one more round. It pairs with the next step of
+   the rank that is behind, so all skip the same step, and their loops stay in sync. If the others
+   are in a checkpoint or between two steps of `steps()`, they retry that call, and no step is lost.
+3. All are then at the same line of the script. The rank that is behind takes the weights, and the
    state of optimizers and schedulers, from one that has stepped.
 """
 
@@ -33,18 +34,19 @@ from bucketred._reducer.reducer import Reducer, reducers_of
 T = TypeVar("T")
 
 _CALL = "the recovery from abort_step()"
-_MARK = 3  # The word of the rider that says that a rank is in `abort_step()`.
+_HAS_SLICES = "Under an inner FSDP, or with DTensors, each rank has its own slices."
+_ABORT_WORD = 3  # The word of the rider that says that a rank is in `abort_step()`.
 _by_group: "weakref.WeakKeyDictionary[ReducerGroup, CatchUp]" = weakref.WeakKeyDictionary()
 
 
-class _Report(NamedTuple):
-    """What a rank has done since the ranks were last level."""
+class _RankReport(NamedTuple):
+    """What a rank has done since the ranks were last in sync."""
 
     has_aborted: bool
-    is_apart: bool  # It is in a checkpoint, or between two of `steps()`.
-    is_between: bool  # It has aborted with no forward since.
+    is_outside_step: bool  # It is in a checkpoint, or between two steps of `steps()`.
+    is_after_round: bool  # It has aborted, with no forward since the last round.
     is_in_next_step: bool
-    is_torn: bool  # An optimizer has raised halfway.
+    is_half_stepped: bool  # An optimizer has raised halfway.
     progress: list[int]  # The steps that optimizers have taken, and where their schedulers are.
     unapplied: list[str]  # The parameters of no optimizer for which it still had gradients.
 
@@ -54,12 +56,12 @@ class CatchUp:
 
     def __init__(self) -> None:
         self._round = -1
-        self._counts: list[tuple[Steps, int]] | None = None  # When the ranks were last level.
-        self._forward: object = None  # The latest by then.
+        self._counts: list[tuple[Steps, int]] | None = None  # When the ranks were last in sync.
+        self._forward: object = None  # The latest forward by then.
         self._unapplied: list[str] | None = None  # While this rank is in `abort_step()`.
-        self._is_apart = self._comes_again = False
-        self._due: tuple[list[int], list[int]] | None = None  # The sources, and who is behind.
-        self._is_source_torn = False
+        self._is_outside_step = self._must_retry = False
+        # The sources of a transfer, the ranks behind, and whether the source is half stepped.
+        self._pending: tuple[list[int], list[int], bool] | None = None
 
     @staticmethod
     def of(group: ReducerGroup) -> "CatchUp":
@@ -74,28 +76,28 @@ class CatchUp:
             name for name, p in parameters.items() if p.grad is not None and id(p) not in held
         ]
         try:
-            reducer.set_rider([1], _MARK)
+            reducer.set_rider([1], _ABORT_WORD)
             reducer.group.abort_step(reducer.number)
         finally:
             self._unapplied = None
             if reducer.is_open:
-                reducer.set_rider([0], _MARK)
+                reducer.set_rider([0], _ABORT_WORD)
 
-    def meet(self, group: ReducerGroup, call: Callable[[], T]) -> T:
-        """Makes a call in which all ranks come together outside a step."""
+    def run_outside_step(self, group: ReducerGroup, call: Callable[[], T]) -> T:
+        """Makes a collective call between two steps, again if a late `abort_step()` met it."""
         while True:
-            self._is_apart, self._comes_again = True, False
+            self._is_outside_step, self._must_retry = True, False
             try:
                 result = call()
             except (MismatchError, StepAborted):
-                if self._comes_again:
+                if self._must_retry:
                     continue
                 raise
             finally:
-                self._is_apart = False
-            if not self._comes_again:
-                self._transfer_if_due(group)
-                self._note_level(group)
+                self._is_outside_step = False
+            if not self._must_retry:
+                self._transfer_if_pending(group)
+                self._note_in_sync(group)
                 return result
 
     def after_round(self, reducer: Reducer, is_void: bool) -> None:
@@ -105,71 +107,71 @@ class CatchUp:
             return
         self._round, counts, self._counts = number, self._counts, None
         if not is_void:
-            self._note_level(group)
-        if self._due:
-            self._transfer_if_due(group)
-        elif is_void and any(each.rider()[_MARK] for each in reducers_of(group)):
+            self._note_in_sync(group)
+        if self._pending:
+            self._transfer_if_pending(group)
+        elif is_void and any(each.rider()[_ABORT_WORD] for each in reducers_of(group)):
             self._compare(reducer, counts)
 
-    def _note_level(self, group: ReducerGroup) -> None:
+    def _note_in_sync(self, group: ReducerGroup) -> None:
         self._counts = [(each, each.finished) for each in optimizer_steps.all_steps()]
         self._forward = group.latest_forward
 
-    def _report(self, group: ReducerGroup, counts: list[tuple[Steps, int]] | None) -> _Report:
+    def _report(self, group: ReducerGroup, counts: list[tuple[Steps, int]] | None) -> _RankReport:
         has_aborted = self._unapplied is not None
-        is_between = has_aborted and group.latest_forward is self._forward
+        is_after_round = has_aborted and group.latest_forward is self._forward
         if counts is None:  # A step after a void round changes nothing, and any rank may take it.
-            return _Report(has_aborted, self._is_apart, False, False, False, [0, 0], [])
+            return _RankReport(has_aborted, self._is_outside_step, False, False, False, [0, 0], [])
         before = {id(each): count for each, count in counts}
         related = _steps_of_optimizers(group)
         taken = [each.finished - before.get(id(each), 0) for each in related]
         stepped = [each for each, count in zip(related, taken, strict=True) if count]
-        return _Report(
+        return _RankReport(
             has_aborted,
-            self._is_apart,
-            is_between,
+            self._is_outside_step,
+            is_after_round,
             # Of several optimizers, as a GAN has, the one that began last ends the loop's body.
-            is_in_next_step=not is_between and (not stepped or taken[-1] > 0),
-            is_torn=is_between and any(each.is_unfinished for each in related),
-            progress=[sum(taken), _place_of_schedulers(stepped)],
+            is_in_next_step=not is_after_round and (not stepped or taken[-1] > 0),
+            is_half_stepped=is_after_round and any(each.is_unfinished for each in related),
+            progress=[sum(taken), _last_scheduler_epoch(stepped)],
             unapplied=self._unapplied or [],
         )
 
     def _compare(self, reducer: Reducer, counts: list[tuple[Steps, int]] | None) -> None:
         group = reducer.group
-        is_uneven = group.join_sync.is_open
-        mine = None if is_uneven and _compat.has_joined() else self._report(group, counts)
+        is_in_join = group.join_sync.is_open
+        mine = None if is_in_join and _compat.has_joined() else self._report(group, counts)
         answers = agree(group.native, _CALL, mine)
-        reports = {rank: _Report(*each) for rank, each in answers.items() if each}
+        reports = {rank: _RankReport(*each) for rank, each in answers.items() if each}
         others = [each for each in reports.values() if not each.has_aborted]
-        all_are_apart = bool(others) and all(each.is_apart for each in others)
-        self._comes_again = all_are_apart
-        sources, behind = self._divide(group, reports)
-        late = [] if all_are_apart or is_uneven else _late_after_a_whole_step(group, reports)
+        others_will_retry = bool(others) and all(each.is_outside_step for each in others)
+        self._must_retry = others_will_retry
+        sources, behind = self._choose_sources(group, reports)
+        late = [] if others_will_retry or is_in_join else _late_after_a_whole_step(group, reports)
         sources, behind = [rank for rank in sources if rank not in late], sorted({*behind, *late})
         if not behind:
             return
-        self._due, self._is_source_torn = (sources, behind), reports[sources[0]].is_torn
-        if all_are_apart:
+        self._pending = sources, behind, reports[sources[0]].is_half_stepped
+        if others_will_retry:
             return
-        if is_uneven or not (late or any(reports[rank].is_in_next_step for rank in sources)):
-            self._transfer_if_due(group)
+        if is_in_join or not (late or any(reports[rank].is_in_next_step for rank in sources)):
+            self._transfer_if_pending(group)
         elif _rank_in(group) not in behind:
             group.native.abort_step(reducer.number, _C.Cause.waiting)
 
-    def _divide(
-        self, group: ReducerGroup, reports: dict[int, _Report]
+    def _choose_sources(
+        self, group: ReducerGroup, reports: dict[int, _RankReport]
     ) -> tuple[list[int], list[int]]:
         """The ranks that have the newest state, and those that are to take it."""
         aborted = [rank for rank, each in reports.items() if each.has_aborted]
-        standing = {rank: (each.progress, not each.is_torn) for rank, each in reports.items()}
-        best = max(standing.values())
-        sources = [rank for rank in reports if standing[rank] == best]
-        sources = sources if best[1] else sources[:1]  # Each is torn in its own way.
+        ranking = {rank: (it.progress, not it.is_half_stepped) for rank, it in reports.items()}
+        best = max(ranking.values())
+        sources = [rank for rank in reports if ranking[rank] == best]
+        sources = sources if best[1] else sources[:1]  # No two half steps are alike.
         if behind := [rank for rank in aborted if rank not in sources]:
             return sources, behind
 
-        # Where the script updates weights by hand, only they can tell.
+        # Where the script updates weights by hand, only the weights can tell who has stepped.
         names = {name for each in reports.values() for name in each.unapplied}
         sources = [rank for rank in reports if rank not in aborted]
         if not (names and sources):
@@ -180,11 +182,11 @@ class CatchUp:
         theirs = next((digests[rank] for rank in sources if rank in digests), None)
         return sources, [rank for rank in aborted if digests.get(rank, theirs) != theirs]
 
-    def _transfer_if_due(self, group: ReducerGroup) -> None:
-        """With `min_ranks`, it starts again after a loss."""
-        if self._due is None:
+    def _transfer_if_pending(self, group: ReducerGroup) -> None:
+        """Collective. With `min_ranks`, it starts again after a loss."""
+        if self._pending is None:
             return
-        (sources, behind), self._due = self._due, None
+        (sources, behind, is_half_stepped), self._pending = self._pending, None
         # The collector may have freed a dropped wrapper on some ranks only.
         own = _unsharded(group)
         present = agree(group.native, _CALL, list(own))
@@ -195,7 +197,11 @@ class CatchUp:
                 sources = [source := behind.pop(0)]
             is_done, problem = False, None
             try:
-                self._transfer(group, source, behind, reducers)
+                if any(reducer.tensors.has_slices for reducer in reducers):
+                    raise Error(_HAS_SLICES)
+                transfer(group, source, behind, reducers)
+                for each in _steps_of_optimizers(group) if _rank_in(group) in behind else ():
+                    each.is_unfinished &= is_half_stepped
                 is_done = True
             except PeerLost:
                 if not group.membership.survives_loss:
@@ -209,15 +215,6 @@ class CatchUp:
             present = agree(group.native, _CALL, is_done, problem=problem)
             behind = [each for each in behind if not present.get(each)]
 
-    def _transfer(
-        self, group: ReducerGroup, source: int, behind: list[int], reducers: list[Reducer]
-    ) -> None:
-        if any(reducer.tensors.has_slices for reducer in reducers):
-            raise Error("Under an inner FSDP, or with DTensors, each rank has its own slices.")
-        transfer(group, source, behind, reducers)
-        for each in _steps_of_optimizers(group) if _rank_in(group) in behind else ():
-            each.is_unfinished &= self._is_source_torn
-
 
 def _unsharded(group: ReducerGroup) -> dict[int, Reducer]:
     return {each.number: each for each in reducers_of(group) if not each.settings.stage}
@@ -228,19 +225,19 @@ def _parameters(group: ReducerGroup) -> dict[str, Tensor]:
     return {f"{n}.{name}": p for n, r in reducers for name, p in r.tensors.replicated.items()}
 
 
-def _late_after_a_whole_step(group: ReducerGroup, reports: dict[int, _Report]) -> list[int]:
+def _late_after_a_whole_step(group: ReducerGroup, reports: dict[int, _RankReport]) -> list[int]:
     """The ranks whose error came at the end of the step before the one that the others are in."""
     others = [rank for rank, each in reports.items() if not each.has_aborted]
     if not (others and reports[others[0]].progress[0]):
         return []
     progress = reports[others[0]].progress
-    unsure = [r for r, each in reports.items() if each.is_between and each.progress == progress]
+    unsure = [r for r, each in reports.items() if each.is_after_round and each.progress == progress]
     if not unsure:
         return []
     rank, error = _rank_in(group), sys.exc_info()[1]
-    shown = loop_position.place_of_script() if rank == others[0] else None
-    theirs = agree(group.native, _CALL, shown).get(others[0])
-    is_late = rank in unsure and theirs and error and loop_position.has_come_round(theirs, error)
+    stack = loop_position.script_stack() if rank == others[0] else None
+    theirs = agree(group.native, _CALL, stack).get(others[0])
+    is_late = rank in unsure and theirs and error and loop_position.has_moved_on(theirs, error)
     return [rank for rank, each in agree(group.native, _CALL, bool(is_late)).items() if each]
 
 
@@ -257,29 +254,30 @@ def transfer(
         return
     from bucketred._elastic.transfer.state import MailWire, TrainingState  # On first use.
 
-    communicators, places = group.membership.connect_among("catch-up", ranks)
+    communicators, peers = group.membership.connect_among("catch-up", ranks)
     with contextlib.ExitStack() as stack:
         for reducer in reducers:
             stack.enter_context(reducer.uncast())
         state = TrainingState([reducer.tensors for reducer in reducers], with_modules=with_modules)
         wire = MailWire(communicators)
-        state.send(wire, places[1:]) if rank == source else state.receive(wire, places[0])
+        state.send(wire, peers[1:]) if rank == source else state.receive(wire, peers[0])
 
 
 def _rank_in(group: ReducerGroup) -> int:
-    """As `agree` names it."""
+    """This rank, as `agree` names it."""
     return group.membership.label_of(group.mesh.global_rank)
 
 
 def _steps_of_optimizers(group: ReducerGroup) -> list[Steps]:
-    """Of those that hold a wrapper's parameters. Any other may be this rank's own, as a probe's."""
+    """Of those that hold a wrapper's parameters. Any other may be this rank's own."""
     ours = {id(p) for reducer in reducers_of(group) for p in reducer.module.parameters()}
     everyone = optimizer_steps.all_steps()
     return [s for s in everyone if not ours.isdisjoint(map(id, parameters_of(s.optimizer())))]
 
 
-def _place_of_schedulers(stepped: list[Steps]) -> int:
-    """Nothing leads from an optimizer to its scheduler, and torch has no hook for their steps."""
+def _last_scheduler_epoch(stepped: list[Steps]) -> int:
+    """It searches the heap: an optimizer has no reference to its scheduler, and torch has no hook
+    for a scheduler's steps."""
     optimizers = [each for steps in stepped if (each := steps.optimizer())]
     driven = {id(each) for each in optimizers if "initial_lr" in each.param_groups[0]}
     live = gc.get_objects() if driven else []

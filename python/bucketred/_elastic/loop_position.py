@@ -1,7 +1,7 @@
-"""Tells from their places in the script whether another rank has come round to the next step.
+"""Tells from two ranks' call stacks whether one is already in the loop's next iteration.
 
 When a step is complete, its logging and the next step's loading leave the same state behind. But if
-this rank has failed at a later line of the loop's body than another is at, that one has come round.
+this rank has failed at a later line of the loop's body than another is at, that one has moved on.
 """
 
 import ast
@@ -11,17 +11,17 @@ import threading
 import traceback
 from types import FrameType
 
-Place = list[tuple[str, int]]  # Functions and their lines, from the outermost.
+CallStack = list[tuple[str, int]]  # Functions and their lines, from the outermost.
 
 
-def place_of_script() -> Place:
-    """With a card, autograd's thread asks, while the script's waits in `backward()`."""
+def script_stack() -> CallStack:
+    """On a GPU, autograd's thread calls it, while the script's thread waits in `backward()`."""
     main = sys._current_frames().get(threading.main_thread().ident or 0)
     frames = [*traceback.walk_stack(sys._getframe()), *traceback.walk_stack(main)]
     return [(_name_of(frame), line) for frame, line in reversed(frames)]
 
 
-def has_come_round(other: Place, error: BaseException) -> bool:
+def has_moved_on(other: CallStack, error: BaseException) -> bool:
     """False where it cannot tell: without the source, or with a loop inside the `try`."""
     failed = list(traceback.walk_tb(error.__traceback__))
     names = [name for name, _ in other]

@@ -11,8 +11,7 @@ from bucketred._elastic.catch_up import CatchUp
 from bucketred._elastic.handover import Handover
 from bucketred._elastic.listener import announce_ranks
 from bucketred._elastic.membership import ElasticMembership
-from bucketred._elastic.transfer import search
-from bucketred._elastic.transfer.script import Notes
+from bucketred._elastic.transfer.script import ScriptBaseline
 from bucketred._elastic.transfer.state import PLAIN, TrainingState
 from bucketred._reducer import optimizer_steps
 from bucketred._reducer.group import ReducerGroup
@@ -61,10 +60,9 @@ def _whole(value: Any, name: str) -> int:
 
 def _check_can_send(group: ReducerGroup, carried: Mapping[str, Any]) -> None:
     """Raises now what a replacement would meet later. It looks only at what is carried."""
-    owners = [reducer.tensors for reducer in reducers_of(group)]
-    found = search.describe(owners, carried, carried.values())
+    wrappers = [reducer.tensors for reducer in reducers_of(group)]
     try:
-        TrainingState(owners, carried, found=found).check()
+        TrainingState(wrappers, carried, among=carried.values()).check()
     except TypeError as error:
         raise TypeError(f"{error}, which cannot be sent to a replacement. {PLAIN}") from None
 
@@ -81,7 +79,8 @@ class _Loop:
         # How things stand as the loop begins. An optimizer that steps no more after this is
         # retired, and a replacement need not have it.
         self._counts = [(s, s.finished) for s in optimizer_steps.all_steps() if s.finished]
-        self._notes = Notes([each.tensors for each in reducers_of(self.group)], self.carried)
+        wrappers = [reducer.tensors for reducer in reducers_of(self.group)]
+        self._baseline = ScriptBaseline(wrappers, self.carried)
         if self.membership.is_outside:
             self.membership.watcher.be_admitted()
             step = self._hand_over(Handover(self._state(), step))
@@ -97,7 +96,7 @@ class _Loop:
     def _admit_replacements(self, step: int) -> None:
         """Collective, between two steps. It does more only if some rank has a join request."""
         native, watcher = self.group.native, self.membership.watcher
-        if not CatchUp.of(self.group).meet(
+        if not CatchUp.of(self.group).run_outside_step(
             self.group, lambda: native.pass_boundary(watcher.is_join_requested())
         ):
             return
@@ -136,8 +135,8 @@ class _Loop:
         for reducer in reducers:
             shared = reducer.shared_settings.items()
             setup |= {f"{name} of wrapper {reducer.number}": value for name, value in shared}
-        owners = [reducer.tensors for reducer in reducers]
+        wrappers = [reducer.tensors for reducer in reducers]
         retired = [each.optimizer() for each, count in self._counts if each.finished == count]
         return TrainingState(
-            owners, carried, setup, retired=retired, for_newcomer=True, notes=self._notes
+            wrappers, carried, setup, retired=retired, for_newcomer=True, baseline=self._baseline
         )

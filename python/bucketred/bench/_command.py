@@ -11,6 +11,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -37,8 +38,8 @@ SECTIONS: dict[str, Callable[[Run], Iterator[Table]]] = {
     "steps": _steps.measure,
     "scaling": _scaling.measure,
     "hook": _hook.measure,
-    "zero": _zero.measure,
-    "zero3": _zero.measure_stage_3,
+    "zero": partial(_zero.measure, usual=["transformer", "moe", "small"], stages=(1, 2)),
+    "zero3": partial(_zero.measure, usual=["transformer", "moe"], stages=(3,)),
     # Last, because the profiler leaves the heap in a state that slows the steps after it.
     "memory": _steps.measure_memory,
     "zero-memory": _zero_memory.measure,

@@ -17,6 +17,12 @@ from bucketred.bench._table import Cell, Spread, Table
 from bucketred.bench._training import BARE, Training, Wrap, bare, step, workloads, wrong_ones
 
 _MIB = 2**20
+_WORDS = {
+    "gradient_as_bucket_view": "views",
+    "batched_grad_copy": "batched",
+    "find_unused_parameters": "find unused",
+    "static_graph": "static",
+}
 
 
 def _stock(workload: Workload) -> dict[str, Wrap]:
@@ -24,18 +30,8 @@ def _stock(workload: Workload) -> dict[str, Wrap]:
     if "batched_grad_copy" in inspect.signature(DistributedDataParallel).parameters:
         settings.append({**settings[1], "batched_grad_copy": True})
     settings.append({"gradient_as_bucket_view": True, "static_graph": True})
-    words = {
-        "gradient_as_bucket_view": "views",
-        "batched_grad_copy": "batched",
-        "find_unused_parameters": "find unused",
-        "static_graph": "static",
-    }
-    return {
-        ", ".join(["stock", *map(words.__getitem__, flags)]): partial(
-            DistributedDataParallel, **flags
-        )
-        for flags in settings
-    }
+    labelled = {", ".join(["stock", *(_WORDS[flag] for flag in each)]): each for each in settings}
+    return {label: partial(DistributedDataParallel, **flags) for label, flags in labelled.items()}
 
 
 def _ours(run: Run) -> dict[str, Wrap]:
@@ -106,10 +102,8 @@ def _table(run: Run, workload: Workload) -> Table:
             continue
         model, row = models[label], dict[str, Cell](Wrapper=label)
         counters = _counters(model, len(times[label])) if isinstance(model, bucketred.DDP) else {}
-        row["Step, ms"], row["Cost, ms"] = (
-            Spread.of(times[label], 1e3),
-            Spread.of(costs[label], 1e3),
-        )
+        row["Step, ms"] = Spread.of(times[label], 1e3)
+        row["Cost, ms"] = Spread.of(costs[label], 1e3)
         if best:
             share = Spread.of_medians(costs[label], costs[best]) if counters else None
             row["Share of stock's cost"] = share

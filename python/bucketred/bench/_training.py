@@ -40,6 +40,16 @@ def step(model: nn.Module, number: int) -> None:
     model(generator_for(number)).backward()
 
 
+def time_steps(
+    run: Run, steps: Mapping[str, Callable[[int], None]], repetitions: int
+) -> dict[str, list[float]]:
+    def seconds(step: Callable[[int], None], number: int) -> float:
+        return run.seconds(partial(step, number))
+
+    numbers = range(WARM_UP.stop, WARM_UP.stop + run.repetitions(repetitions))
+    return run.interleave({label: partial(seconds, step) for label, step in steps.items()}, numbers)
+
+
 class Training:
     def __init__(self, run: Run, workload: Workload) -> None:
         self._run, self._workload = run, workload
@@ -47,9 +57,8 @@ class Training:
         with run.device:
             self._original = workload.build().to(workload.dtype)
         parameters = list(self._original.parameters())
-        self.tensors = len(parameters)
-        millions = sum(map(torch.numel, parameters)) / 1e6
-        self.title = f"{workload.title}: {millions:,.1f}M parameters in {self.tensors:,} tensors"
+        count, millions = len(parameters), sum(map(torch.numel, parameters)) / 1e6
+        self.title = f"{workload.title}: {millions:,.1f}M parameters in {count:,} tensors"
 
     def module(self) -> nn.Module:
         """A new one. No step changes the weights, so all share their memory."""
@@ -82,14 +91,8 @@ class Training:
 
     def time(self, models: Mapping[str, nn.Module]) -> dict[str, list[float]]:
         """All end on the same data, so their gradients can then be compared."""
-        first = WARM_UP.stop
-        numbers = range(first, first + self._run.repetitions(self._workload.repetitions))
-
-        def seconds(model: nn.Module, number: int) -> float:
-            return self._run.seconds(partial(step, model, number))
-
-        timers = {label: partial(seconds, model) for label, model in models.items()}
-        return self._run.interleave(timers, numbers)
+        steps = {label: partial(step, model) for label, model in models.items()}
+        return time_steps(self._run, steps, self._workload.repetitions)
 
 
 def wrong_ones(models: Mapping[str, nn.Module]) -> set[str]:

@@ -19,7 +19,7 @@ import bucketred
 from bucketred.bench._models import Experts, Workload
 from bucketred.bench._run import Run, gather, require
 from bucketred.bench._table import Cell, Spread, Table
-from bucketred.bench._training import WARM_UP, Training, generator_for, workloads
+from bucketred.bench._training import WARM_UP, Training, generator_for, time_steps, workloads
 
 _ADAM = {"lr": 1e-5, "eps": 1e-6, "weight_decay": 0.01}
 _TORCHS, _FSDP2 = "ZeroRedundancyOptimizer", "FSDP2"
@@ -30,6 +30,9 @@ class _Trainer:
     module: nn.Module
     step: Callable[[int], None]
     whole: Callable[[nn.Parameter], torch.Tensor] = torch.Tensor.detach  # May be collective.
+
+
+_Maker = Callable[[nn.Module, dict[str, Any]], _Trainer]  # Takes a module and Adam's settings.
 
 
 def _ordinary(module: nn.Module, model: nn.Module, optimizer: torch.optim.Optimizer) -> _Trainer:
@@ -88,9 +91,8 @@ def _deepspeeds(module: nn.Module, adam: dict[str, Any], stage: int) -> _Trainer
         "optimizer": {"type": "AdamW", "params": {**adam, "torch_adam": True}},
         "zero_optimization": {"stage": stage, "reduce_bucket_size": min(bucket, 500_000_000)},
     }
-    engine = deepspeed.initialize(
-        model=module, model_parameters=module.parameters(), config=config
-    )[0]
+    parameters = module.parameters()
+    engine = deepspeed.initialize(model=module, model_parameters=parameters, config=config)[0]
 
     def step(number: int) -> None:
         engine.backward(engine(generator_for(number)))
@@ -103,20 +105,16 @@ def _deepspeeds(module: nn.Module, adam: dict[str, Any], stage: int) -> _Trainer
     return _Trainer(module, step, whole)
 
 
-def _in_lock_step(
-    module: nn.Module, adam: dict[str, Any], make: Callable[..., _Trainer]
-) -> _Trainer:
+def _in_lock_step(module: nn.Module, adam: dict[str, Any], make: _Maker) -> _Trainer:
     if isinstance(module, Experts):
         module.runs_idle_experts = True
     return make(module, adam)
 
 
-def _contenders(
-    run: Run, workload: Workload, stages: tuple[int, ...]
-) -> dict[str, Callable[..., _Trainer]]:
+def _contenders(run: Run, workload: Workload, stages: tuple[int, ...]) -> dict[str, _Maker]:
     # Where ranks differ, or a gradient arrives twice, peers abort, hang or train wrongly.
     is_regular = not workload.stock_needs
-    makers: dict[str, Callable[..., _Trainer]] = {}
+    makers: dict[str, _Maker] = {}
     suits_peers = is_regular or (3 in stages and workload.build is Experts)
     if 3 not in stages or not is_regular:
         makers[_TORCHS] = partial(_torchs, workload=workload)
@@ -180,11 +178,8 @@ def _table(run: Run, workload: Workload, stages: tuple[int, ...], is_fused: bool
     require(not any(label.startswith("bucketred") for label in wrong), "bucketred's sharded step")
     del plain
 
-    def seconds(trainer: _Trainer, number: int) -> float:
-        return run.seconds(partial(trainer.step, number))
-
-    numbers = range(WARM_UP.stop, WARM_UP.stop + run.repetitions(min(30, workload.repetitions)))
-    times = run.interleave({key: partial(seconds, each) for key, each in trainers.items()}, numbers)
+    steps = {label: trainer.step for label, trainer in trainers.items()}
+    times = time_steps(run, steps, min(30, workload.repetitions))
     rows = []
     for label in trainers:
         row: dict[str, Cell] = {"Trainer": label, "Step, ms": Spread.of(times[label], 1e3)}
@@ -195,24 +190,14 @@ def _table(run: Run, workload: Workload, stages: tuple[int, ...], is_fused: bool
                 if peer in times:
                     row[f"Times as fast as {heading}"] = Spread.of_ratios(times[peer], times[label])
         rows.append(row)
-    note = "\n".join(
-        f'"{label}" reaches other weights than plain training.' for label in sorted(wrong)
-    )
+    note = "\n".join(f'"{it}" reaches other weights than plain training.' for it in sorted(wrong))
     sharded = "Sharded parameters," if 3 in stages else "Sharded"
     title = f"{sharded} {'fused ' if is_fused else ''}AdamW. {training.title}"
     return Table(title, rows, note, ["Step, ms"], "ms a step, less is better")
 
 
-def _tables(run: Run, usual: list[str], stages: tuple[int, ...]) -> Iterator[Table]:
+def measure(run: Run, usual: list[str], stages: tuple[int, ...]) -> Iterator[Table]:
     for workload in workloads(run, usual):
         for is_fused in (False, True):
             yield _table(run, workload, stages, is_fused)
             gc.collect()
-
-
-def measure(run: Run) -> Iterator[Table]:
-    return _tables(run, ["transformer", "moe", "small"], (1, 2))
-
-
-def measure_stage_3(run: Run) -> Iterator[Table]:
-    return _tables(run, ["transformer", "moe"], (3,))

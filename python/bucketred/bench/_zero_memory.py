@@ -82,10 +82,8 @@ def measure(run: Run) -> Iterator[Table]:
     width, cap_mb = (1024, 8) if run.device.type == "cpu" else (4096, 25)
     numel, rows = _EXPERTS * width * (width + 1), []
     for stage in (1, 2, 3):
-        found, expected = (
-            peaks(run.device, stage, width, cap_mb),
-            formula(stage, dist.get_world_size()),
-        )
+        found = peaks(run.device, stage, width, cap_mb)
+        expected = formula(stage, dist.get_world_size())
         beyond = (max(found.values()) - expected) * numel / (cap_mb * _MIB)
         row: dict[str, Cell] = {"Stage": stage, "Formula": expected}
         row |= {phase: found.get(phase) for phase in PHASES}

@@ -1,13 +1,15 @@
 """Pairs what the search has found in this process with what it has found in the source's."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from bucketred._elastic.transfer.search import Found
+from bucketred._elastic.transfer.search import StateHolder
 from bucketred._errors import MismatchError
 
-Entry = dict[str, Any]  # The source's: the key, marks and title of a `Found`, and its packed state.
+Packed = dict[str, Any]  # A `StateHolder` of the source's, with its serialised state.
+Pairs = list[tuple[StateHolder, Packed]]
 
 _MAKE_ALIKE = (
     "Make all optimizers, schedulers and gradient scalers before the loop, alike in every process, "
@@ -15,17 +17,17 @@ _MAKE_ALIKE = (
 )
 
 
-def match(ours: Sequence[Found], theirs: Sequence[Entry], here: str) -> list[tuple[Found, Entry]]:
+def match(ours: Sequence[StateHolder], theirs: Sequence[Packed], here: str) -> Pairs:
     """Raises unless each that matters has exactly one counterpart. `here` names this process."""
-    pairs: list[tuple[Found, Entry]] = []
+    pairs: Pairs = []
     mine, yours = list(ours), list(theirs)
 
-    def pair_by(identify: Callable[[str, str], object]) -> None:
-        sides: dict[object, tuple[list[Found], list[Entry]]] = defaultdict(lambda: ([], []))
-        for found in mine:
-            sides[identify(found.key, found.marks)][0].append(found)
-        for entry in yours:
-            sides[identify(entry["key"], entry["marks"])][1].append(entry)
+    def pair_by(*fields: str) -> None:
+        sides: dict[object, tuple[list[StateHolder], list[Packed]]] = defaultdict(lambda: ([], []))
+        for holder in mine:
+            sides[operator.attrgetter(*fields)(holder)][0].append(holder)
+        for packed in yours:
+            sides[operator.itemgetter(*fields)(packed)][1].append(packed)
         mine.clear()
         yours.clear()
         for left, right in sides.values():
@@ -36,24 +38,25 @@ def match(ours: Sequence[Found], theirs: Sequence[Entry], here: str) -> list[tup
                 mine.extend(left)
                 yours.extend(right)
 
-    pair_by(lambda key, marks: (key, marks))
-    yours[:] = [entry for entry in yours if not entry["is_retired"]]
-    pair_by(lambda key, marks: key)
-    mine[:] = [found for found in mine if found.is_related]
-    pair_by(lambda key, marks: key)
+    # Each pass drops those that need no counterpart, which may leave the rest unambiguous.
+    pair_by("key", "tiebreak")
+    yours[:] = [packed for packed in yours if not packed["is_retired"]]
+    pair_by("key")
+    mine[:] = [holder for holder in mine if holder.is_related]
+    pair_by("key")
 
     # A process without any optimizer makes its own in the loop, which is right if it has no state.
-    makes_its_own = not any(found.optimizers and found.is_related for found in ours)
-    for entry in yours:
-        if any(found.key == entry["key"] for found in mine):
+    makes_its_own = not any(holder.optimizers and holder.is_related for holder in ours)
+    for packed in yours:
+        if any(holder.key == packed["key"] for holder in mine):
             raise MismatchError(
-                f"There is more than one like {entry['title']}, and nothing tells which is which "
+                f"There is more than one like {packed['title']}, and nothing tells which is which "
                 f"on {here}. Pass each to steps() under a name of its own, or delete those that "
                 "are no longer used."
             )
-        if entry["is_required"] and not (makes_its_own and entry["is_stateless"]):
-            raise MismatchError(f"The job has {entry['title']}, and {here} has not. {_MAKE_ALIKE}")
-    for found in mine:
-        if found.is_required:
-            raise MismatchError(f"The job lacks {found.title}, which {here} has. {_MAKE_ALIKE}")
+        if packed["is_required"] and not (makes_its_own and packed["is_stateless"]):
+            raise MismatchError(f"The job has {packed['title']}, and {here} has not. {_MAKE_ALIKE}")
+    for holder in mine:
+        if holder.is_required:
+            raise MismatchError(f"The job lacks {holder.title}, which {here} has. {_MAKE_ALIKE}")
     return pairs

@@ -7,6 +7,7 @@ groups, state and numeric attributes are written in place, after a class's own `
 """
 
 import argparse
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -25,9 +26,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from bucketred import _compat
-from bucketred._elastic.transfer.filling import Filler
+from bucketred._elastic.transfer.in_place import InPlaceLoader
 from bucketred._elastic.transfer.modules import laid_out_like
-from bucketred._elastic.transfer.search import PER_PROCESS, Found, attributes_of
+from bucketred._elastic.transfer.search import PER_PROCESS, StateHolder, attributes_of
 
 _KEEP = "bucketred: keep your own"
 _BY_TENSOR, _BY_ADDRESS = "bucketred: tensor", "bucketred: id"
@@ -37,32 +38,29 @@ class _NotData(Exception):
     """It is or holds a parameter, a function or some object, which each process has made itself."""
 
 
-def read(found: Found, names: Mapping[int, str], others: Container[int]) -> dict[str, Any]:
+def read(holder: StateHolder, names: Mapping[int, str], others: Container[int]) -> dict[str, Any]:
     """`names` has the wrappers' parameters by id, and `others` the ids of all that was found."""
-    value, names = found.value, {**names, **found.names}
+    value, names = holder.value, {**names, **holder.names}
     state: dict[str, Any] = {}
     if _has_own_state_dict(value):
         state["state_dict"] = _without_code(value.state_dict(), others)
     if isinstance(value, GradScaler):
         return state | {"is_updated": not _compat.stages_in(value)}
     state["attributes"] = _read_attributes(value, names)
-    state["values"] = {name: t.detach() for name, t in found.outside.items() if not is_lazy(t)}
-    state["gradients"] = {name: tensor.grad for name, tensor in found.outside.items()}
+    state["values"] = {name: t.detach() for name, t in holder.outside.items() if not is_lazy(t)}
+    state["gradients"] = {name: tensor.grad for name, tensor in holder.outside.items()}
     if isinstance(value, Optimizer):
         state["order"] = [[names[id(p)] for p in group["params"]] for group in value.param_groups]
         state["groups"] = [_read_items(group, names) for group in value.param_groups]
-        try:
+        with contextlib.suppress(_NotData):  # Its own `state_dict()` then covers the state.
             own = getattr(value, "state", {})
             state["state"] = _read(own, names, takes_any="state_dict" not in state)
-        except _NotData:
-            pass  # Its own `state_dict()` knows what to do with that.
     return state
 
 
-def is_stateless(found: Found) -> bool:
-    return isinstance(found.value, Optimizer) and not any(
-        getattr(found.value, "state", {}).values()
-    )
+def is_stateless(holder: StateHolder) -> bool:
+    value = holder.value
+    return isinstance(value, Optimizer) and not any(getattr(value, "state", {}).values())
 
 
 def _has_own_state_dict(value: Any) -> bool:
@@ -79,7 +77,8 @@ def _is_record(value: Any) -> bool:
 
 
 def _without_code(value: Any, others: Container[int]) -> Any:
-    """A scheduler's default `state_dict()` has all its attributes, whatever they are."""
+    """Replaces what each process makes itself with a marker. A scheduler's default `state_dict()`
+    has all its attributes, whatever they are."""
     if type(value) is dict:
         return {
             key: _KEEP if PER_PROCESS.search(str(key)) else _without_code(each, others)
@@ -93,6 +92,7 @@ def _without_code(value: Any, others: Container[int]) -> Any:
 
 
 def _with_code(value: Any, own: Any) -> Any:
+    """Puts this process's own objects where `_without_code` has left its marker."""
     if type(value) is dict:
         own = own if isinstance(own, dict) else {}
         return {key: _with_code(each, own.get(key)) for key, each in value.items()}
@@ -125,14 +125,12 @@ def _read_attributes(value: Any, names: Mapping[int, str], depth: int = 2) -> di
 
 
 def _read_items(items: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, Any]:
-    """Those that are data."""
+    """The items that are plain data."""
     data = {}
     for name, each in items.items():
-        try:
+        with contextlib.suppress(_NotData, RecursionError):
             if name not in ("params", "param_names"):
                 data[name] = _read(each, names)
-        except (_NotData, RecursionError):
-            pass
     return data
 
 
@@ -147,12 +145,12 @@ def as_data(value: Any, names: Mapping[int, str]) -> Any:
 def _read(value: Any, names: Mapping[int, str], takes_any: bool = False) -> Any:
     """A copy of the containers, in which a parameter that is a key has become its name."""
     if isinstance(value, dict):
-        twin = copy.copy(value)
-        twin.clear()
+        result = copy.copy(value)
+        result.clear()
         for key, each in value.items():
             if not isinstance(key, torch.Tensor) or id(key) in names:
-                twin[_read_key(key, names)] = _read(each, names, takes_any)
-        return twin
+                result[_read_key(key, names)] = _read(each, names, takes_any)
+        return result
     if type(value) in (list, tuple, deque):
         items = [_read(each, names, takes_any) for each in value]
         return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
@@ -177,26 +175,26 @@ def key_from(key: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     return key
 
 
-class Writer:
-    """Writes what `read` has returned in another process into one object."""
+class StateWriter:
+    """Writes what `read` has returned in another process into one object, in place."""
 
     def __init__(
         self,
-        found: Found,
+        holder: StateHolder,
         parameters: Mapping[str, torch.Tensor],
         weights: Iterable[torch.Tensor],
         local: Container[int],
     ) -> None:
         """The tensors whose ids are in `local` are this rank's own. They keep values and state."""
-        self._found, self._local = found, local
-        by_id = {id(p): p for o in found.optimizers for g in o.param_groups for p in g["params"]}
-        self._tensors = {**parameters, **{name: by_id[key] for key, name in found.names.items()}}
+        self._holder, self._local = holder, local
+        by_id = {id(p): p for o in holder.optimizers for g in o.param_groups for p in g["params"]}
+        self._tensors = {**parameters, **{name: by_id[key] for key, name in holder.names.items()}}
         self._names = {id(tensor): name for name, tensor in self._tensors.items()}
         self._key = functools.partial(key_from, tensors=self._tensors)
-        self._fill = Filler([*weights, *self._tensors.values()], self._key).fill
+        self._load = InPlaceLoader([*weights, *self._tensors.values()], self._key).load
 
     def write(self, state: dict[str, Any], with_gradients: bool) -> None:
-        value = self._found.value
+        value = self._holder.value
         if isinstance(value, Optimizer):
             self._write_optimizer(value, state)
         elif "state_dict" in state:
@@ -206,7 +204,7 @@ class Writer:
         if "attributes" in state:
             self._write_attributes(value, state["attributes"])
         for name, new in state.get("values", {}).items():
-            if id(tensor := self._found.outside[name]) not in self._local:
+            if id(tensor := self._holder.outside[name]) not in self._local:
                 tensor.detach().copy_(new)
                 if with_gradients:
                     tensor.grad = laid_out_like(tensor, state["gradients"][name])
@@ -217,13 +215,13 @@ class Writer:
         if "state_dict" in state:
             self._load_in_order(optimizer, state["state_dict"], state["order"])
         for group, new in zip(groups, state["groups"], strict=True):
-            group.update({name: self._fill(group.get(name), each) for name, each in new.items()})
+            group.update({name: self._load(group.get(name), each) for name, each in new.items()})
         if "state" in state and hasattr(optimizer, "state"):
             theirs = state["state"].items()
             shared = {key: each for key, each in theirs if id(self._key(key)) not in self._local}
             for parameter in kept:
                 optimizer.state.pop(parameter, None)
-            self._fill(optimizer.state, shared)
+            self._load(optimizer.state, shared)
         if kept:
             optimizer.state.update(kept)
 
@@ -248,7 +246,7 @@ class Writer:
     def _write_attributes(self, value: Any, state: dict[str, Any]) -> None:
         own = getattr(value, "__dict__", {})
         is_data = _read_items({name: own.get(name) for name in state["data"]}, self._names)
-        own.update({name: self._fill(own.get(name), state["data"][name]) for name in is_data})
+        own.update({name: self._load(own.get(name), state["data"][name]) for name in is_data})
         for name, new in state["generators"].items():
             if isinstance(own.get(name), torch.Generator):
                 own[name].set_state(new)

@@ -1,7 +1,7 @@
 """Training state that a script keeps outside any optimizer: averages and other copies of the
 weights, the momentum of a hand-written update, and counters beside those or beside an optimizer.
 
-No class marks these, and what looks like them may be a rank's own data. So they are noted when the
+No class marks these, and what looks like them may be a rank's own data. So they are recorded as the
 loop begins. A replacement takes only those that the loop has changed, or that began as the weights.
 """
 
@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
 from bucketred._elastic.transfer import optimizers
-from bucketred._elastic.transfer.filling import Filler, Parts, is_dense, storage_of
+from bucketred._elastic.transfer.in_place import Identities, InPlaceLoader, is_dense, storage_of
 from bucketred._elastic.transfer.search import PER_PROCESS, parameters_by_name
 from bucketred._elastic.transfer.variables import Path, Variables, is_a, members_of, set_member
 from bucketred._errors import MismatchError
@@ -28,17 +28,17 @@ _MOST_PATHS = 32  # To one object.
 _SAMPLE = 16  # Elements of each tensor.
 
 
-class Notes:
+class ScriptBaseline:
     """The script's state at the start of a loop. It keeps none of the script's objects alive."""
 
     def __init__(
-        self, owners: Sequence[ModuleTensors], given: Mapping[str, Any] | None = None
+        self, wrappers: Sequence[ModuleTensors], given: Mapping[str, Any] | None = None
     ) -> None:
-        self.given = Parts(given)
+        self.given = Identities(given)
         self.ids: dict[Path, int] = {}
-        self.samples: dict[Path, str] = {}
-        self.averages: list[list[Path]] = []
-        state = ScriptState(owners, self)
+        self.samples: dict[Path, str] = {}  # Of the copies that did not begin as the weights.
+        self.averages: list[list[Path]] = []  # The paths to each AveragedModel.
+        state = ScriptState(wrappers, self)
         for value, paths in state.copies:
             self.ids |= dict.fromkeys(paths, id(value))
             if not state.equals_the_weights(value):
@@ -52,16 +52,17 @@ class Notes:
 
 
 class ScriptState:
-    """Make it on the thread that runs the loop."""
+    """The copies of the weights, and the holders of counters, that the script can reach. Make it on
+    the thread that runs the loop."""
 
-    def __init__(self, owners: Sequence[ModuleTensors], notes: Notes) -> None:
-        self._notes, self._variables = notes, Variables()
-        self._parameters = parameters_by_name(owners)
+    def __init__(self, wrappers: Sequence[ModuleTensors], baseline: ScriptBaseline) -> None:
+        self._baseline, self._variables = baseline, Variables()
+        self._parameters = parameters_by_name(wrappers)
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}
-        self._weights = [t for owner in owners for t in _tensors_in(owner.module)]
+        self._weights = [t for wrapper in wrappers for t in _tensors_in(wrapper.module)]
         gradients = (p.grad for p in self._parameters.values() if p.grad is not None)
         self._storages = {storage_of(t) for t in (*self._weights, *gradients) if is_dense(t)}
-        self._shapes = {shapes for owner in owners for shapes in _shapes_of_parts(owner.module)}
+        self._shapes = {shapes for each in wrappers for shapes in _shapes_of_parts(each.module)}
         copies: dict[int, Any] = {}
 
         def is_copy(value: Any) -> bool:
@@ -71,7 +72,7 @@ class ScriptState:
             return id(value) in copies
 
         def is_holder(value: Any) -> bool:
-            members = _and_items(members_of(value).values())
+            members = _with_their_items(members_of(value).values())
             return any(id(m) in copies or is_a(m, (Optimizer, LRScheduler)) for m in members)
 
         self.reached = self._variables.walk(is_copy)
@@ -82,10 +83,10 @@ class ScriptState:
     def _paths_to(self, value: Any) -> list[Path]:
         """A variable may come to name another object, so those that led here at first are best."""
         paths = sorted(itertools.islice(self._variables.paths_to(value), _MOST_PATHS), key=len)
-        return [path for path in paths if self._notes.ids.get(path) == id(value)] or paths
+        return [path for path in paths if self._baseline.ids.get(path) == id(value)] or paths
 
     def _is_like_the_weights(self, value: Any) -> bool:
-        if _is_longer(value, 8 * len(self._weights) + 64):
+        if _has_more_items(value, 8 * len(self._weights) + 64):
             return False
         tensors = _tensors_in(value)
         shapes = {tensor.shape for tensor in tensors}
@@ -101,28 +102,29 @@ class ScriptState:
         return any(storage_of(tensor) in self._storages for tensor in _tensors_in(value))
 
     def equals_the_weights(self, value: Any) -> bool:
-        """Perhaps in another precision."""
+        """Compares a sample of its largest tensor, which may be in another precision."""
         largest = max(_tensors_in(value), key=torch.numel)
         alike = (weight for weight in self._weights if weight.shape == largest.shape)
-        return any(torch.allclose(_spread(largest), _spread(each), rtol=0.01) for each in alike)
+        return any(
+            torch.allclose(_subsample(largest), _subsample(each), rtol=0.01) for each in alike
+        )
 
     def read(self) -> dict[str, Any]:
         copies, numbers = [], []
         for value, paths in self.copies:
-            if self._notes.samples.get(paths[0]) != _sample_of(value):
-                data = _named_tensors(value) if is_a(value, nn.Module) else value
-                copies.append(
-                    (paths, is_a(value, nn.Module), _plain(optimizers.as_data(data, self._names)))
-                )
+            if self._baseline.samples.get(paths[0]) != _sample_of(value):
+                is_module = is_a(value, nn.Module)
+                data = _named_tensors(value) if is_module else value
+                copies.append((paths, is_module, _as_plain(optimizers.as_data(data, self._names))))
         for value, paths in self.holders:
-            before, now = self._notes.numbers.get(id(value), {}), _numbers_in(value)
+            before, now = self._baseline.numbers.get(id(value), {}), _numbers_in(value)
             changed = [name for name in before if now.get(name, before[name]) != before[name]]
             numbers.append((paths, {name: (before[name], now[name]) for name in changed}))
         return {"copies": copies, "numbers": numbers, "all": [paths for _, paths in self.copies]}
 
     def check_fit(self, state: dict[str, Any]) -> None:
         theirs = {path for paths in state["all"] for path in paths}
-        for paths in self._notes.averages:
+        for paths in self._baseline.averages:
             if theirs.isdisjoint(paths):
                 name = " of ".join(map(str, reversed(paths[0])))
                 raise MismatchError(
@@ -131,15 +133,16 @@ class ScriptState:
                 )
 
     def write(self, state: dict[str, Any]) -> None:
-        filler = Filler(self._weights, lambda key: optimizers.key_from(key, self._parameters))
+        key_of = functools.partial(optimizers.key_from, tensors=self._parameters)
+        loader = InPlaceLoader(self._weights, key_of)
         for paths, is_module, new in state["copies"]:
             for path, own, holder in self._counterpart(paths):
                 if is_module and is_a(own, nn.Module) and not self._has_a_weight(own):
-                    filler.fill(_named_tensors(own), new)
+                    loader.load(_named_tensors(own), new)
                 elif not is_module and (own is None or is_a(own, (type(new), torch.Tensor))):
-                    filled = filler.fill(own, new)
-                    if filled is not own and holder is not None:
-                        set_member(holder, path[-1], filled)
+                    loaded = loader.load(own, new)
+                    if loaded is not own and holder is not None:
+                        set_member(holder, path[-1], loaded)
         for paths, changes in state["numbers"]:
             for _, own, _ in self._counterpart(paths):
                 numbers = _numbers_in(own)
@@ -149,21 +152,21 @@ class ScriptState:
                         _set_number(own, name, now)
 
     def _counterpart(self, paths: list[Path]) -> Iterator[tuple[Path, Any, Any]]:
-        """At most one, with its path and its holder."""
+        """The first of these paths that exists here, if any, with its value and its holder."""
         found = ((path, *each) for path in paths if (each := self._variables.find(path)))
         return itertools.islice(found, 1)
 
 
-def _and_items(values: Any) -> Iterator[Any]:
+def _with_their_items(values: Any) -> Iterator[Any]:
     for value in values:
         yield value
         if type(value) in (dict, list, tuple):
             yield from members_of(value).values()
 
 
-def _plain(data: Any) -> Any:
+def _as_plain(data: Any) -> Any:
     """The receiver fills its own dict, so a factory or a subclass need not travel."""
-    return {key: _plain(each) for key, each in data.items()} if isinstance(data, dict) else data
+    return {key: _as_plain(each) for key, each in data.items()} if isinstance(data, dict) else data
 
 
 def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -171,12 +174,12 @@ def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor.detach() for name, tensor in named if _has_values(tensor)}
 
 
-def _is_longer(value: Any, limit: int, depth: int = 2) -> bool:
+def _has_more_items(value: Any, limit: int, depth: int = 2) -> bool:
     """Whether it is or holds a container of more items, which is data."""
     if not (depth and is_a(value, dict | list | tuple)):
         return False
     items = dict.values(value) if is_a(value, dict) else value
-    return len(value) > limit or any(_is_longer(each, limit, depth - 1) for each in items)
+    return len(value) > limit or any(_has_more_items(each, limit, depth - 1) for each in items)
 
 
 def _tensors_in(value: Any, depth: int = 2) -> list[torch.Tensor]:
@@ -215,13 +218,13 @@ def _shapes_of_parts(root: nn.Module) -> Iterator[frozenset[torch.Size]]:
                     yield frozenset([torch.Size([sum(map(torch.numel, part))])])
 
 
-def _spread(tensor: torch.Tensor) -> torch.Tensor:
+def _subsample(tensor: torch.Tensor) -> torch.Tensor:
     values = tensor.detach().flatten()
     return values[:: max(1, len(values) // _SAMPLE)].to("cpu", torch.cdouble)
 
 
 def _sample_of(value: Any) -> str:
-    return repr([_spread(tensor).tolist() for tensor in _tensors_in(value)])
+    return repr([_subsample(tensor).tolist() for tensor in _tensors_in(value)])
 
 
 def _numbers_in(holder: Any) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, SequentialLR
 
+from bucketred._elastic.transfer.in_place import is_dense
 from bucketred._reducer.optimizer_steps import parameters_of
 from bucketred._reducer.tensors import ModuleTensors
 
@@ -30,37 +31,36 @@ _FROZEN_BY_PYTHON = 2000  # Some releases start with a few hundred frozen object
 
 
 @dataclass
-class Found:
+class StateHolder:
+    """An optimizer, a gradient scaler, or a scheduler or wrapper that drives an optimizer."""
+
     value: Any
     title: str  # For errors.
     key: str  # Its counterpart in another process has the same.
-    marks: str = ""  # Tells apart those that have one key.
-    # What it updates, by id, under names that mean the same in another process.
+    tiebreak: str = ""  # Tells apart those that have one key.
+    # The tensors that it updates, by id, under names that mean the same in another process.
     names: dict[int, str] = field(default_factory=dict)
-    outside: dict[str, torch.Tensor] = field(default_factory=dict)  # Those of no wrapper.
-    has_masters: bool = False  # Whether those are copies of the wrappers' parameters.
+    outside: dict[str, torch.Tensor] = field(default_factory=dict)  # Those that no wrapper has.
+    has_masters: bool = False  # Whether `outside` are master copies of the wrappers' parameters.
     optimizers: list[Any] = field(default_factory=list)  # Itself, or those that it drives.
     is_related: bool = True  # Whether it is known to move the wrappers' weights.
     is_required: bool = True  # Whether it is known to need a counterpart.
 
 
-def parameters_by_name(owners: Sequence[ModuleTensors]) -> dict[str, torch.Tensor]:
+def parameters_by_name(wrappers: Sequence[ModuleTensors]) -> dict[str, torch.Tensor]:
     return {
         name if number == 0 else f"{name} of wrapper {number}": parameter
-        for number, owner in enumerate(owners)
-        for name, parameter in owner.module.named_parameters()
+        for number, wrapper in enumerate(wrappers)
+        for name, parameter in wrapper.module.named_parameters()
     }
 
 
-def search(owners: Sequence[ModuleTensors], given: Mapping[str, Any]) -> list[Found]:
-    """All optimizers, what drives or wraps them, and gradient scalers. It collects garbage, which
-    may close a wrapper, so call it outside the native group's lock."""
-    return describe(owners, given, _live_objects())
-
-
-def describe(
-    owners: Sequence[ModuleTensors], given: Mapping[str, Any], live: Iterable[Any]
-) -> list[Found]:
+def search(
+    wrappers: Sequence[ModuleTensors], given: Mapping[str, Any], among: Iterable[Any] | None = None
+) -> list[StateHolder]:
+    """It looks among all live objects, unless told otherwise. That collects garbage, which may
+    close a wrapper, so call it outside the native group's lock."""
+    live = _live_objects() if among is None else among
     by_role: dict[str | None, list[Any]] = defaultdict(list)
     roles: dict[int, str | None] = {}  # By the class's id, since a class may have no hash.
     for each in {id(each): each for each in live}.values():
@@ -68,29 +68,31 @@ def describe(
             roles[kind] = _role_of(type(each))
         if roles[kind]:
             by_role[roles[kind]].append(each)
-    parameters = parameters_by_name(owners)
+    parameters = parameters_by_name(wrappers)
     names = {id(parameter): name for name, parameter in parameters.items()}
-    in_modules = {id(p) for each in by_role["module"] for p in _own_parameters(each)}
+    of_modules = (attributes_of(each).get("_parameters", {}) for each in by_role["module"])
+    in_modules = {id(parameter) for each in of_modules for parameter in each.values()}
     given_as = {id(value): name for name, value in given.items()}
 
     optimizers = list(filter(_is_complete, by_role["optimizer"]))
     updated = {id(tensor) for each in optimizers for tensor in parameters_of(each)}
-    # These must get their values from somewhere else.
+    # No optimizer holds these, so they may take their values from master copies.
     idle = {name: p for name, p in parameters.items() if p.requires_grad and id(p) not in updated}
-    found = {id(each): _optimizer(each, idle, names, in_modules) for each in optimizers}
+    found = {id(each): _describe_optimizer(each, idle, names, in_modules) for each in optimizers}
     for key in found.keys() & given_as.keys():
         found[key].is_related = True
     _add_drivers(found, [*by_role["scheduler"], *by_role["driver"]], given_as)
     for scaler in by_role["scaler"]:
         if getattr(scaler, "_enabled", False):
             title = f"the gradient scaler {type(scaler).__name__}"
-            found[id(scaler)] = Found(scaler, title, title)
-    _add_marks(found, given)
+            found[id(scaler)] = StateHolder(scaler, title, title)
+    _add_tiebreaks(found, given)
     for key in found.keys() & given_as.keys():
         each = found[key]
         each.title += f" that steps() has as {given_as[key]}"
         each.key = repr([given_as[key], each.key if _is_optimizer(each.value) else ""])
         each.is_related = each.is_required = True
+    # The state of a chain of schedulers covers its links.
     chains = [each.value for each in found.values() if _is_chain(each.value)]
     links = {id(link) for chain in chains for _, link in _members(chain)} - given_as.keys()
     return [
@@ -134,10 +136,6 @@ def attributes_of(value: Any) -> dict[str, Any]:
         return {}
 
 
-def _own_parameters(module: nn.Module) -> Iterable[Any]:
-    return attributes_of(module).get("_parameters", {}).values()
-
-
 def _members(holder: Any) -> Iterator[tuple[str, Any]]:
     """Its attributes, and the items of those that are containers."""
     for name, value in attributes_of(holder).items():
@@ -166,9 +164,9 @@ def _is_complete(optimizer: Any) -> bool:
         return False
 
 
-def _optimizer(
+def _describe_optimizer(
     optimizer: Any, idle: dict[str, torch.Tensor], names: dict[int, str], in_modules: set[int]
-) -> Found:
+) -> StateHolder:
     tensors = list(parameters_of(optimizer))
     others = [each for each in tensors if id(each) not in names]
     outside = {
@@ -178,16 +176,16 @@ def _optimizer(
     own = {id(each): names[id(each)] for each in tensors if id(each) in names}
     own |= {id(each): name for name, each in outside.items()}
     largest = max((each for each in others if not is_lazy(each)), key=torch.numel, default=None)
-    original = largest is not None and _original_of(largest, idle, in_modules)
+    original = largest is not None and _parameter_copied_by(largest, idle, in_modules)
     groups = [sorted(own[id(each)] for each in group["params"]) for group in optimizer.param_groups]
     kind, first = type(optimizer).__qualname__, min(own.values())
     more = f" and {len(own) - 1} more" * (len(own) > 1)
     is_related = bool(original) or len(others) < len(tensors)
-    return Found(
+    return StateHolder(
         optimizer,
         f"the optimizer {kind} over {first}{more}",
         repr([kind, groups]),
-        marks=f"{original} {_numbers(getattr(optimizer, 'defaults', {}))}",
+        tiebreak=f"{original} {_numbers_in(getattr(optimizer, 'defaults', {}))}",
         names=own,
         outside=outside,
         has_masters=bool(original),
@@ -197,19 +195,19 @@ def _optimizer(
     )
 
 
-def _original_of(
+def _parameter_copied_by(
     tensor: torch.Tensor, parameters: dict[str, torch.Tensor], in_modules: set[int]
 ) -> str | None:
-    """The parameter of which it is a master copy, or with which it begins if it is a flat one.
+    """The parameter of which `tensor` is a master copy or, if it is flat, with which it begins.
 
     A tensor of no module needs only the shape, since the weight may be any function of it. One of
     another module, such as a probe's, needs the values too. They may be one step apart.
     """
-    if not _is_plain(tensor):
+    if not is_dense(tensor) or tensor.is_meta:
         return None
     values, same_shape = tensor.detach().flatten(), None
     for name, parameter in parameters.items():
-        if not _is_plain(parameter):
+        if not is_dense(parameter) or parameter.is_meta:
             continue
         size, fits = parameter.numel(), parameter.shape == tensor.shape
         if fits or (tensor.dim() == 1 and 1 < size < len(values)):
@@ -217,19 +215,16 @@ def _original_of(
             ours, theirs = (
                 v[:count].to("cpu", torch.cdouble) for v in (values, parameter.detach().flatten())
             )
-            is_twin = (parameter.dtype, parameter.device) == (tensor.dtype, tensor.device)
-            if (ours - theirs).norm() <= (0.01 if is_twin else 0.2) * theirs.norm():
+            is_same_type = (parameter.dtype, parameter.device) == (tensor.dtype, tensor.device)
+            if (ours - theirs).norm() <= (0.01 if is_same_type else 0.2) * theirs.norm():
                 return name
             same_shape = same_shape or (name if fits and size > 1 else None)
     return None if id(tensor) in in_modules else same_shape
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and not tensor.is_meta
-
-
-def _add_drivers(found: dict[int, Found], candidates: list[Any], given_as: dict[int, str]) -> None:
+def _add_drivers(
+    found: dict[int, StateHolder], candidates: list[Any], given_as: dict[int, str]
+) -> None:
     """Schedulers and wrappers of any class: what has a step method and holds an optimizer, or holds
     such an object. What holds a module too is a trainer, whose state may be its rank's own."""
     waiting = [
@@ -241,7 +236,7 @@ def _add_drivers(found: dict[int, Found], candidates: list[Any], given_as: dict[
     ]
     while True:
         drivers = {
-            id(each): _driver(each, held)
+            id(each): _describe_driver(each, held)
             for each in waiting
             if (held := [found[id(member)] for _, member in _members(each) if id(member) in found])
         }
@@ -249,7 +244,7 @@ def _add_drivers(found: dict[int, Found], candidates: list[Any], given_as: dict[
             break
         found |= drivers
         waiting = [each for each in waiting if id(each) not in drivers]
-    # A wrapper that was given, or that is over the weights, vouches for the optimizers inside it.
+    # A wrapper that was given, or that is over the weights, makes those inside it related too.
     for each in found.values():
         if id(each.value) in given_as or (each.is_related and _is_optimizer(each.value)):
             for _, member in _members(each.value):
@@ -262,14 +257,14 @@ def _add_drivers(found: dict[int, Found], candidates: list[Any], given_as: dict[
         each.is_related |= any(found[id(inner)].is_related for inner in each.optimizers)
 
 
-def _driver(value: Any, held: list[Found]) -> Found:
+def _describe_driver(value: Any, held: list[StateHolder]) -> StateHolder:
     held.sort(key=lambda each: not _is_optimizer(each.value))
     kind, is_scheduler = type(value).__qualname__, isinstance(value, LRScheduler)
-    return Found(
+    return StateHolder(
         value,
         f"the {'scheduler' if is_scheduler else 'scheduler or wrapper'} {kind} of {held[0].title}",
         repr([kind, held[0].key, _functions_in(value) if is_scheduler else []]),
-        marks=held[0].marks,
+        tiebreak=held[0].tiebreak,
         names={key: name for each in held for key, name in each.names.items()},
         optimizers=[optimizer for each in held for optimizer in each.optimizers],
         is_related=False,
@@ -278,22 +273,22 @@ def _driver(value: Any, held: list[Found]) -> Found:
 
 
 def _functions_in(scheduler: Any) -> list[str]:
-    """They are not sent, so a scheduler that follows other ones is no counterpart."""
+    """Functions are not sent, so a scheduler that calls different ones is no counterpart."""
     texts = []
     for _, each in _members(scheduler):
         if isinstance(each, LRScheduler) and _is_chain(scheduler):
             texts += [type(each).__qualname__, *_functions_in(each)]
         if isinstance(each, functools.partial):
-            texts.append(_numbers({**dict(enumerate(each.args)), **each.keywords}))
+            texts.append(_numbers_in({**dict(enumerate(each.args)), **each.keywords}))
             each = each.func
         if inspect.isfunction(each):
             code = each.__code__
-            constants = _numbers(dict(enumerate((*code.co_consts, *(each.__defaults__ or ())))))
+            constants = _numbers_in(dict(enumerate((*code.co_consts, *(each.__defaults__ or ())))))
             texts.append(f"{code.co_code.hex()} {code.co_names} {constants}")
     return texts
 
 
-def _numbers(values: Mapping[Any, Any]) -> str:
+def _numbers_in(values: Mapping[Any, Any]) -> str:
     def is_numeric(value: Any) -> bool:
         is_sequence = type(value) in (list, tuple)
         return all(map(is_numeric, value)) if is_sequence else isinstance(value, int | float)
@@ -302,14 +297,14 @@ def _numbers(values: Mapping[Any, Any]) -> str:
     return repr(sorted(item for item in kept.items() if not PER_PROCESS.search(item[0])))
 
 
-def _add_marks(found: dict[int, Found], given: Mapping[str, Any]) -> None:
-    """Each one's settings that training leaves alone, and its places in what holds it."""
-    places = defaultdict(list)
+def _add_tiebreaks(found: dict[int, StateHolder], given: Mapping[str, Any]) -> None:
+    """Each one's settings that training leaves alone, and the attributes that hold it."""
+    attributes = defaultdict(list)
     holders = [(type(each.value).__qualname__, each.value) for each in found.values()]
     for name, holder in [*holders, *given.items()]:
-        for place, member in _members(holder):
+        for attribute, member in _members(holder):
             if id(member) in found:
-                places[id(member)].append(f"{name}.{place}")
+                attributes[id(member)].append(f"{name}.{attribute}")
     for key, each in found.items():
         arguments = set(inspect.signature(type(each.value).__init__).parameters)
         settings = {
@@ -317,4 +312,4 @@ def _add_marks(found: dict[int, Found], given: Mapping[str, Any]) -> None:
             for name, value in attributes_of(each.value).items()
             if name.lstrip("_") in arguments - {"last_epoch", "init_scale"}
         }
-        each.marks += f" {_numbers(settings)} {sorted(places[key])}"
+        each.tiebreak += f" {_numbers_in(settings)} {sorted(attributes[key])}"

@@ -5,7 +5,7 @@ changes anything, so its refusal never leaves the source waiting.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,10 +14,10 @@ import torch
 from bucketred import _C
 from bucketred._comm.communicators import Communicators
 from bucketred._elastic.transfer import modules, optimizers, search
-from bucketred._elastic.transfer.filling import Filler
-from bucketred._elastic.transfer.matching import Entry, match
-from bucketred._elastic.transfer.script import Notes, ScriptState
-from bucketred._elastic.transfer.search import Found
+from bucketred._elastic.transfer.in_place import InPlaceLoader
+from bucketred._elastic.transfer.matching import Packed, Pairs, match
+from bucketred._elastic.transfer.script import ScriptBaseline, ScriptState
+from bucketred._elastic.transfer.search import StateHolder
 from bucketred._errors import Error, MismatchError
 from bucketred._reducer.tensors import ModuleTensors
 from bucketred._util import serialize
@@ -55,45 +55,45 @@ class TrainingState:
     Make one for each transfer, outside the native group's lock: that runs the search.
 
     Args:
-        owners: Of the wrappers, in an order that all processes share.
+        wrappers: Their tensors, in an order that all processes share.
         given: By name, dicts and objects with `state_dict` and `load_state_dict`.
         setup: By description, values that a receiver must have too.
         retired: Optimizers of this process that a receiver may lack.
         for_newcomer: Whether the receiver has never trained. It then takes what might be each
             rank's own too: gradients, buffers, and other tensors that an optimizer updates.
         with_modules: If false, the modules' own tensors and extra state stay as they are.
-        found: In place of the search's result.
-        notes: From the start of the loop. With them, the script's own state travels too.
+        among: The objects to search, in place of all live ones.
+        baseline: From the start of the loop. With it, the script's own state travels too.
     """
 
     def __init__(
         self,
-        owners: Sequence[ModuleTensors],
+        wrappers: Sequence[ModuleTensors],
         given: Mapping[str, Any] | None = None,
         setup: Mapping[str, object] | None = None,
         *,
         retired: Sequence[object] = (),
         for_newcomer: bool = False,
         with_modules: bool = True,
-        found: list[Found] | None = None,
-        notes: Notes | None = None,
+        among: Iterable[Any] | None = None,
+        baseline: ScriptBaseline | None = None,
     ) -> None:
-        self._owners, self._setup, self._for_newcomer = owners, dict(setup or {}), for_newcomer
-        self._carried_owners = owners if with_modules else ()
-        self._found = search.search(owners, given or {}) if found is None else found
-        self._notes, self._script = notes, notes and ScriptState(owners, notes)
-        self._ids = {id(each.value) for each in self._found}
+        self._wrappers, self._setup, self._for_newcomer = wrappers, dict(setup or {}), for_newcomer
+        self._sent_wrappers = wrappers if with_modules else ()
+        self._holders = search.search(wrappers, given or {}, among)
+        self._baseline, self._script = baseline, baseline and ScriptState(wrappers, baseline)
+        self._ids = {id(each.value) for each in self._holders}
         self._given = {n: each for n, each in (given or {}).items() if id(each) not in self._ids}
         self._retired = set(map(id, retired))
-        self._parameters = search.parameters_by_name(owners)
+        self._parameters = search.parameters_by_name(wrappers)
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}
         self._here = "this replacement" if for_newcomer else "this rank"
 
     def check(self) -> None:
         """Raises a TypeError for what could not be sent."""
-        for entry in self._pack([])["found"]:
-            if entry["problem"]:
-                raise TypeError(entry["problem"])
+        for packed in self._pack([])["holders"]:
+            if packed["problem"]:
+                raise TypeError(packed["problem"])
 
     def send(self, wire: Wire, targets: Sequence[int], extra: Any = None) -> None:
         """If the state cannot be read, it is the receivers that raise."""
@@ -128,59 +128,59 @@ class TrainingState:
 
     def _pack(self, tensors: list[torch.Tensor]) -> dict[str, Any]:
         return {
-            "setup": {name: _shown(value) for name, value in self._setup.items()},
-            "forms": [modules.forms_of(owner) for owner in self._owners],
+            "setup": {name: _as_text(value) for name, value in self._setup.items()},
+            "signatures": [modules.signatures_of(wrapper) for wrapper in self._wrappers],
             "modules": [
-                serialize.pack(modules.read(owner, self._for_newcomer), tensors, "The module")
-                for owner in self._carried_owners
+                serialize.pack(modules.read(wrapper, self._for_newcomer), tensors, "The module")
+                for wrapper in self._sent_wrappers
             ],
             "given": {
                 name: serialize.pack(_state_of(each), tensors, name)
                 for name, each in self._given.items()
             },
-            "displaced": self._notes.given.displaced_in(self._given) if self._notes else [],
-            "found": [self._entry(each, tensors) for each in self._found if each.is_related],
+            "replaced": self._baseline.given.replaced_in(self._given) if self._baseline else [],
+            "holders": [self._pack_holder(h, tensors) for h in self._holders if h.is_related],
             "script": self._script
             and serialize.pack(self._script.read(), tensors, "The script's state"),
         }
 
-    def _entry(self, found: Found, tensors: list[torch.Tensor]) -> Entry:
+    def _pack_holder(self, holder: StateHolder, tensors: list[torch.Tensor]) -> Packed:
+        optimizer_ids = set(map(id, holder.optimizers))
         state, problem, count = None, None, len(tensors)
         try:
-            state = serialize.pack(self._own_state(found), tensors, "its state")
+            state = serialize.pack(self._own_state(holder), tensors, "its state")
         except Exception as error:
-            problem = f"In {found.title}, {str(error).rstrip('.')}"
+            problem = f"In {holder.title}, {str(error).rstrip('.')}"
             del tensors[count:]
         return {
-            "key": found.key,
-            "marks": found.marks,
-            "title": found.title,
+            "key": holder.key,
+            "tiebreak": holder.tiebreak,
+            "title": holder.title,
             "state": state,
             "problem": problem,
-            "has_masters": found.has_masters,
-            "is_required": found.is_required or found.has_masters,
-            "is_stateless": optimizers.is_stateless(found),
-            "is_retired": bool(found.optimizers)
-            and self._retired >= set(map(id, found.optimizers)),
+            "has_masters": holder.has_masters,
+            "is_required": holder.is_required or holder.has_masters,
+            "is_stateless": optimizers.is_stateless(holder),
+            "is_retired": bool(optimizer_ids) and optimizer_ids <= self._retired,
         }
 
-    def _check_fit(self, manifest: dict[str, Any]) -> list[tuple[Found, Entry]]:
+    def _check_fit(self, manifest: dict[str, Any]) -> Pairs:
         if problem := manifest.get("problem"):
             raise Error(f"The job could not give {self._here} its state: {problem}. {PLAIN}")
         for name, value in self._setup.items():
-            self._check_same(name, _shown(value), manifest["setup"].get(name))
-        for owner, theirs in zip(self._owners, manifest["forms"], strict=True):
-            ours = modules.forms_of(owner)
-            for name in sorted((ours.keys() | theirs.keys()) - owner.ignored):
-                forms = ours.get(name, "absent"), theirs.get(name, "absent")
-                if "absent" in forms or None not in forms:
-                    self._check_same(name, *forms)
-        pairs = match(self._found, manifest["found"], self._here)
-        for _, entry in pairs:
-            if entry["problem"]:
+            self._check_same(name, _as_text(value), manifest["setup"].get(name))
+        for wrapper, theirs in zip(self._wrappers, manifest["signatures"], strict=True):
+            ours = modules.signatures_of(wrapper)
+            for name in sorted((ours.keys() | theirs.keys()) - wrapper.ignored):
+                signatures = ours.get(name, "absent"), theirs.get(name, "absent")
+                if "absent" in signatures or None not in signatures:
+                    self._check_same(name, *signatures)
+        pairs = match(self._holders, manifest["holders"], self._here)
+        for _, packed in pairs:
+            if packed["problem"]:
                 raise Error(
-                    f"The job could not give {self._here} its state. {entry['problem']}. Give that "
-                    f"class a state_dict() and a load_state_dict() for plain data. {PLAIN}"
+                    f"The job could not give {self._here} its state. {packed['problem']}. Give "
+                    f"that class a state_dict() and a load_state_dict() for plain data. {PLAIN}"
                 )
         return pairs
 
@@ -190,54 +190,54 @@ class TrainingState:
                 f"{name} is {ours} on {self._here} and {theirs} in the job. {_SAME_SCRIPT}"
             )
 
-    def _unpack(
-        self, manifest: dict[str, Any], pairs: list[tuple[Found, Entry]], tensors: list[Any]
-    ) -> None:
+    def _unpack(self, manifest: dict[str, Any], pairs: Pairs, tensors: list[Any]) -> None:
         def unpack(data: bytes, place: str, own: Any) -> Any:
             try:
                 return serialize.unpack(data, tensors, place)
             except TypeError:  # Only now, since an object that was never used may have no state.
                 return serialize.unpack(data, tensors, place, like=own())
 
-        for owner, data in zip(self._carried_owners, manifest["modules"], strict=True):
+        for wrapper, data in zip(self._sent_wrappers, manifest["modules"], strict=True):
             with self._loading("the module"):
-                own = partial(modules.read, owner, for_newcomer=True)
-                modules.write(owner, unpack(data, "The module", own))
-        weights = [tensor for owner in self._owners for _, tensor in modules.tensors_of(owner)]
+                own = partial(modules.read, wrapper, for_newcomer=True)
+                modules.write(wrapper, unpack(data, "The module", own))
+        weights = [tensor for each in self._wrappers for _, tensor in modules.tensors_of(each)]
         for name, each in self._given.items():
             with self._loading(name):
                 state = unpack(manifest["given"][name], name, partial(_state_of, each))
                 if isinstance(each, dict):
-                    filler = Filler(weights)
-                    filler.spare({name: each}, set(manifest["displaced"]))
-                    filler.refill(each, each, state)
+                    loader = InPlaceLoader(weights)
+                    loader.protect({name: each}, set(manifest["replaced"]))
+                    loader.load_dict(each, each, state)
                 else:
                     each.load_state_dict(state)
         local = self._local_tensors(pairs)
         # Loading a wrapper loads what is inside it by torch's rules, so that is written afterwards.
-        for found, entry in sorted(pairs, key=lambda pair: -self._depth_of(pair[0].value)):
-            with self._loading(found.title):
-                state = unpack(entry["state"], "its state", partial(self._own_state, found))
-                writer = optimizers.Writer(found, self._parameters, weights, local)
+        for holder, packed in sorted(pairs, key=lambda pair: -self._depth_of(pair[0].value)):
+            with self._loading(holder.title):
+                state = unpack(packed["state"], "its state", partial(self._own_state, holder))
+                writer = optimizers.StateWriter(holder, self._parameters, weights, local)
                 writer.write(state, self._for_newcomer)
 
-    def _own_state(self, found: Found) -> dict[str, Any]:
-        return optimizers.read(found, self._names, self._ids)
+    def _own_state(self, holder: StateHolder) -> dict[str, Any]:
+        return optimizers.read(holder, self._names, self._ids)
 
     def _depth_of(self, value: Any, limit: int = 4) -> int:
+        """The levels of optimizers and schedulers inside it."""
         inner = [each for each in search.attributes_of(value).values() if id(each) in self._ids]
         return max((1 + self._depth_of(each, limit - 1) for each in inner if limit), default=0)
 
-    def _local_tensors(self, pairs: list[tuple[Found, Entry]]) -> set[int]:
+    def _local_tensors(self, pairs: Pairs) -> set[int]:
+        """The ids of those that are this rank's own."""
         local = {
             id(parameter)
-            for owner in self._owners
-            for name, parameter in owner.module.named_parameters()
-            if name in owner.ignored
+            for wrapper in self._wrappers
+            for name, parameter in wrapper.module.named_parameters()
+            if name in wrapper.ignored
         }
-        for found, entry in pairs:
-            if not (self._for_newcomer or entry["has_masters"]):
-                local.update(map(id, found.outside.values()))
+        for holder, packed in pairs:
+            if not (self._for_newcomer or packed["has_masters"]):
+                local.update(map(id, holder.outside.values()))
         return local
 
     @contextlib.contextmanager
@@ -253,7 +253,7 @@ class TrainingState:
 
 
 def send_problem(wire: Wire, targets: Sequence[int], error: Exception) -> None:
-    """In place of a state. The receivers raise."""
+    """Sends an error in place of a state, for the receivers to raise."""
     _send(wire, targets, {"problem": f"{type(error).__name__}: {error}"}, [])
 
 
@@ -276,7 +276,7 @@ def _state_of(given: Any) -> Any:
     return given if isinstance(given, dict) else given.state_dict()
 
 
-def _shown(value: object) -> str:
+def _as_text(value: object) -> str:
     return str(list(value) if isinstance(value, tuple) else value)
 
 

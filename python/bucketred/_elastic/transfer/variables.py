@@ -27,6 +27,7 @@ def is_a(value: Any, kind: Any) -> bool:
 
 
 def members_of(value: Any) -> dict[Any, Any]:
+    """Its items, attributes or closure variables, by name."""
     try:
         return _members_of(value)
     except Exception:  # It is a proxy, or another thread is changing it.
@@ -85,7 +86,7 @@ def _is_ours(module_name: object) -> bool:
 
 
 class Variables:
-    """Those of all functions on this thread's stack, and of their modules."""
+    """The variables of all functions on this thread's stack, and of their modules."""
 
     def __init__(self) -> None:
         self._roots: dict[Any, Any] = {}
@@ -123,7 +124,7 @@ class Variables:
         return list(reached.values())
 
     def paths_to(self, value: Any, depth: int = _DEPTH) -> Iterator[Path]:
-        """After `walk`."""
+        """Call `walk` first."""
         for holder, name in self._holders[id(value)] if depth else ():
             if holder is None:
                 yield (name,)
