@@ -46,7 +46,7 @@ step()
 ENDINGS = {
     "return": "",
     "destroy": "dist.destroy_process_group()",
-    # The other's watcher then aborts, half a second after this rank has gone.
+    # The other's regrouper then aborts, half a second after this rank has gone.
     "destroy, and one stays": "dist.destroy_process_group(); time.sleep(2 * rank)",
     "destroy, then delete": "dist.destroy_process_group(); del models; gc.collect()",
     "destroy the members": "dist.destroy_process_group(models[1].member_group); step()",

@@ -20,14 +20,17 @@ TURNS = 40_000
 class Board:
     def __init__(self, first):
         self.history = [first]
-        self._text, self.knocks = records.encode(first), collections.defaultdict(lambda: BLANK)
+        self._text, self.join_requests = (
+            records.encode(first),
+            collections.defaultdict(lambda: BLANK),
+        )
         self._notes = collections.defaultdict(lambda: BLANK)
 
     def read(self, ranks):
         return self._text, [self._notes[rank] for rank in ranks]
 
-    def read_knocks(self, ranks):
-        return [self.knocks[rank] for rank in ranks]
+    def read_join_requests(self, ranks):
+        return [self.join_requests[rank] for rank in ranks]
 
     def swap_note(self, rank, expected, note):
         if self._notes[rank] == expected:
@@ -64,7 +67,7 @@ class Process:
     def _work(self):
         world = self.world
         while not self.voter:
-            world.board.knocks[self.me.rank] = records.encode(self.me)
+            world.board.join_requests[self.me.rank] = records.encode(self.me)
             yield
             if self.me.token in (newest := world.board.history[-1]).tokens:
                 self.voter = Voter(self.me, newest)

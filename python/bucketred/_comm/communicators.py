@@ -76,7 +76,7 @@ class Communicators:
 
         try:  # Only Gloo's constructor waits for the others.
             made = (
-                threads.run_beside(construct, self.abort_signal)
+                threads.run_interruptibly(construct, self.abort_signal)
                 if backend == "gloo"
                 else construct()
             )

@@ -56,7 +56,7 @@ def gather_numbers(
             return torch.stack(gathered).t().tolist()
 
     try:
-        return threads.run_beside(gather, stall_inspector.abort_signal, check)
+        return threads.run_interruptibly(gather, stall_inspector.abort_signal, check)
     except BaseException as error:
         if stall_inspector.abort_signal.is_interrupted or not isinstance(error, RuntimeError):
             _C.sever(group)  # The collective is left behind, and the others must not count on it.

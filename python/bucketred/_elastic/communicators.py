@@ -14,7 +14,7 @@ from bucketred._comm.communicators import Communicators, let_nccl_flush
 from bucketred._comm.mesh import Communicator, Mesh
 from bucketred._elastic.directory import Directory
 from bucketred._elastic.records import LATE
-from bucketred._elastic.watcher import Era, Watcher, pause_after
+from bucketred._elastic.regrouper import Current, Regrouper, pause_after
 from bucketred._errors import Error, PeerLost
 from bucketred._monitor import threads
 
@@ -26,25 +26,23 @@ _SECONDS_TO_ABORT = 2.0
 class ElasticCommunicators(Communicators):
     """Making one is collective. A member that has not come within `patience` is suspected.
 
-    The watcher's thread calls `sever`, and the thread that holds the native group's lock the rest.
+    The regrouper calls `sever`, and the thread that holds the native group's lock the rest.
     """
 
     are_for_transactions = True
 
-    def __init__(
-        self, mesh: Mesh, era: Era, directory: Directory, watcher: Watcher, patience: float
-    ) -> None:
-        self._era, self._directory, self._watcher = era, directory, watcher
+    def __init__(self, mesh: Mesh, current: Current, regrouper: Regrouper, patience: float) -> None:
+        self._current, self._directory, self._regrouper = current, regrouper.directory, regrouper
         self._patience = patience
         self._aborters: list[_C.Aborter] = []
         self._severing = threading.Lock()
         self._is_severed = False
-        super().__init__(mesh, abort_signal=era.abort_signal)
+        super().__init__(mesh, abort_signal=current.abort_signal)
         self._patience = mesh.timeout.total_seconds()
         self.for_user = self._in_thread(self._construct_for_user)
         self._adopt(self.for_user.aborter)
-        if mesh.rank == 0 and era.generation.number > 0:
-            self._in_thread(lambda: directory.sweep(era.generation.number))
+        if mesh.rank == 0 and current.generation.number > 0:
+            self._in_thread(lambda: self._directory.sweep(current.generation.number))
 
     @property
     def site(self) -> Mesh:
@@ -121,13 +119,13 @@ class ElasticCommunicators(Communicators):
         def check() -> None:
             nonlocal deadline
             self.abort_signal.check()
-            self._watcher.check_store()
+            self._regrouper.check_store()
             if time.monotonic() > deadline:
                 deadline = float("inf")
                 threads.start(self._suspect_absent)
 
         try:
-            return threads.run_beside(action, self.abort_signal, check)
+            return threads.run_interruptibly(action, self.abort_signal, check)
         except Error:
             raise
         except RuntimeError as error:
@@ -140,9 +138,9 @@ class ElasticCommunicators(Communicators):
 
     def _suspect_absent(self) -> None:
         try:
-            for member in self._era.generation.members:
+            for member in self._current.generation.members:
                 if self._directory.get(self._presence_key(member.rank)) is None:
-                    self._watcher.voter.suspect(member.token, LATE)
+                    self._regrouper.voter.suspect(member.token, LATE)
         finally:
             self.abort_signal.trip("The ranks did not meet before the process group's timeout.")
 

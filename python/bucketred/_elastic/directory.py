@@ -77,7 +77,7 @@ class Directory:
         return json.loads(store.get(_NEWEST_KEY)) if store.check([_NEWEST_KEY]) else None
 
     def create(self, generation: Generation) -> None:
-        keys = [self._key(kind, rank) for kind in ("note", "knock") for rank in generation.ranks]
+        keys = [self._key(kind, rank) for kind in ("note", "join") for rank in generation.ranks]
         self.store.multi_set(keys, [BLANK.decode()] * len(keys))  # type: ignore[attr-defined]
         self.store.set(self._key("generation"), records.encode(generation).decode())
 
@@ -118,9 +118,9 @@ class Directory:
         """Whether the ranks have begun a loop over `steps()`."""
         return self.store.check([self._key("invites")])
 
-    def knock(self, member: Member) -> None:
+    def request_join(self, member: Member) -> None:
         with self._calling():
-            self.store.set(self._key("knock", member.rank), records.encode(member).decode())
+            self.store.set(self._key("join", member.rank), records.encode(member).decode())
 
     def read(self, ranks: list[int]) -> tuple[bytes, list[bytes]]:
         keys = [self._key("generation"), *(self._key("note", rank) for rank in ranks)]
@@ -128,9 +128,9 @@ class Directory:
             generation, *notes = self.store.multi_get(keys)
         return generation, notes
 
-    def read_knocks(self, ranks: list[int]) -> list[bytes]:
+    def read_join_requests(self, ranks: list[int]) -> list[bytes]:
         with self._calling():
-            return self.store.multi_get([self._key("knock", rank) for rank in ranks])
+            return self.store.multi_get([self._key("join", rank) for rank in ranks])
 
     def swap_note(self, rank: int, expected: bytes, note: bytes) -> None:
         with self._calling():

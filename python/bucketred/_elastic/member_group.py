@@ -17,7 +17,7 @@ class MemberGroup(dist.ProcessGroup):
     on to the communicator of the newest generation.
 
     That generation alone ends its communicator. Torch ends every group that it lists, as in
-    `destroy_process_group()`, while the watcher's thread may abort the same one at any moment, and
+    `destroy_process_group()`, while the regrouper may abort the same one at any moment, and
     NCCL does not survive both.
     """
 
@@ -75,7 +75,7 @@ def in_no_group() -> Error:
 
 def _passed_on(name: str) -> Callable[..., Any]:
     """The plain group also releases the GIL, which torch holds in a subclass's collectives. A
-    launch that blocks with it would stop the watcher's thread, and Gloo's launch waits for a thread
+    launch that blocks with it would stop the regrouper, and Gloo's launch waits for a thread
     that may want the GIL.
 
     A collective is always asynchronous, and torch's functions then wait for its work. On NCCL a

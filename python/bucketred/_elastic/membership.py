@@ -21,8 +21,8 @@ from bucketred._elastic.communicators import ElasticCommunicators
 from bucketred._elastic.directory import Directory, open_store
 from bucketred._elastic.member_group import MemberGroup, in_no_group
 from bucketred._elastic.records import Generation
+from bucketred._elastic.regrouper import CAUSES, Regrouper, StoreLost
 from bucketred._elastic.rule import MinRanksRule, refusal
-from bucketred._elastic.watcher import FATES, StoreLost, Watcher
 from bucketred._errors import Error, PeerLost
 from bucketred._monitor import threads
 from bucketred._monitor.options import stall_seconds_or_never
@@ -53,7 +53,7 @@ class ElasticMembership(Membership):
         self._rule, self.directory = rule, directory
         self._peer_timeout, self._timeout = rule.peer_timeout, mesh.timeout.total_seconds()
         with mesh.listening():
-            self.watcher = Watcher(
+            self.regrouper = Regrouper(
                 directory, mesh.global_rank, self._peer_timeout, self._timeout, mesh.stall_seconds
             )
         self.hand_over: HandOver | None = None  # Between two steps.
@@ -96,7 +96,7 @@ class ElasticMembership(Membership):
             self = ElasticMembership(
                 group, mesh, rule, Directory(open_store(mesh.store), mesh.name)
             )
-            mine = f"{identity.scope(job_id)} {records.encode(self.watcher.me).decode()}"
+            mine = f"{identity.scope(job_id)} {records.encode(self.regrouper.me).decode()}"
         except RuntimeError as error:
             mine = error
         scopes, texts = zip(*(text.split(" ", 1) for text in gather(mine)), strict=True)
@@ -112,12 +112,12 @@ class ElasticMembership(Membership):
             mine = error
         gather(mine)
         self.settled = self._announced = first
-        self.watcher.found(first)
+        self.regrouper.start(first)
         return self
 
     @staticmethod
     def of_replacement(group: dist.ProcessGroup, rule: MinRanksRule) -> "ElasticMembership":
-        """It works alone until the watcher's `be_admitted`."""
+        """It works alone until the regrouper's `await_admission`."""
         mesh = Mesh.of(group, "", stall_seconds_or_never())
         store, job_id = open_store(mesh.store), identity.of_this_process()
         directory = Directory.find(store, job_id)
@@ -142,12 +142,12 @@ class ElasticMembership(Membership):
         return self
 
     def open(self) -> _C.Group:
-        self.stall_inspector = self.watcher.monitor.stall_inspector
+        self.stall_inspector = self.regrouper.monitor.stall_inspector
         return _C.Group.elastic(self)
 
     @property
     def is_outside(self) -> bool:
-        return self.watcher.me.token not in self.settled.tokens
+        return self.regrouper.me.token not in self.settled.tokens
 
     @property
     def is_replacement(self) -> bool:
@@ -205,8 +205,10 @@ class ElasticMembership(Membership):
         self._announced = new
         lost = [member.rank for member in old.members if member.token not in new.tokens]
         joined = [member.rank for member in new.members if member.token not in old.tokens]
-        if (lost or joined) and new.goes_on and new.ranks[0] == self.watcher.me.rank:
-            news = [f"Rank {rank} {FATES[new.lost.get(str(rank), records.GONE)]}." for rank in lost]
+        if (lost or joined) and new.goes_on and new.ranks[0] == self.regrouper.me.rank:
+            news = [
+                f"Rank {rank} {CAUSES[new.lost.get(str(rank), records.GONE)]}." for rank in lost
+            ]
             news += [f"A replacement for rank {rank} has joined." for rank in joined]
             _log.warning(
                 "bucketred: %s Going on with %s.", " ".join(news), _C.name_ranks(new.ranks)
@@ -216,22 +218,20 @@ class ElasticMembership(Membership):
     # For the native side.
 
     def connect(self) -> tuple[ElasticCommunicators, _C.SharedMemory | None] | None:
-        if not self.watcher.has_started:
+        if not self.regrouper.has_started:
             return None
         if old := self._retire():
             old.give_aborts_a_moment()
             del old
-        era = self.watcher.era
-        self._in_use = generation = era.generation
-        era.abort_signal.check()
+        current = self.regrouper.current
+        self._in_use = generation = current.generation
+        current.abort_signal.check()
         mesh = dataclasses.replace(
             self.mesh, name=self.directory.prefix(generation.number), ranks=generation.ranks
         )
         patience = max(self._timeout - self._waited, self._peer_timeout)
-        self._communicators = made = ElasticCommunicators(
-            mesh, era, self.directory, self.watcher, patience
-        )
-        self.watcher.sever = made.sever
+        self._communicators = made = ElasticCommunicators(mesh, current, self.regrouper, patience)
+        self.regrouper.sever = made.sever
         self._member_group.follow(made.for_user, mesh, made.abort_signal)
         if generation.newcomers:
             assert self.hand_over is not None
@@ -243,31 +243,31 @@ class ElasticMembership(Membership):
         return made, memory
 
     def hold(self) -> None:
-        if not self.watcher.has_started:
+        if not self.regrouper.has_started:
             return
-        if self._in_use is None or not self.watcher.voter.hold(self._in_use.number):
+        if self._in_use is None or not self.regrouper.voter.hold(self._in_use.number):
             raise PeerLost("The generation is over.")
 
     def commit(self) -> None:
         if self._in_use is not None:
-            self.watcher.voter.commit()
+            self.regrouper.voter.commit()
             self.settled, self._waited, self._futile = self._in_use, 0, 0
 
     def recover(self, reason: str, seconds_waited: float) -> tuple[bool, str]:
         """Returns whether the transaction stands, and what to say if too few ranks are left."""
-        watcher, voter, old = self.watcher, self.watcher.voter, self._in_use
+        regrouper, voter, old = self.regrouper, self.regrouper.voter, self._in_use
         self._waited = seconds_waited
         try:
-            new = watcher.await_after(old.number if old else -1).generation
+            new = regrouper.await_next(old.number if old else -1).generation
         except StoreLost as lost:
             # A rank that hosts the store may end as soon as it has finished the last round.
             if lost.has_ended and voter.held > voter.committed:
                 return True, ""
-            raise PeerLost(f"{_name_fates(voter.suspects())} {lost}".strip()) from None
+            raise PeerLost(f"{_name_losses(voter.suspects())} {lost}".strip()) from None
         if self._communicators:
             self._communicators.sever()
-        if watcher.me.token not in new.tokens:
-            raise PeerLost(watcher.explain_eviction(new))
+        if regrouper.me.token not in new.tokens:
+            raise PeerLost(regrouper.explain_eviction(new))
         if not new.has_weights:
             raise PeerLost("All ranks that had the weights were lost. Start all ranks again.")
         self._futile = self._futile + 1 if old and old.tokens == new.tokens else 0
@@ -278,7 +278,7 @@ class ElasticMembership(Membership):
             return stands, ""
         self.settled = self.settled if stands or self.is_outside else new
         return stands, (
-            f"{_name_fates(new.lost)} That leaves {_C.name_ranks(new.ranks)}, and min_ranks is "
+            f"{_name_losses(new.lost)} That leaves {_C.name_ranks(new.ranks)}, and min_ranks is "
             f"{new.min_ranks}. Weights and optimizer are intact: save them, and start again."
         )
 
@@ -287,14 +287,14 @@ class ElasticMembership(Membership):
             _open.discard(self)
             if self._communicators:
                 self._communicators.flush()
-            self.watcher.close()
+            self.regrouper.close()
             if (group := self._group()) and self._in_use and self._in_use.has_lost_a_founder:
                 broken_groups.add(group)
             self._retire()
             threads.await_all()
 
     def _retire(self) -> ElasticCommunicators | None:
-        old, self._communicators, self.watcher.sever = self._communicators, None, lambda: None
+        old, self._communicators, self.regrouper.sever = self._communicators, None, lambda: None
         if old:
             old.sever()
             self._member_group.unfollow()
@@ -306,8 +306,8 @@ def has_joined() -> bool:
     return any(not membership.is_outside for membership in list(_open))
 
 
-def _name_fates(causes: dict[str, str]) -> str:
-    return " ".join(f"Rank {rank} {FATES[causes[rank]]}." for rank in sorted(causes, key=int))
+def _name_losses(causes: dict[str, str]) -> str:
+    return " ".join(f"Rank {rank} {CAUSES[causes[rank]]}." for rank in sorted(causes, key=int))
 
 
 @atexit.register

@@ -33,7 +33,7 @@ class Board(Protocol):
     def read(self, ranks: list[int], /) -> tuple[bytes, list[bytes]]:
         """The newest generation, and these ranks' notes."""
 
-    def read_knocks(self, ranks: list[int], /) -> list[bytes]: ...
+    def read_join_requests(self, ranks: list[int], /) -> list[bytes]: ...
     def swap_note(self, rank: int, expected: bytes, note: bytes, /) -> None: ...
     def swap_generation(self, expected: bytes, generation: bytes, /) -> None: ...
 
@@ -103,7 +103,7 @@ class Voter:
                 continue
             if proposal.lost and all(notes[r].welcomes == proposal.done for r in proposal.ranks):
                 yield False
-                proposal = _admit(proposal, board.read_knocks(list(map(int, proposal.lost))))
+                proposal = _admit(proposal, board.read_join_requests(list(map(int, proposal.lost))))
             yield False
             board.swap_generation(text, records.encode(proposal))
 
@@ -167,9 +167,9 @@ def _settle_disputes(notes: Mapping[int, Note], newcomers: set[int]) -> dict[str
     return lost
 
 
-def _admit(generation: Generation, knocks: list[bytes]) -> Generation:
-    """Each knock is answered once, or a replacement that has died would be let in for ever."""
-    waiting = [records.decode_member(text) for text in knocks if text != BLANK]
+def _admit(generation: Generation, join_requests: list[bytes]) -> Generation:
+    """Each request is granted once, or a replacement that has died would be let in for ever."""
+    waiting = [records.decode_member(text) for text in join_requests if text != BLANK]
     new = {
         str(member.rank): dataclasses.replace(member, since=generation.done)
         for member in waiting

@@ -82,7 +82,7 @@ class _Loop:
         wrappers = [reducer.tensors for reducer in reducers_of(self.group)]
         self._baseline = ScriptBaseline(wrappers, self.carried)
         if self.membership.is_outside:
-            self.membership.watcher.be_admitted()
+            self.membership.regrouper.await_admission()
             step = self._hand_over(Handover(self._state(), step))
         elif stop is None or step < stop:
             self._admit_replacements(step)
@@ -95,22 +95,22 @@ class _Loop:
 
     def _admit_replacements(self, step: int) -> None:
         """Collective, between two steps. It does more only if some rank has a join request."""
-        native, watcher = self.group.native, self.membership.watcher
+        native, regrouper = self.group.native, self.membership.regrouper
         if not CatchUp.of(self.group).run_outside_step(
-            self.group, lambda: native.pass_boundary(watcher.is_join_requested())
+            self.group, lambda: native.pass_boundary(regrouper.is_join_requested())
         ):
             return
         # Gradients that differ between the ranks are no state that a peer could give.
         if any(agree(native, _ADMISSION, native.is_accumulating()).values()):
             return
-        watcher.forget_knocks()
+        regrouper.clear_join_requests()
         try:
             handover = Handover(self._state(), step)
         except Exception as error:
             handover = Handover(error, step)
         # A regroup admits replacements only if every member is ready for them. So all say that, a
         # transaction tells each that all have, and only then do they end the generation.
-        watcher.voter.welcomes = watcher.voter.committed + 1
+        regrouper.voter.welcomes = regrouper.voter.committed + 1
         self.membership.hand_over = handover.run
         agree(native, _ADMISSION)
         self.membership.end_generation()
@@ -122,7 +122,7 @@ class _Loop:
         try:
             agree(self.group.native, _ADMISSION)
         finally:
-            self.membership.hand_over = self.membership.watcher.voter.welcomes = None
+            self.membership.hand_over = self.membership.regrouper.voter.welcomes = None
         return handover.step
 
     def _state(self) -> TrainingState:

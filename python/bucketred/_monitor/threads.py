@@ -53,7 +53,7 @@ def is_main_waiting_in_python() -> bool:
     return threading.main_thread() in _waiting
 
 
-def run_beside(
+def run_interruptibly(
     action: Callable[[], T], abort_signal: _C.AbortSignal, check: Callable[[], None] = lambda: None
 ) -> T:
     """Runs an action that waits for other ranks. Its thread is abandoned at Ctrl-C, or if

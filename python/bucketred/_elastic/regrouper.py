@@ -1,10 +1,10 @@
-"""The thread that hears of losses, and speaks for its rank in a regroup, whatever that is doing."""
+"""What a loss means under `min_ranks`: the ranks that are left agree on the next generation."""
 
 import secrets
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from bucketred import _C
 from bucketred._comm.identity import digest_of
@@ -19,12 +19,12 @@ _Kind = _C.MessageKind
 _LOSSES = {_Kind.peer_closed: GONE, _Kind.peer_refused: GONE, _Kind.peer_silent: SILENT}
 
 _IDLE_SECONDS = 3600.0
-_KNOCK_SECONDS = 1.0
+_JOIN_RETRY_SECONDS = 1.0
 
 # A rank that has simply ended may have done its part in the user's last collective.
 _GRACE_SECONDS = 0.5
 
-FATES = {
+CAUSES = {
     GONE: "has died or ended",
     SILENT: "was frozen or cut off for longer than peer_timeout",
     LATE: "did not reach the round before the process group's timeout",
@@ -42,35 +42,38 @@ class StoreLost(PeerLost):
         self.has_ended = has_ended
 
 
-@dataclass(frozen=True)
-class Era:
-    """A generation, and what ends its waits."""
+class Current(NamedTuple):
+    """The newest generation and the signal that ends its waits, which are replaced together."""
 
     generation: Generation
     abort_signal: _C.AbortSignal
 
 
-class Watcher:
-    """It starts with `found` or `be_admitted`."""
+class Regrouper:
+    """Watches all members through the peer monitor, and votes for this rank in a regroup, whatever
+    training is doing. It has a thread of its own from `start` on. The thread that holds the native
+    group's lock, or runs `steps()`, calls the public methods."""
 
     voter: Voter
-    era: Era
+    current: Current
 
     def __init__(
-        self, directory: Directory, rank: int, peer_timeout: float, timeout: float, patience: float
+        self, directory: Directory, rank: int, peer_timeout: float, timeout: float, stall: float
     ) -> None:
-        self._directory, self._peer_timeout = directory, peer_timeout
+        """`timeout` is the process group's, and `stall` the seconds until a wait is reported."""
+        self.directory, self._peer_timeout = directory, peer_timeout
         token = secrets.randbits(62)
-        self.monitor = PeerMonitor(digest_of(directory.name), rank, token, peer_timeout, patience)
+        self.monitor = PeerMonitor(digest_of(directory.name), rank, token, peer_timeout, stall)
         self.monitor.check_listening()
         self.me = Member(rank, token, self.monitor.address)
         self.sever: Callable[[], None] = lambda: None  # Ends the waits that no abort signal does.
-        self._patience = {GONE: 0.15, SILENT: min(peer_timeout / 2, 3), LATE: timeout}
+        # How long a regroup waits for a suspect to answer, by the cause of the suspicion.
+        self._suspect_timeouts = {GONE: 0.15, SILENT: min(peer_timeout / 2, 3), LATE: timeout}
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._run, name="bucketred-watcher", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="bucketred-regrouper", daemon=True)
         self._losses: dict[int, str] = {}  # By token.
-        self._knocks: set[int] = set()
-        self._alarm = -1  # The newest generation that some member has called over.
+        self._join_requests: set[int] = set()
+        self._ended = -1  # The newest generation that some member has declared ended.
         self._sever_at: float | None = None
         self._failure: Exception | None = None
         self._is_closing = False
@@ -79,15 +82,15 @@ class Watcher:
     def has_started(self) -> bool:
         return self._thread.ident is not None
 
-    def found(self, generation: Generation) -> None:
+    def start(self, generation: Generation) -> None:
         self.voter = Voter(self.me, generation)
         self._enter(generation)
         self._thread.start()
 
-    def be_admitted(self) -> None:
+    def await_admission(self) -> None:
         """For a replacement. It returns once it is in a generation."""
-        me, join_requested, vacant = self.me, 0.0, time.monotonic()
-        while me.token not in (generation := self._directory.generation()).tokens:
+        me, requested_at, vacant_at = self.me, 0.0, time.monotonic()
+        while me.token not in (generation := self.directory.generation()).tokens:
             self._watch(generation)
             now, holder = time.monotonic(), generation.member(me.rank)
             if generation.admitted.get(str(me.rank)) == me.token:
@@ -98,38 +101,38 @@ class Watcher:
                     "has ended, or has lost too many ranks. Start all ranks again."
                 )
             if holder is None or holder.token in self._losses:
-                vacant = now
-            elif now - vacant > 2 * self._peer_timeout:
+                vacant_at = now
+            elif now - vacant_at > 2 * self._peer_timeout:
                 raise Error(
                     f"Rank {me.rank} is alive and in the job, so it needs no replacement. Give "
                     "this process the RANK of one that was lost."
                 )
-            if holder is None and now - join_requested > _KNOCK_SECONDS:
-                join_requested = now
-                self._directory.knock(me)
+            if holder is None and now - requested_at > _JOIN_RETRY_SECONDS:
+                requested_at = now
+                self.directory.request_join(me)
                 self.monitor.broadcast(_C.Message(_Kind.join_request, me.token, 0))
-            self._listen(0.02)
-        self.found(generation)
+            self._handle_events(0.02)
+        self.start(generation)
 
     def is_join_requested(self) -> bool:
-        """Whether a replacement has asked to join since `forget_knocks`, and is not in."""
-        return bool(self._knocks - set(self.era.generation.admitted.values()))
+        """Whether a replacement has asked to join since `clear_join_requests`, and is not in."""
+        return bool(self._join_requests - set(self.current.generation.admitted.values()))
 
-    def forget_knocks(self) -> None:
-        self._knocks = set()
+    def clear_join_requests(self) -> None:
+        self._join_requests = set()
 
-    def await_after(self, number: int) -> Era:
+    def await_next(self, number: int) -> Current:
         """Ends that generation, and returns a newer one."""
-        abort_signal = self.era.abort_signal
+        abort_signal = self.current.abort_signal
         if number >= 0 and not abort_signal.is_interrupted:
             self.monitor.post(_C.Message(_Kind.regroup, self.me.token, number))
         with self._changed, threads.waiting(abort_signal):
-            while self.era.generation.number <= number:
+            while self.current.generation.number <= number:
                 if abort_signal.is_interrupted:
                     abort_signal.check()
                 self.check_store()
                 self._changed.wait(0.05)
-            return self.era
+            return self.current
 
     def check_store(self) -> None:
         if self._is_closing:
@@ -140,14 +143,14 @@ class Watcher:
             said = str(failure).partition("\n")[0]
             has_ended = SILENT not in self.voter.suspects().values()
             raise StoreLost(f"the store has failed ({said})", has_ended)
-        if (seconds := self._directory.seconds_unanswered()) > max(2 * self._peer_timeout, 5):
+        if (seconds := self.directory.seconds_unanswered()) > max(2 * self._peer_timeout, 5):
             raise StoreLost(f"the store has not answered for {seconds:.0f} s", has_ended=False)
 
     def explain_eviction(self, generation: Generation) -> str:
-        fate = FATES[generation.lost.get(str(self.me.rank), SILENT)]
+        cause = CAUSES[generation.lost.get(str(self.me.rank), SILENT)]
         return (
             f"The others have gone on without this process, having found that rank {self.me.rank} "
-            f"{fate}. Its weights are out of date, so do not save them. End it, and start a "
+            f"{cause}. Its weights are out of date, so do not save them. End it, and start a "
             "replacement."
         )
 
@@ -157,19 +160,19 @@ class Watcher:
         self.monitor.close()
         self.monitor.post(_C.Message(_Kind.goodbye, self.me.token, 0))  # Wakes the thread.
         if self.has_started:
-            self.era.abort_signal.trip("This rank has left its group.")
+            self.current.abort_signal.trip("This rank has left its group.")
             if self._thread is not threading.current_thread():
                 self._thread.join(1)  # The store may never answer it.
 
     def _run(self) -> None:
         try:
             while not (self._is_closing or self.voter.is_out):
-                if self._alarm >= self.era.generation.number:
+                if self._ended >= self.current.generation.number:
                     self._regroup()
                 elif self._sever_at is None:
-                    self._listen(_IDLE_SECONDS)
+                    self._handle_events(_IDLE_SECONDS)
                 elif (left := self._sever_at - time.monotonic()) > 0:
-                    self._listen(left)
+                    self._handle_events(left)
                 else:
                     self._sever_at = None
                     self.sever()
@@ -178,16 +181,16 @@ class Watcher:
         self.monitor.close()
 
     def _regroup(self) -> None:
-        number, began = self.era.generation.number, time.monotonic()
-        self.era.abort_signal.trip("Another rank has asked to regroup.")
+        number, began = self.current.generation.number, time.monotonic()
+        self.current.abort_signal.trip("Another rank has asked to regroup.")
         self.monitor.broadcast(_C.Message(_Kind.regroup, self.me.token, number))
         self.sever()
 
         def has_waited(cause: str) -> bool:
-            return time.monotonic() - began >= self._patience[cause]
+            return time.monotonic() - began >= self._suspect_timeouts[cause]
 
-        for pauses in self.voter.regroup(self._directory, has_waited):
-            self._listen(pause_after(time.monotonic() - began) if pauses else 0)
+        for pauses in self.voter.regroup(self.directory, has_waited):
+            self._handle_events(pause_after(time.monotonic() - began) if pauses else 0)
             if self._is_closing:
                 return
         self._enter(self.voter.generation)
@@ -197,7 +200,7 @@ class Watcher:
         self._losses = {t: cause for t, cause in self._losses.items() if t in generation.tokens}
         self._watch(generation)
         with self._changed:
-            self.era = Era(generation, _C.AbortSignal(self.monitor.rank_status))
+            self.current = Current(generation, _C.AbortSignal(self.monitor.rank_status))
             self._act_on_losses()
             self._changed.notify_all()
 
@@ -208,30 +211,30 @@ class Watcher:
             member.rank: member.address for member in generation.members
         }
 
-    def _listen(self, seconds: float) -> None:
+    def _handle_events(self, seconds: float) -> None:
         for message in self.monitor.take_events(float(seconds)):
             if cause := _LOSSES.get(message.kind):
                 self._losses.setdefault(message.token, cause)
                 if self.has_started:
                     self._act_on_losses()
             elif message.kind == _Kind.regroup:
-                self._alarm = max(self._alarm, message.value)
+                self._ended = max(self._ended, message.value)
             elif message.kind == _Kind.join_request:
-                self._knocks.add(message.token)
+                self._join_requests.add(message.token)
 
     def _act_on_losses(self) -> None:
-        """A rank that is gone may have finished the job, so the alarm waits for the next round.
+        """A rank that is gone may have finished the job, so the regroup waits for the next round.
         Silence cannot wait: the other side of a partition may be regrouping already."""
-        generation = self.era.generation
+        generation = self.current.generation
         for member in generation.members:
             if cause := self._losses.get(member.token):
                 self.voter.suspect(member.token, cause)
-                self.era.abort_signal.trip(f"Rank {member.rank} {FATES[cause]}.")
+                self.current.abort_signal.trip(f"Rank {member.rank} {CAUSES[cause]}.")
                 self._sever_at = self._sever_at or time.monotonic() + _GRACE_SECONDS
                 if cause == SILENT:
-                    self._alarm = max(self._alarm, generation.number)
+                    self._ended = max(self._ended, generation.number)
 
 
 def pause_after(seconds: float) -> float:
-    """Between two looks at the store, so that waiting adds a tenth at most."""
+    """Between two polls of the store, so that waiting adds a tenth at most."""
     return min(max(seconds / 10, 0.001), 0.1)
