@@ -14,7 +14,7 @@ from torch import nn
 
 import bucketred
 from bucketred._checkpoint import folder
-from bucketred._checkpoint.reader import Reader, _stored_place
+from bucketred._checkpoint.reader import Reader, _stored_rank
 from support import world
 from support.checkpoints import Awkward, Run, assert_same, last_ranks, on_first, shared_path
 
@@ -256,7 +256,7 @@ def test_new_ranks_get_streams_of_their_own_and_share_those_that_were_shared(bef
 )
 def test_after_a_lost_rank_each_gets_its_own_items_and_no_two_get_the_same(saved, now, places):
     contents = {"ranks": len(saved), "members": saved}
-    assert [_stored_place(contents, now, member) for member in now] == places
+    assert [_stored_rank(contents, now, member) for member in now] == places
 
 
 @pytest.mark.ranks(3, exact=True, transports=("auto",), dying=(1,))

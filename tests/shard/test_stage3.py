@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import bucketred
-from bucketred._shard.unshard import store
+from bucketred._shard.unshard import unsharder
 from support import world
 from support.models import (
     LAYER_BYTES,
@@ -31,7 +31,7 @@ from support.models import (
     weigh_all,
 )
 from support.sharded import ShardedTwins, adamw, sgd, sharded_chain, weights_of
-from support.stage3 import hollow_names, llama, on_every_gather_backend, shard, tokens
+from support.stage3 import llama, on_every_gather_backend, shard, sharded_names, tokens
 
 pytestmark = pytest.mark.also_on_card
 
@@ -61,7 +61,7 @@ def counted(model, action):
 @on_every_gather_backend
 def test_ranks_take_branches_of_equal_size_and_call_a_tower_any_number_of_times():
     twins = sharded_chain(3, adamw, depth=5)
-    assert hollow_names(twins.module) == [f"layers.{number}.weight" for number in range(5)]
+    assert sharded_names(twins.module) == [f"layers.{number}.weight" for number in range(5)]
     for step in range(4):
         turn = step + world.rank()
         tower = [(reentrant, recomputed)[step % 2](3, 4)] * (turn % 3)
@@ -98,7 +98,7 @@ def test_a_gradient_penalty_reads_sharded_weights_twice_over():
 def test_a_model_without_an_optimizer_guides_one_with_while_ranks_differ():
     policy, plain = sharded_chain(3), copy.deepcopy(sharded_chain(1).module).requires_grad_(False)
     reference, optimizer = shard(copy.deepcopy(plain))
-    assert optimizer is None and len(hollow_names(reference)) == 4
+    assert optimizer is None and len(sharded_names(reference)) == 4
 
     def program(model):
         x, route = batch(), [world.rank() % 4, 3] * (1 + world.rank())
@@ -116,7 +116,7 @@ def test_lora_trains_on_a_frozen_base_and_then_generates_to_different_lengths():
     module = peft.get_peft_model(llama(tie_word_embeddings=True), config)
     module.gradient_checkpointing_enable()
     twins = ShardedTwins(module, 3, lambda all_: sgd([p for p in all_ if p.requires_grad]))
-    assert any("base_layer" in name for name in hollow_names(module))
+    assert any("base_layer" in name for name in sharded_names(module))
     twins.steps(2, lambda model: model(text := tokens(), labels=text).loss.backward())
 
     prompt, length = tokens(), 1 + 4 * world.rank()
@@ -142,7 +142,7 @@ def test_over_gloo_one_rank_may_evaluate_and_take_the_state_dict_while_others_wa
 
 @pytest.mark.ranks(2, device="cuda", backend="nccl", exact=True)
 def test_in_turns_a_rank_that_nobody_serves_raises_naming_the_fix_and_loses_nothing():
-    with mock.patch.object(store, "_PATIENCE", timedelta(seconds=0.2)):
+    with mock.patch.object(unsharder, "_PATIENCE", timedelta(seconds=0.2)):
         twins = sharded_chain(3)
     leaf = twins.module.layers[1]
     for read in (lambda: twins.model(batch()), twins.model.state_dict, lambda: leaf(batch())):
@@ -184,11 +184,11 @@ def test_units_are_the_largest_submodules_within_the_cap_unless_they_are_given()
         module = nn.Sequential(*(nn.Sequential(linear(), linear()) for _ in range(4)))
         given = {key: value(module) for key, value in options.items()}
         stats = shard(module, bucket_cap_mb=3 * LAYER_BYTES / 2**20, **given)[0].stats()
-        return stats["units"], stats["largest_unit_bytes"] // 256, len(hollow_names(module))
+        return stats["units"], stats["largest_unit_bytes"] // 256, len(sharded_names(module))
 
     module = Bag(small=randn(100, 100), large=randn(200, 100))
     shard(module, bucket_cap_mb=None)
-    assert hollow_names(module) == ["large"]
+    assert sharded_names(module) == ["large"]
     assert sizes(keep_whole=lambda m: [each.bias for pair in m for each in pair]) == (4, 2, 8)
     assert sizes(units=lambda _: nn.Linear)[:2] == (8, 1)
     assert sizes(units=lambda m: [m, m[0]])[:2] == (2, 6)
@@ -200,8 +200,8 @@ def test_parameters_that_their_modules_change_in_forward_stay_whole():
     module = Chain(1)
     module.table, module.cell = nn.Embedding(20, 8, max_norm=1), nn.GRU(8, 8)
     shard(module.to(world.device()))
-    assert "layers.0.weight" in hollow_names(module)
-    assert not any(name.startswith(("table", "cell")) for name in hollow_names(module))
+    assert "layers.0.weight" in sharded_names(module)
+    assert not any(name.startswith(("table", "cell")) for name in sharded_names(module))
 
 
 @on_every_gather_backend
@@ -210,7 +210,7 @@ def test_parameters_of_several_types_and_shapes_train_with_offload():
     module.turned, module.empty = nn.Parameter(randn(30, 7).t()), nn.Parameter(randn(0, 4))
     twins = ShardedTwins(module, 3, adamw, offload_parameters=True)
     twins.steps(3, weigh_all)
-    assert hollow_names(module) == ["wave", "fine", "turned"]
+    assert sharded_names(module) == ["wave", "fine", "turned"]
     assert all(
         each.shard.weights().is_cpu
         for each in twins.optimizer._table.owned.values()
@@ -262,14 +262,14 @@ def test_gathered_parameters_are_ordinary_and_rank_0s_edits_are_kept():
     layer, plain = twins.module.layers[1], twins.plain.module.layers[1]
     with twins.model.gathered(layer):
         assert type(layer.weight) is nn.Parameter and layer.weight.data_ptr()
-        assert len(hollow_names(twins.module)) == 3
+        assert len(sharded_names(twins.module)) == 3
         torch.testing.assert_close(layer.weight, plain.weight)
     with twins.model.gathered([layer], edit=True):
         nn.init.constant_(layer.weight, 0.1 + world.rank())
         layer.bias.data.fill_(0.2 + world.rank())
     nn.init.constant_(plain.weight, 0.1)
     nn.init.constant_(plain.bias, 0.2)
-    assert len(hollow_names(twins.module)) == 4
+    assert len(sharded_names(twins.module)) == 4
     twins.steps(2)
 
 
@@ -309,7 +309,7 @@ def test_a_parameter_that_is_resized_in_an_edit_stays_whole_and_trains():
     twins = ShardedTwins(Bag(table=randn(30, 8), other=randn(30, 8)), 3)
     with twins.model.gathered(edit=True):
         twins.change(lambda bag, _: setattr(bag.table, "data", randn(40, 8)))
-    assert hollow_names(twins.module) == ["other"]
+    assert sharded_names(twins.module) == ["other"]
     twins.steps(2, weigh_all)
 
 
@@ -349,7 +349,7 @@ def test_load_state_dict_and_sharding_again_keep_whole_values():
     twins.model, twins.optimizer = shard(
         twins.module, sgd(twins.module.parameters()), keep_whole=twins.module.layers[0]
     )
-    assert len(hollow_names(twins.module)) == 3
+    assert len(sharded_names(twins.module)) == 3
     twins.steps(2)
     with pytest.raises(bucketred.Error, match=r"layers\.1\.weight is sharded at stage 3"):
         bucketred.DDP(twins.module)
@@ -416,7 +416,7 @@ def test_a_rank_without_room_for_its_slices_raises_on_all_and_leaves_the_module_
         pytest.raises(bucketred.Error, match="no room"),
     ):
         shard(module)
-    assert not hollow_names(module)
+    assert not sharded_names(module)
     ShardedTwins(module, 3).steps(1)
 
 
@@ -436,7 +436,7 @@ def test_a_bad_argument_on_one_rank_raises_on_all_and_leaves_the_module_as_it_wa
     for options, message in cases:
         with pytest.raises((bucketred.Error, ValueError), match=message):
             shard(module, **(options if world.is_last() else {}))
-        assert not hollow_names(module)
+        assert not sharded_names(module)
         torch.testing.assert_close(weights_of(module), before, rtol=0, atol=0)
     with pytest.raises(ValueError, match="units is for stage 3"):
         bucketred.shard(module, sgd(module.parameters()), 2, units=nn.Linear)

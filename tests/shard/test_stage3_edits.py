@@ -11,13 +11,13 @@ from torch import nn
 
 import bucketred
 from bucketred._reducer.reducer import Reducer
-from bucketred._shard.unshard import changes, parts
+from bucketred._shard.unshard import compare, selection
 from bucketred.integrations.deepspeed.package import zero
 from support import world
 from support.checkpoints import shared_folder
 from support.models import Bag, Chain, linear, randn, train
 from support.sharded import ShardedTwins, sgd, sharded_chain, weights_of
-from support.stage3 import hollow_names, on_every_gather_backend, shard
+from support.stage3 import on_every_gather_backend, shard, sharded_names
 
 pytestmark = pytest.mark.also_on_card
 
@@ -91,7 +91,7 @@ def test_a_state_dict_from_before_sharding_keeps_all_its_values():
     model, optimizer = bucketred.shard(module, sgd(module.parameters()), stage=3)
     model(randn(4, 130)).square().sum().backward()
     optimizer.step()
-    assert hollow_names(module) == ["0.weight"]
+    assert sharded_names(module) == ["0.weight"]
     assert not any(torch.equal(v.cpu(), before[k].cpu()) for k, v in module.state_dict().items())
     assert_close(kept, before)
 
@@ -237,7 +237,7 @@ def test_a_state_dict_may_be_assigned_to_a_module():
     assert_close(weights_of(other), weights_of(twins.plain.module))
     twins.module.load_state_dict(twins.module.state_dict(), assign=True)
     twins.model, twins.optimizer = shard(twins.module, sgd(twins.module.parameters()))
-    assert len(hollow_names(twins.module)) == 4
+    assert len(sharded_names(twins.module)) == 4
     twins.steps(2)
 
 
@@ -292,7 +292,7 @@ def test_a_cast_before_the_engine_applies_to_every_parameter_and_leaves_them_sha
     for cast in (nn.Module.half, cast_by_data, nn.Module.bfloat16, lambda m: m.to(torch.float32)):
         cast(module), cast(plain)
         torch.testing.assert_close(weights_of(module), weights_of(plain), rtol=0, atol=0)
-        assert hollow_names(module) == ["0.weight"]
+        assert sharded_names(module) == ["0.weight"]
     torch.testing.assert_close(module(x), plain(x))
     engine, *_ = bucketred.initialize(model=module, config=STAGE_3)
     torch.testing.assert_close(weights_of(module), weights_of(plain), rtol=0, atol=0)
@@ -317,7 +317,7 @@ def test_a_write_after_a_cast_keeps_every_bit_of_the_new_type(dtypes):
         for each in (module, plain):
             write(each.bfloat16().to(dtypes[1]))
         torch.testing.assert_close(weights_of(module), weights_of(plain), rtol=0, atol=0)
-        assert bool(hollow_names(module)) == (dtypes[0] == torch.float32)
+        assert bool(sharded_names(module)) == (dtypes[0] == torch.float32)
 
 
 @pytest.mark.ranks(2, device="cuda", backend="nccl")
@@ -325,7 +325,7 @@ def test_a_move_before_the_engine_applies_to_every_parameter():
     module, plain = made_in_init(torch.float32)
     torch.testing.assert_close(weights_of(module.cpu()), weights_of(plain.cpu()))
     bucketred.initialize(model=module, config=STAGE_3)
-    assert hollow_names(module) == ["0.weight"]
+    assert sharded_names(module) == ["0.weight"]
     torch.testing.assert_close(weights_of(module), weights_of(plain.to(world.device())))
 
 
@@ -373,10 +373,10 @@ def test_in_16_bits_rounding_is_told_from_an_edit_by_the_typical_weight():
     old = torch.empty(256, 256).uniform_(-0.04, 0.04).bfloat16()
     delta, gain = (0.005 * torch.randn(256, 256)).bfloat16(), (1 + torch.randn(256, 1) / 20)
     gain = gain.bfloat16()
-    assert changes.is_rounding(old, (old + delta) * gain / gain - delta)  # DoRA, merged and back.
-    assert not changes.is_rounding(old, old * 0.98)
+    assert compare.is_rounding(old, (old + delta) * gain / gain - delta)  # DoRA, merged and back.
+    assert not compare.is_rounding(old, old * 0.98)
     old[0, 0] = 8  # An outlier must not hide that a token's row was reset.
-    assert not changes.is_rounding(old, old.index_fill(0, torch.tensor(5), 0))
+    assert not compare.is_rounding(old, old.index_fill(0, torch.tensor(5), 0))
 
 
 @pytest.mark.ranks(2)
@@ -396,7 +396,7 @@ def test_in_a_loop_of_writes_only_the_first_walks_the_model():
         mock.patch.object(
             Reducer, "assemble", autospec=True, side_effect=Reducer.assemble
         ) as rounds,
-        mock.patch.object(parts, "_all", side_effect=parts._all) as walks,
+        mock.patch.object(selection, "_all", side_effect=selection._all) as walks,
     ):
         for number, entry in entries.items():
             layer = module[number]

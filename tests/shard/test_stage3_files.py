@@ -15,7 +15,7 @@ from support import world
 from support.checkpoints import on_first, shared_folder
 from support.models import Bag, Chain, batch, linear, train
 from support.sharded import ShardedTwins, adamw, sharded_chain, weights_of
-from support.stage3 import hollow_names, llama, on_every_gather_backend, shard, tokens
+from support.stage3 import llama, on_every_gather_backend, shard, sharded_names, tokens
 
 save_file = pytest.importorskip("safetensors.torch").save_file
 
@@ -70,7 +70,7 @@ def test_a_copy_and_the_state_dict_of_a_part_are_whole():
     twins = sharded_chain(3)
     twins.module.layers[1].weight = twins.module.layers[0].weight
     twin, state = copy.deepcopy(twins.module), twins.module.layers.state_dict()
-    assert not hollow_names(twin) and twin.layers[1].weight is twin.layers[0].weight
+    assert not sharded_names(twin) and twin.layers[1].weight is twin.layers[0].weight
     assert state["0.weight"].data_ptr() == state["1.weight"].data_ptr()
     part = twins.module.layers[2].state_dict()["weight"]
     assert type(copy.deepcopy(part)) is torch.Tensor and part.is_cpu
@@ -209,7 +209,7 @@ def test_a_meta_buffer_that_nothing_would_fill_is_refused():
     module[1].register_buffer("table", torch.ones(3, device="meta"), persistent=False)
     with pytest.raises(bucketred.Error, match=r"1\.table is on the meta device"):
         shard(module)
-    assert module[1].table.is_meta and not hollow_names(module)
+    assert module[1].table.is_meta and not sharded_names(module)
 
 
 @pytest.mark.ranks(2)

@@ -12,7 +12,7 @@ from support.models import SMALL_BUCKETS
 on_every_gather_backend = pytest.mark.ranks(2, transports=("auto", "c10d", "card"))
 
 
-def hollow_names(module):
+def sharded_names(module):
     return [name for name, p in module.named_parameters() if isinstance(p, ShardedParameter)]
 
 

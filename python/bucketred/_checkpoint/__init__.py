@@ -1,4 +1,4 @@
-"""Checkpoints. docs/checkpoints.md describes the format.
+"""Checkpoints, imported on first use. docs/checkpoints.md describes the format.
 
-`storage` imports `torch.distributed.checkpoint`, which is slow, so it is imported on first use.
+Nothing here watches training: what a save must know of the past is kept in `_reducer`.
 """

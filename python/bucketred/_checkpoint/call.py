@@ -1,4 +1,4 @@
-"""How a save and a load begin: the ranks meet, and check their arguments together."""
+"""How a save and a load begin: the ranks check their arguments together."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from bucketred._checkpoint.weights import Weights, wrapper_of
 
 
 class Call:
-    """Making one is collective."""
+    """The parts of one save or load, on the thread that called it. Making one is collective."""
 
     def __init__(self, name: str, path: Any, model: Any, optimizer: Any, **options: Any) -> None:
         wrapper = wrapper_of(model)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from bucketred._checkpoint import folder, limits, plain_pickle
-from bucketred._checkpoint.plain_pickle import Thing
+from bucketred._checkpoint.plain_pickle import Global
 
 
-class Place(NamedTuple):
+class ByteRange(NamedTuple):
     file: str
     offset: int
     length: int
@@ -20,7 +20,7 @@ class Chunk(NamedTuple):
     start: int  # In row-major order.
     stop: int
     shape: tuple[int, ...]
-    place: Place
+    where: ByteRange
 
 
 class TensorEntry(NamedTuple):
@@ -42,20 +42,20 @@ class Index:
     def __init__(self, manifest: folder.Manifest) -> None:
         self._file, self._manifest = manifest.data / folder.INDEX, manifest
         self._bytes = sum(file["bytes"] for file in manifest.files.values())
-        self._checked: dict[str, TensorEntry | Place] = {}
+        self._checked: dict[str, TensorEntry | ByteRange] = {}
         try:
             fields = _fields(plain_pickle.parse(self._file.read_bytes()), "Metadata")
             self._entries: dict[str, Any] = _typed(fields.get("state_dict_metadata"), dict)
             for key in self._entries:
                 _typed(key, str)
-            places = _typed(fields.get("storage_data"), dict).items()
-            self._places = {_lookup_key(key): self._place(place) for key, place in places}
+            ranges = _typed(fields.get("storage_data"), dict).items()
+            self._ranges = {_lookup_key(key): self._byte_range(where) for key, where in ranges}
         except ValueError as error:
             raise folder.Damaged(self._file, f"is not an index ({error})") from None
         self.keys = self._entries.keys()
 
-    def __getitem__(self, key: str) -> TensorEntry | Place:
-        """A place is that of an object."""
+    def __getitem__(self, key: str) -> TensorEntry | ByteRange:
+        """A `ByteRange` is that of an object other than a tensor."""
         if key not in self._entries:
             raise folder.Damaged(self._file, f"lacks {key:.200}")
         if key not in self._checked:
@@ -65,25 +65,25 @@ class Index:
                 raise folder.Damaged(self._file, f"is wrong about {key:.200} ({error})") from None
         return self._checked[key]
 
-    def _place(self, thing: Any) -> Place:
-        fields = _fields(thing, "_StorageInfo")
+    def _byte_range(self, node: Any) -> ByteRange:
+        fields = _fields(node, "_StorageInfo")
         file = _typed(fields.get("relative_path"), str)
         if file not in self._manifest.files:
             raise folder.Damaged(self._manifest.data.parent / folder.MANIFEST, "leaves out a file")
         offset, length = _typed(fields.get("offset"), int), _typed(fields.get("length"), int)
         if not 0 <= offset <= offset + length <= self._manifest.files[file]["bytes"]:
             raise ValueError(f"it points beyond the end of {file}")
-        return Place(file, offset, length)
+        return ByteRange(file, offset, length)
 
-    def _place_of(self, key: str, offsets: tuple[int, ...] | None) -> Place:
-        if (key, offsets) not in self._places:
+    def _range_of(self, key: str, offsets: tuple[int, ...] | None) -> ByteRange:
+        if (key, offsets) not in self._ranges:
             raise ValueError("some of it is in no file")
-        return self._places[key, offsets]
+        return self._ranges[key, offsets]
 
-    def _entry(self, key: str, thing: Any) -> TensorEntry | Place:
-        if _typed(thing, Thing).name.endswith(".BytesStorageMetadata"):
-            return self._place_of(key, None)
-        fields = _fields(thing, "TensorStorageMetadata")
+    def _entry(self, key: str, node: Any) -> TensorEntry | ByteRange:
+        if _typed(node, Global).name.endswith(".BytesStorageMetadata"):
+            return self._range_of(key, None)
+        fields = _fields(node, "TensorStorageMetadata")
         dtype, shape = _dtype(fields.get("properties")), _sizes(fields.get("size"))
         if math.prod(size or 1 for size in shape) > limits.ELEMENTS:
             raise ValueError(f"it has more than {limits.ELEMENTS} elements, which is the limit")
@@ -105,7 +105,7 @@ class Index:
         ):
             raise ValueError("a chunk is not a run of its elements")
         start = sum(at * stride for at, stride in zip(offsets, strides_of(shape), strict=True))
-        return Chunk(start, start + math.prod(sizes), sizes, self._place_of(key, offsets))
+        return Chunk(start, start + math.prod(sizes), sizes, self._range_of(key, offsets))
 
 
 def _typed(value: Any, kind: type) -> Any:
@@ -114,12 +114,12 @@ def _typed(value: Any, kind: type) -> Any:
     return value
 
 
-def _named(value: Any, name: str) -> Thing:
+def _named(value: Any, name: str) -> Global:
     """Its module does not matter, since nothing is imported."""
-    thing: Thing = _typed(value, Thing)
-    if thing.name.rpartition(".")[2] != name:
-        raise ValueError(f"it refers to {thing.name} in the place of {name}")
-    return thing
+    node: Global = _typed(value, Global)
+    if node.name.rpartition(".")[2] != name:
+        raise ValueError(f"it refers to {node.name} in the place of {name}")
+    return node
 
 
 def _fields(value: Any, name: str) -> dict[str, Any]:
@@ -141,7 +141,7 @@ def _sizes(value: Any) -> tuple[int, ...]:
 
 
 def _dtype(properties: Any) -> torch.dtype:
-    name = _typed(_first(_named(properties, "TensorProperties").state), Thing).name
+    name = _typed(_first(_named(properties, "TensorProperties").state), Global).name
     if not isinstance(dtype := vars(torch).get(name.removeprefix("torch.")), torch.dtype):
         raise ValueError(f"this torch has no dtype {name}")
     return dtype

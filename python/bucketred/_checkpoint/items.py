@@ -16,7 +16,7 @@ from bucketred._util import serialize
 CONTENTS = "contents"
 EXTRA = "extra"
 HABITS = "habits"
-_SUMS = 251  # It is prime, so that neighbours in a row or a column go into different ones.
+_SUMS = 251  # A prime, so that adjacent elements of a row or a column are in different sums.
 
 
 def weight_key(name: str) -> str:
@@ -27,7 +27,7 @@ def master_key(name: str) -> str:
     return f"master.{name}"
 
 
-def outsider_key(name: str) -> str:
+def outside_key(name: str) -> str:
     return f"outside.{name}"
 
 
@@ -60,10 +60,12 @@ def is_dense(value: Any) -> bool:
 
 @dataclass
 class Items:
+    """Filled and written by the thread that saves."""
+
     sharded: dict[str, Item] = field(default_factory=dict)  # No other rank has these.
-    disputed: set[str] = field(default_factory=set)  # Where `share_of` found the ranks to differ.
+    differing: set[str] = field(default_factory=set)  # Where `share_of` found the ranks to differ.
     _whole: dict[str, torch.Tensor | bytes] = field(default_factory=dict)
-    _marks: dict[str, str] = field(default_factory=dict)  # Equal on ranks whose items are equal.
+    _digests: dict[str, str] = field(default_factory=dict)  # Equal on ranks whose items are equal.
 
     def add(self, key: str, value: Any, what: str, *, is_replica: bool = False) -> None:
         """A value that every rank has. A replica is large and nearly always equal on all, so sums
@@ -73,26 +75,26 @@ class Items:
             return
         tensor = self._whole[key] = value.detach()
         digest = _digest_of_sums(tensor) if is_replica else _digest_of(tensor)
-        self._marks[key] = f"{tensor.dtype} {list(tensor.shape)} {digest}"
+        self._digests[key] = f"{tensor.dtype} {list(tensor.shape)} {digest}"
 
     def add_object(self, key: str, value: Any, what: str) -> None:
         data = self._whole[key] = serialize.encode(value, what)
-        self._marks[key] = hashlib.sha256(data).hexdigest()
+        self._digests[key] = hashlib.sha256(data).hexdigest()
 
     def share_of(self, ranks: Ranks) -> dict[str, Item]:
         """Collective. Ranks divide what all have alike, and each adds what it has differently."""
-        first = ranks.from_first(lambda: self._marks)
-        unlike = [key for key, mark in first.items() if self._marks.get(key) != mark]
-        disputed = self.disputed = {key for keys in ranks.gather(lambda: unlike) for key in keys}
+        first = ranks.from_first(lambda: self._digests)
+        unlike = [key for key, digest in first.items() if self._digests.get(key) != digest]
+        differing = self.differing = {key for keys in ranks.gather(lambda: unlike) for key in keys}
         share = dict(self.sharded)
         for key, item in self._whole.items():
-            if self._marks[key] != first.get(key):
+            if self._digests[key] != first.get(key):
                 share[rank_key(ranks.rank, key)] = item
-            elif key in disputed and ranks.rank == 0:
+            elif key in differing and ranks.rank == 0:
                 share[key] = item
 
         loads = [(0, rank) for rank in range(ranks.size)]
-        sizes = {key: _bytes_in(self._whole[key]) for key in first if key not in disputed}
+        sizes = {key: _bytes_in(self._whole[key]) for key in first if key not in differing}
         for key in sorted(sizes, key=lambda key: -sizes[key]):
             load, rank = loads[0]
             heapq.heapreplace(loads, (load + sizes[key], rank))
@@ -131,6 +133,6 @@ def _digest_of_sums(tensor: torch.Tensor) -> int:
 
 def _digest_of(tensor: torch.Tensor) -> str:
     digest = hashlib.sha256()
-    output_hook: Any = SimpleNamespace(write=digest.update, flush=lambda: None)
-    torch.save(packed(tensor), output_hook)
+    stream: Any = SimpleNamespace(write=digest.update, flush=lambda: None)
+    torch.save(packed(tensor), stream)
     return digest.hexdigest()

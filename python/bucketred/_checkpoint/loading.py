@@ -60,11 +60,12 @@ def load_checked(
             state.check(reader)
             state.read(reader)
         values, slices = weights.read(reader)
-        backup = weights.copy(but_for_hollow=True) if weights.may_refuse(values) else None
+        backup = weights.copy(keep_sharded=True) if weights.may_refuse(values) else None
         trained = list(reader.contents["weights"]) if reader.contents["omitted"] else []
         return _Staged(values, slices, backup, extra, reader.habits(), trained)
 
-    values, slices, backup, extra, habits, trained = _read_one_generation(call, read)
+    attempts = (_try_to_read(call, read) for _ in folder.attempts_to_read(call.root))
+    values, slices, backup, extra, habits, trained = next(filter(None, attempts))
     call.history.begin_loading()
     try:
         ranks.run(lambda: weights.replace(values))
@@ -92,25 +93,17 @@ def _left_half_done(error: Error) -> Error:
     return type(error)(f"{error} A part of the checkpoint has been loaded, so load one again.")
 
 
-def _read_one_generation(call: Call, read: Callable[[folder.Manifest], _Staged]) -> _Staged:
-    """Collective. All ranks start again if another job's save replaces it meanwhile."""
-    attempts, results = folder.attempts_to_read(call.root), list[_Staged]()
-    while not results:
-        next(attempts)
-        results = _try_to_read(call, read)
-    return results[0]
-
-
-def _try_to_read(call: Call, read: Callable[[folder.Manifest], _Staged]) -> list[_Staged]:
+def _try_to_read(call: Call, read: Callable[[folder.Manifest], _Staged]) -> _Staged | None:
+    """Collective. None on all ranks if another job's save has replaced the checkpoint meanwhile."""
     ranks, results = call.ranks, []
     manifest = ranks.run(lambda: folder.read_manifest(call.root))
     if len(set(ranks.gather(lambda: manifest.data.name))) > 1:
         if any(ranks.gather(manifest.is_replaced)):
-            return []
+            return None
         ranks.require_same(lambda: {"The checkpoint": manifest.data.name})
 
     def survives(stage: Callable[[], object]) -> bool:
         return all(ranks.gather(lambda: manifest.survives(stage)))
 
     is_whole = survives(lambda: manifest.verify(ranks.rank, ranks.size))
-    return results if is_whole and survives(lambda: results.append(read(manifest))) else []
+    return results[0] if is_whole and survives(lambda: results.append(read(manifest))) else None

@@ -18,13 +18,14 @@ from bucketred._checkpoint.items import (
     TensorSlice,
     is_dense,
     master_key,
-    outsider_key,
+    outside_key,
     state_key,
     weight_key,
 )
 from bucketred._checkpoint.reader import Reader
 from bucketred._checkpoint.weights import Weights, check_form, some
 from bucketred._compat import checkpoint as compat
+from bucketred._compat.optimizers import unhooked_copy
 from bucketred._errors import Error
 from bucketred._shard.layout import COUNTERS, Region
 from bucketred._shard.optimizer import ShardedOptimizer
@@ -71,9 +72,9 @@ class OptimizerState(abc.ABC):
             for number, group in enumerate(optimizer.param_groups)
         ]
         self._parameters = {name: p for group in self._groups for name, p in group.items()}
-        # Such as a loss's learned temperature. Nothing else would save their values.
-        self._outsiders = {n: p for n, p in self._parameters.items() if not weights.name_of(p)}
-        if self._outsiders and len(self._outsiders) == len(self._parameters):
+        # Those outside the model, such as a loss's temperature. Nothing else would save them.
+        self._outside = {n: p for n, p in self._parameters.items() if not weights.name_of(p)}
+        if self._outside and len(self._outside) == len(self._parameters):
             raise Error(
                 "The optimizer has none of the model's parameters. Pass the one that trains it."
             )
@@ -90,8 +91,8 @@ class OptimizerState(abc.ABC):
 
     def describe(self, items: Items) -> dict[str, Any]:
         """Adds the state to `items`, and returns its part of the contents."""
-        for name, parameter in self._outsiders.items():
-            items.add(outsider_key(name), parameter, name)
+        for name, parameter in self._outside.items():
+            items.add(outside_key(name), parameter, name)
         groups = [
             {**{key: group[key] for key in group if key not in _LOCAL_OPTIONS}, "params": [*names]}
             for group, names in zip(self.optimizer.param_groups, self._groups, strict=True)
@@ -121,13 +122,13 @@ class OptimizerState(abc.ABC):
                     f"Parameter group {number} has {some(odd)} in only one of the checkpoint and "
                     f"the optimizer. {_SAME_OPTIMIZER}"
                 )
-        for name, parameter in self._outsiders.items():
-            check_form(name, parameter, reader.form(outsider_key(name)))
+        for name, parameter in self._outside.items():
+            check_form(name, parameter, reader.form(outside_key(name)))
 
     def read(self, reader: Reader) -> None:
         """Brings this rank's state to the host, and changes nothing."""
         self._saved = reader.contents["optimizer"]
-        self._values = {name: reader.value(outsider_key(name)) for name in self._outsiders}
+        self._values = {name: reader.value(outside_key(name)) for name in self._outside}
         known = {name for group in self._saved["groups"] for name in group["params"]}
         views = {name: self._weights.view_for(p, reader) for name, p in self._parameters.items()}
         stored = (name for name in views if name in known and state_key(name) in views[name])
@@ -138,7 +139,7 @@ class OptimizerState(abc.ABC):
     def replace(self) -> None:
         """Call it once the weights are loaded."""
         for name, value in self._values.items():
-            self._outsiders[name].copy_(value)
+            self._outside[name].copy_(value)
         self._replace_state()
         for group, saved in zip(self.optimizer.param_groups, self._saved["groups"], strict=True):
             for key in (key for key in saved if key not in _LOCAL_OPTIONS):
@@ -230,16 +231,15 @@ class _Ordinary(OptimizerState):
             if state:
                 self._states[name] = state
         if type(self.optimizer).__module__.startswith("torch.optim."):
-            self._try_on_a_twin()
+            self._try_on_a_copy()
 
-    def _try_on_a_twin(self) -> None:
+    def _try_on_a_copy(self) -> None:
         """Torch's optimizers look at their new state only once they have dropped the old."""
-        twin = object.__new__(type(self.optimizer))
-        vars(twin).update(vars(self.optimizer))
+        trial = unhooked_copy(self.optimizer)
         states = {self._parameters[name]: dict(state) for name, state in self._states.items()}
-        groups = [dict(group) for group in twin.param_groups]
+        groups = [dict(group) for group in trial.param_groups]
         try:
-            twin.__setstate__({"state": defaultdict(dict, states), "param_groups": groups})
+            trial.__setstate__({"state": defaultdict(dict, states), "param_groups": groups})
         except Exception as error:
             raise Error(
                 f"{self.kind} refuses the checkpoint's state ({error!r:.200}). {_SAME_OPTIMIZER}"

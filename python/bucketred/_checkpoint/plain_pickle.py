@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Thing:
+class Global:
     """A global by its dotted name, or what a call of that global would have made."""
 
     __slots__ = ("name", "arguments", "state")
@@ -23,7 +23,7 @@ class Thing:
 def parse(data: bytes) -> Any:
     """Raises a ValueError for all but what protocols 4 and 5 write of such data."""
     try:
-        return _Machine(data).run()
+        return _Parser(data).run()
     except (IndexError, KeyError):
         raise ValueError("it is cut short or garbled") from None
 
@@ -31,7 +31,7 @@ def parse(data: bytes) -> Any:
 _LONGEST_GLOBAL = 256
 
 
-class _Machine:
+class _Parser:
     def __init__(self, data: bytes) -> None:
         self._data, self._at = data, 0
         self._stack: list[Any] = []
@@ -111,19 +111,19 @@ class _Machine:
 
     def _set(self, values: list[Any]) -> None:
         keys = values[::2]
-        _require(type(self._stack[-1]) is dict and all(type(key) in (str, Thing) for key in keys))
+        _require(type(self._stack[-1]) is dict and all(type(key) in (str, Global) for key in keys))
         self._stack[-1].update(zip(keys, values[1::2], strict=True))
 
     def _refer(self, module: Any, name: Any) -> None:
         _require(type(module) is type(name) is str and len(module) + len(name) < _LONGEST_GLOBAL)
-        self._push(Thing(f"{module}.{name}"))
+        self._push(Global(f"{module}.{name}"))
 
     def _call(self, maker: Any, arguments: Any) -> None:
-        _require(type(maker) is Thing and type(arguments) is tuple)
-        self._push(Thing(maker.name, arguments))
+        _require(type(maker) is Global and type(arguments) is tuple)
+        self._push(Global(maker.name, arguments))
 
     def _build(self, state: Any) -> None:
-        _require(type(self._stack[-1]) is Thing)
+        _require(type(self._stack[-1]) is Global)
         self._stack[-1].state = state
 
 

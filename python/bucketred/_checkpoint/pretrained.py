@@ -76,7 +76,7 @@ def load_safetensors(
 
     def read() -> Unmatched:
         """The files may have a tied weight under any of its names."""
-        found = {tensors[name]: name for name in reversed(keys) if keys[name] in files.places}
+        found = {tensors[name]: name for name in reversed(keys) if keys[name] in files.paths}
         for name, target in tensors.items():
             is_lacking = target not in found and target not in values
             if build and is_lacking and (built := build(name, files.whole)) is not None:
@@ -84,7 +84,7 @@ def load_safetensors(
                 keep(target, partial(_copy_range, built))
         unmatched = Unmatched(
             [name for name, each in tensors.items() if each not in found and each not in values],
-            sorted(files.places.keys() - keys.values() - files.taken),
+            sorted(files.paths.keys() - keys.values() - files.taken),
         )
         if strict:
             _check_all_match(unmatched)
@@ -125,26 +125,26 @@ class _Files:
     """A file is opened anew for each read, so that its mapped pages do not add up."""
 
     def __init__(self, path: Path) -> None:
-        self.places: dict[str, Path] = {}
+        self.paths: dict[str, Path] = {}
         self.taken: set[str] = set()  # By `whole`.
         for file in _list(path):
             with _open(file) as opened:
                 for key in opened.keys():  # noqa: SIM118
-                    if self.places.setdefault(key, file) != file:
+                    if self.paths.setdefault(key, file) != file:
                         raise Error(
-                            f"{key} is in both {self.places[key].name} and {file.name}. Pass the "
+                            f"{key} is in both {self.paths[key].name} and {file.name}. Pass the "
                             "one file or index that you mean."
                         )
 
     def form(self, key: str) -> torch.Tensor:
-        with _open(self.places[key]) as opened:
+        with _open(self.paths[key]) as opened:
             shape = (part := opened.get_slice(key)).get_shape()
             sample = part[:1] if math.prod(shape[:1]) > 1 else opened.get_tensor(key)
             return torch.empty(shape, dtype=sample.dtype, device="meta")
 
     def read(self, key: str, start: int, stop: int) -> torch.Tensor:
         """A row-major range, from only the rows that it touches."""
-        with _open(self.places[key]) as opened:
+        with _open(self.paths[key]) as opened:
             shape = (part := opened.get_slice(key)).get_shape()
             if stop - start in (0, math.prod(shape)):
                 return _copy_range(opened.get_tensor(key), start, stop)
@@ -153,10 +153,10 @@ class _Files:
             return _copy_range(rows, start % row, start % row + stop - start)
 
     def whole(self, key: str) -> torch.Tensor:
-        if key not in self.places:
+        if key not in self.paths:
             raise Error(f"The files have no {key}. Have build read only the keys that they have.")
         self.taken.add(key)
-        with _open(self.places[key]) as opened:
+        with _open(self.paths[key]) as opened:
             tensor: torch.Tensor = opened.get_tensor(key).clone()
         return tensor
 

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import torch
 
 from bucketred._checkpoint import folder, random_states, schema
-from bucketred._checkpoint.index import Chunk, Index, Place, TensorEntry
+from bucketred._checkpoint.index import ByteRange, Chunk, Index, TensorEntry
 from bucketred._checkpoint.items import CONTENTS, HABITS, is_dense, rank_key
 from bucketred._util import serialize
 
@@ -21,7 +21,7 @@ _OF_A_RANK = re.compile(r"rank\d+\.(.*)", re.DOTALL)
 class Reader:
     """A verified generation as one rank sees it. One that stored nothing sees rank 0's items.
 
-    `members` are the numbers by which the job knows its ranks, and `rank` is a place among them.
+    `members` are the numbers by which the job knows its ranks, and `rank` is an index into them.
     `own_streams` are the default generators that the job seeds differently on each rank.
     """
 
@@ -33,43 +33,43 @@ class Reader:
         own_streams: Collection[str] = (),
     ) -> None:
         self._data, self._index, self._rank = manifest.data, Index(manifest), 0
-        self._disputed = {found[1] for found in map(_OF_A_RANK.match, self._index.keys) if found}
+        self._differing = {found[1] for found in map(_OF_A_RANK.match, self._index.keys) if found}
         self.contents = self.record(CONTENTS, schema.is_contents)
         self.is_resized: bool = self.contents["ranks"] != len(members)
         self._own_streams = own_streams
-        stored = _stored_place(self.contents, members, members[rank])
-        self._rank, self._newcomer = stored or 0, members[rank] if stored is None else None
+        stored = _stored_rank(self.contents, members, members[rank])
+        self._rank, self._new_member = stored or 0, members[rank] if stored is None else None
         if self._rank and not self.is_resized:
             self.contents = self.record(CONTENTS, schema.is_contents)
 
-    def as_rank(self, place: int) -> "Reader":
+    def as_rank(self, rank: int) -> "Reader":
         view = copy.copy(self)
-        view._rank, view._newcomer = place, None
+        view._rank, view._new_member = rank, None
         return view
 
     def __contains__(self, key: str) -> bool:
         return self._own(key) in self._index.keys
 
     def differs_by_rank(self, key: str) -> bool:
-        return key in self._disputed
+        return key in self._differing
 
     def form(self, key: str) -> torch.Tensor | None:
         """A tensor with the item's shape and dtype and no elements, unless it is an object."""
         entry = self._index[self._own(key)]
-        if isinstance(entry, Place):
+        if isinstance(entry, ByteRange):
             return None
         return torch.empty(entry.shape, dtype=entry.dtype, device="meta")
 
     def value(self, key: str) -> Any:
         entry = self._index[self._own(key)]
-        if isinstance(entry, Place):
+        if isinstance(entry, ByteRange):
             return self._read(key, entry, lambda stream: serialize.decode(stream.read(), key))
         return self.whole(key, torch.Size(entry.shape))
 
     def own_value(self, key: str) -> Any:
         """As `value`, but with random states of its own for a rank that stored nothing."""
         value = self.value(key)
-        if self._newcomer is None or not (digests := random_states.digests_in(value)):
+        if self._new_member is None or not (digests := random_states.digests_in(value)):
             return value
         if (size := self.contents["ranks"]) > 1:
             digests -= random_states.digests_in(self.as_rank(size - 1).value(key))
@@ -78,13 +78,13 @@ class Reader:
             own = {defaults.get(name) for name in self._own_streams}
             if digests - own:
                 warnings.warn(
-                    f"One rank saved the checkpoint, so rank {self._newcomer} gets a copy of a "
+                    f"One rank saved the checkpoint, so rank {self._new_member} gets a copy of a "
                     f"random state in its {key}, and will draw the same numbers. If the ranks are "
                     "to draw different ones, seed each with a number of its own after restoring.",
                     stacklevel=1,
                 )
             digests &= own
-        return random_states.reseeded(value, digests, self._newcomer)
+        return random_states.reseeded(value, digests, self._new_member)
 
     def record(self, key: str, has_form: schema.Form) -> dict[str, Any]:
         record: dict[str, Any] = self.value(key)
@@ -117,37 +117,37 @@ class Reader:
         return own if own in self._index.keys else key
 
     def _chunk(self, key: str, chunk: Chunk, dtype: torch.dtype) -> torch.Tensor:
-        tensor: torch.Tensor = self._read(key, chunk.place, _load_tensor)
+        tensor: torch.Tensor = self._read(key, chunk.where, _load_tensor)
         is_plain = is_dense(tensor) and tensor.is_cpu and not tensor.is_nested
         if not is_plain or (tensor.shape, tensor.dtype) != (chunk.shape, dtype):
-            file = self._data / chunk.place.file
+            file = self._data / chunk.where.file
             raise folder.Damaged(file, f"does not have the {key:.200} that the index describes")
         return tensor.detach().reshape(-1)
 
-    def _read(self, key: str, place: Place, load: Callable[[Any], Any]) -> Any:
-        file = self._data / place.file
+    def _read(self, key: str, where: ByteRange, load: Callable[[Any], Any]) -> Any:
+        file = self._data / where.file
         with file.open("rb") as stream:
-            if not _is_stored_archive(_Window(stream, place)):
+            if not _is_stored_archive(_Window(stream, where)):
                 raise folder.Damaged(file, f"has no {key:.200} where the index says")
-            return load(_Window(stream, place))
+            return load(_Window(stream, where))
 
 
-def _stored_place(contents: dict[str, Any], members: Sequence[int], member: int) -> int | None:
-    """Where a member's items are. Those that stored none share out the items that are left over."""
+def _stored_rank(contents: dict[str, Any], members: Sequence[int], member: int) -> int | None:
+    """Whose items a member reads. Members that stored none share out those that are left over."""
     stored = contents.get("members", range(contents["ranks"]))
     if member in stored:
         return int(stored.index(member))
     present, known = set(members), stored if isinstance(stored, range) else set(stored)
-    left_over = (place for place, each in enumerate(stored) if each not in present)
+    left_over = (rank for rank, each in enumerate(stored) if each not in present)
     return dict(zip((m for m in members if m not in known), left_over, strict=False)).get(member)
 
 
 class _Window(io.RawIOBase):
     """One item, as a file of its own."""
 
-    def __init__(self, stream: BinaryIO, place: Place) -> None:
+    def __init__(self, stream: BinaryIO, where: ByteRange) -> None:
         self._stream: Any = stream
-        self._start, self.length, self._at = place.offset, place.length, 0
+        self._start, self.length, self._at = where.offset, where.length, 0
 
     def readable(self) -> bool:
         return True

@@ -43,7 +43,7 @@ def save(
 
 
 def _save(path: Any, model: nn.Module, optimizer: Any, extra: Any, omit_frozen: bool) -> None:
-    from bucketred._checkpoint import storage
+    from bucketred._checkpoint import storage  # It imports DCP, which is slow.
 
     call = Call("bucketred.save", path, model, optimizer, omit_frozen=bool(omit_frozen))
     ranks, items = call.ranks, Items()

@@ -19,7 +19,7 @@ from bucketred._errors import Error
 from bucketred._reducer import inner_shards
 from bucketred._reducer.trained import Trained
 from bucketred._shard.state import ShardState
-from bucketred._shard.unshard import fence
+from bucketred._shard.unshard import writes
 from bucketred._shard.unshard.sharded_param import ShardedTensor, copy_of
 
 _SAME_MODEL = "Build the model as it was when it was saved."
@@ -86,21 +86,17 @@ class Weights:
         return [self._names[id(each)] for each in self._reducer.listener(Trained).parameters()]
 
     def note_trained(self, names: Iterable[str]) -> None:
-        values = map(self._values.get, names)
-        self._reducer.listener(Trained).add(
-            [each for each in values if isinstance(each, nn.Parameter)]
-        )
+        parameters = [p for p in map(self._values.get, names) if isinstance(p, nn.Parameter)]
+        self._reducer.listener(Trained).add(parameters)
 
     def replicas_differ(self, items: Items) -> bool:
         names = (name for name, value in self._values.items() if self.is_replica(value))
-        return any(weight_key(name) in items.disputed for name in names)
+        return any(weight_key(name) in items.differing for name in names)
 
-    def copy(self, *, but_for_hollow: bool = False) -> dict[str, Any]:
+    def copy(self, *, keep_sharded: bool = False) -> dict[str, Any]:
         tensors = {id(v): v for v in self._live.values() if isinstance(v, torch.Tensor)}
         copies = {
-            key: each
-            if but_for_hollow and isinstance(each, ShardedTensor)
-            else copy_of(each, "cpu")
+            key: each if keep_sharded and isinstance(each, ShardedTensor) else copy_of(each, "cpu")
             for key, each in tensors.items()
         }
         return self._as_state_dict(
@@ -122,11 +118,12 @@ class Weights:
                 omitted.append(name)
                 continue
             stored[name] = self._names.get(id(value), name)
-            if stored[name] == name and (home := _home_of(value)):
-                if len(flat := home.slice()):
-                    items.sharded[weight_key(name)] = TensorSlice(flat, home.start(), value.shape)
+            key = weight_key(name)
+            if stored[name] == name and (storage := _storage_of(value)):
+                if len(flat := storage.slice()):
+                    items.sharded[key] = TensorSlice(flat, storage.start(), value.shape)
             elif stored[name] == name:
-                items.add(weight_key(name), value, name, is_replica=self.is_replica(value))
+                items.add(key, value, name, is_replica=self.is_replica(value))
                 if isinstance(value, nn.Parameter) and not self.is_replica(value):
                     unshared.append(name)
         return {"weights": stored, "omitted": omitted, "unshared": unshared}
@@ -179,13 +176,13 @@ class Weights:
         return reader.as_rank(0) if is_common else reader
 
     def read(self, reader: Reader) -> tuple[dict[str, Any], dict[torch.Tensor, torch.Tensor]]:
-        """A state dict on the host, and this rank's slice of each hollow parameter. For those, and
+        """A state dict on the host, and this rank's slice of each sharded parameter. For those, and
         for what the checkpoint omits, the state dict has the module's own values."""
         state, by_source, slices = dict(self._values), {}, {}
         for name, source in self._stored(reader).items():
             ours = self._values[name]
             view = self.view_for(ours, reader)
-            if not _home_of(ours):
+            if not _storage_of(ours):
                 if source not in by_source:
                     by_source[source] = _read(view, source, ours)
                 state[name] = by_source[source]
@@ -194,13 +191,13 @@ class Weights:
         return self._as_state_dict(state.values()), slices
 
     def write(self, values: dict[torch.Tensor, torch.Tensor], call: str) -> None:
-        """Collective. For a hollow parameter, the value is this rank's slice."""
+        """Collective. For a sharded parameter, the value is this rank's slice."""
         reducer = self._reducer.connected()
-        with fence.writing(reducer, fence.unshard_caches_of(values), call), torch.no_grad():
+        with writes.writing(reducer, writes.unshard_caches_of(values), call), torch.no_grad():
             for tensor, value in values.items():
-                if home := _home_of(tensor):
-                    home.slice().copy_(value)
-                    home.is_blank = False
+                if storage := _storage_of(tensor):
+                    storage.slice().copy_(value)
+                    storage.is_blank = False
                     torch.autograd.graph.increment_version(tensor)
                 else:
                     tensor.copy_(value)
@@ -231,14 +228,15 @@ class Weights:
 
 def range_of(target: torch.Tensor) -> tuple[int, int]:
     """The elements that this rank holds."""
-    home = _C.home_of(target)
-    return (home.start(), home.start() + len(home.slice())) if home else (0, target.numel())
+    storage = _C.home_of(target)
+    start = storage.start() if storage else 0
+    return start, start + (storage.slice() if storage else target).numel()
 
 
 def staged(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """What to keep until `Weights.write`. A blank parameter has nothing to lose, and no reader."""
-    home = _home_of(target)
-    return home.slice().copy_(value) if home and home.is_blank else value
+    """What to keep until `Weights.write`. An uninitialized parameter takes the values at once."""
+    storage = _storage_of(target)
+    return storage.slice().copy_(value) if storage and storage.is_blank else value
 
 
 def check_ranks_are_alike(reader: Reader) -> None:
@@ -268,19 +266,19 @@ def check_form(name: str, ours: torch.Tensor, saved: torch.Tensor | None) -> Non
 def _read(reader: Reader, name: str, ours: Any) -> Any:
     """A weight that changes its dtype comes from the master, which has more bits."""
     key = weight_key(name)
-    saved, home = reader.form(key), _home_of(ours)
-    if saved is None and home:
+    saved, storage = reader.form(key), _storage_of(ours)
+    if saved is None and storage:
         raise Error(f"{name} is not a plain tensor in the checkpoint. {_SAME_MODEL}")
     if saved is None or not isinstance(ours, nn.Parameter):
         return reader.own_value(key)
     if ours.dtype != saved.dtype and master_key(name) in reader:
         key = master_key(name)
-    if home:
+    if storage:
         return reader.elements(key, ours.shape, *range_of(ours)).to(ours.dtype)
     return reader.whole(key, ours.shape).to(ours.dtype)
 
 
-def _home_of(value: Any) -> _C.Home | None:
+def _storage_of(value: Any) -> _C.Home | None:
     return _C.home_of_parameter(value) if isinstance(value, ShardedTensor) else None
 
 

@@ -67,7 +67,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> Any:
-    """The public method sets an attribute on the hook, which its inert copy would lack."""
+    """The public method sets an attribute on the hook, which a pickled module's hook would lack."""
     return module._register_state_dict_hook(hook)
 
 

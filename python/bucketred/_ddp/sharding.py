@@ -28,7 +28,7 @@ from bucketred._shard import casting, local_optimizer
 from bucketred._shard.casting import Casts
 from bucketred._shard.layout import Region
 from bucketred._shard.optimizer import ShardedOptimizer
-from bucketred._shard.unshard.move import Move, Wishes, device_for
+from bucketred._shard.unshard.partitioner import Partitioner, Stage3Options, device_for
 
 _CALL = "bucketred.shard(...)"
 _DTYPES = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -43,7 +43,7 @@ class Request:
 
     stage: int
     casts: Casts
-    wishes: Wishes
+    stage3: Stage3Options
     offloads_optimizer: bool = False
     loss_scale: float = 1.0
     is_elementwise: bool = False
@@ -90,8 +90,8 @@ def shard(
         device: At stage 3, where the model is to run, if it is not there yet.
         options: Those of `DDP`.
     """
-    wishes = Wishes(units, keep_whole, bool(offload_parameters), device)
-    asked = Request(stage, Casts(dtype), wishes, offload_optimizer, initial_loss_scale, elementwise)
+    stage3 = Stage3Options(units, keep_whole, bool(offload_parameters), device)
+    asked = Request(stage, Casts(dtype), stage3, offload_optimizer, initial_loss_scale, elementwise)
     model = DDP.__new__(DDP)
     return model, shard_into(model, module, optimizer, asked, options)
 
@@ -107,12 +107,12 @@ def shard_into(
     options: dict[str, Any],
 ) -> ShardedOptimizer | None:
     """Constructs `model`, which has only been allocated."""
-    stage, casts, wishes = asked.stage, asked.casts, asked.wishes
+    stage, casts, stage3 = asked.stage, asked.casts, asked.stage3
     group = arguments.resolve_group(options.get("process_group"), options.get("device_mesh"))
-    place, move = first_device(module), None
+    place, partitioner = first_device(module), None
     if stage == 3 and isinstance(module, nn.Module):
         with contextlib.suppress(TypeError, ValueError):  # It is raised below, on all ranks.
-            place = device_for(module, group, wishes, options.get("device_ids"))
+            place = device_for(module, group, stage3.device, options.get("device_ids"))
     reducer_group = ReducerGroup.of(group, place, stall_seconds=options.get("stall_seconds"))
     try:
         _check_values(stage, casts.dtype, asked.loss_scale, options)
@@ -120,14 +120,15 @@ def shard_into(
         if optimizer is not None or stage < 3:
             check_optimizer(optimizer, module, bool(asked.is_elementwise))
         if stage < 3:
-            _check_no_wishes(wishes)
+            _refuse_stage3_options(stage3)
         else:
-            place = device_for(module, group, wishes, options.get("device_ids"))
+            place = device_for(module, group, stage3.device, options.get("device_ids"))
         if place.type == "cpu" and options.get("bucket_cap_mb") is None:
             options["bucket_cap_mb"] = _CPU_CAP_MB
         if stage == 3:
             sizes = options.get("bucket_cap_mb"), options.get("bucket_cap_mb_list")
-            move = Move(module, wishes, arguments.bucket_caps(*sizes, place)[-1], casts, place)
+            cap = arguments.bucket_caps(*sizes, place)[-1]
+            partitioner = Partitioner(module, stage3, cap, casts, place)
     except (Error, TypeError, ValueError) as error:
         agree(reducer_group.native, _CALL, problem=error)
     settings = {
@@ -135,24 +136,26 @@ def shard_into(
         "dtype": str(casts.dtype),
         "initial_loss_scale": float(asked.loss_scale),
         "The optimizer's class": type(optimizer).__name__,
-        "offload_parameters": wishes.offload_parameters,
+        "offload_parameters": stage3.offload_parameters,
     }
     agree(reducer_group.native, _CALL, same=settings)
 
     sharded = None
     vars(model)["_stage"] = stage
     with torch.inference_mode(False):
-        with _hollowed(model, move, reducer_group) if move else contextlib.nullcontext():
+        if partitioner:
+            partitioner.compare(reducer_group)
+        with _partitioning(model, partitioner) if partitioner else contextlib.nullcontext():
             DDP.__init__(model, module, **options)
             reducer = model._reducer
-            if move:
-                move.open(reducer, shared_memory.resolve(model._transport))
+            if partitioner:
+                partitioner.open(reducer, shared_memory.resolve(model._transport))
             if optimizer is not None:
-                offloads = asked.offloads_optimizer or wishes.offload_parameters
+                offloads = asked.offloads_optimizer or stage3.offload_parameters
                 sharded = ShardedOptimizer(optimizer, reducer, offloads, float(asked.loss_scale))
         owned = sharded._table.owned if sharded else {}
-        if move:
-            move.fill(reducer, bool(options.get("init_sync", True)), owned)
+        if partitioner:
+            partitioner.fill(reducer, bool(options.get("init_sync", True)), owned)
     if casts.dtype is not None:
         casting.cast_module(module, owned, casts)
         reducer.assemble()  # The ranks agree on the new types.
@@ -162,21 +165,20 @@ def shard_into(
 
 
 @contextlib.contextmanager
-def _hollowed(model: DDP, move: Move, reducer_group: ReducerGroup) -> Iterator[None]:
+def _partitioning(model: DDP, partitioner: Partitioner) -> Iterator[None]:
     """After an error inside, the module is as it was."""
-    move.compare(reducer_group)
     try:
-        move.hollow_out()
+        partitioner.swap_tensors()
         yield
     except BaseException:
         if "_reducer" in vars(model):
             model._reducer.close()
-        move.undo()
+        partitioner.undo()
         raise
 
 
-def _check_no_wishes(wishes: Wishes) -> None:
-    for name, value in vars(wishes).items():
+def _refuse_stage3_options(stage3: Stage3Options) -> None:
+    for name, value in vars(stage3).items():
         if value is not None and value is not False:
             raise ValueError(f"{name} is for stage 3. Pass stage=3, or leave it out.")
 

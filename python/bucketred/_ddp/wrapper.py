@@ -313,8 +313,9 @@ class DDP(DistributedDataParallel):
         Args:
             detail: Adds the rest of what `explain` says, as lists and dicts with names and ranks.
         """
-        store, membership = self._reducer.listener(ShardState).store, self._reducer.membership
-        stats = self._reducer.stats(bool(detail)) | (store.stats() if store else {})
+        unsharder = self._reducer.listener(ShardState).unsharder
+        membership = self._reducer.membership
+        stats = self._reducer.stats(bool(detail)) | (unsharder.stats() if unsharder else {})
         return stats | membership.stats()
 
     def explain(self, file: TextIO | None = None) -> None:

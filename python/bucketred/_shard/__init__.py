@@ -1,1 +1,1 @@
-"""Sharding's Python side: the optimizer's step. The gradients' way there is in csrc/shard."""
+"""The sharded optimizer's step: start at optimizer.py. Gradients reach it through csrc/shard."""

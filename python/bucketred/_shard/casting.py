@@ -44,7 +44,7 @@ def _holds_plain_floats(parameter: nn.Parameter) -> bool:
     """Quantising libraries pack bits into frozen parameters of their own class, in any type."""
     if not parameter.is_floating_point() or parameter.dtype.itemsize < 2:
         return False
-    if isinstance(parameter, ShardedTensor):  # It has moved into its unshard cache in its new type.
+    if isinstance(parameter, ShardedTensor):  # Its slices were made in the new type.
         return False
     is_ordinary = parameter.requires_grad or type(parameter) is nn.Parameter
     return is_ordinary and not _compat.is_dtensor(parameter)

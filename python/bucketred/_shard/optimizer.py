@@ -25,7 +25,7 @@ from bucketred._shard.progress import Progress
 from bucketred._shard.scaled_backward import ScaleGroup
 from bucketred._shard.scaler import Scaler
 from bucketred._shard.state import ShardState
-from bucketred._shard.unshard import fence
+from bucketred._shard.unshard import writes
 
 
 class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
@@ -132,7 +132,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         found_inf, grad_scale = self._grad_scalers_findings()
         settings = {"GradScaler's scale": grad_scale, "GradScaler's overflow": found_inf or 0}
         problem = None
-        if self._sharding.store and self._sharding.gatherings:
+        if self._sharding.unsharder and self._sharding.gatherings:
             problem = "step() is inside model.gathered(). Leave that context first."
         owned, norm = self._prepare("step()", settings, problem=problem)
         self._reducer.emit(Listener.on_sharded_step)
@@ -250,8 +250,8 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
 
     def _unshard_caches_of(self, owned: list[OwnedParam]) -> set[_C.UnshardCache]:
         """A step writes between `_prepare` and its last `agree`. See [Note: the fence]."""
-        is_whole = self._sharding.store is None
-        return set() if is_whole else fence.unshard_caches_of(each.parameter for each in owned)
+        is_whole = self._sharding.unsharder is None
+        return set() if is_whole else writes.unshard_caches_of(each.parameter for each in owned)
 
     def _update(self, owned: list[OwnedParam]) -> None:
         reducer, unscale = self._reducer, self._scaler.unscale
@@ -271,7 +271,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             each.has_state = True
         self._local.end_step()
         failure = repr(errors[0])[:400] if errors else None
-        failures = fence.end_writing(reducer, self._unshard_caches_of(owned), "step()", failure)
+        failures = writes.end_writing(reducer, self._unshard_caches_of(owned), "step()", failure)
         # The handler for a lack of memory in backward would go on as if the step were void.
         if errors and not isinstance(errors[0], torch.OutOfMemoryError):
             raise errors.pop()

@@ -7,6 +7,7 @@ from torch import nn
 
 from bucketred import _C
 from bucketred._shard.layout import Region, StateLayout, pinned_copy
+from bucketred._shard.unshard.compare import form_of
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -138,10 +139,6 @@ class OwnedParam:
 
     def end_step(self, stepped: torch.Tensor) -> None:
         self._layout.write_weights(self.shard, stepped, stepped is self.master)
-
-
-def form_of(tensor: torch.Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
-    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _name(trait: object) -> str:

@@ -37,10 +37,10 @@ from bucketred._shard.state import ShardState
 
 @dataclass
 class OtherBackward:
-    """One that has reached an engine, and was a plain one or another engine's."""
+    """A backward that has reached an engine, and was not called through that engine."""
 
-    own: list[_C.Shard]  # Those of this engine that had a gradient when it ended.
-    shared: list[_C.Shard]  # The same of all the engines for which it is another's.
+    own: list[_C.Shard]  # This engine's that had a gradient when it ended.
+    shared: list[_C.Shard]  # Those of all the engines that it has reached in this way.
     updates: int  # `progress.updates()` at that time.
 
 
@@ -57,7 +57,10 @@ class _Carried(NamedTuple):
 
 
 class ScaleGroup:
-    """The parameters of a sharded optimizer or of an engine, as a backward sees them."""
+    """The parameters of a sharded optimizer or of an engine, whose gradients share a loss scale.
+
+    The user's thread and autograd's use it, never at once.
+    """
 
     def __init__(self, reducer: Reducer, scaler: Scaler) -> None:
         self.reducer, self.sharding, self.scaler = reducer, reducer.listener(ShardState), scaler
@@ -69,13 +72,13 @@ class ScaleGroup:
         self.sharding.after_void.append(weakref.WeakMethod(self.end_step))
 
     def end_step(self) -> None:
-        if self.is_scaled:  # This rank may only have heard of it.
+        if self.is_scaled:  # This rank may have learned of the scale from the others.
             _intercept()
         self.has_unscaled = False  # It has stored a gradient while it had no scale.
-        self.checks: list[torch.Tensor] = []  # Whether what its loss gave to others was finite.
+        self.checks: list[torch.Tensor] = []  # Whether its loss gave others finite gradients.
         # If its last backward left a gradient in an input, the ids of the parameters it reached.
-        self.handed_out: set[int] | None = None
-        self.carried = _Carried()  # By that gradient.
+        self.reached_params: set[int] | None = None
+        self.carried = _Carried()  # What that gradient was multiplied by.
 
     def serve_engine(self, micro_batches: int) -> None:
         self.micro_batches = micro_batches
@@ -98,7 +101,7 @@ class ScaleGroup:
         self.scaler.has_scaled = self.sharding.may_overflow = True
         self.wants_every_loss = not self.micro_batches
         if not loss.requires_grad and not self.micro_batches:  # It may be a backward's `gradient`.
-            self.handed_out, self.carried = set(), _Carried(self.scale, 1, weakref.ref(self))
+            self.reached_params, self.carried = set(), _Carried(self.scale, 1, weakref.ref(self))
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
         return _Scale.apply(wide, self)  # type: ignore[no-any-return, no-untyped-call]
 
@@ -186,12 +189,12 @@ class _Backward:
             self.scale, self._source = carried.scale, carried.source() if carried.source else None
             self._divisor = self._divisor or carried.divisor
             is_continued = True
-        elif source := self._find_lender(graph):
+        elif source := self._choose_scale_source(graph):
             self.scale, self._source = source.scale, source
             self._plain_inputs = graph.leaves
         self.prepare(graph)
-        if giver := self._source if graph.scales else self._caller:
-            self.cleanup.callback(self._note_handed_out, giver, graph)
+        if group := self._source if graph.scales else self._caller:
+            self.cleanup.callback(self._note_input_gradients, group, graph)
         if is_continued or self.scale == 1:
             return seeds
         return tuple(None if seed is None else seed * self.scale for seed in seeds)
@@ -210,9 +213,9 @@ class _Backward:
         source = weakref.ref(self._source) if self._source else None
         return _Carried(self.scale, self._divisor, source)
 
-    def _find_lender(self, graph: _Graph) -> ScaleGroup | None:
-        """Whose scale saves the small gradients of a loss that has none. Nobody's, if the loss also
-        trains parameters that need none, and would only suffer its overflows."""
+    def _choose_scale_source(self, graph: _Graph) -> ScaleGroup | None:
+        """The group whose scale an unscaled loss takes, to save its small gradients. None if the
+        loss also trains parameters that need no scale, and would only suffer its overflows."""
         trained = (x for x in graph.leaves.values() if _is_trained(x))
         owners = {self._owners.get(id(leaf)) for leaf in trained}
         scaled = [r for r in self._scale_groups if r.is_scaled and r.reducer.module.training]
@@ -221,10 +224,10 @@ class _Backward:
         reached = [r for r in scaled if r in owners] or scaled
         return min(reached, key=lambda r: r.scale, default=None)
 
-    def _note_handed_out(self, source: ScaleGroup, graph: _Graph) -> None:
+    def _note_input_gradients(self, source: ScaleGroup, graph: _Graph) -> None:
         has_inputs = any(x in _inputs and x.numel() > 1 for x in graph.leaves.values())
         reached = {id(leaf) for leaf in self._prepared.values()} & self._owners.keys()
-        source.handed_out, source.carried = reached if has_inputs else None, self._carried()
+        source.reached_params, source.carried = reached if has_inputs else None, self._carried()
 
     def prepare(self, graph: _Graph) -> None:
         for node, leaf in graph.leaves.items():
@@ -285,13 +288,13 @@ def _note_input(leaf: torch.Tensor, carried: _Carried) -> None:
         leaf.grad = leaf.grad * (carried.factor / before.factor)
         for each in _scale_groups:  # What is made of this gradient no longer has their factor.
             if each.carried == before:
-                each.handed_out = None
+                each.reached_params = None
     _inputs[leaf] = carried
 
 
 def _seems_to_continue(source: ScaleGroup, graph: _Graph, seeds: list[torch.Tensor]) -> bool:
     """Whether a backward starts from something made of a gradient that `source` has left."""
-    if (reached := source.handed_out) is None:
+    if (reached := source.reached_params) is None:
         return False
     own = {id(p) for p in source.reducer.parameters().values()}
     shown = own.intersection(map(id, graph.leaves.values()))
@@ -358,7 +361,7 @@ def _run(run: Callable[[Sequence[Any]], Any], roots: Sequence[Any], seeds: Seque
         return run(seeds)  # At most an engine's own backward, with nothing to divide by.
     graph = _Graph.behind(roots)
     if caller and scale_groups == [caller] and not caller.is_scaled and not graph.has_inputs():
-        caller.handed_out = None
+        caller.reached_params = None
         return run(seeds)  # It is divided already, and no later backward can go on from it.
     backward = _running[thread] = _Backward(scale_groups, caller)
     with backward.cleanup:

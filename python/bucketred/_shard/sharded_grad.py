@@ -3,7 +3,7 @@
 import functools
 import math
 from numbers import Real
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,23 +11,16 @@ from bucketred import _C
 from bucketred._comm.agreement import Problem
 from bucketred._compat import optimizers as compat
 from bucketred._errors import Error
-from bucketred._reducer.reducer import Reducer
 from bucketred._shard import norms
+
+if TYPE_CHECKING:
+    from bucketred._shard.state import ShardState
 
 _SCALINGS = ("mul_", "div_")
 _CLAMPS = ("clamp_", "clamp_min_", "clamp_max_", "nan_to_num_")
 
 
-class Model(Protocol):
-    """What a stand-in needs of its wrapper, which it must not keep alive."""
-
-    may_overflow: bool
-    has_engine: bool  # Which decides what `zero_grad` drops, also without `set_to_none`.
-    gradient_factors: float  # The sum of each factor less 1, for the ranks to compare.
-    reducer: Reducer
-
-
-def blank_for(parameter: torch.Tensor) -> torch.Tensor:
+def nan_for(parameter: torch.Tensor) -> torch.Tensor:
     """Call it ahead of a round, at whose end an allocation must not fail."""
     return _nan(parameter.grad_dtype or parameter.dtype, parameter.device)
 
@@ -42,14 +35,14 @@ class ShardedGradient(torch.Tensor):
     """Beneath it is one NaN, for native code that reads a tensor's memory without asking."""
 
     _shard: _C.Shard
-    _model: Model
+    _state: "ShardState"  # A weak proxy: a gradient must not keep its wrapper alive.
 
     __torch_function__ = compat.NO_TORCH_FUNCTION
 
     @staticmethod
-    def of(parameter: torch.Tensor, shard: _C.Shard, model: Model) -> "ShardedGradient":
-        made = compat.as_subclass(blank_for(parameter).expand(parameter.shape), ShardedGradient)
-        made._shard, made._model = shard, model
+    def of(parameter: torch.Tensor, shard: _C.Shard, state: "ShardState") -> "ShardedGradient":
+        made = compat.as_subclass(nan_for(parameter).expand(parameter.shape), ShardedGradient)
+        made._shard, made._state = shard, state
         return made
 
     @property
@@ -71,7 +64,7 @@ class ShardedGradient(torch.Tensor):
             return None
         target, *operands = args
         if name in ("detach", "alias") and target._shard.is_current():
-            return cls.of(target._shard.parameter, target._shard, target._model)
+            return cls.of(target._shard.parameter, target._shard, target._state)
         if not name.startswith("_foreach_"):
             _edit(name, target, operands, kwargs)
             return target
@@ -99,14 +92,14 @@ def _edit(name: str, target: Any, operands: list[Any], options: dict[str, Any]) 
         )
     if not isinstance(target, ShardedGradient):
         getattr(target, name)(*operands, **options)
-    elif name == "zero_" and target._model.has_engine:
+    elif name == "zero_" and target._state.has_engine:  # It decides what `zero_grad` drops.
         target._shard.parameter.grad = None
     elif name in _SCALINGS:
         factor = torch.tensor(float(operands[0]), dtype=torch.float64)
         by = float(factor if name == "mul_" else 1 / factor)
         target._shard.scale(by)
-        target._model.gradient_factors += by - 1 if math.isfinite(by) else 0
-    elif name in _CLAMPS and target._model.may_overflow:
+        target._state.gradient_factors += by - 1 if math.isfinite(by) else 0
+    elif name in _CLAMPS and target._state.may_overflow:
         raise Error(
             f"{name} would work on gradients that may be multiplied by a loss scale, "
             "and hide an overflow. Clip with optimizer.clip_grad_norm_(max_norm)."
@@ -120,7 +113,7 @@ def _edit(name: str, target: Any, operands: list[Any], options: dict[str, Any]) 
 def _check_and_unscale(gradients: list[Any], found: torch.Tensor, unscale: torch.Tensor) -> None:
     """GradScaler's one operation. It is collective, so that all ranks find an overflow or none."""
     sharded = [each for each in gradients if isinstance(each, ShardedGradient)]
-    shards, reducer = [each._shard for each in sharded], sharded[0]._model.reducer.connected()
+    shards, reducer = [each._shard for each in sharded], sharded[0]._state.reducer.connected()
     reducer.assemble()
     problem: Problem = None
     if len(sharded) < len(gradients):

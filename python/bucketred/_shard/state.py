@@ -7,11 +7,14 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from bucketred import _C
 from bucketred._reducer.listener import Listener
-from bucketred._reducer.reducer import Reducer
-from bucketred._shard.sharded_grad import ShardedGradient, blank_for
-from bucketred._shard.unshard import blanks
-from bucketred._shard.unshard.store import Store
+from bucketred._reducer.reducer import Reducer, open_reducers
+from bucketred._shard.sharded_grad import ShardedGradient, nan_for
+from bucketred._shard.unshard import meta_init
+from bucketred._shard.unshard.unsharder import Unsharder
+
+_states: "weakref.WeakValueDictionary[object, ShardState]" = weakref.WeakValueDictionary()
 
 
 class ShardState(Listener):
@@ -26,16 +29,17 @@ class ShardState(Listener):
         self.gradient_factors = 0.0  # Of what the user has multiplied sharded gradients by.
         self.training_forwards = 0  # Those with gradients enabled.
         self.after_void: list[weakref.WeakMethod[Callable[[], None]]] = []  # To restart counts.
-        self.store: Store | None = None  # At stage 3.
-        self.blanks: dict[str, blanks.Blank] = {}  # From the meta device, and not seen filled.
+        self.unsharder: Unsharder | None = None  # At stage 3.
+        self.unfilled: dict[str, meta_init.Placeholder] = {}  # From the meta device.
         self.awaits_engine = False  # It was sharded as it was made, and will be again.
+        self.rounds_at_write: int | None = None  # When a write to the weights last assembled.
         self.gatherings: list[bool] = []  # For each open `gathered()`, whether it edits.
-        reducer.make_stand_in = functools.partial(ShardedGradient.of, model=weakref.proxy(self))
+        reducer.make_stand_in = functools.partial(ShardedGradient.of, state=weakref.proxy(self))
 
     def on_connect(self, reducer: Reducer) -> None:
         for parameter in reducer.parameters().values() if self.stage else ():
             if parameter.is_floating_point() and not parameter.is_cpu:
-                blank_for(parameter)
+                nan_for(parameter)
 
     def on_forward_begin(self, reducer: Reducer) -> None:
         self.training_forwards += torch.is_grad_enabled()
@@ -52,9 +56,25 @@ class ShardState(Listener):
         stored = (parameter.dtype for parameter in self.reducer.module.parameters())
         return torch.float16 in {self.reducer.route.wire, computed, *stored}
 
+    def register(self) -> None:
+        """For `state_of`, once the slices have their values."""
+        assert self.unsharder is not None
+        _states[self.unsharder.unshard_cache] = self
+
     def serving(self) -> AbstractContextManager[None]:
-        return self.store.serving() if self.store else nullcontext()
+        return self.unsharder.serving() if self.unsharder else nullcontext()
 
     def check_filled(self) -> None:
-        if self.blanks:
-            blanks.check_filled(self.reducer.module, self.blanks)
+        if self.unfilled:
+            meta_init.check_filled(self.reducer.module, self.unfilled)
+
+
+def state_of(storage: _C.Home | None) -> ShardState | None:
+    """Of the wrapper that has sharded a parameter, while that lives."""
+    return _states.get(storage.unshard_cache) if storage else None
+
+
+def stage3_reducers() -> list[Reducer]:
+    """The open ones, the oldest first."""
+    states = set(_states.values())
+    return [each for each in open_reducers() if each.listeners.get(ShardState) in states]

@@ -32,7 +32,7 @@ class ConstantFactory:
 
 
 class MissingFactory:
-    """Stands for any other factory, until `borrow_factories` has found it."""
+    """Stands for any other factory, until `restore_factories` has found it."""
 
     def __call__(self) -> None:
         raise NotImplementedError
@@ -140,7 +140,7 @@ def _is_constant(factory: Any) -> bool:
     return is_plain and names.unbound <= _SUBCLASSED.keys()
 
 
-def borrow_factories(value: Any, like: Any, place: str) -> None:
+def restore_factories(value: Any, like: Any, place: str) -> None:
     """Gives each defaultdict that has a `MissingFactory` that of its counterpart in `like`."""
     if not _lacks_a_factory(value, set()):
         return
@@ -157,7 +157,7 @@ def borrow_factories(value: Any, like: Any, place: str) -> None:
             is_made = key not in counterparts and isinstance(value, defaultdict)
             factory = value.default_factory if is_made else None
             counterpart = factory() if factory else counterparts.get(key)
-            borrow_factories(each, counterpart, f"{place}[{key!r}]")
+            restore_factories(each, counterpart, f"{place}[{key!r}]")
 
 
 def _entries(value: Any) -> Any:

@@ -81,11 +81,11 @@ def pack(value: Any, tensors: list[torch.Tensor], place: str) -> bytes:
 def unpack(data: bytes, tensors: Sequence[torch.Tensor], place: str, like: Any = None) -> Any:
     """Tensors that were on an accelerator go to this rank's.
 
-    `like` is this process's own value for the same place. It is not changed, but lends the
+    `like` is this process's own value for the same place. It is not changed, but gives the
     factories of defaultdicts that cannot be described. A TypeError names one that it lacks.
     """
     value = _unpack(data, tensors)
-    containers.borrow_factories(value, like, place)
+    containers.restore_factories(value, like, place)
     return value
 
 

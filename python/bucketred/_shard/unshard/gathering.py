@@ -14,32 +14,39 @@ from bucketred import _C
 from bucketred._errors import Error
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard.state import ShardState
-from bucketred._shard.unshard import blanks, changes, entries, fence, parts, sharded_param
+from bucketred._shard.unshard import (
+    compare,
+    meta_init,
+    selection,
+    sharded_param,
+    state_dict,
+    writes,
+)
 
 Named = dict[str, nn.Parameter]
 
 _edited: collections.Counter[int] = collections.Counter()  # The open edits, by a parameter's id.
 
 
-class Visit:
-    """A parameter's time inside the context, where it is an ordinary one."""
+class GatheredParam:
+    """A parameter while it is inside the context, and ordinary. Only that thread uses it."""
 
     def __init__(self, parameter: nn.Parameter, name: str, edit: bool) -> None:
         self.parameter, self.name = parameter, name
-        self.home, self._data = _C.home_of(parameter), parameter.detach()
+        self.storage, self._data = _C.home_of(parameter), parameter.detach()
         self.is_stored = False  # Its values are known to be those of the slices.
-        self.stays = False  # It is to stay as it is now, and whole.
-        if self.home is None:
+        self.stays_whole = False  # It keeps its new values, and stays whole.
+        if self.storage is None:
             self._backup = self._data.clone()
-        elif edit and self.home.is_blank:
-            sharded_param.make_plain(parameter, blanks.blank_like(parameter, parameter.device))
+        elif edit and self.storage.is_blank:
+            sharded_param.make_plain(parameter, meta_init.nan_like(parameter, parameter.device))
         else:
             if edit:
-                entries.catch_up(parameter)
+                state_dict.refresh_entries(parameter)
             sharded_param.make_plain(parameter, sharded_param.copy_of(parameter))
-        self._mark = None if edit else changes.checksum(parameter)
-        if self.home:
-            entries.begin_gathering(parameter)
+        self._checksum = None if edit else compare.checksum(parameter)
+        if self.storage:
+            state_dict.begin_gathering(parameter)
         if edit:
             _edited[id(parameter)] += 1
 
@@ -47,34 +54,34 @@ class Visit:
         return _form_of(self.parameter) != _form_of(self._data)
 
     def is_edited(self) -> bool:
-        return self._has_new_form() or changes.checksum(self.parameter) != self._mark
+        return self._has_new_form() or compare.checksum(self.parameter) != self._checksum
 
     def is_only_rounded(self) -> bool:
-        old = sharded_param.copy_of(self._data) if self.home else self._backup
-        return changes.is_rounding(old, self.parameter.detach())
+        old = sharded_param.copy_of(self._data) if self.storage else self._backup
+        return compare.is_rounding(old, self.parameter.detach())
 
     def store(self) -> None:
-        """Inside `fence.writing`."""
-        home, values = self.home, self.parameter.detach()
-        if home is None or self._has_new_form() or not sharded_param.can_store(home, values):
-            self.stays = True
+        """Inside `writes.writing`."""
+        storage, values = self.storage, self.parameter.detach()
+        if storage is None or self._has_new_form() or not sharded_param.can_store(storage, values):
+            self.stays_whole = True
             return
-        was_blank = home.is_blank
-        fence.write(sharded_param.stored_at(home), values)
-        home.is_blank = was_blank and bool(values.isnan().any())
+        was_uninitialized = storage.is_blank
+        writes.write(sharded_param.stored_at(storage), values)
+        storage.is_blank = was_uninitialized and bool(values.isnan().any())
         self._data, self.is_stored = sharded_param.after_write(self._data), True
 
     def end(self) -> None:
         parameter, values = self.parameter, self.parameter.detach()
-        if self._mark is None:
+        if self._checksum is None:
             _edited[id(parameter)] -= 1
             if not _edited[id(parameter)]:
                 del _edited[id(parameter)]
-        if self.home:
-            if not self.stays:
-                sharded_param.make_hollow(parameter, self._data)
-            entries.end_gathering(parameter, values if self.is_stored else None)
-        elif not (self.stays or self.is_stored):
+        if self.storage:
+            if not self.stays_whole:
+                sharded_param.make_sharded(parameter, self._data)
+            state_dict.end_gathering(parameter, values if self.is_stored else None)
+        elif not (self.stays_whole or self.is_stored):
             parameter.data = self._data
             parameter.data.copy_(self._backup)
 
@@ -90,18 +97,18 @@ def _is_plain(parameter: nn.Parameter) -> bool:
 
 @contextlib.contextmanager
 def gathered(reducer: Reducer, module: nn.Module, given: Any, edit: bool) -> Iterator[None]:
-    chosen = parts.select(module, [module] if given is None else given, "The first argument")
+    chosen = selection.select(module, [module] if given is None else given, "The first argument")
 
     def find() -> Named:
-        ignored = reducer.ignored
-        return {name: p for name, p in parts.parameters_in(chosen).items() if name not in ignored}
+        named = selection.parameters_in(chosen)
+        return {name: p for name, p in named.items() if name not in reducer.ignored}
 
     call = "model.gathered(edit=True)"
-    with visit(reducer, find(), find, 0 if edit else None, call, _refuse_change):
+    with gather(reducer, find(), find, 0 if edit else None, call, _refuse_change):
         yield
 
 
-def _refuse_change(changed: Visit) -> None:
+def _refuse_change(changed: GatheredParam) -> None:
     raise Error(
         f"{changed.name} was changed inside model.gathered(), and the change is dropped. To keep "
         "it, pass edit=True, on every rank."
@@ -109,13 +116,13 @@ def _refuse_change(changed: Visit) -> None:
 
 
 @contextlib.contextmanager
-def visit(
+def gather(
     reducer: Reducer,
     named: Named,
     find: Callable[[], Named],
     source: int | None,
     call: str,
-    on_change: Callable[[Visit], None],
+    on_change: Callable[[GatheredParam], None],
 ) -> Iterator[None]:
     """The values of the rank `source` are kept. Without one, it only reads, and calls `on_change`
     before it drops a change. An edit calls `find` at its end, for parameters that are new."""
@@ -124,36 +131,36 @@ def visit(
         raise Error(
             "This is inside a model.gathered() that only reads. Pass edit=True to that too."
         )
-    visits: list[Visit] = []
+    params: list[GatheredParam] = []
     state.gatherings.append(edit)
     try:
         with torch.inference_mode(False), state.serving() if edit else contextlib.nullcontext():
-            for name, parameter in named.items() if edit or state.store else ():
-                is_outer_edits = not edit and id(parameter) in _edited
+            for name, parameter in named.items() if edit or state.unsharder else ():
+                is_being_edited = not edit and id(parameter) in _edited
                 is_sharded = isinstance(parameter, sharded_param.ShardedParameter)
-                if (is_sharded or _is_plain(parameter)) and not is_outer_edits:
-                    visits.append(Visit(parameter, name, edit))
+                if (is_sharded or _is_plain(parameter)) and not is_being_edited:
+                    params.append(GatheredParam(parameter, name, edit))
         yield
     except Exception as error:
         if source is not None:
             problem = f"{error!r:.300} was raised inside {call}."
             with contextlib.suppress(Error):
-                _commit(reducer, list(named.items()), visits, source, call, problem)
+                _commit(reducer, list(named.items()), params, source, call, problem)
         raise
     else:
         if source is not None:
             old = set(named.values())
             new = [(name, parameter) for name, parameter in find().items() if parameter not in old]
-            _commit(reducer, [*named.items(), *new], visits, source, call, None)
+            _commit(reducer, [*named.items(), *new], params, source, call, None)
         else:
-            for each in visits:
+            for each in params:
                 each.is_stored = not each.is_edited()
                 if not each.is_stored:
                     on_change(each)
     finally:
         state.gatherings.pop()
         with torch.inference_mode(False):
-            for each in visits:
+            for each in params:
                 each.end()
 
 
@@ -161,7 +168,7 @@ def visit(
 def _commit(
     reducer: Reducer,
     named: list[tuple[str, nn.Parameter]],
-    visits: list[Visit],
+    params: list[GatheredParam],
     source: int,
     call: str,
     problem: str | None,
@@ -172,13 +179,12 @@ def _commit(
     first = named[0][0] if named else None
     mine = f"{len(named)} parameters from {first} ({zlib.crc32(forms.encode()):x})"
     mine += f" of rank {source}" if source else ""
-    homes = [sharded_param.stored_at(visit.home) for visit in visits if visit.home]
-    unshard_caches = {home.unshard_cache for home in homes if home.unshard_cache}
-    # The fence may run a round, which gives rank 0's values to parameters that are new to it.
+    storages = [sharded_param.stored_at(each.storage) for each in params if each.storage]
+    unshard_caches = {storage.unshard_cache for storage in storages if storage.unshard_cache}
+    # `writing` may run a round, which gives rank 0's values to parameters that are new to it.
     sent = {p: p.detach().clone() if source else p for _, p in named if _is_plain(p)}
-    with fence.writing(
-        reducer, unshard_caches, call, mine, problem, only=homes if reducer.settings.stage else None
-    ):
+    only = storages if reducer.settings.stage else None
+    with writes.writing(reducer, unshard_caches, call, mine, problem, only=only):
         if reducer.settings.stage:
             for parameter, values in sent.items():
                 reducer.broadcast(values, source)
@@ -186,5 +192,5 @@ def _commit(
                     parameter.data.copy_(values)
         else:
             reducer.sync_values(source)
-        for visit in visits:
-            visit.store()
+        for each in params:
+            each.store()

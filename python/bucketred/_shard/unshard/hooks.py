@@ -13,34 +13,34 @@ from torch import nn
 from bucketred import _C, _compat
 from bucketred._compat import unshard as compat
 from bucketred._reducer.group import ReducerGroup
-from bucketred._shard.unshard import entries
+from bucketred._reducer.reducer import Reducer
+from bucketred._shard.state import ShardState
+from bucketred._shard.unshard import state_dict
 from bucketred._shard.unshard.sharded_param import ShardedTensor, copy_of, is_loading, parameter_of
 
-_forwards: "weakref.WeakKeyDictionary[ReducerGroup, _Forwards]" = weakref.WeakKeyDictionary()
+_forwards: "weakref.WeakKeyDictionary[ReducerGroup, _ForwardHooks]" = weakref.WeakKeyDictionary()
 _installed: "weakref.WeakKeyDictionary[nn.Module, list[Any]]" = weakref.WeakKeyDictionary()
 
 
-def install(
-    module: nn.Module, turns: ReducerGroup | None, check_filled: Callable[[], None]
-) -> None:
-    """In place of those of an earlier `shard`. Through `check_filled`, the module keeps its
-    reducer alive."""
-    state_dicts = _StateDicts(module)
-    forwards = _forwards.setdefault(turns, _Forwards(turns.native)) if turns else None
+def install(reducer: Reducer, is_ordered: bool) -> None:
+    """Replaces the hooks of an earlier `shard`. They keep the module's reducer alive."""
+    module, group = reducer.module, reducer.group
+    state_dicts = _StateDictHooks(module)
+    forwards = _forwards.setdefault(group, _ForwardHooks(group.native)) if is_ordered else None
 
     def before_state_dict(_: nn.Module, prefix: str, keep_vars: bool) -> None:
         if not keep_vars:
-            check_filled()
+            reducer.listener(ShardState).check_filled()
 
     @_compat.not_compiled
     def before_forward(*_: Any) -> None:
-        check_filled()
+        reducer.listener(ShardState).check_filled()
 
     for layer in module.modules():
         for handle in _installed.pop(layer, []):
             handle.remove()
         handles = _installed[layer] = []
-        if layer is module or _has_hollow(layer.parameters(recurse=False)):
+        if layer is module or _has_sharded(layer.parameters(recurse=False)):
             handles.append(compat.add_state_dict_hook(layer, _Hook(state_dicts.after_saving)))
         if isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks on its forward.
             continue
@@ -51,11 +51,11 @@ def install(
             handles.append(layer.register_state_dict_pre_hook(_Hook(before_state_dict)))
             handles.append(layer.register_forward_pre_hook(_Hook(before_forward)))
         is_container = layer is module or any(True for _ in layer.children())
-        if forwards and is_container and _has_hollow(layer.parameters()):
+        if forwards and is_container and _has_sharded(layer.parameters()):
             handles += forwards.watch(layer)
 
 
-def _has_hollow(parameters: Iterable[nn.Parameter]) -> bool:
+def _has_sharded(parameters: Iterable[nn.Parameter]) -> bool:
     return any(isinstance(parameter, ShardedTensor) for parameter in parameters)
 
 
@@ -73,7 +73,7 @@ class _Hook:
         return functools.partial, (logging.getLogger().log, logging.NOTSET, "")
 
 
-class _StateDicts:
+class _StateDictHooks:
     """See [Note: state dict entries]."""
 
     def __init__(self, root: nn.Module) -> None:
@@ -83,7 +83,9 @@ class _StateDicts:
         gathered = {
             parameter.untyped_storage().data_ptr(): parameter
             for parameter in layer.parameters(recurse=False)
-            if entries.is_gathered(parameter) and not is_loading() and _fills_its_memory(parameter)
+            if state_dict.is_gathered(parameter)
+            and not is_loading()
+            and _fills_its_memory(parameter)
         }
         for key in list(itertools.takewhile(lambda k: k.startswith(prefix), reversed(state)))[::-1]:
             value, parameter = state[key], None
@@ -99,8 +101,8 @@ class _StateDicts:
             if is_loading():
                 state[key] = parameter
             else:
-                mirror = entries.Mirror.of(parameter, self._root())
-                state[key] = mirror.entry_like(value)
+                whole = state_dict.WholeCopy.of(parameter, self._root())
+                state[key] = whole.entry_like(value)
 
     @staticmethod
     def before_loading(
@@ -109,7 +111,7 @@ class _StateDicts:
         """An entry that became the parameter would follow the one that it has replaced."""
         if compat.loads_by_assigning(options):
             for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
-                if isinstance(entry := state.get(prefix + name), entries.Entry):
+                if isinstance(entry := state.get(prefix + name), state_dict.StateDictEntry):
                     state[prefix + name] = copy_of(entry, parameter.device)
 
 
@@ -117,13 +119,13 @@ def _fills_its_memory(parameter: nn.Parameter) -> bool:
     return parameter.is_contiguous() and parameter.untyped_storage().nbytes() == parameter.nbytes
 
 
-class _Forwards:
+class _ForwardHooks:
     """Tells the group's turns of each outermost forward. See [Note: turns]."""
 
     def __init__(self, group: _C.Group) -> None:
         self._group = group
         self._outermost: list[nn.Module] = []  # More than once, if it calls itself.
-        self._takes_turns = False  # Not inside `gathered()`, where it needs no other rank.
+        self._needs_peers = False  # Not inside `gathered()`, where it needs no other rank.
 
     def watch(self, layer: nn.Module) -> list[Any]:
         return [
@@ -137,13 +139,13 @@ class _Forwards:
             self._outermost += [layer] if self._outermost[0] is layer else []
         elif not _compat.is_backward_running():
             self._outermost.append(layer)
-            self._takes_turns = _has_hollow(layer.parameters())
-            if self._takes_turns:
+            self._needs_peers = _has_sharded(layer.parameters())
+            if self._needs_peers:
                 _C.begin_forward_turns(self._group)
 
     @_compat.not_compiled
     def _end(self, layer: nn.Module, *_: Any) -> None:
         if self._outermost and self._outermost[0] is layer:
             self._outermost.pop()
-            if not self._outermost and self._takes_turns:
+            if not self._outermost and self._needs_peers:
                 _C.end_forward_turns(self._group)

@@ -18,7 +18,8 @@ from bucketred._comm import foreign
 from bucketred._compat import unshard as compat
 from bucketred._compat.optimizers import NO_TORCH_FUNCTION
 from bucketred._errors import Error
-from bucketred._shard.unshard import changes, fence
+from bucketred._shard.state import state_of
+from bucketred._shard.unshard import compare, writes
 
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
@@ -34,8 +35,8 @@ _UNDER_DEEPSPEED = (
     "modifier_rank=0)."
 )
 
-# The first keeps each home's Python object alive, for the others to have as a key.
-_homes: Any = WeakIdKeyDictionary()
+# `_storages` keeps each storage's Python object alive, for the other two to have as a key.
+_storages: Any = WeakIdKeyDictionary()
 _parameters: "weakref.WeakKeyDictionary[_C.Home, WeakIdRef]" = weakref.WeakKeyDictionary()
 _uncast: "weakref.WeakKeyDictionary[_C.Home, torch.Tensor]" = weakref.WeakKeyDictionary()
 
@@ -63,11 +64,8 @@ def _copying(method: Callable[..., Any]) -> Any:
     @functools.wraps(method)
     def cast(self: "ShardedTensor", *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        return (
-            result.clone()
-            if type(result) is ShardedTensor and result.dtype != self.dtype
-            else result
-        )
+        is_lazy_cast = type(result) is ShardedTensor and result.dtype != self.dtype
+        return result.clone() if is_lazy_cast else result
 
     return cast
 
@@ -118,7 +116,7 @@ class ShardedTensor(torch.Tensor):
 
 
 class ShardedParameter(ShardedTensor, nn.Parameter):
-    """The user's own `Parameter` object, while it is hollow."""
+    """The user's own `Parameter` object, while it is sharded."""
 
     def _whole(self) -> torch.Tensor:
         whole = nn.Parameter(copy_of(self), self.requires_grad)
@@ -133,89 +131,89 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     def data(self, value: torch.Tensor) -> None:
         if _are_the_same(self, value):
             return
-        home = _C.home_of(self)
-        state = fence.state_of(home and stored_at(home))
+        storage = _C.home_of(self)
+        state = state_of(storage and stored_at(storage))
         if not (state and state.awaits_engine):
             _refuse_write(self, "assigning its .data, which moving or casting a module does too,")
         value = value if type(value) in (torch.Tensor, nn.Parameter) else copy_of(value)
         is_cast = value.device == self.device and value.is_floating_point()
-        if not (is_cast and changes.are_equal(copy_of(self).to(value.dtype), value)):
+        if not (is_cast and compare.are_equal(copy_of(self).to(value.dtype), value)):
             make_plain(self, value)
         elif value.dtype != self.dtype:
-            make_hollow(self, _cast(self.detach(), value.dtype))
+            make_sharded(self, _cast(self.detach(), value.dtype))
 
 
-def make_hollow(parameter: nn.Parameter, hollow: torch.Tensor) -> None:
-    _C.replace_data(parameter, hollow)
+def make_sharded(parameter: nn.Parameter, sharded: torch.Tensor) -> None:
+    _C.replace_data(parameter, sharded)
     parameter.__class__ = ShardedParameter
     _C.set_dispatching(parameter, True)
-    home = _homes[parameter] = _C.home_of(hollow)
-    assert home is not None
-    _parameters[home] = WeakIdRef(parameter)
+    storage = _storages[parameter] = _C.home_of(sharded)
+    assert storage is not None
+    _parameters[storage] = WeakIdRef(parameter)
 
 
 def make_plain(parameter: nn.Parameter, values: torch.Tensor) -> None:
     _C.set_dispatching(parameter, False)
     parameter.__class__ = nn.Parameter
     _C.replace_data(parameter, values)
-    _homes.pop(parameter, None)
+    _storages.pop(parameter, None)
 
 
-def parameter_of(hollow: torch.Tensor) -> nn.Parameter | None:
+def parameter_of(sharded: torch.Tensor) -> nn.Parameter | None:
     """The sharded parameter that it is, or is a view of."""
-    home = _C.home_of(hollow)
-    parameter = _parameters[home]() if home and home in _parameters else None
-    return parameter if parameter is not None and _C.home_of(parameter) is home else None
+    storage = _C.home_of(sharded)
+    parameter = _parameters[storage]() if storage and storage in _parameters else None
+    return parameter if parameter is not None and _C.home_of(parameter) is storage else None
 
 
 # [Note: casts before the engine]
 # The engine will shard the model again, so until then the slices keep their type, and a parameter
-# that was cast is a hollow cast of them. One that is given values which they cannot hold, or that
+# that was cast is a lazy cast of them. One that is given values which they cannot hold, or that
 # is moved, is whole.
 
 
-def _cast(hollow: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _cast(sharded: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     with torch.inference_mode(False):
-        cast: torch.Tensor = _as_hollow(_C.make_hollow_cast(hollow, dtype))
-    home, before = _C.home_of(cast), _C.home_of(hollow)
-    assert home is not None and before is not None
-    home.is_blank = False
-    _uncast[home] = _uncast.get(before, hollow)
-    _homes[cast] = home
+        cast: torch.Tensor = _as_sharded(_C.make_hollow_cast(sharded, dtype))
+    storage, before = _C.home_of(cast), _C.home_of(sharded)
+    assert storage is not None and before is not None
+    storage.is_blank = False
+    _uncast[storage] = _uncast.get(before, sharded)
+    _storages[cast] = storage
     return cast
 
 
-def stored_at(home: _C.Home) -> _C.Home:
-    """The home that has a parameter's slices."""
-    return (_C.home_of(_uncast[home]) if home in _uncast else None) or home
+def stored_at(storage: _C.Home) -> _C.Home:
+    """The storage that has a parameter's slices."""
+    return (_C.home_of(_uncast[storage]) if storage in _uncast else None) or storage
 
 
-def can_store(home: _C.Home, whole: torch.Tensor) -> bool:
-    if home not in _uncast:
+def can_store(storage: _C.Home, whole: torch.Tensor) -> bool:
+    if storage not in _uncast:
         return True
-    return changes.are_equal(whole.to(_uncast[home].dtype).to(whole.dtype), whole)
+    return compare.are_equal(whole.to(_uncast[storage].dtype).to(whole.dtype), whole)
 
 
-def after_write(hollow: torch.Tensor) -> torch.Tensor:
+def after_write(sharded: torch.Tensor) -> torch.Tensor:
     """What a parameter is to be once its slices are written: earlier casts no longer round it."""
-    home = _C.home_of(hollow)
-    return _cast(_uncast[home], hollow.dtype) if home and home in _uncast else hollow
+    storage = _C.home_of(sharded)
+    return _cast(_uncast[storage], sharded.dtype) if storage and storage in _uncast else sharded
 
 
 def assign(parameter: nn.Parameter, whole: torch.Tensor, span: range | None = None) -> bool:
-    """As `fence.assign`, also for a parameter that was cast."""
-    home = _C.home_of(parameter)
-    assert home is not None
-    if home not in _uncast or whole.is_meta:
-        return fence.assign(stored_at(home), parameter.device, whole, span)
+    """As `writes.assign`, also for a parameter that was cast."""
+    storage = _C.home_of(parameter)
+    assert storage is not None
+    if storage not in _uncast or whole.is_meta:
+        return writes.assign(stored_at(storage), parameter.device, whole, span)
     with torch.inference_mode(False):
         values = whole.detach().to(parameter.device, parameter.dtype, copy=True)
         values = values.contiguous().view(parameter.shape)
-        if not can_store(home, values):
+        if not can_store(storage, values):
             make_plain(parameter, values)
             return True
-        are_alike = fence.assign(stored_at(home), parameter.device, values, None)
-        make_hollow(parameter, after_write(parameter))
+        are_alike = writes.assign(stored_at(storage), parameter.device, values, None)
+        make_sharded(parameter, after_write(parameter))
     return are_alike
 
 
@@ -226,13 +224,13 @@ def copy_of(tensor: torch.Tensor, device: torch.device | str | None = None) -> t
 
 
 def cast_lazily(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Where autograd does not record. The cast of a hollow tensor is hollow if it can be."""
+    """Where autograd does not record. The cast of a sharded tensor is sharded if it can be."""
     if not isinstance(tensor, ShardedTensor):
         return tensor.to(dtype)
     order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     if not tensor.permute(order).is_contiguous():
         return _C.gather(tensor).to(dtype)
-    cast: torch.Tensor = _as_hollow(_C.make_hollow_cast(tensor, dtype))
+    cast: torch.Tensor = _as_sharded(_C.make_hollow_cast(tensor, dtype))
     return cast
 
 
@@ -262,10 +260,10 @@ def _view(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _read(operation, args, kwargs)
     with compat.without_dispatch():
         views = operation(*args, **kwargs)
-    return list(map(_as_hollow, views)) if isinstance(views, list) else _as_hollow(views)
+    return list(map(_as_sharded, views)) if isinstance(views, list) else _as_sharded(views)
 
 
-def _as_hollow(view: Any) -> Any:
+def _as_sharded(view: Any) -> Any:
     if not isinstance(view, ShardedTensor):
         view.__class__ = ShardedTensor
         _C.set_dispatching(view, True)
@@ -337,21 +335,21 @@ def _is_all_of(view: torch.Tensor, parameter: nn.Parameter) -> bool:
     return is_alike and view.is_contiguous()
 
 
-def _are_the_same(hollow: torch.Tensor, other: torch.Tensor) -> bool:
-    if not isinstance(other, ShardedTensor) or _C.home_of(hollow) is not _C.home_of(other):
+def _are_the_same(sharded: torch.Tensor, other: torch.Tensor) -> bool:
+    if not isinstance(other, ShardedTensor) or _C.home_of(sharded) is not _C.home_of(other):
         return False
-    views = {(t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (hollow, other)}
+    views = {(t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (sharded, other)}
     return len(views) == 1
 
 
-def _name_of(hollow: torch.Tensor) -> str:
-    home = _C.home_of(hollow)
-    return home.name if home else "The parameter"
+def _name_of(sharded: torch.Tensor) -> str:
+    storage = _C.home_of(sharded)
+    return storage.name if storage else "The parameter"
 
 
-def _refuse_write(hollow: torch.Tensor, how: str) -> NoReturn:
+def _refuse_write(sharded: torch.Tensor, how: str) -> NoReturn:
     raise Error(
-        f"{_name_of(hollow)} is sharded: each rank holds a slice of it, so {how} has no whole "
+        f"{_name_of(sharded)} is sharded: each rank holds a slice of it, so {how} has no whole "
         "tensor to change. Do it on every rank inside `with model.gathered(..., edit=True):`, or "
         "before bucketred.shard(), which takes a dtype and a device. If forward changes the "
         "parameter, pass it in keep_whole. To train it, use the optimizer that shard() returns."

@@ -10,19 +10,18 @@ from torch import nn
 
 from bucketred import _compat
 from bucketred._reducer.inner_shards import find_shards
-from bucketred._shard.unshard import parts
+from bucketred._shard.unshard import selection
 from bucketred._shard.unshard.sharded_param import ShardedParameter
-
-Unit = list[nn.Parameter]
+from bucketred._shard.unshard.unsharder import Unit
 
 _SMALL = 1 << 14  # In elements. Gathering fewer costs more in latency than it saves in memory.
 
 
 def choose(module: nn.Module, cap: int, given: Any, keep_whole: Any) -> list[Unit]:
     """A parameter is in one unit at most. `cap` is in bytes."""
-    named = list(parts.select(module, given, "units").values())
-    kept = set(parts.parameters_in(parts.select(module, keep_whole, "keep_whole")).values())
-    candidates = _can_be_hollow(module) - kept
+    named = list(selection.select(module, given, "units").values())
+    kept = set(selection.parameters_in(selection.select(module, keep_whole, "keep_whole")).values())
+    candidates = _can_be_sharded(module) - kept
     free = candidates - _small(candidates, cap)
 
     # The innermost of two given modules takes what they share.
@@ -38,11 +37,11 @@ def choose(module: nn.Module, cap: int, given: Any, keep_whole: Any) -> list[Uni
     return units
 
 
-def _parameters_in(part: parts.Part) -> list[nn.Parameter]:
+def _parameters_in(part: selection.Selected) -> list[nn.Parameter]:
     return list(part.parameters()) if isinstance(part, nn.Module) else [part]
 
 
-def _can_be_hollow(module: nn.Module) -> set[nn.Parameter]:
+def _can_be_sharded(module: nn.Module) -> set[nn.Parameter]:
     """A parameter of another class, such as a quantised one, is read by native code."""
     ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
     apart = {each.parameter for each in find_shards(module, ignored)}
@@ -76,12 +75,12 @@ def _split(layer: nn.Module, free: set[nn.Parameter], cap: int) -> Iterator[Unit
     """The largest submodules that fit the cap. Those with a list are split whatever their size,
     since ranks choose among a list's members. `free` shrinks as units are taken."""
     parameters = [parameter for parameter in layer.parameters() if parameter in free]
-    has_list = any(isinstance(each, parts.LISTS) for each in layer.modules())
+    has_list = any(isinstance(each, selection.LISTS) for each in layer.modules())
     if sum(parameter.nbytes for parameter in parameters) <= cap and not has_list:
         yield parameters
         return
     own = [parameter for parameter in layer.parameters(recurse=False) if parameter in free]
-    if isinstance(layer, parts.LISTS) or sum(parameter.nbytes for parameter in own) > cap:
+    if isinstance(layer, selection.LISTS) or sum(parameter.nbytes for parameter in own) > cap:
         large = [parameter for parameter in own if parameter.nbytes > cap // 16]
         yield from ([parameter] for parameter in large)
     yield own

@@ -118,8 +118,8 @@ class EngineCheckpoints(DDP):
         """
         self._reducer.listener(ShardState).check_filled()
         state, copies = self.module.state_dict(keep_vars=True), {}
-        store, is_first = self._reducer.listener(ShardState).store, self.global_rank == 0
-        if not is_first and not (store and store.is_ordered):
+        unsharder, is_first = self._reducer.listener(ShardState).unsharder, self.global_rank == 0
+        if not is_first and not (unsharder and unsharder.is_ordered):
             return None
         for key, value in list(state.items()):
             is_frozen = isinstance(value, torch.nn.Parameter) and not value.requires_grad

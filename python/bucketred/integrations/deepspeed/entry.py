@@ -16,7 +16,7 @@ from bucketred._errors import Error
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.reducer import close_inside
 from bucketred._shard.casting import Casts
-from bucketred._shard.unshard.move import Wishes
+from bucketred._shard.unshard.partitioner import Stage3Options
 from bucketred.integrations.deepspeed import launch, optimizers, schedules, weights
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
@@ -152,8 +152,8 @@ def _wrap(
     if not stage:
         DDP.__init__(engine, module, **options)
         return engine, optimizer
-    wishes = Wishes()
+    stage3 = Stage3Options()
     if stage == 3:
-        wishes = Wishes(offload_parameters=config.offloads_parameters, device=device)
-    asked = sharding.Request(stage, casts, wishes, config.offloads_optimizer, 1.0, is_elementwise)
+        stage3 = Stage3Options(offload_parameters=config.offloads_parameters, device=device)
+    asked = sharding.Request(stage, casts, stage3, config.offloads_optimizer, 1.0, is_elementwise)
     return engine, sharding.shard_into(engine, module, optimizer, asked, options)

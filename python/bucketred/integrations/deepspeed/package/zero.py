@@ -22,9 +22,9 @@ from bucketred._ddp import sharding
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
 from bucketred._reducer.reducer import Reducer, close_inside
-from bucketred._shard.state import ShardState
-from bucketred._shard.unshard import fence, gathering, parts, sharded_param
-from bucketred._shard.unshard.move import Wishes
+from bucketred._shard.state import ShardState, stage3_reducers
+from bucketred._shard.unshard import gathering, selection, sharded_param
+from bucketred._shard.unshard.partitioner import Stage3Options
 from bucketred.integrations.deepspeed import launch, weights
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.package.load_memory import MemoryTrimmer
@@ -174,8 +174,8 @@ class Init(contextlib.ContextDecorator):
         if not parameters or any(is_lazy(p) or p.is_meta for p in parameters):
             return
         weights.check(module)
-        wishes = Wishes(offload_parameters=self._offloads, device=launch.device_for(module))
-        asked = sharding.Request(3, weights.casts_for(module, self._config, self._dtype), wishes)
+        stage3 = Stage3Options(offload_parameters=self._offloads, device=launch.device_for(module))
+        asked = sharding.Request(3, weights.casts_for(module, self._config, self._dtype), stage3)
         options = {"process_group": self._group, "forward_sync_buffers": False}
         wrapper = InitWrapper.__new__(InitWrapper)
         sharding.shard_into(wrapper, module, None, asked, options)
@@ -207,13 +207,13 @@ class GatheredParameters:
             )
         with contextlib.ExitStack() as stack:
             left = dict.fromkeys(self._parameters)
-            for reducer in fence.reducers():
+            for reducer in stage3_reducers():
                 name_of = reducer.tensors.name_of
                 named = dict(sorted((name, p) for p in left if (name := name_of(p))))
                 if named:
                     find = functools.partial(_now_named, reducer.module, named)
                     stack.enter_context(
-                        gathering.visit(reducer, named, find, self._source, _CALL, _check_change)
+                        gathering.gather(reducer, named, find, self._source, _CALL, _check_change)
                     )
                 for parameter in named.values():
                     del left[parameter]
@@ -237,11 +237,11 @@ def _expecting_differences() -> Iterator[None]:
 
 
 def _now_named(module: nn.Module, names: Iterable[str]) -> gathering.Named:
-    found = {name: parts.find(module, name) for name in names}
+    found = {name: selection.find(module, name) for name in names}
     return {name: each for name, each in found.items() if isinstance(each, nn.Parameter)}
 
 
-def _check_change(changed: gathering.Visit) -> None:
+def _check_change(changed: gathering.GatheredParam) -> None:
     """DeepSpeed drops any change. That is right for what remains of a change that was taken back,
     as by merging an adapter and unmerging it."""
     if not changed.is_only_rounded():

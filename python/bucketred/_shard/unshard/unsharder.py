@@ -7,21 +7,24 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from torch import nn
+
 from bucketred import _C
 from bucketred._comm import shared_memory
 from bucketred._comm.communicators import Communicators
 from bucketred._reducer.reducer import Reducer
-from bucketred._shard.unshard.units import Unit
 from bucketred._util import forks
 
 T = TypeVar("T")
+Unit = list[nn.Parameter]
 
 _PATIENCE = timedelta(seconds=60)  # For a read on an ordered back end that no other rank serves.
 _PATIENCE_AT_EXIT = timedelta(seconds=5)
 
 
-class Store:
-    """Making one is collective. The units' parameters are hollow, and move in blank."""
+class Unsharder:
+    """Making one is collective. The units' parameters are sharded already, and get their values
+    afterwards. The user's thread calls it."""
 
     def __init__(
         self, reducer: Reducer, units: list[Unit], cap: int, transport: str, offloads: bool

@@ -1,8 +1,12 @@
-"""Whether a tensor's values have changed."""
+"""Whether a tensor has changed."""
 
 import torch
 
 _WORDS = 1 << 20
+
+
+def form_of(tensor: torch.Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def checksum(tensor: torch.Tensor) -> int:

@@ -10,7 +10,7 @@ from torch import nn
 
 from bucketred import _compat
 
-Part = nn.Module | nn.Parameter
+Selected = nn.Module | nn.Parameter
 
 LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -18,13 +18,13 @@ LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _names: "weakref.WeakKeyDictionary[nn.Module, dict[int, str]]" = weakref.WeakKeyDictionary()
 
 
-def select(module: nn.Module, chosen: Any, argument: str) -> dict[str, Part]:
+def select(module: nn.Module, chosen: Any, argument: str) -> dict[str, Selected]:
     """By their names. The user gives each by itself or by its class."""
     is_one = isinstance(chosen, type | torch.Tensor | str) or not isinstance(chosen, Iterable)
     is_one |= isinstance(chosen, nn.Module) and not isinstance(chosen, LISTS)
     if isinstance(chosen, nn.ModuleDict | nn.ParameterDict):
         chosen = chosen.values()
-    found: dict[str, Part] = {}
+    found: dict[str, Selected] = {}
     for each in [] if chosen is None else [chosen] if is_one else chosen:
         if isinstance(each, type):
             matches = {name: part for name, part in _all(module) if isinstance(part, each)}
@@ -40,7 +40,7 @@ def select(module: nn.Module, chosen: Any, argument: str) -> dict[str, Part]:
     return found
 
 
-def find(module: nn.Module, name: str) -> Part | None:
+def find(module: nn.Module, name: str) -> Selected | None:
     path, _, last = name.rpartition(".")
     try:
         parameter = _compat.own_parameters(module.get_submodule(path)).get(last)
@@ -49,7 +49,7 @@ def find(module: nn.Module, name: str) -> Part | None:
         return None
 
 
-def parameters_in(parts: dict[str, Part]) -> dict[str, nn.Parameter]:
+def parameters_in(parts: dict[str, Selected]) -> dict[str, nn.Parameter]:
     """Each one once, in the order of their names."""
     named: dict[nn.Parameter, str] = {}
     for prefix, part in sorted(parts.items()):
@@ -68,7 +68,7 @@ def _name_of(module: nn.Module, part: Any) -> str | None:
     return name
 
 
-def _all(part: Part, name: str = "") -> list[tuple[str, Part]]:
+def _all(part: Selected, name: str = "") -> list[tuple[str, Selected]]:
     if not isinstance(part, nn.Module):
         return [(name, part)]
     return [*part.named_modules(prefix=name), *part.named_parameters(name)]

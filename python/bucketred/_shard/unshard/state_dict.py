@@ -3,10 +3,10 @@
 [Note: state dict entries]
 In torch, an entry shares its parameter's memory: it follows training, and a write to it changes the
 model. The entries of whole parameters and buffers do so here too. That of a sharded parameter views
-a *mirror*: a whole copy, which is read again before it is used if the parameter has changed, and
-whose changes are written back to the slices.
+a `WholeCopy`, which is read again before it is used if the parameter has changed, and whose
+changes are written back to the slices.
 
-A hollow tensor would not do. Safetensors takes an entry's address, and one rank may save a state
+A `ShardedTensor` would not do. Safetensors takes an entry's address, and one rank may save a state
 dict when the others have stopped serving.
 """
 
@@ -23,83 +23,84 @@ from bucketred import _C, _compat
 from bucketred._compat import unshard as compat
 from bucketred._compat.optimizers import NO_TORCH_FUNCTION
 from bucketred._errors import Error
-from bucketred._shard.unshard import fence, sharded_param
+from bucketred._shard.unshard import compare, sharded_param, writes
 
 _REPLACE_MEMORY = {"set_", "resize_", "resize_as_"}
 
-_latest: "weakref.WeakValueDictionary[int, Mirror]" = weakref.WeakValueDictionary()  # By id.
+# By the id of the parameter.
+_latest: "weakref.WeakValueDictionary[int, WholeCopy]" = weakref.WeakValueDictionary()
 _gathered: set[int] = set()  # The ids of sharded parameters that are ordinary ones for now.
 
 
-class Mirror:
+class WholeCopy:
     """On the host, since the device has no room for the model. One that is made inside `gathered()`
-    is the gathered memory itself."""
+    is the gathered memory itself. The thread that uses an entry calls it."""
 
     def __init__(self, parameter: nn.Parameter, root: nn.Module | None) -> None:
-        self._parameter, self._form = parameter, _form_of(parameter)
+        self._parameter, self._form = parameter, compare.form_of(parameter)
         self._root = root  # It keeps the reducer that a write needs.
-        self._versions: list[fence.Version] = []  # Those that it has the values of, if any.
-        self._is_lent = False  # NumPy reads it without asking, so it follows each write at once.
+        self._versions: list[writes.Version] = []  # Those that it has the values of, if any.
+        self._has_numpy_view = False  # NumPy reads without asking, so each write refreshes it.
         self.memory = parameter.detach()
         if _C.home_of(parameter):
             self.memory = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
-        self.is_away = self.memory.device != parameter.device
+        self.is_offloaded = self.memory.device != parameter.device
         self.device = parameter.device
 
     @staticmethod
     @torch.inference_mode(False)
-    def of(parameter: nn.Parameter, root: nn.Module | None) -> "Mirror":
+    def of(parameter: nn.Parameter, root: nn.Module | None) -> "WholeCopy":
         """Tied weights share one. It always reads, since on NCCL that serves the other ranks."""
         compat.before_setting_data(_check_new_data)
-        mirror = _latest.get(id(parameter))
-        if mirror is None or not mirror._suits():
-            mirror = _latest[id(parameter)] = Mirror(parameter, root)
-        mirror.forget()
-        mirror.refresh()
-        return mirror
+        whole = _latest.get(id(parameter))
+        if whole is None or not whole._is_reusable():
+            whole = _latest[id(parameter)] = WholeCopy(parameter, root)
+        whole.invalidate()
+        whole.refresh()
+        return whole
 
-    def _suits(self) -> bool:
+    def _is_reusable(self) -> bool:
         is_in_place = self.memory.is_cpu if _C.home_of(self._parameter) else self._is_parameter()
-        return self._follows() and is_in_place
+        return self._has_same_form() and is_in_place
 
-    def _follows(self) -> bool:
+    def _has_same_form(self) -> bool:
         """As in torch, an entry stays behind when its parameter is cast, moved or resized."""
-        return _form_of(self._parameter) == self._form
+        return compare.form_of(self._parameter) == self._form
 
     def _is_parameter(self) -> bool:
-        parameter = self._parameter
-        return not _C.home_of(parameter) and self._follows() and self.memory.is_set_to(parameter)
+        is_plain = not _C.home_of(self._parameter)
+        return is_plain and self._has_same_form() and self.memory.is_set_to(self._parameter)
 
-    def _present_versions(self) -> list[fence.Version]:
-        home = _C.home_of(self._parameter)
-        versions = fence.versions_of(home) if home else []
-        for version in versions if self._is_lent else ():
+    def _present_versions(self) -> list[writes.Version]:
+        storage = _C.home_of(self._parameter)
+        versions = writes.versions_of(storage) if storage else []
+        for version in versions if self._has_numpy_view else ():
             version.copies.add(self)
         return versions
 
     def refresh(self) -> None:
         versions = self._present_versions()
-        if (versions and versions == self._versions) or not self._follows():
+        if (versions and versions == self._versions) or not self._has_same_form():
             return
-        self.forget()
+        self.invalidate()
         if not self._is_parameter():
             with torch.inference_mode(False), torch.no_grad():
                 self.memory.copy_(self._parameter.detach())
             self._versions = versions
 
-    def forget(self) -> None:
+    def invalidate(self) -> None:
         self._versions = []
 
-    def lend_to(self, array: Any) -> None:
+    def share_with_numpy(self, array: Any) -> None:
         array.flags.writeable = self._is_parameter()  # Otherwise a write would be lost.
-        if not self.is_away:  # For a device's weight, torch's array is a copy.
-            self._is_lent = True
+        if not self.is_offloaded:  # For a device's weight, torch's array is a copy.
+            self._has_numpy_view = True
             self._present_versions()
             weakref.finalize(array, lambda: self)  # The array keeps it alive.
 
-    def give_to(self, tensor: torch.Tensor) -> None:
+    def prepare_alias(self, tensor: torch.Tensor) -> None:
         """An ordinary tensor in this memory would not follow the parameter, nor write to it."""
-        if tensor is not self._parameter and self._follows() and not self._is_parameter():
+        if tensor is not self._parameter and self._has_same_form() and not self._is_parameter():
             raise Error(
                 "A sharded parameter's entry in a state dict cannot share its memory with another "
                 "tensor, as assigning it to .data would have it do. Assign a .clone() of it."
@@ -110,12 +111,12 @@ class Mirror:
         versions = self._present_versions()
         if stored is not None and self.memory.is_set_to(stored):
             self._versions = versions
-        elif self._is_lent:
+        elif self._has_numpy_view:
             self.refresh()
 
     def write_back(self, views: list[torch.Tensor]) -> None:
         """Collective, outside `gathered()`. Only the elements that `views` span have changed."""
-        if not self._follows() or self._is_parameter():
+        if not self._has_same_form() or self._is_parameter():
             return
         spans = [self._span_of(view) for view in views if view.numel()]
         with torch.inference_mode(False), torch.no_grad():
@@ -136,25 +137,21 @@ class Mirror:
         return range(first * view.element_size() // width, -(-stop * view.element_size() // width))
 
     @torch.inference_mode(False)
-    def entry_like(self, view: torch.Tensor) -> "Entry":
+    def entry_like(self, view: torch.Tensor) -> "StateDictEntry":
         """`view` is one of the parameter."""
         entry = self.memory.new_empty(0, dtype=view.dtype)
         entry.set_(self.memory.untyped_storage(), view.storage_offset(), view.shape, view.stride())
         return _as_entry(entry, self)
 
 
-def _form_of(tensor: torch.Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
-    return tensor.shape, tensor.dtype, tensor.device
-
-
 def is_gathered(parameter: nn.Parameter) -> bool:
     return id(parameter) in _gathered
 
 
-def catch_up(parameter: nn.Parameter) -> None:
+def refresh_entries(parameter: nn.Parameter) -> None:
     """Ahead of a change that may leave its entries behind."""
-    if mirror := _latest.get(id(parameter)):
-        mirror.refresh()
+    if whole := _latest.get(id(parameter)):
+        whole.refresh()
 
 
 def begin_gathering(parameter: nn.Parameter) -> None:
@@ -164,23 +161,23 @@ def begin_gathering(parameter: nn.Parameter) -> None:
 def end_gathering(parameter: nn.Parameter, stored: torch.Tensor | None) -> None:
     """`stored` is the gathered memory, if the slices are known to have its values."""
     _gathered.discard(id(parameter))
-    if mirror := _latest.get(id(parameter)):
-        mirror.end_gathering(stored)
+    if whole := _latest.get(id(parameter)):
+        whole.end_gathering(stored)
 
 
 def _on_values(name: str) -> Any:
-    def method(self: "Entry", *args: Any, **kwargs: Any) -> Any:
+    def method(self: "StateDictEntry", *args: Any, **kwargs: Any) -> Any:
         return getattr(self._values(), name)(*args, **kwargs)
 
     return method
 
 
-class Entry(torch.Tensor):
+class StateDictEntry(torch.Tensor):
     """Whatever leaves the process, or is copied, has torch's own class."""
 
     __torch_function__ = NO_TORCH_FUNCTION
 
-    _mirror: Mirror
+    _whole: WholeCopy
 
     @classmethod
     @_compat.not_compiled
@@ -194,7 +191,7 @@ class Entry(torch.Tensor):
 
     def _values(self) -> torch.Tensor:
         """An ordinary tensor in the same memory."""
-        self._mirror.refresh()
+        self._whole.refresh()
         with compat.without_dispatch():
             return self.detach()
 
@@ -221,7 +218,7 @@ class Entry(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         array = self._values().numpy(force=force)
         if self.is_cpu:
-            self._mirror.lend_to(array)
+            self._whole.share_with_numpy(array)
         return array
 
     def cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -234,7 +231,8 @@ class Entry(torch.Tensor):
 
     def _moved(self, result: torch.Tensor) -> torch.Tensor:
         """Taking a device's weight to the host makes a copy, which programs keep and edit."""
-        return result.clone() if type(result) is Entry and self._mirror.is_away else result
+        is_alias = type(result) is StateDictEntry
+        return result.clone() if is_alias and self._whole.is_offloaded else result
 
     @property
     def data(self) -> torch.Tensor:
@@ -243,18 +241,18 @@ class Entry(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         """As in torch, this takes the entry off its parameter."""
-        if isinstance(value, Entry):
+        if isinstance(value, StateDictEntry):
             _C.replace_data(self, value)
-            self._mirror = value._mirror
+            self._whole = value._whole
         else:
             _release(self).data = value
 
 
-def _as_entry(view: Any, mirror: Mirror) -> Any:
-    if not isinstance(view, Entry):
-        view.__class__ = Entry
+def _as_entry(view: Any, whole: WholeCopy) -> Any:
+    if not isinstance(view, StateDictEntry):
+        view.__class__ = StateDictEntry
         _C.set_dispatching(view, True)
-    view._mirror = mirror
+    view._whole = whole
     return view
 
 
@@ -263,7 +261,7 @@ def _release(entry: Any) -> Any:
     values = sharded_param.copy_of(entry)
     _C.set_dispatching(entry, False)
     entry.__class__ = torch.Tensor
-    del entry._mirror
+    del entry._whole
     _C.replace_data(entry, values)
     return entry
 
@@ -281,23 +279,23 @@ def _handler_of(operation: Any) -> sharded_param.Handler:
 
 
 def _view(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not isinstance(args[0], Entry):
+    if not isinstance(args[0], StateDictEntry):
         return _run([], operation, args, kwargs)
     views = sharded_param.without_values(operation, args, kwargs)
     for view in views if isinstance(views, list) else [views]:
-        _as_entry(view, args[0]._mirror)
+        _as_entry(view, args[0]._whole)
     return views
 
 
 def _check_new_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    if isinstance(data, Entry) and not isinstance(tensor, Entry):
-        data._mirror.give_to(tensor)
+    if isinstance(data, StateDictEntry) and not isinstance(tensor, StateDictEntry):
+        data._whole.prepare_alias(tensor)
 
 
 def _replace_memory(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for source in _entries_in(list(args[1:])) if compat.name_of(operation) == "set_" else ():
-        source._mirror.give_to(args[0])
-    if isinstance(args[0], Entry):
+        source._whole.prepare_alias(args[0])
+    if isinstance(args[0], StateDictEntry):
         _release(args[0])
     return _run([], operation, args, kwargs)
 
@@ -309,9 +307,9 @@ def _run(written: list[tuple[int, str]], operation: Any, args: Any, kwargs: dict
     def values_of(argument: Any) -> Any:
         if isinstance(argument, list):
             return list(map(values_of, argument))
-        if isinstance(argument, Entry) and id(argument) not in given:
+        if isinstance(argument, StateDictEntry) and id(argument) not in given:
             # In torch it would be on its parameter's device, as the other operands are.
-            values, place = argument._values(), argument._mirror.device
+            values, place = argument._values(), argument._whole.device
             given[id(argument)] = values.to(place) if place in devices else values
         return given.get(id(argument), argument)
 
@@ -323,21 +321,21 @@ def _run(written: list[tuple[int, str]], operation: Any, args: Any, kwargs: dict
 
     views = [target._values() for target in targets]
     for target in targets:
-        target._mirror.forget()  # It has what the slices lack, until they are written.
+        target._whole.invalidate()  # It has what the slices lack, until they are written.
     result = operation(*operands, **options)
     if operation.namespace == "c10d":
         dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-    changed: dict[Mirror, list[torch.Tensor]] = {}
+    changed: dict[WholeCopy, list[torch.Tensor]] = {}
     for target, view in zip(targets, views, strict=True):
         if view.device != given[id(target)].device:
             view.copy_(given[id(target)])
-        changed.setdefault(target._mirror, []).append(view)
-    for mirror, its_views in changed.items():
-        mirror.write_back(its_views)
+        changed.setdefault(target._whole, []).append(view)
+    for whole, its_views in changed.items():
+        whole.write_back(its_views)
     return next((target for target in targets if given[id(target)] is result), result)
 
 
-def _entries_in(argument: Any) -> list[Entry]:
+def _entries_in(argument: Any) -> list[StateDictEntry]:
     if isinstance(argument, list):
         return [entry for each in argument for entry in _entries_in(each)]
-    return [argument] if isinstance(argument, Entry) else []
+    return [argument] if isinstance(argument, StateDictEntry) else []

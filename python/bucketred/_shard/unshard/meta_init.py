@@ -13,21 +13,21 @@ from bucketred._compat import unshard as compat
 from bucketred._errors import Error
 
 
-def blank_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def nan_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     has_nan = tensor.is_floating_point() or tensor.is_complex()
     return torch.full(tensor.shape, math.nan if has_nan else 0, dtype=tensor.dtype, device=device)
 
 
-class Blank:
-    """Tells whether a tensor from `blank_like`, or a hollow one, is still without values."""
+class Placeholder:
+    """Tells whether a tensor from `nan_like`, or a sharded one, is still without values."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, self._version = WeakIdRef(tensor), compat.version_of(tensor)
 
-    def is_still(self, tensor: torch.Tensor) -> bool:
+    def is_unset(self, tensor: torch.Tensor) -> bool:
         """The tensor is what the module now has in its place."""
-        if home := _C.home_of(tensor):
-            return home.is_blank
+        if storage := _C.home_of(tensor):
+            return storage.is_blank
         if tensor.is_meta or tensor.is_floating_point() or tensor.is_complex():
             return tensor.is_meta or (tensor.numel() > 0 and bool(tensor.isnan().all()))
         is_unwritten = tensor is self._tensor() and compat.version_of(tensor) == self._version
@@ -38,11 +38,11 @@ def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
-def check_filled(module: nn.Module, blanks: dict[str, Blank]) -> None:
-    """Empties `blanks`, or raises."""
+def check_filled(module: nn.Module, watched: dict[str, Placeholder]) -> None:
+    """Empties `watched`, or raises."""
     tensors = tensors_of(module)
     if left := [
-        name for name in tensors if name in blanks and blanks[name].is_still(tensors[name])
+        name for name in tensors if name in watched and watched[name].is_unset(tensors[name])
     ]:
         more = f", like {len(left) - 1} more" if len(left) > 1 else ""
         raise Error(
@@ -50,28 +50,28 @@ def check_filled(module: nn.Module, blanks: dict[str, Blank]) -> None:
             "with bucketred.load() or bucketred.load_safetensors(), or initialise it inside "
             "model.gathered(..., edit=True)."
         )
-    blanks.clear()
+    watched.clear()
 
 
-def make_caches(module: nn.Module, device: torch.device) -> None:
+def init_transient_buffers(module: nn.Module, device: torch.device) -> None:
     """No checkpoint has the buffers that are not persistent, so their modules must make them."""
     for name, layer in module.named_modules():
-        caches = {
+        buffers = {
             key: buffer
             for key, buffer in _compat.own_buffers(layer).items()
             if buffer is not None and buffer.is_meta and not _compat.is_persistent(layer, key)
         }
-        if not caches:
+        if not buffers:
             continue
-        for key, buffer in caches.items():
-            setattr(layer, key, blank_like(buffer, device))
-        left = {key: Blank(getattr(layer, key)) for key in caches}
+        for key, buffer in buffers.items():
+            setattr(layer, key, nan_like(buffer, device))
+        left = {key: Placeholder(getattr(layer, key)) for key in buffers}
         for initialise in _initialisers(module, name):
             if left:
                 initialise()
-            left = {key: each for key, each in left.items() if each.is_still(getattr(layer, key))}
+            left = {key: each for key, each in left.items() if each.is_unset(getattr(layer, key))}
         if left:
-            for key, buffer in caches.items():
+            for key, buffer in buffers.items():
                 setattr(layer, key, buffer)
             raise Error(
                 f"The buffer {f'{name}.{next(iter(left))}'.lstrip('.')} is on the meta device, and "

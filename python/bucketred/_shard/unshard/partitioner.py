@@ -1,5 +1,4 @@
-"""How a module's parameters move into an unshard cache, with no rank holding more than it did
-before."""
+"""Shards a module's parameters, with no rank holding more than it did before."""
 
 import hashlib
 import itertools
@@ -20,14 +19,15 @@ from bucketred._reducer.reducer import Reducer
 from bucketred._shard.casting import Casts
 from bucketred._shard.owned_param import OwnedParam
 from bucketred._shard.state import ShardState
-from bucketred._shard.unshard import blanks, fence, hooks, sharded_param, units
-from bucketred._shard.unshard.store import Store
+from bucketred._shard.unshard import hooks, meta_init, sharded_param, units, writes
+from bucketred._shard.unshard.unsharder import Unsharder
 
+_CALL = "bucketred.shard(...)"
 _MOVABLE = (torch.Tensor, nn.Parameter, sharded_param.ShardedParameter)
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Stage3Options:
     """The arguments of `shard` that are for stage 3 alone."""
 
     units: Any = None
@@ -36,10 +36,10 @@ class Wishes:
     device: Any = None
 
 
-def device_for(module: nn.Module, group: Any, wishes: Wishes, device_ids: Any) -> torch.device:
+def device_for(module: nn.Module, group: Any, device: Any, device_ids: Any) -> torch.device:
     """Where tensors go that are on the meta device."""
-    if wishes.device is not None:
-        return _resolve(wishes.device, "device")
+    if device is not None:
+        return _resolve(device, "device")
     if real := [parameter for parameter in module.parameters() if not parameter.is_meta]:
         return real[0].device
     if device_ids:
@@ -60,21 +60,17 @@ def _resolve(device: Any, name: str) -> torch.device:
     return resolved
 
 
-class Move:
-    """Call `compare`, `hollow_out`, `open` and `fill`. Before the last, `undo` puts all back."""
+class Partitioner:
+    """`shard` calls `compare`, `swap_tensors`, `open` and `fill`, on the user's thread. Until
+    `fill`, `undo` puts all back."""
 
     def __init__(
-        self,
-        module: nn.Module,
-        wishes: Wishes,
-        cap: int,
-        casts: Casts,
-        device: torch.device,
+        self, module: nn.Module, stage3: Stage3Options, cap: int, casts: Casts, device: torch.device
     ) -> None:
-        self._module, self._wishes, self._cap = module, wishes, cap
+        self._module, self._stage3, self._cap = module, stage3, cap
         self._casts, self._device = casts, device
         self._names = {parameter: name for name, parameter in module.named_parameters()}
-        chosen = units.choose(module, cap, wishes.units, wishes.keep_whole)
+        chosen = units.choose(module, cap, stage3.units, stage3.keep_whole)
         self._units = [
             [parameter for parameter in unit if casts.type_for(parameter) == dtype]
             for unit in chosen
@@ -82,26 +78,26 @@ class Move:
         ]
         self._numbers = {p: number for number, unit in enumerate(self._units) for p in unit}
         self._sources: dict[torch.Tensor, torch.Tensor] = {}
-        self._old_homes = list(map(_C.home_of, self._names))  # What `undo` needs to know of casts.
-        self._blank: set[str] = set()
-        self._room: torch.Tensor | None = None
+        self._old_storages = list(map(_C.home_of, self._names))  # Kept alive for `undo` of casts.
+        self._unfilled: set[str] = set()
+        self._buffer: torch.Tensor | None = None
         self._ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
-        self._moves_all = wishes.device is not None or all(p.is_meta for p in self._names)
-        for name, tensor in blanks.tensors_of(module).items():
-            if type(tensor) not in _MOVABLE and self._place_of(tensor) != tensor.device:
+        self._moves_all = stage3.device is not None or all(p.is_meta for p in self._names)
+        for name, tensor in meta_init.tensors_of(module).items():
+            if type(tensor) not in _MOVABLE and self._device_of(tensor) != tensor.device:
                 raise ValueError(
                     f"{name} is a {type(tensor).__name__} on {tensor.device}, which only its own "
                     f"code can move. Put its module on {device} before you shard."
                 )
-        blanks.make_caches(module, device)
+        meta_init.init_transient_buffers(module, device)
 
     def compare(self, group: ReducerGroup) -> None:
         named = self._names.items()
         mine = {name: self._describe(p) for p, name in named if name not in self._ignored}
         digest = hashlib.sha256(json.dumps(mine).encode()).hexdigest()
-        if len(set(agree(group.native, "bucketred.shard(...)", digest).values())) == 1:
+        if len(set(agree(group.native, _CALL, digest).values())) == 1:
             return
-        answers = agree(group.native, "bucketred.shard(...)", mine)
+        answers = agree(group.native, _CALL, mine)
         names = {name: None for rank in sorted(answers) for name in answers[rank]}
         # Forms first: where one differs, other parameters are in other units too.
         for trait, name in itertools.product((0, 1), names):
@@ -122,28 +118,28 @@ class Move:
             place = f"gathered with {self._names[self._units[self._numbers[parameter]][0]]}"
         return f"{parameter.dtype} of shape {list(parameter.shape)}", place
 
-    def _place_of(self, tensor: torch.Tensor) -> torch.device:
+    def _device_of(self, tensor: torch.Tensor) -> torch.device:
         return self._device if tensor.is_meta or self._moves_all else tensor.device
 
-    def hollow_out(self) -> None:
-        for name, tensor in blanks.tensors_of(self._module).items():
-            home, place = _C.home_of(tensor), self._place_of(tensor)
-            if tensor.is_meta or (home and home.is_blank):
-                self._blank.add(name)
+    def swap_tensors(self) -> None:
+        for name, tensor in meta_init.tensors_of(self._module).items():
+            storage, place = _C.home_of(tensor), self._device_of(tensor)
+            if tensor.is_meta or (storage and storage.is_blank):
+                self._unfilled.add(name)
             if tensor in self._numbers:
                 dtype = self._casts.type_for(tensor)
                 self._swap(tensor, _C.make_hollow(name, tensor.shape, dtype, place))
-            elif name in self._blank:
-                self._swap(tensor, blanks.blank_like(tensor, place))
-            elif home or place != tensor.device:
+            elif name in self._unfilled:
+                self._swap(tensor, meta_init.nan_like(tensor, place))
+            elif storage or place != tensor.device:
                 self._swap(tensor, sharded_param.copy_of(tensor, place))
-        if self._numbers and not any(self._old_homes):
-            self._leave_state_dicts_behind()
+        if self._numbers and not any(self._old_storages):
+            self._detach_old_state_dicts()
         for layer in self._module.modules():
             if isinstance(layer, nn.RNNBase):
                 layer.flatten_parameters()
 
-    def _leave_state_dicts_behind(self) -> None:
+    def _detach_old_state_dicts(self) -> None:
         """One that was taken earlier cannot follow the sharded parameters, so it is to follow
         nothing that trains. Other tensors stay where they are: native code may hold addresses."""
         named = self._names.items()
@@ -164,54 +160,53 @@ class Move:
             _put(*self._sources.popitem())
 
     def open(self, reducer: Reducer, transport: str) -> None:
-        offloads = self._wishes.offload_parameters
-        store = Store(reducer, self._units, self._cap, transport, offloads)
-        reducer.listener(ShardState).store = store
+        offloads = self._stage3.offload_parameters
+        unsharder = Unsharder(reducer, self._units, self._cap, transport, offloads)
+        reducer.listener(ShardState).unsharder = unsharder
 
     def fill(self, reducer: Reducer, syncs: bool, owned: Mapping[nn.Parameter, OwnedParam]) -> None:
         """Rank 0's values win if it `syncs`, or any rank has none."""
         state = reducer.listener(ShardState)
-        store = state.store
-        assert store is not None
-        by_rank = reducer.agree("bucketred.shard(...)", sorted(self._blank - self._ignored))
-        blank = set(by_rank[0]) | (self._blank & self._ignored)
-        partly_blank = set().union(*by_rank) - blank
-        tensors = blanks.tensors_of(self._module)
-        _fill_whole(reducer, {name: tensors.get(name) for name in sorted(partly_blank)})
-        state.blanks = {name: blanks.Blank(tensors[name]) for name in blank & tensors.keys()}
+        unsharder = state.unsharder
+        assert unsharder is not None
+        by_rank = reducer.agree(_CALL, sorted(self._unfilled - self._ignored))
+        unfilled = set(by_rank[0]) | (self._unfilled & self._ignored)
+        partly_filled = set().union(*by_rank) - unfilled
+        tensors = meta_init.tensors_of(self._module)
+        _fill_whole(reducer, {name: tensors.get(name) for name in sorted(partly_filled)})
+        state.unfilled = {n: meta_init.Placeholder(tensors[n]) for n in unfilled & tensors.keys()}
         for parameter in sorted(self._numbers, key=self._names.__getitem__):
             name, source = self._names[parameter], self._sources.pop(parameter)
-            if name in blank:
+            if name in unfilled:
                 continue
-            is_sent = syncs or name in partly_blank
+            is_sent = syncs or name in partly_filled
             # On NCCL, rank 0's read of a sharded source needs the others to read it too.
             is_overwritten = is_sent and reducer.group.mesh.rank != 0 and not _C.home_of(source)
-            if is_overwritten or name in self._blank:
-                values = self._room_for(source, parameter.device)
+            if is_overwritten or name in self._unfilled:
+                values = self._buffer_for(source, parameter.device)
             else:
                 values = _values_of(source, parameter.device)
             if is_sent:
                 reducer.broadcast(values, 0)
-            home = _C.home_of(parameter)
-            assert home is not None
-            fence.write(home, values)
+            storage = _C.home_of(parameter)
+            assert storage is not None
+            writes.write(storage, values)
             if each := owned.get(parameter):
                 each.seed_master(values[each.region.start : each.region.stop])
         self._sources.clear()
-        self._room = None
-        fence.end_writing(reducer, {store.unshard_cache}, "bucketred.shard(...)")
-        fence.register(store.unshard_cache, state)
-        turns = reducer.group if store.is_ordered else None
-        hooks.install(self._module, turns, lambda: reducer.listener(ShardState).check_filled())
+        self._buffer = None
+        writes.end_writing(reducer, {unsharder.unshard_cache}, _CALL)
+        state.register()
+        hooks.install(reducer, unsharder.is_ordered)
 
-    def _room_for(self, source: torch.Tensor, device: torch.device) -> torch.Tensor:
+    def _buffer_for(self, source: torch.Tensor, device: torch.device) -> torch.Tensor:
         """One buffer receives all. Sources that were never initialised are resident only once they
         are written to, and the C library may keep them so after they are freed."""
         size = source.numel() * source.element_size()
-        if self._room is None or self._room.device != device or len(self._room) < size:
-            self._room = None
-            self._room = torch.empty(max(size, 1), dtype=torch.uint8, device=device)
-        return self._room[:size].view(source.dtype)
+        if self._buffer is None or self._buffer.device != device or len(self._buffer) < size:
+            self._buffer = None
+            self._buffer = torch.empty(max(size, 1), dtype=torch.uint8, device=device)
+        return self._buffer[:size].view(source.dtype)
 
 
 def _values_of(source: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -226,10 +221,8 @@ def _fill_whole(reducer: Reducer, tensors: Mapping[str, torch.Tensor | None]) ->
         name: "missing" if each is None else f"{each.dtype} of shape {list(each.shape)}"
         for name, each in tensors.items()
     }
-    by_rank = reducer.agree("bucketred.shard(...)", forms)
-    for name, tensor in tensors.items():
-        if len(set(found := [each[name] for each in by_rank])) > 1:
-            raise MismatchError(f"{name} is {name_values(found)}. Build it alike on every rank.")
+    agree(reducer.group.native, _CALL, same=forms, advice="Build it alike on every rank.")
+    for tensor in tensors.values():
         if tensor is not None and not _C.home_of(tensor):
             reducer.broadcast(tensor, 0)
 
@@ -240,7 +233,7 @@ def _put(tensor: Any, data: torch.Tensor) -> None:
     if gradient is not None and not is_alike:
         tensor.grad = None
     if _C.home_of(data):
-        sharded_param.make_hollow(tensor, data)
+        sharded_param.make_sharded(tensor, data)
     elif isinstance(tensor, sharded_param.ShardedParameter):
         sharded_param.make_plain(tensor, data)
     else:
