@@ -50,7 +50,7 @@ def check_is_module(module: object) -> None:
         raise TypeError(f"bucketred.DDP wraps a torch.nn.Module, not a {type(module).__name__}.")
 
 
-def check_parameters(module: nn.Module, ignored: set[str]) -> set[torch.device]:
+def check_parameters(module: nn.Module, ignored: set[str], stage: int) -> set[torch.device]:
     """Returns their devices."""
     ignored = _compat.ignored_names(ignored)
     parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
@@ -62,21 +62,13 @@ def check_parameters(module: nn.Module, ignored: set[str]) -> set[torch.device]:
                 f"{name} is on the meta device. Give it real values before wrapping, or call "
                 "bucketred.shard() with stage=3."
             )
-    return {parameter.device for parameter in parameters.values()}
-
-
-def check_is_not_hollow(module: nn.Module, ignored: set[str]) -> None:
-    ignored = _compat.ignored_names(ignored)
-    for name, parameter in module.named_parameters():
-        if name not in ignored and type(parameter) is not nn.Parameter and _is_hollow(parameter):
+        is_subclass = type(parameter) is not nn.Parameter and not is_lazy(parameter)
+        if stage < 3 and is_subclass and _C.home_of(parameter) is not None:
             raise Error(
                 f"{name} is sharded at stage 3. Shard it at that stage again, or wrap a "
                 "copy.deepcopy() of the module, which is whole."
             )
-
-
-def _is_hollow(parameter: nn.Parameter) -> bool:
-    return not is_lazy(parameter) and _C.home_of(parameter) is not None
+    return {parameter.device for parameter in parameters.values()}
 
 
 def check_device_ids(device_ids: Any, output_device: Any, devices: set[torch.device]) -> None:

@@ -88,10 +88,9 @@ class WrapperJoinHook(JoinHook):
         if not self._is_leader:
             return
         has_stepped |= any(steps.finished for steps in optimizer_steps.all_steps())
-        answers = reducer.agree(
-            "the end of join()", [self._saved_gradients is not None, has_stepped]
-        )
-        behind = [rank for rank, (has_served, _) in enumerate(answers) if has_served]
+        has_served = self._saved_gradients is not None
+        answers = reducer.agree("the end of join()", [has_served, has_stepped])
+        behind = [rank for rank, (is_behind, _) in enumerate(answers) if is_behind]
         for hook in self._our_hooks:
             hook._reducer.listener(DriftCheck).has_left_ranks_behind |= bool(behind)
         if behind and answers[source][1] and not self._steps_when_joined:

@@ -119,7 +119,7 @@ class ForwardCasts:
         dtype: torch.dtype,
         sparse: set[int],
     ) -> None:
-        self._sparse = sparse  # The ids of those whose gradients are.
+        self._sparse = sparse  # The ids of the parameters that get sparse gradients.
         self._caster, self._entries, self._dtype = caster, entries, dtype
         self._casts: dict[int, torch.Tensor] = {}
 

@@ -40,12 +40,12 @@ def _sparing_shards(broadcast: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         ignored = params_and_buffers_to_ignore
         distinct = {id(shard.parameter) for shard in _distinct(module, process_group, ignored)}
-        spared = [name for name, p in module.named_parameters() if id(p) in distinct]
-        if spared:
-            ignored = {*ignored, *spared}
-            _spared.update({p: name for name, p in module.named_parameters() if id(p) in distinct})
+        if spared := {p: name for name, p in module.named_parameters() if id(p) in distinct}:
+            names = list(spared.values())
+            ignored = {*ignored, *names}
+            _spared.update(spared)
             warnings.warn(
-                f"Each rank holds another slice of {spared[0]}, which stock DDP cannot reduce. "
+                f"Each rank holds another slice of {names[0]}, which stock DDP cannot reduce. "
                 "bucketred has kept it from overwriting the slices with one rank's. Now call "
                 "bucketred.attach(ddp), or use bucketred.DDP.",
                 stacklevel=3,

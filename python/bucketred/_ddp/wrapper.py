@@ -1,7 +1,6 @@
 """The wrapper: the surface of torch's, over a `Reducer` to which it attaches the listeners."""
 
 import copy
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +24,7 @@ from bucketred._ddp.stock_attributes import LoggerShim, ReducerShim
 from bucketred._diagnostics.drift import DriftCheck
 from bucketred._diagnostics.explanation import explanation
 from bucketred._diagnostics.local_steps import LocalSteps
-from bucketred._diagnostics.options import Insight
+from bucketred._diagnostics.options import check_options
 from bucketred._diagnostics.replica_check import ReplicaCheck
 from bucketred._diagnostics.unseen import UnseenGradients
 from bucketred._elastic.catch_up import CatchUp
@@ -92,7 +91,7 @@ class DDP(DistributedDataParallel):
     _reduce_dtype: torch.dtype | None = None
     _min_ranks: int | None = None
     _peer_timeout: float | None = None
-    _insight: dict[str, Any] = {}  # Plain values, so that a pickle names no class of ours.
+    _insight: dict[str, Any] = {}  # The options for diagnostics.
 
     _unpicklable_attrs = copies.LIVE  # The compiler leaves these out when it saves its guards.
 
@@ -158,14 +157,12 @@ class DDP(DistributedDataParallel):
             )
             marked = _compat.marked_as_ignored(module)
             self.parameters_to_ignore = _compat.not_delayed(marked, module, delayed)
-            devices = arguments.check_parameters(module, self.parameters_to_ignore)
-            if self._stage < 3:
-                arguments.check_is_not_hollow(module, self.parameters_to_ignore)
+            devices = arguments.check_parameters(module, self.parameters_to_ignore, self._stage)
             arguments.check_device_ids(device_ids, output_device, devices)
             precision.check(mixed_precision)
             arguments.check_reduce_dtype(reduce_dtype, mixed_precision)
             _shared_memory.check_transport(transport)
-            insight = Insight.of(
+            self._insight = check_options(
                 strict, stall_seconds, find_nonfinite, check_replicas_every, check_drift
             )
             self.device_ids = [_compat.device_index(device_ids[0])] if device_ids else None
@@ -194,7 +191,6 @@ class DDP(DistributedDataParallel):
         self.bucket_bytes_cap_default = bucket_cap_mb is None and not bucket_cap_mb_list
         self._overlap, self._transport, self._reduce_dtype = bool(overlap), transport, reduce_dtype
         self._min_ranks, self._peer_timeout = asked.min_ranks, asked.peer_timeout
-        self._insight = dataclasses.asdict(insight)
         buffers_at_start = forward_sync_buffers is not None or broadcast_buffers is not False
         vars(self)["forward_sync_buffers"] = bool(
             buffers_at_start if forward_sync_buffers is None else forward_sync_buffers
@@ -207,7 +203,7 @@ class DDP(DistributedDataParallel):
         arguments.warn_of_deprecated(broadcast_buffers, check_reduction)
 
     def _make_reducer(self, is_from_stock: bool = False) -> Reducer:
-        insight = Insight(**self._insight)
+        option = self._insight.get
         settings = Settings(
             self._caps,
             self._overlap,
@@ -221,9 +217,9 @@ class DDP(DistributedDataParallel):
             rule_for=functools.partial(
                 rule_of, self._min_ranks, self._peer_timeout, self._transport
             ),
-            stall_seconds=insight.stall_seconds,
-            strict=insight.strict,
-            find_nonfinite=insight.find_nonfinite,
+            stall_seconds=option("stall_seconds"),
+            strict=option("strict", False),
+            find_nonfinite=option("find_nonfinite", False),
             lazy_buckets=bool(self.lazy_bucket_allocation),
         )
         self._caster = precision.Caster(self.module, settings.ignored, self.mixed_precision)
@@ -235,9 +231,9 @@ class DDP(DistributedDataParallel):
             ManualFinalization(self._require_manual_backward_finalization),
             ShardState(reducer),
             local_steps,
-            UnseenGradients(insight, local_steps),
-            ReplicaCheck(insight.check_replicas_every),
-            DriftCheck(insight, local_steps),
+            UnseenGradients(option("check_drift"), local_steps),
+            ReplicaCheck(option("check_replicas_every")),
+            DriftCheck(option("check_drift"), local_steps),
             MembershipListener(),
         )
         reducer.set_no_sync(not self.require_backward_grad_sync)

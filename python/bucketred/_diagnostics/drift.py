@@ -32,7 +32,7 @@ from bucketred import _C, _compat
 from bucketred._comm.foreign import is_capturing
 from bucketred._diagnostics import gaps
 from bucketred._diagnostics.local_steps import LocalSteps
-from bucketred._diagnostics.options import DRIFT_SWITCH, Insight
+from bucketred._diagnostics.options import DRIFT_SWITCH, resolve_check_drift
 from bucketred._diagnostics.sample import HostCopy, Sample, Sampler, spacing
 from bucketred._errors import MismatchError
 from bucketred._reducer import optimizer_steps
@@ -68,8 +68,8 @@ _CAUSES = (
 class DriftCheck(Listener):
     """One wrapper's. It stops under a comm hook that leaves each rank other gradients."""
 
-    def __init__(self, insight: Insight, local_steps: LocalSteps) -> None:
-        self._insight, self._local_steps = insight, local_steps
+    def __init__(self, check_drift: bool | None, local_steps: LocalSteps) -> None:
+        self._check_drift, self._local_steps = check_drift, local_steps
         self._is_on = False
         self._sampler = Sampler({})
         self._ids: set[int] = set()  # Of the wrapper's parameters.
@@ -94,11 +94,11 @@ class DriftCheck(Listener):
         self.has_left_ranks_behind = False  # In a `join()`.
 
     def shared_settings(self) -> dict[str, object]:
-        return {"check_drift": self._insight.checks_drift()}
+        return {"check_drift": resolve_check_drift(self._check_drift)}
 
     def on_connect(self, reducer: Reducer) -> None:
         is_replicated = reducer.process_group.size() > 1 and not reducer.settings.stage
-        self._is_on = is_replicated and self._insight.checks_drift()
+        self._is_on = is_replicated and resolve_check_drift(self._check_drift)
         self._local_steps.ranks_may_differ |= not self._is_on
         if self._is_on:
             self._list_parameters(reducer)

@@ -31,7 +31,7 @@ from bucketred import _compat
 from bucketred._comm.foreign import is_capturing
 from bucketred._diagnostics import assigned
 from bucketred._diagnostics.local_steps import LocalSteps
-from bucketred._diagnostics.options import Insight
+from bucketred._diagnostics.options import resolve_check_drift
 from bucketred._reducer import optimizer_steps
 from bucketred._reducer.listener import Listener
 from bucketred._reducer.reducer import Reducer
@@ -88,8 +88,8 @@ class _Record:
 class UnseenGradients(Listener):
     """One wrapper's. It is off for a sharded one, whose step reduces what is left by itself."""
 
-    def __init__(self, insight: Insight, local_steps: LocalSteps) -> None:
-        self._insight, self._local_steps = insight, local_steps
+    def __init__(self, check_drift: bool | None, local_steps: LocalSteps) -> None:
+        self._check_drift, self._local_steps = check_drift, local_steps
         self._is_on = self._has_warned = self._raises = False
         self._barrier = assigned.StoreBarrier()
         self._named: list[tuple[str, torch.Tensor]] = []
@@ -106,7 +106,7 @@ class UnseenGradients(Listener):
     def on_connect(self, reducer: Reducer) -> None:
         """The gradients that are there count as seen: `attach` keeps those of a stock wrapper."""
         self._is_on = reducer.process_group.size() > 1 and not reducer.settings.stage
-        self._raises = self._insight.checks_drift()
+        self._raises = resolve_check_drift(self._check_drift)
         self.on_roster_change(reducer)
         self._watched = _watch(self._parameters)
 
