@@ -42,7 +42,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
 
 @torch.inference_mode(False)
 def load_checked(
-    path: Any, model: nn.Module, optimizer: Any, check_extra: Callable[[Any], None], *, strict: bool
+    path: Any, model: nn.Module, optimizer: Any, check_extra: Callable[[Any], Any], *, strict: bool
 ) -> Any:
     """Unless it is `strict`, weights that only one side has are passed over."""
     call = Call("bucketred.load", path, model, optimizer)
