@@ -1,5 +1,7 @@
 """`python -m bucketred.patch`, on scripts that never name bucketred."""
 
+import venv
+
 import pytest
 
 from support.commands import path_with, python
@@ -211,6 +213,20 @@ def test_a_script_sees_and_leaves_what_plain_python_would(target, ending, status
     else:
         assert patched.stderr.startswith(UNUSED)
     assert not list((tmp_path / "temporary").iterdir())
+
+
+def test_a_child_that_is_another_python_without_bucketred_keeps_its_torch_and_says_so(tmp_path):
+    venv.create(tmp_path / "other")
+    write(tmp_path / "other", "OWN = 'its own torch'", "torch.py")
+    script = """
+import os, subprocess
+startup = os.environ["PYTHONPATH"].split(os.pathsep)[0]
+command = [os.path.abspath("other/bin/python"), "-c", "import torch; print(torch.OWN)"]
+subprocess.run(command, cwd="other", env={**os.environ, "PYTHONPATH": startup}, check=True)
+"""
+    result = python(*PATCH, write(tmp_path, script), cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, "its own torch\n"), result.stderr
+    assert result.stderr.count("has no bucketred, so it keeps torch's") == 1
 
 
 def test_training_on_several_ranks_without_a_wrapper_is_reported_at_the_first_step(tmp_path):
