@@ -70,7 +70,7 @@ def explaining_cancellation(data: Path) -> Iterator[None]:
 
 
 def _cancel(draft: Path) -> bool:
-    """Returns whether it was in time."""
+    """Returns whether the draft was still there, and so had not been committed."""
     try:
         draft.unlink()
     except OSError:

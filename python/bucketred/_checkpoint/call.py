@@ -10,7 +10,7 @@ from bucketred._checkpoint.weights import Weights, wrapper_of
 
 
 class Call:
-    """The parts of one save or load, on the thread that called it. Making one is collective."""
+    """The parts of one save or load. Making one is collective."""
 
     def __init__(self, name: str, path: Any, model: Any, optimizer: Any, **options: Any) -> None:
         wrapper = wrapper_of(model)

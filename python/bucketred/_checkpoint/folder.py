@@ -24,7 +24,7 @@ INDEX = ".metadata"  # DCP's name for it.
 _FORMAT = "bucketred checkpoint"
 _GENERATION = re.compile(r"generation-[0-9a-f]{16}")
 _DRAFT = re.compile(rf"\.{_GENERATION.pattern}\.json")
-_READS = 20  # Each but the first follows a save that has finished meanwhile.
+_READS = 20  # Attempts at reading a checkpoint that other jobs keep replacing.
 _ABANDONED_SECONDS = 3600
 FILE = re.compile(r"__\d{1,9}_\d{1,9}\.distcp|__\d{1,9}\.index|\.metadata(\.tmp)?|bucketred\.json")
 
@@ -39,7 +39,7 @@ class Damaged(Error):
 
 
 class Absent(Error, FileNotFoundError):
-    """So that a script can tell its first start from damage."""
+    """No save has finished at the path. A script can tell this from damage, and start afresh."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def write_atomically(file: Path, write: Callable[[Path], object]) -> None:
 
 
 def _remove_abandoned_drafts(file: Path) -> None:
-    """Those of killed writers. One that was only that slow gets an error at its rename."""
+    """Those of killed writers. A live writer whose draft is that old fails at its rename."""
     pattern = re.compile(rf"\.{re.escape(file.name)}\.[0-9a-f]{{8}}")
     with contextlib.suppress(OSError):
         limit = file.stat().st_mtime - _ABANDONED_SECONDS  # By the file system's own clock.

@@ -60,8 +60,6 @@ def is_dense(value: Any) -> bool:
 
 @dataclass
 class Items:
-    """Filled and written by the thread that saves."""
-
     sharded: dict[str, Item] = field(default_factory=dict)  # No other rank has these.
     differing: set[str] = field(default_factory=set)  # Where `share_of` found the ranks to differ.
     _whole: dict[str, torch.Tensor | bytes] = field(default_factory=dict)

@@ -42,9 +42,9 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
 
 @torch.inference_mode(False)
 def load_checked(
-    path: Any, model: nn.Module, optimizer: Any, check_extra: Callable[[Any], Any], *, strict: bool
+    path: Any, model: nn.Module, optimizer: Any, check: Callable[[Any], object], *, strict: bool
 ) -> Any:
-    """Unless it is `strict`, weights that only one side has are passed over."""
+    """`check` may refuse the `extra`. Without `strict`, it skips weights that one side lacks."""
     call = Call("bucketred.load", path, model, optimizer)
     ranks, weights, state = call.ranks, call.weights, call.state
     if all(reasons := ranks.gather(lambda: folder.why_absent(call.root))):
@@ -54,7 +54,7 @@ def load_checked(
 
     def read(manifest: folder.Manifest) -> _Staged:
         reader = Reader(manifest, ranks.rank, ranks.labels, own_streams)
-        check_extra(extra := reader.own_value(EXTRA))
+        check(extra := reader.own_value(EXTRA))
         weights.check(reader, strict)
         if state:
             state.check(reader)

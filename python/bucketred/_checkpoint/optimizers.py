@@ -83,7 +83,7 @@ class OptimizerState(abc.ABC):
         return self.kind
 
     def collect(self) -> None:  # noqa: B027
-        """Collective."""
+        """Collective. Gets a sharded optimizer's state ready."""
 
     def stepped(self) -> list[str]:
         """The names of those for which this rank has state."""
@@ -146,7 +146,7 @@ class OptimizerState(abc.ABC):
                 _set_option(group, key, saved[key])
 
     def _keep(self, *keys: str) -> None:
-        """Such parts of a checkpoint as this optimizer has no place for go into the next one."""
+        """Remembers entries that this optimizer has no use for, to write them at the next save."""
         vars(self.optimizer)[_KEPT] = {key: self._saved[key] for key in keys}
 
     def _kept(self) -> dict[str, Any]:

@@ -82,7 +82,7 @@ class Weights:
         return id(value) in self._replicas
 
     def trained(self) -> list[str]:
-        """The names of those that this rank knows to have left their source."""
+        """The names of those that this rank knows to have been trained."""
         return [self._names[id(each)] for each in self._reducer.listener(Trained).parameters()]
 
     def note_trained(self, names: Iterable[str]) -> None:

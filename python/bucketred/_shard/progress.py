@@ -12,8 +12,8 @@ from bucketred._reducer import optimizer_steps
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard.state import ShardState
 
-_STEPS_TO_START = 10  # A job may waste this many before its first update,
-_STEPS_TO_RECOVER = 100  # and this many in a row on gradients that are not finite, later on.
+_STEPS_TO_START = 10  # A job may waste this many before its first update.
+_STEPS_TO_RECOVER = 100  # Later, it may skip this many in a row for gradients that are not finite.
 _BATCHES_TO_SKIP = 2  # Scripts skip one with a leaf as the loss, which also hides a lost graph.
 
 _updates = 0
@@ -36,7 +36,8 @@ def updates() -> int:
 
 
 class Progress:
-    """Of one optimizer. Every rank gives its `end_` methods the same, so all raise together."""
+    """Counts one optimizer's wasted steps, on the thread that steps it. Every rank passes the same
+    arguments to the `end_` methods, so all raise together."""
 
     def __init__(self, reducer: Reducer) -> None:
         self._reducer = reducer

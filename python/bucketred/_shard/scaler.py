@@ -7,7 +7,8 @@ _LARGEST = 2.0**32  # Wider types never overflow.
 
 
 class Scaler:
-    """From the first scaled loss on, gradients are stored multiplied by the current scale."""
+    """From the first scaled loss on, gradients are stored multiplied by the current scale. The
+    user's thread and autograd's use it, never at once."""
 
     def __init__(self, scale: float) -> None:
         self.scale = scale

@@ -21,7 +21,7 @@ _CLAMPS = ("clamp_", "clamp_min_", "clamp_max_", "nan_to_num_")
 
 
 def nan_for(parameter: torch.Tensor) -> torch.Tensor:
-    """Call it ahead of a round, at whose end an allocation must not fail."""
+    """The memory beneath a `ShardedGradient`. Call it before a round, whose end must not fail."""
     return _nan(parameter.grad_dtype or parameter.dtype, parameter.device)
 
 

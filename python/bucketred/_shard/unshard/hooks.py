@@ -60,7 +60,7 @@ def _has_sharded(parameters: Iterable[nn.Parameter]) -> bool:
 
 
 class _Hook:
-    """A copy of the module is whole, and may be loaded where there is no bucketred."""
+    """Pickles as a no-op: a copy of the module is whole, and may be loaded without bucketred."""
 
     def __init__(self, action: Callable[..., None]) -> None:
         self._action = action
@@ -69,7 +69,7 @@ class _Hook:
         self._action(*args)
 
     def __reduce__(self) -> Any:
-        """It takes any arguments, and at this level does nothing."""
+        """`log` takes any arguments, and at the level NOTSET does nothing."""
         return functools.partial, (logging.getLogger().log, logging.NOTSET, "")
 
 

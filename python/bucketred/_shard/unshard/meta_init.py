@@ -81,7 +81,7 @@ def init_transient_buffers(module: nn.Module, device: torch.device) -> None:
 
 
 def _initialisers(root: nn.Module, name: str) -> Iterator[Callable[[], object]]:
-    """None for a layer with real parameters, which they would reset."""
+    """What may fill a layer's buffers. Nothing if it has real parameters, which would be reset."""
     layer, path = root.get_submodule(name), name.split(".")
     if not all(parameter.is_meta for parameter in layer.parameters()):
         return

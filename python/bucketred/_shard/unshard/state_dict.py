@@ -149,7 +149,7 @@ def is_gathered(parameter: nn.Parameter) -> bool:
 
 
 def refresh_entries(parameter: nn.Parameter) -> None:
-    """Ahead of a change that may leave its entries behind."""
+    """Call it before an edit, which may resize the parameter and so detach its entries."""
     if whole := _latest.get(id(parameter)):
         whole.refresh()
 
