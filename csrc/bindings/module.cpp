@@ -2,7 +2,6 @@
 
 #include "bindings/python.h"
 #include "bindings/snapshot.h"
-#include "comm/solo.h"
 #include "core/names.h"
 #include "kernels/pack.h"
 #include "kernels/slices.h"

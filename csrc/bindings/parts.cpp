@@ -1,6 +1,9 @@
 #include <pybind11/chrono.h>
+#include <pybind11/functional.h>
 
 #include "bindings/python.h"
+#include "comm/elastic_transport.h"
+#include "comm/packer.h"
 #include "diagnostics/floor.h"
 #include "kernels/cuda_devices.h"
 #include "kernels/pack.h"
@@ -22,28 +25,43 @@ void bind_transport(py::module_& module) {
            py::arg("abort_signal"))
       .def_readwrite("has_spare_cores", &SharedMemory::has_spare_cores);
 
-  py::class_<Work>(module, "Work").def("wait", &Work::wait, WithoutGil());
+  py::class_<Work>(module, "Work")
+      .def("then",
+           [](Work& work, Work::Step step) { return std::move(work).then(std::move(step)); })
+      .def("wait", &Work::wait, WithoutGil());
 
-  py::class_<Mail, std::shared_ptr<Mail>>(module, "Mail")
-      .def(py::init(&wrap_mail))
-      .def("send", &Mail::send, WithoutGil())
-      .def("receive", &Mail::receive, WithoutGil());
+  py::class_<Communicator, std::shared_ptr<Communicator>>(module, "PointToPoint")
+      .def(py::init(&wrap_point_to_point))
+      .def("send", &Communicator::send, WithoutGil())
+      .def("receive", &Communicator::receive, WithoutGil());
 
   py::class_<Transport>(module, "Transport")
       .def(py::init(&wrap_transport))
+      // For tests. Until it has a generation, the elastic transport forwards to the solo one.
+      .def_static("elastic", [] { return std::unique_ptr<Transport>(new ElasticTransport); })
+      .def("follow",
+           [](Transport& elastic, const py::object& communicators,
+              std::optional<SharedMemory> memory) {
+             dynamic_cast<ElasticTransport&>(elastic).follow(
+                 {wrap_transport(communicators, std::move(memory)),
+                  communicators.attr("abort_signal").cast<std::shared_ptr<AbortSignal>>(),
+                  {}});
+           })
       .def("allocate", &Transport::allocate, WithoutGil())
-      .def("scatter", &Transport::scatter, WithoutGil())
-      .def("gather", &Transport::gather, WithoutGil())
-      .def("broadcast", &Transport::broadcast, WithoutGil())
       .def(
-          "sum",
+          "all_reduce",
           [](Transport& transport, const at::Tensor& tensor, double scale,
-             const std::vector<std::pair<int64_t, int64_t>>& blanks) {
-            Term term{scale, {}};
-            for (const auto& [offset, numel] : blanks) term.blanks.push_back({offset, numel});
-            return transport.sum(tensor, term);
+             const std::vector<std::pair<int64_t, int64_t>>& zeros) {
+            SumOptions options{scale};
+            for (const auto& [offset, numel] : zeros) options.zeros.push_back({offset, numel});
+            return transport.all_reduce(tensor, options);
           },
           WithoutGil())
+      .def("all_reduce_mean", &all_reduce_mean, WithoutGil())
+      .def("reduce_scatter", &Transport::reduce_scatter, WithoutGil())
+      .def("all_gather", &Transport::all_gather, WithoutGil())
+      .def("broadcast", &Transport::broadcast, WithoutGil())
+      .def("all_to_all", &Transport::all_to_all, WithoutGil())
       .def(
           "all_reduce_or",
           [](Transport& transport, const at::Tensor& words) {
@@ -103,17 +121,13 @@ void bind_kernels(py::module_& module) {
 
   // Prepares a pack, so that a benchmark does not time the conversion of its arguments.
   module.def("packer", [](std::vector<at::Tensor> tensors, at::Tensor bucket, double scale) {
+    int64_t numel = 0;
+    for (const at::Tensor& tensor : tensors) numel += tensor.numel();
+    TORCH_CHECK(numel <= bucket.numel(), "piece outside the bucket");
     return py::cpp_function([=] {
-      static constexpr int64_t kOrder[] = {0};
-      std::vector<Piece> pieces;
-      pieces.reserve(tensors.size());
-      int64_t end = 0;
-      for (const at::Tensor& tensor : tensors) {
-        pieces.push_back(
-            {&tensor, std::exchange(end, end + tensor.numel()), tensor.numel(), kOrder});
-      }
-      TORCH_CHECK(end <= bucket.numel(), "piece outside the bucket");
-      move(Mode::pack, pieces, bucket, scale);
+      Packer packer(bucket, {scale});
+      for (const at::Tensor& tensor : tensors) packer.append(tensor);
+      packer.pack();
     });
   });
 

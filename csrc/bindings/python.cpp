@@ -7,7 +7,6 @@
 
 #include "comm/aborter.h"
 #include "comm/c10d.h"
-#include "comm/solo.h"
 
 // From torch/csrc/jit/python/pybind_utils.h, which alone takes half a minute to compile.
 namespace torch::jit {
@@ -291,9 +290,11 @@ std::unique_ptr<Transport> wrap_transport(const py::object& communicators,
        communicators.attr("are_for_transactions").cast<bool>()});
 }
 
-std::shared_ptr<Mail> wrap_mail(const py::object& communicators) {
-  return make_gloo_mail(communicators.attr("host").cast<GroupPtr>(),
-                        communicators.attr("abort_signal").cast<std::shared_ptr<AbortSignal>>());
+std::shared_ptr<Communicator> wrap_point_to_point(const py::object& communicators) {
+  return std::make_shared<Communicator>(
+      communicators.attr("host").cast<GroupPtr>(),
+      communicators.attr("abort_signal").cast<std::shared_ptr<AbortSignal>>(),
+      Communicator::Purpose::point_to_point);
 }
 
 std::unique_ptr<Membership> wrap_membership(const py::object& membership) {

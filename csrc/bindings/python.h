@@ -3,7 +3,7 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include "comm/mail.h"
+#include "comm/communicator.h"
 #include "reducer/group.h"
 #include "replicate/stock_hook.h"
 
@@ -20,7 +20,7 @@ std::unique_ptr<Owner> wrap_owner(const py::object& owner);
 // `communicators` is a bucketred._communicators.Communicators.
 std::unique_ptr<Transport> wrap_transport(const py::object& communicators,
                                           std::optional<SharedMemory> memory = std::nullopt);
-std::shared_ptr<Mail> wrap_mail(const py::object& communicators);
+std::shared_ptr<Communicator> wrap_point_to_point(const py::object& communicators);
 std::unique_ptr<Process> wrap_process();
 
 // `membership` is a bucketred._elastic.membership.Membership, which is closed with the result.

@@ -85,12 +85,14 @@ void bind_unshard_cache(py::module_& module) {
                            cap);
           },
           WithoutGil())
-      .def_static("served",
-                  [](const Members& members, Units units, int64_t cap, const py::object& mail) {
-                    return move_in(members,
-                                   make_served_gather_backend(std::move(units), wrap_mail(mail)),
-                                   cap);
-                  })
+      .def_static(
+          "served",
+          [](const Members& members, Units units, int64_t cap, const py::object& communicators) {
+            return move_in(
+                members,
+                make_served_gather_backend(std::move(units), wrap_point_to_point(communicators)),
+                cap);
+          })
       .def_static(
           "ordered",
           [](const Members& members, Units units, int64_t cap, std::shared_ptr<Group> group,

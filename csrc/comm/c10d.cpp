@@ -7,7 +7,7 @@
 #include <list>
 
 #include "comm/foreign.h"
-#include "comm/pair_sums.h"
+#include "comm/pairwise.h"
 
 namespace bucketred {
 namespace {
@@ -18,7 +18,7 @@ at::Tensor as_real(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
 }
 
-// A list of shares would cost NCCL a copy of them all. Torch 2.13 has renamed these two.
+// A list of shares would cost NCCL a copy of them all. Torch 2.13 has renamed the flat collectives.
 template <typename Group>
 auto scatter_flat(Group& group, at::Tensor mine, at::Tensor all) {
   if constexpr (requires { group.reduce_scatter_single(mine, all); }) {
@@ -37,19 +37,35 @@ auto gather_flat(Group& group, at::Tensor all, at::Tensor mine) {
   }
 }
 
+template <typename Group>
+auto all_to_all_flat(Group& group, at::Tensor output, at::Tensor input,
+                     std::vector<int64_t> output_sizes, std::vector<int64_t> input_sizes) {
+  if constexpr (requires { group.all_to_all_single(output, input, output_sizes, input_sizes); }) {
+    return group.all_to_all_single(output, input, output_sizes, input_sizes);
+  } else {
+    return group.alltoall_base(output, input, output_sizes, input_sizes);
+  }
+}
+
+std::vector<int64_t> bytes_of(const std::vector<at::Tensor>& parts) {
+  std::vector<int64_t> bytes;
+  for (const at::Tensor& part : parts) bytes.push_back(static_cast<int64_t>(part.nbytes()));
+  return bytes;
+}
+
 class C10dChannel final : public ControlChannel {
  public:
-  C10dChannel(std::shared_ptr<Communicator> wire, AbortSignal& abort_signal)
-      : wire_(std::move(wire)), abort_signal_(abort_signal) {}
+  C10dChannel(std::shared_ptr<Communicator> communicator, AbortSignal& abort_signal)
+      : communicator_(std::move(communicator)), abort_signal_(abort_signal) {}
 
-  int rank() const override { return wire_->rank(); }
-  int size() const override { return wire_->size(); }
+  int rank() const override { return communicator_->rank(); }
+  int size() const override { return communicator_->size(); }
 
-  // A ledger's cost is all in hops, and Gloo's collectives are rings, with a hop or two for each
+  // A ledger's cost is all in latency, and Gloo's collectives are rings, with a hop or two for each
   // rank. Here each hop doubles the number of ranks whose words a rank has. Those that reach it
   // twice do no harm to an OR, so the size need not be a power of two.
   void raw_or(std::span<uint64_t> words) override {
-    const int rank = wire_->rank(), size = wire_->size();
+    const int rank = communicator_->rank(), size = communicator_->size();
     if (size == 1) return;
     abort_signal_.begin_exchange();
     // Copies, because a transfer that failed may still use its tensor.
@@ -59,41 +75,17 @@ class C10dChannel final : public ControlChannel {
         at::empty({std::max<int64_t>(std::ssize(words), kFrameWords)}, at::kLong);
     for (int distance = 1; distance < size; distance *= 2) {
       std::memcpy(sent.data_ptr(), words.data(), words.size_bytes());
-      const auto receiving = wire_->receive(received, (rank + size - distance) % size, kTag);
-      const auto sending = wire_->send(sent, (rank + distance) % size, kTag);
-      receiving->wait();
-      sending->wait();
+      Work hop = communicator_->receive(received, (rank + size - distance) % size, kTag);
+      hop.append(communicator_->send(sent, (rank + distance) % size, kTag));
+      hop.wait();
       const auto* theirs = static_cast<const uint64_t*>(received.const_data_ptr());
       for (uint64_t& word : words) word |= *theirs++;
     }
   }
 
  private:
-  const std::shared_ptr<Communicator> wire_;
+  const std::shared_ptr<Communicator> communicator_;
   AbortSignal& abort_signal_;
-};
-
-class GlooMail final : public Mail {
- public:
-  explicit GlooMail(std::shared_ptr<Communicator> wire) : wire_(std::move(wire)) {}
-
-  int rank() const override { return wire_->rank(); }
-  int size() const override { return wire_->size(); }
-
-  std::unique_ptr<Work> send(const at::Tensor& message, int target, int tag) override {
-    return wire_->send(message, target, tag);
-  }
-
-  std::unique_ptr<Work> receive(const at::Tensor& message, int source, int tag) override {
-    return wire_->receive(message, source, tag);
-  }
-
-  int receive_from_any(const at::Tensor& message, int tag) override {
-    return wire_->receive_from_any(message, tag);
-  }
-
- private:
-  const std::shared_ptr<Communicator> wire_;
 };
 
 class C10dTransport final : public Transport {
@@ -106,32 +98,29 @@ class C10dTransport final : public Transport {
                                                 Communicator::Purpose::rounds),
                  *abort_signal_) {}
 
-  void hang_up() override { abort_signal_->give_up(); }
-
   ControlChannel& channel() override { return channel_; }
-
-  at::Tensor allocate(int64_t numel, at::ScalarType type, c10::Device device) override {
-    return at::empty({numel}, at::TensorOptions(device).dtype(type));
-  }
-
+  void abort() override { abort_signal_->give_up(); }
   bool is_ordered(c10::Device device) override { return connection(device).is_ordered; }
 
-  bool takes_terms(c10::Device device) const override {
+  // Gloo's own all-reduce serves unless a sum must be able to end at any moment.
+  bool has_fused_sum(c10::Device device) const override {
     return device.is_cpu() && is_for_transactions_;
   }
 
-  std::unique_ptr<Work> sum(const at::Tensor& tensor, const Term& term) override {
+  Work all_reduce(const at::Tensor& tensor, const SumOptions& options) override {
     abort_signal_->rank_status()->note_bucket();
-    if (takes_terms(tensor.device())) {
-      if (!pair_sums_) pair_sums_.emplace(connection(at::kCPU).wire);
-      return pair_sums_->launch(tensor, term);
+    if (has_fused_sum(tensor.device())) {
+      if (!pairwise_sums_) pairwise_sums_.emplace(connection(at::kCPU).communicator);
+      return pairwise_sums_->launch(tensor, options);
     }
+    if (tensor.numel() == 0) return {};
     std::vector<at::Tensor> tensors{as_real(tensor)};
     return launch(tensor, [&](c10d::ProcessGroup& group) { return group.allreduce(tensors); });
   }
 
-  std::unique_ptr<Work> scatter(const at::Tensor& all, const at::Tensor& mine) override {
+  Work reduce_scatter(const at::Tensor& all, const at::Tensor& mine) override {
     abort_signal_->rank_status()->note_bucket();
+    if (mine.numel() == 0) return {};
     const auto collective = [&](c10d::ProcessGroup& group) {
       std::vector<at::Tensor> outputs{as_real(mine)};
       if (is_nccl(mine)) return scatter_flat(group, outputs[0], as_real(all));
@@ -141,17 +130,9 @@ class C10dTransport final : public Transport {
     return launch(mine, collective, /*has_future=*/false);
   }
 
-  // Moving bytes spares the back end from knowing every dtype.
-  std::unique_ptr<Work> broadcast(const at::Tensor& tensor, int source) override {
-    return launch(tensor, [&](c10d::ProcessGroup& group) {
-      std::vector<at::Tensor> tensors{tensor.view(at::kByte)};
-      c10d::BroadcastOptions options;
-      options.rootRank = source;
-      return group.broadcast(tensors, options);
-    });
-  }
-
-  std::unique_ptr<Work> gather(const at::Tensor& mine, const at::Tensor& all) override {
+  // Here and below, moving bytes spares the back end from knowing every dtype.
+  Work all_gather(const at::Tensor& mine, const at::Tensor& all) override {
+    if (mine.numel() == 0) return {};
     return launch(mine, [&](c10d::ProcessGroup& group) {
       std::vector<at::Tensor> inputs{mine.view(at::kByte)};
       if (is_nccl(mine)) return gather_flat(group, all.view(at::kByte), inputs[0]);
@@ -160,21 +141,48 @@ class C10dTransport final : public Transport {
     });
   }
 
-  Reach reach(c10::Device device) override {
-    return device.is_cpu() && !is_ordered(device) ? Reach::pairs : Reach::collectives;
+  Work broadcast(const at::Tensor& tensor, int source) override {
+    if (tensor.numel() == 0) return {};
+    return launch(tensor, [&](c10d::ProcessGroup& group) {
+      std::vector<at::Tensor> tensors{tensor.view(at::kByte)};
+      c10d::BroadcastOptions options;
+      options.rootRank = source;
+      return group.broadcast(tensors, options);
+    });
   }
 
-  // Gloo's own reduce-scatter moves twice the bytes that this needs for one, and its all-gather
-  // copies the result twice.
-  std::unique_ptr<Work> exchange(const Messages& sent, const Messages& received) override {
-    abort_signal_->rank_status()->note_bucket();
-    return connection(at::kCPU).wire->exchange(sent, received, kTag);
+  Work all_to_all(const at::Tensor& input, at::IntArrayRef input_sizes, const at::Tensor& output,
+                  at::IntArrayRef output_sizes) override {
+    const std::vector<at::Tensor> sent = split_by_rank(input, input_sizes);
+    const std::vector<at::Tensor> received = split_by_rank(output, output_sizes);
+    if (goes_in_pairs(input.device())) {
+      received[rank()].copy_(sent[rank()]);
+      return pairwise::all_to_all(
+          begin_in_pairs(), [&](int other) { return std::vector{sent[other]}; },
+          [&](int other) { return std::vector{received[other]}; });
+    }
+    return launch(input, [&](c10d::ProcessGroup& group) {
+      return all_to_all_flat(group, output.view(at::kByte), input.view(at::kByte),
+                             bytes_of(received), bytes_of(sent));
+    });
+  }
+
+  Work reduce_scatter_slices(ReduceScatterBucket& bucket) override {
+    if (!goes_in_pairs(bucket.device)) return Transport::reduce_scatter_slices(bucket);
+    return pairwise::reduce_scatter(begin_in_pairs(), *this, bucket);
+  }
+
+  Work all_gather_slices(SlicedBucket bucket) override {
+    if (!goes_in_pairs(bucket.buffer.device())) {
+      return Transport::all_gather_slices(std::move(bucket));
+    }
+    return pairwise::all_gather(begin_in_pairs(), std::move(bucket));
   }
 
  private:
   struct Connection {
     c10::Device device;
-    std::shared_ptr<Communicator> wire;
+    std::shared_ptr<Communicator> communicator;
     bool is_ordered;
   };
 
@@ -186,21 +194,27 @@ class C10dTransport final : public Transport {
       }
     }
     auto [group, is_ordered, aborter] = connect_(device);
-    const auto wire = std::make_shared<Communicator>(
+    const auto communicator = std::make_shared<Communicator>(
         std::move(group), abort_signal_, Communicator::Purpose::rounds, std::move(aborter));
-    return connections_.emplace_back(Connection{device, wire, is_ordered});
+    return connections_.emplace_back(Connection{device, communicator, is_ordered});
   }
 
   bool is_nccl(const at::Tensor& tensor) { return tensor.is_cuda() && is_ordered(tensor.device()); }
 
-  template <typename Collective>
-  std::unique_ptr<Work> launch(const at::Tensor& tensor, const Collective& collective,
-                               bool has_future = true) {
-    if (tensor.numel() == 0) return std::make_unique<CompletedWork>();
-    Communicator& wire = *connection(tensor.device()).wire;
+  bool goes_in_pairs(c10::Device device) { return device.is_cpu() && !is_ordered(device); }
+
+  Communicator& begin_in_pairs() {
+    abort_signal_->rank_status()->note_bucket();
+    return *connection(at::kCPU).communicator;
+  }
+
+  Work launch(const at::Tensor& tensor,
+              c10::function_ref<Communicator::TorchWork(c10d::ProcessGroup&)> collective,
+              bool has_future = true) {
+    Communicator& communicator = *connection(tensor.device()).communicator;
     const c10::DeviceGuard guard(tensor.device());
     const foreign::OwnLaunches own;
-    return wire.launch(collective, has_future);
+    return communicator.launch(collective, has_future);
   }
 
   // First, so that it goes last: it keeps the owners of the communicators alive.
@@ -209,19 +223,13 @@ class C10dTransport final : public Transport {
   const bool is_for_transactions_;
   C10dChannel channel_;
   std::list<Connection> connections_;
-  std::optional<PairSums> pair_sums_;
+  std::optional<pairwise::AllReduce> pairwise_sums_;
 };
 
 }  // namespace
 
 std::unique_ptr<Transport> make_c10d_transport(C10dGroups communicators) {
   return std::make_unique<C10dTransport>(std::move(communicators));
-}
-
-std::shared_ptr<Mail> make_gloo_mail(c10::intrusive_ptr<c10d::ProcessGroup> group,
-                                     std::shared_ptr<AbortSignal> abort_signal) {
-  return std::make_shared<GlooMail>(std::make_shared<Communicator>(
-      std::move(group), std::move(abort_signal), Communicator::Purpose::weights));
 }
 
 }  // namespace bucketred

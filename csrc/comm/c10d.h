@@ -2,7 +2,6 @@
 
 #include <functional>
 
-#include "comm/mail.h"
 #include "comm/transport.h"
 #include "monitor/abort_signal.h"
 
@@ -34,9 +33,5 @@ struct C10dGroups {
 
 // A transport over torch's back ends.
 std::unique_ptr<Transport> make_c10d_transport(C10dGroups communicators);
-
-// It holds the group's back end, and nothing of Python's.
-std::shared_ptr<Mail> make_gloo_mail(c10::intrusive_ptr<c10d::ProcessGroup> group,
-                                     std::shared_ptr<AbortSignal> abort_signal);
 
 }  // namespace bucketred

@@ -30,7 +30,7 @@ c10::intrusive_ptr<c10d::Backend> gloo_of(c10d::ProcessGroup& group) {
 void close_sockets(c10d::Backend& gloo) {
   constexpr int kUnusedTag = 0x7b000000;
   const std::string_view names = getenv("GLOO_SOCKET_IFNAME") ? getenv("GLOO_SOCKET_IFNAME") : "";
-  // Tags take turns on the interfaces.
+  // Gloo spreads tags over the interfaces.
   for (int number = 0; number <= std::ranges::count(names, ',') && gloo.getSize() > 1; ++number) {
     try {
       std::vector<at::Tensor> nothing{at::empty({1}, at::kByte)};
@@ -39,15 +39,6 @@ void close_sockets(c10d::Backend& gloo) {
     }
   }
 }
-
-class Flights final : public Work {
- public:
-  void wait() override {
-    for (const auto& flight : std::exchange(all, {})) flight->wait();
-  }
-
-  std::vector<std::unique_ptr<Work>> all;
-};
 
 }  // namespace
 
@@ -76,26 +67,26 @@ auto Communicator::call(const Action& action) {
     const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
     const std::string said = from_torch ? from_torch->what_without_backtrace() : error.what();
     std::string message = abort_signal_->blame();
-    if (purpose_ != Purpose::weights) abort_signal_->give_up();
+    if (purpose_ != Purpose::point_to_point) abort_signal_->give_up();
     const bool is_named = !message.empty();
     if (!is_named) message = kSomeRank;
-    message += purpose_ == Purpose::weights ? kWeightsLost : abort_signal_->advice();
+    message += purpose_ == Purpose::point_to_point ? kWeightsLost : abort_signal_->advice();
     throw Error(Error::Kind::peer_lost,
                 is_named ? message : message + " The back end said: " + said);
   }
 }
 
-class Communicator::Collective final : public Work {
+class Communicator::Collective {
  public:
-  Collective(std::shared_ptr<Communicator> wire, TorchWork work, bool has_future)
-      : wire_(std::move(wire)), work_(std::move(work)), has_future_(has_future) {}
+  Collective(std::shared_ptr<Communicator> communicator, TorchWork work, bool has_future)
+      : communicator_(std::move(communicator)), work_(std::move(work)), has_future_(has_future) {}
 
   // Whoever drops a group waits for its collectives, so that is left to a thread.
-  ~Collective() override {
-    if (has_landed_) return;
-    if (wire_->aborter_) wire_->aborter_->keep(std::move(work_));
-    if (!wire_->gloo_ || work_->isCompleted()) return;
-    std::thread([gloo = wire_->gloo_, work = std::move(work_)] {
+  ~Collective() {
+    if (has_finished_) return;
+    if (communicator_->aborter_) communicator_->aborter_->keep(std::move(work_));
+    if (!communicator_->gloo_ || work_->isCompleted()) return;
+    std::thread([gloo = communicator_->gloo_, work = std::move(work_)] {
       try {
         work->wait();
       } catch (const std::exception&) {
@@ -103,17 +94,17 @@ class Communicator::Collective final : public Work {
     }).detach();
   }
 
-  void wait() override {
-    wire_->call([&] {
-      if (wire_->gloo_ && has_future_ && !work_->isCompleted()) await_future();
-      const monitor::Wait wait(wire_->abort_signal_);
-      Aborter* const aborter = wire_->aborter_.get();
+  void wait() {
+    communicator_->call([&] {
+      if (communicator_->gloo_ && has_future_ && !work_->isCompleted()) await_future();
+      const monitor::Wait wait(communicator_->abort_signal_);
+      Aborter* const aborter = communicator_->aborter_.get();
       if (aborter && aborter->waits_on_host()) {
-        return aborter->wait_on_host(*work_, *wire_->abort_signal_);
+        return aborter->wait_on_host(*work_, *communicator_->abort_signal_);
       }
       work_->wait();
     });
-    has_landed_ = true;
+    has_finished_ = true;
   }
 
  private:
@@ -121,42 +112,20 @@ class Communicator::Collective final : public Work {
     const auto future = work_->getFuture();
     const auto ended = std::make_shared<std::counting_semaphore<>>(0);
     future->addCallback([ended](c10::ivalue::Future&) { ended->release(); }, /*uses_future=*/false);
-    const AbortSignal::Hook hook(*wire_->abort_signal_, [&] { ended->release(); });
-    monitor::Wait wait(wire_->abort_signal_, [&] { ended->release(); });
-    while (!future->completed() && !wire_->abort_signal_->is_tripped()) {
+    const AbortSignal::Hook hook(*communicator_->abort_signal_, [&] { ended->release(); });
+    monitor::Wait wait(communicator_->abort_signal_, [&] { ended->release(); });
+    while (!future->completed() && !communicator_->abort_signal_->is_tripped()) {
       ended->acquire();
       wait.heed();
     }
-    wire_->abort_signal_->check_not_interrupted();
-    if (!future->completed()) wire_->abort_signal_->check();
+    communicator_->abort_signal_->check_not_interrupted();
+    if (!future->completed()) communicator_->abort_signal_->check();
   }
 
-  const std::shared_ptr<Communicator> wire_;
+  const std::shared_ptr<Communicator> communicator_;
   TorchWork work_;
   const bool has_future_;
-  bool has_landed_ = false;
-};
-
-class Communicator::Transfer final : public Work {
- public:
-  Transfer(std::shared_ptr<Communicator> wire, TorchWork work)
-      : wire_(std::move(wire)), work_(std::move(work)) {}
-
-  void wait() override {
-    wire_->call([&] {
-      const AbortSignal::Hook hook(*wire_->abort_signal_, [&] { work_->abort(); });
-      monitor::Wait wait(wire_->abort_signal_, [&] { work_->abort(); });
-      // An abort ends one wait, and leaves the transfer as it is.
-      while (!(hook.came_too_late() ? work_->wait(1ms) : work_->wait())) {
-        wait.heed();
-        wire_->abort_signal_->check();
-      }
-    });
-  }
-
- private:
-  const std::shared_ptr<Communicator> wire_;
-  const TorchWork work_;
+  bool has_finished_ = false;
 };
 
 Communicator::Communicator(c10::intrusive_ptr<c10d::ProcessGroup> group,
@@ -168,43 +137,44 @@ Communicator::Communicator(c10::intrusive_ptr<c10d::ProcessGroup> group,
       purpose_(purpose),
       rank_(group->getRank()),
       size_(group->getSize()) {
-  if (purpose != Purpose::weights) group_ = std::move(group);
+  if (purpose != Purpose::point_to_point) group_ = std::move(group);
   if (gloo_) hook_.emplace(*abort_signal_, [this] { close_sockets(*gloo_); });
 }
 
-std::unique_ptr<Work> Communicator::launch(
-    c10::function_ref<TorchWork(c10d::ProcessGroup&)> collective, bool has_future) {
+Work Communicator::launch(c10::function_ref<TorchWork(c10d::ProcessGroup&)> collective,
+                          bool has_future) {
   TorchWork work = call([&] {
     abort_signal_->check();
     const auto held = aborter_ ? aborter_->hold_off() : std::unique_lock<std::timed_mutex>();
     return collective(*group_);
   });
-  return std::make_unique<Collective>(shared_from_this(), std::move(work), has_future);
+  const auto launched =
+      std::make_shared<Collective>(shared_from_this(), std::move(work), has_future);
+  return Work([launched] { launched->wait(); });
 }
 
-std::unique_ptr<Work> Communicator::send(const at::Tensor& message, int target, int tag) {
+Work Communicator::transfer(TorchWork work) {
+  return Work([this, alive = shared_from_this(), work = std::move(work)] {
+    call([&] {
+      const AbortSignal::Hook hook(*abort_signal_, [&] { work->abort(); });
+      monitor::Wait wait(abort_signal_, [&] { work->abort(); });
+      // An abort ends one wait, and leaves the transfer as it is.
+      while (!(hook.came_too_late() ? work->wait(1ms) : work->wait())) {
+        wait.heed();
+        abort_signal_->check();
+      }
+    });
+  });
+}
+
+Work Communicator::send(const at::Tensor& message, int target, int tag) {
   std::vector<at::Tensor> one{message};
-  return std::make_unique<Transfer>(shared_from_this(),
-                                    call([&] { return gloo_->send(one, target, tag); }));
+  return transfer(call([&] { return gloo_->send(one, target, tag); }));
 }
 
-std::unique_ptr<Work> Communicator::receive(const at::Tensor& message, int source, int tag) {
+Work Communicator::receive(const at::Tensor& message, int source, int tag) {
   std::vector<at::Tensor> one{message};
-  return std::make_unique<Transfer>(shared_from_this(),
-                                    call([&] { return gloo_->recv(one, source, tag); }));
-}
-
-std::unique_ptr<Work> Communicator::exchange(const Messages& sent, const Messages& received,
-                                             int tag) {
-  auto flights = std::make_unique<Flights>();
-  for (int distance = 1; distance < size_; ++distance) {
-    const int source = (rank_ + size_ - distance) % size_, target = (rank_ + distance) % size_;
-    for (const at::Tensor& each : received[source]) {
-      flights->all.push_back(receive(each, source, tag));
-    }
-    for (const at::Tensor& each : sent[target]) flights->all.push_back(send(each, target, tag));
-  }
-  return flights;
+  return transfer(call([&] { return gloo_->recv(one, source, tag); }));
 }
 
 int Communicator::receive_from_any(const at::Tensor& message, int tag) {

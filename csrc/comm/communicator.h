@@ -3,7 +3,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "comm/aborter.h"
-#include "comm/transport.h"
+#include "comm/work.h"
 #include "monitor/abort_signal.h"
 
 namespace bucketred {
@@ -20,8 +20,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   using TorchWork = c10::intrusive_ptr<c10d::Work>;
 
   enum class Purpose {
-    rounds,
-    weights,  // A failure concerns only its caller.
+    rounds,          // A failure ends the group for all ranks.
+    point_to_point,  // A failure concerns only its caller. It holds nothing of Python's.
   };
 
   // A group on NCCL comes with its aborter.
@@ -32,23 +32,25 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  std::unique_ptr<Work> launch(c10::function_ref<TorchWork(c10d::ProcessGroup&)> collective,
-                               bool has_future = true);
+  Work launch(c10::function_ref<TorchWork(c10d::ProcessGroup&)> collective, bool has_future = true);
 
-  // On Gloo. Between two ranks, messages of one tag keep their order.
-  std::unique_ptr<Work> send(const at::Tensor& message, int target, int tag);
-  std::unique_ptr<Work> receive(const at::Tensor& message, int source, int tag);
-  std::unique_ptr<Work> exchange(const Messages& sent, const Messages& received, int tag);
+  // On Gloo, for flat tensors of the CPU's. Between two ranks, messages of one tag keep their
+  // order.
+  Work send(const at::Tensor& message, int target, int tag);
+  Work receive(const at::Tensor& message, int source, int tag);
+
+  // Waits for as long as it takes, and returns the sender.
   int receive_from_any(const at::Tensor& message, int tag);
 
  private:
   class Collective;
-  class Transfer;
+
+  Work transfer(TorchWork work);
 
   template <typename Action>
   auto call(const Action& action);
 
-  c10::intrusive_ptr<c10d::ProcessGroup> group_;  // Not for weights, which outlive Python.
+  c10::intrusive_ptr<c10d::ProcessGroup> group_;  // Null for `point_to_point`.
   c10::intrusive_ptr<c10d::Backend> gloo_;
   const std::shared_ptr<AbortSignal> abort_signal_;
   const std::shared_ptr<Aborter> aborter_;
@@ -57,7 +59,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::optional<AbortSignal::Hook> hook_;
 };
 
-// Does nothing to the group's other back ends.
+// Closes the sockets of the group's Gloo back end, and does nothing to its others.
 void sever(c10d::ProcessGroup& group);
 
 }  // namespace bucketred

@@ -6,8 +6,9 @@
 
 namespace bucketred {
 
-// The transport of whichever generation is current. A launch that fails says so only when it is
-// waited for, so a loss never cuts a backward short.
+// One stable transport over changing members: it forwards to that of the current generation. A
+// launch that fails says so only when it is waited for, so a loss never cuts a backward short.
+// The generation changes only under the group's lock, while no other thread uses it.
 class ElasticTransport final : public Transport, private ControlChannel {
  public:
   ElasticTransport() { drop(); }
@@ -17,7 +18,7 @@ class ElasticTransport final : public Transport, private ControlChannel {
   // Lets go of the generation. Nothing may be in flight, or ever be waited for.
   void drop();
 
-  // Has a thread free the memory of those that were dropped, which nobody needs to wait for.
+  // Has a thread free the memory of dropped generations, which nobody needs to wait for.
   void clean_up();
 
   // Throws a PeerLost if the generation is over.
@@ -25,34 +26,43 @@ class ElasticTransport final : public Transport, private ControlChannel {
   void check_not_interrupted() const { now_.abort_signal->check_not_interrupted(); }
 
   ControlChannel& channel() override { return *this; }
-  void hang_up() override { now_.abort_signal->give_up(); }
-  bool is_past_quiet() const override;
-
+  void abort() override { now_.abort_signal->give_up(); }
+  bool is_ordered(c10::Device device) override { return inner().is_ordered(device); }
+  bool has_fused_sum(c10::Device device) const override { return inner().has_fused_sum(device); }
   at::Tensor allocate(int64_t numel, at::ScalarType type, c10::Device device) override {
-    return now_.transport->allocate(numel, type, device);
+    return inner().allocate(numel, type, device);
   }
+  bool can_use(const at::Tensor& tensor) const override { return inner().can_use(tensor); }
+  bool can_reuse_retired_memory() const override;
 
-  bool can_use(const at::Tensor& tensor) const override { return now_.transport->can_use(tensor); }
-  bool takes_terms(c10::Device device) const override {
-    return now_.transport->takes_terms(device);
+  Work all_reduce(const at::Tensor& tensor, const SumOptions& options) override {
+    return launch([&] { return inner().all_reduce(tensor, options); });
   }
-  bool is_ordered(c10::Device device) override { return now_.transport->is_ordered(device); }
-
-  std::unique_ptr<Work> sum(const at::Tensor& tensor, const Term& term) override;
-  std::unique_ptr<Work> scatter(const at::Tensor& all, const at::Tensor& mine) override;
-  std::unique_ptr<Work> broadcast(const at::Tensor& tensor, int source) override;
-  std::unique_ptr<Work> gather(const at::Tensor& mine, const at::Tensor& all) override;
+  Work reduce_scatter(const at::Tensor& all, const at::Tensor& mine) override {
+    return launch([&] { return inner().reduce_scatter(all, mine); });
+  }
+  Work all_gather(const at::Tensor& mine, const at::Tensor& all) override {
+    return launch([&] { return inner().all_gather(mine, all); });
+  }
+  Work broadcast(const at::Tensor& tensor, int source) override {
+    return launch([&] { return inner().broadcast(tensor, source); });
+  }
+  Work all_to_all(const at::Tensor& input, at::IntArrayRef input_sizes, const at::Tensor& output,
+                  at::IntArrayRef output_sizes) override {
+    return launch([&] { return inner().all_to_all(input, input_sizes, output, output_sizes); });
+  }
 
  private:
-  int rank() const override { return now_.transport->rank(); }
-  int size() const override { return now_.transport->size(); }
+  int rank() const override { return inner().rank(); }
+  int size() const override { return inner().size(); }
   int label(int rank) const override { return now_.labels.at(rank); }
-  void raw_or(std::span<uint64_t> words) override { now_.transport->channel().raw_or(words); }
+  void raw_or(std::span<uint64_t> words) override { inner().channel().raw_or(words); }
 
-  std::unique_ptr<Work> launch(c10::function_ref<std::unique_ptr<Work>(Transport&)> collective);
+  Transport& inner() const { return *now_.transport; }
+  Work launch(c10::function_ref<Work()> collective);
 
   Membership::Generation now_;
-  std::vector<std::shared_ptr<Remains>> remains_;
+  std::vector<std::shared_ptr<RetiredMemory>> retired_;
 };
 
 }  // namespace bucketred

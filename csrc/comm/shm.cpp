@@ -8,9 +8,9 @@
 
 #include "comm/shm/board.h"
 #include "comm/shm/queue.h"
+#include "comm/sliced_bucket.h"
 #include "core/error.h"
 #include "core/worker.h"
-#include "kernels/pack.h"
 #include "kernels/sum.h"
 
 namespace bucketred {
@@ -47,45 +47,28 @@ at::Tensor tensor_on(BlockPtr block, int64_t numel, at::ScalarType type) {
   return tensor;
 }
 
-// Marks the chunks that lie within a blank, and writes zeros to the rest of it.
-void leave_out(Call& call, const at::Tensor& tensor, const Extent& blank) {
-  const uint64_t start = blank.offset * tensor.element_size(), chunk = call.chunk_bytes();
-  const uint64_t end = start + blank.numel * tensor.element_size();
+// Marks the chunks that lie within `zeros`, and writes zeros to the rest of it.
+void leave_out(Call& call, const at::Tensor& tensor, const Extent& zeros) {
+  const uint64_t start = zeros.offset * tensor.element_size(), chunk = call.chunk_bytes();
+  const uint64_t end = start + zeros.numel * tensor.element_size();
   auto* bytes = static_cast<std::byte*>(tensor.data_ptr());
   for (uint64_t at = start, next; at < end; at = next) {
     const uint64_t chunk_end = std::min(call.bytes, (at / chunk + 1) * chunk);
     next = std::min(end, chunk_end);
     if (at % chunk == 0 && next == chunk_end) {
-      call.blanks.set(at / chunk);
+      call.zero_chunks.set(at / chunk);
     } else {
       std::memset(bytes + at, 0, next - at);
     }
   }
 }
 
-class ShmFlight final : public Work {
+class ShmMemory final : public RetiredMemory {
  public:
-  ShmFlight(std::weak_ptr<shm::Queue> queue, shm::Queue::PendingGather ticket, bool is_large)
-      : queue_(std::move(queue)), ticket_(ticket), is_large_(is_large) {}
-
-  void wait() override {
-    const std::shared_ptr<shm::Queue> queue = queue_.lock();
-    if (!queue) throw Error(Error::Kind::peer_lost, "This rank has left its group.");
-    is_large_ ? kernels::on_all_threads([&] { queue->wait(ticket_); }) : queue->wait(ticket_);
-  }
-
- private:
-  const std::weak_ptr<shm::Queue> queue_;
-  const shm::Queue::PendingGather ticket_;
-  const bool is_large_;
-};
-
-class ShmRemains final : public Remains {
- public:
-  ShmRemains(std::shared_ptr<shm::Segment> segment, std::shared_ptr<shm::Heap> heap)
+  ShmMemory(std::shared_ptr<shm::Segment> segment, std::shared_ptr<shm::Heap> heap)
       : segment_(std::move(segment)), heap_(std::move(heap)) {}
 
-  ~ShmRemains() override {
+  ~ShmMemory() override {
     if (segment_->is_inherited()) return;
     heap_->close();
     segment_->leave();
@@ -110,7 +93,7 @@ class ShmTransport final : public Transport, private ControlChannel {
         segment_(std::move(memory.segment)),
         has_spare_cores_(memory.has_spare_cores),
         heap_(std::make_shared<shm::Heap>(segment_)),
-        remains_(std::make_shared<ShmRemains>(segment_, heap_)),
+        memory_(std::make_shared<ShmMemory>(segment_, heap_)),
         rank_status_(memory.abort_signal->rank_status()),
         peers_(*segment_, memory.timeout, std::move(memory.abort_signal)),
         board_(*segment_, peers_),
@@ -127,8 +110,8 @@ class ShmTransport final : public Transport, private ControlChannel {
   }
 
   ControlChannel& channel() override { return *this; }
-  void hang_up() override { devices_->hang_up(); }
-  std::shared_ptr<Remains> remains() override { return remains_; }
+  void abort() override { devices_->abort(); }
+  std::shared_ptr<RetiredMemory> retire() override { return memory_; }
 
   at::Tensor allocate(int64_t numel, at::ScalarType type, c10::Device device) override {
     if (!device.is_cpu() || segment_->is_inherited()) {
@@ -149,54 +132,82 @@ class ShmTransport final : public Transport, private ControlChannel {
     return !device.is_cpu() && devices_->is_ordered(device);
   }
 
-  bool takes_terms(c10::Device device) const override { return device.is_cpu(); }
+  bool has_fused_sum(c10::Device device) const override { return device.is_cpu(); }
 
-  std::unique_ptr<Work> sum(const at::Tensor& tensor, const Term& term) override {
-    if (!tensor.is_cpu()) return devices_->sum(tensor, term);
-    const at::Tensor& source = term.source.defined() ? term.source : tensor;
-    Call call = call_of(Call::Kind::sum, source, tensor);
-    if (size() == 1 && term.scale == 1 && term.blanks.empty() && !term.source.defined()) {
-      return std::make_unique<CompletedWork>();
+  Work all_reduce(const at::Tensor& tensor, const SumOptions& options) override {
+    if (!tensor.is_cpu()) return devices_->all_reduce(tensor, options);
+    const at::Tensor& input = options.input.defined() ? options.input : tensor;
+    Call call = call_of(Call::Kind::all_reduce, input, tensor);
+    if (size() == 1 && options.scale == 1 && options.zeros.empty() && !options.input.defined()) {
+      return {};
     }
     rank_status_->note_bucket();
-    call.scale = term.scale;
-    for (const Extent& blank : term.blanks) leave_out(call, source, blank);
-    return launch(call, source, tensor);
+    call.scale = options.scale;
+    for (const Extent& zeros : options.zeros) leave_out(call, input, zeros);
+    return launch(call, input, tensor);
   }
 
-  std::unique_ptr<Work> scatter(const at::Tensor& all, const at::Tensor& mine) override {
-    if (!all.is_cpu()) return devices_->scatter(all, mine);
+  Work reduce_scatter(const at::Tensor& all, const at::Tensor& mine) override {
+    if (!all.is_cpu()) return devices_->reduce_scatter(all, mine);
     rank_status_->note_bucket();
-    return launch(call_of(Call::Kind::scatter, all, mine), all, mine);
+    return launch(call_of(Call::Kind::reduce_scatter, all, mine), all, mine);
   }
 
-  std::unique_ptr<Work> gather(const at::Tensor& mine, const at::Tensor& all) override {
-    if (!all.is_cpu()) return devices_->gather(mine, all);
-    return launch(call_of(Call::Kind::gather, mine, all), mine, all);
+  Work all_gather(const at::Tensor& mine, const at::Tensor& all) override {
+    if (!all.is_cpu()) return devices_->all_gather(mine, all);
+    return launch(call_of(Call::Kind::all_gather, mine, all), mine, all);
   }
 
-  std::unique_ptr<Work> broadcast(const at::Tensor& tensor, int source) override {
+  Work broadcast(const at::Tensor& tensor, int source) override {
     if (!tensor.is_cpu()) return devices_->broadcast(tensor, source);
     Call call = call_of(Call::Kind::broadcast, tensor, tensor);
     call.source = source;
     return launch(call, tensor, tensor);
   }
 
-  Reach reach(c10::Device device) override {
-    return device.is_cpu() ? Reach::views : Reach::collectives;
+  Work all_to_all(const at::Tensor& input, at::IntArrayRef input_sizes, const at::Tensor& output,
+                  at::IntArrayRef output_sizes) override {
+    if (!input.is_cpu()) return devices_->all_to_all(input, input_sizes, output, output_sizes);
+    const BlockPtr table =
+        *block_of(allocate(2 * size() * sizeof(Call::Part), at::kByte, at::kCPU));
+    auto* next = reinterpret_cast<Call::Part*>(table->start);
+    for (const auto& parts :
+         {split_by_rank(input, input_sizes), split_by_rank(output, output_sizes)}) {
+      for (const at::Tensor& part : parts) *next++ = {address_of(part), part.nbytes()};
+    }
+    rank_status_->note_bucket();
+    const uint64_t bytes = Call::kChunkUnit * size() * size();
+    return launch({Call::Kind::all_to_all, {}, 0, bytes, table->address, 0}, input, output, table);
   }
 
-  std::vector<at::Tensor> show(const at::Tensor& tensor) override {
-    rank_status_->note_bucket();
-    std::vector<uint64_t> addresses(size());
-    addresses[rank()] = address_of(tensor);
-    ControlChannel::all_reduce_or({"a bucket in shared memory"}, addresses);
-    shown_ = *block_of(tensor);
-    std::vector<at::Tensor> views;
-    for (const shm::Address address : addresses) {
-      views.push_back(at::from_blob(segment_->at(address), tensor.sizes(), tensor.options()));
-    }
-    return views;
+  // Each rank reads the others' buffers, and writes straight to its slices.
+  Work reduce_scatter_slices(ReduceScatterBucket& bucket) override {
+    if (!bucket.device.is_cpu()) return Transport::reduce_scatter_slices(bucket);
+    bucket.pack(*this, [self = rank()](const Run& run) { return run.rank == self; });
+    return Work([this, &bucket] {
+      for (const at::Tensor& theirs : map_peers(bucket.buffer)) {
+        bucket.addends.push_back(
+            theirs.narrow(0, rank() * bucket.layout.share, bucket.layout.share));
+      }
+    });
+  }
+
+  // Each rank packs only its own share, and unpacks from the others' buffers.
+  Work all_gather_slices(SlicedBucket bucket) override {
+    if (!bucket.buffer.is_cpu()) return Transport::all_gather_slices(std::move(bucket));
+    bucket.packer(bucket.buffer, [&](const Run& run) { return run.rank == rank(); }).pack();
+    return Work([this, bucket = std::move(bucket)] {
+      const std::vector<at::Tensor> shares = map_peers(bucket.buffer);
+      for (int other = 0; other < size(); ++other) {
+        if (other == rank()) continue;
+        bucket.packer(shares[other], [=](const Run& run) { return run.rank == other; }).unpack();
+      }
+    });
+  }
+
+  // The others may read a buffer until this rank has waited for the next, so it needs a third.
+  Staging all_gather_staging(c10::Device device) override {
+    return device.is_cpu() ? Staging{1, 3} : Transport::all_gather_staging(device);
   }
 
  private:
@@ -205,8 +216,23 @@ class ShmTransport final : public Transport, private ControlChannel {
 
   void raw_or(std::span<uint64_t> words) override {
     board_.raw_or(words, [this] { return queue_->work(); });
-    shown_.reset();
+    mapped_by_peers_.reset();
     if (++exchanges_ % kExchangesPerSweep == 0) heap_->sweep();
+  }
+
+  // Waits for all ranks, and returns the tensor that each has passed. This is a use of the channel,
+  // and they may be read until this rank's next.
+  std::vector<at::Tensor> map_peers(const at::Tensor& tensor) {
+    rank_status_->note_bucket();
+    std::vector<uint64_t> addresses(size());
+    addresses[rank()] = address_of(tensor);
+    ControlChannel::all_reduce_or({"a bucket in shared memory"}, addresses);
+    mapped_by_peers_ = *block_of(tensor);
+    std::vector<at::Tensor> views;
+    for (const shm::Address address : addresses) {
+      views.push_back(at::from_blob(segment_->at(address), tensor.sizes(), tensor.options()));
+    }
+    return views;
   }
 
   const BlockPtr* block_of(const at::Tensor& tensor) const {
@@ -221,31 +247,35 @@ class ShmTransport final : public Transport, private ControlChannel {
   }
 
   Call call_of(Call::Kind kind, const at::Tensor& input, const at::Tensor& output) const {
-    const bool adds = kind == Call::Kind::sum || kind == Call::Kind::scatter;
+    const bool adds = kind == Call::Kind::all_reduce || kind == Call::Kind::reduce_scatter;
     const std::optional<kernels::Type> type = adds ? kernels::type_of(input) : kernels::Type{};
     TORCH_CHECK(type, "There is no sum of ", input.scalar_type(), " in shared memory.");
     const uint64_t bytes = std::max(input.nbytes(), output.nbytes());
     return {kind, *type, 0, bytes, address_of(input), address_of(output)};
   }
 
-  std::unique_ptr<Work> launch(const Call& call, const at::Tensor& input,
-                               const at::Tensor& output) {
-    if (call.bytes == 0) return std::make_unique<CompletedWork>();
-    const shm::Queue::PendingGather ticket =
-        queue_->launch(call, {*block_of(input), *block_of(output)});
-    const bool is_large = call.bytes >= kLargeBytes;
+  Work launch(const Call& call, const at::Tensor& input, const at::Tensor& output,
+              BlockPtr table = nullptr) {
+    if (call.bytes == 0) return {};
+    const shm::Queue::Sequence number =
+        queue_->launch(call, {*block_of(input), *block_of(output), std::move(table)});
+    const bool is_large = std::max(input.nbytes(), output.nbytes()) >= kLargeBytes;
     // The other ranks may wait for a call that is not posted yet, whatever this one does next.
-    if ((is_large && has_spare_cores_) || !queue_->is_posted(ticket)) help_with(ticket);
-    return std::make_unique<ShmFlight>(queue_, ticket, is_large);
+    if ((is_large && has_spare_cores_) || !queue_->is_posted(number)) help_with(number);
+    return Work([weak = std::weak_ptr(queue_), number, is_large] {
+      const std::shared_ptr<shm::Queue> queue = weak.lock();
+      if (!queue) throw Error(Error::Kind::peer_lost, "This rank has left its group.");
+      is_large ? kernels::on_all_threads([&] { queue->wait(number); }) : queue->wait(number);
+    });
   }
 
-  void help_with(shm::Queue::PendingGather ticket) {
+  void help_with(shm::Queue::Sequence number) {
     if (!helper_) helper_ = std::make_unique<Worker>();
-    helper_->post([this, ticket] {
+    helper_->post([this, number] {
       try {
-        queue_->wait(ticket);
+        queue_->wait(number);
       } catch (const std::exception&) {
-        peers_.leave(/*is_midway=*/true);  // Whoever waits for the flight finds it so.
+        peers_.leave(/*is_midway=*/true);  // Whoever waits for the work finds it so.
       }
     });
   }
@@ -254,12 +284,12 @@ class ShmTransport final : public Transport, private ControlChannel {
   const std::shared_ptr<shm::Segment> segment_;
   const bool has_spare_cores_;
   const std::shared_ptr<shm::Heap> heap_;
-  const std::shared_ptr<Remains> remains_;
+  const std::shared_ptr<RetiredMemory> memory_;
   const std::shared_ptr<monitor::RankStatus> rank_status_;
   shm::Peers peers_;
   shm::Board board_;
   const std::shared_ptr<shm::Queue> queue_;
-  BlockPtr shown_;  // The others may read it until they come to the next exchange.
+  BlockPtr mapped_by_peers_;  // They may read it until they come to the next exchange.
   uint64_t exchanges_ = 0;
   std::unique_ptr<Worker> helper_;
 };

@@ -13,8 +13,8 @@ struct SharedMemory {
   std::shared_ptr<shm::Segment> segment;
   std::chrono::milliseconds timeout;
 
-  // A thread of each rank may sum while backward runs. Without a core for it, it would only take
-  // turns with backward, and evict its data.
+  // A thread of each rank may sum while backward runs. Without a core for it, it would only
+  // compete with backward, and evict its data.
   bool has_spare_cores;
 
   std::shared_ptr<AbortSignal> abort_signal;

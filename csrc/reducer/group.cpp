@@ -346,7 +346,7 @@ void Group::break_off(const std::string& reason) {
   if (state_ == State::broken) return;
   state_ = State::busy;
   why_broken_ = reason;
-  transport_->hang_up();
+  transport_->abort();
   monitor::interrupts::run_handlers();  // Or one might raise in the Python that the rest calls.
   notices_.reset();
   turns_.break_off();

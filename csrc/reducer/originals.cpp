@@ -43,7 +43,7 @@ void Originals::keep(Slot& slot, at::Tensor old) {
 
 void Originals::copy_leftovers(const Inventory& inventory, Streams& streams,
                                const Transport& transport) {
-  if (!abandoned_.empty() && !transport.is_past_quiet()) abandoned_.clear();
+  if (!abandoned_.empty() && !transport.can_reuse_retired_memory()) abandoned_.clear();
   const size_t first = entries_.size();
   note_leftovers(inventory);
   for (Entry& entry : std::span(entries_).subspan(first)) {

@@ -1,9 +1,9 @@
 #pragma once
 
+#include "comm/bucket_view.h"
+#include "comm/streams.h"
 #include "comm/transport.h"
 #include "reducer/inventory.h"
-#include "reducer/streams.h"
-#include "replicate/bucket_view.h"
 
 namespace bucketred {
 

@@ -6,15 +6,6 @@
 
 namespace bucketred {
 
-void Probe::pack(std::span<const kernels::Piece> pieces, const at::Tensor& bucket, double scale,
-                 c10::function_ref<Source(size_t)> source_of, kernels::Launcher launcher) {
-  if (!is_on_) return kernels::move(kernels::Mode::pack, pieces, bucket, scale, launcher);
-  kernels::Flags flags = kernels::pack_with_flags(pieces, bucket, scale, launcher);
-  std::vector<Source> sources;
-  for (size_t piece : flags.pieces) sources.push_back(source_of(piece));
-  add(std::move(flags.nonfinite), std::move(sources));
-}
-
 void Probe::inspect_sparse(const Slot& slot) {
   if (!is_on_ || !slot.grad().defined()) return;
   const at::Tensor& gradient = slot.grad();

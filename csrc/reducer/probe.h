@@ -1,19 +1,18 @@
 #pragma once
 
 #include <c10/core/Stream.h>
-#include <c10/util/FunctionRef.h>
 
 #include <mutex>
 
-#include "kernels/pack.h"
+#include "comm/packer.h"
 #include "reducer/inventory.h"
 
 namespace bucketred {
 
 // For `find_nonfinite`. It packs with the kernel's flags on, and at the end of the round says where
-// a NaN or infinity was before the sum. The courier's thread may call `pack`. All else is under the
+// a NaN or infinity was before the sum. The courier's thread may add flags. All else is under the
 // group's lock.
-class Probe {
+class Probe final : private FlagSink {
  public:
   // Whose gradient a piece is: a Slot, a Shard, or null.
   using Source = const void*;
@@ -25,10 +24,8 @@ class Probe {
     if (is_on_) arrivals_.try_emplace(&slot, arrivals_.size());
   }
 
-  // As `kernels::move`. It calls `source_of` with a piece's number, and only if it is on.
-  void pack(std::span<const kernels::Piece> pieces, const at::Tensor& bucket, double scale,
-            c10::function_ref<Source(size_t)> source_of,
-            kernels::Launcher launcher = kernels::Launcher::automatic);
+  // For a Packer. Null unless it is on.
+  FlagSink* flag_sink() { return is_on_ ? this : nullptr; }
 
   // For a sparse gradient, which no kernel packs.
   void inspect_sparse(const Slot& slot);
@@ -47,7 +44,7 @@ class Probe {
     c10::Stream stream;
   };
 
-  void add(at::Tensor flags, std::vector<Source> sources);
+  void add(at::Tensor flags, std::vector<Source> sources) override;
   std::string find(const Inventory& inventory);
 
   const bool is_on_;

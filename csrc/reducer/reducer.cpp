@@ -135,7 +135,7 @@ void Reducer::plan_afresh() {
     // NCCL starts up in its first collective, and blocks for that. Not in the middle of backward.
     at::Tensor zero;
     memory_.attempt([&] { zero = transport_.allocate(1, at::kFloat, device).zero_(); });
-    if (memory_.agree(transport_.channel())) transport_.sum(zero)->wait();
+    if (memory_.agree(transport_.channel())) transport_.all_reduce(zero).wait();
     ordered_ |= transport_.is_ordered(device);
     on_device_ |= !device.is_cpu();
     static std::atomic<bool> warned = false;

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "reducer/streams.h"
+#include "comm/streams.h"
 
 namespace bucketred {
 namespace {
@@ -28,7 +28,7 @@ class RowGather {
 
   // Returns the bytes sent.
   int64_t run(Transport& transport) const {
-    transport.gather(sent_, all_)->wait();
+    transport.all_gather(sent_, all_).wait();
     return static_cast<int64_t>(sent_.nbytes());
   }
 

@@ -1,12 +1,8 @@
 #include "reducer/values.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/_foreach_copy.h>
-#include <c10/util/strides.h>
-
 #include <map>
 
-#include "kernels/pack.h"
+#include "comm/packer.h"
 #include "reducer/sparse.h"
 #include "shard/sharded_param.h"
 
@@ -16,16 +12,6 @@ namespace {
 // Two chunks are under way at most, so a model is never held twice. On a CPU more would be no
 // faster, and shared memory would keep it through the first steps.
 int64_t chunk_bytes(const at::Tensor& like) { return like.is_cpu() ? 2 << 20 : 64 << 20; }
-
-// An expanded tensor cannot be written as a whole, but its one real row can.
-void copy_into_expanded(at::Tensor target, at::Tensor value) {
-  for (int64_t dim = 0; dim < target.dim(); ++dim) {
-    if (target.stride(dim) != 0 || target.size(dim) < 2) continue;
-    target = target.narrow(dim, 0, 1);
-    value = value.narrow(dim, 0, 1);
-  }
-  target.copy_(value);
-}
 
 // By bits, so that a NaN equals itself.
 bool has_same_bits(const at::Tensor& tensor, const at::Tensor& place) {
@@ -59,81 +45,49 @@ ValueSync::ValueSync(std::vector<Item> items, Transport& transport, MemoryCheck&
   for (auto& [key, chunk] : open) {
     if (!chunk.items.empty()) add(std::move(chunk));
   }
-  large_.allocate(transport);
-  small_.allocate(transport);
+  pool_.allocate(transport);
 }
 
 void ValueSync::add(Chunk chunk) {
   constexpr int64_t kSmallBytes = 1 << 20;
   const at::Tensor& like = items_[chunk.items.front()].slot->tensor;
   const int64_t bytes = chunk.numel * like.element_size();
-  chunk.is_large = bytes > kSmallBytes;
-  chunk.block = (chunk.is_large ? large_ : small_).request(bytes, like.device());
-  waiting_.push_back(std::move(chunk));
+  if (bytes > kSmallBytes) {
+    chunk.block = pool_.request(bytes, like.device());
+  } else {
+    chunk.buffer = transport_.allocate(chunk.numel, like.scalar_type(), like.device());
+  }
+  chunks_.push_back(std::move(chunk));
 }
 
 void ValueSync::launch() {
   for (size_t number : sparse_) sync_sparse(number);
-  for (Chunk& chunk : std::exchange(waiting_, {})) launch_one(std::move(chunk));
-}
-
-std::vector<at::Tensor> ValueSync::places(const Chunk& chunk) const {
-  std::vector<at::Tensor> places;
-  int64_t offset = chunk.memory.storage_offset();
-  for (size_t number : chunk.items) {
-    const at::IntArrayRef sizes = items_[number].slot->tensor.sizes();
-    places.push_back(chunk.memory.as_strided(sizes, c10::contiguous_strides(sizes), offset));
-    offset += places.back().numel();
+  for (const Chunk& chunk : chunks_) {
+    if (chunk.block) std::exchange(older_, std::exchange(newer_, {})).wait();
+    newer_.append(broadcast(chunk));
   }
-  return places;
 }
 
-void ValueSync::launch_one(Chunk chunk) {
-  while (std::ranges::count_if(in_flight_, &Chunk::is_large) > 1) land_oldest();
-
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+Work ValueSync::broadcast(const Chunk& chunk) {
   const Item& first = items_[chunk.items.front()];
-  const at::Tensor& like = first.slot->tensor;
-  chunk.memory =
-      (chunk.is_large ? large_ : small_).get(chunk.block, chunk.numel, like.scalar_type());
-  if (is_source(first)) {
-    std::vector<at::Tensor> values;
-    for (size_t number : chunk.items) values.push_back(items_[number].slot->tensor);
-    at::_foreach_copy_(places(chunk), values);
-  }
-  chunk.flight = transport_.broadcast(chunk.memory, first.source);
-  in_flight_.push_back(std::move(chunk));
-}
-
-void ValueSync::land_oldest() {
-  const Chunk chunk = std::move(in_flight_.front());
-  in_flight_.pop_front();
-  chunk.flight->wait();
-  if (is_source(items_[chunk.items.front()])) return;
-
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const std::vector<at::Tensor> received = places(chunk);
-  std::vector<at::Tensor> targets, values;
-  for (size_t i = 0; i < received.size(); ++i) {
-    const Item& item = items_[chunk.items[i]];
-    const at::Tensor& tensor = item.slot->tensor;
-    memory_.attempt([&] {
-      if (item.compare && !has_same_bits(tensor, received[i])) differed_.push_back(chunk.items[i]);
-    });
-    if (kernels::is_plain(tensor) && tensor.is_non_overlapping_and_dense()) {
-      targets.push_back(tensor.variable_data());  // On a card, the copy would bump its version.
-      values.push_back(received[i]);
-    } else {
-      copy_into_expanded(tensor, received[i]);
-    }
-  }
-  if (!targets.empty()) at::_foreach_copy_(targets, values);
+  const at::ScalarType type = first.slot->tensor.scalar_type();
+  Packer packer(chunk.block ? pool_.get(*chunk.block, chunk.numel, type) : chunk.buffer);
+  for (size_t number : chunk.items) packer.append(items_[number].slot->tensor);
+  return packer.broadcast(transport_, first.source,
+                          [this, &chunk](size_t i, const at::Tensor& value) {
+                            const Item& item = items_[chunk.items[i]];
+                            memory_.attempt([&] {
+                              if (item.compare && !has_same_bits(item.slot->tensor, value)) {
+                                differed_.push_back(chunk.items[i]);
+                              }
+                            });
+                          });
 }
 
 void ValueSync::sync_sparse(size_t number) {
   const Item& item = items_[number];
   at::Tensor tensor = item.slot->tensor;
-  const SparseTerm term{is_source(item) ? tensor : at::Tensor(), tensor.sizes(),
+  const SparseTerm term{item.source == transport_.rank() ? tensor : at::Tensor(), tensor.sizes(),
                         tensor.scalar_type(), tensor.device()};
   int64_t bytes = 0;
   const at::Tensor value = sum_sparse({&term, 1}, 1, transport_, memory_, bytes).front();
@@ -147,7 +101,8 @@ void ValueSync::sync_sparse(size_t number) {
 }
 
 std::vector<size_t> ValueSync::finish() {
-  while (!in_flight_.empty()) land_oldest();
+  older_.wait();
+  newer_.wait();
   return std::move(differed_);
 }
 

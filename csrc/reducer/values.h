@@ -1,17 +1,14 @@
 #pragma once
 
-#include <deque>
-#include <span>
-
 #include "core/roster.h"
+#include "reducer/buffer_pool.h"
 #include "reducer/memory_check.h"
-#include "reducer/scratch.h"
 #include "reducer/slot.h"
 
 namespace bucketred {
 
 // Gives tensors the value that they have on their source rank, without a version bump: a retained
-// graph may have saved them.
+// graph may have saved them. It is used under the group's lock.
 class ValueSync {
  public:
   struct Item {
@@ -34,30 +31,26 @@ class ValueSync {
   std::vector<size_t> finish();
 
  private:
+  // The items of one broadcast. A large one has a block of the pool, and a small one its own
+  // buffer.
   struct Chunk {
     std::vector<size_t> items;
     int64_t numel = 0;
-    bool is_large = false;
-    Scratch::Number block = 0;
-    at::Tensor memory;
-    std::unique_ptr<Work> flight;
+    std::optional<size_t> block;
+    at::Tensor buffer;
   };
 
-  bool is_source(const Item& item) const { return item.source == transport_.rank(); }
-  std::vector<at::Tensor> places(const Chunk& chunk) const;
   void add(Chunk chunk);
-  void launch_one(Chunk chunk);
-  void land_oldest();
+  Work broadcast(const Chunk& chunk);
   void sync_sparse(size_t number);
 
   std::vector<Item> items_;
   Transport& transport_;
   MemoryCheck& memory_;
-  std::vector<size_t> sparse_;
-  std::vector<Chunk> waiting_;
-  Scratch large_{2}, small_{SIZE_MAX};
-  std::deque<Chunk> in_flight_;
-  std::vector<size_t> differed_;
+  std::vector<size_t> sparse_, differed_;
+  std::vector<Chunk> chunks_;
+  BufferPool pool_;
+  Work older_, newer_;  // Each has one large chunk at most.
 };
 
 }  // namespace bucketred

@@ -31,20 +31,12 @@ std::unordered_set<const c10::StorageImpl*> storages_of_gradients(const Inventor
 
 }  // namespace
 
-void append_padding(const BucketPlan& plan, std::vector<kernels::Piece>& pieces) {
+void add_padding(const BucketPlan& plan, Packer& packer) {
   int64_t end = 0;
   for (const Member& member : plan.members) {
-    if (member.offset > end) pieces.push_back({nullptr, end, member.offset - end, {}});
+    packer.add_zeros({end, member.offset - end});
     end = member.offset + member.numel;
   }
-}
-
-Probe::Source source_at(const BucketPlan& plan, const kernels::Piece& piece,
-                        const Inventory& inventory) {
-  if (!piece.tensor) return nullptr;
-  // Members without elements share the offset of the next.
-  const auto after = std::ranges::upper_bound(plan.members, piece.offset, {}, &Member::offset);
-  return inventory.parameter(std::prev(after)->index);
 }
 
 Bucket::Bucket(BucketPlan plan, int number, const Context& context)
@@ -54,7 +46,7 @@ Bucket::Bucket(BucketPlan plan, int number, const Context& context)
       type_(static_cast<at::ScalarType>(slot_of(0)->descriptor.wire_type)),
       device_(slot_of(0)->tensor.device()),
       is_offered_(plan_.members.size()),
-      is_blank_(plan_.members.size()) {
+      is_absent_(plan_.members.size()) {
   for (const Member& member : plan_.members) {
     orders_.emplace_back(
         at::IntArrayRef(context.inventory.roster().parameters[member.index].order));
@@ -65,8 +57,9 @@ Slot* Bucket::slot_of(size_t member) const {
   return context_.inventory.parameter(plan_.members[member].index);
 }
 
-kernels::Piece Bucket::piece(size_t member, const at::Tensor* tensor) const {
-  return {tensor, plan_.members[member].offset, plan_.members[member].numel, orders_[member]};
+void Bucket::add_to(Packer& packer, size_t member, const at::Tensor& tensor) const {
+  const Extent place{plan_.members[member].offset, plan_.members[member].numel};
+  packer.add(tensor, place, orders_[member], slot_of(member));
 }
 
 bool Bucket::can_lend(size_t member, const at::Tensor& like) const {
@@ -136,22 +129,21 @@ bool Bucket::note_replaced_gradients() {
 void Bucket::release() {
   bucket_views_.clear();
   memory_.reset();
-  terms_.reset();
+  input_.reset();
 }
 
 at::Tensor Bucket::new_memory() const {
-  at::Tensor memory = context_.transport.allocate(plan_.numel, type_, device_);
-  std::vector<kernels::Piece> padding;
-  append_padding(plan_, padding);
-  kernels::move(kernels::Mode::pack, padding, memory, 1);
-  return memory;
+  Packer packer(context_.transport.allocate(plan_.numel, type_, device_));
+  add_padding(plan_, packer);
+  packer.pack();
+  return packer.buffer();
 }
 
 void Bucket::allocate() {
   bucket_views_.clear();
   memory_.reset();
-  const bool is_exact = context_.transport.takes_terms(device_) && scaling().before == 1;
-  if (context_.originals && is_exact && !terms_.defined()) terms_ = new_memory();
+  const bool is_exact = context_.transport.has_fused_sum(device_) && scaling().before == 1;
+  if (context_.originals && is_exact && !input_.defined()) input_ = new_memory();
   at::Tensor memory = new_memory();
   for (const Member& member : plan_.members) bucket_views_.emplace_back(memory, member);
   memory_ = std::move(memory);
@@ -179,10 +171,9 @@ void Bucket::shelter(size_t member) {
   if (!has_memory()) allocate();
   BucketView& bucket_view = bucket_views_[member];
   if (bucket_view.is_in_use()) return;
-  Streams::use(gradient);
-  Streams::use(memory_);
-  const kernels::Piece whole = piece(member, &gradient);
-  kernels::move(kernels::Mode::pack, {&whole, 1}, memory_, 1);
+  Packer packer(memory_);
+  add_to(packer, member, gradient);
+  packer.pack();
   bucket_view.move_in(gradient);
   bucket_view.is_local = true;
 }
@@ -231,33 +222,28 @@ void Bucket::pack_offered() {
   if (state_ == State::empty && (!has_memory() || note_kept_gradients())) allocate();
   if (state_ == State::filling && note_replaced_gradients()) move_to_fresh_memory();
   state_ = State::filling;
-  const double scale = scaling().before;
-  const bool may_be_blank = context_.transport.takes_terms(device_);
-  std::vector<kernels::Piece> pieces;
-  pieces.reserve(waiting_.size());
+  const Scaling scales = scaling();
+  const bool may_skip_zeros = context_.transport.has_fused_sum(device_);
+  Packer packer(input_.defined() ? input_ : memory_, scales, context_.probe.flag_sink());
   for (size_t member : waiting_) {
     Slot* slot = slot_of(member);
     const bool has_gradient = slot && slot->can_pack();
     bucket_views_[member].is_local = false;
-    is_blank_[member] = !has_gradient && may_be_blank;
+    is_absent_[member] = !has_gradient && may_skip_zeros;
     if (has_gradient) {
       slot->take();
-      Streams::use(slot->taken);
       slot->is_lent = bucket_views_[member].holds(slot->taken) && can_lend(member, slot->taken);
-      const bool is_in_place = slot->is_lent && !terms_.defined();
-      if (!is_in_place || scale != 1 || context_.probe.is_on()) {
-        pieces.push_back(piece(member, &slot->taken));
+      const bool is_in_place = slot->is_lent && !input_.defined();
+      if (!is_in_place || scales.before != 1 || context_.probe.is_on()) {
+        add_to(packer, member, slot->taken);
       }
-    } else if (!may_be_blank) {
-      pieces.push_back(piece(member, nullptr));
+    } else if (!may_skip_zeros) {
+      add_to(packer, member, {});
     }
   }
   const std::vector<size_t> uncopied =
       context_.originals ? copy_originals() : std::vector<size_t>();
-  Streams::use(memory_);
-  context_.probe.pack(pieces, terms_.defined() ? terms_ : memory_, scale, [&](size_t number) {
-    return source_at(plan_, pieces[number], context_.inventory);
-  });
+  packer.pack();
 
   for (size_t member : uncopied) keep_original(member);
   for (size_t member : waiting_) {
@@ -269,14 +255,14 @@ void Bucket::pack_offered() {
   waiting_numel_ = 0;
 }
 
-// Of the waiting gradients whose values neither the terms nor their old memory will have. Returns
+// Of the waiting gradients whose values neither `input_` nor their old memory will have. Returns
 // the others.
 std::vector<size_t> Bucket::copy_originals() {
   std::vector<size_t> others;
   for (size_t member : waiting_) {
     Slot* slot = slot_of(member);
     if (!slot || !slot->taken.defined()) continue;
-    const bool is_kept = terms_.defined() ? can_lend(member, slot->taken) : can_move_in(member);
+    const bool is_kept = input_.defined() ? can_lend(member, slot->taken) : can_move_in(member);
     is_kept ? others.push_back(member) : context_.originals->copy(*slot, slot->taken);
   }
   return others;
@@ -285,11 +271,11 @@ std::vector<size_t> Bucket::copy_originals() {
 void Bucket::keep_original(size_t member) {
   Slot& slot = *slot_of(member);
   const bool moves = can_move_in(member);
-  at::Tensor old = moves && !terms_.defined() ? slot.taken.tensor_data() : at::Tensor();
+  at::Tensor old = moves && !input_.defined() ? slot.taken.tensor_data() : at::Tensor();
   if (moves) bucket_views_[member].move_in(slot.taken);
   slot.is_lent |= moves;
-  if (terms_.defined()) {
-    context_.originals->find_in(slot, terms_, memory_, plan_.members[member]);
+  if (input_.defined()) {
+    context_.originals->find_in(slot, input_, memory_, plan_.members[member]);
   } else {
     moves ? context_.originals->keep(slot, std::move(old)) : context_.originals->share(slot);
   }
@@ -302,23 +288,23 @@ void Bucket::end_round() {
   waiting_numel_ = 0;
 }
 
-// With the padding that follows each, so that neighbours make one blank.
-std::vector<Extent> Bucket::blanks() const {
-  std::vector<Extent> blanks;
+// With the padding that follows each, so that adjacent members make one extent.
+std::vector<Extent> Bucket::zeros() const {
+  std::vector<Extent> zeros;
   const std::vector<Member>& members = plan_.members;
   for (size_t member = 0; member < members.size(); ++member) {
-    if (!is_blank_[member]) continue;
-    if (member == 0 || !is_blank_[member - 1]) blanks.push_back({members[member].offset, 0});
+    if (!is_absent_[member]) continue;
+    if (member == 0 || !is_absent_[member - 1]) zeros.push_back({members[member].offset, 0});
     const int64_t end = member + 1 < members.size() ? members[member + 1].offset : plan_.numel;
-    blanks.back().numel = end - blanks.back().offset;
+    zeros.back().numel = end - zeros.back().offset;
   }
-  return blanks;
+  return zeros;
 }
 
 void Bucket::launch() {
   const autograd::Marker marker("bucketred::launch bucket", number_);
   context_.streams.join(device_);
-  flight_ = context_.transport.sum(memory_, {scaling().during, blanks(), terms_});
+  work_ = context_.transport.all_reduce(memory_, {scaling().during, zeros(), input_});
   state_ = State::in_flight;
 }
 
@@ -326,7 +312,7 @@ void Bucket::wait() {
   if (state_ != State::in_flight) return;
   const autograd::Marker marker("bucketred::wait for bucket", number_);
   state_ = State::summed;
-  std::exchange(flight_, nullptr)->wait();
+  work_.wait();
   Streams::use(memory_);
 }
 
@@ -345,8 +331,8 @@ bool Bucket::allocates_to_hand_back() const {
 }
 
 void Bucket::hand_back(const Section& section) {
-  const double scale = scaling().after;
-  std::vector<kernels::Piece> pieces;
+  const Scaling scales = scaling();
+  Packer packer(memory_, scales);
   for (size_t member = 0; member < plan_.members.size(); ++member) {
     Slot* slot = slot_of(member);
     if (!slot || !section.has(Section::Mark::packed, plan_.members[member].index)) continue;
@@ -356,12 +342,9 @@ void Bucket::hand_back(const Section& section) {
       mean = slot->is_lent ? bucket_views_[member].tensor_like(slot->tensor) : slot->new_gradient();
     }
     slot->give_back(std::move(mean));
-    if (scale != 1 || !slot->is_lent) {
-      Streams::use(slot->grad());
-      pieces.push_back(piece(member, &slot->grad()));
-    }
+    if (scales.after != 1 || !slot->is_lent) add_to(packer, member, slot->grad());
   }
-  if (!pieces.empty()) kernels::move(kernels::Mode::unpack, pieces, memory_, scale);
+  packer.unpack();
 }
 
 }  // namespace bucketred

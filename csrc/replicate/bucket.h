@@ -1,16 +1,14 @@
 #pragma once
 
-#include "comm/transport.h"
+#include "comm/bucket_view.h"
+#include "comm/packer.h"
+#include "comm/streams.h"
 #include "core/ledger.h"
 #include "core/plan.h"
-#include "kernels/pack.h"
 #include "reducer/inventory.h"
 #include "reducer/memory_check.h"
 #include "reducer/originals.h"
 #include "reducer/probe.h"
-#include "reducer/scaling.h"
-#include "reducer/streams.h"
-#include "replicate/bucket_view.h"
 
 namespace bucketred {
 
@@ -42,7 +40,7 @@ class Bucket {
 
     Scaling scaling(at::ScalarType wire, c10::Device device) const {
       const bool is_cast = inventory.route().wire.has_value();
-      return Scaling::of(transport.takes_terms(device), is_cast, wire, divisor());
+      return Scaling::of(transport.has_fused_sum(device), is_cast, wire, divisor());
     }
   };
 
@@ -84,7 +82,7 @@ class Bucket {
 
   Slot* slot_of(size_t member) const;
   Scaling scaling() const { return context_.scaling(type_, device_); }
-  kernels::Piece piece(size_t member, const at::Tensor* tensor) const;
+  void add_to(Packer& packer, size_t member, const at::Tensor& tensor) const;
   bool can_lend(size_t member, const at::Tensor& like) const;
   bool can_lend_mean(size_t member) const;
   bool can_move_in(size_t member) const;
@@ -94,7 +92,7 @@ class Bucket {
   at::Tensor new_memory() const;
   void allocate();
   void move_to_fresh_memory();
-  std::vector<Extent> blanks() const;
+  std::vector<Extent> zeros() const;
   void pack_offered();
   std::vector<size_t> copy_originals();
   void keep_original(size_t member);
@@ -108,20 +106,16 @@ class Bucket {
 
   State state_ = State::empty;
   at::Tensor memory_;
-  at::Tensor terms_;  // If defined, gradients are packed here, and their mean lands in `memory_`.
+  at::Tensor input_;  // If defined, gradients are packed here, and their mean lands in `memory_`.
   std::vector<BucketView> bucket_views_;
-  std::unique_ptr<Work> flight_;
+  Work work_;
   std::vector<bool> is_offered_;  // By member, for this round.
-  std::vector<bool> is_blank_;    // Likewise: it has no gradient, and its place is not zeroed.
+  std::vector<bool> is_absent_;   // Likewise: it has no gradient, and its place is not zeroed.
   std::vector<size_t> waiting_;   // Offered, and not packed yet.
   int64_t waiting_numel_ = 0;
 };
 
 // Zeros for the gaps between a bucket's members, which would otherwise carry garbage into the sum.
-void append_padding(const BucketPlan& plan, std::vector<kernels::Piece>& pieces);
-
-// The slot whose gradient a piece of the bucket is.
-Probe::Source source_at(const BucketPlan& plan, const kernels::Piece& piece,
-                        const Inventory& inventory);
+void add_padding(const BucketPlan& plan, Packer& packer);
 
 }  // namespace bucketred

@@ -4,7 +4,6 @@
 #include <ATen/ops/empty.h>
 
 #include <bit>
-#include <numeric>
 
 #include "reducer/sparse.h"
 
@@ -12,13 +11,9 @@ namespace bucketred {
 namespace {
 
 // Hooks take a bucket's gradients to be row-major, whatever the strides of their parameters.
-at::IntArrayRef row_major(int64_t dims) {
-  static const std::vector<int64_t> ascending = [] {
-    std::vector<int64_t> order(64);
-    std::iota(order.begin(), order.end(), 0);
-    return order;
-  }();
-  return at::IntArrayRef(ascending).slice(0, dims);
+void add_row_major(Packer& packer, const Member& member, const Slot& slot) {
+  packer.add(slot.grad(), {member.offset, member.numel}, Packer::row_major(slot.tensor.dim()),
+             &slot);
 }
 
 BucketPlan without_padding(BucketPlan plan) {
@@ -129,12 +124,11 @@ HookBucket HookBuckets::pack_one(const Layout& layout) const {
   const auto options = at::TensorOptions(first.tensor.device()).dtype(first.exact_type());
   context_.streams.join(first.tensor.device());
   HookBucket bucket;
-  for (const Member& member : layout.plan.members) {
+  for (const Member& member : layout.plan.members)
     bucket.parameters.push_back(slot_of(member).tensor);
-    Streams::use(slot_of(member).grad());
-  }
   if (const std::optional<int64_t> dims = layout.sparse_dims) {
     const at::Tensor& gradient = first.grad();
+    Streams::use(gradient);
     context_.probe.inspect_sparse(first);
     bucket.buffer = gradient.defined() ? gradient.detach().to_sparse().clone()
                                        : at::_sparse_coo_tensor_with_dims(
@@ -143,20 +137,10 @@ HookBucket HookBuckets::pack_one(const Layout& layout) const {
     return bucket;
   }
 
-  std::vector<at::Tensor> densified;
-  densified.reserve(layout.plan.members.size());
-  std::vector<kernels::Piece> pieces;
-  for (const Member& member : layout.plan.members) {
-    const Slot& slot = slot_of(member);
-    const at::Tensor* source = slot.grad().defined() ? &slot.grad() : nullptr;
-    if (source && source->layout() != at::kStrided) {
-      source = &densified.emplace_back(source->to_dense());
-    }
-    pieces.push_back({source, member.offset, member.numel, row_major(slot.tensor.dim())});
-  }
   bucket.buffer = at::empty({layout.plan.numel}, options);
-  context_.probe.pack(pieces, bucket.buffer, 1,
-                      [&](size_t number) { return &slot_of(layout.plan.members[number]); });
+  Packer packer(bucket.buffer, {}, context_.probe.flag_sink());
+  for (const Member& member : layout.plan.members) add_row_major(packer, member, slot_of(member));
+  packer.pack();
   return bucket;
 }
 
@@ -172,7 +156,7 @@ void HookBuckets::run(Owner& owner) {
 
 void HookBuckets::unpack(const Layout& layout, const at::Tensor& result) const {
   Streams::use(result);
-  std::vector<kernels::Piece> pieces;
+  Packer packer(result);
   for (const Member& member : layout.plan.members) {
     if (!is_used_[member.index]) continue;
     const Slot& slot = slot_of(member);
@@ -185,9 +169,9 @@ void HookBuckets::unpack(const Layout& layout, const at::Tensor& result) const {
       const auto reserved = reserved_.find(member.index);
       gradient = reserved == reserved_.end() ? slot.new_gradient() : reserved->second;
     }
-    pieces.push_back({&gradient, member.offset, member.numel, row_major(slot.tensor.dim())});
+    add_row_major(packer, member, slot);
   }
-  if (!pieces.empty()) kernels::move(kernels::Mode::unpack, pieces, result, 1);
+  packer.unpack();
 }
 
 }  // namespace bucketred

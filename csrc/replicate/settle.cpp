@@ -1,7 +1,5 @@
 #include "replicate/settle.h"
 
-#include <deque>
-
 #include "autograd/marker.h"
 #include "reducer/sparse.h"
 
@@ -35,103 +33,68 @@ std::vector<Index> settle_sparse(const std::vector<Index>& indices, const Bucket
   return rest;
 }
 
-// A bucket that is used once. It sums leftovers, then adds them to `.grad` or puts them there.
-class Parcel {
- public:
-  Parcel(const BucketPlan& plan, kernels::Mode mode, const Bucket::Context& context)
-      : plan_(plan),
-        mode_(mode),
-        context_(context),
-        memory_(allocate()),
-        scaling_(context.scaling(memory_.scalar_type(), memory_.device())) {
-    std::vector<at::Tensor> densified;
-    densified.reserve(plan.members.size());
-    std::vector<kernels::Piece> pieces;
-    append_padding(plan, pieces);
-    for (const Member& member : plan.members) {
-      const Slot& slot = slot_of(member);
-      const at::Tensor* source = &slot.leftover();
-      Streams::use(*source);
-      if (source->defined() && source->layout() != at::kStrided) {
-        source = &densified.emplace_back(source->to_dense());
-      }
-      pieces.push_back(piece(member, source->defined() ? source : nullptr));
-    }
-    context.probe.pack(pieces, memory_, scaling_.before, [&](size_t number) {
-      return source_at(plan, pieces[number], context.inventory);
-    });
+void add_gradient(Packer& packer, const at::Tensor& gradient, const Member& member,
+                  const Inventory& inventory) {
+  packer.add(gradient, {member.offset, member.numel},
+             inventory.roster().parameters[member.index].order, inventory.parameter(member.index));
+}
+
+// Returns a packer with a new buffer, which is full, and nothing listed.
+Packer pack_leftovers(const BucketPlan& plan, kernels::Mode mode, const Bucket::Context& context) {
+  const Inventory& inventory = context.inventory;
+  const Slot& first = *inventory.parameter(plan.members.front().index);
+  const c10::Device device = first.tensor.device();
+  auto type = static_cast<at::ScalarType>(first.descriptor.wire_type);
+  // A residual is only part of a gradient, and may be beyond fp16 where the whole is not.
+  if (mode == kernels::Mode::add && type == at::kHalf) type = at::kFloat;
+  context.streams.join(device);
+  Packer packer(context.transport.allocate(plan.numel, type, device), context.scaling(type, device),
+                context.probe.flag_sink());
+  add_padding(plan, packer);
+  for (const Member& member : plan.members) {
+    add_gradient(packer, inventory.parameter(member.index)->leftover(), member, inventory);
   }
+  packer.pack();
+  packer.clear();
+  return packer;
+}
 
-  void launch() { flight_ = context_.transport.sum(memory_, {scaling_.during, {}}); }
-
-  int64_t bytes() const { return static_cast<int64_t>(memory_.nbytes()); }
-
-  void deliver() {
-    flight_->wait();
-    context_.memory.attempt([&] { unpack(); });
+void unpack_means(Packer packer, const BucketPlan& plan, kernels::Mode mode,
+                  const Inventory& inventory) {
+  for (const Member& member : plan.members) {
+    Slot& slot = *inventory.parameter(member.index);
+    if (!Slot::can_receive(slot.grad())) slot.grad() = slot.new_gradient();
+    slot.residual.reset();
+    add_gradient(packer, slot.grad(), member, inventory);
   }
+  packer.unpack(mode);
+}
 
- private:
-  void unpack() {
-    std::vector<kernels::Piece> pieces;
-    for (const Member& member : plan_.members) {
-      Slot& slot = slot_of(member);
-      at::Tensor& gradient = slot.grad();
-      if (!Slot::can_receive(gradient)) gradient = slot.new_gradient();
-      slot.residual.reset();
-      pieces.push_back(piece(member, &gradient));
-    }
-    kernels::move(mode_, pieces, memory_, scaling_.after);
-  }
-
-  Slot& slot_of(const Member& member) const { return *context_.inventory.parameter(member.index); }
-
-  kernels::Piece piece(const Member& member, const at::Tensor* tensor) const {
-    return {tensor, member.offset, member.numel,
-            context_.inventory.roster().parameters[member.index].order};
-  }
-
-  at::Tensor allocate() const {
-    const Slot& first = slot_of(plan_.members.front());
-    auto type = static_cast<at::ScalarType>(first.descriptor.wire_type);
-    // A residual is only part of a gradient, and may be beyond fp16 where the whole is not.
-    if (mode_ == kernels::Mode::add && type == at::kHalf) type = at::kFloat;
-    context_.streams.join(first.tensor.device());
-    return context_.transport.allocate(plan_.numel, type, first.tensor.device());
-  }
-
-  const BucketPlan& plan_;
-  kernels::Mode mode_;
-  const Bucket::Context& context_;
-  at::Tensor memory_;
-  Scaling scaling_;
-  std::unique_ptr<Work> flight_;
-};
-
-// Returns the bytes sent. Two parcels are under way at most, which bounds the extra memory.
+// Averages leftovers, and adds them to `.grad` or puts them there. Returns the bytes sent. Two
+// buckets are in flight at most, which bounds the extra memory.
 int64_t settle_dense(const std::vector<Index>& indices, kernels::Mode mode,
                      const Bucket::Context& context) {
   if (indices.empty()) return 0;
   // Nothing is left to overlap with, so small buckets would only add latency. After a loss, all
-  // gradients go this way on a new transport, and a CPU's time goes on each parcel's page faults.
+  // gradients go this way on a new transport, and a CPU's time goes on each bucket's page faults.
   constexpr int64_t kSmallestCap = 4 << 20;
   const bool is_small =
       context.originals && context.inventory.parameter(indices[0])->tensor.is_cpu();
   const Caps caps{std::max(kSmallestCap, is_small ? 0 : std::ranges::max(context.options.caps))};
   const Plan plan = make_plan(context.inventory.roster().parameters, indices, {}, caps);
   int64_t bytes = 0;
-  std::deque<Parcel> parcels;
+  Work in_flight;
   for (const BucketPlan& bucket : plan.buckets) {
-    std::optional<Parcel> parcel;
-    context.memory.attempt([&] { parcel.emplace(bucket, mode, context); });
+    std::optional<Packer> packer;
+    context.memory.attempt([&] { packer = pack_leftovers(bucket, mode, context); });
     if (!context.memory.agree(context.transport.channel())) break;
-    parcels.emplace_back(std::move(*parcel)).launch();
-    bytes += parcels.back().bytes();
-    if (parcels.size() < 2) continue;
-    parcels.front().deliver();
-    parcels.pop_front();
+    bytes += static_cast<int64_t>(packer->buffer().nbytes());
+    Work next = packer->all_reduce(context.transport).then([&, packer] {
+      context.memory.attempt([&] { unpack_means(*packer, bucket, mode, context.inventory); });
+    });
+    std::exchange(in_flight, std::move(next)).wait();
   }
-  if (!parcels.empty()) parcels.front().deliver();
+  in_flight.wait();
   return bytes;
 }
 

@@ -14,11 +14,11 @@ namespace bucketred {
 // 1. The caller scales it.
 // 2. The ranks compare it on the channel, because a back end aborts the process, or hangs, if they
 //    bring it different sizes. Then they launch its sum.
-// 3. It lands, and whoever waits for it is told.
+// 3. Its sum is waited for, and its `Done` is called.
 //
-// The last two have a thread each, so backward goes on and several sums are in flight. Where
+// Steps 2 and 3 have a thread each, so backward goes on and several sums are in flight. Where
 // collectives are ordered, a thread could launch them in another order on each rank, so there the
-// caller takes all three: it waits for the comparison, and a side stream waits for the sum.
+// caller takes all steps: it waits for the comparison, and a side stream waits for the sum.
 class StockHook {
  public:
   // Receives the mean, on the stream that made it, or an error. Any thread may call it.
@@ -38,12 +38,12 @@ class StockHook {
   bool finish_or_abandon();
 
  private:
-  struct Passage;
+  struct Job;
 
-  std::shared_ptr<Passage> scale(StockBucket bucket, Done done);
-  void launch(Passage& passage);
-  void compare(Passage& passage);
-  static void land(Passage& passage, std::timed_mutex& reporting);
+  std::shared_ptr<Job> prepare(StockBucket bucket, Done done);
+  void launch(Job& job);
+  int compare(Job& job);
+  static void finish(Job& job, std::timed_mutex& reporting);
 
   const std::unique_ptr<Transport> transport_;
   const std::optional<at::ScalarType> wire_;
@@ -53,11 +53,12 @@ class StockHook {
   std::exception_ptr error_;
   bool can_recover_ = false;
 
-  // Held while a `Done` runs, and for good once abandoned. Shared, because the lander outlives this
-  // object if one of its own tasks destroys it.
+  // Held while a `Done` runs, and for good once abandoned. Shared, because the finisher outlives
+  // this object if one of its own tasks destroys it.
   const std::shared_ptr<std::timed_mutex> reporting_ = std::make_shared<std::timed_mutex>();
 
-  Worker lander_, launcher_;  // Last, so that they end first, and the launcher before the lander.
+  Worker finisher_,
+      launcher_;  // Last, so that they end first, and the launcher before the finisher.
 };
 
 }  // namespace bucketred

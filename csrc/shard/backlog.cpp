@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "reducer/streams.h"
+#include "comm/streams.h"
 
 namespace bucketred {
 

@@ -3,10 +3,10 @@
 #include <atomic>
 #include <condition_variable>
 
+#include "comm/streams.h"
 #include "core/allowance.h"
 #include "core/requests.h"
 #include "core/worker.h"
-#include "reducer/streams.h"
 #include "shard/backlog.h"
 
 namespace bucketred {

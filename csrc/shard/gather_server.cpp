@@ -14,7 +14,7 @@ namespace bucketred {
 
 struct GatherServer::State {
   const std::shared_ptr<const Units> units;
-  const std::shared_ptr<Mail> mail;
+  const std::shared_ptr<Communicator> communicator;
   const int process_id = getpid();
   std::atomic<bool> has_left = false;
 };
@@ -54,10 +54,10 @@ void start_thread(void (*task)(const GatherServer::State&), StatePtr state) {
   ++threads().running;
 }
 
-std::unique_ptr<Work> send_request(Mail& mail, int owner, int64_t number) {
+Work send_request(Communicator& communicator, int owner, int64_t number) {
   const at::Tensor request = at::empty({1}, at::kLong);
   *request.data_ptr<int64_t>() = number;
-  return mail.send(request, owner, kRequestTag);
+  return communicator.send(request, owner, kRequestTag);
 }
 
 // Beside the rank's own streams, which may be waiting for the rank that asks.
@@ -69,27 +69,28 @@ at::Tensor on_host(const at::Tensor& share) {
   return share.cpu();
 }
 
-void send_share(Mail& mail, const Unit& unit, int asker) {
+void send_share(Communicator& communicator, const Unit& unit, int asker) {
   const at::Tensor share = on_host(unit.share);
-  std::vector<std::unique_ptr<Work>> flights;
-  for (const Run& run : GatherServer::parts_of(unit, unit.rank)) {
-    flights.push_back(
-        mail.send(share.narrow(0, run.offset, run.numel), asker, GatherServer::kShareTag));
+  const std::vector<Run> runs = GatherServer::parts_of(unit, unit.rank);
+  Work work = runs.empty() ? communicator.send(share, asker, GatherServer::kShareTag) : Work();
+  for (const Run& run : runs) {
+    work.append(
+        communicator.send(share.narrow(0, run.offset, run.numel), asker, GatherServer::kShareTag));
   }
-  if (flights.empty()) flights.push_back(mail.send(share, asker, GatherServer::kShareTag));
-  for (const auto& flight : flights) flight->wait();
+  work.wait();
 }
 
 // After a failure, those who ask find their connection closed, or wait for the group's timeout.
 void serve(const GatherServer::State& state) {
-  Mail& mail = *state.mail;
+  Communicator& communicator = *state.communicator;
   try {
     const at::Tensor request = at::empty({1}, at::kLong);
-    for (int askers = mail.size() - 1; askers > 0;) {
-      const int asker = mail.receive_from_any(request, kRequestTag);
+    for (int askers = communicator.size() - 1; askers > 0;) {
+      const int asker = communicator.receive_from_any(request, kRequestTag);
       const int64_t number = *request.const_data_ptr<int64_t>();
       try {
-        number == kGoodbye ? void(--askers) : send_share(mail, state.units->at(number), asker);
+        number == kGoodbye ? void(--askers)
+                           : send_share(communicator, state.units->at(number), asker);
       } catch (const Error&) {
         --askers;  // That rank is lost.
       }
@@ -100,9 +101,10 @@ void serve(const GatherServer::State& state) {
 }
 
 void say_goodbye(const GatherServer::State& state) {
-  for (int other = 0; other < state.mail->size(); ++other) {
+  for (int other = 0; other < state.communicator->size(); ++other) {
     try {
-      if (other != state.mail->rank()) send_request(*state.mail, other, kGoodbye)->wait();
+      if (other != state.communicator->rank())
+        send_request(*state.communicator, other, kGoodbye).wait();
     } catch (const Error&) {
       // It has gone first.
     }
@@ -116,8 +118,9 @@ void leave(const StatePtr& state) {
 
 }  // namespace
 
-GatherServer::GatherServer(std::shared_ptr<const Units> units, std::shared_ptr<Mail> mail)
-    : state_(new State{std::move(units), std::move(mail)}) {
+GatherServer::GatherServer(std::shared_ptr<const Units> units,
+                           std::shared_ptr<Communicator> communicator)
+    : state_(new State{std::move(units), std::move(communicator)}) {
   start_thread(serve, state_);
   const std::lock_guard lock(threads().mutex);
   std::erase_if(threads().servers, [](const auto& other) { return other.expired(); });
@@ -132,9 +135,9 @@ GatherServer::~GatherServer() {
   }
 }
 
-std::unique_ptr<Work> GatherServer::ask(int owner, size_t unit) {
+Work GatherServer::ask(int owner, size_t unit) {
   if (getpid() != state_->process_id || state_->has_left) refuse_outsider();
-  return send_request(*state_->mail, owner, static_cast<int64_t>(unit));
+  return send_request(*state_->communicator, owner, static_cast<int64_t>(unit));
 }
 
 std::vector<Run> GatherServer::parts_of(const Unit& unit, int owner) {

@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "comm/mail.h"
+#include "comm/communicator.h"
 #include "shard/unit.h"
 
 namespace bucketred {
@@ -13,11 +13,11 @@ class GatherServer {
  public:
   static constexpr int kShareTag = 1;
 
-  GatherServer(std::shared_ptr<const Units> units, std::shared_ptr<Mail> mail);
+  GatherServer(std::shared_ptr<const Units> units, std::shared_ptr<Communicator> communicator);
   ~GatherServer();
 
   // Asks the server of `owner`, which answers with `parts_of` its share.
-  std::unique_ptr<Work> ask(int owner, size_t unit);
+  Work ask(int owner, size_t unit);
 
   // The runs of `owner` as messages of their own, which can go straight to their place. Or nothing,
   // if they are so short that its share travels as one.

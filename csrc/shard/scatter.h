@@ -1,11 +1,11 @@
 #pragma once
 
-#include "reducer/scaling.h"
+#include "comm/sliced_bucket.h"
 #include "shard/shard.h"
 
 namespace bucketred {
 
-// One bucket of whole gradients on its way to the ranks' slices.
+// One reduce-scatter, from whole gradients to the ranks' slices. One thread at a time may use it.
 class Scatter {
  public:
   struct Member {
@@ -15,40 +15,27 @@ class Scatter {
   };
 
   Scatter(ParamGroup& param_group, Shares shares, std::span<const Member> members);
+  Scatter(const Scatter&) = delete;
 
-  c10::Device device() const { return members_.front().shard->device(); }
+  c10::Device device() const { return bucket_.device; }
 
   // Packs the gradients and sends. If it throws no PeerLost, it has sent nothing.
   void launch(bool is_early);
 
-  // All ranks must wait in the same order. The second follows at once, or is left out.
+  // All ranks must wait in the same order.
   void wait();
+
+  // Writes the means to the slices. Call it at once after `wait`, or not at all.
   void deliver();
 
-  void drop_gradients();
+  void drop_gradients() { bucket_.drop_wholes(); }
 
  private:
-  at::Tensor allocate(int shares) const;
-  at::Tensor share_of(int rank) const;
-  void pack();
-
-  std::unique_ptr<Work> send_in_pairs();
-
-  // The gradient of a run that is used where it lies, and so is not in the bucket. Or null.
-  const at::Tensor* unpacked(const Run& run) const;
-
-  // Without collectives, each rank makes its own sums.
-  void add_up(const Run& run, void* target) const;
-
   ParamGroup& param_group_;
-  int64_t number_ = 0;  // Among this round's.
-  Shares shares_;
-  std::vector<Member> members_;
-  Transport::Reach reach_;
-  Scaling scaling_;
-  at::Tensor all_, mine_;
-  std::vector<at::Tensor> terms_;  // For those, each rank's term of this rank's share.
-  std::unique_ptr<Work> flight_;
+  int64_t number_ = 0;           // Among this round's.
+  std::vector<Member> members_;  // Their gradients are in the bucket.
+  ReduceScatterBucket bucket_;
+  Work work_;
 };
 
 }  // namespace bucketred

@@ -10,10 +10,10 @@ namespace {
 
 class ServedGatherBackend final : public GatherBackend {
  public:
-  ServedGatherBackend(Units units, std::shared_ptr<Mail> mail)
+  ServedGatherBackend(Units units, std::shared_ptr<Communicator> communicator)
       : units_(std::make_shared<Units>(std::move(units))),
-        mail_(std::move(mail)),
-        server_(units_, mail_) {}
+        communicator_(std::move(communicator)),
+        server_(units_, communicator_) {}
 
   const Units& units() const override { return *units_; }
   Lead lead() const override { return Lead::cap; }
@@ -50,15 +50,15 @@ class ServedGatherBackend final : public GatherBackend {
     }
 
     void ask(size_t number) {
-      Mail& mail = *gather_backend_.mail_;
+      Communicator& communicator = *gather_backend_.communicator_;
       for (const auto& [owner, share] : shares_) {
         if (share.defined())
-          flights_.push_back(mail.receive(share, owner, GatherServer::kShareTag));
+          work_.append(communicator.receive(share, owner, GatherServer::kShareTag));
         for (const Run& run : GatherServer::parts_of(unit_, owner)) {
           const at::Tensor place = whole_.narrow(0, unit_.place_of(run), run.numel);
-          flights_.push_back(mail.receive(place, owner, GatherServer::kShareTag));
+          work_.append(communicator.receive(place, owner, GatherServer::kShareTag));
         }
-        flights_.push_back(gather_backend_.server_.ask(owner, number));
+        work_.append(gather_backend_.server_.ask(owner, number));
       }
     }
 
@@ -73,16 +73,14 @@ class ServedGatherBackend final : public GatherBackend {
 
    private:
     void wait() {
-      gather_backend_.unless_lost([&] {
-        for (const auto& flight : std::exchange(flights_, {})) flight->wait();
-      });
+      gather_backend_.unless_lost([&] { work_.wait(); });
     }
 
     ServedGatherBackend& gather_backend_;
     const Unit& unit_;
     const at::Tensor whole_;
     std::map<int, at::Tensor> shares_;  // By owner. Undefined if its runs go straight to the whole.
-    std::vector<std::unique_ptr<Work>> flights_;
+    Work work_;
   };
 
   // After a failure, the messages that follow would not match.
@@ -96,15 +94,16 @@ class ServedGatherBackend final : public GatherBackend {
   }
 
   const std::shared_ptr<const Units> units_;
-  const std::shared_ptr<Mail> mail_;
+  const std::shared_ptr<Communicator> communicator_;
   GatherServer server_;
   std::optional<Error> loss_;
 };
 
 }  // namespace
 
-std::unique_ptr<GatherBackend> make_served_gather_backend(Units units, std::shared_ptr<Mail> mail) {
-  return std::make_unique<ServedGatherBackend>(std::move(units), std::move(mail));
+std::unique_ptr<GatherBackend> make_served_gather_backend(
+    Units units, std::shared_ptr<Communicator> communicator) {
+  return std::make_unique<ServedGatherBackend>(std::move(units), std::move(communicator));
 }
 
 }  // namespace bucketred

@@ -43,7 +43,7 @@ class Turns::UnitTable::PendingGather final : public Delivery {
       mine_ = all_.narrow(0, unit_.rank * unit_.shares.share, unit_.shares.share);
       mine_.copy_(unit_.share, /*non_blocking=*/true);
     }
-    flight_ = transport.gather(mine_, all_);
+    flight_ = transport.all_gather(mine_, all_);
     if (place_) *std::exchange(place_, nullptr) = nullptr;
   }
 
@@ -61,7 +61,7 @@ class Turns::UnitTable::PendingGather final : public Delivery {
  private:
   // It holds up only the current stream, which need not be the one that launched.
   void wait() {
-    std::exchange(flight_, nullptr)->wait();
+    std::exchange(flight_, std::nullopt)->wait();
     Streams::use(mine_);
     Streams::use(all_);
   }
@@ -70,7 +70,7 @@ class Turns::UnitTable::PendingGather final : public Delivery {
   const Unit& unit_;
   PendingGather** place_;
   at::Tensor mine_, all_;
-  std::unique_ptr<Work> flight_;
+  std::optional<Work> flight_;
 };
 
 std::shared_ptr<Turns::UnitTable> Turns::add(Units units, Transport& transport,

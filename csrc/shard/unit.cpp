@@ -5,7 +5,7 @@
 
 #include <limits>
 
-#include "kernels/pack.h"
+#include "comm/packer.h"
 
 namespace bucketred {
 
@@ -38,13 +38,13 @@ void Unit::allocate_share(bool is_offloaded) {
 }
 
 void Unit::unpack(const at::Tensor& from, std::optional<int> owner, const at::Tensor& whole) const {
-  std::vector<kernels::Piece> pieces;
+  Packer packer(from, {}, nullptr, kernels::Launcher::cached);
   for (const Run& run : shares.runs) {
     if (owner && run.rank != *owner) continue;
     const int64_t offset = run.offset + (owner ? 0 : run.rank * shares.share);
-    pieces.push_back({&whole, offset, run.numel, {}, place_of(run)});
+    packer.add_run(whole, place_of(run), {offset, run.numel});
   }
-  kernels::move(kernels::Mode::unpack, pieces, from, 1, kernels::Launcher::cached);
+  packer.unpack();
 }
 
 bool Unit::needs_no_unpacking() const {

@@ -2,8 +2,8 @@
 
 #include <list>
 
+#include "comm/streams.h"
 #include "core/succession.h"
-#include "reducer/streams.h"
 #include "shard/gather_backend.h"
 
 namespace bucketred {

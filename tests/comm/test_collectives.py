@@ -46,7 +46,7 @@ def test_a_sum_takes_the_ranks_in_order(dtype):
     for numel in NUMELS:
         terms = everyones(numel, dtype)
         tensor = mine_of(transport, terms)
-        transport.sum(tensor, 1 / world.size(), []).wait()
+        transport.all_reduce(tensor, 1 / world.size(), []).wait()
         assert torch.equal(tensor, ordered_sum(terms, 1 / world.size()))
 
 
@@ -60,7 +60,7 @@ def test_a_reduce_scatter_leaves_each_rank_the_sum_of_its_share(in_place):
             whole = mine_of(transport, terms)
             share = whole.view(world.size(), numel)[world.rank()]
             share = share if in_place else transport.allocate(numel, dtype, CPU)
-            transport.scatter(whole, share).wait()
+            transport.reduce_scatter(whole, share).wait()
             assert torch.equal(share, ordered_sum(terms).view(world.size(), numel)[world.rank()])
 
 
@@ -69,7 +69,7 @@ def test_c10d_has_a_reduce_scatter_too():
     transport = connect("c10d")
     terms = [each.round() for each in everyones(1000 * world.size())]
     share = transport.allocate(1000, torch.float32, CPU)
-    transport.scatter(mine_of(transport, terms), share).wait()
+    transport.reduce_scatter(mine_of(transport, terms), share).wait()
     assert torch.equal(share, sum(terms).chunk(world.size())[world.rank()])
 
 
@@ -83,7 +83,7 @@ def test_an_all_gather_lines_up_the_ranks_shares(in_place):
             whole = transport.allocate(numel * world.size(), dtype, CPU)
             place = whole.view(world.size(), numel)[world.rank()]
             mine = place.copy_(shares[world.rank()]) if in_place else mine_of(transport, shares)
-            transport.gather(mine, whole).wait()
+            transport.all_gather(mine, whole).wait()
             assert torch.equal(whole, torch.cat(shares))
 
 
@@ -113,7 +113,7 @@ def test_blanks_count_as_zeros_whatever_they_hold():
             if rank == world.rank():
                 tensor[is_blank] = float("nan")
                 blanks = [(edges[0], edges[1] - edges[0]), (edges[2], edges[3] - edges[2])]
-        transport.sum(tensor, 1, blanks).wait()
+        transport.all_reduce(tensor, 1, blanks).wait()
         assert torch.equal(tensor[~is_blank_on_all], ordered_sum(terms)[~is_blank_on_all])
 
 
@@ -129,9 +129,9 @@ def test_any_threads_in_any_order_of_waiting_give_the_same_bits(threads, has_spa
             for terms in sums:
                 time.sleep(draw.choice([0, 0, 0.001]))
                 tensor = mine_of(transport, terms)
-                launched.append((transport.sum(tensor, 1, []), tensor, terms))
-            for flight, tensor, terms in draw.sample(launched, len(launched)):
-                flight.wait()
+                launched.append((transport.all_reduce(tensor, 1, []), tensor, terms))
+            for work, tensor, terms in draw.sample(launched, len(launched)):
+                work.wait()
                 assert torch.equal(tensor, ordered_sum(terms))
     finally:
         torch.set_num_threads(1)
@@ -141,10 +141,10 @@ def test_any_threads_in_any_order_of_waiting_give_the_same_bits(threads, has_spa
 def test_with_a_core_to_spare_a_sum_goes_on_while_no_rank_waits():
     transport, terms = connect(has_spare_cores=True), everyones(300_000)
     tensor = mine_of(transport, terms)
-    flight = transport.sum(tensor, 1, [])
+    work = transport.all_reduce(tensor, 1, [])
     while not torch.equal(tensor, ordered_sum(terms)):
         time.sleep(0.001)
-    flight.wait()
+    work.wait()
 
 
 @on_ranks(3)
@@ -154,11 +154,11 @@ def test_a_rank_may_launch_far_ahead_and_then_block_elsewhere():
     def launch_all():
         tensors = [transport.allocate(3, torch.float32, CPU) for _ in range(1000)]
         for number, tensor in enumerate(tensors):
-            yield transport.sum(tensor.fill_(number * world.rank()), 1, []), tensor
+            yield transport.all_reduce(tensor.fill_(number * world.rank()), 1, []), tensor
 
     def check(launched):
-        for number, (flight, tensor) in enumerate(launched):
-            flight.wait()
+        for number, (work, tensor) in enumerate(launched):
+            work.wait()
             assert tensor.tolist() == [number * total] * 3
 
     ahead = list(launch_all()) if world.rank() == 0 else []
@@ -195,7 +195,7 @@ def test_exchanges_of_different_lengths_raise_on_all_and_change_nothing(way, fir
 def test_a_tensor_larger_than_the_first_mapping_is_summed():
     transport = connect()
     tensor = transport.allocate(17 << 20, torch.float32, CPU).fill_(1 + world.rank())
-    transport.sum(tensor, 1, []).wait()
+    transport.all_reduce(tensor, 1, []).wait()
     assert tensor.min() == tensor.max() == sum(range(1 + world.size()))
 
 
@@ -204,7 +204,7 @@ def test_ranks_that_launch_different_collectives_raise_and_write_nothing():
     transport = connect()
     tensor = transport.allocate(5 + world.rank(), torch.float32, CPU).fill_(1)
     with pytest.raises(RuntimeError, match="out of step|has left"):
-        transport.sum(tensor, 1, []).wait()
+        transport.all_reduce(tensor, 1, []).wait()
     del transport
     world.gather(None)
     assert (tensor == 1).all()

@@ -30,7 +30,7 @@ struct Rank {
     return reinterpret_cast<double*>(block->start);
   }
 
-  shm::Queue::PendingGather launch(Call::Kind kind, size_t count, BlockPtr input, BlockPtr output) {
+  shm::Queue::Sequence launch(Call::Kind kind, size_t count, BlockPtr input, BlockPtr output) {
     const Call call{kind,           kernels::Type::f64, size - 1, count * sizeof(double),
                     input->address, output->address};
     return queue.launch(call, {input, output});
@@ -92,10 +92,10 @@ TEST(each_kind_of_collective_lands_whole_and_its_memory_is_used_again) {
     for (int round = 0; round < 4; ++round) {
       const BlockPtr sum = rank.bucket(kAll, round), copy = rank.bucket(kAll);
       const BlockPtr share = rank.bucket(kShare), whole = rank.bucket(kAll);
-      rank.launch(Call::Kind::sum, kAll, sum, sum);
+      rank.launch(Call::Kind::all_reduce, kAll, sum, sum);
       rank.launch(Call::Kind::broadcast, kAll, copy, copy);
-      rank.queue.wait(rank.launch(Call::Kind::scatter, kAll, rank.bucket(kAll), share));
-      rank.queue.wait(rank.launch(Call::Kind::gather, kAll, share, whole));
+      rank.queue.wait(rank.launch(Call::Kind::reduce_scatter, kAll, rank.bucket(kAll), share));
+      rank.queue.wait(rank.launch(Call::Kind::all_gather, kAll, share, whole));
       const double *sums = rank.values_of(sum), *copies = rank.values_of(copy);
       const double* gathered = rank.values_of(whole);
       for (size_t at = 0; at < kAll; ++at) {
@@ -113,10 +113,10 @@ TEST(more_launches_than_the_ring_holds_land_with_a_helper_beside_the_ledger) {
     Worker helper;
     for (int round = 0; round < 2; ++round) {
       std::vector<BlockPtr> buckets;
-      shm::Queue::PendingGather last = 0;
+      shm::Queue::Sequence last = 0;
       for (int number = 0; number < 300; ++number) {
         const BlockPtr bucket = buckets.emplace_back(rank.bucket(4, number));
-        last = rank.launch(Call::Kind::sum, 4, bucket, bucket);
+        last = rank.launch(Call::Kind::all_reduce, 4, bucket, bucket);
         if (number % 40 == rank.number || !rank.queue.is_posted(last)) {
           helper.post([&rank, last] { rank.queue.wait(last); });
         }
@@ -145,7 +145,7 @@ TEST(waiters_hear_of_a_rank_that_leaves_or_dies_and_of_the_abort_signal) {
         return;
       }
       const BlockPtr bucket = rank.bucket(4);
-      const shm::Queue::PendingGather ticket = rank.launch(Call::Kind::sum, 4, bucket, bucket);
+      const shm::Queue::Sequence ticket = rank.launch(Call::Kind::all_reduce, 4, bucket, bucket);
       const auto expect_loss = [&](const std::function<void()>& wait) {
         CHECK(loss_in(wait).find(word) != std::string::npos);
       };

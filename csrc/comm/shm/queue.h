@@ -15,28 +15,28 @@ namespace bucketred::shm {
 // 1. To launch, a rank posts its call in the next slot of a ring, and goes on with backward.
 // 2. Once all ranks have posted, the collective's chunks are free to claim, by any thread of any
 //    rank that has nothing better to do. A chunk is done for all ranks at once. Each rank has a
-//    lane of chunks that it takes first, so that it streams through memory that it had the last
+//    range of chunks that it takes first, so that it streams through memory that it had the last
 //    time.
-// 3. It has landed when all chunks are done.
+// 3. It is complete when all chunks are done.
 //
 // So a rank that ends its backward early sums for those that are behind, and the work evens the
 // ranks out. A waiter needs nothing of another rank but its launch.
 //
-// Launching never blocks. Beyond the ring's length, calls are posted as earlier ones land, by a
+// Launching never blocks. Beyond the ring's length, calls are posted as earlier ones complete, by a
 // thread of this rank that is in the queue then.
 class Queue {
  public:
-  using PendingGather = uint64_t;
-  using Memory = std::array<std::shared_ptr<Block>, 2>;
+  using Sequence = uint64_t;
+  using Memory = std::array<std::shared_ptr<Block>, 3>;
 
   Queue(Segment& segment, Peers& peers);
 
-  // It keeps `memory` until the collective has landed.
-  PendingGather launch(const Call& call, Memory memory);
-  bool is_posted(PendingGather ticket);
+  // It keeps `memory` until the collective is complete.
+  Sequence launch(const Call& call, Memory memory);
+  bool is_posted(Sequence number);
 
-  // Returns when this collective and all earlier ones have landed.
-  void wait(PendingGather ticket);
+  // Returns when this collective and all earlier ones are complete.
+  void wait(Sequence number);
 
   // Does one chunk, if there is one to claim.
   Peers::Progress work() { return step(kNever); }
@@ -45,7 +45,7 @@ class Queue {
 
  private:
   static constexpr size_t kSlots = 256;
-  static constexpr PendingGather kNever = ~PendingGather{0};
+  static constexpr Sequence kNever = ~Sequence{0};
 
   // Counters only grow, over all the collectives that have had the slot.
   struct alignas(64) Slot {
@@ -63,19 +63,19 @@ class Queue {
     uint64_t all_done;  // As its slot counts them.
   };
 
-  Slot& slot_of(PendingGather ticket) const { return slots_[ticket % kSlots]; }
-  std::span<Call> calls_of(PendingGather ticket) const {
-    return {calls_ + ticket % kSlots * size_, size_};
+  Slot& slot_of(Sequence number) const { return slots_[number % kSlots]; }
+  std::span<Call> calls_of(Sequence number) const {
+    return {calls_ + number % kSlots * size_, size_};
   }
-  uint64_t posts_up_to(PendingGather ticket) const { return (ticket / kSlots + 1) * size_; }
+  uint64_t posts_up_to(Sequence number) const { return (number / kSlots + 1) * size_; }
 
-  Counter& lane_of(PendingGather ticket, size_t rank) const {
-    return lanes_[ticket % kSlots * size_ + rank];
+  Counter& cursor_of(Sequence number, size_t rank) const {
+    return cursors_[number % kSlots * size_ + rank];
   }
 
-  Peers::Progress step(PendingGather awaited);
-  std::optional<uint64_t> claim(PendingGather ticket, uint64_t chunks);
-  void land_and_post();
+  Peers::Progress step(Sequence awaited);
+  std::optional<uint64_t> claim(Sequence number, uint64_t chunks);
+  void retire_and_post();
 
   Segment& segment_;
   Peers& peers_;
@@ -83,13 +83,13 @@ class Queue {
 
   // In the segment.
   Slot* slots_;
-  Counter* posts_;  // By rank, to tell who is late.
-  Counter* lanes_;  // Its next chunk, plus kMaxChunks for each ticket before.
+  Counter* posts_;    // By rank, to tell who is late.
+  Counter* cursors_;  // The next chunk of a rank's range, plus kMaxChunks for each earlier call.
   Call* calls_;
 
   std::mutex mutex_;
-  std::deque<Launched> launched_;                        // From ticket `landed_` on.
-  PendingGather landed_ = 0, claimed_ = 0, posted_ = 0;  // The first of which that is not so yet.
+  std::deque<Launched> launched_;                      // From `completed_` on.
+  Sequence completed_ = 0, claimed_ = 0, posted_ = 0;  // Each is the first that is not yet.
   std::array<uint64_t, kSlots> chunks_ = {};
 };
 

@@ -49,9 +49,9 @@ def _ours(transport: _C.Transport, name: str, numel: int, device: torch.device) 
     whole = transport.allocate(numel, torch.float32, device)
     mine = transport.allocate(numel // dist.get_world_size(), torch.float32, device)
     return {
-        "All-reduce": _Contender(whole, whole, lambda: transport.sum(whole, 1, ()).wait()),
-        "Reduce-scatter": _Contender(whole, mine, lambda: transport.scatter(whole, mine).wait()),
-        "All-gather": _Contender(mine, whole, lambda: transport.gather(mine, whole).wait()),
+        "All-reduce": _Contender(whole, whole, lambda: transport.all_reduce(whole, 1, ()).wait()),
+        "Reduce-scatter": _Contender(whole, mine, lambda: transport.reduce_scatter(whole, mine).wait()),
+        "All-gather": _Contender(mine, whole, lambda: transport.all_gather(mine, whole).wait()),
         "Broadcast": _Contender(whole, whole, lambda: transport.broadcast(whole, 0).wait()),
     }[name]
 

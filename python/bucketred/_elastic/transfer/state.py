@@ -39,7 +39,7 @@ class MailWire:
     _TAG = 1  # The channel has 0.
 
     def __init__(self, communicators: Communicators) -> None:
-        self._mail = _C.Mail(communicators)
+        self._mail = _C.PointToPoint(communicators)
 
     def send(self, tensor: torch.Tensor, targets: Sequence[int]) -> None:
         for work in [self._mail.send(tensor, target, self._TAG) for target in targets]:

@@ -1,11 +1,11 @@
-#include "reducer/streams.h"
+#include "comm/streams.h"
 
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 
-#include "replicate/bucket_view.h"
+#include "comm/bucket_view.h"
 
 namespace bucketred {
 namespace {

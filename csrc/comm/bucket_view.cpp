@@ -1,4 +1,4 @@
-#include "replicate/bucket_view.h"
+#include "comm/bucket_view.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/record_stream_ops.h>
@@ -8,9 +8,9 @@
 #include <mutex>
 
 #include "autograd/compat.h"
+#include "comm/streams.h"
 #include "core/prefetch.h"
 #include "kernels/pack.h"
-#include "reducer/streams.h"
 
 namespace bucketred {
 namespace {
