@@ -95,7 +95,7 @@ void bind_status(py::module_& module) {
   py::class_<RankStatus, std::shared_ptr<RankStatus>>(module, "RankStatus")
       .def(
           "follow",
-          [](std::shared_ptr<RankStatus> self, Group& group) { group.report_to(std::move(self)); },
+          [](std::shared_ptr<RankStatus> self, Group& group) { group.lock()->rank_status = self; },
           WithoutGil())
       .def("end_forward", &RankStatus::end_forward)
       .def("note_hooked_bucket", &RankStatus::note_hooked_bucket)

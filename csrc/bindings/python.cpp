@@ -71,13 +71,29 @@ c10::IValue as_python_object(const at::Tensor& tensor) {
   return torch::jit::toIValue(py::cast(tensor), c10::PyObjectType::get(), std::nullopt);
 }
 
-class PythonOwner final : public Owner {
+// Calls a method of an object that is held weakly, or gives None if that has been collected, as it
+// may be in the middle of a round. The caller holds the GIL.
+class WeakCaller {
  public:
-  explicit PythonOwner(const py::object& owner) : weak_(hold_object(py::weakref(owner))) {}
+  explicit WeakCaller(const py::object& object) : weak_(hold_object(py::weakref(object))) {}
+
+  template <typename... Args>
+  py::object operator()(const char* method, const Args&... args) const {
+    const py::object object = (*weak_)();
+    return object.is_none() ? object : object.attr(method)(args...);
+  }
+
+ private:
+  std::shared_ptr<py::object> weak_;
+};
+
+class PythonModule final : public ModuleCallbacks {
+ public:
+  explicit PythonModule(const py::object& owner) : call_(owner) {}
 
   std::optional<Listing> scan() override {
     const py::gil_scoped_acquire gil;
-    const py::object found = call("scan");
+    const py::object found = call_("scan");
     if (found.is_none()) return std::nullopt;
     Listing listing{{}, found.attr("communicates").cast<bool>()};
     for (const py::handle item : found.attr("entries")) {
@@ -91,58 +107,30 @@ class PythonOwner final : public Owner {
 
   void materialize(const std::string& name, const std::vector<int64_t>& shape) override {
     const py::gil_scoped_acquire gil;
-    call("materialize", name, shape);
+    call_("materialize", name, shape);
   }
 
   void clear_gradients() override {
     const py::gil_scoped_acquire gil;
-    call("clear_gradients");
-  }
-
-  std::vector<at::Tensor> run_hook(std::vector<HookBucket> buckets, bool layout_changed) override {
-    const py::gil_scoped_acquire gil;
-    py::list converted;
-    for (size_t index = 0; index < buckets.size(); ++index) {
-      converted.append(to_grad_bucket(std::move(buckets[index]), index, buckets.size()));
-    }
-    const py::object results = call("run_hook", converted, layout_changed);
-    return results.is_none() ? std::vector<at::Tensor>() : results.cast<std::vector<at::Tensor>>();
-  }
-
-  at::Tensor make_stand_in(const at::Tensor& parameter, std::shared_ptr<Shard> shard) override {
-    const py::gil_scoped_acquire gil;
-    const py::object made = call("make_stand_in", parameter, shard);
-    return made.is_none() ? at::Tensor() : made.cast<at::Tensor>();
-  }
-
-  std::string why_no_kernels(c10::Device device) override {
-    const py::gil_scoped_acquire gil;
-    return py::str(py::module_::import("bucketred._build.loader").attr("why_no_kernels")(device));
+    call_("clear_gradients");
   }
 
   void notify(Event event, bool roster_changed, const std::vector<std::string>& warnings) override {
     const py::gil_scoped_acquire gil;
-    call("notify", event, roster_changed, warnings);
+    call_("notify", event, roster_changed, warnings);
   }
 
  private:
-  // The wrapper may have been collected in the middle of a round.
-  template <typename... Args>
-  py::object call(const char* method, const Args&... args) const {
-    const py::object owner = (*weak_)();
-    return owner.is_none() ? owner : owner.attr(method)(args...);
-  }
-
-  std::shared_ptr<py::object> weak_;
+  const WeakCaller call_;
 };
 
-class PythonProcess final : public Process {
+class PythonProcess final : public ProcessCallbacks {
  public:
-  uint64_t foreign_collectives() override {
+  uint64_t count_foreign_ordered() override {
     return ask<uint64_t>("foreign_collectives") + foreign::count_unnumbered();
   }
 
-  uint64_t all_collectives() override {
+  uint64_t count_foreign_any() override {
     return ask<uint64_t>("all_collectives") + foreign::count_unnumbered();
   }
 
@@ -150,6 +138,11 @@ class PythonProcess final : public Process {
 
   InBatch place_in_batch(const std::string& group) override {
     return static_cast<InBatch>(ask<int>("place_in_batch", group));
+  }
+
+  std::string why_no_kernels(c10::Device device) override {
+    const py::gil_scoped_acquire gil;
+    return py::str(py::module_::import("bucketred._build.loader").attr("why_no_kernels")(device));
   }
 
   void without_gil(c10::function_ref<void()> action) override {
@@ -186,7 +179,7 @@ auto with_peers(const Action& action) {
   }
 }
 
-class PythonMembership final : public Membership {
+class PythonMembership final : public MembershipCallbacks {
  public:
   explicit PythonMembership(const py::object& membership) : held_(hold_object(membership)) {}
 
@@ -270,8 +263,28 @@ const char* class_name(Error::Kind kind) {
 
 }  // namespace
 
-std::unique_ptr<Owner> wrap_owner(const py::object& owner) {
-  return std::make_unique<PythonOwner>(owner);
+std::unique_ptr<ModuleCallbacks> wrap_module(const py::object& owner) {
+  return std::make_unique<PythonModule>(owner);
+}
+
+CommHook wrap_comm_hook(const py::object& owner) {
+  return [call = WeakCaller(owner)](std::vector<HookBucket> buckets, bool layout_changed) {
+    const py::gil_scoped_acquire gil;
+    py::list converted;
+    for (size_t index = 0; index < buckets.size(); ++index) {
+      converted.append(to_grad_bucket(std::move(buckets[index]), index, buckets.size()));
+    }
+    const py::object results = call("run_hook", converted, layout_changed);
+    return results.is_none() ? std::vector<at::Tensor>() : results.cast<std::vector<at::Tensor>>();
+  };
+}
+
+MakeShardedGrad wrap_make_grad(const py::object& owner) {
+  return [call = WeakCaller(owner)](const at::Tensor& parameter, std::shared_ptr<Shard> shard) {
+    const py::gil_scoped_acquire gil;
+    const py::object made = call("make_stand_in", parameter, shard);
+    return made.is_none() ? at::Tensor() : made.cast<at::Tensor>();
+  };
 }
 
 std::unique_ptr<Transport> wrap_transport(const py::object& communicators,
@@ -297,17 +310,20 @@ std::shared_ptr<Communicator> wrap_point_to_point(const py::object& communicator
       Communicator::Purpose::point_to_point);
 }
 
-std::unique_ptr<Membership> wrap_membership(const py::object& membership) {
+std::unique_ptr<MembershipCallbacks> wrap_membership(const py::object& membership) {
   return std::make_unique<PythonMembership>(membership);
 }
 
-std::unique_ptr<Process> wrap_process() { return std::make_unique<PythonProcess>(); }
+ProcessCallbacks& python_process() {
+  static auto* process = new PythonProcess;  // Autograd's threads outlive static destructors.
+  return *process;
+}
 
 std::function<Attendance()> wrap_join_sync(const py::object& caller) {
-  return [weak = hold_object(py::weakref(caller))] {
+  return [call = WeakCaller(caller)] {
     const py::gil_scoped_acquire gil;
-    const py::object alive = (*weak)();
-    return alive.is_none() ? Attendance() : alive.attr("before_round")().cast<Attendance>();
+    const py::object attendance = call("before_round");
+    return attendance.is_none() ? Attendance() : attendance.cast<Attendance>();
   };
 }
 

@@ -4,8 +4,11 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "comm/communicator.h"
-#include "reducer/group.h"
+#include "comm/shm.h"
+#include "diagnostics/recorder.h"
+#include "replicate/hook_buckets.h"
 #include "replicate/stock_hook.h"
+#include "shard/sharding.h"
 
 namespace bucketred {
 
@@ -13,24 +16,29 @@ namespace py = pybind11;
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-// `owner` is a bucketred._owner.Owner, which is held weakly: a reference from C++ would hide any
-// cycle through the user's module from the garbage collector.
-std::unique_ptr<Owner> wrap_owner(const py::object& owner);
+// These call methods of a wrapper's Python object, which they hold weakly: a reference from C++
+// would hide any cycle through the user's module from the garbage collector.
+std::unique_ptr<ModuleCallbacks> wrap_module(const py::object& owner);
+CommHook wrap_comm_hook(const py::object& owner);
+MakeShardedGrad wrap_make_grad(const py::object& owner);
+
+ProcessCallbacks& python_process();
 
 // `communicators` is a bucketred._communicators.Communicators.
 std::unique_ptr<Transport> wrap_transport(const py::object& communicators,
                                           std::optional<SharedMemory> memory = std::nullopt);
 std::shared_ptr<Communicator> wrap_point_to_point(const py::object& communicators);
-std::unique_ptr<Process> wrap_process();
 
 // `membership` is a bucketred._elastic.membership.Membership, which is closed with the result.
-std::unique_ptr<Membership> wrap_membership(const py::object& membership);
+std::unique_ptr<MembershipCallbacks> wrap_membership(const py::object& membership);
 
 // Calls `before_round` of an object that is held weakly.
 std::function<Attendance()> wrap_join_sync(const py::object& caller);
 
 // Hands a torch.distributed.GradBucket to the hook, and returns a torch.Future of its mean.
 py::object submit_bucket(StockHook& hook, const py::object& bucket, bool is_uncounted);
+
+void bind_group(py::module_& module);
 
 // The parts beneath the reducer, for setting shared memory up, and for tests and benchmarks.
 void bind_transport(py::module_& module);

@@ -13,14 +13,14 @@ namespace bucketred {
 // cycle; its user must keep the dicts, their keys and their values alive. Needs the GIL.
 class Snapshot {
  public:
-  // BackwardEndHooks all items of a dict.
+  // Watches all items of a dict.
   void add_dict(PyObject* dict) {
     dicts_.push_back({dict, version_of(dict), items_.size(), PyDict_GET_SIZE(dict)});
     Item item;
     for (Py_ssize_t at = 0; read(dict, at, item);) items_.push_back(item);
   }
 
-  // BackwardEndHooks one item of a dict.
+  // Watches one item of a dict.
   void add_item(PyObject* dict, PyObject* key) {
     Single single{dict, version_of(dict), {key, PyDict_GetItem(dict, key)}, 0};
     Item item;

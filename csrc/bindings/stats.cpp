@@ -15,7 +15,7 @@ static_assert(std::size(kCauseNames) == static_cast<size_t>(PlanCause::Kind::che
 
 py::dict to_dict(const Counts& counts) {
   py::dict dict;
-  for (const Counter& counter : kCounters) dict[counter.name] = counts.*counter.field;
+  for (const auto& [name, field] : kCounters) dict[name] = counts.*field;
   return dict;
 }
 
@@ -62,10 +62,11 @@ py::list to_dicts(const Items& items) {
 
 py::dict stats_to_dict(const Stats& stats, bool detail) {
   py::dict dict("rounds"_a = stats.rounds, "aborted_rounds"_a = stats.aborted_rounds,
-                "plans"_a = stats.plans, "buckets"_a = stats.buckets,
-                "bucket_bytes"_a = stats.bucket_bytes, "shared_memory"_a = stats.shared_memory,
-                **to_dict(stats.totals), "backward_seconds"_a = stats.backward_seconds,
-                "exposed_seconds"_a = stats.exposed_seconds,
+                "plans"_a = stats.engine.plans, "buckets"_a = stats.engine.buckets,
+                "bucket_bytes"_a = stats.engine.bucket_bytes,
+                "shared_memory"_a = stats.shared_memory, **to_dict(stats.totals.counts),
+                "backward_seconds"_a = stats.totals.backward_seconds,
+                "exposed_seconds"_a = stats.totals.exposed_seconds,
                 "slowest_rank"_a = stats.waits.slowest_rank().value_or(-1),
                 "recent"_a = to_dicts(stats.recent));
   if (!detail) return dict;

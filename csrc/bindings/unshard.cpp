@@ -46,8 +46,8 @@ std::shared_ptr<UnshardCache> move_in(const Members& members,
   return unshard_cache;
 }
 
-auto in_turns(void (Turns::*call)()) {
-  return [call](Group& group) { group.with_turns([&](Turns& turns) { (turns.*call)(); }); };
+auto on_scheduler(void (OrderedScheduler::*call)()) {
+  return [call](Group& group) { with_ordered_scheduler(group, std::mem_fn(call)); };
 }
 
 void bind_hollow(py::module_& module) {
@@ -114,15 +114,15 @@ void bind_unshard_cache(py::module_& module) {
       });
   bind_hollow(module);
 
-  module.def("begin_forward_turns", in_turns(&Turns::begin_forward), WithoutGil());
-  module.def("end_forward_turns", in_turns(&Turns::end_forward), WithoutGil());
-  module.def("begin_serving", in_turns(&Turns::begin_serving), WithoutGil());
-  module.def("end_serving", in_turns(&Turns::end_serving), WithoutGil());
+  module.def("begin_forward_turns", on_scheduler(&OrderedScheduler::begin_forward), WithoutGil());
+  module.def("end_forward_turns", on_scheduler(&OrderedScheduler::end_forward), WithoutGil());
+  module.def("begin_serving", on_scheduler(&OrderedScheduler::begin_serving), WithoutGil());
+  module.def("end_serving", on_scheduler(&OrderedScheduler::end_serving), WithoutGil());
   module.def(
       "waited_turns",
       [](Group& group) {
         int64_t waits = 0;
-        group.with_turns([&](Turns& turns) { waits = turns.waits(); });
+        with_ordered_scheduler(group, [&](OrderedScheduler& each) { waits = each.waits(); });
         return waits;
       },
       WithoutGil());

@@ -6,7 +6,7 @@
 
 namespace bucketred {
 
-void ElasticTransport::follow(Membership::Generation generation) {
+void ElasticTransport::follow(Generation generation) {
   now_ = std::move(generation);
   restart();
 }

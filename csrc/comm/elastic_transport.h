@@ -2,9 +2,17 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "comm/membership.h"
+#include "comm/transport.h"
+#include "monitor/abort_signal.h"
 
 namespace bucketred {
+
+// One set of members, and how they reach each other.
+struct Generation {
+  std::unique_ptr<Transport> transport;
+  std::shared_ptr<AbortSignal> abort_signal;
+  std::vector<int> labels;
+};
 
 // One stable transport over changing members: it forwards to that of the current generation. A
 // launch that fails says so only when it is waited for, so a loss never cuts a backward short.
@@ -13,7 +21,7 @@ class ElasticTransport final : public Transport, private ControlChannel {
  public:
   ElasticTransport() { drop(); }
 
-  void follow(Membership::Generation generation);
+  void follow(Generation generation);
 
   // Lets go of the generation. Nothing may be in flight, or ever be waited for.
   void drop();
@@ -61,7 +69,7 @@ class ElasticTransport final : public Transport, private ControlChannel {
   Transport& inner() const { return *now_.transport; }
   Work launch(c10::function_ref<Work()> collective);
 
-  Membership::Generation now_;
+  Generation now_;
   std::vector<std::shared_ptr<RetiredMemory>> retired_;
 };
 

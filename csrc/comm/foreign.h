@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "core/turn.h"
+#include "core/negotiation.h"
 
 // Collectives that are not the reducer's: the user's own, and those of other libraries.
 //

@@ -91,7 +91,7 @@ class Ledger {
 
     // See [Note: notices].
     in_backward,  // A rank has yet to write its ledger, so the exchange must be repeated.
-    launching,    // ... and it launches the next wrapper of the Schedule.
+    launching,    // ... and it launches the next wrapper of the LaunchOrder.
   };
 
   // Takes the number of parameters of each wrapper.

@@ -16,14 +16,14 @@ namespace bucketred {
 // launched. So a rank must never wait on the host for a peer while it holds back a collective that
 // this peer has launched. But a rank that has skipped a wrapper, has failed, or is in `reduce()`
 // does not know what the others launch.
-// 1. Before a rank launches the first bucket of the next wrapper in the Schedule, it posts a
+// 1. Before a rank launches the first bucket of the next wrapper in the LaunchOrder, it posts a
 //    *notice*: a ledger with two flags and nothing else. It does not wait for the exchange.
 // 2. Notices and ledgers match each other on the channel. So a rank that waits for the ledger gets
 //    the notice instead. It launches all of that wrapper, and offers its ledger again.
 // The n-th notice of a round is always for the n-th wrapper, so it needs no name.
 class Notices {
  public:
-  // How many wrappers of the Schedule, from its start, some rank is known to launch.
+  // How many wrappers of the LaunchOrder, from its start, some rank is known to launch.
   size_t count() const { return count_; }
 
   // `blank` is a ledger of this round in which nothing is set.

@@ -11,13 +11,14 @@ namespace bucketred {
 class Requests {
  public:
   // A rank that is not `in_backward` will get no more gradients, so nobody waits for it to.
+  // If any rank `is_careful`, the ranks check that all are paused before they launch.
   Requests(size_t parameters, bool in_backward, bool is_careful);
 
   // This rank holds a gradient of the parameter. One that is `overdue` cannot wait for the others'.
   void offer(size_t number, bool overdue);
 
-  // This rank stands still in its backward until none is running.
-  void stand() { words_[0] &= ~kRunning; }
+  // This rank pauses its backward until none is running.
+  void pause() { words_[0] &= ~kRunning; }
 
   void exchange(ControlChannel& channel) {
     channel.all_reduce_or({"a round of sharded gradients"}, words_);

@@ -1,108 +1,118 @@
 #pragma once
 
-#include "autograd/compat.h"
-#include "reducer/stats.h"
-#include "replicate/bucket.h"
+#include <chrono>
+
+#include "autograd/backward_end_hook.h"
+#include "reducer/memory_check.h"
+#include "reducer/observer.h"
+#include "reducer/originals.h"
+#include "reducer/probe.h"
 
 namespace bucketred {
 
-// Where a wrapper's means go: whole to every rank (ReplicateEngine), or a slice to each
-// (ShardEngine). The reducer keeps the roster, the values and the round, and leaves the gradients
-// to its policy. It is called under the group's lock.
-class Engine {
- public:
-  virtual ~Engine() = default;
+// The parts of a Reducer that its engine and its observers work with. It outlives them.
+struct EngineContext {
+  const Inventory& inventory;
+  const Options& options;
+  Transport& transport;
+  Streams& streams;
+  Probe& probe;
+  MemoryCheck& memory;  // For all that is allocated after the ledger.
+  const Attendance& attendance;
+  Originals* originals;  // Null unless a round may have to be undone.
 
-  // The roster is a new one. If its parameters are new too, the second follows. That is collective.
-  virtual void note_roster() {}
-  virtual void plan_afresh() = 0;
+  Counts& counts;  // Of the round.
+  const std::optional<std::chrono::steady_clock::time_point>& backward_ended;
+  const Observers& observers;
+  std::vector<std::string>& warnings;  // For the user, once the group is idle.
 
-  virtual void describe(Stats& stats) const = 0;
+  // Runs once the round has completed for good. It may call the user's code, and raise.
+  std::function<void()>& after_round;
 
-  // Lets go of the module and its memory, and can still match the other ranks' collectives.
-  virtual void close() = 0;
+  int divisor() const { return attendance.divisor.value_or(transport.size()); }
 
-  // Whether gradients are here that must go through a round before an optimizer's step.
-  virtual bool needs_round() const { return false; }
-
-  // What it has learned from earlier rounds. See Tape. The second is collective, and does nothing
-  // unless every rank's numbers fit.
-  virtual std::vector<int64_t> habits() { return {}; }
-  virtual void resume(std::vector<int64_t> /*habits*/) {}
-
-  // During backward.
-
-  // Whether even a backward that would stay local is a round.
-  virtual bool reduces_always() const { return false; }
-
-  virtual void arrive_locally(Slot& slot) = 0;
-  virtual void begin_round() = 0;
-  virtual void arrive(Slot& slot, bool nested) = 0;
-
-  // The next six are for a policy whose buckets leave by plan, in the group's Schedule.
-
-  virtual void survey(const autograd::Task& /*outermost*/) {}
-
-  // Packs what the forecast calls final, and returns whether that completed a bucket. It keeps to
-  // the device of the last arrival: another device's thread may be adding to a gradient right now.
-  virtual bool pack_ready(const Slot& /*arrived*/) { return false; }
-
-  // Launches packed buckets, as far as plan order allows. Returns whether all are launched.
-  virtual bool launch_packed() { return true; }
-
-  // Whether the buckets of this plan have been through a round. The same on all ranks.
-  virtual bool has_tried_plan() const { return true; }
-
-  virtual void launch_all() {}
-
-  // For a void round, which may be void for want of memory. It holds one new bucket at a time, so
-  // all ranks must be sure to launch them.
-  virtual void launch_all_frugally() {}
-
-  // After backward, in this order.
-
-  virtual void end_backward() {}
-
-  // Gives the group's Courier what is left for it.
-  virtual void hand_in() {}
-
-  // Packs the rest, and says what this rank has. Throws for a gradient that can have no mean.
-  virtual void report(Section section) = 0;
-
-  // What has become of the gradient of a parameter in the roster. It follows `report`.
-  enum class Delivery { none, on_time, late };
-  virtual Delivery delivery(const Slot& slot) const = 0;
-
-  // How long this round's backward has stood still for other ranks.
-  virtual double seconds_held_up() const { return 0; }
-
-  // Looks at the merged ledger while buckets may still travel. If it throws, it does on all ranks.
-  virtual void review(const Section& section) = 0;
-
-  // Puts the means of what has been sent in their place.
-  virtual void hand_back(const Section&) {}
-
-  // Reduces what has not been sent. The second is for a round that has changed the roster's
-  // parameters, which the ledger did not speak of. Both are collective.
-  virtual void settle(const Section&) {}
-  virtual void settle_new_roster() = 0;
-
-  // Or, instead of the last three: waits for what is in flight, and discards it.
-  virtual void abandon() {}
-
-  virtual void end_round() = 0;
-
-  // Calls into Python, which may raise. It follows a round that has completed.
-  virtual void run_hook(Owner&) {}
-
-  // Drops all that it holds of gradients.
-  virtual void clear_gradients() = 0;
-
-  // The transport is about to go. Drops all that refers to it.
-  virtual void break_off() {}
+  Scaling scaling(at::ScalarType wire, c10::Device device) const {
+    const bool is_cast = inventory.route().wire.has_value();
+    return Scaling::of(transport.has_fused_sum(device), is_cast, wire, divisor());
+  }
 };
 
-// Throws unless the gradient has the shape of its parameter.
-void check_shape(const Slot& slot, const at::Tensor& gradient);
+// Moves one wrapper's gradients: whole to every rank (replicate/), or a slice to each (shard/). The
+// Reducer keeps the roster, the buffers and the ledger, and calls these in the order given here,
+// under the group's lock.
+class Engine {
+ public:
+  struct Traits {
+    bool reduces_always = false;          // Even a backward inside `no_sync()` is a round.
+    bool has_collective_step = false;     // A rank at its optimizer serves the others' rounds.
+    const char* capture_error = nullptr;  // If set, not even a local backward can be captured.
+  };
+
+  struct Status {
+    int64_t plans = 0, buckets = 0, bucket_bytes = 0;
+    bool has_tried_plan = true;  // Its buckets have been through a round. The same on all ranks.
+    double seconds_held_up = 0;  // How long this round's backward has waited for other ranks.
+  };
+
+  struct Arrival {
+    const autograd::BackwardEndHook* round;  // Null in a backward that stays local.
+    bool is_nested;                          // It comes from a reentrant backward.
+  };
+
+  enum class Launch {
+    packed,    // The buckets that are packed, as far as plan order allows.
+    all,       // The rest too, with zeros for missing gradients.
+    frugally,  // For a void round, which may lack memory: all, with one new bucket at a time.
+  };
+
+  enum class Release {
+    gradients,  // Buckets that are packed later carry zeros.
+    module,     // And its memory. The engine can still match the other ranks' collectives.
+    transport,  // All that refers to it.
+  };
+
+  virtual ~Engine() = default;
+
+  const Traits& traits() const { return traits_; }
+  const Status& status() const { return status_; }
+
+  // Lays its buckets out for a roster with new parameters. Collective.
+  virtual void rebuild() = 0;
+
+  // Whether it holds gradients that must go through a round before an optimizer's step.
+  virtual bool needs_round() const { return false; }
+
+  virtual void begin_round() = 0;
+
+  // Autograd has added to the slot's `.grad`. Returns whether that has filled a bucket. In a round
+  // it is also called for a slot that only reports arrivals, and is no parameter.
+  virtual bool on_gradient(Slot& slot, const Arrival& arrival) = 0;
+
+  // Launches the buckets of a plan, if it has one. Returns whether all of them have left.
+  virtual bool launch(Launch /*which*/) { return true; }
+
+  // Packs the rest, marks what this rank has, and sets each slot's `delivery`. Throws for a
+  // gradient that can have no mean.
+  virtual void report(Section section) = 0;
+
+  // Reads the merged ledger while buckets may still travel. If it throws, it does on all ranks.
+  virtual void review(const Section& section) = 0;
+
+  // Waits for the buckets, and puts their means in place.
+  virtual void hand_back(const Section&) {}
+
+  // Reduces what has not been sent. Collective. If the section says `parameters_changed`, its marks
+  // are about the old roster, and `rebuild` follows.
+  virtual void settle(const Section& section) = 0;
+
+  // Ends every round. In a void one, it waits for what is in flight and discards it.
+  virtual void end_round() = 0;
+
+  virtual void release(Release what) = 0;
+
+ protected:
+  Traits traits_;
+  Status status_;
+};
 
 }  // namespace bucketred

@@ -2,218 +2,148 @@
 
 #include <mutex>
 
-#include "comm/foreign.h"
-#include "comm/shm.h"
-#include "monitor/interrupts.h"
-#include "reducer/overlap.h"
-#include "reducer/transactions.h"
-#include "shard/turns.h"
-#include "shard/weights.h"
+#include "reducer/round.h"
 
 namespace bucketred {
 
 // All wrappers of one process group. They share its transports, and one backward is one round for
-// all of them. The group turns the events of a backward into that round.
+// all of them. The group turns autograd's events into that round.
 //
 // The user's thread and autograd's threads call it, and one lock covers all that it owns. Nobody
 // may hold the GIL while taking that lock, because its holder calls into Python.
 class Group : public std::enable_shared_from_this<Group> {
  public:
+  // The group's state, for as long as this holds the lock.
+  struct Locked {
+    GroupState* operator->() const { return &state; }
+
+    GroupState& state;
+    std::unique_lock<std::recursive_mutex> lock;
+  };
+
   // The groups of one backward end their rounds in order of construction, but for `ends_last`.
-  Group(std::unique_ptr<Transport> transport, std::unique_ptr<Process> process, bool ends_last);
+  Group(std::shared_ptr<Transport> transport, std::unique_ptr<Membership> membership,
+        ProcessCallbacks& process, bool ends_last = false);
 
-  // One that goes on without lost ranks. It takes neither shared memory nor sharded wrappers.
-  Group(std::unique_ptr<Membership> membership, std::unique_ptr<Process> process);
-
-  // Collective, and at most once. From then on the ledger goes through `memory`, as do the buckets
-  // of the wrappers that ask for it.
-  void share_memory(SharedMemory memory);
-
-  // From now on it says there where this rank is.
-  void report_to(std::shared_ptr<monitor::RankStatus> rank_status);
-
-  // Collective.
-  WrapperId add(std::unique_ptr<Owner> owner, Options options, Route route);
-  std::vector<Answer> all_gather_bytes(const std::string& call,
-                                       const std::string& answer);  // By label.
-  void sync_values(WrapperId id, int source);
+  // Collective. `equip` gives the new reducer its engine and its observers.
+  WrapperId add(std::unique_ptr<ModuleCallbacks> callbacks, Options options, Route route,
+                c10::function_ref<void(Reducer&, GroupState&)> equip);
 
   // Not collective, and safe at any moment: the garbage collector calls it.
   void close(WrapperId id);
-
-  // Null if the wrapper has left the group, because some rank closed it.
-  std::shared_ptr<autograd::OutputHooks> output_hooks(WrapperId id);
-  Stats stats(WrapperId id, bool detail);
-  std::vector<std::string> last_arrived(WrapperId id);
-  void set_route(WrapperId id, Route route);
-  void anticipate(WrapperId id, const std::string& place,
-                  const std::vector<at::Tensor>& parameters);
-
-  // What this rank adds to the wrapper's part of every ledger from now on, and the OR of all ranks'
-  // in the latest ledger.
-  void set_rider(WrapperId id, Section::Rider rider);
-  Section::Rider merged_rider(WrapperId id);
-
-  // Whether it has lost a rank, or left the others after an error of its own.
-  bool is_broken();
-
-  // Waits until a backward that has raised is dealt with.
-  void await_abort();
 
   // Notes that a step has begun. Returns false if the wrapper has left the group. `trains` is
   // whether the module is in training mode.
   bool begin_forward(WrapperId id, bool trains);
 
-  // Whether the last round was voided, with no forward since. Asking resets it.
-  Voided take_voided();
+  // Rounds that no backward starts.
 
   void reduce(WrapperId id);
   void abort_step(WrapperId id, Failure::Cause cause);
 
-  // Collective, ahead of a sharded step or a checkpoint. It returns once all ranks are in it, and
-  // rounds have seen all that a sharded wrapper has.
+  // Ahead of a sharded step or a checkpoint. It returns once all ranks are in it, and rounds have
+  // seen all that a sharded wrapper has.
   void assemble(WrapperId id);
 
   // Serves the rounds of other ranks until all are at an optimizer's step.
   void meet_for_step();
 
-  // Empty rounds count too, so all ranks have the same number.
-  uint64_t rounds_run() const { return rounds_run_; }
-
-  // Collective, between steps. Returns whether any rank has heard a replacement knock.
+  // Between two steps. Returns whether a replacement has asked any rank to let it in.
   bool pass_boundary(bool join_requested);
-
-  // Whether a local backward has left gradients that no round has taken.
-  bool is_accumulating();
-
-  // These follow `assemble`. See `Engine::habits` and `update_weights`.
-  std::vector<int64_t> habits(WrapperId id);
-  void resume(WrapperId id, std::vector<int64_t> habits);
-  std::vector<std::shared_ptr<Shard>> shards(WrapperId id);
-  void update(WrapperId id, const std::vector<std::shared_ptr<Shard>>& shards,
-              const StepSlices& step);
-
-  // For stage 3. The first two are collective.
-  void broadcast(WrapperId id, const at::Tensor& flat, int source);
-  std::shared_ptr<Turns::UnitTable> add_shelf(WrapperId id, Units units,
-                                              std::chrono::milliseconds patience);
-  bool is_ordered(WrapperId id);
-  void with_turns(c10::function_ref<void(Turns&)> action);
-
-  // Inside `join()`, each round begins with a join sync, before anything is launched. It may use
-  // `poll`. If it throws, there is no round.
-  void set_join_sync(std::function<Attendance()> join_sync);
 
   // On a rank that has joined: gives zeros to the round that the others have called.
   void serve(Attendance attendance);
 
+  // Empty rounds count too, so all ranks have the same number. It needs no lock.
+  uint64_t rounds_run() const { return rounds_run_; }
+
+  // The way in for all that concerns one wrapper, or one engine.
+
+  // At any moment.
+  Locked lock() { return {state_, std::unique_lock(mutex_)}; }
+
+  // Waits until the round of a backward that has raised is over.
+  Locked await_abort();
+
+  // Throws during backward, with `call` in the message, and if the group is broken.
+  Locked lock_idle(const char* call);
+
+  // Runs `action` on all ranks together, under a lock from `lock_idle`. After a loss it runs again,
+  // if the membership goes on. An error that not all ranks throw breaks the group.
+  void run_collective(const Locked&, c10::function_ref<void()> action);
+
+  // For a scheduler's calls in the middle of forward or backward. A lost rank breaks the group.
+  void run_locked(c10::function_ref<void(GroupState&)> action);
+
+  // Collective. Ranks are given by their labels.
+  std::vector<Answer> all_gather_bytes(const std::string& call, const std::string& answer);
+
  private:
-  enum class State { idle, in_backward, busy, broken };
-  enum class JoinSync { due, under_way, passed, refused };
+  using Phase = GroupState::Phase;
   using Place = monitor::RankStatus::Phase;
-  using Lock = std::unique_lock<std::recursive_mutex>;
+  enum class JoinSync { due, under_way, passed, refused };
 
-  // Inside backward.
-  void on_arrival(WrapperId id, Slot& slot, const at::Tensor& incoming);
-  void on_output_hook(WrapperId id, autograd::OutputHooks::Forward forward);
-  bool enter(Wrapper& wrapper, const autograd::Task& task,
-             std::optional<autograd::OutputHooks::Forward> forward);
-  void watch_backward(const autograd::Task& task);
-  void begin_round(Wrapper& wrapper);
-  void advance(Wrapper& wrapper, const Slot& arrived);
-  bool may_launch_early(const Reducer& reducer, size_t place);
-  void flush();
-  void on_backward_end(const autograd::BackwardEndHook& watch, std::optional<std::string> failure);
-  template <typename Action>
-  void as_hook(const Action& action);
-
-  // Beside collectives that are not this group's. The first two take the locks that they need.
-  static void before_foreign(const foreign::Collective& collective);
-  static void meet_neighbours();
-  void await_failed_round();
-  void make_way(const foreign::Collective& collective);
-  bool may_be_in_this_round() const;  // It needs no lock.
-  bool is_in_this_round() const;
-  void launch_all_early();
-  void end_overlap();
-  void on_another_thread(c10::function_ref<void()> action);
-
-  ControlChannel& channel() { return (shared_memory_ ? *shared_memory_ : *transport_).channel(); }
-  Lock lock_for_user(const char* call);
-  void await_abort(Lock& lock);
-  Wrapper* find(WrapperId id);
-  Wrapper& require(WrapperId id, const char* call);
+  // group.cpp
   void check_not_forked() const;
-  [[noreturn]] static void refuse_capture();
-  bool call_roll(bool trains);
-  void run_rounds(std::optional<Failure> failure, Progress progress = Progress::final);
-  RoundEnd::Outcome run_round(std::optional<Failure> failure, Progress progress,
-                              bool join_requested = false);
-  void note_round(const RoundEnd::Outcome& outcome);
-  void run_hooks(const std::vector<WrapperId>& ids);
-  void while_busy(c10::function_ref<void()> action, bool trains = false,
-                  c10::function_ref<void(const std::exception&)> make_room = nullptr);
-  void come_to_rest();
-  void set_watch(std::shared_ptr<autograd::BackwardEndHook> watch);
+  void check_not_broken() const;
+  void while_busy(c10::function_ref<void()> action);
+  void as_hook(c10::function_ref<void()> action);
+  void on_sync_point();
+  void set_backward(std::shared_ptr<autograd::BackwardEndHook> backward);
   void become_idle();
   void close_pending();
   void break_off(const std::string& reason);
 
-  const uint64_t number_;
+  // group_backward.cpp
+  void on_gradient(WrapperId id, Slot& slot, const at::Tensor& incoming);
+  void on_output(WrapperId id, autograd::OutputHooks::Forward forward);
+  bool enter(Reducer& reducer, const autograd::Task& task,
+             std::optional<autograd::OutputHooks::Forward> forward);
+  void follow_backward(const autograd::Task& task);
+  void on_backward_end(const autograd::BackwardEndHook& backward,
+                       std::optional<std::string> failure);
+  [[noreturn]] static void refuse_capture();
+
+  // group_rounds.cpp
+  bool admit_round(bool trains);
+  void run_rounds(std::optional<Failure> failure, Progress progress = Progress::final);
+  Round::Outcome run_round(std::optional<Failure> failure, Progress progress,
+                           bool join_requested = false);
+  void after_round(const Round::Outcome& outcome);
+
+  // group_foreign.cpp
+  static void before_foreign(const foreign::Collective& collective);
+  static void meet_other_groups();
+  void publish(const std::shared_ptr<autograd::OutputHooks>& output_hooks);
+  bool are_others_in_graph(const autograd::Task& task) const;
+  void await_failed_round();
+  bool may_be_in_this_round() const;
+  bool is_in_this_round() const;
+
+  const bool ends_last_;
+  const uint64_t number_;  // Its position among the groups whose rounds end in one backward.
   const int process_id_;
-  const std::unique_ptr<Process> process_;
-  std::shared_ptr<Transport> transport_;
-  std::shared_ptr<Transport> shared_memory_;
 
   std::recursive_mutex mutex_;
-  State state_ = State::idle;
+  GroupState state_;
   std::string why_broken_;
-  std::shared_ptr<monitor::RankStatus> rank_status_ = std::make_shared<monitor::RankStatus>();
-  Courier courier_;
-  Wrappers wrappers_;
-  Overlap overlap_;
-  Turns turns_;
-  WrapperId next_id_ = 0;
-  Schedule schedule_;
-  Notices notices_;
-  std::optional<Transactions> transactions_;
-  Voided voided_ = Voided::no;
-  std::atomic<uint64_t> rounds_run_ = 0;
-
-  std::mutex closing_mutex_;
-  std::vector<WrapperId> closing_;
-
-  std::function<Attendance()> join_sync_;
-  JoinSync join_sync_state_ = JoinSync::due;
-  Attendance attendance_;
+  JoinSync join_sync_ = JoinSync::due;
 
   // While a backward runs.
-  std::shared_ptr<autograd::BackwardEndHook> watch_;
+  std::shared_ptr<autograd::BackwardEndHook> backward_;
   std::shared_ptr<Group> self_;  // The other ranks count on this round, whatever the user deletes.
   uint64_t events_ = 0;
 
-  // Any thread may read these: whether the backward is a round that has yet to end, the thread of
-  // its latest event, and its outermost task if that is known.
-  std::atomic<bool> has_round_ = false;
-  std::atomic<std::thread::id> round_thread_;
-  std::atomic<uint64_t> round_task_ = UINT64_MAX;
+  // The rest is read without the lock.
+  std::atomic<uint64_t> rounds_run_ = 0;
+  std::atomic<bool> has_round_ = false;  // The running backward is a round that has yet to end.
+  std::atomic<std::thread::id> round_thread_;      // Of its latest event.
+  std::atomic<uint64_t> round_task_ = UINT64_MAX;  // Its outermost task, once that is known.
+  std::atomic<std::thread::id> users_thread_;      // Of the latest forward, or the newest wrapper.
 
-  // Likewise: `watch_`, and the thread that made the latest wrapper or ran the latest forward.
-  std::mutex shown_watch_mutex_;
-  std::shared_ptr<autograd::BackwardEndHook> shown_watch_;
-  std::atomic<std::thread::id> users_thread_;
+  std::mutex shared_mutex_;  // For the next two. Nothing is called under it.
+  std::shared_ptr<autograd::BackwardEndHook> shared_backward_;
+  std::vector<WrapperId> closing_;
 };
-
-template <typename Action>
-void Group::as_hook(const Action& action) {
-  const Lock lock(mutex_);
-  try {
-    action();
-  } catch (const Error& error) {
-    if (error.is_fatal()) break_off(error.what());
-    monitor::interrupts::rethrow();
-    process_->raise(error);
-  }
-}
 
 }  // namespace bucketred

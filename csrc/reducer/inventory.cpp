@@ -6,11 +6,11 @@
 
 namespace bucketred {
 
-Inventory::Inventory(std::unique_ptr<Owner> owner, Slot::OnArrival on_arrival)
-    : owner_(std::move(owner)),
+Inventory::Inventory(std::unique_ptr<ModuleCallbacks> callbacks, Slot::OnArrival on_arrival)
+    : callbacks_(std::move(callbacks)),
       on_arrival_(std::make_shared<Slot::OnArrival>(std::move(on_arrival))) {}
 
-std::shared_ptr<Slot> Inventory::make_slot(Entry entry) const {
+std::shared_ptr<Slot> Inventory::make_slot(NamedTensor entry) const {
   auto slot = std::make_shared<Slot>(std::move(entry), on_arrival_);
   const bool can_arrive = slot->is_parameter() || slot->descriptor.role == Role::sharded;
   if (can_arrive && slot->tensor.defined()) {
@@ -29,10 +29,10 @@ void Inventory::anticipate(const std::string& place, const std::vector<at::Tenso
 }
 
 void Inventory::refresh() {
-  if (!owner_) return;
+  if (!callbacks_) return;
   anticipated_.clear();
   autograd::GradHook::repair_all();
-  std::optional<Listing> listing = owner_->scan();
+  std::optional<Listing> listing = callbacks_->scan();
   if (!listing) listing = std::move(unread_);
   unread_.reset();
   if (listing) relist(std::move(*listing));
@@ -41,11 +41,11 @@ void Inventory::refresh() {
 
 void Inventory::refresh_buffers() {
   const auto is_buffer = [](const auto& slot) { return slot->descriptor.role == Role::buffer; };
-  if (!owner_ || (roster_.buffers.empty() && !changed_)) return;
+  if (!callbacks_ || (roster_.buffers.empty() && !changed_)) return;
   std::unordered_map<std::string_view, at::Tensor> current;
-  if (std::optional<Listing> listing = owner_->scan()) {
+  if (std::optional<Listing> listing = callbacks_->scan()) {
     unread_ = std::move(listing);
-    for (const Entry& entry : unread_->entries) {
+    for (const NamedTensor& entry : unread_->entries) {
       if (entry.role == Role::buffer) current.emplace(entry.name, entry.tensor);
     }
   }
@@ -75,7 +75,7 @@ void Inventory::relist(Listing listing) {
 
   std::vector<std::shared_ptr<Slot>> slots;
   has_sharded_ = false;
-  for (Entry& entry : listing.entries) {
+  for (NamedTensor& entry : listing.entries) {
     const bool is_parameter = entry.role == Role::parameter;
     if (!is_parameter && caches_.contains(entry.name)) continue;
     has_sharded_ |= entry.role == Role::sharded;
@@ -172,7 +172,7 @@ Roster Inventory::negotiate(ControlChannel& channel) {
     for (const Agreed& agreed : *listed) {
       const auto found = lazy.find(agreed.name);
       if (agreed.lazy || found == lazy.end()) continue;
-      owner_->materialize(agreed.name, agreed.shape);
+      callbacks_->materialize(agreed.name, agreed.shape);
       found->second->lazy = false;
       found->second->inspect(route_);
       found->second->is_blank = true;
@@ -184,6 +184,7 @@ Roster Inventory::negotiate(ControlChannel& channel) {
 
 void Inventory::adopt(Roster roster) {
   roster_ = std::move(roster);
+  ++roster_version_;
   caches_.insert(roster_.uneven.begin(), roster_.uneven.end());
   std::erase_if(slots_, [&](const auto& slot) {
     return !slot->is_parameter() && caches_.contains(slot->name());
@@ -212,7 +213,7 @@ void Inventory::close() {
   anticipated_.clear();
   unread_.reset();
   line_up();
-  owner_.reset();
+  callbacks_.reset();
 }
 
 }  // namespace bucketred

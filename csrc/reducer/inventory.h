@@ -13,7 +13,7 @@ namespace bucketred {
 // The tensors of one module on this rank, and how they line up with the roster of all ranks.
 class Inventory {
  public:
-  Inventory(std::unique_ptr<Owner> owner, Slot::OnArrival on_arrival);
+  Inventory(std::unique_ptr<ModuleCallbacks> callbacks, Slot::OnArrival on_arrival);
 
   // Catches up with the module. A parameter that no longer fits the roster loses its place there
   // until the next `adopt`.
@@ -49,22 +49,23 @@ class Inventory {
   void close();
 
   const Roster& roster() const { return roster_; }
+  uint64_t roster_version() const { return roster_version_; }
   Slot* parameter(Index index) const { return parameters_[index]; }  // Null if it does not fit.
   const std::vector<Slot*>& parameters() const { return parameters_; }
   Slot& buffer(size_t number) const { return *buffers_[number]; }
   const std::vector<std::shared_ptr<Slot>>& slots() const { return slots_; }
 
-  Owner* owner() const { return owner_.get(); }  // Null once closed.
+  ModuleCallbacks* callbacks() const { return callbacks_.get(); }  // Null once closed.
   bool communicates() const { return communicates_; }
   bool has_sharded() const { return has_sharded_; }
 
  private:
-  std::shared_ptr<Slot> make_slot(Entry entry) const;
+  std::shared_ptr<Slot> make_slot(NamedTensor entry) const;
   void relist(Listing listing);
   bool inspect();
   void line_up();
 
-  std::unique_ptr<Owner> owner_;
+  std::unique_ptr<ModuleCallbacks> callbacks_;
   std::shared_ptr<const Slot::OnArrival> on_arrival_;
   std::vector<std::shared_ptr<Slot>> slots_;
   std::unordered_map<std::string, std::vector<std::shared_ptr<Slot>>> anticipated_;
@@ -76,6 +77,7 @@ class Inventory {
   bool parameters_changed_ = true;
 
   Roster roster_;
+  uint64_t roster_version_ = 0;
   std::vector<Slot*> parameters_, buffers_;
 
   // Buffers that have ever differed between ranks. Equal shapes later on are a coincidence.

@@ -9,15 +9,14 @@
 
 namespace bucketred {
 
-// For `find_nonfinite`. It packs with the kernel's flags on, and at the end of the round says where
-// a NaN or infinity was before the sum. The courier's thread may add flags. All else is under the
-// group's lock.
+// Once enabled for `find_nonfinite`, it keeps the pack kernels' flags for NaN and infinity until
+// the round ends. Any thread may add flags. All else is under the group's lock.
 class Probe final : private FlagSink {
  public:
-  // Whose gradient a piece is: a Slot, a Shard, or null.
+  // Whose gradient a piece is: a Slot, its `engine_state`, or null.
   using Source = const void*;
 
-  explicit Probe(bool is_on) : is_on_(is_on) {}
+  void enable() { is_on_ = true; }
   bool is_on() const { return is_on_; }
 
   void note_arrival(const Slot& slot) {
@@ -30,10 +29,8 @@ class Probe final : private FlagSink {
   // For a sparse gradient, which no kernel packs.
   void inspect_sparse(const Slot& slot);
 
-  // Collective if it is on, and then it waits for the device. Returns the same warning on all
-  // ranks, for the first of each run of rounds that have such a value.
-  std::optional<std::string> report(const Inventory& inventory, ControlChannel& channel,
-                                    int64_t round);
+  // The slots whose gradients have had such a value, in order of arrival. It waits for the device.
+  std::vector<const Slot*> flagged(const Inventory& inventory);
 
   void end_round();
 
@@ -45,10 +42,8 @@ class Probe final : private FlagSink {
   };
 
   void add(at::Tensor flags, std::vector<Source> sources) override;
-  std::string find(const Inventory& inventory);
 
-  const bool is_on_;
-  bool was_found_ = false;  // In the last round, on any rank.
+  bool is_on_ = false;
   std::unordered_map<const Slot*, size_t> arrivals_;
 
   std::mutex mutex_;

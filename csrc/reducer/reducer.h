@@ -1,20 +1,27 @@
 #pragma once
 
-#include <chrono>
-
 #include "reducer/engine.h"
+#include "reducer/forwards.h"
+#include "reducer/participation.h"
 #include "reducer/values.h"
 
 namespace bucketred {
 
-class Courier;
+struct GroupState;
 
-// One wrapper's share of a round, carried out on tensors. Its group decides what happens when, and
-// calls it under the group's lock.
+// One wrapped module's share of a round: its roster, its buffers and its part of the ledger. Its
+// Engine moves the gradients. Its Group decides what happens when, and holds the lock.
 class Reducer {
  public:
-  Reducer(std::unique_ptr<Owner> owner, Options options, Transport& transport, Courier& courier,
-          const Attendance& attendance, Slot::OnArrival on_arrival);
+  Reducer(GroupState& group, std::unique_ptr<ModuleCallbacks> callbacks, Options options,
+          Slot::OnArrival on_arrival);
+
+  // Before `start`, it needs an engine, and may get observers. They are built on its context.
+  const EngineContext& context() const { return context_; }
+  void set_engine(std::unique_ptr<Engine> engine) { engine_ = std::move(engine); }
+  void subscribe(std::unique_ptr<RoundObserver> observer) {
+    observers_.push_back(std::move(observer));
+  }
 
   // Agrees on the first roster and plan, and takes rank 0's values. Collective.
   void start();
@@ -27,96 +34,99 @@ class Reducer {
   void close();
 
   Inventory& inventory() { return inventory_; }
-  Engine& policy() { return *policy_; }
+  Engine& engine() const { return *engine_; }
   const Options& options() const { return options_; }
-  bool is_closed() const { return !inventory_.owner(); }
-  bool is_ordered() const { return ordered_; }
   const std::vector<c10::Device>& devices() const { return devices_; }
+  size_t size() const { return inventory_.roster().parameters.size(); }
+  bool is_closed() const { return !inventory_.callbacks(); }
+  bool is_ordered() const { return ordered_; }  // See Transport::is_ordered.
   bool is_on_device() const { return on_device_; }
+  bool communicates() const { return inventory_.communicates(); }
 
   // NCCL picks an algorithm by size, and holds the first launch of each until all ranks make it.
   // That must not happen in the middle of backward.
   bool may_launch_before_ledger() const {
-    return !ordered_ || !on_device_ || policy_->has_tried_plan();
+    return !ordered_ || !on_device_ || engine_->status().has_tried_plan;
   }
-
-  size_t size() const { return inventory_.roster().parameters.size(); }
-  Stats stats(bool detail) const;
 
   // Whether the module has changed, or has gradients, in a way that no round has seen.
   bool needs_round();
+
+  // Whether a local backward has left gradients that no round has taken.
+  bool is_accumulating() const;
 
   // During backward.
 
   // Whether a task that runs part of its graph will add to any `.grad` of this wrapper.
   bool will_accumulate(const autograd::Task& task) const;
 
-  // A local backward leaves gradients that a later round will take.
-  void arrive_locally(Slot& slot, const at::Tensor& incoming);
-
-  // A CUDA graph has recorded the addresses of the gradients, so they must stay where they are.
-  void pin_gradients();
-
+  // Does nothing if the round has begun.
   void begin_round();
-  void arrive(Slot& slot, const at::Tensor& incoming, bool nested);
+
+  // Returns whether the gradient has filled a bucket.
+  bool on_gradient(Slot& slot, const at::Tensor& incoming, const Engine::Arrival& arrival);
 
   // After backward, in this order.
 
   void end_backward();
 
-  // Packs the rest, and says what this rank has. Throws for a gradient that can have no mean.
-  void report(Section section, bool has_backward);
+  // Writes this rank's part of the ledger. Throws for a gradient that can have no mean.
+  void report(Section section);
 
-  // Does nothing unless the round may have to be undone.
+  // Copies the gradients that no bucket has taken, if the round may have to be undone.
   void keep_originals();
 
-  // Learns what happened on all ranks, for which this one has waited so long. Collective. If the
-  // wrapper is strict it may throw, on all ranks.
-  void keep_journal(const Section& section, bool is_final, double seconds_waited);
+  // Puts every mean in its place, and prepares the next round. Collective, and an Error that voids
+  // the round is thrown on all ranks. Buffers wait for a round that `is_final` on all ranks.
+  void complete(const Section& section, bool is_final, double seconds_waited);
 
-  // Puts every mean in its place, and prepares the next round. If the ranks' parameters differ it
-  // throws, on all of them. Buffers wait for a round that `is_final` on all ranks.
-  void complete(const Section& section, bool is_final);
-
-  // Or, instead of `complete`: waits for what is in flight, and discards it.
+  // In place of `complete`: waits for what is in flight, and discards it.
   void abandon();
 
-  // Where rounds are transactions, one of these ends each. The second puts this rank's own
-  // gradients back, and forgets all that was agreed with the others, so that other ranks may
-  // follow.
+  // The round stands, whatever rank is lost now.
   void commit();
+
+  // In place of `commit`: puts this rank's own gradients back, and forgets all that was agreed with
+  // the other ranks.
   void undo();
 
-  // These call into Python, which may raise. The first follows `complete`.
-  void run_hook();
-  void notify_owner(Owner::Event event);
+  // These call into Python, which may raise.
+  void run_after_round();
+  void notify(ModuleCallbacks::Event event);
 
-  // Drops all gradients. Buckets that are packed later carry zeros.
+  // Buckets that are packed later carry zeros.
   void clear_gradients();
 
-  // The transport is about to go. Drops the gradients, and all that refers to it.
-  void break_off();
+  // The group's notes on this wrapper.
+  std::shared_ptr<autograd::OutputHooks> output_hooks;
+  Participation part;
+  Forwards forwards;
+  uint64_t last_event = 0;        // Orders the wrappers of a round by when backward left them.
+  bool has_run_backward = false;  // On some rank, since the group's newest wrapper came.
+
+  // What this rank adds to the wrapper's part of every ledger, and the OR of all ranks' in the
+  // last.
+  Section::Rider rider = {}, merged_rider = {};
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  void note_arrival(Slot& slot, const at::Tensor& incoming);
-  std::vector<Journal::Sighting> sightings(bool has_backward) const;
+  ControlChannel& channel() { return transport_.channel(); }
   void adopt(Roster roster);
-  void plan_afresh();
-  void plan_for_new_roster();
+  void rebuild();
+  void replan_for_roster();
   void sync_new_values();
   std::vector<size_t> sync(std::vector<ValueSync::Item> items);
   void end_round(bool aborted);
 
   const Options options_;
+  ProcessCallbacks& process_;
   Transport& transport_;
   Inventory inventory_;
   Streams streams_;
   Probe probe_;
   MemoryCheck memory_;
   Originals originals_;
-  const Bucket::Context context_;
 
   std::vector<c10::Device> devices_;
   bool ordered_ = false;
@@ -126,19 +136,16 @@ class Reducer {
 
   std::optional<Clock::time_point> began_, backward_ended_;
   RoundRecord record_;
-  bool is_recorded_ = false;  // The round is in `stats_`, and has not committed.
-  Stats stats_;
-  Journal journal_;
-  Waits waits_;
-  bool is_empty_ = false;  // This rank has neither a backward nor a gradient in the round.
-  Replans replans_;
-  PlanCauses causes_;  // Of the plan that a new roster calls for.
+  std::optional<RoundRecord> uncommitted_;
 
-  // For the owner, at the end of the round.
+  // For when the round is over.
   bool roster_changed_ = false;
   std::vector<std::string> warnings_;
+  std::function<void()> after_round_;
 
-  std::unique_ptr<Engine> policy_;
+  Observers observers_;
+  const EngineContext context_;
+  std::unique_ptr<Engine> engine_;
 };
 
 }  // namespace bucketred

@@ -10,7 +10,6 @@
 
 #include "autograd/compat.h"
 #include "kernels/pack.h"
-#include "shard/shard.h"
 
 namespace bucketred {
 namespace {
@@ -34,7 +33,7 @@ std::vector<int64_t> element_order(const at::Tensor& tensor) {
 
 }  // namespace
 
-Slot::Slot(Entry entry, std::shared_ptr<const OnArrival> on_arrival)
+Slot::Slot(NamedTensor entry, std::shared_ptr<const OnArrival> on_arrival)
     : tensor(std::move(entry.tensor)),
       lazy(entry.lazy),
       expects_sparse(entry.expects_sparse),
@@ -118,6 +117,14 @@ bool Slot::can_pack() const {
          kernels::are_same(gradient.sizes(), seen_->sizes);
 }
 
+void Slot::check_shape(const at::Tensor& gradient) const {
+  if (gradient.sizes() == descriptor.shape) return;
+  throw Error(Error::Kind::mismatch, name() + " has shape " + name_shape(descriptor.shape) +
+                                         ", but its .grad has shape " +
+                                         name_shape(gradient.sizes().vec()) +
+                                         ". Set .grad to None when you resize a parameter");
+}
+
 void Slot::take() {
   taken = std::exchange(grad(), at::Tensor());
   if (!can_receive(taken)) taken = new_gradient().copy_(taken.detach());
@@ -129,7 +136,7 @@ bool Slot::can_receive(const at::Tensor& gradient) {
 }
 
 void Slot::before_grad_hook() {
-  if (shard) shard->reclaim();
+  if (engine_state) engine_state->before_accumulate();
 }
 
 void Slot::note_arrival(const at::Tensor& incoming) {

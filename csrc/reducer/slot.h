@@ -7,17 +7,27 @@
 
 #include "autograd/grad_hook.h"
 #include "core/prefetch.h"
+#include "reducer/callbacks.h"
 #include "reducer/keeping.h"
-#include "reducer/owner.h"
+#include "reducer/options.h"
 
 namespace bucketred {
+
+// What an engine keeps for a parameter, for as long as the parameter keeps its slot.
+class SlotState {
+ public:
+  virtual ~SlotState() = default;
+
+  // Autograd is about to add to `.grad`. Only after `GradHook::give_notice`.
+  virtual void before_accumulate() = 0;
+};
 
 // One tensor of the module on this rank and, for a parameter, its gradient during a round.
 class Slot final : public autograd::GradHook::Listener {
  public:
   using OnArrival = std::function<void(Slot&, const at::Tensor& incoming)>;
 
-  Slot(Entry entry, std::shared_ptr<const OnArrival> on_arrival);
+  Slot(NamedTensor entry, std::shared_ptr<const OnArrival> on_arrival);
 
   const std::string& name() const { return descriptor.name; }
   bool is_parameter() const { return grad_ != nullptr; }
@@ -42,6 +52,9 @@ class Slot final : public autograd::GradHook::Listener {
 
   // Whether `.grad` is a dense tensor that may go into the parameter's bucket.
   bool can_pack() const;
+
+  // Throws unless the gradient has the shape of the parameter.
+  void check_shape(const at::Tensor& gradient) const;
 
   // Empties `.grad` into `taken`, so that autograd starts a residual there.
   void take();
@@ -86,6 +99,9 @@ class Slot final : public autograd::GradHook::Listener {
   bool had_arrived = false;
   uint32_t arrivals = 0;  // In this round.
 
+  // What has become of this rank's gradient, as of `Engine::report`.
+  enum class Delivery : uint8_t { none, on_time, late } delivery = Delivery::none;
+
   at::Tensor taken;
   at::Tensor residual;
   bool is_lent = false;     // `taken` is on its bucket view, so the mean will appear in it.
@@ -114,8 +130,8 @@ class Slot final : public autograd::GradHook::Listener {
   std::optional<Seen> seen_;
 
  public:
-  Descriptor descriptor;         // From here on, a round without changes reads nothing.
-  std::shared_ptr<Shard> shard;  // Under sharding, once it is in the roster.
+  Descriptor descriptor;  // From here on, a round without changes reads nothing.
+  std::shared_ptr<SlotState> engine_state;
 
  private:
   Keeping keeping_;

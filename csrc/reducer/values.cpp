@@ -4,7 +4,6 @@
 
 #include "comm/packer.h"
 #include "reducer/sparse.h"
-#include "shard/sharded_param.h"
 
 namespace bucketred {
 namespace {
@@ -12,6 +11,14 @@ namespace {
 // Two chunks are under way at most, so a model is never held twice. On a CPU more would be no
 // faster, and shared memory would keep it through the first steps.
 int64_t chunk_bytes(const at::Tensor& like) { return like.is_cpu() ? 2 << 20 : 64 << 20; }
+
+// A sharded parameter's storage has no memory, and only names who keeps its one value.
+bool is_stored_elsewhere(const at::Tensor& tensor) {
+  if (!tensor.has_storage()) return false;
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  const at::DataPtr& data = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  return !data.get() && data.get_context();
+}
 
 // By bits, so that a NaN equals itself.
 bool has_same_bits(const at::Tensor& tensor, const at::Tensor& place) {
@@ -30,7 +37,7 @@ ValueSync::ValueSync(std::vector<Item> items, Transport& transport, MemoryCheck&
     const Agreed& agreed = *items_[number].agreed;
     const at::Tensor& tensor = items_[number].slot->tensor;
     if (agreed.lazy || tensor.numel() == 0 || transport.size() == 1) continue;
-    if (home_of(tensor)) continue;  // Its one value is in its unshard cache.
+    if (is_stored_elsewhere(tensor)) continue;
     if (tensor.layout() != at::kStrided) {
       sparse_.push_back(number);
       continue;

@@ -39,7 +39,7 @@ void add_padding(const BucketPlan& plan, Packer& packer) {
   }
 }
 
-Bucket::Bucket(BucketPlan plan, int number, const Context& context)
+Bucket::Bucket(BucketPlan plan, int number, const EngineContext& context)
     : plan_(std::move(plan)),
       number_(number),
       context_(context),

@@ -1,14 +1,6 @@
 #pragma once
 
-#include "comm/bucket_view.h"
-#include "comm/packer.h"
-#include "comm/streams.h"
-#include "core/ledger.h"
-#include "core/plan.h"
-#include "reducer/inventory.h"
-#include "reducer/memory_check.h"
-#include "reducer/originals.h"
-#include "reducer/probe.h"
+#include "reducer/engine.h"
 
 namespace bucketred {
 
@@ -25,26 +17,7 @@ namespace bucketred {
 // a whole bucket.
 class Bucket {
  public:
-  // All that a bucket works with. It must outlive the bucket.
-  struct Context {
-    const Inventory& inventory;
-    const Options& options;
-    Transport& transport;
-    Streams& streams;
-    Probe& probe;
-    MemoryCheck& memory;  // For all that is allocated after the ledger.
-    const Attendance& attendance;
-    Originals* originals;  // Null unless a round may have to be undone.
-
-    int divisor() const { return attendance.divisor.value_or(transport.size()); }
-
-    Scaling scaling(at::ScalarType wire, c10::Device device) const {
-      const bool is_cast = inventory.route().wire.has_value();
-      return Scaling::of(transport.has_fused_sum(device), is_cast, wire, divisor());
-    }
-  };
-
-  Bucket(BucketPlan plan, int number, const Context& context);
+  Bucket(BucketPlan plan, int number, const EngineContext& context);
 
   bool has_memory() const { return memory_.defined(); }
   bool is_open() const { return state_ == State::empty || state_ == State::filling; }
@@ -99,7 +72,7 @@ class Bucket {
 
   BucketPlan plan_;
   int number_;
-  const Context& context_;
+  const EngineContext& context_;
   std::vector<c10::DimVector> orders_;
   at::ScalarType type_;
   c10::Device device_;

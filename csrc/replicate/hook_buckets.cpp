@@ -144,10 +144,10 @@ HookBucket HookBuckets::pack_one(const Layout& layout) const {
   return bucket;
 }
 
-void HookBuckets::run(Owner& owner) {
+void HookBuckets::run(const CommHook& hook) {
   if (packed_.empty()) return;
   const std::vector<at::Tensor> results =
-      owner.run_hook(std::exchange(packed_, {}), std::exchange(has_changed_, false));
+      hook(std::exchange(packed_, {}), std::exchange(has_changed_, false));
   for (size_t number = 0; number < results.size(); ++number) {
     unpack(layouts_.at(number), results[number]);
   }

@@ -7,6 +7,17 @@
 
 namespace bucketred {
 
+// The gradients of `parameters`, each row-major, end to end. Or a sparse one as it is.
+struct HookBucket {
+  at::Tensor buffer;
+  std::vector<at::Tensor> parameters;
+};
+
+// Runs the user's comm hook. Each result has its bucket's type, size and device, and is flat and
+// contiguous unless the bucket was sparse.
+using CommHook =
+    std::function<std::vector<at::Tensor>(std::vector<HookBucket>, bool layout_changed)>;
+
 // The buckets that a user's comm hook gets, in place of the plan's.
 //
 // [Note: comm hooks]
@@ -19,7 +30,7 @@ namespace bucketred {
 // zeros where it has no gradient. It changes only if it must: for a gradient that has no place.
 class HookBuckets {
  public:
-  explicit HookBuckets(const Bucket::Context& context) : context_(context) {}
+  explicit HookBuckets(const EngineContext& context) : context_(context) {}
 
   // The roster is a new one.
   void invalidate() { is_current_ = false; }
@@ -28,7 +39,7 @@ class HookBuckets {
   void pack(const Section& section, Counts& counts);
 
   // Runs the hook on what was packed, and puts its results into `.grad` where some rank had one.
-  void run(Owner& owner);
+  void run(const CommHook& hook);
 
   void discard();
 
@@ -50,7 +61,7 @@ class HookBuckets {
   void reserve_gradients(const Layout& layout);
   void unpack(const Layout& layout, const at::Tensor& result) const;
 
-  const Bucket::Context& context_;
+  const EngineContext& context_;
   bool is_current_ = false;
   std::vector<Layout> layouts_;
   std::unordered_set<std::string> members_;

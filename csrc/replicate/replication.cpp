@@ -11,7 +11,7 @@ using Mark = Section::Mark;
 // Raise it when a planner or a forecast passes other fields. Older tapes are then left unused.
 constexpr int64_t kTapeFormat = 1;
 
-void ReplicateEngine::plan_afresh() {
+void ReplicateEngine::rebuild() {
   std::vector<Agreed> parameters = inventory_.roster().parameters;
   for (Agreed& parameter : parameters) parameter.aside |= inventory_.route().hooked;
   planner_.emplace(std::move(parameters), context_.options.caps);
@@ -19,28 +19,26 @@ void ReplicateEngine::plan_afresh() {
   adopt_plan();
 }
 
-void ReplicateEngine::adopt_plan() {
-  has_tried_plan_ = false;
+// The Reducer itself tells the observers of a plan that has no `causes` but its roster.
+void ReplicateEngine::adopt_plan(const PlanCauses& causes) {
+  status_.has_tried_plan = false;
   buckets_.clear();
   for (const BucketPlan& plan : planner_->plan().buckets) {
     buckets_.emplace_back(plan, static_cast<int>(buckets_.size()), context_);
   }
-  ++plans_;
+  ++status_.plans;
+  count_buckets();
+  if (causes.empty()) return;
+  for (const auto& observer : context_.observers) observer->on_replan(causes);
 }
 
-void ReplicateEngine::describe(Stats& stats) const {
-  stats.plans = plans_;
-  stats.buckets = std::ssize(buckets_) + hook_buckets_.count();
-  stats.bucket_bytes = hook_buckets_.bytes();
-  for (const Bucket& bucket : buckets_) stats.bucket_bytes += bucket.bytes();
+void ReplicateEngine::count_buckets() {
+  status_.buckets = std::ssize(buckets_) + hook_buckets_.count();
+  status_.bucket_bytes = hook_buckets_.bytes();
+  for (const Bucket& bucket : buckets_) status_.bucket_bytes += bucket.bytes();
 }
 
-void ReplicateEngine::close() {
-  for (Bucket& bucket : buckets_) bucket.release();
-  hook_buckets_.discard();
-}
-
-std::vector<int64_t> ReplicateEngine::habits() {
+std::vector<int64_t> ReplicateEngine::save_history() {
   Tape tape;
   tape.expect(kTapeFormat);
   planner_->pass_through(tape);
@@ -48,8 +46,8 @@ std::vector<int64_t> ReplicateEngine::habits() {
   return tape.numbers();
 }
 
-void ReplicateEngine::resume(std::vector<int64_t> habits) {
-  Tape tape(std::move(habits));
+void ReplicateEngine::load_history(std::vector<int64_t> history) {
+  Tape tape(std::move(history));
   tape.expect(kTapeFormat);
   Planner planner = *planner_;
   planner.pass_through(tape);
@@ -62,22 +60,30 @@ void ReplicateEngine::resume(std::vector<int64_t> habits) {
   const bool is_new = planner.plan() != planner_->plan();
   planner_ = std::move(planner);
   forecast_ = std::move(forecast);
-  if (!is_new) return;
-  adopt_plan();
-  replans_.add({{PlanCause::Kind::checkpoint}});
+  if (is_new) adopt_plan({{PlanCause::Kind::checkpoint}});
 }
 
-void ReplicateEngine::arrive_locally(Slot& slot) {
-  const Plan& plan = planner_->plan();
-  if (slot.index && plan.bucket_of[*slot.index] != Plan::kOutside) {
-    buckets_[plan.bucket_of[*slot.index]].shelter(plan.member_of[*slot.index]);
+bool ReplicateEngine::on_gradient(Slot& slot, const Arrival& arrival) {
+  if (!arrival.round) {
+    const Plan& plan = planner_->plan();
+    if (slot.index && plan.bucket_of[*slot.index] != Plan::kOutside) {
+      buckets_[plan.bucket_of[*slot.index]].shelter(plan.member_of[*slot.index]);
+    }
+    return false;
   }
+  if (slot.index) {
+    context_.counts.repeated_arrivals += forecast_->arrive(*slot.index, arrival.is_nested);
+  }
+  if (!has_surveyed_) {
+    const std::optional<autograd::Task> outermost = arrival.round->outermost();
+    if (!outermost) return false;
+    has_surveyed_ = true;
+    survey(*outermost);
+  }
+  return pack_ready(slot);
 }
 
-void ReplicateEngine::arrive(Slot& slot, bool nested) {
-  if (slot.index) counts_.repeated_arrivals += forecast_->arrive(*slot.index, nested);
-}
-
+// Tells the forecast which parameters autograd's graph will reach.
 void ReplicateEngine::survey(const autograd::Task& outermost) {
   forecast_->survey([&](Index index) {
     prefetch_beyond(inventory_.parameters(), index);
@@ -88,6 +94,8 @@ void ReplicateEngine::survey(const autograd::Task& outermost) {
   });
 }
 
+// Packs what the forecast calls final, and returns whether that completed a bucket. It keeps to the
+// device of the last arrival: another device's thread may be adding to a gradient right now.
 bool ReplicateEngine::pack_ready(const Slot& arrived) {
   const c10::Device device = arrived.tensor.device();
   if (arrived.index && forecast_->is_final(*arrived.index)) {
@@ -103,33 +111,21 @@ bool ReplicateEngine::pack_ready(const Slot& arrived) {
          });
 }
 
-void ReplicateEngine::launch_next() {
-  Bucket& bucket = buckets_[launched_];
-  if (bucket.is_open()) bucket.pack();
-  bucket.launch();
-  ++launched_;
-  counts_.bytes_sent += bucket.bytes();
-  counts_.early_launches += !has_backward_ended_;
-}
-
-bool ReplicateEngine::launch_packed() {
-  while (launched_ < buckets_.size() && !buckets_[launched_].is_open()) launch_next();
-  return launched_ == buckets_.size();
-}
-
-void ReplicateEngine::launch_all() {
-  while (launched_ < buckets_.size()) launch_next();
-}
-
-void ReplicateEngine::launch_all_frugally() {
+bool ReplicateEngine::launch(Launch which) {
   while (launched_ < buckets_.size()) {
     Bucket& bucket = buckets_[launched_];
+    if (which == Launch::packed && bucket.is_open()) return false;
     const bool had_memory = bucket.has_memory();
-    launch_next();
-    if (had_memory) continue;
+    if (bucket.is_open()) bucket.pack();
+    bucket.launch();
+    ++launched_;
+    context_.counts.bytes_sent += bucket.bytes();
+    context_.counts.early_launches += !context_.backward_ended;
+    if (which != Launch::frugally || had_memory) continue;
     bucket.wait();
     bucket.release();
   }
+  return true;
 }
 
 void ReplicateEngine::report(Section section) {
@@ -138,6 +134,14 @@ void ReplicateEngine::report(Section section) {
   }
   check_gradients();
   mark_gradients(section);
+  for (Slot* slot : inventory_.parameters()) {
+    if (!slot) continue;
+    const bool is_left = slot->leftover().defined();
+    const bool is_late = is_left && planner_->plan().bucket_of[*slot->index] != Plan::kOutside;
+    slot->delivery = is_late                            ? Slot::Delivery::late
+                     : is_left || slot->taken.defined() ? Slot::Delivery::on_time
+                                                        : Slot::Delivery::none;
+  }
   section.set(Section::Flag::allocates,
               section.any(Mark::dense) || section.any(Mark::sparse) || inventory_.route().hooked ||
                   std::ranges::any_of(buckets_, &Bucket::allocates_to_hand_back));
@@ -152,7 +156,7 @@ void ReplicateEngine::check_gradients() {
     if (!slot->is_parameter()) continue;
     for (at::Tensor* gradient : {&slot->taken, &slot->grad()}) {
       if (!gradient->defined() || (slot->is_lent && gradient == &slot->taken)) continue;
-      check_shape(*slot, *gradient);
+      slot->check_shape(*gradient);
       if (!kernels::is_plain(*gradient) || BucketView::is_one(gradient->storage())) continue;
       if (gradient->numel() > 0 && !addresses.insert(gradient->const_data_ptr()).second) {
         context_.streams.join(gradient->device());
@@ -173,29 +177,22 @@ void ReplicateEngine::mark_gradients(Section section) const {
   }
 }
 
-Engine::Delivery ReplicateEngine::delivery(const Slot& slot) const {
-  if (!slot.leftover().defined()) return slot.taken.defined() ? Delivery::on_time : Delivery::none;
-  const bool is_planned = planner_->plan().bucket_of[*slot.index] != Plan::kOutside;
-  return is_planned ? Delivery::late : Delivery::on_time;
-}
-
 void ReplicateEngine::review(const Section& section) {
   for (Index index = 0; index < size(); ++index) {
     const Slot* slot = inventory_.parameter(index);
     if (!slot) continue;
-    const Delivery delivered = delivery(*slot);
-    counts_.late_gradients += delivered == Delivery::late;
-    if (delivered != Delivery::none) continue;
+    context_.counts.late_gradients += slot->delivery == Slot::Delivery::late;
+    if (slot->delivery != Slot::Delivery::none) continue;
     if (section.is_used(index)) {
-      ++counts_.missing_gradients;
+      ++context_.counts.missing_gradients;
     } else {
-      counts_.unused_gradients += slot->tensor.requires_grad();
+      context_.counts.unused_gradients += slot->tensor.requires_grad();
     }
   }
 }
 
 void ReplicateEngine::hand_back(const Section& section) {
-  has_tried_plan_ = true;
+  status_.has_tried_plan = true;
   for (Bucket& bucket : buckets_) {
     bucket.wait();
     context_.streams.join(bucket.device());
@@ -204,44 +201,50 @@ void ReplicateEngine::hand_back(const Section& section) {
 }
 
 void ReplicateEngine::settle(const Section& section) {
+  ControlChannel& channel = context_.transport.channel();
+  if (section.has(Section::Flag::parameters_changed)) {
+    // The ledger spoke of the old roster, so the ranks say again what they have.
+    const size_t count = size();
+    Ledger ledger({&count, 1});
+    mark_gradients(ledger.section(0));
+    ledger.exchange(channel);
+    return reduce_leftovers(ledger.section(0));
+  }
   reduce_leftovers(section);
   forecast_->learn();
-  if (planner_->review(section, forecast_->last_arrivals(), context_.transport.channel())) {
+  if (planner_->review(section, forecast_->last_arrivals(), channel)) {
     forecast_->adopt(planner_->plan());
-    adopt_plan();
-    replans_.add(planner_->causes());
+    adopt_plan(planner_->causes());
   }
 }
 
 void ReplicateEngine::reduce_leftovers(const Section& section) {
-  if (inventory_.route().hooked) {
-    hook_buckets_.pack(section, counts_);
-  } else {
-    bucketred::settle(section, context_, counts_);
-  }
-}
-
-// The ledger spoke of the old roster, so the ranks say again what they have.
-void ReplicateEngine::settle_new_roster() {
-  const size_t count = size();
-  Ledger ledger({&count, 1});
-  const Section section = ledger.section(0);
-  mark_gradients(section);
-  ledger.exchange(context_.transport.channel());
-  reduce_leftovers(section);
-}
-
-void ReplicateEngine::abandon() {
-  for (Bucket& bucket : buckets_) bucket.wait();
+  if (!inventory_.route().hooked) return bucketred::settle(section, context_, context_.counts);
+  const uint64_t roster = inventory_.roster_version();
+  if (std::exchange(hooked_roster_, roster) != roster) hook_buckets_.invalidate();
+  hook_buckets_.pack(section, context_.counts);
+  count_buckets();
+  context_.after_round = [this] { hook_buckets_.run(comm_hook_); };
 }
 
 void ReplicateEngine::end_round() {
+  for (Bucket& bucket : buckets_) bucket.wait();
   for (Bucket& bucket : buckets_) {
     bucket.end_round();
     if (context_.options.lazy_buckets) bucket.release();
   }
+  has_surveyed_ = false;
   launched_ = 0;
-  has_backward_ended_ = false;
+}
+
+void ReplicateEngine::release(Release what) {
+  if (what == Release::transport) {
+    buckets_.clear();
+    return count_buckets();
+  }
+  hook_buckets_.discard();
+  if (what != Release::module) return;
+  for (Bucket& bucket : buckets_) bucket.release();
 }
 
 }  // namespace bucketred

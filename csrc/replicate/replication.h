@@ -7,66 +7,54 @@
 
 namespace bucketred {
 
-// Every rank gets every mean whole, in `.grad`: buckets by plan, and then settling.
+// Gives every rank every mean whole, in `.grad`: planned buckets during backward, and then a settle
+// for what they have missed. It is called under the group's lock.
 class ReplicateEngine final : public Engine {
  public:
-  ReplicateEngine(const Bucket::Context& context, Counts& counts, Replans& replans)
-      : context_(context), inventory_(context.inventory), counts_(counts), replans_(replans) {}
+  // `comm_hook` is called only if the wrapper's route says so.
+  ReplicateEngine(const EngineContext& context, CommHook comm_hook)
+      : context_(context), inventory_(context.inventory), comm_hook_(std::move(comm_hook)) {}
 
-  void note_roster() override { hook_buckets_.invalidate(); }
-  void plan_afresh() override;
-  void describe(Stats& stats) const override;
-  void close() override;
-  std::vector<int64_t> habits() override;
-  void resume(std::vector<int64_t> habits) override;
+  // What the planner and the forecast have learned, for a checkpoint. See Tape.
+  std::vector<int64_t> save_history();
 
-  void arrive_locally(Slot& slot) override;
+  // Collective. It does nothing unless every rank's numbers fit.
+  void load_history(std::vector<int64_t> history);
+
+  void rebuild() override;
   void begin_round() override { forecast_->begin_round(); }
-  void arrive(Slot& slot, bool nested) override;
-
-  void survey(const autograd::Task& outermost) override;
-  bool pack_ready(const Slot& arrived) override;
-  bool launch_packed() override;
-  bool has_tried_plan() const override { return has_tried_plan_; }
-  void launch_all() override;
-  void launch_all_frugally() override;
-
-  void end_backward() override { has_backward_ended_ = true; }
+  bool on_gradient(Slot& slot, const Arrival& arrival) override;
+  bool launch(Launch which) override;
   void report(Section section) override;
-  Delivery delivery(const Slot& slot) const override;
   void review(const Section& section) override;
   void hand_back(const Section& section) override;
   void settle(const Section& section) override;
-  void settle_new_roster() override;
-  void abandon() override;
   void end_round() override;
-
-  void run_hook(Owner& owner) override { hook_buckets_.run(owner); }
-  void clear_gradients() override { hook_buckets_.discard(); }
-  void break_off() override { buckets_.clear(); }
+  void release(Release what) override;
 
  private:
   size_t size() const { return inventory_.roster().parameters.size(); }
-  void adopt_plan();
-  void launch_next();
+  void adopt_plan(const PlanCauses& causes = {});
+  void count_buckets();
+  void survey(const autograd::Task& outermost);
+  bool pack_ready(const Slot& arrived);
   void check_gradients();
   void mark_gradients(Section section) const;
   void reduce_leftovers(const Section& section);
 
-  const Bucket::Context& context_;
+  const EngineContext& context_;
   const Inventory& inventory_;
-  Counts& counts_;  // Of the round.
-  Replans& replans_;
+  const CommHook comm_hook_;
 
   std::optional<Planner> planner_;
   std::optional<Forecast> forecast_;
   std::vector<Bucket> buckets_;
   HookBuckets hook_buckets_{context_};
-  int64_t plans_ = 0;
-  bool has_tried_plan_ = false;
+  uint64_t hooked_roster_ = 0;  // The version for which those were laid out.
 
+  // In this round.
+  bool has_surveyed_ = false;
   size_t launched_ = 0;
-  bool has_backward_ended_ = false;
 };
 
 }  // namespace bucketred

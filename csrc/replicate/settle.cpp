@@ -10,7 +10,7 @@ using Mark = Section::Mark;
 
 // Parameters whose gradient is sparse on every rank that has one. Returns those that have no sparse
 // sum after all.
-std::vector<Index> settle_sparse(const std::vector<Index>& indices, const Bucket::Context& context,
+std::vector<Index> settle_sparse(const std::vector<Index>& indices, const EngineContext& context,
                                  Counts& counts) {
   std::vector<SparseTerm> terms;
   for (Index index : indices) {
@@ -40,7 +40,7 @@ void add_gradient(Packer& packer, const at::Tensor& gradient, const Member& memb
 }
 
 // Returns a packer with a new buffer, which is full, and nothing listed.
-Packer pack_leftovers(const BucketPlan& plan, kernels::Mode mode, const Bucket::Context& context) {
+Packer pack_leftovers(const BucketPlan& plan, kernels::Mode mode, const EngineContext& context) {
   const Inventory& inventory = context.inventory;
   const Slot& first = *inventory.parameter(plan.members.front().index);
   const c10::Device device = first.tensor.device();
@@ -73,7 +73,7 @@ void unpack_means(Packer packer, const BucketPlan& plan, kernels::Mode mode,
 // Averages leftovers, and adds them to `.grad` or puts them there. Returns the bytes sent. Two
 // buckets are in flight at most, which bounds the extra memory.
 int64_t settle_dense(const std::vector<Index>& indices, kernels::Mode mode,
-                     const Bucket::Context& context) {
+                     const EngineContext& context) {
   if (indices.empty()) return 0;
   // Nothing is left to overlap with, so small buckets would only add latency. After a loss, all
   // gradients go this way on a new transport, and a CPU's time goes on each bucket's page faults.
@@ -100,7 +100,7 @@ int64_t settle_dense(const std::vector<Index>& indices, kernels::Mode mode,
 
 }  // namespace
 
-void settle(const Section& section, const Bucket::Context& context, Counts& counts) {
+void settle(const Section& section, const EngineContext& context, Counts& counts) {
   if (!section.any(Mark::dense) && !section.any(Mark::sparse)) return;
   const autograd::Marker marker("bucketred::settle");
   std::vector<Index> residuals, whole, sparse;

@@ -1,33 +1,41 @@
 #include "shard/ordered_gather.h"
 
+#include "shard/shard_scheduler.h"
+#include "shard/sharding.h"
+
 namespace bucketred {
 namespace {
 
+// It is called under the group's lock.
 class OrderedGatherBackend final : public GatherBackend {
  public:
-  OrderedGatherBackend(std::shared_ptr<Group> group, std::shared_ptr<Turns::UnitTable> shelf)
-      : group_(std::move(group)), shelf_(std::move(shelf)) {}
+  OrderedGatherBackend(Units units, std::shared_ptr<Group> group, WrapperId wrapper,
+                       std::chrono::milliseconds patience)
+      : group_(std::move(group)) {
+    const Group::Locked locked = group_->lock_idle("bucketred.shard(...)");
+    Transport& transport = ShardEngine::param_group(locked.state, wrapper).transport;
+    scheduler_ = &locked->use_scheduler<ShardScheduler>().ordered();
+    group_->run_collective(
+        locked, [&] { table_ = scheduler_->add(std::move(units), transport, patience); });
+  }
 
-  ~OrderedGatherBackend() override { shelf_->is_open = false; }
+  ~OrderedGatherBackend() override { table_->is_open = false; }
 
-  const Units& units() const override { return shelf_->units; }
+  const Units& units() const override { return table_->units; }
 
   void run_locked(c10::function_ref<void()> action) override {
-    group_->with_turns([&](Turns& turns) {
-      turns_ = &turns;
-      action();
-    });
+    with_ordered_scheduler(*group_, [&](OrderedScheduler&) { action(); });
   }
 
   Lead lead() const override { return Lead::beyond_cap; }
   bool reads_off_stream() const override { return false; }
-  std::unique_ptr<Delivery> order(size_t unit) override { return turns_->order(*shelf_, unit); }
-  void pass(size_t unit) override { turns_->pass(units()[unit]); }
+  std::unique_ptr<Delivery> order(size_t unit) override { return scheduler_->order(*table_, unit); }
+  void pass(size_t unit) override { scheduler_->before_read(units()[unit]); }
 
  private:
   const std::shared_ptr<Group> group_;
-  const std::shared_ptr<Turns::UnitTable> shelf_;
-  Turns* turns_ = nullptr;
+  OrderedScheduler* scheduler_;
+  std::shared_ptr<OrderedScheduler::UnitTable> table_;
 };
 
 }  // namespace
@@ -36,8 +44,19 @@ std::unique_ptr<GatherBackend> make_ordered_gather_backend(Units units,
                                                            std::shared_ptr<Group> group,
                                                            WrapperId wrapper,
                                                            std::chrono::milliseconds patience) {
-  std::shared_ptr<Turns::UnitTable> shelf = group->add_shelf(wrapper, std::move(units), patience);
-  return std::make_unique<OrderedGatherBackend>(std::move(group), std::move(shelf));
+  return std::make_unique<OrderedGatherBackend>(std::move(units), std::move(group), wrapper,
+                                                patience);
+}
+
+void with_ordered_scheduler(Group& group, c10::function_ref<void(OrderedScheduler&)> action) {
+  group.run_locked([&](GroupState& state) {
+    if (state.phase == GroupState::Phase::busy) {
+      throw Error(Error::Kind::usage,
+                  "On this back end, sharded weights cannot be gathered inside a comm hook. Read "
+                  "them before backward or after it.");
+    }
+    action(state.use_scheduler<ShardScheduler>().ordered());
+  });
 }
 
 }  // namespace bucketred

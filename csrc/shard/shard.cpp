@@ -15,44 +15,44 @@ Shard::Shard(at::Tensor parameter, ShardSpec cut, int rank)
     : cut_(cut), rank_(rank), parameter_(std::move(parameter)), device_(parameter_.device()) {}
 
 void Shard::set_types(at::ScalarType gradient, at::ScalarType wire) {
-  reclaim();
+  uninstall_grad();
   const Guard guard(mutex_);
   type_ = c10::promoteTypes(gradient, wire);
   wire_ = wire;
   device_ = parameter_.device();
-  stand_in_.reset();
+  sharded_grad_.reset();
   slice_ = is_held_ ? storage().to(device_, type_) : at::Tensor();
   squares.reset();
 }
 
-bool Shard::stands_in() const {
-  if (!is_lent_ || !parameter_.defined()) return false;
+bool Shard::is_grad_ours() const {
+  if (!is_installed_ || !parameter_.defined()) return false;
   at::Tensor& gradient = parameter_.mutable_grad();
-  if (is_kept && !gradient.defined()) gradient = stand_in_;
-  return gradient.is_same(stand_in_);
+  if (is_kept && !gradient.defined()) gradient = sharded_grad_;
+  return gradient.is_same(sharded_grad_);
 }
 
 void Shard::drop() {
-  is_held_ = is_lent_ = false;
+  is_held_ = is_installed_ = false;
   whole_.reset();
   factor = 1;
 }
 
-void Shard::reclaim() {
+void Shard::uninstall_grad() {
   const Guard guard(mutex_);
-  if (!is_lent_) return;
-  if (!stands_in()) return drop();
+  if (!is_installed_) return;
+  if (!is_grad_ours()) return drop();
   parameter_.mutable_grad() = std::exchange(whole_, at::Tensor());
-  is_lent_ = false;
+  is_installed_ = false;
 }
 
-void Shard::lend(Owner& owner) {
+void Shard::install_grad(const MakeShardedGrad& make_grad) {
   if (!is_held() || !is_current()) return;
-  if (!stand_in_.defined()) stand_in_ = owner.make_stand_in(parameter_, shared_from_this());
+  if (!sharded_grad_.defined()) sharded_grad_ = make_grad(parameter_, shared_from_this());
   const Guard guard(mutex_);
-  if (is_lent_ || !stand_in_.defined()) return;
-  whole_ = std::exchange(parameter_.mutable_grad(), stand_in_);
-  is_lent_ = true;
+  if (is_installed_ || !sharded_grad_.defined()) return;
+  whole_ = std::exchange(parameter_.mutable_grad(), sharded_grad_);
+  is_installed_ = true;
 }
 
 void Shard::trim() {
@@ -62,7 +62,7 @@ void Shard::trim() {
 
 void Shard::clear() {
   is_kept = false;
-  reclaim();
+  uninstall_grad();
   const Guard guard(mutex_);
   drop();
   slice_.reset();
@@ -70,7 +70,7 @@ void Shard::clear() {
 
 void Shard::retire() {
   clear();
-  stand_in_.reset();  // It refers back to this shard.
+  sharded_grad_.reset();  // It refers back to this shard.
   parameter_.reset();
 }
 
@@ -81,12 +81,12 @@ bool Shard::is_held() {
 
 bool Shard::is_in_grad() {
   const Guard guard(mutex_);
-  return stands_in();
+  return is_grad_ours();
 }
 
 bool Shard::has_whole_gradient() {
   const Guard guard(mutex_);
-  return is_current() && (stands_in() ? whole_ : parameter_.mutable_grad()).defined();
+  return is_current() && (is_grad_ours() ? whole_ : parameter_.mutable_grad()).defined();
 }
 
 const at::Tensor& Shard::storage() {

@@ -6,24 +6,28 @@
 
 #include "comm/transport.h"
 #include "core/shard_spec.h"
-#include "reducer/owner.h"
+#include "reducer/probe.h"
 
 namespace bucketred {
 
-class Probe;
+class Shard;
+
+// Has Python make a parameter's ShardedGrad. The result is undefined if the wrapper has gone.
+using MakeShardedGrad = std::function<at::Tensor(const at::Tensor&, std::shared_ptr<Shard>)>;
 
 // This rank's slice of one parameter's mean gradient. In a round, autograd's threads and the
-// courier's call it. Between rounds Python does, and only then may it touch the plain fields.
+// ReduceScatterQueue's call it. Between rounds Python does, and only then may it touch the plain
+// fields.
 //
-// [Note: stand-ins]
-// Between rounds, `.grad` holds a *stand-in*: a tensor of the parameter's shape and no memory,
+// [Note: sharded gradients]
+// Between rounds, `.grad` holds a ShardedGrad: a tensor of the parameter's shape and no memory,
 // which passes elementwise operations on to the slice and refuses the rest. An empty `.grad` would
 // let torch's clipping do nothing in silence, and would hide `zero_grad()`. The slice counts for as
-// long as its stand-in stays there, so every way of clearing a gradient works.
+// long as that tensor stays there, so every way of clearing a gradient works.
 //
-// Autograd never meets a stand-in: the shard reclaims it first. What a local backward then adds is
-// whole, and waits behind the stand-in for the next round.
-class Shard : public std::enable_shared_from_this<Shard> {
+// Autograd never meets a ShardedGrad: the shard takes it out first. What a local backward then adds
+// is whole, and the shard keeps it for the next round.
+class Shard final : public SlotState, public std::enable_shared_from_this<Shard> {
  public:
   Shard(at::Tensor parameter, ShardSpec cut, int rank);
 
@@ -38,23 +42,24 @@ class Shard : public std::enable_shared_from_this<Shard> {
   at::ScalarType wire() const { return wire_; }
   c10::Device device() const { return device_; }
 
-  // Takes the stand-in out of `.grad`, or finds that the user has.
-  void reclaim();
+  // Puts the ShardedGrad into `.grad`, if there is a mean.
+  void install_grad(const MakeShardedGrad& make_grad);
 
-  // Puts it there, if there is a mean.
-  void lend(Owner& owner);
+  // Takes it out of there, or finds that the user has.
+  void uninstall_grad();
+  void before_accumulate() override { uninstall_grad(); }
 
   // Frees the slice's memory, unless it holds a mean.
   void trim();
 
   void clear();
 
-  // Lets go of the parameter for good. The courier can still give zeros for it.
+  // Lets go of the parameter for good. The queue can still give zeros for it.
   void retire();
   bool is_current() const { return parameter_.defined(); }
 
-  bool is_held();     // The slice holds a mean, as of the last `reclaim`.
-  bool is_in_grad();  // Its stand-in is there.
+  bool is_held();     // The slice holds a mean, as of the last `uninstall_grad`.
+  bool is_in_grad();  // Its ShardedGrad is there.
   bool has_whole_gradient();
 
   // A sum is on its way. Returns whether it is to be added to the slice.
@@ -80,13 +85,13 @@ class Shard : public std::enable_shared_from_this<Shard> {
   Index index = 0;
   double factor = 1;  // Clipping and unscaling only set this, and the optimizer's cast applies it.
   std::optional<double> squares;  // Their sum over the stored slice, if that is known.
-  bool is_kept = false;           // Emptying `.grad` does not drop the mean: the stand-in returns.
+  bool is_kept = false;  // Emptying `.grad` does not drop the mean: the ShardedGrad returns.
 
  private:
   const at::Tensor& storage();
   void apply_factor();
   void drop();
-  bool stands_in() const;
+  bool is_grad_ours() const;
 
   const ShardSpec cut_;
   const int rank_;
@@ -96,29 +101,29 @@ class Shard : public std::enable_shared_from_this<Shard> {
 
   std::mutex mutex_;
   at::Tensor slice_;  // Its memory outlasts a mean, for the next.
-  at::Tensor stand_in_;
-  at::Tensor whole_;  // Behind the stand-in.
+  at::Tensor sharded_grad_;
+  at::Tensor whole_;  // From local backwards, while `.grad` holds the ShardedGrad.
   bool is_held_ = false;
-  bool is_lent_ = false;
+  bool is_installed_ = false;
 };
 
-// A sharded wrapper, as the courier and the optimizer's step see it.
+// A sharded wrapper, as the ReduceScatterQueue and the optimizer's step see it.
 struct ParamGroup {
   Transport& transport;
   Probe& probe;
   int64_t cap;  // In bytes.
+  bool overlap;
+  MakeShardedGrad make_grad;
   bool is_cast = false;
   std::vector<std::shared_ptr<Shard>> shards = {};  // By Index.
   std::vector<c10::Device> devices = {};            // Theirs, but for the CPU.
 
-  // The courier's account of the round.
+  // The queue's account of the round.
   std::vector<bool> was_held = {}, was_sent = {}, was_late = {};  // By Index.
   int64_t buckets = 0, early_buckets = 0, bytes = 0, bytes_resent = 0;
   double seconds_held_up = 0;
-  bool was_held_for_neighbour = false;
+  bool was_held_for_other_group = false;
   bool has_stalled = false;
-
-  Owner* owner = nullptr;  // Null once it is closed.
 
   // How to lay out buckets of this type.
   std::vector<Shares> lay_out(std::span<const ShardSpec> cuts, at::ScalarType type) const;

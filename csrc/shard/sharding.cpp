@@ -3,30 +3,53 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 
+#include "shard/shard_scheduler.h"
 #include "shard/sharded_param.h"
 
 namespace bucketred {
 
 using Mark = Section::Mark;
 
-ShardEngine::ShardEngine(const Bucket::Context& context, Courier& courier, Counts& counts,
-                         std::vector<std::string>& warnings)
+// Null until the parameter is in the roster.
+static Shard* shard_of(const Slot& slot) { return static_cast<Shard*>(slot.engine_state.get()); }
+
+ShardEngine::ShardEngine(const EngineContext& context, GroupState& group, int stage,
+                         MakeShardedGrad make_grad)
     : context_(context),
       inventory_(context.inventory),
-      courier_(courier),
-      counts_(counts),
-      warnings_(warnings),
-      param_group_{context.transport, context.probe, context.options.caps.back()} {
-  param_group_.owner = inventory_.owner();
-  courier_.add(param_group_);
+      queue_(group.use_scheduler<ShardScheduler>().queue()),
+      param_group_{context.transport, context.probe, context.options.caps.back(),
+                   context.options.overlap, std::move(make_grad)} {
+  traits_ = {.reduces_always = stage > 1,
+             .has_collective_step = true,
+             .capture_error =
+                 "The backward of a sharded model cannot be captured in a CUDA graph, because its "
+                 "gradients are freed as they leave. Capture submodules with "
+                 "torch.cuda.make_graphed_callables."};
+  queue_.add(param_group_);
 }
 
 ShardEngine::~ShardEngine() {
-  close();
-  courier_.remove(param_group_);
+  release(Release::module);
+  queue_.remove(param_group_);
 }
 
-void ShardEngine::plan_afresh() {
+void ShardEngine::step(Group& group, WrapperId id,
+                       const std::vector<std::shared_ptr<Shard>>& shards,
+                       const StepSlices& step_slices) {
+  const Group::Locked locked = group.lock_idle("optimizer.step()");
+  const ParamGroup& param_group = ShardEngine::param_group(locked.state, id);
+  MemoryCheck memory;
+  group.run_collective(locked, [&] { update_weights(shards, param_group, step_slices, memory); });
+  if (!memory.has_failed()) return;
+  locked->clear_gradients();
+  locked->voided = Voided::announced;
+  memory.check(
+      "No weight has changed, and this step's gradients are cleared on every rank: go on with the "
+      "next batch.");
+}
+
+void ShardEngine::rebuild() {
   if (!std::exchange(is_cut_, false)) cut_parameters();
 }
 
@@ -38,7 +61,7 @@ void ShardEngine::cut_parameters() {
   std::vector<uint64_t> firsts(parameters.size());  // Each plus one, or zero for none.
   for (Index index = 0; transport.rank() == 0 && index < parameters.size(); ++index) {
     const Slot& slot = *inventory_.parameter(index);
-    const Shard* old = slot.shard.get();
+    const Shard* old = shard_of(slot);
     if (old && old->cut().numel == parameters[index].numel()) firsts[index] = old->cut().first + 1;
     if (const auto home = home_of_parameter(slot.tensor)) firsts[index] = home->cut().first + 1;
   }
@@ -51,17 +74,17 @@ void ShardEngine::cut_parameters() {
   for (Index index = 0; index < parameters.size(); ++index) {
     const Agreed& agreed = parameters[index];
     Slot& slot = *inventory_.parameter(index);
-    ShardPlanner& cutter = agreed.trainable ? trainable : frozen;
+    ShardPlanner& planner = agreed.trainable ? trainable : frozen;
     const ShardSpec cut = firsts[index]
-                              ? cutter.cut(agreed.numel(), static_cast<int>(firsts[index]) - 1)
-                              : cutter.cut(agreed.numel());
-    if (!slot.shard || slot.shard->cut() != cut) {
-      slot.shard = std::make_shared<Shard>(slot.tensor, cut, transport.rank());
+                              ? planner.cut(agreed.numel(), static_cast<int>(firsts[index]) - 1)
+                              : planner.cut(agreed.numel());
+    if (!shard_of(slot) || shard_of(slot)->cut() != cut) {
+      slot.engine_state = std::make_shared<Shard>(slot.tensor, cut, transport.rank());
     }
-    slot.shard->index = index;
-    slot.shard->set_types(slot.exact_type(), static_cast<at::ScalarType>(agreed.wire_type));
+    Shard& shard = *shards.emplace_back(shard_of(slot)->shared_from_this());
+    shard.index = index;
+    shard.set_types(slot.exact_type(), static_cast<at::ScalarType>(agreed.wire_type));
     slot.grad_hook->give_notice();
-    shards.push_back(slot.shard);
     const c10::Device device = slot.tensor.device();
     if (!device.is_cpu() && !std::ranges::count(param_group_.devices, device)) {
       param_group_.devices.push_back(device);
@@ -74,50 +97,42 @@ void ShardEngine::cut_parameters() {
   param_group_.is_cast = inventory_.route().wire.has_value();
   param_group_.was_sent.assign(parameters.size(), false);
   is_taken_ = param_group_.was_late = param_group_.was_sent;
-  ++plans_;
-}
-
-void ShardEngine::describe(Stats& stats) const {
-  stats.plans = plans_;
-  stats.buckets = last_buckets_;
-  stats.bucket_bytes = last_bytes_;
-}
-
-void ShardEngine::close() {
-  param_group_.owner = nullptr;
-  for (const auto& shard : param_group_.shards) shard->retire();
+  ++status_.plans;
 }
 
 bool ShardEngine::needs_round() const {
   return std::ranges::any_of(param_group_.shards, &Shard::has_whole_gradient);
 }
 
-void ShardEngine::arrive_locally(Slot& slot) {
-  if (!slot.shard) return;
-  slot.shard->trim();  // The whole gradient takes its place in the budget.
-  slot.shard->lend(*param_group_.owner);
-}
-
-// A local arrival may have lent a stand-in again since the courier opened the round.
+// A local arrival may have put a ShardedGrad back since the queue opened the round.
 void ShardEngine::begin_round() {
-  for (const auto& shard : param_group_.shards) shard->reclaim();
+  for (const auto& shard : param_group_.shards) shard->uninstall_grad();
 }
 
-void ShardEngine::arrive(Slot& slot, bool /*nested*/) {
+bool ShardEngine::on_gradient(Slot& slot, const Arrival& arrival) {
+  if (!slot.is_parameter()) return queue_.is_full();
+  if (!arrival.round) {
+    if (Shard* shard = shard_of(slot)) {
+      shard->trim();  // The whole gradient takes its place in the budget.
+      shard->install_grad(param_group_.make_grad);
+    }
+    return false;
+  }
   if (slot.grad_hook->is_shared(slot.tensor)) {
     throw Error(Error::Kind::usage,
                 slot.name() +
                     " is in a sharded model and in another wrapper, and only one can take its "
                     "gradient. Put both modules into one, and shard that.");
   }
-  counts_.repeated_arrivals += slot.index && is_taken_[*slot.index];
-  take(slot);
+  context_.counts.repeated_arrivals += slot.index && is_taken_[*slot.index];
+  enqueue(slot);
+  return queue_.is_full();
 }
 
 // What does not fit the roster stays in `.grad`, until there is a new one. So does the gradient of
 // a parameter that has taken another's name, and with it a place whose shard is about to go.
-void ShardEngine::take(Slot& slot) {
-  if (!slot.index || slot.shard != param_group_.shards[*slot.index]) return;
+void ShardEngine::enqueue(Slot& slot) {
+  if (!slot.index || shard_of(slot) != param_group_.shards[*slot.index].get()) return;
   if (!slot.grad().defined() || slot.grad().sizes() != slot.tensor.sizes()) return;
   const c10::NoGradGuard no_grad;
   at::Tensor gradient = std::exchange(slot.grad(), at::Tensor());
@@ -126,32 +141,33 @@ void ShardEngine::take(Slot& slot) {
   if (!kernels::is_plain(gradient) || !gradient.is_contiguous()) {
     gradient = at::empty(gradient.sizes(), gradient.options()).copy_(gradient);
   }
-  slot.shard->gradient();  // On this thread, malloc can give it the place of an earlier gradient.
-  courier_.take(param_group_, *slot.index, std::move(gradient));
+  // Allocated on this thread, the slice can take the place of an earlier gradient.
+  shard_of(slot)->gradient();
+  queue_.push(param_group_, *slot.index, std::move(gradient));
   is_taken_[*slot.index] = true;
 }
 
-void ShardEngine::hand_in() {
+void ShardEngine::enqueue_rest() {
   for (const c10::Device device : param_group_.devices) context_.streams.join(device);
   for (Slot* slot : inventory_.parameters()) {
-    if (slot) take(*slot);
+    if (slot) enqueue(*slot);
   }
 }
 
 void ShardEngine::report(Section section) {
   for (const auto& slot : inventory_.slots()) {
-    if (slot->is_parameter() && slot->grad().defined()) check_shape(*slot, slot->grad());
+    if (slot->is_parameter() && slot->grad().defined()) slot->check_shape(slot->grad());
   }
   for (Index index = 0; index < param_group_.shards.size(); ++index) {
     if (is_taken_[index]) section.set(Mark::packed, index);
-    if (!inventory_.parameter(index)) continue;
+    Slot* slot = inventory_.parameter(index);
+    if (!slot) continue;
     section.set(param_group_.was_held[index] ? Mark::kept : Mark::cleared, index);
+    slot->delivery = param_group_.was_late[index]                 ? Slot::Delivery::late
+                     : is_taken_[index] || slot->grad().defined() ? Slot::Delivery::on_time
+                                                                  : Slot::Delivery::none;
   }
-}
-
-Engine::Delivery ShardEngine::delivery(const Slot& slot) const {
-  if (param_group_.was_late[*slot.index]) return Delivery::late;
-  return is_taken_[*slot.index] || slot.grad().defined() ? Delivery::on_time : Delivery::none;
+  status_.seconds_held_up = param_group_.seconds_held_up;
 }
 
 void ShardEngine::review(const Section& section) {
@@ -162,25 +178,26 @@ void ShardEngine::review(const Section& section) {
                       " was cleared on some ranks and kept on others, and each holds only a slice "
                       "of it. Call zero_grad() on every rank, also on one that has no batch.");
     }
-    counts_.late_gradients += param_group_.was_late[index];
+    context_.counts.late_gradients += param_group_.was_late[index];
     const Slot* slot = inventory_.parameter(index);
     if (!slot || is_taken_[index]) continue;
     if (param_group_.was_sent[index]) {
-      ++counts_.missing_gradients;
+      ++context_.counts.missing_gradients;
     } else if (slot->tensor.requires_grad()) {
-      ++counts_.unused_gradients;
+      ++context_.counts.unused_gradients;
     } else {
       param_group_.shards[index]->trim();
     }
   }
 }
 
-void ShardEngine::settle_new_roster() {
+void ShardEngine::settle(const Section& section) {
+  if (!section.has(Section::Flag::parameters_changed)) return;
   cut_parameters();
   is_cut_ = true;
-  hand_in();
+  enqueue_rest();
   ControlChannel& channel = param_group_.transport.channel();
-  const bool has_failed = courier_.finish(channel, 0) != nullptr;
+  const bool has_failed = queue_.finish(channel, 0) != nullptr;
   for (const Answer& answer :
        all_gather_bytes(channel, {"the report on new slices"}, has_failed ? "failed" : "")) {
     if (answer.text.empty()) continue;
@@ -193,26 +210,29 @@ void ShardEngine::settle_new_roster() {
 
 void ShardEngine::end_round() {
   is_taken_.assign(is_taken_.size(), false);
-  counts_.early_launches = param_group_.early_buckets;
-  counts_.bytes_sent = last_bytes_ = param_group_.bytes;
-  counts_.bytes_resent = param_group_.bytes_resent;
-  last_buckets_ = param_group_.buckets;
-  if (param_group_.has_stalled && !std::exchange(has_warned_, true)) {
-    warnings_.emplace_back(
+  context_.counts.early_launches = param_group_.early_buckets;
+  context_.counts.bytes_sent = status_.bucket_bytes = param_group_.bytes;
+  context_.counts.bytes_resent = param_group_.bytes_resent;
+  status_.buckets = param_group_.buckets;
+  if (param_group_.has_stalled && !std::exchange(has_warned_of_stall_, true)) {
+    context_.warnings.emplace_back(
         "This rank has waited seconds for another in the middle of backward, and gone on with more "
         "whole gradients in memory than its budget. If backward runs a collective of your own at "
         "different points on different ranks, pass overlap=False to be spared the wait.");
   }
-  if (param_group_.was_held_for_neighbour && !std::exchange(has_warned_of_neighbour_, true)) {
-    warnings_.emplace_back(
+  if (param_group_.was_held_for_other_group && !std::exchange(has_warned_of_other_group_, true)) {
+    context_.warnings.emplace_back(
         "This sharded model keeps whole gradients until backward ends, because that backward also "
         "runs through a wrapper with other communicators. To save that memory, give both the same "
         "process group, min_ranks and peer_timeout.");
   }
 }
 
-void ShardEngine::clear_gradients() {
-  for (const auto& shard : param_group_.shards) shard->clear();
+void ShardEngine::release(Release what) {
+  if (what == Release::transport) return;
+  for (const auto& shard : param_group_.shards) {
+    what == Release::module ? shard->retire() : shard->clear();
+  }
 }
 
 }  // namespace bucketred

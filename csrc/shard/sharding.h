@@ -1,57 +1,60 @@
 #pragma once
 
-#include "reducer/engine.h"
-#include "shard/courier.h"
+#include "reducer/group.h"
+#include "shard/reduce_scatter_queue.h"
+#include "shard/weights.h"
 
 namespace bucketred {
 
-// Each rank gets its slice of every mean, as in ZeRO. For gradients, the stages differ in one
-// thing. At stage 1 a backward may stay local and leave whole gradients, and at stages 2 and 3
-// every backward is a round.
+// Gives each rank its slice of every mean, as in ZeRO. It is called under the group's lock.
+//
+// For gradients, the stages differ in one thing. At stage 1 a backward may stay local and leave
+// whole gradients, and at stages 2 and 3 every backward is a round.
 class ShardEngine final : public Engine {
  public:
-  ShardEngine(const Bucket::Context& context, Courier& courier, Counts& counts,
-              std::vector<std::string>& warnings);
+  ShardEngine(const EngineContext& context, GroupState& group, int stage,
+              MakeShardedGrad make_grad);
   ~ShardEngine() override;
 
-  const ParamGroup& param_group() const { return param_group_; }
+  // Null if the reducer has another engine.
+  static ShardEngine* of(const Reducer& reducer) {
+    return dynamic_cast<ShardEngine*>(&reducer.engine());
+  }
 
-  void plan_afresh() override;
-  void describe(Stats& stats) const override;
-  void close() override;
+  // Throws if the wrapper has left the group.
+  static const ParamGroup& param_group(const GroupState& group, WrapperId id) {
+    return dynamic_cast<ShardEngine&>(group.require(id).engine()).param_group_;
+  }
+
+  // The optimizer's step, which follows `Group::assemble`. See `update_weights`.
+  static void step(Group& group, WrapperId id, const std::vector<std::shared_ptr<Shard>>& shards,
+                   const StepSlices& step_slices);
+
+  // Gives the queue the gradients that are still in `.grad`.
+  void enqueue_rest();
+
+  void rebuild() override;
   bool needs_round() const override;
-
-  bool reduces_always() const override { return context_.options.stage > 1; }
-  void arrive_locally(Slot& slot) override;
   void begin_round() override;
-  void arrive(Slot& slot, bool nested) override;
-
-  void hand_in() override;
+  bool on_gradient(Slot& slot, const Arrival& arrival) override;
   void report(Section section) override;
-  Delivery delivery(const Slot& slot) const override;
-  double seconds_held_up() const override { return param_group_.seconds_held_up; }
   void review(const Section& section) override;
-  void settle_new_roster() override;
+  void settle(const Section& section) override;
   void end_round() override;
-
-  void clear_gradients() override;
+  void release(Release what) override;
 
  private:
   void cut_parameters();
-  void take(Slot& slot);
+  void enqueue(Slot& slot);
 
-  const Bucket::Context& context_;
+  const EngineContext& context_;
   const Inventory& inventory_;
-  Courier& courier_;
-  Counts& counts_;  // Of the round.
-  std::vector<std::string>& warnings_;
+  ReduceScatterQueue& queue_;
 
   ParamGroup param_group_;
   std::vector<bool> is_taken_;  // By Index, in this round.
-  bool is_cut_ = false;         // For the roster that `plan_afresh` is about to be told of.
-  bool has_warned_of_neighbour_ = false;
-  bool has_warned_ = false;
-  int64_t plans_ = 0, last_buckets_ = 0, last_bytes_ = 0;
+  bool is_cut_ = false;         // `settle` has done the work of the `rebuild` that follows it.
+  bool has_warned_of_stall_ = false, has_warned_of_other_group_ = false;
 };
 
 }  // namespace bucketred

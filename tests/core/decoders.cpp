@@ -6,9 +6,9 @@
 #include "core/error.h"
 #include "core/forecast.h"
 #include "core/limits.h"
+#include "core/negotiation.h"
 #include "core/planner.h"
 #include "core/shard_spec.h"
-#include "core/turn.h"
 #include "support.h"
 
 namespace bucketred::testing {
@@ -171,7 +171,7 @@ void play_round(Planner& planner, Forecast& forecast, std::span<const Agreed> al
     section.set(Section::Mark::packed, index);
   }
   ledger.exchange(channel);
-  CHECK(section.turn() >= 0 && section.turn() < 64 && section.is_used(0));
+  CHECK(section.negotiation() >= 0 && section.negotiation() < 64 && section.is_used(0));
   forecast.learn();
   if (planner.review(section, forecast.last_arrivals(), channel)) forecast.adopt(planner.plan());
   check_is_sound(planner.plan(), all);
@@ -191,11 +191,13 @@ bool feed_turn(const std::string& bytes) {
   const size_t count = noise.next() % 200, units = noise.next() % 200;
   Requests requests(count, /*in_backward=*/true, /*is_careful=*/false);
   if (count > 0) requests.offer(count - 1, /*overdue=*/true);
-  Turn turn(Turn::Stand::collective, /*is_in_round=*/true, 2, units, requests);
-  if (units > 0) turn.ask_for(units - 1);
-  turn.exchange(noise);
-  CHECK(turn.least() <= Turn::Stand::collective && (units == 0 || turn.is_asked_for(units - 1)));
-  const std::vector<size_t> due = turn.requests().due();
+  Negotiation negotiation(Negotiation::Barrier::collective, /*is_in_round=*/true, 2, units,
+                          requests);
+  if (units > 0) negotiation.ask_for(units - 1);
+  negotiation.exchange(noise);
+  CHECK(negotiation.least() <= Negotiation::Barrier::collective &&
+        (units == 0 || negotiation.is_asked_for(units - 1)));
+  const std::vector<size_t> due = negotiation.requests().due();
   CHECK(std::ranges::is_sorted(due) && (count == 0 ? due.empty() : due.back() == count - 1));
   return true;
 }
@@ -238,7 +240,7 @@ const Decoder kAll[] = {
     {"descriptors", feed_descriptors, sample_descriptors},
     {"all_gather_bytes", feed_poll, sample_polls},
     {"ledger", feed_ledgers, sample_words},
-    {"turn", feed_turn, sample_words},
+    {"negotiation", feed_turn, sample_words},
     {"tape", feed_tape, sample_tapes},
 };
 

@@ -1,8 +1,8 @@
 // What one rank can tell of all: the journal, its census, the waits and the re-plans.
-#include "core/journal.h"
 #include "core/names.h"
 #include "core/replans.h"
-#include "core/waits.h"
+#include "diagnostics/journal.h"
+#include "diagnostics/waits.h"
 #include "support.h"
 
 namespace bucketred::testing {

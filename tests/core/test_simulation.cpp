@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "core/forecast.h"
+#include "core/launch_order.h"
 #include "core/planner.h"
-#include "core/schedule.h"
 #include "support.h"
 
 namespace bucketred::testing {
@@ -278,7 +278,7 @@ class Rank {
   Network& network_;
   std::vector<Agreed> roster_;
   std::vector<Wrapper> wrappers_;
-  Schedule schedule_;
+  LaunchOrder schedule_;
   size_t launches_ = 0;
 };
 

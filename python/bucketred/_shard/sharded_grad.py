@@ -1,4 +1,4 @@
-"""What `.grad` holds while the gradient is sharded. See [Note: stand-ins]."""
+"""What `.grad` holds while the gradient is sharded. See [Note: sharded gradients]."""
 
 import functools
 import math

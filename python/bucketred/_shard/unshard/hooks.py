@@ -120,7 +120,7 @@ def _fills_its_memory(parameter: nn.Parameter) -> bool:
 
 
 class _ForwardHooks:
-    """Tells the group's turns of each outermost forward. See [Note: turns]."""
+    """Tells the group's scheduler of each outermost forward. See [Note: negotiated order]."""
 
     def __init__(self, group: _C.Group) -> None:
         self._group = group

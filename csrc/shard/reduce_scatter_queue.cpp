@@ -1,4 +1,4 @@
-#include "shard/courier.h"
+#include "shard/reduce_scatter_queue.h"
 
 #include <c10/core/GradMode.h>
 #include <c10/core/StreamGuard.h>
@@ -19,8 +19,8 @@ constexpr int64_t kSmallestBudget = 1 << 20;
 
 // An exchange of its own, because a rank may have given up waiting since it made its requests, and
 // launched a collective of the user's.
-bool may_launch(ControlChannel& channel, bool stands_still, uint64_t foreign) {
-  uint64_t words[] = {!stands_still, foreign, ~foreign};
+bool may_launch(ControlChannel& channel, bool is_paused, uint64_t foreign) {
+  uint64_t words[] = {!is_paused, foreign, ~foreign};
   channel.all_reduce_or({"the launch of a reduce-scatter"}, words);
   return !words[0] && words[1] == ~words[2];
 }
@@ -45,7 +45,11 @@ class OnStreams {
 
 }  // namespace
 
-void Courier::open() {
+bool ReduceScatterQueue::may_overlap() const {
+  return std::ranges::all_of(param_groups_, &ParamGroup::overlap);
+}
+
+void ReduceScatterQueue::open() {
   if (std::exchange(is_open_, true)) return;
   for (ParamGroup* param_group : param_groups_) {
     param_group->was_held.clear();
@@ -55,19 +59,19 @@ void Courier::open() {
         param_group->bytes_resent = 0;
     param_group->seconds_held_up = 0;
     for (const auto& shard : param_group->shards) {
-      shard->reclaim();
+      shard->uninstall_grad();
       param_group->was_held.push_back(shard->is_held());
     }
   }
 }
 
-void Courier::announce(ControlChannel& channel) {
+void ReduceScatterQueue::announce(ControlChannel& channel) {
   if (is_open_ || param_groups_.empty()) return;
   open();
   post(channel, cut_batch());
 }
 
-void Courier::take(const ParamGroup& param_group, Index index, at::Tensor gradient) {
+void ReduceScatterQueue::push(const ParamGroup& param_group, Index index, at::Tensor gradient) {
   size_t number = index;
   for (auto other = param_groups_.begin(); *other != &param_group; ++other)
     number += (*other)->shards.size();
@@ -80,7 +84,7 @@ void Courier::take(const ParamGroup& param_group, Index index, at::Tensor gradie
   is_full_ = filling_.bytes >= cap_;
 }
 
-Courier::Batch Courier::cut_batch() {
+ReduceScatterQueue::Batch ReduceScatterQueue::cut_batch() {
   Batch batch = std::exchange(filling_, {});
   is_full_ = false;
   for (const ParamGroup* param_group : param_groups_) {
@@ -92,13 +96,13 @@ Courier::Batch Courier::cut_batch() {
   return batch;
 }
 
-void Courier::flush(ControlChannel& channel, const Traffic& traffic) {
+void ReduceScatterQueue::flush(ControlChannel& channel, const Traffic& traffic) {
   Batch batch = cut_batch();
   batch.traffic = traffic;
   if (traffic.pace == Pace::lock_step) {
-    // Allowances are powers of two, so all ranks stand still where the widest does.
+    // Allowances are powers of two, so all ranks pause where the widest does.
     const std::lock_guard lock(mutex_);
-    if (posted_ % allowance_.factor() == 0) standing_for_ = posted_;
+    if (posted_ % allowance_.factor() == 0) paused_for_ = posted_;
   }
   post(channel, std::move(batch));
   const auto began = std::chrono::steady_clock::now();
@@ -107,7 +111,7 @@ void Courier::flush(ControlChannel& channel, const Traffic& traffic) {
   for (ParamGroup* param_group : param_groups_) param_group->seconds_held_up += waited.count();
 }
 
-void Courier::post(ControlChannel& channel, Batch batch) {
+void ReduceScatterQueue::post(ControlChannel& channel, Batch batch) {
   if (!worker_) worker_ = std::make_unique<Worker>();
   {
     const std::lock_guard lock(mutex_);
@@ -131,10 +135,10 @@ void Courier::post(ControlChannel& channel, Batch batch) {
   }));
 }
 
-void Courier::wait_for_room(const Traffic& traffic) {
+void ReduceScatterQueue::wait_for_room(const Traffic& traffic) {
   std::unique_lock lock(mutex_);
   const auto has_room = [&] {
-    if (standing_for_) return done_ == posted_;
+    if (paused_for_) return done_ == posted_;
     const int64_t budget = std::max(cap_, kSmallestBudget);
     return traffic.pace != Pace::free || unserved_bytes_ / 2 / allowance_.factor() < budget;
   };
@@ -146,22 +150,22 @@ void Courier::wait_for_room(const Traffic& traffic) {
     const size_t before = done_;
     if (changed_.wait_for(lock, kPatience, [&] { return done_ > before; })) continue;
     if (is_moving_) continue;
-    standing_for_.reset();
+    paused_for_.reset();
     allowance_.widen();
     for (ParamGroup* param_group : param_groups_) param_group->has_stalled = true;
   }
-  standing_for_.reset();
+  paused_for_.reset();
   if (fatal_) std::rethrow_exception(fatal_);
 }
 
-size_t Courier::count_parameters() const {
+size_t ReduceScatterQueue::count_parameters() const {
   size_t parameters = 0;
   for (const ParamGroup* param_group : param_groups_) parameters += param_group->shards.size();
   return parameters;
 }
 
-// `is_overdue` is about those that it holds already.
-void Courier::offer(Gradients fresh, bool is_overdue, Requests& requests) {
+// `is_overdue` is about the gradients that it holds already.
+void ReduceScatterQueue::offer(Gradients fresh, bool is_overdue, Requests& requests) {
   if (is_void_) {
     backlog_.void_round();
     held_.clear();
@@ -174,15 +178,15 @@ void Courier::offer(Gradients fresh, bool is_overdue, Requests& requests) {
   }
 }
 
-void Courier::follow_served() {
+void ReduceScatterQueue::follow_served() {
   for (const ParamGroup* param_group : param_groups_) {
     for (const c10::Device device : param_group->devices) served_.join(device);
   }
 }
 
-Requests Courier::offer_in_turn(bool in_backward, bool may_overlap) {
+Requests ReduceScatterQueue::make_requests(bool in_backward) {
   Requests requests(count_parameters(), in_backward, /*is_careful=*/false);
-  if (!is_open_ || (in_backward && !may_overlap)) return requests;
+  if (!is_open_ || (in_backward && !may_overlap())) return requests;
   const bool cuts = is_full_ || !in_backward;
   Gradients fresh = cuts ? cut_batch().gradients : Gradients();
   if (cuts) follow_served();
@@ -190,7 +194,7 @@ Requests Courier::offer_in_turn(bool in_backward, bool may_overlap) {
   return requests;
 }
 
-void Courier::send_in_turn(const Requests& requests) {
+void ReduceScatterQueue::launch_agreed(const Requests& requests) {
   const std::vector<size_t> due = requests.due();
   if (due.empty()) return;
   follow_served();
@@ -199,19 +203,19 @@ void Courier::send_in_turn(const Requests& requests) {
 }
 
 // Returns what the ranks have told each other.
-Requests Courier::serve(ControlChannel& channel, Batch& batch) {
+Requests ReduceScatterQueue::serve(ControlChannel& channel, Batch& batch) {
   const OnStreams streams(batch.streams, served_);
   Requests requests(count_parameters(), batch.in_backward, batch.traffic.pace != Pace::free);
   offer(std::exchange(batch.gradients, {}), batch.in_backward, requests);
-  if (batch.stands) requests.stand();
+  if (batch.pauses) requests.pause();
   requests.exchange(channel);
 
-  // From here on the other couriers need nothing of their ranks' backward.
+  // From here on the other ranks' queues need nothing of their ranks' backward.
   std::unique_lock lock(mutex_);
   is_moving_ = true;
-  const bool stands_still = !batch.in_backward || standing_for_ == done_;
+  const bool is_paused = !batch.in_backward || paused_for_ == done_;
   lock.unlock();
-  if (!requests.any_careful() || may_launch(channel, stands_still, batch.traffic.foreign)) {
+  if (!requests.any_careful() || may_launch(channel, is_paused, batch.traffic.foreign)) {
     backlog_.add(param_groups_, requests.due(), held_);
     backlog_.launch(batch.in_backward);
   }
@@ -219,9 +223,9 @@ Requests Courier::serve(ControlChannel& channel, Batch& batch) {
   return requests;
 }
 
-void Courier::stand(ControlChannel& channel) {
+void ReduceScatterQueue::pause(ControlChannel& channel) {
   Batch batch = cut_batch();
-  batch.stands = true;
+  batch.pauses = true;
   if (worker_) worker_->wait_until_idle();
   if (fatal_) std::rethrow_exception(fatal_);
   while (serve(channel, batch).any_running()) {
@@ -232,11 +236,11 @@ void Courier::stand(ControlChannel& channel) {
   is_moving_ = false;
 }
 
-void Courier::note_held_for_neighbour() {
-  for (ParamGroup* param_group : param_groups_) param_group->was_held_for_neighbour = true;
+void ReduceScatterQueue::note_held_for_other_group() {
+  for (ParamGroup* param_group : param_groups_) param_group->was_held_for_other_group = true;
 }
 
-std::exception_ptr Courier::finish(ControlChannel& channel, uint64_t foreign) {
+std::exception_ptr ReduceScatterQueue::finish(ControlChannel& channel, uint64_t foreign) {
   if (param_groups_.empty()) return nullptr;
   Batch last = cut_batch();
   last.in_backward = false;
@@ -248,13 +252,14 @@ std::exception_ptr Courier::finish(ControlChannel& channel, uint64_t foreign) {
   return backlog_.take_error();
 }
 
-void Courier::void_round() {
-  is_void_ = is_open_;
+void ReduceScatterQueue::void_round() {
+  open();
+  is_void_ = true;
   filling_ = {};
   is_full_ = false;
 }
 
-void Courier::reset() {
+void ReduceScatterQueue::reset() {
   is_open_ = is_void_ = is_full_ = is_moving_ = false;
   filling_ = {};
   held_.clear();
@@ -264,16 +269,15 @@ void Courier::reset() {
   posted_ = done_ = 0;
 }
 
-void Courier::close() {
+void ReduceScatterQueue::close() {
   reset();
   allowance_.end_round();
   for (const ParamGroup* param_group : param_groups_) {
-    if (!param_group->owner) continue;
-    for (const auto& shard : param_group->shards) shard->lend(*param_group->owner);
+    for (const auto& shard : param_group->shards) shard->install_grad(param_group->make_grad);
   }
 }
 
-void Courier::break_off() {
+void ReduceScatterQueue::break_off() {
   worker_.reset();
   reset();
 }

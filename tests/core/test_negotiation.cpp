@@ -1,12 +1,12 @@
+#include "core/negotiation.h"
 #include "core/succession.h"
-#include "core/turn.h"
 #include "support.h"
 
 namespace bucketred::testing {
 namespace {
 
 using Units = std::vector<size_t>;
-using Stand = Turn::Stand;
+using Barrier = Negotiation::Barrier;
 
 void step(Succession& succession, const Units& forward, const Units& backward = {}) {
   for (size_t unit : forward) succession.note({unit, false});
@@ -40,31 +40,35 @@ TEST(nothing_is_foreseen_behind_a_router_until_it_repeats_itself) {
   CHECK(foreseen(succession) == Units({0, 2, 3}));
 }
 
-TEST(a_turn_gives_all_ranks_the_union_and_the_least_stand) {
+TEST(a_negotiation_gives_all_ranks_the_union_and_the_least_barrier) {
   run_ranks(3, [](ControlChannel& channel) {
-    const Stand stands[] = {Stand::collective, Stand::end_of_forward, Stand::end_of_serving};
+    const Barrier barriers[] = {Barrier::collective, Barrier::end_of_forward,
+                                Barrier::end_of_serving};
     const int rank = channel.rank();
-    Turn turn(stands[rank], /*is_in_round=*/rank != 1, 2, 100, Requests(5, false, false));
-    turn.ask_for(40 * rank);
-    if (rank == 2) turn.keep(1);
-    turn.exchange(channel);
-    for (size_t unit = 0; unit < 100; ++unit) CHECK(turn.is_asked_for(unit) == (unit % 40 == 0));
-    CHECK(!turn.is_kept(0) && turn.is_kept(1));
-    CHECK(turn.least() == Stand::end_of_forward);
-    CHECK(!turn.are_all_in_round() && turn.is_any_on_its_way());
+    Negotiation negotiation(barriers[rank], /*is_in_round=*/rank != 1, 2, 100,
+                            Requests(5, false, false));
+    negotiation.ask_for(40 * rank);
+    if (rank == 2) negotiation.keep(1);
+    negotiation.exchange(channel);
+    for (size_t unit = 0; unit < 100; ++unit)
+      CHECK(negotiation.is_asked_for(unit) == (unit % 40 == 0));
+    CHECK(!negotiation.is_kept(0) && negotiation.is_kept(1));
+    CHECK(negotiation.least() == Barrier::end_of_forward);
+    CHECK(!negotiation.are_all_in_round() && negotiation.is_any_on_its_way());
   });
 }
 
-// Each rank stands before the collective of its name and size, or runs if it has none.
+// Each rank waits at the collective of its name and size, or runs if it has none.
 void check_release(std::vector<std::pair<std::string, int>> calls, std::vector<bool> released) {
   run_ranks(static_cast<int>(calls.size()), [&](ControlChannel& channel) {
     const auto& [name, ranks] = calls[channel.rank()];
-    Turn turn(name.empty() ? Stand::running : Stand::before_foreign, true, 1, 1,
-              Requests(1, true, false));
+    Negotiation negotiation(name.empty() ? Barrier::none : Barrier::before_foreign, true, 1, 1,
+                            Requests(1, true, false));
     if (!name.empty())
-      turn.stand_before(name == "batch" ? Rendezvous::of_batch() : Rendezvous(name, ranks));
-    turn.exchange(channel);
-    CHECK(turn.is_released() == released[channel.rank()]);
+      negotiation.set_rendezvous(name == "batch" ? Rendezvous::of_batch()
+                                                 : Rendezvous(name, ranks));
+    negotiation.exchange(channel);
+    CHECK(negotiation.is_released() == released[channel.rank()]);
   });
 }
 

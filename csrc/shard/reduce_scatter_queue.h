@@ -12,13 +12,14 @@
 namespace bucketred {
 
 // Takes the whole gradients of a group's sharded wrappers, and leaves each rank its slices of their
-// means. It is called under the group's lock, and has a thread of its own for during backward.
+// means. It is called under the group's lock, and has a thread of its own that serves
+// the batches of a running backward.
 //
 // [Note: flushes]
 // A plan would make every bucket wait for those ahead of it, and an idle expert would hold them all
 // in memory. So there is no plan, and the ranks agree on each bucket as they go.
 // 1. A gradient is taken out of `.grad` as it arrives. At each cap's worth, the rank *flushes*: it
-//    hands that batch to the courier's thread, and backward goes on.
+//    hands that batch to the queue's thread, and backward goes on.
 // 2. For each batch, the threads of all ranks exchange Requests. A gradient is due once all ranks
 //    have it, or when it has waited for one batch. A rank whose backward is over has only to
 //    answer.
@@ -28,16 +29,16 @@ namespace bucketred {
 // Batches are cut by bytes, and never by time or by what earlier rounds were like. So the same
 // backward is always summed in the same order, also after a restart.
 //
-// A rank that is two caps ahead of its courier waits, which bounds its memory. But the rank that it
+// A rank that is two caps ahead of that thread waits, which bounds its memory. But the rank that it
 // waits for may be blocked in a collective of the user's that this one has yet to reach. So it
 // waits only so long, and then widens its Allowance. Where backward has shown no such collective, a
 // rank that has not entered the round is taken to be slow, and is waited for.
-class Courier {
+class ReduceScatterQueue {
  public:
   enum class Pace {
     free,
     // For an ordered transport that another communicator may use in backward. Buckets leave only
-    // while all ranks stand still, each after the same number of the user's collectives.
+    // while all ranks are paused, each after the same number of the user's collectives.
     lock_step,
     at_end,
   };
@@ -53,37 +54,42 @@ class Courier {
   void remove(ParamGroup& param_group) { std::erase(param_groups_, &param_group); }
   bool has_param_groups() const { return !param_groups_.empty(); }
 
-  // Begins a round, unless it has begun. The second also tells the others that backward is running.
+  // Whether the options of all of them let gradients leave during backward.
+  bool may_overlap() const;
+
+  // Begins a round, unless it has begun.
   void open();
-  void announce(ControlChannel& channel);
   bool is_open() const { return is_open_; }
 
+  // Like `open`, and tells the other ranks that this one's backward is running.
+  void announce(ControlChannel& channel);
+
   // Takes a plain, contiguous gradient, which is ready on the current stream.
-  void take(const ParamGroup& param_group, Index index, at::Tensor gradient);
+  void push(const ParamGroup& param_group, Index index, at::Tensor gradient);
 
   bool is_full() const { return is_full_; }
   void flush(ControlChannel& channel, const Traffic& traffic);
 
   // In the middle of backward, ahead of a collective of the user's: serves the other ranks until
-  // each stands too or has ended its backward. All have then launched the same.
-  void stand(ControlChannel& channel);
+  // each pauses too or has ended its backward. All have then launched the same.
+  void pause(ControlChannel& channel);
 
   // For a warning: whole gradients pile up because another group takes part in this backward.
-  void note_held_for_neighbour();
+  void note_held_for_other_group();
 
-  // In place of `announce` and `flush`, where the ranks take turns: see [Note: turns]. The caller
-  // exchanges the requests, and the courier's thread has no part in it.
-  Requests offer_in_turn(bool in_backward, bool may_overlap);
-  void send_in_turn(const Requests& requests);
+  // In place of `announce` and `flush`, for the OrderedScheduler, which exchanges the requests
+  // itself. The queue's thread has no part in it.
+  Requests make_requests(bool in_backward);
+  void launch_agreed(const Requests& requests);
 
   // Sends all that is left, and serves the others until they have too. Collective. It returns the
   // error that has voided the round, if any, and throws if this rank is out of step.
   std::exception_ptr finish(ControlChannel& channel, uint64_t foreign);
 
-  // This rank's gradients no longer matter.
+  // This rank's gradients no longer matter. It begins the round if need be.
   void void_round();
 
-  // Ends the round, and puts the stand-ins into `.grad`.
+  // Ends the round, and puts the ShardedGrads into `.grad`.
   void close();
 
   // Ends it after an error.
@@ -96,7 +102,7 @@ class Courier {
     std::vector<c10::Stream> streams;  // For each device, one on which its gradients are ready.
     Traffic traffic;
     bool in_backward = true;
-    bool stands = false;
+    bool pauses = false;
   };
 
   Batch cut_batch();
@@ -127,8 +133,8 @@ class Courier {
   std::condition_variable changed_;
   size_t posted_ = 0, done_ = 0;  // Batches of this round.
   int64_t unserved_bytes_ = 0;
-  std::optional<size_t> standing_for_;  // In lock step, the batch that backward is waiting for.
-  bool is_moving_ = false;              // All ranks have come to the batch that is being served.
+  std::optional<size_t> paused_for_;  // In lock step, the batch that backward is waiting for.
+  bool is_moving_ = false;            // All ranks have come to the batch that is being served.
   std::exception_ptr fatal_;
 
   std::unique_ptr<Worker> worker_;  // Last, so that it ends first.

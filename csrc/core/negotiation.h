@@ -29,35 +29,35 @@ class Rendezvous {
 };
 
 // What the ranks tell each other to agree on the next gathers and reduce-scatters, where all must
-// launch them in one order. See [Note: turns].
-class Turn {
+// launch them in one order. See [Note: negotiated order]. One thread at a time uses it.
+class Negotiation {
  public:
-  // Why a rank is in this turn. It waits until all others are at least as far.
-  enum class Stand { running, before_foreign, end_of_forward, end_of_serving, collective };
+  // Where a rank waits, until all others are at least as far.
+  enum class Barrier { none, before_foreign, end_of_forward, end_of_serving, collective };
 
-  // It takes the number of all unshard caches and of all their units.
-  Turn(Stand stand, bool is_in_round, size_t unshard_caches, size_t units, Requests requests);
+  // It takes the number of unit tables, and that of all their units.
+  Negotiation(Barrier barrier, bool is_in_round, size_t tables, size_t units, Requests requests);
 
-  void keep(size_t unshard_cache) { set(unshard_cache); }
-  void ask_for(size_t unit) { set(unshard_caches_ + unit); }
-  void stand_before(Rendezvous rendezvous) { rendezvous_ = rendezvous; }
+  void keep(size_t table) { set(table); }
+  void ask_for(size_t unit) { set(tables_ + unit); }
+  void set_rendezvous(Rendezvous rendezvous) { rendezvous_ = rendezvous; }
 
-  // This rank stands only until all are in the round, and then runs on.
+  // This rank waits only until all are in the round, and then runs on.
   void await_round() { words_[0] |= kAwaitsRound; }
 
   void exchange(ControlChannel& channel);
 
-  // After the exchange: whether this rank may launch the collective that it stands before. If all
-  // ranks of some collective stand before it, only they may. If not, each has ranks in other groups
+  // After the exchange: whether this rank may launch the collective that it waits at. If all
+  // ranks of some collective wait at it, only they may. If not, each has ranks in other groups
   // or is a batch of sends and receives, and those with the fewest ranks may.
   bool is_released() const { return is_released_; }
 
   // After the exchange, the same on all ranks.
-  Stand least() const { return static_cast<Stand>(std::countr_zero(words_[0])); }
+  Barrier least() const { return static_cast<Barrier>(std::countr_zero(words_[0])); }
   bool are_all_in_round() const { return !(words_[0] & kOutside); }
   bool is_any_on_its_way() const { return words_[0] & kOnItsWay; }  // To the round.
-  bool is_kept(size_t unshard_cache) const { return has(unshard_cache); }
-  bool is_asked_for(size_t unit) const { return has(unshard_caches_ + unit); }
+  bool is_kept(size_t table) const { return has(table); }
+  bool is_asked_for(size_t unit) const { return has(tables_ + unit); }
   const Requests& requests() const { return requests_; }
 
  private:
@@ -68,7 +68,7 @@ class Turn {
 
   void release(ControlChannel& channel);
 
-  size_t unshard_caches_;
+  size_t tables_;
   std::vector<uint64_t> words_;
   Requests requests_;
   Rendezvous rendezvous_;

@@ -1,4 +1,4 @@
-#include "core/turn.h"
+#include "core/negotiation.h"
 
 #include <algorithm>
 #include <unordered_map>
@@ -17,15 +17,14 @@ Rendezvous Rendezvous::of_batch() {
   return batch;
 }
 
-Turn::Turn(Stand stand, bool is_in_round, size_t unshard_caches, size_t units, Requests requests)
-    : unshard_caches_(unshard_caches),
-      words_(1 + (unshard_caches + units + 63) / 64),
-      requests_(std::move(requests)) {
-  words_[0] = uint64_t{1} << static_cast<int>(stand);
-  if (!is_in_round) words_[0] |= kOutside | (stand < Stand::collective ? kOnItsWay : 0);
+Negotiation::Negotiation(Barrier barrier, bool is_in_round, size_t tables, size_t units,
+                         Requests requests)
+    : tables_(tables), words_(1 + (tables + units + 63) / 64), requests_(std::move(requests)) {
+  words_[0] = uint64_t{1} << static_cast<int>(barrier);
+  if (!is_in_round) words_[0] |= kOutside | (barrier < Barrier::collective ? kOnItsWay : 0);
 }
 
-void Turn::exchange(ControlChannel& channel) {
+void Negotiation::exchange(ControlChannel& channel) {
   const std::span<uint64_t> theirs = requests_.words();
   const size_t own = words_.size();
   words_.insert(words_.end(), theirs.begin(), theirs.end());
@@ -33,10 +32,10 @@ void Turn::exchange(ControlChannel& channel) {
   std::ranges::copy(std::span(words_).subspan(own), theirs.begin());
   words_.resize(own);
   const bool will_any_run = (words_[0] & kAwaitsRound) && !is_any_on_its_way();
-  if (least() == Stand::before_foreign && !will_any_run) release(channel);
+  if (least() == Barrier::before_foreign && !will_any_run) release(channel);
 }
 
-void Turn::release(ControlChannel& channel) {
+void Negotiation::release(ControlChannel& channel) {
   std::vector<uint64_t> by_rank(channel.size());
   by_rank[channel.rank()] = rendezvous_.word();
   channel.all_reduce_or({"the wait ahead of a collective of yours"}, by_rank);

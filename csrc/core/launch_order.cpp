@@ -1,4 +1,4 @@
-#include "core/schedule.h"
+#include "core/launch_order.h"
 
 #include <algorithm>
 
@@ -13,15 +13,15 @@ bool contains(const std::vector<WrapperId>& ids, WrapperId id) {
 
 }  // namespace
 
-void Schedule::add(WrapperId id) { predicted_.push_back(id); }
+void LaunchOrder::add(WrapperId id) { predicted_.push_back(id); }
 
-void Schedule::remove(WrapperId id) {
+void LaunchOrder::remove(WrapperId id) {
   std::erase(predicted_, id);
   last_two_ = {};
   followed_by_.clear();
 }
 
-std::vector<WrapperId> Schedule::resolve(const std::vector<WrapperId>& touched) {
+std::vector<WrapperId> LaunchOrder::resolve(const std::vector<WrapperId>& touched) {
   std::vector<WrapperId> order = predicted_;
   std::erase_if(order, [&](WrapperId id) { return !contains(touched, id); });
 

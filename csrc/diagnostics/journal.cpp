@@ -1,4 +1,4 @@
-#include "core/journal.h"
+#include "diagnostics/journal.h"
 
 #include <algorithm>
 #include <map>

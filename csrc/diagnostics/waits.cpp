@@ -1,4 +1,4 @@
-#include "core/waits.h"
+#include "diagnostics/waits.h"
 
 #include <algorithm>
 

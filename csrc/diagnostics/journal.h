@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "core/census.h"
 #include "core/ledger.h"
 #include "core/roster.h"
+#include "diagnostics/census.h"
 
 namespace bucketred {
 

@@ -1,4 +1,4 @@
-#include "core/census.h"
+#include "diagnostics/census.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,0 +1,228 @@
+// `_C.Group`. This is where a wrapper gets its engine and its observers.
+#include <pybind11/functional.h>
+
+#include "bindings/python.h"
+#include "diagnostics/nonfinite.h"
+#include "replicate/replication.h"
+
+namespace bucketred {
+namespace {
+
+using namespace py::literals;
+
+// Python's `Options`.
+struct WrapperOptions {
+  Options reducer;
+  int stage;  // Of ZeRO.
+  bool strict, find_nonfinite;
+};
+
+WrapperId add_wrapper(Group& group, const py::object& owner, const WrapperOptions& options,
+                      Route route) {
+  std::unique_ptr<ModuleCallbacks> callbacks = wrap_module(owner);
+  const CommHook comm_hook = wrap_comm_hook(owner);
+  const MakeShardedGrad make_grad = wrap_make_grad(owner);
+  const auto equip = [&](Reducer& reducer, GroupState& state) {
+    const EngineContext& context = reducer.context();
+    if (options.stage == 0) {
+      reducer.set_engine(std::make_unique<ReplicateEngine>(context, comm_hook));
+    } else {
+      reducer.set_engine(std::make_unique<ShardEngine>(context, state, options.stage, make_grad));
+    }
+    reducer.subscribe(std::make_unique<Recorder>(context, options.strict));
+    if (options.find_nonfinite) reducer.subscribe(std::make_unique<NonfiniteSearch>(context));
+  };
+  const py::gil_scoped_release release;
+  return group.add(std::move(callbacks), options.reducer, route, equip);
+}
+
+// It also answers for a wrapper that is closed, until that has left the group.
+Stats stats_of(Group& group, WrapperId id, bool detail) {
+  const py::gil_scoped_release release;
+  const Group::Locked locked = group.await_abort();
+  const auto found = locked->reducers.find(id);
+  if (found == locked->reducers.end()) return {};
+  const Reducer& reducer = *found->second;
+  return dynamic_cast<Recorder&>(*reducer.context().observers.at(0))
+      .stats(reducer.engine(), detail);
+}
+
+void bind_values(py::module_& module) {
+  py::enum_<Role>(module, "Role")
+      .value("parameter", Role::parameter)
+      .value("buffer", Role::buffer)
+      .value("cache", Role::cache)
+      .value("sharded", Role::sharded);
+
+  py::enum_<Voided>(module, "Voided")
+      .value("no", Voided::no)
+      .value("here", Voided::here)
+      .value("announced", Voided::announced);
+
+  py::enum_<ModuleCallbacks::Event>(module, "Event")
+      .value("values_synced", ModuleCallbacks::Event::values_synced)
+      .value("round_completed", ModuleCallbacks::Event::round_completed)
+      .value("round_voided", ModuleCallbacks::Event::round_voided);
+
+  py::enum_<Failure::Cause>(module, "Cause")
+      .value("backward", Failure::Cause::backward)
+      .value("user", Failure::Cause::user)
+      .value("waiting", Failure::Cause::waiting);
+
+  py::class_<Route>(module, "Route")
+      .def(py::init<std::optional<at::ScalarType>, bool>(), "wire"_a, "hooked"_a)
+      .def_readonly("wire", &Route::wire)
+      .def_readonly("hooked", &Route::hooked);
+
+  py::class_<Attendance>(module, "Attendance")
+      .def(py::init<std::optional<int>, std::optional<int>>(), "divisor"_a, "buffer_source"_a);
+
+  py::class_<WrapperOptions>(module, "Options")
+      .def(py::init([](Caps caps, bool overlap, bool shared_memory, bool sync, bool protect,
+                       std::unordered_set<std::string> fresh, int stage, bool strict,
+                       bool find_nonfinite, bool lazy) {
+             return WrapperOptions{{caps, overlap, shared_memory, sync, protect, fresh, lazy},
+                                   stage,
+                                   strict,
+                                   find_nonfinite};
+           }),
+           "caps"_a, "overlap"_a, "shared_memory"_a, "sync_at_start"_a, "protect_kept_gradients"_a,
+           "fresh"_a, "stage"_a = 0, "strict"_a = false, "find_nonfinite"_a = false,
+           "lazy_buckets"_a = false);
+
+  using autograd::OutputHooks;
+  py::class_<OutputHooks, std::shared_ptr<OutputHooks>>(module, "OutputHooks")
+      .def("set_no_sync",
+           [](OutputHooks& hooks, bool value) {
+             hooks.no_sync = value;
+             if (value) hooks.round_is_due = false;
+           })
+      .def("expect_round", [](OutputHooks& hooks) { hooks.round_is_due = true; })
+      .def("add", &OutputHooks::add);
+}
+
+}  // namespace
+
+void bind_group(py::module_& module) {
+  bind_values(module);
+  py::class_<Group, std::shared_ptr<Group>> type(module, "Group");
+  type.def(py::init([](const py::object& communicators) {
+    return std::make_shared<Group>(wrap_transport(communicators), std::make_unique<Membership>(),
+                                   python_process());
+  }));
+  // When its round ends it hands its wrapper over to another group, which must be idle by then.
+  type.def_static("solo", [] {
+    return std::make_shared<Group>(make_solo_transport(), std::make_unique<Membership>(),
+                                   python_process(), /*ends_last=*/true);
+  });
+  type.def_static("elastic", [](const py::object& protocol) {
+    const auto transport = std::make_shared<ElasticTransport>();
+    auto membership = std::make_unique<ElasticMembership>(wrap_membership(protocol), transport);
+    return std::make_shared<Group>(transport, std::move(membership), python_process());
+  });
+  type.def("add", &add_wrapper);
+  type.def("rounds_run", &Group::rounds_run);
+  type.def("stats", [](Group& group, WrapperId id, bool detail) {
+    return stats_to_dict(stats_of(group, id, detail), detail);
+  });
+  type.def("set_join_sync", [](Group& group, const py::object& caller) {
+    auto join_sync = caller.is_none() ? nullptr : wrap_join_sync(caller);
+    const py::gil_scoped_release release;
+    const Group::Locked locked = group.lock();
+    if (join_sync) locked->scheduler().check_can_join();
+    locked->join_sync = std::move(join_sync);
+  });
+
+  // The rest takes the group's lock, and so runs without the GIL.
+  const auto def = [&](const char* name, auto function) { type.def(name, function, WithoutGil()); };
+  def("close", &Group::close);
+  def("begin_forward", &Group::begin_forward);
+  def("reduce", &Group::reduce);
+  def("abort_step", &Group::abort_step);
+  def("assemble", &Group::assemble);
+  def("meet_for_step", &Group::meet_for_step);
+  def("pass_boundary", &Group::pass_boundary);
+  def("serve", &Group::serve);
+  def("all_gather_bytes", [](Group& group, const std::string& call, const std::string& mine) {
+    return to_pairs(group.all_gather_bytes(call, mine));
+  });
+  def("await_abort", [](Group& group) { group.await_abort(); });
+  def("take_voided",
+      [](Group& group) { return std::exchange(group.await_abort()->voided, Voided::no); });
+  def("is_broken", [](Group& group) { return group.lock()->phase == GroupState::Phase::broken; });
+  def("is_accumulating", [](Group& group) {
+    return group.lock()->any_reducer(std::mem_fn(&Reducer::is_accumulating));
+  });
+  def("share_memory", [](Group& group, SharedMemory memory) {
+    const Group::Locked locked = group.lock_idle("bucketred.DDP(...)");
+    group.run_collective(locked, [&] {
+      locked->shared_memory = make_shm_transport(std::move(memory), locked->transport);
+    });
+  });
+
+  // For one wrapper.
+  def("output_hooks", [](Group& group, WrapperId id) {
+    const Group::Locked locked = group.lock();
+    return locked->find(id) ? locked->find(id)->output_hooks : nullptr;
+  });
+  def("is_ordered",
+      [](Group& group, WrapperId id) { return group.lock()->require(id).is_ordered(); });
+  def("set_route", [](Group& group, WrapperId id, Route route) {
+    constexpr char kCall[] = "register_comm_hook()";
+    group.lock_idle(kCall)->require(id, kCall).inventory().set_route(route);
+  });
+  def("sync_values", [](Group& group, WrapperId id, int source) {
+    const Group::Locked locked = group.lock_idle("join()");
+    Reducer& reducer = locked->require(id, "join()");
+    group.run_collective(locked, [&] { reducer.sync_values(source); });
+    if (locked->find(id)) reducer.notify(ModuleCallbacks::Event::values_synced);
+  });
+  def("last_arrived", [](Group& group, WrapperId id) {
+    const Group::Locked locked = group.lock_idle("_get_local_used_map()");
+    std::vector<std::string> names;
+    for (const auto& slot : locked->require(id).inventory().slots()) {
+      if (slot->had_arrived) names.push_back(slot->name());
+    }
+    return names;
+  });
+  def("anticipate", [](Group& group, WrapperId id, const std::string& place,
+                       const std::vector<at::Tensor>& parameters) {
+    const Group::Locked locked = group.lock();
+    if (Reducer* reducer = locked->find(id)) reducer->inventory().anticipate(place, parameters);
+  });
+  def("set_rider", [](Group& group, WrapperId id, Section::Rider rider) {
+    const Group::Locked locked = group.lock();
+    if (Reducer* reducer = locked->find(id)) reducer->rider = rider;
+  });
+  def("merged_rider", [](Group& group, WrapperId id) {
+    const Group::Locked locked = group.lock();
+    return locked->find(id) ? locked->find(id)->merged_rider : Section::Rider{};
+  });
+
+  // For a ReplicateEngine. Under any other, a checkpoint has no history.
+  def("habits", [](Group& group, WrapperId id) {
+    const Group::Locked locked = group.lock_idle("bucketred.save()");
+    auto* engine = dynamic_cast<ReplicateEngine*>(&locked->require(id).engine());
+    return engine ? engine->save_history() : std::vector<int64_t>();
+  });
+  def("resume", [](Group& group, WrapperId id, const std::vector<int64_t>& history) {
+    const Group::Locked locked = group.lock_idle("bucketred.load()");
+    auto* engine = dynamic_cast<ReplicateEngine*>(&locked->require(id).engine());
+    group.run_collective(locked, [&] {
+      if (engine) engine->load_history(history);
+    });
+  });
+
+  // For a ShardEngine.
+  def("update", &ShardEngine::step);
+  def("shards", [](Group& group, WrapperId id) {
+    return ShardEngine::param_group(group.lock().state, id).shards;
+  });
+  def("broadcast", [](Group& group, WrapperId id, const at::Tensor& flat, int source) {
+    const Group::Locked locked = group.lock_idle("Writing sharded weights");
+    const ParamGroup& param_group = ShardEngine::param_group(locked.state, id);
+    group.run_collective(locked, [&] { broadcast_weights(flat, source, param_group); });
+  });
+}
+
+}  // namespace bucketred
