@@ -82,7 +82,7 @@ format: $(VENV)/.has-lint
 
 # Compiles all C++ and CUDA against the newest torch, with warnings as errors. It needs no GPU.
 cuda-build: $(VENV)/.has-demo build/newest-torch/.installed
-	PYTHONPATH=build/newest-torch:python/bucketred $(BIN)/python -m _build.extension build/cuda
+	PYTHONPATH=build/newest-torch:python/bucketred $(BIN)/python -m _build build/cuda
 
 ifeq ($(CARD),simulated)
 gpu-check: $(VENV)/.has-test compiled

@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parent
 # Importing the package would import torch, and compile.
 sys.path.append(str(ROOT / "python/bucketred"))
 builder = importlib.import_module("_build.extension")
+images = importlib.import_module("_build.images")
 torch = builder.Torch.find()
 
 
@@ -48,7 +49,7 @@ class BuildWithSources(build_py):
             shutil.copy(binary, folder / builder.binary_name(torch))
         if torch.cuda:
             # A wheel may go to any host, so this one's cards do not count.
-            for why in builder.compile_kernels(torch.cuda, folder, cards=[]).missing.values():
+            for why in images.obtain(torch.cuda, folder, cards=[]).missing.values():
                 self.warn(why)
 
 

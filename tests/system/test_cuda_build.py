@@ -20,8 +20,7 @@ import torch
 from torch.utils import cpp_extension
 
 from bucketred import _C
-from bucketred._build import extension, loader
-from bucketred._build.cuda import architectures, images, nvrtc
+from bucketred._build import extension, images, loader, nvrtc
 from support import commands
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -37,8 +36,9 @@ import json, sys
 from pathlib import Path
 package, cuda, csrc, cache, *cards = sys.argv[1:]
 sys.path.append(package)
-from _build.cuda.images import Builder
-found = Builder(cuda, Path(csrc), lambda: 2, print).obtain(Path(cache))
+from _build import extension, images
+extension.source_root, extension.say = lambda: Path(csrc).parent, print
+found = images.obtain(cuda, Path(cache))
 assert "libcuda.so" not in Path("/proc/self/maps").read_text()
 reasons = [found.why_none_for(int(card)) for card in cards]
 print(json.dumps([[str(path) for path in found.files.values()], reasons]))
@@ -122,7 +122,7 @@ def test_the_real_kernels_compile_and_are_what_the_launcher_expects(
     cuda, stand_ins, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Turing")
-    found = extension.compile_kernels(cuda, tmp_path, werror=True)
+    found = images.obtain(cuda, tmp_path, werror=True)
     cubin, ptx = found.files.values()
     assert [compiled_for(cubin), compiled_for(ptx)] == ["sm_75", "PTX sm_75"]
     output, text = launch(stand_ins, 80), ptx.read_text()
@@ -175,14 +175,14 @@ print(bucketred._C.cuda_failure(1))
 def test_a_list_of_architectures_means_what_it_means_to_torch(text, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", text)
     theirs = [flag.rpartition("code=")[2] for flag in cpp_extension._get_cuda_arch_flags()]
-    assert sorted(map(str, architectures.parse(text))) == sorted(theirs)
+    assert sorted(map(str, images.parse(text))) == sorted(theirs)
 
 
 @pytest.mark.parametrize("text", ["90", "sm_90", "8.0,9.0", "9.0+ptx", "hopper", "8.0;native"])
 def test_a_list_with_nonsense_raises_before_anything_is_compiled(text, cuda, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", text)
     with pytest.raises(ImportError, match='TORCH_CUDA_ARCH_LIST is .*as in "8.0;9.0.PTX"'):
-        extension.compile_kernels(cuda, tmp_path)
+        images.obtain(cuda, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
@@ -215,7 +215,7 @@ def test_the_list_decides_whatever_cards_are_present_or_cached(host):
 def test_a_card_that_is_newer_than_the_compiler_gets_ptx(host, cuda):
     newest = max(nvrtc.Nvrtc.find(cuda).capabilities())
     assert host(250)[:2] == ([f"PTX sm_{newest}"], [None])
-    assert str(architectures.best_for(103, [75, 90, 100, 120])) == "sm_100"
+    assert str(images.best_for(103, [75, 90, 100, 120])) == "sm_100"
 
 
 def test_ranks_that_import_together_compile_each_image_once(host):
@@ -248,9 +248,9 @@ def test_a_compiler_that_is_killed_is_tried_again(kills, cuda, small_csrc, tmp_p
         "run",
         lambda words, **options: run(deaths.pop() if deaths else words, **options),
     )
-    builder = images.Builder(cuda, small_csrc, lambda: 1, print)
-    assert bool(builder.obtain(tmp_path).files) == (kills == 1)
-    assert builder.obtain(tmp_path).why_none_for(90) is None
+    monkeypatch.setattr(extension, "source_root", lambda: small_csrc.parent)
+    assert bool(images.obtain(cuda, tmp_path).files) == (kills == 1)
+    assert images.obtain(cuda, tmp_path).why_none_for(90) is None
 
 
 def test_an_edit_to_any_file_that_the_kernels_include_compiles_them_again(host, small_csrc):
@@ -286,9 +286,9 @@ def test_a_card_without_kernels_is_told_the_true_reason(host, cuda, small_csrc, 
 def test_a_warning_fails_only_the_build_that_has_warnings_as_errors(cuda, small_csrc, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
     (small_csrc / "kernels/cuda.cu").write_text("__global__ void kernel() { int unused; }\n")
+    monkeypatch.setattr(extension, "source_root", lambda: small_csrc.parent)
     strict, lenient = (
-        images.Builder(cuda, small_csrc, lambda: 1, print, werror).obtain(small_csrc.parent)
-        for werror in (True, False)
+        images.obtain(cuda, small_csrc.parent, werror=werror) for werror in (True, False)
     )
     assert "never referenced" in strict.why_none_for(90)
     assert lenient.why_none_for(90) is None
@@ -297,7 +297,7 @@ def test_a_warning_fails_only_the_build_that_has_warnings_as_errors(cuda, small_
 def test_the_warning_names_rocm_another_device_the_list_or_the_driver(monkeypatch):
     card = torch.device("cuda", 0)
     assert "not for xpu devices" in loader.why_no_kernels(torch.device("xpu", 0))
-    found = images.Images({architectures.Target(90): Path("sm_90.cubin")}, {}, "9.0")
+    found = images.Images({images.Target(90): Path("sm_90.cubin")}, {}, "9.0")
     monkeypatch.setattr(loader, "cuda_kernels", lambda: found)
     monkeypatch.setattr(_C, "cuda_failure", {0: "out of memory"}.get)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))

@@ -15,7 +15,7 @@ ON_FIRST_USE = [
     *("_checkpoint", "_cli", "bench", "export", "integrations", "patch"),
     *("_ddp.sharding", "_shard.optimizer", "_shard.unshard.gathering"),
     *("_elastic.directory", "_elastic.membership", "_elastic.steps", "_elastic.transfer"),
-    *["_build.cuda"] * (torch.version.cuda is None),
+    *["_build.images", "_build.nvrtc"] * (torch.version.cuda is None),
 ]
 
 TRAIN = """

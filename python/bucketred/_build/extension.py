@@ -10,12 +10,8 @@ import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from . import cache as _cache
-
-if TYPE_CHECKING:  # Beside a CPU build of torch, `cuda` is never imported.
-    from .cuda.images import Images
 
 PACKAGE = Path(__file__).resolve().parents[1]
 OLDEST_TORCH, NEWEST_TESTED_TORCH = (2, 11), (2, 16)
@@ -108,7 +104,7 @@ def count_jobs() -> int:
 def find_nvtx(torch: Torch) -> Path | None:
     if torch.cuda is None:
         return None
-    from .cuda import nvrtc
+    from . import nvrtc
 
     homes = (*nvrtc.pip_folders(torch.cuda, "nvtx"), *nvrtc.toolkit_folders())
     folders = (home / "include" for home in homes)
@@ -159,6 +155,7 @@ def compile_extension(torch: Torch, build_dir: Path, *, werror: bool = False) ->
     configure = [cmake, "-G", "Ninja", "-S", str(source_root()), "-B", str(build_dir)]
     configure += [f"-D{name}={value}" for name, value in options.items()]
     environment = {**os.environ, "CXX": compiler}
+    failed = f"bucketred did not compile against torch {torch.version}."
     for command in (configure, [cmake, "--build", str(build_dir), "--parallel", str(count_jobs())]):
         result = subprocess.run(
             command,
@@ -172,47 +169,8 @@ def compile_extension(torch: Torch, build_dir: Path, *, werror: bool = False) ->
             advice = torch.advice(
                 "It needs g++ 11 or later, and 2 GiB of memory for each of MAX_JOBS processes."
             )
-            raise BuildError(
-                f"bucketred did not compile against torch {torch.version}. {advice}\n"
-                f"The build ended with:\n{result.stdout[-6000:]}"
-            )
+            raise BuildError(f"{failed} {advice}\nThe build ended with:\n{result.stdout[-6000:]}")
     if not _cache.is_whole(binary := build_dir / "_C.so"):
-        raise BuildError(
-            f"bucketred did not compile against torch {torch.version}. The linker left {binary} "
-            "incomplete. Check that its disk has room, and try again."
-        )
+        advice = "Check that its disk has room, and try again."
+        raise BuildError(f"{failed} The linker left {binary} incomplete. {advice}")
     return binary
-
-
-def compile_kernels(
-    cuda: str, cache: Path, *read_only: Path, cards: list[int] | None = None, werror: bool = False
-) -> "Images":
-    """For `cards`, or else those of this host, unless TORCH_CUDA_ARCH_LIST says otherwise."""
-    from .cuda.images import Builder
-
-    builder = Builder(cuda, source_root() / "csrc", count_jobs, say, werror)
-    try:
-        return builder.obtain(cache, *read_only, cards=cards)
-    except ValueError as error:
-        raise BuildError(str(error)) from None
-
-
-def main() -> None:
-    """Compiles the CUDA build with warnings as errors, into the folder given. It needs no GPU."""
-    torch = Torch.find()
-    if len(sys.argv) != 2 or torch is None or torch.cuda is None:
-        sys.exit("This needs a CUDA build of torch on Python's path, and a folder to build in.")
-    folder = Path(sys.argv[1]).resolve()
-    try:
-        kernels = compile_kernels(torch.cuda, folder, cards=[], werror=True)
-        if kernels.missing:
-            sys.exit("\n".join(kernels.missing.values()))
-        binary = compile_extension(torch, folder, werror=True)
-    except BuildError as error:
-        sys.exit(str(error))
-    print(f"Compiled {binary} against torch {torch.version}")
-    print(f"Compiled the kernels for {', '.join(map(str, kernels.files))}")
-
-
-if __name__ == "__main__":
-    main()

@@ -18,7 +18,7 @@ from bucketred._build import extension
 if TYPE_CHECKING:
     import torch
 
-    from bucketred._build.cuda.images import Images
+    from bucketred._build.images import Images
 
 _SHIPPED = extension.PACKAGE / "_binaries"
 
@@ -47,12 +47,11 @@ def load() -> None:
     sys.modules[spec.name] = module
     vars(sys.modules["bucketred"])["_C"] = module
     if kernels := cuda_kernels():
-        module.set_cuda_images(
-            [
-                module.CudaImage(str(path), image.capability, image.newest, path.read_bytes())
-                for image, path in kernels.files.items()
-            ]
-        )
+        images = [
+            module.CudaImage(str(path), image.capability, image.newest, path.read_bytes())
+            for image, path in kernels.files.items()
+        ]
+        module.set_cuda_images(images)
 
 
 @contextlib.contextmanager
@@ -78,7 +77,9 @@ def cuda_kernels() -> "Images | None":
     """None if torch has no CUDA."""
     if (cuda := _torch().cuda) is None:
         return None
-    kernels = extension.compile_kernels(cuda, cache_folder(), _SHIPPED)
+    from bucketred._build import images  # A CPU build of torch never loads it.
+
+    kernels = images.obtain(cuda, cache_folder(), _SHIPPED)
     if kernels.missing and not kernels.files:
         extension.say(f"going on without the CUDA kernels. {next(iter(kernels.missing.values()))}")
     return kernels
@@ -162,9 +163,8 @@ def _compile_in(folder: Path, target: extension.Torch) -> Path:
     """Ninja goes by the times of files, so it would link what a dead host has left half written."""
     folder.mkdir(exist_ok=True)
     unfinished = folder / "unfinished"
-    damaged = [
-        path for path in (*folder.rglob("*.o"), *folder.glob("*.so")) if not _cache.is_whole(path)
-    ]
+    outputs = (*folder.rglob("*.o"), *folder.glob("*.so"))
+    damaged = [path for path in outputs if not _cache.is_whole(path)]
     is_suspect = bool(damaged) or unfinished.exists()
     for path in (*damaged, *folder.glob("*.a"), folder / "_C.so"):
         path.unlink(missing_ok=True)

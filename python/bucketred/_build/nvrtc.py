@@ -1,4 +1,4 @@
-"""NVIDIA's compiler library. Run as a script, this file compiles one image."""
+"""NVRTC, which every CUDA build of torch brings. Run as a script, this file compiles one image."""
 
 import ctypes
 import os
@@ -72,10 +72,9 @@ class Nvrtc:
         finally:
             sys.stderr.buffer.write(self._fetch("ProgramLog", program).rstrip(b"\0"))
         if output.suffix == ".ptx":
-            image = self._fetch("PTX", program).rstrip(b"\0")
+            output.write_bytes(self._fetch("PTX", program).rstrip(b"\0"))
         else:
-            image = self._fetch("CUBIN", program)
-        output.write_bytes(image)
+            output.write_bytes(self._fetch("CUBIN", program))
 
     def _fetch(self, what: str, program: ctypes.c_void_p) -> bytes:
         size = ctypes.c_size_t()

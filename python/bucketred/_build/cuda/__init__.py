@@ -1,1 +1,0 @@
-"""Compiles the CUDA kernels with NVRTC, which every CUDA build of torch brings."""
