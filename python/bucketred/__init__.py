@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from bucketred._build import loader as _loader
 
 if sys.argv[1:2] == ["doctor"]:  # It has to run even if the rest of this file would fail.
-    importlib.import_module("bucketred._cli.doctor").run_if_asked()
+    importlib.import_module("bucketred._cli.doctor.command").run_if_asked()
 _loader.load()
 
 with _loader.blaming_an_untested_torch():

@@ -21,7 +21,7 @@ from typing import NoReturn
 
 __all__: list[str] = []
 
-_STARTUP = Path(__file__).resolve().parent / "_cli/patching/startup"
+_STARTUP = Path(__file__).resolve().parent / "_cli/startup"
 # How torchrun, Slurm, Open MPI and MPICH number their processes.
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
@@ -73,10 +73,6 @@ def _asks_for_deepspeed(command: list[str]) -> bool:
     return False
 
 
-def _is_first_rank() -> bool:
-    return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") == "0"
-
-
 def _main() -> NoReturn:
     command = _command(sys.argv[1:])
     if sys.flags.ignore_environment or sys.flags.no_site:
@@ -85,7 +81,8 @@ def _main() -> NoReturn:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if _asks_for_deepspeed(command):
         os.environ["_BUCKETRED_PATCH_DEEPSPEED"] = "1"
-    if _is_first_rank() and "_BUCKETRED_PATCH_TOKEN" not in os.environ:
+    rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
+    if rank == "0" and "_BUCKETRED_PATCH_TOKEN" not in os.environ:
         descriptor, token = tempfile.mkstemp(prefix="bucketred-patch-")
         os.close(descriptor)
         os.environ["_BUCKETRED_PATCH_TOKEN"] = f"{os.getpid()}:{token}"

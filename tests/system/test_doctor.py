@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import bucketred
-from bucketred._cli import doctor as _doctor
-from bucketred._cli.doctor import host, runner, self_test
+from bucketred._cli.doctor import command, host, runner, self_test
 from bucketred._cli.doctor.report import Report
 from support import commands, world
 
@@ -149,7 +148,7 @@ def test_a_rank_without_kernels_has_its_reason_reported(tmp_path, monkeypatch, c
 def test_another_programs_word_doctor_is_left_to_it(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["-m", "doctor", "--timeout=0"])
     monkeypatch.setattr(sys, "orig_argv", ["python", "-m", "my.bucketred", *sys.argv[1:]])
-    _doctor.run_if_asked()
+    command.run_if_asked()
     monkeypatch.setattr(sys, "orig_argv", ["python", "-umbucketred", *sys.argv[1:]])
     with pytest.raises(SystemExit, match="2"):
-        _doctor.run_if_asked()
+        command.run_if_asked()

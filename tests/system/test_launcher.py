@@ -17,8 +17,8 @@ from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
 import bucketred
 from bucketred._cli import command
-from bucketred._cli.launch import agent
 from bucketred._cli.launch.admission import JobIdentity
+from bucketred._cli.launch.store import is_listening
 from bucketred._compat import rendezvous as codec
 from bucketred._elastic.directory import connect
 from support.pool import DEADLINE_SECONDS
@@ -147,7 +147,7 @@ def free_port():
 
 def wait_for_port(port):
     deadline = time.monotonic() + DEADLINE_SECONDS
-    while not agent._is_listening(f"127.0.0.1:{port}"):
+    while not is_listening(f"127.0.0.1:{port}"):
         assert time.monotonic() < deadline
         time.sleep(0.05)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from bucketred._cli.patching.traffic import TrafficWatch
+from bucketred._cli.patching import TrafficWatch
 
 
 def logs(weight):

@@ -12,9 +12,9 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import record
 
 from bucketred._cli.doctor import command as doctor
-from bucketred._cli.launch import crashes, loopback, store
+from bucketred._cli.launch import crashes, store
 from bucketred._cli.launch.admission import JobIdentity
-from bucketred._cli.launch.agent import Agent, AgentOptions
+from bucketred._cli.launch.agent import Agent
 from bucketred._comm import identity
 from bucketred._comm.identity import STORE_VARIABLE, split_address
 from bucketred._compat import launcher as compat
@@ -58,22 +58,13 @@ def _run(words: list[str]) -> None:
     def make_agent(**given: Any) -> Agent:
         nonlocal has_begun
         has_begun = True
-        options = AgentOptions(
-            arguments.store,
-            arguments.max_replacements,
-            arguments.node_rank,
-            torchrun.get_rdzv_endpoint(arguments),
-            is_alone,
-            job_identity,
-            Path(folder),
-        )
-        return Agent(options, **given)
+        return Agent(arguments, job_identity, is_alone, Path(folder), **given)
 
     try:
         _check(arguments)
         is_alone = _most_nodes(arguments) == 1
-        _held_store = loopback.confine(arguments) if is_alone else None
-        # After `confine`, which draws a rendezvous id for --standalone.
+        _held_store = store.confine_to_loopback(arguments) if is_alone else None
+        # After that, since it draws a rendezvous id for --standalone.
         job_identity = JobIdentity.of(arguments)
         os.environ[identity.JOB_VARIABLE] = job_identity.job_id
         if arguments.store:

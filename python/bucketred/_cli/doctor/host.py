@@ -1,4 +1,4 @@
-"""What this host has: torch, cards, shared memory and variables."""
+"""What this host has: torch, cards, shared memory, variables, and the extension's build."""
 
 import contextlib
 import mmap
@@ -8,12 +8,17 @@ import re
 import resource
 import shutil
 import socket
+import subprocess
 import sys
+import sysconfig
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 
-from bucketred._build import extension
+from bucketred._build import extension, loader
+from bucketred._build.nvrtc import Nvrtc
 from bucketred._cli.doctor.report import Report
 from bucketred._monitor.options import STALL_VARIABLE, resolve_stall_seconds
 
@@ -102,8 +107,7 @@ def examine_shared_memory(report: Report, found: Capabilities) -> None:
         )
     report.fact("memory", f"{_memory()}; buckets take from this")
     if not os.path.isdir("/dev/shm"):
-        report.fact("/dev/shm", "none")
-        return
+        return report.fact("/dev/shm", "none")
     total, _, free = shutil.disk_usage("/dev/shm")
     report.fact("/dev/shm", f"{_size(total)}, {_size(free)} free; for NCCL and data loaders")
     if found.cards > 1 and free < 1 << 30:
@@ -147,10 +151,9 @@ def examine_variables(report: Report) -> None:
         print(f"  {name}={os.environ[name]}")
     if not shown:
         report.fact("variables", "none of bucketred's, NCCL's or Gloo's")
-    if os.environ.get(_TRANSPORT, "").strip().lower() not in ("", "auto", "shm", "c10d"):
-        report.problem(
-            f"{_TRANSPORT} is {os.environ[_TRANSPORT]!r}.", "Set it to auto, shm or c10d."
-        )
+    transport = os.environ.get(_TRANSPORT, "")
+    if transport.strip().lower() not in ("", "auto", "shm", "c10d"):
+        report.problem(f"{_TRANSPORT} is {transport!r}.", "Set it to auto, shm or c10d.")
     try:
         resolve_stall_seconds()
     except ValueError as error:
@@ -166,3 +169,51 @@ def examine_variables(report: Report) -> None:
 
 def _size(count: int) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def examine_build(report: Report, found: Capabilities) -> Path | None:
+    """Returns the binary that an import would load, if that has nothing to compile."""
+    version = next((each.version for each in distributions(name="bucketred")), "not installed")
+    report.fact("bucketred", f"{version}, {extension.PACKAGE}")
+    cache = loader.cache_folder()
+    nearest = next(folder for folder in (cache, *cache.parents) if os.path.exists(folder))
+    is_writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    report.fact("cache", f"{cache}{'' if is_writable else ' (not writable)'}")
+    report.fact("compiler", _tool(extension.find_compiler))
+    for name in ("cmake", "ninja"):
+        report.fact(name, _tool(extension.find_tool, name))
+    headers = Path(sysconfig.get_path("include"))
+    report.fact("Python.h", headers if (headers / "Python.h").exists() else "not found")
+    target = extension.Torch.find() if found.has_torch else None
+    if target is None:
+        return None
+
+    if target.cuda:
+        nvrtc = Nvrtc.find(target.cuda)
+        report.fact("NVRTC", f"{nvrtc.path} ({nvrtc.version})" if nvrtc else "not found")
+    binary = loader.find_binary(target)
+    report.fact("binary", binary or "none yet for this torch and Python")
+    return binary
+
+
+def _tool(find: Callable[..., str], *arguments: str) -> str:
+    """Its path, and the line in which it gives its version."""
+    try:
+        command = find(*arguments)
+        words = [command] if os.path.exists(command) else command.split()
+        result = subprocess.run(
+            [*words, "--version"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=20,
+        )
+    except extension.BuildError:
+        return "not found"
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"does not run ({error})"
+    if result.returncode:
+        return f"{command}, which exits with {result.returncode}"
+    lines = result.stdout.splitlines() or [""]
+    return f"{command} ({lines[0]})"

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 class Report:
     def __init__(self) -> None:
-        self._problems: list[str] = []
-        self._notes: list[str] = []
+        self._problems: list[tuple[str, str]] = []
+        self._notes: list[tuple[str, str]] = []
 
     @contextlib.contextmanager
     def section(self, title: str) -> Iterator[None]:
@@ -26,21 +26,18 @@ class Report:
         print(f"  {name:<24}{value}", flush=True)
 
     def problem(self, what: str, fix: str) -> None:
-        self._problems.append(_paragraph(what, fix))
+        self._problems.append((what, fix))
 
     def note(self, what: str, fix: str) -> None:
         """For something that works, and could work better."""
-        self._notes.append(_paragraph(what, fix))
+        self._notes.append((what, fix))
 
     def finish(self) -> int:
         """Returns the exit code."""
-        for label, texts in (("Note", self._notes), ("Problem", self._problems)):
-            for text in texts:
+        for label, findings in (("Note", self._notes), ("Problem", self._problems)):
+            for what, fix in findings:
+                text = textwrap.indent(f"{what.strip()}\nFix: {fix}", "  ").lstrip()
                 print(f"\n{label}: {text}")
         count = len(self._problems)
         print(f"\n{count or 'No'} problem{'s' * (count != 1)} found.", flush=True)
         return min(count, 1)
-
-
-def _paragraph(what: str, fix: str) -> str:
-    return textwrap.indent(f"{what.strip()}\nFix: {fix}", "  ").lstrip()

@@ -76,9 +76,8 @@ def run(report: Report, found: Capabilities, binary: Path | None, timeout: float
         report.fact("extension", "does not load")
         report.problem(f"Importing bucketred {ending}", _fix_of_import(binary))
     elif unfinished:
-        report.problem(
-            f'Before "{unfinished[0].name}" was done, the test {ending}', unfinished[0].fix
-        )
+        case = unfinished[0]
+        report.problem(f'Before "{case.name}" was done, the test {ending}', case.fix)
 
 
 def _follow(

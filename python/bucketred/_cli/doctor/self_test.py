@@ -35,7 +35,7 @@ _WRONG = (
 
 
 class WrongMean(Exception):
-    pass
+    """Its text follows "Rank N"."""
 
 
 def run(cases: list[list[Any]], folder: str, timeout: float) -> None:
@@ -62,10 +62,9 @@ def _run_case(case: Case, folder: Path, timeout: float) -> tuple[str, str]:
     try:
         for rank in range(_RANKS):
             ours, theirs = context.Pipe(duplex=False)
-            processes.append(
-                context.Process(target=_serve, args=(case, rank, folder, timeout, theirs))
-            )
-            processes[rank].start()
+            process = context.Process(target=_serve, args=(case, rank, folder, timeout, theirs))
+            processes.append(process)
+            process.start()
             theirs.close()
             waiting[ours] = rank
         while waiting:
@@ -159,9 +158,8 @@ def _train(model: bucketred.DDP, plain: nn.Module, rank: int) -> str:
                 model(rank, batch).backward()
             for each in range(_RANKS):
                 (plain(each, batch) / _RANKS).backward()
-        for (name, reference), ours in zip(
-            plain.named_parameters(), model.parameters(), strict=True
-        ):
+        pairs = zip(plain.named_parameters(), model.parameters(), strict=True)
+        for (name, reference), ours in pairs:
             if ours.grad is None and reference.grad is None:
                 continue
             if ours.grad is None or reference.grad is None:

@@ -17,9 +17,8 @@ From then on the workers decide who is in the job, and the agent only reads thei
    others are ended as soon as they are seen to train on.
 """
 
-import socket
+import argparse
 import time
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -29,21 +28,12 @@ from torch.distributed.elastic.agent.server import api
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import ProcessFailure
+from torch.distributed.run import get_rdzv_endpoint
 
 from bucketred import _C
-from bucketred._cli.launch import admission, rejoin, store
+from bucketred._cli.launch import admission, store
 from bucketred._cli.launch.admission import AddressRegistry, JobIdentity
-from bucketred._cli.launch.hosts import (
-    HostRanks,
-    HostRecord,
-    HostTable,
-    Job,
-    JobView,
-    Reporter,
-    SeenHost,
-    Status,
-    say,
-)
+from bucketred._cli.launch.hosts import HostRanks, HostRecord, HostTable, Job, Reporter, Status, say
 from bucketred._cli.launch.workers import Phase, Worker
 from bucketred._comm import identity
 from bucketred._comm.identity import REPLACEMENT_VARIABLE, digest_of, split_address
@@ -56,19 +46,7 @@ from bucketred._errors import Error
 # Without min_ranks, the time that survivors get to raise a PeerLost that names the rank.
 _PEER_LOST_GRACE_SECONDS = 2.0
 
-_STORE_START_SECONDS = 20.0  # One job script may start both.
 _STORE_TIMEOUT = timedelta(seconds=30)
-
-
-@dataclass(frozen=True)
-class AgentOptions:
-    store: str | None  # host:port
-    max_replacements: int
-    node_rank: int
-    endpoint: str  # Of the rendezvous.
-    is_alone: bool  # The job has one host.
-    job_identity: JobIdentity
-    crash_folder: Path
 
 
 class Agent(LocalElasticAgent):
@@ -77,58 +55,56 @@ class Agent(LocalElasticAgent):
     Only the main thread touches it. The store is read by the thread of its `Reporter`.
     """
 
-    def __init__(self, options: AgentOptions, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self._options, self._spec = options, self.get_worker_group().spec
+    def __init__(
+        self, flags: argparse.Namespace, job: JobIdentity, is_alone: bool, folder: Path, **rest: Any
+    ) -> None:
+        """`is_alone` if the job has one host. Workers record their crashes in `folder`."""
+        super().__init__(**rest)
+        self._flags, self._identity, self._crash_folder = flags, job, folder
+        self._spec, endpoint = self.get_worker_group().spec, get_rdzv_endpoint(flags)
         self._workers: list[Worker] = []
         self._reporter: Reporter | None = None
         self._registry: AddressRegistry | None = None
         self._held_store: dist.Store | None = None
         self._private_store: dist.TCPStore | None = None
         self._is_node_0_ours = True  # torchrun may have started the first host.
-        self._has_started = False
         self._rounds: dict[int, int] = {}  # Each rank's count, when an error was seen to repeat.
-        if options.is_alone:
-            compat.open_workers_store_with(
-                self._spec,
-                lambda _, port: store.open_for_job(LOOPBACK_ADDRESS, port, LOOPBACK_ADDRESS),
-            )
+        if is_alone:
+            compat.open_workers_store_with(self._spec, lambda _, port: store.open_store(port))
         # Refuse a wrong host here: an agent that fails later closes the rendezvous for all.
-        self._address, self._claimed = options.store, None
-        if options.store:
-            _wait_for_store(options.store)
-        if options.store and not options.is_alone:
-            shared = connect(options.store, _STORE_TIMEOUT)
-            self._registry = AddressRegistry(
-                shared, options.job_identity, self._spec, options.endpoint
-            )
+        self._address: str | None = flags.store
+        self._claimed: HostRecord | None = None
+        if flags.store:
+            store.wait_for(flags.store)
+        if flags.store and not is_alone:
+            shared = connect(flags.store, _STORE_TIMEOUT)
+            self._registry = AddressRegistry(shared, job, self._spec, endpoint)
             self._registry.check()
             self._claimed = self._claim_lost_host()
         if not self._claimed:
-            self._check_job_identity()
-        if not (options.store or options.is_alone):
+            self._check_job_identity(endpoint, is_alone)
+        if not (flags.store or is_alone):
             self._address = self._address_of_running_job()
             self._claimed = self._claim_lost_host()
 
     # Starting
 
-    def _check_job_identity(self) -> None:
-        spec, mine, endpoint = self._spec, self._options.job_identity, self._options.endpoint
-        handler: Any = spec.rdzv_handler
-        if shared := compat.rendezvous_store(spec):
-            admission.check_or_name_job(shared, mine, endpoint, handler.get_run_id())
+    def _check_job_identity(self, endpoint: str, is_alone: bool) -> None:
+        handler: Any = self._spec.rdzv_handler
+        if shared := compat.rendezvous_store(self._spec):
+            self._identity.check_or_name_job(shared, endpoint, handler.get_run_id())
         elif handler.get_backend() != "static":
             return  # There is no store yet. The workers compare their ids when they wrap a module.
-        elif self._options.node_rank:
+        elif self._flags.node_rank:
             fix = "Start node 0, or give the --master-addr and --master-port that it has."
-            _wait_for_store(endpoint, handler.timeout.total_seconds(), fix)
-            self._is_node_0_ours = admission.check_against_node_0(connect(endpoint), mine, endpoint)
-        elif self._options.is_alone:
-            admission.check_or_name_job(connect(endpoint), mine, endpoint)
+            store.wait_for(endpoint, handler.timeout.total_seconds(), fix)
+            self._is_node_0_ours = self._identity.check_against_node_0(connect(endpoint), endpoint)
+        elif is_alone:
+            self._identity.check_or_name_job(connect(endpoint), endpoint)
         else:
             host, port = split_address(endpoint, "--rdzv-endpoint")
-            self._held_store = store.open_for_job(None, port, host)
-            admission.check_or_name_job(self._held_store, mine, endpoint)
+            self._held_store = store.open_store(port, None, host)
+            self._identity.check_or_name_job(self._held_store, endpoint)
 
     def _rendezvous(self, group: WorkerGroup) -> None:
         if self._claimed:
@@ -137,7 +113,7 @@ class Agent(LocalElasticAgent):
         if group.state is WorkerState.STOPPED:
             self._forget_process_groups(group)
         super()._rendezvous(group)
-        if not self._options.store and self._spec.rdzv_handler.use_agent_store:
+        if not self._flags.store and self._spec.rdzv_handler.use_agent_store:
             self._address = f"{group.master_addr}:{group.master_port}"
             if (shared := compat.rendezvous_store(self._spec)) and group.group_rank == 0:
                 shared.set(self._workers_store_key(), self._address)
@@ -152,16 +128,15 @@ class Agent(LocalElasticAgent):
         # No job of these workers can exist yet, since each takes part in founding it.
         job = table.job()
         host = claimed or HostRecord(self._ranks_of(group), after=job.name if job else "")
-        if self._options.store and self._is_node_0_ours and not claimed:
+        if self._flags.store and self._is_node_0_ours and not claimed:
             self._reserve_job_id(table, host, group)
-        self._has_started = True
         table.write(host)
         if self._registry:
             self._registry.enter()
         # The variables are for these workers, and not for those of a later restart.
         with environment.variables(self._replacement_variables() if claimed else {}):
             ids = super()._start_workers(group)
-        processes, folder = compat.processes_of(self), self._options.crash_folder
+        processes, folder = compat.processes_of(self), self._crash_folder
         self._workers = [
             Worker(processes, w.local_rank, w.global_rank, folder) for w in group.workers
         ]
@@ -175,14 +150,15 @@ class Agent(LocalElasticAgent):
 
     def _connect(self) -> HostTable:
         assert self._address is not None
-        return HostTable(connect(self._address, _STORE_TIMEOUT), self._options.job_identity.job_id)
+        return HostTable(connect(self._address, _STORE_TIMEOUT), self._identity.job_id)
 
     def _reserve_job_id(self, table: HostTable, host: HostRecord, group: WorkerGroup) -> None:
         """Reserves the job's id in a store that jobs share. The first host does it for all."""
         assert group.store is not None
         key = "bucketred/has the id"
         if group.group_rank == 0:
-            group.store.set(key, "yes" if self._has_started or table.begin(host) else "no")
+            is_restart = bool(self._workers)
+            group.store.set(key, "yes" if is_restart or table.begin(host) else "no")
         if group.store.get(key) != b"yes":
             group.store.set(f"{key}/{group.group_rank}", "read")
             if group.group_rank == 0:  # The store may end with it.
@@ -194,7 +170,7 @@ class Agent(LocalElasticAgent):
         handler, address = self._spec.rdzv_handler, f"{group.master_addr}:{group.master_port}"
         # A static rendezvous waits for nobody the second time, so some keys may be new already.
         is_safe = group.group_world_size == 1 or handler.get_backend() != "static"
-        if is_safe and handler.use_agent_store and _is_listening(address):
+        if is_safe and handler.use_agent_store and store.is_listening(address):
             compat.delete_process_groups_keys(connect(address, _STORE_TIMEOUT))
 
     def _workers_store_key(self) -> str:
@@ -207,16 +183,16 @@ class Agent(LocalElasticAgent):
             address = shared.get(key).decode() if shared.check([key]) else ""
         else:
             address = f"{self._spec.master_addr}:{self._spec.master_port}"
-            if not (self._spec.master_addr and self._options.node_rank):
+            if not (self._spec.master_addr and self._flags.node_rank):
                 return None
-        return address if address and _is_listening(address) else None
+        return address if address and store.is_listening(address) else None
 
     def _claim_lost_host(self) -> HostRecord | None:
         handler = self._spec.rdzv_handler
         if self._address is None or not handler.use_agent_store:
             return None
-        node = self._options.node_rank if handler.get_backend() == "static" else None
-        return rejoin.claim(self._connect(), self._address, node, self._spec.local_world_size)
+        node = self._flags.node_rank if handler.get_backend() == "static" else None
+        return admission.claim(self._connect(), self._address, node, self._spec.local_world_size)
 
     def _ranks_of(self, group: WorkerGroup) -> HostRanks:
         assert group.group_rank is not None and group.group_world_size is not None
@@ -235,19 +211,17 @@ class Agent(LocalElasticAgent):
         group.group_rank, group.group_world_size = place.node, place.nodes
         group.master_addr, group.master_port = self._master_of_replacements()
         group.workers = [
-            api.Worker(local_rank, rank, role_rank, place.world_size, place.role_size)
-            for local_rank, (rank, role_rank) in enumerate(
-                zip(place.ranks, place.role_ranks, strict=True)
-            )
+            api.Worker(local, rank, place.role_ranks[local], place.world_size, place.role_size)
+            for local, rank in enumerate(place.ranks)
         ]
 
     def _master_of_replacements(self) -> tuple[str, int]:
         """Torch's keys name no job, so in a shared store two jobs' default groups would meet."""
         assert self._address is not None
-        if not self._options.store:
+        if not self._flags.store:
             return split_address(self._address)
         if self._private_store is None:
-            self._private_store = store.open_for_job(LOOPBACK_ADDRESS, 0, LOOPBACK_ADDRESS)
+            self._private_store = store.open_store(0)
         return LOOPBACK_ADDRESS, self._private_store.port
 
     def _replacement_variables(self) -> dict[str, str]:
@@ -299,10 +273,9 @@ class Agent(LocalElasticAgent):
             self._poll(reporter)
             has_lost_store, view = reporter.has_lost_store, reporter.view
             assert view.job is not None
+            read_at = time.monotonic() if has_lost_store else view.began
             for worker in self._workers:
-                worker.update(
-                    view.job.generation, time.monotonic() if has_lost_store else view.began
-                )
+                worker.update(view.job.generation, read_at)
                 if crash := worker.take_error_to_count():
                     reporter.count_error(crash.fingerprint, crash.headline)
             if view.repeated:
@@ -310,8 +283,8 @@ class Agent(LocalElasticAgent):
             status = self._status()
             reporter.report(status, view.job.generation.number, self._errors())
             if status is not Status.WORKING:
-                if has_lost_store or _is_over(view):
-                    return self._conclude(reporter, view.job, view.others or [])
+                if has_lost_store or view.is_over:
+                    return self._conclude(reporter, view.job, [o.host for o in view.others or []])
                 reporter.wake()
             if not (has_lost_store or view.repeated) and reporter.has_counted_all(view):
                 self._replace_dropped(view.job)
@@ -346,40 +319,34 @@ class Agent(LocalElasticAgent):
         return Status.FINISHED if Phase.FINISHED in phases else Status.IDLE
 
     def _replace_dropped(self, job: Job) -> None:
-        generation = job.generation
+        generation, limit = job.generation, self._flags.max_replacements
         is_ending = any(w.rank in generation.ranks for w in self._workers_in(Phase.FINISHED))
-        if job.invites_replacements and generation.goes_on and not is_ending:
+        if job.takes_replacements and not is_ending:
             for worker in self._workers_in(Phase.DROPPED):
-                worker.replace(
-                    generation, self._replacement_variables(), self._options.max_replacements
-                )
+                worker.replace(generation, self._replacement_variables(), limit)
 
     # Ending
 
-    def _conclude(self, reporter: Reporter, job: Job, others: list[SeenHost]) -> RunResult:
+    def _conclude(self, reporter: Reporter, job: Job, others: list[HostRecord]) -> RunResult:
         for worker in self._workers:
             worker.cancel_replacement()
-        if self.get_worker_group().group_rank == 0 and not self._options.store:
+        if self.get_worker_group().group_rank == 0 and not self._flags.store:
             self._keep_store_up(reporter, job)
-        status, elsewhere = self._status(), {each.host.status for each in others}
+        status, elsewhere = self._status(), {host.status for host in others}
         if Status.FINISHED in elsewhere:
             compat.forbid_restarts(self)  # That host would not come to the rendezvous.
-        errors = {r: text for each in others for r, text in each.host.errors.items()}
+        errors = {r: text for host in others for r, text in host.errors.items()}
         errors |= self._errors()
         by_error = {w.rank: w.failure_by_error for w in self._workers if w.failure_by_error}
         if repeated := reporter.view.repeated:
-            return self._fail(
-                f"The job has failed, since two workers have had the same error: {repeated}",
-                by_error,
-            )
+            reason = f"The job has failed, since two workers have had the same error: {repeated}"
+            return self._fail(reason, by_error)
         if status is Status.FAILED:
             failures = self._failures(self._workers_in(Phase.FAILED)) | by_error
             return RunResult(WorkerState.FAILED, failures=failures)
         has_fallen_short = not job.generation.goes_on and bool(elsewhere - {Status.FINISHED})
-        has_finished = status is Status.FINISHED or (
-            Status.FINISHED in elsewhere and Status.FAILED not in elsewhere
-        )
-        has_finished = has_finished and not has_fallen_short
+        is_done_elsewhere = Status.FINISHED in elsewhere and Status.FAILED not in elsewhere
+        has_finished = (status is Status.FINISHED or is_done_elsewhere) and not has_fallen_short
         if has_finished and errors:
             rank = min(errors, key=int)
             return self._fail(
@@ -410,9 +377,7 @@ class Agent(LocalElasticAgent):
 
     def _keep_store_up(self, reporter: Reporter, job: Job) -> None:
         """Until the other agents have read how the job ended."""
-        while not reporter.has_lost_store and any(
-            each.is_in(job) for each in reporter.view.others or []
-        ):
+        while not reporter.has_lost_store and any(o.is_in(job) for o in reporter.view.others or []):
             reporter.wake()
             time.sleep(self._spec.monitor_interval)
 
@@ -435,26 +400,3 @@ class Agent(LocalElasticAgent):
         """In order, since torch names the first of those in one second as the root cause."""
         workers = sorted(workers, key=lambda worker: worker.exited_at)
         return {worker.rank: worker.failure for worker in workers if worker.failure}
-
-
-def _is_over(view: JobView) -> bool:
-    assert view.job is not None
-    return view.others is not None and not any(o.may_be_working(view.job) for o in view.others)
-
-
-def _wait_for_store(address: str, seconds: float = _STORE_START_SECONDS, fix: str = "") -> None:
-    deadline = time.monotonic() + seconds
-    fix = fix or f"Start `bucketred store --port {split_address(address)[1]}` on that host."
-    while not _is_listening(address):
-        if time.monotonic() > deadline:
-            raise Error(f"No store has answered at {address} for {seconds:.0f} s. {fix}")
-        time.sleep(0.2)
-
-
-def _is_listening(address: str) -> bool:
-    """torch's client would try again until its timeout."""
-    try:
-        socket.create_connection(split_address(address), timeout=5).close()
-    except OSError:
-        return False
-    return True

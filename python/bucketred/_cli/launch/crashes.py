@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import dataclasses
 import hashlib
 import json
 import os
@@ -11,7 +10,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +89,7 @@ def record_for_agent() -> None:
         error: Any = getattr(sys, "last_value", None)  # Python sets it before it calls any hook.
         if os.getpid() == process and _has_ended_the_script(error):
             with contextlib.suppress(OSError):
-                path.write_text(json.dumps(dataclasses.asdict(Crash.of(error))))
+                path.write_text(json.dumps(asdict(Crash.of(error))))
 
     def record_first(*exception: Any) -> None:
         record()
@@ -139,16 +138,12 @@ def _describe(error: BaseException) -> tuple[object, ...]:
     return type(error).__name__, place, [word for word in words if not re.search(r"\d", word)]
 
 
-def _is_device_fault(error: BaseException) -> bool:
+def _is_excused(error: BaseException) -> bool:
     text = _text_of(error).partition("\n")[0]  # The rest is the same advice for every CUDA error.
     is_from_device = isinstance(error, torch.AcceleratorError) or (
         isinstance(error, RuntimeError) and _OF_DEVICE.search(text) is not None
     )
-    return is_from_device and not _PROGRAMS_FAULT.search(text)
-
-
-def _is_excused(error: BaseException) -> bool:
-    return isinstance(error, PeerLost) or _is_device_fault(error)
+    return isinstance(error, PeerLost) or (is_from_device and not _PROGRAMS_FAULT.search(text))
 
 
 def _is_refusal(error: BaseException) -> bool:

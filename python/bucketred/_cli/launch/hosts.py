@@ -4,12 +4,11 @@ Each has one key, and rewrites it twice a second as a heartbeat. A key that stay
 lost host's.
 """
 
-import dataclasses
 import json
 import sys
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import Enum
 
 import torch.distributed as dist
@@ -65,21 +64,20 @@ class HostRecord:
     errors: dict[str, str] = field(default_factory=dict)
 
     def encode(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps(asdict(self))
 
     @staticmethod
     def decode(text: bytes) -> "HostRecord":
         fields = json.loads(text)
-        return HostRecord(
-            **fields | {"place": HostRanks(**fields["place"]), "status": Status(fields["status"])}
-        )
+        fields.update(place=HostRanks(**fields["place"]), status=Status(fields["status"]))
+        return HostRecord(**fields)
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
     generation: Generation
-    invites_replacements: bool
+    takes_replacements: bool
 
 
 @dataclass(frozen=True)
@@ -90,9 +88,11 @@ class SeenHost:
     silent_for: float  # At least: it counts from this agent's first look.
     has_heartbeat: bool
 
+    def has_members(self, job: Job) -> bool:
+        return not set(self.host.place.ranks).isdisjoint(job.generation.ranks)
+
     def is_in(self, job: Job) -> bool:
-        has_members = not set(self.host.place.ranks).isdisjoint(job.generation.ranks)
-        timeout = _TIMEOUT_SECONDS if has_members else SHORT_TIMEOUT_SECONDS
+        timeout = _TIMEOUT_SECONDS if self.has_members(job) else SHORT_TIMEOUT_SECONDS
         return not self.has_left(job) and self.silent_for < timeout
 
     def has_left(self, job: Job) -> bool:
@@ -113,7 +113,8 @@ class HostTable:
     def job(self) -> Job | None:
         if (directory := Directory.find(self.store, self.job_id)) is None:
             return None
-        return Job(directory.name, directory.generation(), directory.invites_replacements())
+        latest = directory.generation()
+        return Job(directory.name, latest, directory.invites_replacements() and latest.goes_on)
 
     def count_error(self, job: Job, fingerprint: str, text: str) -> None:
         if self.store.add(f"{job.name}/errors/{fingerprint}", 1) > 1:
@@ -138,10 +139,8 @@ class HostTable:
         self.store.set(self._key(host.place.node), host.encode())
 
     def swap(self, old: HostRecord, new: HostRecord) -> bool:
-        text = new.encode()
-        return (
-            self.store.compare_set(self._key(new.place.node), old.encode(), text) == text.encode()
-        )
+        key, text = self._key(new.place.node), new.encode()
+        return self.store.compare_set(key, old.encode(), text) == text.encode()
 
     def read(self) -> list[SeenHost]:
         """By node. It is empty if another launcher has started some of the ranks."""
@@ -172,6 +171,11 @@ class JobView:
     counted: int = 0  # How many of this host's errors the store has.
     repeated: str | None = None  # An error that has ended two workers, on any hosts.
 
+    @property
+    def is_over(self) -> bool:
+        assert self.job is not None
+        return self.others is not None and not any(o.may_be_working(self.job) for o in self.others)
+
 
 class Reporter:
     """Writes the heartbeat and reads the job on a thread, so that a hung store blocks no signal.
@@ -192,9 +196,7 @@ class Reporter:
         return not self._thread.is_alive() or time.monotonic() - self.view.began > _TIMEOUT_SECONDS
 
     def report(self, status: Status, generation: int, errors: dict[str, str]) -> None:
-        self._wanted = dataclasses.replace(
-            self._wanted, status=status, generation=generation, errors=errors
-        )
+        self._wanted = replace(self._wanted, status=status, generation=generation, errors=errors)
 
     def count_error(self, fingerprint: str, text: str) -> None:
         self._errors.append((fingerprint, text))
@@ -207,8 +209,8 @@ class Reporter:
         self._wake.set()
 
     def leave(self) -> None:
-        self._wanted = dataclasses.replace(self._wanted, has_left=True)
-        self._wake.set()
+        self._wanted = replace(self._wanted, has_left=True)
+        self.wake()
         self._thread.join(SHORT_TIMEOUT_SECONDS)
 
     def _run(self) -> None:
@@ -228,7 +230,7 @@ class Reporter:
                 )
 
     def _beat(self) -> bool:
-        host = dataclasses.replace(self._wanted, beat=self._written.beat + 1)
+        host = replace(self._wanted, beat=self._written.beat + 1)
         if not self._table.swap(self._written, host):
             raise Error("Another agent has taken this host's place, so this one starts no workers.")
         self._written = host

@@ -1,6 +1,7 @@
 """One rank's processes on this host: the first, and its replacements."""
 
 import dataclasses
+import math
 import os
 import signal
 import time
@@ -56,7 +57,7 @@ class Worker:
         self._was_pending = False  # When it exited.
         self._predecessor: int | None = None  # The last token that was admitted before its start.
         self._evicted_at: float | None = None
-        self._hint_at: float | None = None
+        self._hint_at = math.inf
 
     @property
     def is_running(self) -> bool:
@@ -86,14 +87,18 @@ class Worker:
     def update(self, generation: Generation, read_at: float) -> None:
         """Advances the phase by a generation that was read no earlier than `read_at`."""
         is_admitted = generation.admitted.get(str(self.rank)) != self._predecessor
-        if self.phase is Phase.PENDING:
-            if is_admitted:
-                self.phase = Phase.WORKING
-                say(f"The replacement of rank {self.rank} has joined.")
-            else:
-                self._hint()
-        if self.phase is Phase.WORKING:
-            self._kill_if_evicted(generation)
+        if self.phase is Phase.PENDING and is_admitted:
+            self.phase = Phase.WORKING
+            say(f"The replacement of rank {self.rank} has joined.")
+        if self.phase is Phase.PENDING and time.monotonic() > self._hint_at:
+            self._hint_at = math.inf
+            say(
+                f"The replacement of rank {self.rank} has not joined after {_HINT_SECONDS:.0f} s. "
+                "If it is not still loading, look for a collective on the default group ahead of "
+                "steps(), such as dist.barrier(). No other rank would answer it."
+            )
+        if self.phase is Phase.WORKING and self._is_evicted(generation):
+            self._kill_after_grace(generation)
         if self.phase is Phase.EXITED and read_at >= self.exited_at:
             self._classify_exit(generation, was_member=is_admitted or not self._was_pending)
         if self.phase is Phase.FAILED and self._is_dropped(generation):
@@ -110,7 +115,7 @@ class Worker:
     def await_admission(self, generation: Generation) -> None:
         self.phase, self._evicted_at = Phase.PENDING, None
         self._predecessor = generation.admitted.get(str(self.rank))
-        self._hint_at = time.monotonic() + _HINT_SECONDS if self.replacements <= 1 else None
+        self._hint_at = time.monotonic() + _HINT_SECONDS if self.replacements <= 1 else math.inf
 
     def replace(self, generation: Generation, variables: Mapping[str, str], limit: int) -> None:
         if self.replacements >= limit:
@@ -179,25 +184,14 @@ class Worker:
         """A rank that is merely `GONE` has closed its wrapper, and may be saving."""
         return generation.lost.get(str(self.rank)) in (SILENT, LATE)
 
-    def _kill_if_evicted(self, generation: Generation) -> None:
-        if not self._is_evicted(generation):
-            return
+    def _kill_after_grace(self, generation: Generation) -> None:
         now = time.monotonic()
         self._evicted_at = self._evicted_at or now
         grace = _EVICTED_SECONDS if generation.goes_on else _EVICTED_FROM_ENDED_JOB_SECONDS
         if now - self._evicted_at > grace:
             say(f"Killing rank {self.rank}, which was {generation.lost[str(self.rank)]}.")
             self._handler.close(signal.SIGKILL)
-            self._evicted_at = float("inf")
-
-    def _hint(self) -> None:
-        if self._hint_at is not None and time.monotonic() > self._hint_at:
-            self._hint_at = None
-            say(
-                f"The replacement of rank {self.rank} has not joined after {_HINT_SECONDS:.0f} s. "
-                "If it is not still loading, look for a collective on the default group ahead of "
-                "steps(), such as dist.barrier(). No other rank would answer it."
-            )
+            self._evicted_at = math.inf
 
     def _ending(self) -> str:
         code = self._handler.proc.returncode

@@ -105,9 +105,9 @@ def _apply() -> None:
     if importlib.util.find_spec("bucketred") is None:
         _say(f"{sys.executable} has no bucketred, so it keeps torch's DistributedDataParallel.")
         return
-    from bucketred._cli.patching import rebinding
+    from bucketred._cli import patching
 
-    _traffic = rebinding.install(_ASKS_FOR_DEEPSPEED, _on_wrapper, _take_token, _on_first_step)
+    _traffic = patching.install(_ASKS_FOR_DEEPSPEED, _on_wrapper, _take_token, _on_first_step)
 
 
 def _execute_and_apply(module: ModuleType, execute: Callable[[], None]) -> None:
@@ -136,7 +136,7 @@ def _load(spec: ModuleSpec | None) -> Any:
 
 def _wait_for_torch() -> None:
     """With the package's own finder, loaded by its path: the package would import torch."""
-    path = os.path.normpath(f"{_HERE}/../../../_util/imports.py")
+    path = os.path.normpath(f"{_HERE}/../../_util/imports.py")
     finder = _load(importlib.util.spec_from_file_location("bucketred._util.imports", path)).finder()
     finder.resolvers.append(_import_torch_first)
     finder.around.update(torch=_execute_and_apply, bucketred=_execute_and_apply)

@@ -1,1 +1,0 @@
-"""What `python -m bucketred.patch` does inside each process that it starts."""
