@@ -24,8 +24,7 @@ import recovery_leaks
 import recovery_notice
 import recovery_price
 from bucketred.bench._models import WORKLOADS
-from bucketred.bench._report import markdown
-from bucketred.bench._table import Table
+from bucketred.bench._report import Table, markdown
 
 PARTS = ["kills", "notice", "price", "memory", "leaks"]
 TRANSPORTS = ["shm", "c10d"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import recovery_ranks
-from bucketred.bench._table import Cell, Spread, Table
+from bucketred.bench._report import Cell, Spread, Table
 from recovery_job import Event, Job, now
 from recovery_ranks import FATAL_STEP, HEALTHY_STEPS, RANKS
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import bucketred
-from bucketred.bench._table import Cell, Table
+from bucketred.bench._report import Cell, Table
 from recovery_job import Event, Job, Seat, now, pss_mib
 
 _RANKS = 3

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import bucketred
-from bucketred.bench._table import Cell, Table
+from bucketred.bench._report import Cell, Table
 from recovery_job import Job, Seat
 
 SIZES = [3, 8, 32]

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 import bucketred
 from bucketred.bench._models import WORKLOADS
+from bucketred.bench._report import Cell, Spread, Table
 from bucketred.bench._run import Run, require
-from bucketred.bench._table import Cell, Spread, Table
 from bucketred.bench._training import Training, generator_for
 from recovery_job import Job, Seat, pss_mib
 

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from bucketred.bench import _zero_memory
+from bucketred.bench import _zero
 from support import world
 from support.models import along, in_backward, train
 from support.sharded import adamw, all_stages, both_stages, sharded_chain
@@ -18,9 +18,9 @@ BUCKETS = {1: 6, 2: 6, 3: 6 + 3}  # Here a unit is smaller than a bucket.
 @pytest.mark.ranks(2, 4, transports=("auto", "c10d"))
 @all_stages
 def test_the_peak_is_that_of_the_formula_and_a_few_buckets(stage):
-    formula = _zero_memory.formula(stage, world.size())
+    formula = _zero.formula(stage, world.size())
     allowed = formula + BUCKETS[stage] * CAP_MB * 2**20 / (64 * WIDTH**2)
-    peaks = _zero_memory.peaks(world.device(), stage, WIDTH, CAP_MB)
+    peaks = _zero.peaks(world.device(), stage, WIDTH, CAP_MB)
     assert formula * 0.98 < max(peaks.values()) < allowed, peaks
 
 

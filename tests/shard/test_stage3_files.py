@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import bucketred
-from bucketred.bench._allocations import recording
+from bucketred.bench._run import recording
 from support import world
 from support.checkpoints import on_first, shared_folder
 from support.models import Bag, Chain, batch, linear, train

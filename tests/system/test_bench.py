@@ -2,7 +2,6 @@
 
 import copy
 import json
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -10,14 +9,13 @@ import torch
 
 import bucketred
 from bucketred._shard.local_optimizer import LocalOptimizer
-from bucketred.bench import _chart, _command, _machine, _report, _training, _zero
+from bucketred.bench import _command, _kernels, _report, _training, _zero
 from bucketred.bench._models import WORKLOADS, SmallTensors, Workload
+from bucketred.bench._report import Spread, Table
 from bucketred.bench._run import Run
-from bucketred.bench._table import Spread, Table
 from support import commands, world
 from support.models import Chain, train
 
-ROOT = Path(__file__).resolve().parents[2]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
 
 
@@ -52,7 +50,8 @@ def test_it_starts_its_own_ranks_and_writes_a_table_json_and_a_chart(tmp_path):
 
 
 def test_under_torchrun_it_says_where_stock_fails_and_finds_one_copy_of_the_gradients(tmp_path):
-    results, output = bench(tmp_path, *TORCHRUN, ROOT / "bench" / "step.py", "tower")
+    command = ["-m", "--", "bucketred.bench", "steps", "memory", "tower", "--device=cpu"]
+    results, output = bench(tmp_path, *TORCHRUN, *command)
     steps, memory = (rows_of(results, title, "Wrapper") for title in ("Tower", "Memory"))
     assert steps["stock"]["Step, ms"] == "fails" and "ready only once" in output
     for ours in ("bucketred", "bucketred, c10d"):
@@ -129,11 +128,11 @@ def test_the_models_have_their_sizes(name, least, most):
     ],
 )
 def test_a_cards_peak_follows_from_its_name(card, peak):
-    assert _machine.peak_bandwidth(card) == peak
+    assert _kernels.peak_bandwidth(card) == peak
 
 
 def test_text_stays_text_in_the_chart_and_the_table():
     name = "<b>a|b</b> & c"
     table = Table(name, [{"Name": name, "ms": Spread(2, 1, 3)}], charted=["ms"])
-    assert name in [each.text for each in ElementTree.fromstring(_chart.draw(name, [table]))]
+    assert name in [each.text for each in ElementTree.fromstring(_report.draw(name, [table]))]
     assert r"a\|b" in _report.markdown(table)

@@ -8,41 +8,38 @@ It prints tables, and writes results.md, results.json and results.svg.
 """
 
 import argparse
+import datetime
 import os
+import platform
+import re
+import socket
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from importlib.metadata import distributions
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from bucketred.bench import (
-    _collectives,
-    _hook,
-    _kernels,
-    _machine,
-    _scaling,
-    _steps,
-    _zero,
-    _zero_memory,
-)
+import bucketred
+from bucketred import _C
+from bucketred.bench import _collectives, _kernels, _steps, _zero
 from bucketred.bench._models import WORKLOADS
-from bucketred.bench._report import Report
+from bucketred.bench._report import Report, Table
 from bucketred.bench._run import Run, gather
-from bucketred.bench._table import Table
 
 SECTIONS: dict[str, Callable[[Run], Iterator[Table]]] = {
     "kernels": _kernels.measure,
     "collectives": _collectives.measure,
     "steps": _steps.measure,
-    "scaling": _scaling.measure,
-    "hook": _hook.measure,
+    "scaling": _steps.measure_scaling,
+    "hook": _steps.measure_hook,
     "zero": partial(_zero.measure, usual=["transformer", "moe", "small"], stages=(1, 2)),
     "zero3": partial(_zero.measure, usual=["transformer", "moe"], stages=(3,)),
     # Last, because the profiler leaves the heap in a state that slows the steps after it.
     "memory": _steps.measure_memory,
-    "zero-memory": _zero_memory.measure,
+    "zero-memory": _zero.measure_memory,
 }
 
 
@@ -53,12 +50,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add(
-        "names",
-        nargs="*",
-        metavar="name",
-        help=f"sections ({', '.join(SECTIONS)}) and models ({', '.join(WORKLOADS)}); default: all",
-    )
+    names = f"sections ({', '.join(SECTIONS)}) and models ({', '.join(WORKLOADS)}); default: all"
+    add("names", nargs="*", metavar="name", help=names)
     add("--out", type=Path, default=Path("bucketred-bench"), help="default: %(default)s")
     add("--ranks", type=int, help="how many to start on this host, if torchrun has not")
     add("--device", choices=["cpu", "cuda"], help="default: cuda, if there is a GPU")
@@ -86,13 +79,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     args.backend = args.backend or ("nccl" if can_use_nccl else "gloo")
     if args.backend == "nccl" and not can_use_nccl:
         parser.error("--backend nccl needs --device cuda, and a GPU for each rank")
-    return args
-
-
-def _sections(args: argparse.Namespace) -> list[str]:
     named = [name for name in SECTIONS if name in args.names]
-    implied = ["steps", "memory"] if args.names else list(SECTIONS)
-    return [name for name in named or implied if "memory" not in name or not args.no_memory]
+    chosen = named or (["steps", "memory"] if args.names else list(SECTIONS))
+    args.sections = [name for name in chosen if "memory" not in name or not args.no_memory]
+    return args
 
 
 def _join(args: argparse.Namespace) -> Run:
@@ -105,6 +95,33 @@ def _join(args: argparse.Namespace) -> Run:
     dist.init_process_group(args.backend)
     models = [name for name in WORKLOADS if name in args.names]
     return Run(device, models, args.repetitions, args.deepspeed, args.small)
+
+
+def _describe_machine(run: Run) -> dict[str, object]:
+    """The hardware and the versions that the figures belong to, on this rank. Collective."""
+    device, has_nccl = run.device, dist.get_backend() == "nccl"
+    processor = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    probe = bucketred.DDP(torch.nn.Linear(1, 1).to(device))
+    return {
+        "date": datetime.date.today().isoformat(),
+        "ranks": dist.get_world_size(),
+        "hosts": len(set(gather(socket.gethostname()))),
+        "backend": str(dist.get_backend()),
+        "shared_memory": probe.stats()["shared_memory"],
+        "gpu": run.card_name,
+        "cuda_kernels": _C.is_fused(device) if device.type == "cuda" else None,
+        "cpu": processor[1] if processor else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "instructions": _C.best_instructions().name,
+        "threads_a_rank": torch.get_num_threads(),
+        "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
+        "bucketred": next((each.version for each in distributions(name="bucketred")), None),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
+        "python": platform.python_version(),
+        "linux": platform.release(),
+    }
 
 
 def _open_report(folder: Path, machine: dict[str, object]) -> Report | None:
@@ -130,8 +147,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.execv(sys.executable, [sys.executable, "-m", *torchrun, *ours])
 
     run = _join(args)
-    report = _open_report(args.out, _machine.describe(run.device))
-    for section in _sections(args):
+    report = _open_report(args.out, _describe_machine(run))
+    for section in args.sections:
         for table in SECTIONS[section](run):
             if report:
                 report.add(section, table)

@@ -1,15 +1,15 @@
 """Packing a bucket, beside torch's ways to copy the same tensors."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
 from bucketred import _C, _compat
-from bucketred.bench import _machine
-from bucketred.bench._run import Run, require
-from bucketred.bench._table import Cell, Spread, Table
+from bucketred.bench._report import Row, Spread, Table
+from bucketred.bench._run import MIB, Run, require
 
 _BUCKETS = 8  # Each call gets the next, so that it does not find its memory in a cache.
 _LEAD_CYCLES = 20_000_000  # About 10 ms, for the host to queue all of a sample's kernels.
@@ -21,6 +21,22 @@ _TYPES = {
 }
 
 Copy = Callable[[], object]
+
+# GB/s of device memory, as NVIDIA states them. The first that matches the card's name counts.
+_PEAKS = {
+    r"\bMIG\b": None,
+    r"\bA100\b.*40GB": 1555,
+    r"\bA100\b.*PCIe": 1935,
+    r"\bA100\b": 2039,
+    r"\bH100 PCIe": 2000,
+    r"\bH100 NVL": 3900,
+    r"\bH100\b": 3350,
+    r"\bH200\b": 4800,
+}
+
+
+def peak_bandwidth(card: str) -> int | None:
+    return next((peak for name, peak in _PEAKS.items() if re.search(name, card)), None)
 
 
 def _one_by_one(places: list[torch.Tensor], tensors: list[torch.Tensor]) -> None:
@@ -44,21 +60,13 @@ def _copies(source: torch.Tensor, bucket: torch.Tensor, count: int) -> dict[str,
     return copies
 
 
-def _bucket_mib(run: Run) -> float:
-    return 0.125 if run.is_small else 25
-
-
-def _row(run: Run, types: str, count: int) -> dict[str, Cell]:
+def _row(run: Run, mib: float, types: str, count: int) -> Row:
     theirs, wire = _TYPES[types]
-    numel = int(_bucket_mib(run) * 2**20) // wire.itemsize
-    sets = [
-        _copies(
-            torch.randn(numel, dtype=theirs, device=run.device),
-            torch.empty(numel, dtype=wire, device=run.device),
-            count,
-        )
-        for _ in range(_BUCKETS)
-    ]
+    numel = int(mib * MIB) // wire.itemsize
+    sets = []
+    for _ in range(_BUCKETS):
+        source = torch.randn(numel, dtype=theirs, device=run.device)
+        sets.append(_copies(source, torch.empty(numel, dtype=wire, device=run.device), count))
 
     def timer(name: str) -> Callable[[int], float]:
         turns = itertools.cycle([copies[name] for copies in sets])
@@ -73,18 +81,18 @@ def _row(run: Run, types: str, count: int) -> dict[str, Cell]:
     times = run.interleave({name: timer(name) for name in sets[0]}, range(run.repetitions(15)))
     gigabytes = numel * (theirs.itemsize + wire.itemsize) / 1e9
     rates = {name: Spread.of(gigabytes / each for each in times[name]) for name in times}
-    row: dict[str, Cell] = {"Tensors": f"{count} of {types}", **rates}
+    row: Row = {"Tensors": f"{count} of {types}", **rates}
     row["Share of plain copy"] = Spread.of_ratios(times["plain copy"], times["bucketred"])
-    if peak := _machine.peak_bandwidth(_machine.card_name(run.device) or ""):
+    if peak := peak_bandwidth(run.card_name or ""):
         row["Share of the card's peak"] = rates["bucketred"].median / peak
     return row
 
 
 def measure(run: Run) -> Iterator[Table]:
-    counts = [8] if run.is_small else [8, 400]
+    mib, counts = (0.125, [8]) if run.is_small else (25, [8, 400])
     yield Table(
-        f"Packing a {_bucket_mib(run)} MiB bucket",
-        [_row(run, types, count) for types in _TYPES for count in counts],
+        f"Packing a {mib} MiB bucket",
+        [_row(run, mib, types, count) for types in _TYPES for count in counts],
         "GB/s read and written by one rank, while all ranks do the same. Only bucketred scales as "
         "it copies. foreach is torch._foreach_copy_, and the plain copy moves one flat tensor.",
         charted=["bucketred", "foreach", "per tensor", "plain copy"],

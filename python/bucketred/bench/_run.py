@@ -1,17 +1,21 @@
-"""One run's settings, and how all sections time things."""
+"""One run's settings, and how all sections measure time and tensor memory."""
 
+import contextlib
 import functools
+import gc
 import random
 import sys
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile, record_function
 
 T = TypeVar("T")
+MIB = 2**20
 
 
 def gather(mine: T) -> list[T]:
@@ -52,6 +56,10 @@ class Run:
 
     def repetitions(self, usual: int) -> int:
         return self.fixed_repetitions or usual
+
+    @property
+    def card_name(self) -> str | None:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None
 
     @functools.cached_property
     def second_group(self) -> dist.ProcessGroup:
@@ -94,3 +102,57 @@ class Run:
             name: [max(each) for each in zip(*(rank[name] for rank in everyone), strict=True)]
             for name in times
         }
+
+
+@dataclass
+class Usage:
+    """Bytes beyond those in use when the recording began. They are known once it has ended."""
+
+    begin: Callable[[str], None]  # Begins a phase, and ends the one before.
+    peaks: dict[str, int] = field(default_factory=dict)
+    held: int = 0
+
+
+def recording(device: torch.device) -> contextlib.AbstractContextManager[Usage]:
+    gc.collect()
+    return _on_gpu() if device.type == "cuda" else _on_cpu()
+
+
+@contextlib.contextmanager
+def _on_gpu() -> Iterator[Usage]:
+    before, phases = torch.cuda.memory_allocated(), list[str]()
+
+    def begin(name: str) -> None:
+        if phases:
+            usage.peaks[phases[-1]] = torch.cuda.max_memory_allocated() - before
+        phases.append(name)
+        torch.cuda.reset_peak_memory_stats()
+
+    usage = Usage(begin)
+    yield usage
+    begin("")
+    usage.held = torch.cuda.memory_allocated() - before
+
+
+@contextlib.contextmanager
+def _on_cpu() -> Iterator[Usage]:
+    """From the profiler's record of allocations, which has those in shared memory too."""
+    phases = set()
+
+    def begin(name: str) -> None:
+        phases.add(name)
+        with record_function(name):
+            pass
+
+    usage = Usage(begin)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+        yield usage
+    assert record.profiler is not None and record.profiler.kineto_results is not None
+    phase = None
+    for event in sorted(record.profiler.kineto_results.events(), key=lambda each: each.start_ns()):
+        if event.name() in phases:
+            phase = event.name()
+        elif event.name() == "[memory]":
+            usage.held += event.nbytes()
+        if phase:
+            usage.peaks[phase] = max(usage.held, usage.peaks.get(phase, 0))

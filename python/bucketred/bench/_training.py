@@ -15,6 +15,7 @@ from bucketred.bench._models import WORKLOADS, Workload
 from bucketred.bench._run import Run, gather
 
 Wrap = Callable[..., nn.Module]
+Step = Callable[[int], None]  # Takes the step's number.
 
 WARM_UP = range(6)
 BARE = "bare"
@@ -40,10 +41,8 @@ def step(model: nn.Module, number: int) -> None:
     model(generator_for(number)).backward()
 
 
-def time_steps(
-    run: Run, steps: Mapping[str, Callable[[int], None]], repetitions: int
-) -> dict[str, list[float]]:
-    def seconds(step: Callable[[int], None], number: int) -> float:
+def time_steps(run: Run, steps: Mapping[str, Step], repetitions: int) -> dict[str, list[float]]:
+    def seconds(step: Step, number: int) -> float:
         return run.seconds(partial(step, number))
 
     numbers = range(WARM_UP.stop, WARM_UP.stop + run.repetitions(repetitions))
@@ -52,7 +51,7 @@ def time_steps(
 
 class Training:
     def __init__(self, run: Run, workload: Workload) -> None:
-        self._run, self._workload = run, workload
+        self.run, self.workload = run, workload
         torch.manual_seed(0)
         with run.device:
             self._original = workload.build().to(workload.dtype)
@@ -72,7 +71,7 @@ class Training:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                model = wrap(self.module(), process_group=self._run.solo_group)
+                model = wrap(self.module(), process_group=self.run.solo_group)
                 for number in WARM_UP:
                     step(model, number)
         except torch.OutOfMemoryError:
@@ -92,7 +91,7 @@ class Training:
     def time(self, models: Mapping[str, nn.Module]) -> dict[str, list[float]]:
         """All end on the same data, so their gradients can then be compared."""
         steps = {label: partial(step, model) for label, model in models.items()}
-        return time_steps(self._run, steps, self._workload.repetitions)
+        return time_steps(self.run, steps, self.workload.repetitions)
 
 
 def wrong_ones(models: Mapping[str, nn.Module]) -> set[str]:

@@ -1,11 +1,12 @@
-"""A whole step with a sharded AdamW: bucketred's stages, beside torch's and DeepSpeed's."""
+"""The time and memory of sharded training: bucketred's stages, beside torch's and DeepSpeed's."""
 
 import copy
 import gc
 import importlib
 import os
+import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -17,12 +18,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bucketred
 from bucketred.bench._models import Experts, Workload
-from bucketred.bench._run import Run, gather, require
-from bucketred.bench._table import Cell, Spread, Table
+from bucketred.bench._report import Row, Spread, Table
+from bucketred.bench._run import MIB, Run, gather, recording, require
 from bucketred.bench._training import WARM_UP, Training, generator_for, time_steps, workloads
 
 _ADAM = {"lr": 1e-5, "eps": 1e-6, "weight_decay": 0.01}
 _TORCHS, _FSDP2 = "ZeroRedundancyOptimizer", "FSDP2"
+_EXPERTS = 64
+PHASES = ("First step", "Accumulation", "Idle experts", "Ranks diverge")
 
 
 @dataclass
@@ -159,9 +162,7 @@ def _table(run: Run, workload: Workload, stages: tuple[int, ...], is_fused: bool
     training = Training(run, workload)
     adam = {**_ADAM, "fused": True} if is_fused else _ADAM
     makers = _contenders(run, workload, stages)
-    trainers = {
-        label: make(copy.deepcopy(training.module()), adam) for label, make in makers.items()
-    }
+    trainers = {key: make(copy.deepcopy(training.module()), adam) for key, make in makers.items()}
     for trainer in trainers.values():
         for number in WARM_UP:
             trainer.step(number)
@@ -182,7 +183,7 @@ def _table(run: Run, workload: Workload, stages: tuple[int, ...], is_fused: bool
     times = time_steps(run, steps, min(30, workload.repetitions))
     rows = []
     for label in trainers:
-        row: dict[str, Cell] = {"Trainer": label, "Step, ms": Spread.of(times[label], 1e3)}
+        row: Row = {"Trainer": label, "Step, ms": Spread.of(times[label], 1e3)}
         if label.startswith("bucketred"):
             stage = label.split()[1][0]
             peers = {_TORCHS: "torch's", _FSDP2: _FSDP2, f"DeepSpeed {stage}": "DeepSpeed's"}
@@ -201,3 +202,79 @@ def measure(run: Run, usual: list[str], stages: tuple[int, ...]) -> Iterator[Tab
         for is_fused in (False, True):
             yield _table(run, workload, stages, is_fused)
             gc.collect()
+
+
+class _ExpertChain(nn.Module):
+    """With one token, so that activations are next to nothing."""
+
+    def __init__(self, width: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(width, width, dtype=dtype) for _ in range(_EXPERTS))
+
+    def forward(self, chosen: Sequence[int]) -> torch.Tensor:
+        x = torch.ones_like(next(self.parameters())[:1])
+        for number in chosen:
+            x = self.experts[number](x).tanh()
+        return x.float().sum()
+
+
+def formula(stage: int, ranks: int) -> float:
+    """Bytes a parameter."""
+    return {1: 4 + 12 / ranks, 2: 2 + 14 / ranks, 3: 16 / ranks}[stage]
+
+
+def peaks(device: torch.device, stage: int, width: int, cap_mb: float) -> dict[str, float]:
+    """Bytes a parameter in each phase, weights included, on the rank that takes most."""
+    with recording(device) as usage:
+        usage.begin(PHASES[0])
+        with torch.device("meta") if stage == 3 else device:
+            module = _ExpertChain(width, torch.bfloat16)
+        # The profiler misses frees on Gloo's threads, which is where a broadcast's memory goes.
+        model, optimizer = bucketred.shard(
+            module,
+            torch.optim.Adam(module.parameters()),
+            stage,
+            bucket_cap_mb=cap_mb,
+            init_sync=False,
+            device=device if stage == 3 else None,
+        )
+        for parameter in module.parameters() if stage == 3 else ():
+            parameter.data.copy_(torch.full((), 1 / width))
+
+        def step(*batches: Sequence[int]) -> None:
+            with model.no_sync():
+                for chosen in batches[:-1]:
+                    model(chosen).backward()
+            model(batches[-1]).backward()
+            optimizer.clip_grad_norm_(1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step(range(_EXPERTS))
+        usage.begin(PHASES[1])
+        step(*[range(_EXPERTS)] * 3)
+        usage.begin(PHASES[2])
+        for number in range(2):  # Each rank leaves out its own quarter, and all the last expert.
+            idle = (number + dist.get_rank()) % 4
+            step([expert for expert in range(_EXPERTS - 1) if expert % 4 != idle])
+        if stage == 3:  # Each rank has its own order and number of calls, with repeats.
+            usage.begin(PHASES[3])
+            own, count = random.Random(dist.get_rank()), _EXPERTS >> dist.get_rank() % 4
+            step([*own.sample(range(_EXPERTS), count), *own.choices(range(_EXPERTS), k=2)])
+    numel, everyone = sum(map(torch.numel, module.parameters())), gather(usage.peaks)
+    return {phase: max(each[phase] for each in everyone) / numel for phase in usage.peaks}
+
+
+def measure_memory(run: Run) -> Iterator[Table]:
+    """The peak with bf16 weights and Adam, beside ZeRO's formulas."""
+    width, cap_mb = (1024, 8) if run.device.type == "cpu" else (4096, 25)
+    numel, rows = _EXPERTS * width * (width + 1), []
+    for stage in (1, 2, 3):
+        found = peaks(run.device, stage, width, cap_mb)
+        expected = formula(stage, dist.get_world_size())
+        beyond = (max(found.values()) - expected) * numel / (cap_mb * MIB)
+        row: Row = {"Stage": stage, "Formula": expected}
+        row |= {phase: found.get(phase) for phase in PHASES}
+        rows.append({**row, "Buckets beyond it": beyond})
+    title = f"Sharded memory: {numel / 1e6:,.1f}M parameters in bf16, buckets of {cap_mb} MiB"
+    yield Table(title, rows, "Bytes a parameter at the peak, on the rank that takes most.")
