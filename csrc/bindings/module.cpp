@@ -11,8 +11,8 @@ void bind_helpers(py::module_& module) {
   module.def("name_ranks", [](const std::vector<int>& ranks) { return name_ranks(ranks); });
   module.def("name_parameters",
              [](const std::vector<std::string>& names) { return name_parameters(names); });
-  module.def("is_lent", [](const at::Tensor& tensor) {
-    return kernels::is_plain(tensor) && BucketView::is_one(tensor.storage());
+  module.def("is_bucket_view", [](const at::Tensor& tensor) {
+    return kernels::is_plain(tensor) && BucketView::is_view_storage(tensor.storage());
   });
 }
 

@@ -161,7 +161,7 @@ void bind_aborter(py::module_& module) {
   py::class_<Aborter, std::shared_ptr<Aborter>>(module, "Aborter")
       .def(py::init([](const c10::intrusive_ptr<c10d::ProcessGroup>& group,
                        std::optional<Aborter::Seconds> host_timeout) {
-        return std::make_shared<Aborter>(group->getBackend(c10::kCUDA), host_timeout);
+        return Aborter::create(group->getBackend(c10::kCUDA), host_timeout);
       }))
       .def("start", &Aborter::start)
       .def("wait", &Aborter::wait, WithoutGil())

@@ -2,16 +2,13 @@
 
 #include "autograd/compat.h"
 #include "bindings/python.h"
-#include "shard/gather_server.h"
 #include "shard/ordered_gather.h"
-#include "shard/served_gather.h"
 #include "shard/sharded_param.h"
-#include "shard/shared_gather.h"
 
 namespace bucketred {
 namespace {
 
-// The shards of each unit's parameters, which are hollow.
+// The shards of each unit's parameters.
 using Members = std::vector<std::vector<std::shared_ptr<Shard>>>;
 
 Units make_units(const Members& members, int rank) {
@@ -31,43 +28,45 @@ Units make_units_with_shares(const Members& members, int rank, bool is_offloaded
   return units;
 }
 
-std::shared_ptr<UnshardCache> move_in(const Members& members,
-                                      std::unique_ptr<GatherBackend> gather_backend, int64_t cap) {
-  auto unshard_cache = std::make_shared<UnshardCache>(std::move(gather_backend), cap);
+std::shared_ptr<UnshardCache> make_cache(const Members& members,
+                                         std::unique_ptr<GatherBackend> backend, int64_t cap) {
+  auto cache = std::make_shared<UnshardCache>(std::move(backend), cap);
   for (size_t unit = 0; unit < members.size(); ++unit) {
     for (size_t member = 0; member < members[unit].size(); ++member) {
-      const std::shared_ptr<Home> home = home_of(members[unit][member]->parameter());
-      TORCH_CHECK(home, "Only a hollow parameter can move into a unshard_cache.");
-      home->unshard_cache = unshard_cache;
-      home->unit = unit;
-      home->member = member;
+      const std::shared_ptr<ShardedStorage> storage =
+          sharded_storage(members[unit][member]->parameter());
+      TORCH_CHECK(storage, "Only a sharded parameter can be put in an UnshardCache.");
+      storage->unshard_cache = cache;
+      storage->unit = unit;
+      storage->member = member;
     }
   }
-  return unshard_cache;
+  return cache;
 }
 
 auto on_scheduler(void (OrderedScheduler::*call)()) {
   return [call](Group& group) { with_ordered_scheduler(group, std::mem_fn(call)); };
 }
 
-void bind_hollow(py::module_& module) {
-  py::class_<Home, std::shared_ptr<Home>>(module, "Home")
-      .def_readonly("name", &Home::name)
-      .def_readwrite("is_blank", &Home::is_blank)
-      .def_readonly("unshard_cache", &Home::unshard_cache)
+void bind_sharded_tensors(py::module_& module) {
+  py::class_<ShardedStorage, std::shared_ptr<ShardedStorage>>(module, "ShardedStorage")
+      .def_readonly("name", &ShardedStorage::name)
+      .def_readwrite("is_uninitialized", &ShardedStorage::is_uninitialized)
+      .def_readonly("unshard_cache", &ShardedStorage::unshard_cache)
       .def("start",
-           [](const Home& home) {
-             return home.cut().start(home.unshard_cache->units()[home.unit].rank);
+           [](const ShardedStorage& storage) {
+             return storage.cut().start(storage.unshard_cache->units()[storage.unit].rank);
            })
-      .def("slice", &Home::slice);
+      .def("slice", &ShardedStorage::slice);
 
-  module.def("home_of", &home_of);
-  module.def("home_of_parameter", &home_of_parameter);
-  module.def("make_hollow",
-             [](std::string name, const std::vector<int64_t>& sizes, at::ScalarType type,
-                c10::Device device) { return make_hollow(std::move(name), sizes, type, device); });
+  module.def("sharded_storage", &sharded_storage);
+  module.def("sharded_param_storage", &sharded_param_storage);
+  module.def("make_sharded_tensor", [](std::string name, const std::vector<int64_t>& sizes,
+                                       at::ScalarType type, c10::Device device) {
+    return make_sharded_tensor(std::move(name), sizes, type, device);
+  });
   module.def("gather", &gather, WithoutGil());
-  module.def("make_hollow_cast", &make_hollow_cast);
+  module.def("make_sharded_cast", &make_sharded_cast);
   module.def("replace_data", &autograd::replace_data);
   module.def("set_dispatching", &autograd::set_dispatching);
 }
@@ -81,14 +80,14 @@ void bind_unshard_cache(py::module_& module) {
       .def_static(
           "shared",
           [](const Members& members, int rank, int64_t cap, SharedMemory memory) {
-            return move_in(members, make_shared_gather_backend(make_units(members, rank), memory),
-                           cap);
+            return make_cache(members,
+                              make_shared_gather_backend(make_units(members, rank), memory), cap);
           },
           WithoutGil())
       .def_static(
           "served",
           [](const Members& members, Units units, int64_t cap, const py::object& communicators) {
-            return move_in(
+            return make_cache(
                 members,
                 make_served_gather_backend(std::move(units), wrap_point_to_point(communicators)),
                 cap);
@@ -96,9 +95,9 @@ void bind_unshard_cache(py::module_& module) {
       .def_static(
           "ordered",
           [](const Members& members, Units units, int64_t cap, std::shared_ptr<Group> group,
-             WrapperId id, std::chrono::milliseconds patience) {
-            return move_in(members,
-                           make_ordered_gather_backend(std::move(units), group, id, patience), cap);
+             WrapperId id, std::chrono::milliseconds timeout) {
+            return make_cache(
+                members, make_ordered_gather_backend(std::move(units), group, id, timeout), cap);
           },
           WithoutGil())
       .def("begin_writing", &UnshardCache::begin_writing, WithoutGil())
@@ -112,7 +111,7 @@ void bind_unshard_cache(py::module_& module) {
                         "unforeseen_gathers"_a = counts.unforeseen_gathers,
                         "wasted_gathers"_a = counts.wasted_gathers);
       });
-  bind_hollow(module);
+  bind_sharded_tensors(module);
 
   module.def("begin_forward_turns", on_scheduler(&OrderedScheduler::begin_forward), WithoutGil());
   module.def("end_forward_turns", on_scheduler(&OrderedScheduler::end_forward), WithoutGil());
@@ -126,7 +125,7 @@ void bind_unshard_cache(py::module_& module) {
         return waits;
       },
       WithoutGil());
-  module.def("finish_serving", &GatherServer::finish_all, WithoutGil());
+  module.def("finish_serving", &finish_serving, WithoutGil());
 }
 
 }  // namespace bucketred

@@ -3,12 +3,10 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/DeviceGuard.h>
 #include <pthread.h>
-#include <unistd.h>
 
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
-#include <future>
 #include <thread>
 
 namespace bucketred {
@@ -35,7 +33,7 @@ class NcclThreads {
       --running_;
       ended_.notify_all();
     }).detach();
-    deadline_ = std::chrono::steady_clock::now() + kPatienceAtExit;
+    deadline_ = std::chrono::steady_clock::now() + kTimeoutAtExit;
     // Handlers run from the newest, so this one goes before all that exist by now.
     if (running_++ == 0) on_exit([](int status, void*) { instance().finish(status); }, nullptr);
   }
@@ -51,7 +49,7 @@ class NcclThreads {
   }
 
  private:
-  static constexpr std::chrono::seconds kPatienceAtExit{3};
+  static constexpr std::chrono::seconds kTimeoutAtExit{3};
 
   void finish(int status) {
     std::unique_lock lock(mutex_);
@@ -88,121 +86,90 @@ thread_local bool is_aborting_thread = false;
 
 }  // namespace
 
-struct Aborter::State : std::enable_shared_from_this<State> {
-  State(c10::intrusive_ptr<c10d::Backend> backend, std::optional<Seconds> host_timeout)
-      : backend(std::move(backend)), host_timeout(host_timeout) {}
-
-  void start() {
-    if (is_started.exchange(true)) return;
-    if (getpid() != process) return leak();
-    NcclThreads::instance().start([self = shared_from_this()] { self->abort(); });
-  }
-
-  void abort() {
-    // A call that takes longer is connecting to a rank that is gone, and only an abort ends it.
-    if (calls.try_lock_for(std::chrono::seconds(1))) calls.unlock();
-    is_aborting_thread = true;
-    bool has_worked = true;
-    try {
-      backend->abort();
-    } catch (const std::exception& error) {
-      LOG(WARNING) << "bucketred could not abort an NCCL communicator: " << error.what();
-      has_worked = false;
-      leak();
-    }
-    std::unique_lock lock(mutex);
-    is_quiet = has_worked;
-    std::vector<TorchWork> unused = is_quiet ? std::exchange(kept, {}) : std::vector<TorchWork>();
-    lock.unlock();
-    NcclThreads::instance().free_unless_exiting(std::move(unused));
-    aborted.set_value();
-  }
-
-  void leak() { std::ignore = new std::shared_ptr<State>(shared_from_this()); }
-
-  std::unique_lock<std::timed_mutex> hold_off() {
-    std::unique_lock lock(calls);
-    TORCH_CHECK(!is_started, "The NCCL communicator has been aborted.");
-    return lock;
-  }
-
-  void keep(TorchWork work) {
-    std::vector<TorchWork> unused;  // It is freed last, outside the locks.
-    const std::unique_lock call(calls, std::try_to_lock);
-    const std::lock_guard lock(mutex);
-    (is_quiet ? unused : kept).push_back(std::move(work));
-    if (!call || is_started) return;
-    for (TorchWork& each : std::exchange(kept, {})) {
-      (has_succeeded(*each) ? unused : kept).push_back(std::move(each));
-    }
-  }
-
-  // An aborted kernel ends too, with garbage. The abort signal trips before anything is aborted.
-  void wait_on_host(c10d::Work& work, const AbortSignal& abort_signal) {
-    using namespace std::chrono_literals;
-    const auto began = std::chrono::steady_clock::now();
-    for (;;) {
-      abort_signal.check();
-      if (const auto call = hold_off(); work.isCompleted()) {
-        abort_signal.check();
-        if (const std::exception_ptr error = work.exception()) std::rethrow_exception(error);
-        return work.synchronize();
-      }
-      const Seconds waited = std::chrono::steady_clock::now() - began;
-      TORCH_CHECK(waited < *host_timeout, "A collective has timed out.");
-      std::this_thread::sleep_for(waited < 1s ? 20us : 1000us);
-    }
-  }
-
-  void run_first_collective(c10::Device device, const AbortSignal& abort_signal) {
-    const c10::DeviceGuard guard(device);
-    std::vector<at::Tensor> one{at::zeros({1}, at::TensorOptions(device))};
-    const TorchWork work = (hold_off(), backend->allreduce(one));
-    try {
-      wait_on_host(*work, abort_signal);
-    } catch (const std::exception&) {
-      keep(work);
-      throw;
-    }
-  }
-
-  const c10::intrusive_ptr<c10d::Backend> backend;
-  const std::optional<Seconds> host_timeout;
-  const pid_t process = getpid();
-  std::atomic<bool> is_started = false;
-  std::timed_mutex calls;
-  std::promise<void> aborted;
-  const std::shared_future<void> end = aborted.get_future();
-
-  std::mutex mutex;  // For the next two.
-  std::vector<TorchWork> kept;
-  bool is_quiet = false;  // No kernel of the back end can run any more.
-};
-
-Aborter::Aborter(c10::intrusive_ptr<c10d::Backend> backend, std::optional<Seconds> host_timeout)
-    : state_(std::make_shared<State>(std::move(backend), host_timeout)) {}
-
-void Aborter::start() { state_->start(); }
-
-bool Aborter::wait(Seconds patience) const {
-  return state_->end.wait_for(patience) == std::future_status::ready;
+std::shared_ptr<Aborter> Aborter::create(c10::intrusive_ptr<c10d::Backend> backend,
+                                         std::optional<Seconds> host_timeout) {
+  const std::shared_ptr<Aborter> owner(new Aborter(std::move(backend), host_timeout));
+  owner->self_ = owner;
+  return {owner.get(), [owner](Aborter*) { owner->start(); }};
 }
 
-std::unique_lock<std::timed_mutex> Aborter::hold_off() { return state_->hold_off(); }
+void Aborter::start() {
+  if (is_started_.exchange(true)) return;
+  if (getpid() != process_) return leak();
+  NcclThreads::instance().start([self = self_.lock()] { self->abort(); });
+}
 
-void Aborter::keep(TorchWork work) { state_->keep(std::move(work)); }
+void Aborter::abort() {
+  // A call that takes longer is connecting to a rank that is gone, and only an abort ends it.
+  if (calls_.try_lock_for(std::chrono::seconds(1))) calls_.unlock();
+  is_aborting_thread = true;
+  bool has_worked = true;
+  try {
+    backend_->abort();
+  } catch (const std::exception& error) {
+    LOG(WARNING) << "bucketred could not abort an NCCL communicator: " << error.what();
+    has_worked = false;
+    leak();
+  }
+  std::unique_lock lock(mutex_);
+  has_stopped_ = has_worked;
+  std::vector<TorchWork> unused = has_worked ? std::exchange(kept_, {}) : std::vector<TorchWork>();
+  lock.unlock();
+  NcclThreads::instance().free_unless_exiting(std::move(unused));
+  aborted_.set_value();
+}
 
-bool Aborter::waits_on_host() const { return state_->host_timeout.has_value(); }
+std::unique_lock<std::timed_mutex> Aborter::lock_for_call() {
+  std::unique_lock lock(calls_);
+  TORCH_CHECK(!is_started_, "The NCCL communicator has been aborted.");
+  return lock;
+}
 
+void Aborter::keep(TorchWork work) {
+  std::vector<TorchWork> unused;  // It is freed last, outside the locks.
+  const std::unique_lock call(calls_, std::try_to_lock);
+  const std::lock_guard lock(mutex_);
+  (has_stopped_ ? unused : kept_).push_back(std::move(work));
+  if (!call || is_started_) return;
+  for (TorchWork& each : std::exchange(kept_, {})) {
+    (has_succeeded(*each) ? unused : kept_).push_back(std::move(each));
+  }
+}
+
+// An aborted kernel ends too, with garbage. The abort signal fires before anything is aborted.
 void Aborter::wait_on_host(c10d::Work& work, const AbortSignal& abort_signal) {
-  state_->wait_on_host(work, abort_signal);
+  using namespace std::chrono_literals;
+  const auto began = std::chrono::steady_clock::now();
+  for (;;) {
+    abort_signal.check();
+    if (const auto call = lock_for_call(); work.isCompleted()) {
+      abort_signal.check();
+      if (const std::exception_ptr error = work.exception()) std::rethrow_exception(error);
+      return work.synchronize();
+    }
+    const Seconds waited = std::chrono::steady_clock::now() - began;
+    TORCH_CHECK(waited < *host_timeout_, "A collective has timed out.");
+    std::this_thread::sleep_for(waited < 1s ? 20us : 1000us);
+  }
+}
+
+void Aborter::run_first_collective(c10::Device device, const AbortSignal& abort_signal) {
+  const c10::DeviceGuard guard(device);
+  std::vector<at::Tensor> one{at::zeros({1}, at::TensorOptions(device))};
+  const TorchWork work = (lock_for_call(), backend_->allreduce(one));
+  try {
+    wait_on_host(*work, abort_signal);
+  } catch (const std::exception&) {
+    keep(work);
+    throw;
+  }
 }
 
 void Aborter::connect(c10::Device device, const std::shared_ptr<AbortSignal>& abort_signal) {
   TORCH_CHECK(waits_on_host(), "Only a back end with blocking waits is connected ahead.");
   const auto task =
-      std::make_shared<std::packaged_task<void()>>([state = state_, device, abort_signal] {
-        state->run_first_collective(device, *abort_signal);
+      std::make_shared<std::packaged_task<void()>>([self = self_.lock(), device, abort_signal] {
+        self->run_first_collective(device, *abort_signal);
       });
   std::future<void> done = task->get_future();
   NcclThreads::instance().start([task] { (*task)(); });
@@ -214,11 +181,11 @@ void Aborter::connect(c10::Device device, const std::shared_ptr<AbortSignal>& ab
 
 // Once our abort is over, torch finds no communicator left to abort.
 void Aborter::share_with_user() {
-  before_torch_aborts(*state_->backend, [weak = std::weak_ptr(state_)] {
-    const std::shared_ptr<State> state = weak.lock();
-    if (!state || is_aborting_thread) return;
-    state->start();
-    state->end.wait();
+  before_torch_aborts(*backend_, [weak = self_] {
+    const std::shared_ptr<Aborter> self = weak.lock();
+    if (!self || is_aborting_thread) return;
+    self->start();
+    self->end_.wait();
   });
 }
 

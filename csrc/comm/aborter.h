@@ -1,9 +1,10 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <chrono>
-#include <memory>
+#include <future>
 #include <mutex>
-#include <optional>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "monitor/abort_signal.h"
@@ -23,31 +24,32 @@ class Aborter {
   using TorchWork = c10::intrusive_ptr<c10d::Work>;
   using Seconds = std::chrono::duration<double>;
 
-  // A back end whose waits block the host has a `host_timeout`.
-  Aborter(c10::intrusive_ptr<c10d::Backend> backend, std::optional<Seconds> host_timeout);
-  Aborter(const Aborter&) = delete;
-  ~Aborter() { start(); }
+  // A back end whose waits block the host has a `host_timeout`. Dropping the last reference starts
+  // the abort, and the object lives on until that has ended.
+  static std::shared_ptr<Aborter> create(c10::intrusive_ptr<c10d::Backend> backend,
+                                         std::optional<Seconds> host_timeout);
 
   // Returns at once. It does nothing the second time, or in a forked child.
   void start();
 
   // Returns whether the abort has ended.
-  bool wait(Seconds patience) const;
+  bool wait(Seconds timeout) const { return end_.wait_for(timeout) == std::future_status::ready; }
 
-  // To hold around a call of the back end, for which an abort waits a moment. Throws if one has
-  // been started.
-  std::unique_lock<std::timed_mutex> hold_off();
+  // Hold it around each call of the back end: an abort waits a second for it. Throws if the abort
+  // has been started.
+  std::unique_lock<std::timed_mutex> lock_for_call();
 
   // Keeps a collective that nobody will wait for, and so its tensors, while it can write to them.
   void keep(TorchWork work);
 
+  bool waits_on_host() const { return host_timeout_.has_value(); }
+
   // Returns once the host has seen the collective succeed. Throws if it fails or times out, or if
-  // the abort signal trips.
-  bool waits_on_host() const;
+  // the abort signal fires.
   void wait_on_host(c10d::Work& work, const AbortSignal& abort_signal);
 
   // Runs the first collective, in which NCCL connects, on a thread that is left behind if the
-  // abort signal trips.
+  // abort signal fires.
   void connect(c10::Device device, const std::shared_ptr<AbortSignal>& abort_signal);
 
   // For a back end on which the user's code waits too, where torch may abort it a second time.
@@ -58,8 +60,25 @@ class Aborter {
   static void note_python_exits();
 
  private:
-  struct State;
-  const std::shared_ptr<State> state_;
+  Aborter(c10::intrusive_ptr<c10d::Backend> backend, std::optional<Seconds> host_timeout)
+      : backend_(std::move(backend)), host_timeout_(host_timeout) {}
+
+  void abort();
+  void leak() { std::ignore = new std::shared_ptr<Aborter>(self_); }
+  void run_first_collective(c10::Device device, const AbortSignal& abort_signal);
+
+  std::weak_ptr<Aborter> self_;  // A reference from here does not put the abort off.
+  const c10::intrusive_ptr<c10d::Backend> backend_;
+  const std::optional<Seconds> host_timeout_;
+  const pid_t process_ = getpid();
+  std::atomic<bool> is_started_ = false;
+  std::timed_mutex calls_;
+  std::promise<void> aborted_;
+  const std::shared_future<void> end_ = aborted_.get_future();
+
+  std::mutex mutex_;  // For `kept_` and `has_stopped_`.
+  std::vector<TorchWork> kept_;
+  bool has_stopped_ = false;  // No kernel of the back end can run any more.
 };
 
 }  // namespace bucketred

@@ -16,33 +16,34 @@ namespace bucketred {
 namespace {
 
 // What a bucket view's storage owns.
-struct Loan {
-  explicit Loan(c10::Storage memory) : memory(std::move(memory)) {}
+struct ViewContext {
+  explicit ViewContext(c10::Storage memory) : memory(std::move(memory)) {}
 
   const c10::Storage memory;
   std::mutex mutex;
   std::vector<c10::Stream> recorded;
 };
 
-void end_bucket_view(void* loan) { delete static_cast<Loan*>(loan); }
+void delete_context(void* context) { delete static_cast<ViewContext*>(context); }
 
-Loan* loan_of(const c10::Storage& storage) {
-  return storage.data_ptr().cast_context<Loan>(end_bucket_view);
+ViewContext* context_of(const c10::Storage& storage) {
+  return storage.data_ptr().cast_context<ViewContext>(delete_context);
 }
 
 // Every call passes this key just before its device's kernel, and torch leaves it free here.
 constexpr c10::DispatchKey kBeforeDevice = c10::DispatchKey::BackendSelect;
 
 void record_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream stream) {
-  Loan* loan = tensor.has_storage() && !tensor.is_cpu() ? loan_of(tensor.storage()) : nullptr;
-  if (!loan) {
+  ViewContext* context =
+      tensor.has_storage() && !tensor.is_cpu() ? context_of(tensor.storage()) : nullptr;
+  if (!context) {
     const c10::DispatchKeySet rest(c10::DispatchKeySet::FULL_AFTER, kBeforeDevice);
     return at::_ops::record_stream::redispatch(keys & rest, tensor, stream);
   }
   c10::impl::VirtualGuardImpl(tensor.device().type())
-      .recordDataPtrOnStream(loan->memory.data_ptr(), stream);
-  const std::lock_guard lock(loan->mutex);
-  if (!std::ranges::count(loan->recorded, stream)) loan->recorded.push_back(stream);
+      .recordDataPtrOnStream(context->memory.data_ptr(), stream);
+  const std::lock_guard lock(context->mutex);
+  if (!std::ranges::count(context->recorded, stream)) context->recorded.push_back(stream);
 }
 
 void intercept_record_stream() {
@@ -63,18 +64,18 @@ BucketView::BucketView(const at::Tensor& memory, const Member& member)
 }
 
 void BucketView::renew() {
-  at::DataPtr data(start_, new Loan(memory_), end_bucket_view, memory_.device());
+  at::DataPtr data(start_, new ViewContext(memory_), delete_context, memory_.device());
   storage_ = c10::Storage(c10::Storage::use_byte_size_t(), bytes_, std::move(data),
                           memory_.allocator(), memory_.resizable());
 }
 
-bool BucketView::is_one(const c10::Storage& storage) {
-  return storage.data_ptr().get_deleter() == end_bucket_view;
+bool BucketView::is_view_storage(const c10::Storage& storage) {
+  return storage.data_ptr().get_deleter() == delete_context;
 }
 
 const c10::Storage& BucketView::allocation_of(const c10::Storage& storage) {
-  const Loan* loan = loan_of(storage);
-  return loan ? loan->memory : storage;
+  const ViewContext* context = context_of(storage);
+  return context ? context->memory : storage;
 }
 
 bool BucketView::holds(const at::Tensor& tensor) const {
@@ -83,7 +84,8 @@ bool BucketView::holds(const at::Tensor& tensor) const {
 }
 
 bool BucketView::is_in_use() {
-  if (!is_one(storage_)) renew();  // `share_memory_()` or `resize_()` has moved it elsewhere.
+  if (!is_view_storage(storage_))
+    renew();  // `share_memory_()` or `resize_()` has moved it elsewhere.
   if (last_.defined() && (!holds(last_) || last_.requires_grad())) last_.reset();
   if (last_.defined() && !autograd::is_only_reference(last_)) return true;
   if (autograd::count_references(storage_) > (last_.defined() ? 2u : 1u)) return true;
@@ -92,9 +94,9 @@ bool BucketView::is_in_use() {
 }
 
 void BucketView::await_recorded_streams() const {
-  Loan& loan = *loan_of(storage_);
-  const std::lock_guard lock(loan.mutex);
-  for (const c10::Stream stream : std::exchange(loan.recorded, {})) {
+  ViewContext& context = *context_of(storage_);
+  const std::lock_guard lock(context.mutex);
+  for (const c10::Stream stream : std::exchange(context.recorded, {})) {
     Streams::wait_for(stream, memory_.device());
   }
 }

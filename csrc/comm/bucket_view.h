@@ -10,14 +10,14 @@ namespace bucketred {
 // no view: `detach_()` works, and it saves at its own size. It keeps the bucket's memory alive.
 //
 // Torch's allocator ignores `record_stream` on memory that is not its own. So a kernel in front of
-// torch's notes the stream here, and the bucket waits for it before it writes to the bucket view
-// again.
+// torch's notes the stream here, and the bucket waits for it before it writes to the view again.
+// That may happen on any thread. All else is under the group's lock.
 class BucketView {
  public:
   BucketView(const at::Tensor& memory, const Member& member);
 
   // Whether a storage is that of any bucket view.
-  static bool is_one(const c10::Storage& storage);
+  static bool is_view_storage(const c10::Storage& storage);
 
   // What the allocator knows of: a bucket view's bucket, or any other storage itself.
   static const c10::Storage& allocation_of(const c10::Storage& storage);
@@ -36,7 +36,7 @@ class BucketView {
   // A tensor on this memory with the sizes and strides of `like`.
   at::Tensor tensor_like(const at::Tensor& like);
 
-  // See [Note: prefetching]. The second reads what the first asks for.
+  // See [Note: prefetching]. `prefetch_references` reads what `prefetch_tensor` fetches.
   void prefetch_tensor() const;
   void prefetch_references() const;
   void prefetch_memory() const;
@@ -56,7 +56,7 @@ class BucketView {
   size_t bytes_;
   c10::Storage storage_;
 
-  // The tensor last lent. Lending it again spares making and freeing its Python object every step.
+  // The last gradient. Using it again spares making and freeing its Python object every step.
   at::Tensor last_;
 };
 

@@ -145,7 +145,7 @@ Work Communicator::launch(c10::function_ref<TorchWork(c10d::ProcessGroup&)> coll
                           bool has_future) {
   TorchWork work = call([&] {
     abort_signal_->check();
-    const auto held = aborter_ ? aborter_->hold_off() : std::unique_lock<std::timed_mutex>();
+    const auto held = aborter_ ? aborter_->lock_for_call() : std::unique_lock<std::timed_mutex>();
     return collective(*group_);
   });
   const auto launched =

@@ -10,9 +10,9 @@
 //
 // [Note: foreign collectives]
 // Every call on one of torch's process groups goes through an operator of the dispatcher. A kernel
-// on each of those runs just before the launch, on the caller's thread. A group then has its chance
-// to launch first what its other ranks have launched already. A library that calls NCCL itself, or
-// a process group that is written in Python, passes this by.
+// on each of those runs just before the launch, on the caller's thread. A group can then first
+// launch the collectives of ours that its other ranks have launched already. A library that calls
+// NCCL itself, or a process group that is written in Python, is not seen.
 namespace bucketred::foreign {
 
 struct Collective {
@@ -25,15 +25,15 @@ struct Collective {
 
 using Listener = void (*)(const Collective&);
 
-// From now on, and for the life of the process, `listener` is called before each one. Until the
+// For the life of the process, `listener` is called before each foreign collective. Until the
 // first call, the dispatcher is left as it is.
 void listen(Listener listener);
 
 // For a collective that the dispatcher does not show as foreign.
 void announce(const Collective& collective);
 
-// The ordered ones that no listed process group's sequence number counts: those that were
-// announced, and sends and receives.
+// The number of ordered foreign collectives that no listed process group's sequence number counts:
+// those that were announced, and sends and receives.
 uint64_t count_unnumbered();
 
 // While one lives, what this thread launches is the reducer's own.

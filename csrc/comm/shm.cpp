@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "comm/shm/board.h"
+#include "comm/shm/or_exchange.h"
 #include "comm/shm/queue.h"
 #include "comm/sliced_bucket.h"
 #include "core/error.h"
@@ -96,7 +96,7 @@ class ShmTransport final : public Transport, private ControlChannel {
         memory_(std::make_shared<ShmMemory>(segment_, heap_)),
         rank_status_(memory.abort_signal->rank_status()),
         peers_(*segment_, memory.timeout, std::move(memory.abort_signal)),
-        board_(*segment_, peers_),
+        or_exchange_(*segment_, peers_),
         queue_(std::make_shared<shm::Queue>(*segment_, peers_)) {}
 
   ~ShmTransport() override {
@@ -215,7 +215,7 @@ class ShmTransport final : public Transport, private ControlChannel {
   int size() const override { return segment_->size(); }
 
   void raw_or(std::span<uint64_t> words) override {
-    board_.raw_or(words, [this] { return queue_->work(); });
+    or_exchange_.raw_or(words, [this] { return queue_->work(); });
     mapped_by_peers_.reset();
     if (++exchanges_ % kExchangesPerSweep == 0) heap_->sweep();
   }
@@ -287,7 +287,7 @@ class ShmTransport final : public Transport, private ControlChannel {
   const std::shared_ptr<RetiredMemory> memory_;
   const std::shared_ptr<monitor::RankStatus> rank_status_;
   shm::Peers peers_;
-  shm::Board board_;
+  shm::OrExchange or_exchange_;
   const std::shared_ptr<shm::Queue> queue_;
   BlockPtr mapped_by_peers_;  // They may read it until they come to the next exchange.
   uint64_t exchanges_ = 0;

@@ -9,7 +9,7 @@ namespace bucketred {
 
 // Orders a round's device work. Gradients arrive on the streams of their forwards, and the reducer
 // works on whichever stream is current when it is called. Nothing here blocks the host, and all of
-// it is free for CPU tensors.
+// it is free for CPU tensors. One thread at a time may use an instance.
 class Streams {
  public:
   // Remembers that the device's current stream has work that the round depends on.
@@ -17,7 +17,7 @@ class Streams {
     if (!device.is_cpu()) note_stream(device);
   }
 
-  // Makes the device's current stream wait for all that was noted, and notes it in turn.
+  // Makes the device's current stream wait for all that was noted, and notes that stream too.
   void join(c10::Device device);
 
   void clear() { noted_.clear(); }

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "autograd/backward_end_hook.h"
+#include "comm/packer.h"
 #include "reducer/memory_check.h"
 #include "reducer/observer.h"
 #include "reducer/originals.h"

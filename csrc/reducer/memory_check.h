@@ -9,7 +9,8 @@
 namespace bucketred {
 
 // Keeps the ranks in step when one runs out of memory where no ledger is left to say so. They
-// allocate for a collective, agree that all have succeeded, and only then launch it.
+// allocate for a collective, agree that all have succeeded, and only then launch it. It is used
+// under the group's lock, or by one thread.
 class MemoryCheck {
  public:
   // Runs `action`, which must not communicate, unless an allocation is known to have failed.

@@ -9,7 +9,7 @@ namespace {
 // It stays the same object, with its graph and its version.
 void put_back(at::Tensor& gradient, const at::Tensor& values) {
   if (gradient.layout() != at::kStrided) return assign_sparse(gradient, values);
-  if (kernels::is_plain(gradient) && BucketView::is_one(gradient.storage())) {
+  if (kernels::is_plain(gradient) && BucketView::is_view_storage(gradient.storage())) {
     c10::TensorImpl& impl = *gradient.unsafeGetTensorImpl();
     impl.set_storage_keep_dtype(values.storage());
     impl.set_sizes_and_strides(values.sizes(), values.strides(), values.storage_offset());

@@ -178,8 +178,8 @@ at::Tensor Slot::new_gradient() const {
 void Slot::end_round() {
   taken.reset();
   residual.reset();
-  is_lent = holds_mean = made_by_autograd = false;
-  if (user_keeps_gradients_) user_keeps_gradients_ = keeping_.goes_on();
+  is_in_bucket = holds_mean = made_by_autograd = false;
+  if (user_keeps_gradients_) user_keeps_gradients_ = view_backoff_.count_round();
 }
 
 void Slot::note_unarrived_gradient() {
@@ -194,12 +194,12 @@ bool Slot::holds_old_gradient() const {
 
 void Slot::note_kept(const c10::Storage& bucket_view) {
   user_keeps_gradients_ = true;
-  keeping_.note_kept(bucket_view);
+  view_backoff_.note_kept(bucket_view);
 }
 
 void Slot::pin_gradients() {
   user_keeps_gradients_ = true;
-  keeping_.make_permanent();
+  view_backoff_.make_permanent();
 }
 
 }  // namespace bucketred

@@ -8,8 +8,8 @@
 #include "autograd/grad_hook.h"
 #include "core/prefetch.h"
 #include "reducer/callbacks.h"
-#include "reducer/keeping.h"
 #include "reducer/options.h"
+#include "reducer/view_backoff.h"
 
 namespace bucketred {
 
@@ -82,7 +82,7 @@ class Slot final : public autograd::GradHook::Listener {
   void note_unarrived_gradient();
   bool holds_old_gradient() const;
 
-  // Whether its gradients get memory of their own, and not the bucket's. See [Note: lending].
+  // Whether its gradients get memory of their own, and not the bucket's. See [Note: bucket views].
   bool user_keeps_gradients() const { return user_keeps_gradients_; }
   void note_kept(const c10::Storage& bucket_view);
   void pin_gradients();
@@ -104,8 +104,8 @@ class Slot final : public autograd::GradHook::Listener {
 
   at::Tensor taken;
   at::Tensor residual;
-  bool is_lent = false;     // `taken` is on its bucket view, so the mean will appear in it.
-  bool holds_mean = false;  // `give_back` has been called.
+  bool is_in_bucket = false;  // `taken` is on its bucket view, so the mean will appear in it.
+  bool holds_mean = false;    // `give_back` has been called.
 
   // `.grad` is memory that autograd made in this round, though the engine may still refer to it.
   bool made_by_autograd = false;
@@ -134,7 +134,7 @@ class Slot final : public autograd::GradHook::Listener {
   std::shared_ptr<SlotState> engine_state;
 
  private:
-  Keeping keeping_;
+  ViewBackoff view_backoff_;
   // It keeps no memory of the gradient's, and no new tensor can get the address meanwhile.
   std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> unarrived_;
 };

@@ -47,25 +47,25 @@ class RowGather {
   at::Tensor sent_, all_;
 };
 
-at::Tensor add_up(const SparseTerm& term, const at::Tensor& indices, at::Tensor values,
+at::Tensor add_up(const SparseInput& input, const at::Tensor& indices, at::Tensor values,
                   double scale) {
-  if (scale != 1) values = values.to(at::toOpMathType(term.type)).mul_(scale);
-  return at::_sparse_coo_tensor_unsafe(indices.t().contiguous(), values, term.shape,
+  if (scale != 1) values = values.to(at::toOpMathType(input.type)).mul_(scale);
+  return at::_sparse_coo_tensor_unsafe(indices.t().contiguous(), values, input.shape,
                                        values.options().layout(at::kSparse))
       .coalesce()
-      .to(term.type);
+      .to(input.type);
 }
 
 }  // namespace
 
-std::vector<at::Tensor> sum_sparse(std::span<const SparseTerm> terms, double scale,
+std::vector<at::Tensor> sum_sparse(std::span<const SparseInput> inputs, double scale,
                                    Transport& transport, MemoryCheck& memory, int64_t& bytes) {
-  // For each term: the set of sparse dimension counts, the set of layouts, and each rank's rows.
+  // For each input: the set of sparse dimension counts, the set of layouts, and each rank's rows.
   const size_t stride = 2 + transport.size();
-  std::vector<uint64_t> words(terms.size() * stride);
-  std::vector<at::Tensor> coordinates(terms.size());
-  for (size_t i = 0; i < terms.size(); ++i) {
-    const at::Tensor& mine = terms[i].mine;
+  std::vector<uint64_t> words(inputs.size() * stride);
+  std::vector<at::Tensor> coordinates(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const at::Tensor& mine = inputs[i].mine;
     if (!mine.defined()) continue;
     memory.attempt(
         [&] { coordinates[i] = mine.is_sparse() ? mine.detach() : mine.detach().to_sparse(); });
@@ -77,26 +77,26 @@ std::vector<at::Tensor> sum_sparse(std::span<const SparseTerm> terms, double sca
   }
   transport.channel().all_reduce_or({"the sum of sparse gradients"}, words);
 
-  std::vector<at::Tensor> sums(terms.size());
-  for (size_t i = 0; i < terms.size(); ++i) {
+  std::vector<at::Tensor> sums(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
     const std::span<const uint64_t> record = std::span(words).subspan(i * stride, stride);
     if (!std::has_single_bit(record[0])) continue;
-    const SparseTerm& term = terms[i];
+    const SparseInput& input = inputs[i];
     std::optional<RowGather> indices, values;
     memory.attempt([&] {
       const at::Tensor& mine = coordinates[i];
       const int64_t sparse_dims = std::countr_zero(record[0]);
       indices.emplace(mine.defined() ? mine._indices().t() : mine, record.subspan(2),
-                      c10::DimVector{sparse_dims}, at::kLong, term.device, transport);
+                      c10::DimVector{sparse_dims}, at::kLong, input.device, transport);
       values.emplace(mine.defined() ? mine._values() : mine, record.subspan(2),
-                     c10::DimVector(term.shape.slice(sparse_dims)), term.type, term.device,
+                     c10::DimVector(input.shape.slice(sparse_dims)), input.type, input.device,
                      transport);
     });
     if (!memory.agree(transport.channel())) break;
     bytes += indices->run(transport);
     bytes += values->run(transport);
     memory.attempt([&] {
-      sums[i] = add_up(term, indices->rows(), values->rows(), scale);
+      sums[i] = add_up(input, indices->rows(), values->rows(), scale);
       for (const at::Layout layout : {at::kSparseCsr, at::kSparseCsc}) {
         if (record[1] == uint64_t{1} << static_cast<int>(layout))
           sums[i] = sums[i].to_sparse(layout);

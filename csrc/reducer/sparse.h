@@ -7,17 +7,17 @@
 
 namespace bucketred {
 
-struct SparseTerm {
+struct SparseInput {
   at::Tensor mine;  // In any sparse layout, or undefined for zero.
   at::IntArrayRef shape;
   at::ScalarType type;
   c10::Device device;
 };
 
-// For each term, the sum over ranks times `scale`: coalesced, and in the ranks' layout if they have
-// one. It is undefined where the ranks split the dimensions differently into sparse and dense.
+// For each input, the sum over ranks times `scale`: coalesced, and in the ranks' layout if they
+// have one. It is undefined where the ranks split the dimensions differently into sparse and dense.
 // Adds what this rank sends to `bytes`. Collective. If `memory` fails, there are no sums.
-std::vector<at::Tensor> sum_sparse(std::span<const SparseTerm> terms, double scale,
+std::vector<at::Tensor> sum_sparse(std::span<const SparseInput> inputs, double scale,
                                    Transport& transport, MemoryCheck& memory, int64_t& bytes);
 
 // Makes `target` hold `value` and stay the same object, if their layouts allow it.

@@ -94,10 +94,10 @@ Work ValueSync::broadcast(const Chunk& chunk) {
 void ValueSync::sync_sparse(size_t number) {
   const Item& item = items_[number];
   at::Tensor tensor = item.slot->tensor;
-  const SparseTerm term{item.source == transport_.rank() ? tensor : at::Tensor(), tensor.sizes(),
-                        tensor.scalar_type(), tensor.device()};
+  const SparseInput input{item.source == transport_.rank() ? tensor : at::Tensor(), tensor.sizes(),
+                          tensor.scalar_type(), tensor.device()};
   int64_t bytes = 0;
-  const at::Tensor value = sum_sparse({&term, 1}, 1, transport_, memory_, bytes).front();
+  const at::Tensor value = sum_sparse({&input, 1}, 1, transport_, memory_, bytes).front();
   memory_.attempt([&] {
     if (item.compare) {
       const at::Tensor difference = tensor.detach().to_sparse().sub(value.to_sparse()).coalesce();

@@ -13,7 +13,7 @@ namespace {
 bool owns_its_memory(const Slot& slot, const at::Tensor& gradient) {
   const c10::Storage& storage = gradient.storage();
   if (gradient.is_view()) return false;
-  if (!storage.resizable() && !BucketView::is_one(storage)) return false;
+  if (!storage.resizable() && !BucketView::is_view_storage(storage)) return false;
   return slot.made_by_autograd || autograd::count_references(storage) == 1;
 }
 
@@ -62,52 +62,52 @@ void Bucket::add_to(Packer& packer, size_t member, const at::Tensor& tensor) con
   packer.add(tensor, place, orders_[member], slot_of(member));
 }
 
-bool Bucket::can_lend(size_t member, const at::Tensor& like) const {
+bool Bucket::fits_view(size_t member, const at::Tensor& like) const {
   return like.scalar_type() == type_ && like.device() == device_ && kernels::is_plain(like) &&
          kernels::is_dense_in(like, orders_[member]);
 }
 
-// To a member that has no gradient on this rank.
-bool Bucket::can_lend_mean(size_t member) const {
+// Whether the view can be the `.grad` of a member that has no gradient on this rank.
+bool Bucket::can_give_view(size_t member) const {
   const Slot& slot = *slot_of(member);
-  return can_lend(member, slot.tensor) && slot.gradient_type() == type_ &&
+  return fits_view(member, slot.tensor) && slot.gradient_type() == type_ &&
          !slot.user_keeps_gradients();
 }
 
 bool Bucket::can_move_in(size_t member) const {
   const Slot* slot = slot_of(member);
-  return slot && slot->taken.defined() && !slot->is_lent && !slot->user_keeps_gradients() &&
-         can_lend(member, slot->taken) && owns_its_memory(*slot, slot->taken);
+  return slot && slot->taken.defined() && !slot->is_in_bucket && !slot->user_keeps_gradients() &&
+         fits_view(member, slot->taken) && owns_its_memory(*slot, slot->taken);
 }
 
 // A gradient that is still in its `.grad` accumulates in place, as in plain PyTorch.
 bool Bucket::is_accumulating(size_t member) const {
   const Slot* slot = slot_of(member);
-  return slot && slot->can_pack() && bucket_views_[member].holds(slot->grad()) &&
-         can_lend(member, slot->grad());
+  return slot && slot->can_pack() && views_[member].holds(slot->grad()) &&
+         fits_view(member, slot->grad());
 }
 
 bool Bucket::note_kept_gradients() {
   std::unordered_set<const c10::StorageImpl*> gradients;
   bool any = false;
-  for (size_t member = 0; member < bucket_views_.size(); ++member) {
+  for (size_t member = 0; member < views_.size(); ++member) {
     constexpr size_t kAhead = 6;
-    if (member + 2 * kAhead < bucket_views_.size()) {
-      bucket_views_[member + 2 * kAhead].prefetch_tensor();
-      bucket_views_[member + kAhead].prefetch_references();
+    if (member + 2 * kAhead < views_.size()) {
+      views_[member + 2 * kAhead].prefetch_tensor();
+      views_[member + kAhead].prefetch_references();
     }
-    BucketView& bucket_view = bucket_views_[member];
-    if (!bucket_view.is_in_use()) continue;
+    BucketView& view = views_[member];
+    if (!view.is_in_use()) continue;
     if (is_accumulating(member)) {
-      bucket_view.is_local = true;
+      view.is_local = true;
       continue;
     }
     // gradient_as_bucket_view lets a kept gradient be overwritten, unless it is in some `.grad`.
-    if (!context_.options.protect_kept_gradients && !bucket_view.is_local) {
+    if (!context_.options.protect_kept_gradients && !view.is_local) {
       if (gradients.empty()) gradients = storages_of_gradients(context_.inventory);
-      if (!gradients.contains(bucket_view.storage().unsafeGetStorageImpl())) continue;
+      if (!gradients.contains(view.storage().unsafeGetStorageImpl())) continue;
     }
-    if (Slot* slot = slot_of(member)) slot->note_kept(bucket_view.storage());
+    if (Slot* slot = slot_of(member)) slot->note_kept(view.storage());
     any = true;
   }
   return any;
@@ -118,16 +118,16 @@ bool Bucket::note_kept_gradients() {
 bool Bucket::note_replaced_gradients() {
   bool any = false;
   for (size_t member : waiting_) {
-    BucketView& bucket_view = bucket_views_[member];
-    if (!bucket_view.is_local || is_accumulating(member) || !bucket_view.is_in_use()) continue;
-    if (Slot* slot = slot_of(member)) slot->note_kept(bucket_view.storage());
+    BucketView& view = views_[member];
+    if (!view.is_local || is_accumulating(member) || !view.is_in_use()) continue;
+    if (Slot* slot = slot_of(member)) slot->note_kept(view.storage());
     any = true;
   }
   return any;
 }
 
 void Bucket::release() {
-  bucket_views_.clear();
+  views_.clear();
   memory_.reset();
   input_.reset();
 }
@@ -140,12 +140,12 @@ at::Tensor Bucket::new_memory() const {
 }
 
 void Bucket::allocate() {
-  bucket_views_.clear();
+  views_.clear();
   memory_.reset();
   const bool is_exact = context_.transport.has_fused_sum(device_) && scaling().before == 1;
   if (context_.originals && is_exact && !input_.defined()) input_ = new_memory();
   at::Tensor memory = new_memory();
-  for (const Member& member : plan_.members) bucket_views_.emplace_back(memory, member);
+  for (const Member& member : plan_.members) views_.emplace_back(memory, member);
   memory_ = std::move(memory);
 }
 
@@ -157,28 +157,28 @@ void Bucket::move_to_fresh_memory() {
   Streams::use(memory_);
   memory_.copy_(packed);
   for (size_t member = 0; member < plan_.members.size(); ++member) {
-    if (Slot* slot = slot_of(member)) slot->is_lent = false;
+    if (Slot* slot = slot_of(member)) slot->is_in_bucket = false;
   }
 }
 
-void Bucket::shelter(size_t member) {
+void Bucket::accumulate_in_view(size_t member) {
   Slot& slot = *slot_of(member);
   at::Tensor& gradient = slot.grad();
   if (state_ != State::empty || slot.user_keeps_gradients() || !slot.can_pack()) return;
-  if (has_memory() && bucket_views_[member].holds(gradient)) return;
-  if (!can_lend(member, gradient) || !owns_its_memory(slot, gradient)) return;
+  if (has_memory() && views_[member].holds(gradient)) return;
+  if (!fits_view(member, gradient) || !owns_its_memory(slot, gradient)) return;
   context_.streams.join(device_);
   if (!has_memory()) allocate();
-  BucketView& bucket_view = bucket_views_[member];
-  if (bucket_view.is_in_use()) return;
+  BucketView& view = views_[member];
+  if (view.is_in_use()) return;
   Packer packer(memory_);
   add_to(packer, member, gradient);
   packer.pack();
-  bucket_view.move_in(gradient);
-  bucket_view.is_local = true;
+  view.move_in(gradient);
+  view.is_local = true;
 }
 
-void Bucket::expect_next(size_t arrived) const {
+void Bucket::prefetch_after(size_t arrived) const {
   const size_t next = arrived + 2, later = arrived + 4;
   if (later >= plan_.members.size()) return;
   prefetch(&plan_.members[later] + 2);
@@ -188,11 +188,11 @@ void Bucket::expect_next(size_t arrived) const {
     slot->grad_hook->prefetch_hook();
   }
   if (!has_memory()) return;
-  prefetch(&bucket_views_[later], sizeof(BucketView));
+  prefetch(&views_[later], sizeof(BucketView));
   prefetch(&orders_[later], sizeof(c10::DimVector));
-  bucket_views_[next].prefetch_tensor();
-  bucket_views_[next].prefetch_memory();
-  bucket_views_[arrived].prefetch_references();
+  views_[next].prefetch_tensor();
+  views_[next].prefetch_memory();
+  views_[arrived].prefetch_references();
 }
 
 void Bucket::offer(size_t member) {
@@ -228,12 +228,12 @@ void Bucket::pack_offered() {
   for (size_t member : waiting_) {
     Slot* slot = slot_of(member);
     const bool has_gradient = slot && slot->can_pack();
-    bucket_views_[member].is_local = false;
+    views_[member].is_local = false;
     is_absent_[member] = !has_gradient && may_skip_zeros;
     if (has_gradient) {
       slot->take();
-      slot->is_lent = bucket_views_[member].holds(slot->taken) && can_lend(member, slot->taken);
-      const bool is_in_place = slot->is_lent && !input_.defined();
+      slot->is_in_bucket = views_[member].holds(slot->taken) && fits_view(member, slot->taken);
+      const bool is_in_place = slot->is_in_bucket && !input_.defined();
       if (!is_in_place || scales.before != 1 || context_.probe.is_on()) {
         add_to(packer, member, slot->taken);
       }
@@ -248,21 +248,21 @@ void Bucket::pack_offered() {
   for (size_t member : uncopied) keep_original(member);
   for (size_t member : waiting_) {
     if (!can_move_in(member)) continue;
-    bucket_views_[member].move_in(slot_of(member)->taken);
-    slot_of(member)->is_lent = true;
+    views_[member].move_in(slot_of(member)->taken);
+    slot_of(member)->is_in_bucket = true;
   }
   waiting_.clear();
   waiting_numel_ = 0;
 }
 
-// Of the waiting gradients whose values neither `input_` nor their old memory will have. Returns
-// the others.
+// Copies the waiting gradients whose values will be neither in `input_` nor in their old memory.
+// Returns the other members.
 std::vector<size_t> Bucket::copy_originals() {
   std::vector<size_t> others;
   for (size_t member : waiting_) {
     Slot* slot = slot_of(member);
     if (!slot || !slot->taken.defined()) continue;
-    const bool is_kept = input_.defined() ? can_lend(member, slot->taken) : can_move_in(member);
+    const bool is_kept = input_.defined() ? fits_view(member, slot->taken) : can_move_in(member);
     is_kept ? others.push_back(member) : context_.originals->copy(*slot, slot->taken);
   }
   return others;
@@ -272,8 +272,8 @@ void Bucket::keep_original(size_t member) {
   Slot& slot = *slot_of(member);
   const bool moves = can_move_in(member);
   at::Tensor old = moves && !input_.defined() ? slot.taken.tensor_data() : at::Tensor();
-  if (moves) bucket_views_[member].move_in(slot.taken);
-  slot.is_lent |= moves;
+  if (moves) views_[member].move_in(slot.taken);
+  slot.is_in_bucket |= moves;
   if (input_.defined()) {
     context_.originals->find_in(slot, input_, memory_, plan_.members[member]);
   } else {
@@ -316,15 +316,15 @@ void Bucket::wait() {
   Streams::use(memory_);
 }
 
-// ATen's operations, which stand in for the kernels, make temporaries.
+// ATen's operations, which replace the kernels where there are none, make temporaries.
 bool Bucket::allocates_to_hand_back() const {
   const bool is_fused = kernels::is_fused(device_);
   if (!is_fused && scaling().after != 1) return true;
   for (size_t member = 0; member < plan_.members.size(); ++member) {
     const Slot* slot = slot_of(member);
-    if (!slot || slot->is_lent) continue;
+    if (!slot || slot->is_in_bucket) continue;
     const bool has_own = slot->taken.defined();
-    if (has_own ? !is_fused || !kernels::is_plain(slot->taken) : !can_lend_mean(member))
+    if (has_own ? !is_fused || !kernels::is_plain(slot->taken) : !can_give_view(member))
       return true;
   }
   return false;
@@ -338,11 +338,11 @@ void Bucket::hand_back(const Section& section) {
     if (!slot || !section.has(Section::Mark::packed, plan_.members[member].index)) continue;
     at::Tensor mean = std::move(slot->taken);
     if (!mean.defined()) {
-      slot->is_lent = can_lend_mean(member);
-      mean = slot->is_lent ? bucket_views_[member].tensor_like(slot->tensor) : slot->new_gradient();
+      slot->is_in_bucket = can_give_view(member);
+      mean = slot->is_in_bucket ? views_[member].tensor_like(slot->tensor) : slot->new_gradient();
     }
     slot->give_back(std::move(mean));
-    if (scales.after != 1 || !slot->is_lent) add_to(packer, member, slot->grad());
+    if (scales.after != 1 || !slot->is_in_bucket) add_to(packer, member, slot->grad());
   }
   packer.unpack();
 }

@@ -4,17 +4,18 @@
 
 namespace bucketred {
 
-// One bucket of the plan: its memory, and its way through a round.
+// One bucket of the plan: its memory, and its way through a round. It is used under the group's
+// lock.
 //
-// [Note: lending]
-// A mean is not copied back. The bucket lends each member's part of its memory to the gradient: the
-// tensor that was in `.grad` is pointed at that BucketView, which frees its old memory.
+// [Note: bucket views]
+// A mean is not copied back. The tensor that was in `.grad` is pointed at its member's part of the
+// bucket's memory, a BucketView, which frees its old memory.
 //
 // Two cases take a copy instead. If something else shares the gradient's memory, such as a flat
-// buffer of the user's, the mean is written there. And if a bucket view is still in use when the
-// bucket is packed again, the user has kept a gradient: the bucket leaves it that memory and takes
-// fresh. That parameter then gets copies for a while (see Keeping), or each kept gradient would pin
-// a whole bucket.
+// buffer of the user's, the mean is written there. And if a view is still in use when the bucket is
+// packed again, the user has kept a gradient: the bucket leaves it that memory and takes fresh.
+// That parameter then gets copies for a while (see ViewBackoff), or each kept gradient would pin a
+// whole bucket.
 class Bucket {
  public:
   Bucket(BucketPlan plan, int number, const EngineContext& context);
@@ -26,10 +27,10 @@ class Bucket {
 
   // Between rounds: moves a member's gradient to its bucket view, if it may, and leaves it in
   // `.grad`. Local backwards then accumulate in the bucket, and need no memory beside it.
-  void shelter(size_t member);
+  void accumulate_in_view(size_t member);
 
-  // Members arrive in their order, mostly. See [Note: prefetching].
-  void expect_next(size_t arrived) const;
+  // Members arrive in their order, mostly, so this fetches the next ones. See [Note: prefetching].
+  void prefetch_after(size_t arrived) const;
 
   // Takes a member's gradient ahead of the others, once enough are waiting to be worth a pass. It
   // is then still in the cache, and the next gradient can have its memory.
@@ -47,7 +48,7 @@ class Bucket {
 
   void end_round();
 
-  // Gives up its memory, which lives on for as long as gradients are lent from it.
+  // Gives up its memory, which lives on for as long as gradients are views of it.
   void release();
 
  private:
@@ -56,8 +57,8 @@ class Bucket {
   Slot* slot_of(size_t member) const;
   Scaling scaling() const { return context_.scaling(type_, device_); }
   void add_to(Packer& packer, size_t member, const at::Tensor& tensor) const;
-  bool can_lend(size_t member, const at::Tensor& like) const;
-  bool can_lend_mean(size_t member) const;
+  bool fits_view(size_t member, const at::Tensor& like) const;
+  bool can_give_view(size_t member) const;
   bool can_move_in(size_t member) const;
   bool is_accumulating(size_t member) const;
   bool note_kept_gradients();
@@ -80,10 +81,10 @@ class Bucket {
   State state_ = State::empty;
   at::Tensor memory_;
   at::Tensor input_;  // If defined, gradients are packed here, and their mean lands in `memory_`.
-  std::vector<BucketView> bucket_views_;
+  std::vector<BucketView> views_;
   Work work_;
   std::vector<bool> is_offered_;  // By member, for this round.
-  std::vector<bool> is_absent_;   // Likewise: it has no gradient, and its place is not zeroed.
+  std::vector<bool> is_absent_;   // By member: it has no gradient, and its place is not zeroed.
   std::vector<size_t> waiting_;   // Offered, and not packed yet.
   int64_t waiting_numel_ = 0;
 };

@@ -18,7 +18,8 @@ struct HookBucket {
 using CommHook =
     std::function<std::vector<at::Tensor>(std::vector<HookBucket>, bool layout_changed)>;
 
-// The buckets that a user's comm hook gets, in place of the plan's.
+// The buckets that a user's comm hook gets, in place of the plan's. It is used under the group's
+// lock.
 //
 // [Note: comm hooks]
 // A hook may be lossy or keep state by bucket, so nothing can be speculated on: a residual would be
@@ -32,7 +33,7 @@ class HookBuckets {
  public:
   explicit HookBuckets(const EngineContext& context) : context_(context) {}
 
-  // The roster is a new one.
+  // Call it when the roster has changed.
   void invalidate() { is_current_ = false; }
 
   // Copies this rank's gradients, undivided. Collective.

@@ -67,7 +67,7 @@ bool ReplicateEngine::on_gradient(Slot& slot, const Arrival& arrival) {
   if (!arrival.round) {
     const Plan& plan = planner_->plan();
     if (slot.index && plan.bucket_of[*slot.index] != Plan::kOutside) {
-      buckets_[plan.bucket_of[*slot.index]].shelter(plan.member_of[*slot.index]);
+      buckets_[plan.bucket_of[*slot.index]].accumulate_in_view(plan.member_of[*slot.index]);
     }
     return false;
   }
@@ -101,7 +101,7 @@ bool ReplicateEngine::pack_ready(const Slot& arrived) {
   if (arrived.index && forecast_->is_final(*arrived.index)) {
     const Plan& plan = planner_->plan();
     Bucket& bucket = buckets_[plan.bucket_of[*arrived.index]];
-    bucket.expect_next(plan.member_of[*arrived.index]);
+    bucket.prefetch_after(plan.member_of[*arrived.index]);
     if (bucket.is_open() && bucket.device() == device) bucket.offer(plan.member_of[*arrived.index]);
   }
   return 0 < std::erase_if(forecast_->ready(), [&](int32_t number) {
@@ -155,9 +155,10 @@ void ReplicateEngine::check_gradients() {
   for (const auto& slot : inventory_.slots()) {
     if (!slot->is_parameter()) continue;
     for (at::Tensor* gradient : {&slot->taken, &slot->grad()}) {
-      if (!gradient->defined() || (slot->is_lent && gradient == &slot->taken)) continue;
+      if (!gradient->defined() || (slot->is_in_bucket && gradient == &slot->taken)) continue;
       slot->check_shape(*gradient);
-      if (!kernels::is_plain(*gradient) || BucketView::is_one(gradient->storage())) continue;
+      if (!kernels::is_plain(*gradient) || BucketView::is_view_storage(gradient->storage()))
+        continue;
       if (gradient->numel() > 0 && !addresses.insert(gradient->const_data_ptr()).second) {
         context_.streams.join(gradient->device());
         *gradient = gradient->clone();

@@ -12,15 +12,15 @@ using Mark = Section::Mark;
 // sum after all.
 std::vector<Index> settle_sparse(const std::vector<Index>& indices, const EngineContext& context,
                                  Counts& counts) {
-  std::vector<SparseTerm> terms;
+  std::vector<SparseInput> inputs;
   for (Index index : indices) {
     const Slot& slot = *context.inventory.parameter(index);
     context.streams.join(slot.tensor.device());
     context.memory.attempt([&] { context.probe.inspect_sparse(slot); });
-    terms.push_back({slot.grad(), slot.descriptor.shape, slot.exact_type(), slot.tensor.device()});
+    inputs.push_back({slot.grad(), slot.descriptor.shape, slot.exact_type(), slot.tensor.device()});
   }
   const std::vector<at::Tensor> means = sum_sparse(
-      terms, 1.0 / context.divisor(), context.transport, context.memory, counts.bytes_sent);
+      inputs, 1.0 / context.divisor(), context.transport, context.memory, counts.bytes_sent);
   std::vector<Index> rest;
   for (size_t i = 0; i < indices.size(); ++i) {
     if (means[i].defined()) {

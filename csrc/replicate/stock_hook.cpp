@@ -10,7 +10,7 @@
 #include "comm/packer.h"
 #include "comm/streams.h"
 #include "reducer/sparse.h"
-#include "replicate/blocks.h"
+#include "replicate/nonzero_blocks.h"
 
 namespace bucketred {
 namespace {
@@ -38,8 +38,8 @@ c10::Stream branch_off(c10::Device device) {
 struct StockHook::Job {
   StockBucket bucket;
   Done done;
-  at::Tensor wire;               // The buffer itself, if the transport can sum that.
-  std::optional<Blocks> blocks;  // Unless it is sparse.
+  at::Tensor wire;                      // The buffer itself, if the transport can sum that.
+  std::optional<NonzeroBlocks> blocks;  // Unless it is sparse.
   uint64_t fingerprint = 0;
   std::optional<c10::Stream> stream;
 
@@ -101,7 +101,7 @@ std::shared_ptr<StockHook::Job> StockHook::prepare(StockBucket bucket, Done done
 
 // Returns the number of ranks that the mean is over.
 int StockHook::compare(Job& job) {
-  constexpr size_t kBits = std::tuple_size_v<decltype(Blocks::bits)>, kRanks = 2 + kBits;
+  constexpr size_t kBits = std::tuple_size_v<decltype(NonzeroBlocks::bits)>, kRanks = 2 + kBits;
   const int rank = transport_->rank(), size = transport_->size();
   std::vector<uint64_t> words(kRanks + (size + 63) / 64);
   words[0] = job.fingerprint;
@@ -140,10 +140,10 @@ void StockHook::launch(Job& job) {
       job.work = std::move(job.work).then([packer] { packer.unpack(); });
       return;
     }
-    const SparseTerm term{wire, wire.sizes(), wire.scalar_type(), wire.device()};
+    const SparseInput input{wire, wire.sizes(), wire.scalar_type(), wire.device()};
     int64_t bytes = 0;
     MemoryCheck memory;
-    wire = sum_sparse({&term, 1}, 1.0 / counted, *transport_, memory, bytes).front();
+    wire = sum_sparse({&input, 1}, 1.0 / counted, *transport_, memory, bytes).front();
     memory.check("bucketred.attach(ddp) can skip such a step and go on.");
     if (wire.defined()) return;
     throw Error(Error::Kind::mismatch,

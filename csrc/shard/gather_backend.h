@@ -2,64 +2,80 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <chrono>
 #include <mutex>
 
 #include "core/error.h"
-#include "shard/spares.h"
+#include "shard/host_buffer_cache.h"
 #include "shard/unit.h"
 
 namespace bucketred {
 
-[[noreturn]] inline void refuse_outsider() {
+class Communicator;
+struct SharedMemory;
+
+[[noreturn]] inline void refuse_fork_or_exit() {
   throw Error(Error::Kind::usage,
               "This process is a fork of a rank, or is exiting, and cannot gather sharded weights. "
               "Give it a copy: copy.deepcopy(model.module) is whole.");
 }
 
 // A unit on its way to this rank. Destroying it waits for whatever may still write to its memory.
-class Delivery {
+class UnshardHandle {
  public:
-  virtual ~Delivery() = default;
+  virtual ~UnshardHandle() = default;
 
-  // The whole unit, ready on the current stream. Call it once.
-  virtual at::Tensor land() = 0;
+  // Waits, and returns the whole unit, ready on the current stream. Call it once.
+  virtual at::Tensor get() = 0;
 };
 
 // How a rank comes by the other ranks' shares of a model. It owns this rank's.
 //
-// [Note: the fence]
+// [Note: writing shares]
 // A rank may read another's shares at any moment, so nothing says which step they are of. Instead,
-// shares are written only inside a collective call, between two meetings of all ranks. Before the
-// first, each rank lands what it has ordered and drops what it has gathered.
+// shares are written only inside a collective call, between two barriers of all ranks. Before the
+// first barrier, each rank ends the gathers that it has started and drops what it has gathered.
 class GatherBackend {
  public:
   virtual ~GatherBackend() = default;
 
   virtual const Units& units() const = 0;
 
-  // The rest is called from inside this, by one thread at a time.
+  // The methods below are called from inside this, by one thread at a time.
   virtual void run_locked(c10::function_ref<void()> action) {
     const std::lock_guard lock(mutex_);
     action();
   }
 
-  // How much is worth ordering before it is needed: nothing, a cap's worth, or one unit more.
-  enum class Lead { none, cap, beyond_cap };
-  virtual Lead lead() const = 0;
+  // How much is worth gathering before it is needed: nothing, a cap's worth, or one unit more.
+  enum class Prefetch { none, cap, beyond_cap };
+  virtual Prefetch prefetch() const = 0;
 
   // Whether shares are read by a thread that does not wait for the stream that wrote them.
   virtual bool reads_off_stream() const { return true; }
 
-  virtual std::unique_ptr<Delivery> order(size_t unit) = 0;
+  virtual std::unique_ptr<UnshardHandle> start(size_t unit) = 0;
 
-  // The unit is about to be read, whether it is here or not. This follows the orders.
-  virtual void pass(size_t /*unit*/) {}
+  // The unit is about to be read, whether it is here or not. This follows the calls of `start`.
+  virtual void before_read(size_t /*unit*/) {}
 
-  Spares& spares() { return spares_; }
+  HostBufferCache host_buffers;
 
  private:
   std::mutex mutex_;
-  Spares spares_;
 };
+
+// Keeps the shares in a segment of their own, from which any rank copies them when it likes. Its
+// pages stay until the last rank has let go, so a reader needs nothing of the others, not even that
+// they are alive.
+std::unique_ptr<GatherBackend> make_shared_gather_backend(Units units, SharedMemory memory);
+
+// Asks a server thread on each other rank for its share. A device's shares go through the host.
+std::unique_ptr<GatherBackend> make_served_gather_backend(
+    Units units, std::shared_ptr<Communicator> communicator);
+
+// For the end of the process. Tells all servers that this rank will ask no more, and waits until
+// the others have too, or have been silent for `timeout`: they may be waiting for this one to die.
+void finish_serving(std::chrono::milliseconds timeout);
 
 }  // namespace bucketred

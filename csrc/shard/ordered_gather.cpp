@@ -27,10 +27,12 @@ class OrderedGatherBackend final : public GatherBackend {
     with_ordered_scheduler(*group_, [&](OrderedScheduler&) { action(); });
   }
 
-  Lead lead() const override { return Lead::beyond_cap; }
+  Prefetch prefetch() const override { return Prefetch::beyond_cap; }
   bool reads_off_stream() const override { return false; }
-  std::unique_ptr<Delivery> order(size_t unit) override { return scheduler_->order(*table_, unit); }
-  void pass(size_t unit) override { scheduler_->before_read(units()[unit]); }
+  std::unique_ptr<UnshardHandle> start(size_t unit) override {
+    return scheduler_->order(*table_, unit);
+  }
+  void before_read(size_t unit) override { scheduler_->before_read(units()[unit]); }
 
  private:
   const std::shared_ptr<Group> group_;

@@ -19,7 +19,7 @@ constexpr char kServe[] =
 
 // It is used under the group's lock, or destroyed with its UnshardCache, which has closed the
 // table.
-class OrderedScheduler::PendingGather final : public Delivery {
+class OrderedScheduler::PendingGather final : public UnshardHandle {
  public:
   PendingGather(OrderedScheduler& scheduler, const Unit& unit, PendingGather** place)
       : scheduler_(scheduler), unit_(unit), place_(place) {
@@ -47,7 +47,7 @@ class OrderedScheduler::PendingGather final : public Delivery {
     if (place_) *std::exchange(place_, nullptr) = nullptr;
   }
 
-  at::Tensor land() override {
+  at::Tensor get() override {
     for (scheduler_.waits_ += !work_; !work_; scheduler_.complete(Barrier::none)) {
       if (!scheduler_.posted_.valid()) scheduler_.post(Barrier::none);
     }
@@ -83,7 +83,7 @@ std::shared_ptr<OrderedScheduler::UnitTable> OrderedScheduler::add(
   return tables_.back();
 }
 
-std::unique_ptr<Delivery> OrderedScheduler::order(UnitTable& table, size_t unit) {
+std::unique_ptr<UnshardHandle> OrderedScheduler::order(UnitTable& table, size_t unit) {
   return std::make_unique<PendingGather>(*this, table.units[unit], &table.waiting[unit]);
 }
 

@@ -50,7 +50,7 @@ class OrderedScheduler {
   std::shared_ptr<UnitTable> add(Units units, Transport& transport,
                                  std::chrono::milliseconds patience);
 
-  std::unique_ptr<Delivery> order(UnitTable& table, size_t unit);
+  std::unique_ptr<UnshardHandle> order(UnitTable& table, size_t unit);
   void before_read(const Unit& unit);
   void flush();
 
@@ -103,8 +103,8 @@ class OrderedScheduler {
 
   std::future<Negotiation> posted_;
   std::optional<Negotiation> completed_;
-  size_t launched_ = 0;                   // Of its units, counted through all tables.
-  std::unique_ptr<Delivery> for_others_;  // The last gather that only other ranks asked for.
+  size_t launched_ = 0;                        // Of its units, counted through all tables.
+  std::unique_ptr<UnshardHandle> for_others_;  // The last gather that only other ranks asked for.
   const Unit* last_read_ = nullptr;
 
   Pass forward_, backward_;

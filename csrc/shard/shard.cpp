@@ -129,7 +129,7 @@ at::Tensor Shard::gradient_in(const at::Tensor& room, int64_t offset, double sca
 }
 
 at::Tensor Shard::weights() const {
-  if (const auto home = home_of_parameter(parameter_)) return home->slice();
+  if (const auto storage = sharded_param_storage(parameter_)) return storage->slice();
   if (!kernels::is_plain(parameter_) || !parameter_.is_contiguous()) {
     return parameter_.variable_data().contiguous().view(-1).slice(0, start(), stop());
   }

@@ -4,42 +4,44 @@
 
 namespace bucketred {
 
-// [Note: hollow tensors]
-// A sharded parameter keeps its shape, type and device, and has a storage with no memory: it is
-// *hollow*, and so are its views. An operation that needs their values is given the same view of
-// the gathered unit, beneath autograd, by python/bucketred/_unshard_cache/hollow.py.
+// [Note: sharded tensors]
+// A sharded parameter keeps its shape, type and device, and has a storage with no memory, which its
+// views share. An operation that needs their values is given the same view of the gathered unit,
+// beneath autograd, by the Python class ShardedTensor.
 //
-// So autograd saves only hollow tensors, and backward gathers as forward does: whenever an
+// So autograd saves only sharded tensors, and backward gathers as forward does: whenever an
 // operation asks. No hook has to foresee which module reads which weight, or how often. Native code
-// that takes a hollow tensor's address gets an error.
-struct Home {
+// that takes a sharded tensor's address gets an error.
+//
+// This is what such a storage owns in place of memory. Only Python writes to it, under the GIL.
+struct ShardedStorage {
   std::string name;
   at::ScalarType type;
-  bool is_blank = true;  // It has no values yet.
+  bool is_uninitialized = true;
 
-  std::shared_ptr<UnshardCache> unshard_cache = nullptr;  // Null until it has moved in.
+  std::shared_ptr<UnshardCache> unshard_cache = nullptr;  // Null until one has its slices.
   size_t unit = 0, member = 0;
 
-  at::Tensor origin = {};  // In place of an unshard cache: the hollow tensor that it is a cast of.
+  at::Tensor origin = {};  // For a cast, which has no cache: the tensor that it is a cast of.
 
   const ShardSpec& cut() const { return unshard_cache->units()[unit].cuts[member]; }
   at::Tensor slice() const { return unshard_cache->units()[unit].slice_of(member); }
 };
 
-// Null unless the tensor is hollow.
-std::shared_ptr<Home> home_of(const at::Tensor& tensor);
+// Null unless the tensor is sharded.
+std::shared_ptr<ShardedStorage> sharded_storage(const at::Tensor& tensor);
 
-// The same, if it is the whole of a parameter that has moved in.
-std::shared_ptr<Home> home_of_parameter(const at::Tensor& tensor);
+// Null unless it is the whole of a sharded parameter whose slices are in an UnshardCache.
+std::shared_ptr<ShardedStorage> sharded_param_storage(const at::Tensor& tensor);
 
-at::Tensor make_hollow(std::string name, at::IntArrayRef sizes, at::ScalarType type,
-                       c10::Device device);
+at::Tensor make_sharded_tensor(std::string name, at::IntArrayRef sizes, at::ScalarType type,
+                               c10::Device device);
 
-// Autocast keeps its casts, and autograd saves them. A hollow one is cast whenever it is read. The
+// Autocast keeps its casts, and autograd saves them. A sharded one is cast whenever it is read. The
 // origin must be dense.
-at::Tensor make_hollow_cast(const at::Tensor& origin, at::ScalarType type);
+at::Tensor make_sharded_cast(const at::Tensor& origin, at::ScalarType type);
 
-// The values of a hollow tensor, in memory that must not be written.
-at::Tensor gather(const at::Tensor& hollow);
+// The values of a sharded tensor, in memory that must not be written.
+at::Tensor gather(const at::Tensor& sharded);
 
 }  // namespace bucketred

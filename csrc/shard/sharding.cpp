@@ -63,7 +63,8 @@ void ShardEngine::cut_parameters() {
     const Slot& slot = *inventory_.parameter(index);
     const Shard* old = shard_of(slot);
     if (old && old->cut().numel == parameters[index].numel()) firsts[index] = old->cut().first + 1;
-    if (const auto home = home_of_parameter(slot.tensor)) firsts[index] = home->cut().first + 1;
+    if (const auto storage = sharded_param_storage(slot.tensor))
+      firsts[index] = storage->cut().first + 1;
   }
   transport.channel().all_reduce_or({"the cutting of parameters into slices"}, firsts);
 

@@ -1,13 +1,13 @@
-#include "shard/shared_gather.h"
-
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
 
 #include <cstring>
 #include <thread>
 
+#include "comm/shm.h"
 #include "core/worker.h"
 #include "kernels/sum.h"
+#include "shard/gather_backend.h"
 
 namespace bucketred {
 namespace {
@@ -21,7 +21,7 @@ struct CopyTask {
   bool is_own;
 };
 
-// Any thread that has time claims the next chunk.
+// The copy of one unit. Any thread that has time claims the next chunk.
 class Copy {
  public:
   Copy(std::shared_ptr<shm::Segment> segment, std::vector<CopyTask> chunks)
@@ -53,14 +53,14 @@ class Copy {
   std::atomic<int> error_ = 0;
 };
 
-class SharedDelivery final : public Delivery {
+class SharedHandle final : public UnshardHandle {
  public:
-  SharedDelivery(std::shared_ptr<Copy> copy, at::Tensor whole, c10::Device device)
+  SharedHandle(std::shared_ptr<Copy> copy, at::Tensor whole, c10::Device device)
       : copy_(std::move(copy)), whole_(std::move(whole)), device_(device) {}
 
-  ~SharedDelivery() override { copy_->stop(); }
+  ~SharedHandle() override { copy_->stop(); }
 
-  at::Tensor land() override {
+  at::Tensor get() override {
     whole_.nbytes() > kChunkBytes ? kernels::on_all_threads([&] { copy_->work(); }) : copy_->work();
     if (const int error = copy_->stop()) {
       throw std::system_error(error, std::generic_category(), "reading another rank's weights");
@@ -103,13 +103,13 @@ class SharedGatherBackend final : public GatherBackend {
 
   const Units& units() const override { return units_; }
 
-  // Without a core for it, a copy ahead of time would only take turns with the model.
-  Lead lead() const override { return has_spare_cores_ ? Lead::cap : Lead::none; }
+  // Without a core for it, a copy ahead of time would only compete with the model.
+  Prefetch prefetch() const override { return has_spare_cores_ ? Prefetch::cap : Prefetch::none; }
 
-  std::unique_ptr<Delivery> order(size_t number) override {
-    if (segment_->is_inherited()) refuse_outsider();  // The fence would not hold for it.
+  std::unique_ptr<UnshardHandle> start(size_t number) override {
+    if (segment_->is_inherited()) refuse_fork_or_exit();  // It takes no part in the barriers.
     const Unit& unit = units_[number];
-    at::Tensor whole = spares().take(unit.numel, unit.type);
+    at::Tensor whole = host_buffers.take(unit.numel, unit.type);
     std::vector<CopyTask> chunks;
     for (const Run& run : unit.shares.runs) {
       const shm::Address from = address_of(number, run.rank) + run.offset * unit.width();
@@ -125,7 +125,7 @@ class SharedGatherBackend final : public GatherBackend {
       if (!helper_) helper_ = std::make_unique<Worker>();
       helper_->post([copy] { copy->work(); });
     }
-    return std::make_unique<SharedDelivery>(std::move(copy), std::move(whole), unit.device);
+    return std::make_unique<SharedHandle>(std::move(copy), std::move(whole), unit.device);
   }
 
  private:

@@ -7,7 +7,8 @@
 namespace bucketred {
 
 // Parameters of one type and device that are gathered together. The *whole* unit has them end to
-// end. A rank's *share* has its slices of them, which have the cuts of their gradients.
+// end. A rank's *share* has its slices of them, cut as their gradients are. Its layout never
+// changes, so any thread may read it.
 struct Unit {
   Unit(std::vector<ShardSpec> cuts, int rank, at::ScalarType type, c10::Device device);
 

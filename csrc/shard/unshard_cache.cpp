@@ -10,22 +10,22 @@ namespace bucketred {
 
 at::Tensor UnshardCache::whole(size_t unit) {
   at::Tensor whole;
-  gather_backend_->run_locked([&] {
+  backend_->run_locked([&] {
     const bool has_gradients = c10::GradMode::is_enabled();
     const c10::InferenceMode normal_tensors(false);
-    const c10::AutoGradMode as_it_was(has_gradients);  // Turns go by it.
+    const c10::AutoGradMode as_it_was(has_gradients);  // The scheduler goes by it.
     const Succession::Stop stop{unit, autograd::Task::current().has_value()};
     try {
       if (std::exchange(current_, stop) != stop) move_to(stop);
-      gather_backend_->pass(unit);
-      Entry& entry = entries_.front();
-      if (entry.delivery) entry.whole = std::exchange(entry.delivery, nullptr)->land();
+      backend_->before_read(unit);
+      CachedUnit& entry = entries_.front();
+      if (entry.pending) entry.whole = std::exchange(entry.pending, nullptr)->get();
       entry.streams.join(entry.whole.device());
       Streams::use(entry.whole);
       whole = entry.whole;
     } catch (...) {
       current_.reset();
-      entries_.remove_if([](const Entry& entry) { return !entry.whole.defined(); });
+      entries_.remove_if([](const CachedUnit& entry) { return !entry.whole.defined(); });
       throw;
     }
   });
@@ -37,20 +37,20 @@ void UnshardCache::move_to(Succession::Stop stop) {
   const std::vector<size_t> next = expected();
   make_room(stop.unit, next);
   if (find(stop.unit) == entries_.end()) {
-    order(stop.unit);
+    start(stop.unit);
     ++counts_.unforeseen_gathers;
   }
   entries_.splice(entries_.begin(), entries_, find(stop.unit));
   for (size_t unit : next) {
-    if (find(unit) == entries_.end()) order(unit);
+    if (find(unit) == entries_.end()) start(unit);
   }
 }
 
 std::vector<size_t> UnshardCache::expected() const {
   constexpr size_t kMost = 4;  // A longer run of small units is a longer bet.
   std::vector<size_t> next;
-  if (gather_backend_->lead() == GatherBackend::Lead::none) return next;
-  bool may_exceed = gather_backend_->lead() == GatherBackend::Lead::beyond_cap;
+  if (backend_->prefetch() == GatherBackend::Prefetch::none) return next;
+  bool may_exceed = backend_->prefetch() == GatherBackend::Prefetch::beyond_cap;
   Succession::Cursor cursor = succession_.now();
   for (int64_t bytes = 0; next.size() < kMost;) {
     const std::optional<size_t> unit = succession_.next(cursor);
@@ -64,33 +64,33 @@ std::vector<size_t> UnshardCache::expected() const {
 
 void UnshardCache::make_room(size_t unit, const std::vector<size_t>& expected) {
   int64_t bytes = 0;
-  entries_.remove_if([&](const Entry& entry) {
+  entries_.remove_if([&](const CachedUnit& entry) {
     if (entry.unit == unit || std::ranges::count(expected, entry.unit)) return false;
-    counts_.wasted_gathers += entry.delivery != nullptr;
-    if (entry.delivery) return true;
+    counts_.wasted_gathers += entry.pending != nullptr;
+    if (entry.pending) return true;
     const bool is_latest = bytes == 0;
     return (bytes += units()[entry.unit].bytes()) > cap_ && !is_latest;
   });
 }
 
-std::list<UnshardCache::Entry>::iterator UnshardCache::find(size_t unit) {
-  return std::ranges::find(entries_, unit, &Entry::unit);
+std::list<UnshardCache::CachedUnit>::iterator UnshardCache::find(size_t unit) {
+  return std::ranges::find(entries_, unit, &CachedUnit::unit);
 }
 
-void UnshardCache::order(size_t unit) {
-  entries_.push_back({unit, gather_backend_->order(unit)});
+void UnshardCache::start(size_t unit) {
+  entries_.push_back({unit, backend_->start(unit)});
   ++counts_.gathers;
   counts_.gathered_bytes += units()[unit].bytes();
 }
 
 void UnshardCache::forget() {
-  gather_backend_->run_locked([&] {
+  backend_->run_locked([&] {
     succession_.note_end();
     current_.reset();
     counts_.wasted_gathers += std::ranges::count_if(
-        entries_, [](const Entry& entry) { return entry.delivery != nullptr; });
+        entries_, [](const CachedUnit& entry) { return entry.pending != nullptr; });
     entries_.clear();
-    gather_backend_->spares().clear();
+    backend_->host_buffers.clear();
   });
 }
 
@@ -100,7 +100,7 @@ void UnshardCache::begin_writing() {
 }
 
 void UnshardCache::end_writing() {
-  if (gather_backend_->reads_off_stream()) synchronize(/*where_offloaded=*/false);
+  if (backend_->reads_off_stream()) synchronize(/*where_offloaded=*/false);
 }
 
 void UnshardCache::synchronize(bool where_offloaded) {
@@ -116,7 +116,7 @@ void UnshardCache::synchronize(bool where_offloaded) {
 
 UnshardCache::Counts UnshardCache::counts() {
   Counts counts;
-  gather_backend_->run_locked([&] { counts = counts_; });
+  backend_->run_locked([&] { counts = counts_; });
   return counts;
 }
 

@@ -12,24 +12,24 @@ namespace bucketred {
 //
 // It keeps whole the unit that is being read, a cap's worth of those read last, and a cap's worth
 // of those expected next, but at least one of each. Letting go of a unit is safe at any moment:
-// whoever still reads it holds its memory. See [Note: hollow tensors] for who asks.
+// whoever still reads it holds its memory. See [Note: sharded tensors] for who asks.
 class UnshardCache {
  public:
   struct Counts {
     int64_t gathers = 0, gathered_bytes = 0;
-    int64_t unforeseen_gathers = 0;  // Ordered only when they were needed.
-    int64_t wasted_gathers = 0;      // Ordered and not read.
+    int64_t unforeseen_gathers = 0;  // Started only when they were needed.
+    int64_t wasted_gathers = 0;      // Started and not read.
   };
 
-  UnshardCache(std::unique_ptr<GatherBackend> gather_backend, int64_t cap)
-      : gather_backend_(std::move(gather_backend)), cap_(cap), succession_(units().size()) {}
+  UnshardCache(std::unique_ptr<GatherBackend> backend, int64_t cap)
+      : backend_(std::move(backend)), cap_(cap), succession_(units().size()) {}
 
-  const Units& units() const { return gather_backend_->units(); }
+  const Units& units() const { return backend_->units(); }
 
   at::Tensor whole(size_t unit);
 
-  // Before the first meeting of [Note: the fence], before the second, and after it: another thread
-  // may have gathered in between.
+  // See [Note: writing shares]. Call `begin_writing` before its first barrier, `end_writing` before
+  // its second, and `forget` after that: another thread may have gathered in between.
   void begin_writing();
   void end_writing();
   void forget();
@@ -37,25 +37,25 @@ class UnshardCache {
   Counts counts();
 
  private:
-  struct Entry {
+  struct CachedUnit {
     size_t unit;
-    std::unique_ptr<Delivery> delivery;
-    at::Tensor whole = {};  // Once it has landed.
+    std::unique_ptr<UnshardHandle> pending;
+    at::Tensor whole = {};  // Once it is here.
     Streams streams = {};
   };
 
   void move_to(Succession::Stop stop);
   std::vector<size_t> expected() const;
   void make_room(size_t unit, const std::vector<size_t>& expected);
-  std::list<Entry>::iterator find(size_t unit);
-  void order(size_t unit);
+  std::list<CachedUnit>::iterator find(size_t unit);
+  void start(size_t unit);
   void synchronize(bool where_offloaded);
 
-  const std::unique_ptr<GatherBackend> gather_backend_;
+  const std::unique_ptr<GatherBackend> backend_;
   const int64_t cap_;
   Succession succession_;
   std::optional<Succession::Stop> current_;
-  std::list<Entry> entries_;  // The one read last comes first.
+  std::list<CachedUnit> entries_;  // The one read last comes first.
   Counts counts_;
 };
 

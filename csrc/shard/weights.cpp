@@ -94,7 +94,7 @@ class Update {
     std::vector<ShardSpec> cuts;
     int64_t copied = 0;
     for (const auto& shard : shards_.subspan(begin, end - begin)) {
-      if (param_group_.transport.size() == 1 || home_of(shard->parameter())) continue;
+      if (param_group_.transport.size() == 1 || sharded_storage(shard->parameter())) continue;
       chunk.gathered.push_back(shard->parameter());
       cuts.push_back(shard->cut());
       copied += bytes_to_copy(shard->parameter());

@@ -12,8 +12,9 @@ namespace bucketred {
 using StepSlices = std::function<void(size_t begin, size_t end)>;
 
 // Steps the shards a few at a time, and gives all ranks each one's new slices, in place, while the
-// next few step. A hollow parameter's slices stay where they are. All ranks must pass the same
-// shards, in an order that keeps each type together. If `memory` fails, nothing has stepped.
+// next few step. At stage 3, a sharded parameter's slices stay where they are. All ranks must pass
+// the same shards, in an order that keeps each type together. If `memory` fails, nothing has
+// stepped.
 void update_weights(std::span<const std::shared_ptr<Shard>> shards, const ParamGroup& param_group,
                     const StepSlices& step, MemoryCheck& memory);
 

@@ -1,4 +1,4 @@
-"""What every transport offers alike: an all-to-all of uneven parts, and work that can be chained."""
+"""What every transport offers alike: an all-to-all of uneven parts, and chained work."""
 
 import random
 
@@ -34,7 +34,7 @@ def held_by(transport, tensor):
 
 
 def launch_all_to_all(transport, sizes, dtype):
-    """`sizes[a][b]` elements go from rank a to rank b. Returns the work, its output and the truth."""
+    """`sizes[a][b]` elements go from rank a to rank b. Returns work, output and truth."""
     me, ranks = world.rank(), range(world.size())
     parts = [[values(100 * a + b, sizes[a][b], dtype) for b in ranks] for a in ranks]
     expected = torch.cat([parts[a][me] for a in ranks])

@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "check.h"
-#include "comm/shm/board.h"
+#include "comm/shm/or_exchange.h"
 #include "comm/shm/queue.h"
 #include "core/error.h"
 #include "core/worker.h"
@@ -39,7 +39,7 @@ struct Rank {
   double sum_at(double base) const { return size * base + size * (size - 1) / 2; }
 
   void raw_or(std::span<uint64_t> words) {
-    board.raw_or(words, [this] { return queue.work(); });
+    or_exchange.raw_or(words, [this] { return queue.work(); });
   }
 
   const int number, size;
@@ -47,7 +47,7 @@ struct Rank {
   const std::shared_ptr<shm::Heap> heap = std::make_shared<shm::Heap>(segment);
   const std::shared_ptr<AbortSignal> abort_signal = std::make_shared<AbortSignal>();
   shm::Peers peers{*segment, 100s, abort_signal};
-  shm::Board board{*segment, peers};
+  shm::OrExchange or_exchange{*segment, peers};
   shm::Queue queue{*segment, peers};
 };
 
@@ -75,7 +75,7 @@ std::string loss_in(const std::function<void()>& wait) {
   return "";
 }
 
-TEST(ranks_merge_words_on_the_board) {
+TEST(ranks_merge_words_by_or) {
   on_ranks(4, [](Rank& rank) {
     for (uint64_t round = 0; round < 200; ++round) {
       std::vector<uint64_t> words(round % 100 == 0 ? 5000 : 3, round << 8 | 1 << rank.number);

@@ -240,7 +240,7 @@ def test_casts_for_mixed_precision_are_not_kept_whole_for_backward(how):
 
     twins.steps(2, program)
     weights = [each for each in saved if each.shape == (8, 8)]
-    assert len(weights) == 3 and all(map(bucketred._C.home_of, weights))
+    assert len(weights) == 3 and all(map(bucketred._C.sharded_storage, weights))
     with torch.autocast(world.device().type, torch.bfloat16):
         assert type(layers[0].weight.to(torch.bfloat16)) is torch.Tensor
 

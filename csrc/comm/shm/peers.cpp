@@ -19,11 +19,11 @@ using Clock = std::chrono::steady_clock;
 
 constexpr auto kSpin = 2us;
 
-// Longer than a sleeper takes to wake. Or two ranks would take turns to sleep while the other
+// Longer than a sleeper takes to wake. Or two ranks would each sleep while the other
 // wakes, in every collective.
 constexpr auto kYield = 300us;
 
-constexpr auto kNap = 100ms;
+constexpr auto kPollInterval = 100ms;
 constexpr int kCauseBits = 2;
 
 void relax() {
@@ -37,12 +37,12 @@ void relax() {
 }  // namespace
 
 struct Peers::Shared {
-  std::atomic<uint32_t> bell;
+  std::atomic<uint32_t> futex;
   std::atomic<uint32_t> sleepers;
 
   // The first rank to be lost, and how. The others leave because of it, so all name that one.
   alignas(64) std::atomic<uint32_t> loss;
-  std::atomic<bool> is_spoiled;
+  std::atomic<bool> is_corrupt;
 };
 
 Peers::Peers(Segment& segment, std::chrono::milliseconds timeout,
@@ -51,7 +51,7 @@ Peers::Peers(Segment& segment, std::chrono::milliseconds timeout,
       shared_(*reinterpret_cast<Shared*>(segment.control(Segment::Control::peers, sizeof(Shared)))),
       timeout_(timeout),
       abort_signal_(std::move(abort_signal)),
-      hook_(*abort_signal_, [this] { ring(); }) {}
+      hook_(*abort_signal_, [this] { wake_all(); }) {}
 
 void Peers::await(const std::function<Progress()>& step,
                   const std::function<bool(int)>& is_awaited) {
@@ -73,10 +73,10 @@ void Peers::await(const std::function<Progress()>& step,
       progress = step();
       continue;
     }
-    if (!wait) wait.emplace(abort_signal_, [this] { ring(); });
+    if (!wait) wait.emplace(abort_signal_, [this] { wake_all(); });
     wait->heed();
     abort_signal_->check_not_interrupted();
-    if (now - checked >= kNap) {
+    if (now - checked >= kPollInterval) {
       checked = now;
       for (int rank = 0; rank < segment_.size(); ++rank) {
         if (!segment_.is_present(rank)) blame(Cause::died, rank);
@@ -90,13 +90,13 @@ void Peers::await(const std::function<Progress()>& step,
     if (std::chrono::duration_cast<std::chrono::milliseconds>(idle) >= timeout_) {
       int late = 0;
       while (late < segment_.size() && !is_awaited(late)) ++late;
-      shared_.is_spoiled = true;
+      shared_.is_corrupt = true;
       blame(Cause::late, late);
       break;
     }
     progress = sleep(step);
   }
-  if (shared_.is_spoiled) throw Error(Error::Kind::peer_lost, explain());
+  if (shared_.is_corrupt) throw Error(Error::Kind::peer_lost, explain());
 }
 
 Peers::Progress Peers::sleep(const std::function<Progress()>& step) {
@@ -104,35 +104,35 @@ Peers::Progress Peers::sleep(const std::function<Progress()>& step) {
     ~Sleeper() { --count; }
     std::atomic<uint32_t>& count;
   };
-  const uint32_t rung = shared_.bell;
+  const uint32_t seen = shared_.futex;
   ++shared_.sleepers;
   {
     const Sleeper sleeper{shared_.sleepers};
     if (const Progress progress = step(); progress != Progress::none) return progress;
-    const timespec nap{0, std::chrono::nanoseconds(kNap).count()};
+    const timespec interval{0, std::chrono::nanoseconds(kPollInterval).count()};
     if (shared_.loss == 0 && !abort_signal_->is_tripped()) {
-      syscall(SYS_futex, &shared_.bell, FUTEX_WAIT, rung, &nap, nullptr, 0);
+      syscall(SYS_futex, &shared_.futex, FUTEX_WAIT, seen, &interval, nullptr, 0);
     }
   }
   return step();
 }
 
-void Peers::ring() {
+void Peers::wake_all() {
   if (shared_.sleepers == 0) return;
-  ++shared_.bell;
-  syscall(SYS_futex, &shared_.bell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  ++shared_.futex;
+  syscall(SYS_futex, &shared_.futex, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
 void Peers::leave(bool is_midway) {
   blame(Cause::left, segment_.rank());
-  if (is_midway) shared_.is_spoiled = true;
+  if (is_midway) shared_.is_corrupt = true;
 }
 
 void Peers::blame(Cause cause, int rank) {
   uint32_t none = 0;
   shared_.loss.compare_exchange_strong(
       none, static_cast<uint32_t>(rank) << kCauseBits | static_cast<uint32_t>(cause));
-  ring();
+  wake_all();
 }
 
 std::string Peers::explain() const {

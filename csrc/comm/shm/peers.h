@@ -13,7 +13,7 @@ namespace bucketred::shm {
 // How a rank waits for the others, and learns that one is lost. Any thread may use it.
 //
 // A waiter spins for a few microseconds, then offers its core to whoever wants it, then sleeps
-// until a rank rings. A sleeper wakes ten times a second to see that all ranks are still present.
+// on a futex. A sleeper wakes ten times a second to see that all ranks are still present.
 // Of a frozen one, only the abort signal can tell.
 class Peers {
  public:
@@ -26,7 +26,7 @@ class Peers {
   void await(const std::function<Progress()>& step, const std::function<bool(int)>& is_awaited);
 
   // Call after a change that may end a wait.
-  void ring();
+  void wake_all();
 
   // This rank will not come again. If it leaves a collective unfinished, its memory is about to
   // lose the values that it posted, so no rank may trust a result from now on.

@@ -49,7 +49,7 @@ void Queue::retire_and_post() {
         .value.store(posted_ * Call::kMaxChunks + launched.chunks * rank / size_,
                      std::memory_order_relaxed);
     posts_[rank].value.store(posted_ + 1, std::memory_order_relaxed);
-    if (++slot_of(posted_).posted == posts_up_to(posted_)) peers_.ring();
+    if (++slot_of(posted_).posted == posts_up_to(posted_)) peers_.wake_all();
   }
 }
 
@@ -69,7 +69,7 @@ Progress Queue::step(Sequence awaited) {
       const uint64_t all_done = launched.all_done;
       lock.unlock();
       run_chunk(segment_, calls_of(number), *chunk);
-      if (++slot.done == all_done) peers_.ring();
+      if (++slot.done == all_done) peers_.wake_all();
       return Progress::some;
     }
   }

@@ -114,7 +114,7 @@ int Segment::read(Address address, std::byte* to, size_t bytes) const {
   return 0;
 }
 
-// Ranks can populate side by side, where fallocate takes turns. That is for Linux before 5.14.
+// Ranks can populate side by side, where fallocate, the way for Linux before 5.14, takes a lock.
 void Segment::commit(Address address, size_t bytes) {
   std::byte* start = at(address);
   if (madvise(start, bytes, kPopulateWritable) == 0) return;

@@ -27,7 +27,7 @@ class Segment {
  public:
   static constexpr int kWindows = 14;
 
-  enum class Control { peers, board, queue };
+  enum class Control { peers, or_exchange, queue };
 
   // Makes the file for `size` ranks, and returns its descriptor. All of this class throws
   // std::system_error.

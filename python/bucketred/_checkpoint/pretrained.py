@@ -69,7 +69,9 @@ def load_safetensors(
 
     def keep(target: torch.Tensor, read_range: Callable[[int, int], torch.Tensor]) -> None:
         flat = read_range(*(held := range_of(target)))
-        values[target] = staged(target, flat if _C.home_of(target) else flat.view(target.shape))
+        values[target] = staged(
+            target, flat if _C.sharded_storage(target) else flat.view(target.shape)
+        )
         if (each := owned.get(target)) and each.rounds(flat.dtype):
             bounds = each.region.start, each.region.stop
             masters[each] = flat if bounds == held else read_range(*bounds)

@@ -197,7 +197,7 @@ class Weights:
             for tensor, value in values.items():
                 if storage := _storage_of(tensor):
                     storage.slice().copy_(value)
-                    storage.is_blank = False
+                    storage.is_uninitialized = False
                     torch.autograd.graph.increment_version(tensor)
                 else:
                     tensor.copy_(value)
@@ -228,7 +228,7 @@ class Weights:
 
 def range_of(target: torch.Tensor) -> tuple[int, int]:
     """The elements that this rank holds."""
-    storage = _C.home_of(target)
+    storage = _C.sharded_storage(target)
     start = storage.start() if storage else 0
     return start, start + (storage.slice() if storage else target).numel()
 
@@ -236,7 +236,7 @@ def range_of(target: torch.Tensor) -> tuple[int, int]:
 def staged(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     """What to keep until `Weights.write`. An uninitialized parameter takes the values at once."""
     storage = _storage_of(target)
-    return storage.slice().copy_(value) if storage and storage.is_blank else value
+    return storage.slice().copy_(value) if storage and storage.is_uninitialized else value
 
 
 def check_ranks_are_alike(reader: Reader) -> None:
@@ -278,8 +278,8 @@ def _read(reader: Reader, name: str, ours: Any) -> Any:
     return reader.whole(key, ours.shape).to(ours.dtype)
 
 
-def _storage_of(value: Any) -> _C.Home | None:
-    return _C.home_of_parameter(value) if isinstance(value, ShardedTensor) else None
+def _storage_of(value: Any) -> _C.ShardedStorage | None:
+    return _C.sharded_param_storage(value) if isinstance(value, ShardedTensor) else None
 
 
 def _plain(key: str) -> str:

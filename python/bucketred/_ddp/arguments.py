@@ -63,7 +63,7 @@ def check_parameters(module: nn.Module, ignored: set[str], stage: int) -> set[to
                 "bucketred.shard() with stage=3."
             )
         is_subclass = type(parameter) is not nn.Parameter and not is_lazy(parameter)
-        if stage < 3 and is_subclass and _C.home_of(parameter) is not None:
+        if stage < 3 and is_subclass and _C.sharded_storage(parameter) is not None:
             raise Error(
                 f"{name} is sharded at stage 3. Shard it at that stage again, or wrap a "
                 "copy.deepcopy() of the module, which is whole."

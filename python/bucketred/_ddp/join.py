@@ -125,7 +125,7 @@ class WrapperJoinHook(JoinHook):
 
 
 def _copied_out_of_bucket(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    if gradient is not None and _C.is_lent(gradient):
+    if gradient is not None and _C.is_bucket_view(gradient):
         gradient.data = gradient.detach().clone()
     return gradient
 

@@ -249,7 +249,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         return owned, norm * scaler.unscale
 
     def _unshard_caches_of(self, owned: list[OwnedParam]) -> set[_C.UnshardCache]:
-        """A step writes between `_prepare` and its last `agree`. See [Note: the fence]."""
+        """A step writes between `_prepare` and its last `agree`. See [Note: writing shares]."""
         is_whole = self._sharding.unsharder is None
         return set() if is_whole else writes.unshard_caches_of(each.parameter for each in owned)
 

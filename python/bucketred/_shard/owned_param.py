@@ -44,7 +44,8 @@ class OwnedParam:
         self.dtype = torch.float32 if self.is_narrow else dtype
         self.device = torch.device("cpu") if self._offloads else device
         self.is_offloaded = self.device != device
-        storage = _C.home_of(self.parameter)  # At stage 3, the weights may be offloaded too.
+        # At stage 3, the weights may be offloaded too.
+        storage = _C.sharded_storage(self.parameter)
         has_host_weights = storage is not None and storage.slice().is_cpu
         self._has_master = self.is_narrow or (self._offloads and not has_host_weights)
 

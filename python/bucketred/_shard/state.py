@@ -69,7 +69,7 @@ class ShardState(Listener):
             meta_init.check_filled(self.reducer.module, self.unfilled)
 
 
-def state_of(storage: _C.Home | None) -> ShardState | None:
+def state_of(storage: _C.ShardedStorage | None) -> ShardState | None:
     """Of the wrapper that has sharded a parameter, while that lives."""
     return _states.get(storage.unshard_cache) if storage else None
 

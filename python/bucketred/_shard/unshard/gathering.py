@@ -33,12 +33,12 @@ class GatheredParam:
 
     def __init__(self, parameter: nn.Parameter, name: str, edit: bool) -> None:
         self.parameter, self.name = parameter, name
-        self.storage, self._data = _C.home_of(parameter), parameter.detach()
+        self.storage, self._data = _C.sharded_storage(parameter), parameter.detach()
         self.is_stored = False  # Its values are known to be those of the slices.
         self.stays_whole = False  # It keeps its new values, and stays whole.
         if self.storage is None:
             self._backup = self._data.clone()
-        elif edit and self.storage.is_blank:
+        elif edit and self.storage.is_uninitialized:
             sharded_param.make_plain(parameter, meta_init.nan_like(parameter, parameter.device))
         else:
             if edit:
@@ -66,9 +66,9 @@ class GatheredParam:
         if storage is None or self._has_new_form() or not sharded_param.can_store(storage, values):
             self.stays_whole = True
             return
-        was_uninitialized = storage.is_blank
+        was_uninitialized = storage.is_uninitialized
         writes.write(sharded_param.stored_at(storage), values)
-        storage.is_blank = was_uninitialized and bool(values.isnan().any())
+        storage.is_uninitialized = was_uninitialized and bool(values.isnan().any())
         self._data, self.is_stored = sharded_param.after_write(self._data), True
 
     def end(self) -> None:

@@ -26,8 +26,8 @@ class Placeholder:
 
     def is_unset(self, tensor: torch.Tensor) -> bool:
         """The tensor is what the module now has in its place."""
-        if storage := _C.home_of(tensor):
-            return storage.is_blank
+        if storage := _C.sharded_storage(tensor):
+            return storage.is_uninitialized
         if tensor.is_meta or tensor.is_floating_point() or tensor.is_complex():
             return tensor.is_meta or (tensor.numel() > 0 and bool(tensor.isnan().all()))
         is_unwritten = tensor is self._tensor() and compat.version_of(tensor) == self._version

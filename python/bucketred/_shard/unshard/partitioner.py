@@ -78,7 +78,8 @@ class Partitioner:
         ]
         self._numbers = {p: number for number, unit in enumerate(self._units) for p in unit}
         self._sources: dict[torch.Tensor, torch.Tensor] = {}
-        self._old_storages = list(map(_C.home_of, self._names))  # Kept alive for `undo` of casts.
+        # Kept alive for `undo` of casts.
+        self._old_storages = list(map(_C.sharded_storage, self._names))
         self._unfilled: set[str] = set()
         self._buffer: torch.Tensor | None = None
         self._ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
@@ -123,12 +124,12 @@ class Partitioner:
 
     def swap_tensors(self) -> None:
         for name, tensor in meta_init.tensors_of(self._module).items():
-            storage, place = _C.home_of(tensor), self._device_of(tensor)
-            if tensor.is_meta or (storage and storage.is_blank):
+            storage, place = _C.sharded_storage(tensor), self._device_of(tensor)
+            if tensor.is_meta or (storage and storage.is_uninitialized):
                 self._unfilled.add(name)
             if tensor in self._numbers:
                 dtype = self._casts.type_for(tensor)
-                self._swap(tensor, _C.make_hollow(name, tensor.shape, dtype, place))
+                self._swap(tensor, _C.make_sharded_tensor(name, tensor.shape, dtype, place))
             elif name in self._unfilled:
                 self._swap(tensor, meta_init.nan_like(tensor, place))
             elif storage or place != tensor.device:
@@ -181,14 +182,16 @@ class Partitioner:
                 continue
             is_sent = syncs or name in partly_filled
             # On NCCL, rank 0's read of a sharded source needs the others to read it too.
-            is_overwritten = is_sent and reducer.group.mesh.rank != 0 and not _C.home_of(source)
+            is_overwritten = (
+                is_sent and reducer.group.mesh.rank != 0 and not _C.sharded_storage(source)
+            )
             if is_overwritten or name in self._unfilled:
                 values = self._buffer_for(source, parameter.device)
             else:
                 values = _values_of(source, parameter.device)
             if is_sent:
                 reducer.broadcast(values, 0)
-            storage = _C.home_of(parameter)
+            storage = _C.sharded_storage(parameter)
             assert storage is not None
             writes.write(storage, values)
             if each := owned.get(parameter):
@@ -210,7 +213,7 @@ class Partitioner:
 
 
 def _values_of(source: torch.Tensor, device: torch.device) -> torch.Tensor:
-    is_read_only = _C.home_of(source) or source.is_inference()
+    is_read_only = _C.sharded_storage(source) or source.is_inference()
     whole = sharded_param.copy_of(source, device) if is_read_only else source.to(device)
     return whole.resolve_conj().contiguous().view(-1)
 
@@ -223,7 +226,7 @@ def _fill_whole(reducer: Reducer, tensors: Mapping[str, torch.Tensor | None]) ->
     }
     agree(reducer.group.native, _CALL, same=forms, advice="Build it alike on every rank.")
     for tensor in tensors.values():
-        if tensor is not None and not _C.home_of(tensor):
+        if tensor is not None and not _C.sharded_storage(tensor):
             reducer.broadcast(tensor, 0)
 
 
@@ -232,7 +235,7 @@ def _put(tensor: Any, data: torch.Tensor) -> None:
     is_alike = (tensor.dtype, tensor.device) == (data.dtype, data.device)
     if gradient is not None and not is_alike:
         tensor.grad = None
-    if _C.home_of(data):
+    if _C.sharded_storage(data):
         sharded_param.make_sharded(tensor, data)
     elif isinstance(tensor, sharded_param.ShardedParameter):
         sharded_param.make_plain(tensor, data)

@@ -1,4 +1,4 @@
-"""What operations do with a sharded parameter and its views. See [Note: hollow tensors]."""
+"""What operations do with a sharded parameter and its views. See [Note: sharded tensors]."""
 
 import contextlib
 import contextvars
@@ -37,8 +37,8 @@ _UNDER_DEEPSPEED = (
 
 # `_storages` keeps each storage's Python object alive, for the other two to have as a key.
 _storages: Any = WeakIdKeyDictionary()
-_parameters: "weakref.WeakKeyDictionary[_C.Home, WeakIdRef]" = weakref.WeakKeyDictionary()
-_uncast: "weakref.WeakKeyDictionary[_C.Home, torch.Tensor]" = weakref.WeakKeyDictionary()
+_parameters: "weakref.WeakKeyDictionary[_C.ShardedStorage, WeakIdRef]" = weakref.WeakKeyDictionary()
+_uncast: "weakref.WeakKeyDictionary[_C.ShardedStorage, torch.Tensor]" = weakref.WeakKeyDictionary()
 
 _is_loading = contextvars.ContextVar("is_loading", default=False)
 is_loading = _is_loading.get
@@ -131,7 +131,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     def data(self, value: torch.Tensor) -> None:
         if _are_the_same(self, value):
             return
-        storage = _C.home_of(self)
+        storage = _C.sharded_storage(self)
         state = state_of(storage and stored_at(storage))
         if not (state and state.awaits_engine):
             _refuse_write(self, "assigning its .data, which moving or casting a module does too,")
@@ -147,7 +147,7 @@ def make_sharded(parameter: nn.Parameter, sharded: torch.Tensor) -> None:
     _C.replace_data(parameter, sharded)
     parameter.__class__ = ShardedParameter
     _C.set_dispatching(parameter, True)
-    storage = _storages[parameter] = _C.home_of(sharded)
+    storage = _storages[parameter] = _C.sharded_storage(sharded)
     assert storage is not None
     _parameters[storage] = WeakIdRef(parameter)
 
@@ -161,9 +161,9 @@ def make_plain(parameter: nn.Parameter, values: torch.Tensor) -> None:
 
 def parameter_of(sharded: torch.Tensor) -> nn.Parameter | None:
     """The sharded parameter that it is, or is a view of."""
-    storage = _C.home_of(sharded)
+    storage = _C.sharded_storage(sharded)
     parameter = _parameters[storage]() if storage and storage in _parameters else None
-    return parameter if parameter is not None and _C.home_of(parameter) is storage else None
+    return parameter if parameter is not None and _C.sharded_storage(parameter) is storage else None
 
 
 # [Note: casts before the engine]
@@ -174,21 +174,21 @@ def parameter_of(sharded: torch.Tensor) -> nn.Parameter | None:
 
 def _cast(sharded: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     with torch.inference_mode(False):
-        cast: torch.Tensor = _as_sharded(_C.make_hollow_cast(sharded, dtype))
-    storage, before = _C.home_of(cast), _C.home_of(sharded)
+        cast: torch.Tensor = _as_sharded(_C.make_sharded_cast(sharded, dtype))
+    storage, before = _C.sharded_storage(cast), _C.sharded_storage(sharded)
     assert storage is not None and before is not None
-    storage.is_blank = False
+    storage.is_uninitialized = False
     _uncast[storage] = _uncast.get(before, sharded)
     _storages[cast] = storage
     return cast
 
 
-def stored_at(storage: _C.Home) -> _C.Home:
+def stored_at(storage: _C.ShardedStorage) -> _C.ShardedStorage:
     """The storage that has a parameter's slices."""
-    return (_C.home_of(_uncast[storage]) if storage in _uncast else None) or storage
+    return (_C.sharded_storage(_uncast[storage]) if storage in _uncast else None) or storage
 
 
-def can_store(storage: _C.Home, whole: torch.Tensor) -> bool:
+def can_store(storage: _C.ShardedStorage, whole: torch.Tensor) -> bool:
     if storage not in _uncast:
         return True
     return compare.are_equal(whole.to(_uncast[storage].dtype).to(whole.dtype), whole)
@@ -196,13 +196,13 @@ def can_store(storage: _C.Home, whole: torch.Tensor) -> bool:
 
 def after_write(sharded: torch.Tensor) -> torch.Tensor:
     """What a parameter is to be once its slices are written: earlier casts no longer round it."""
-    storage = _C.home_of(sharded)
+    storage = _C.sharded_storage(sharded)
     return _cast(_uncast[storage], sharded.dtype) if storage and storage in _uncast else sharded
 
 
 def assign(parameter: nn.Parameter, whole: torch.Tensor, span: range | None = None) -> bool:
     """As `writes.assign`, also for a parameter that was cast."""
-    storage = _C.home_of(parameter)
+    storage = _C.sharded_storage(parameter)
     assert storage is not None
     if storage not in _uncast or whole.is_meta:
         return writes.assign(stored_at(storage), parameter.device, whole, span)
@@ -230,7 +230,7 @@ def cast_lazily(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     if not tensor.permute(order).is_contiguous():
         return _C.gather(tensor).to(dtype)
-    cast: torch.Tensor = _as_sharded(_C.make_hollow_cast(tensor, dtype))
+    cast: torch.Tensor = _as_sharded(_C.make_sharded_cast(tensor, dtype))
     return cast
 
 
@@ -336,14 +336,15 @@ def _is_all_of(view: torch.Tensor, parameter: nn.Parameter) -> bool:
 
 
 def _are_the_same(sharded: torch.Tensor, other: torch.Tensor) -> bool:
-    if not isinstance(other, ShardedTensor) or _C.home_of(sharded) is not _C.home_of(other):
+    storage = _C.sharded_storage(sharded)
+    if not isinstance(other, ShardedTensor) or _C.sharded_storage(other) is not storage:
         return False
     views = {(t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (sharded, other)}
     return len(views) == 1
 
 
 def _name_of(sharded: torch.Tensor) -> str:
-    storage = _C.home_of(sharded)
+    storage = _C.sharded_storage(sharded)
     return storage.name if storage else "The parameter"
 
 

@@ -42,7 +42,7 @@ class WholeCopy:
         self._versions: list[writes.Version] = []  # Those that it has the values of, if any.
         self._has_numpy_view = False  # NumPy reads without asking, so each write refreshes it.
         self.memory = parameter.detach()
-        if _C.home_of(parameter):
+        if _C.sharded_storage(parameter):
             self.memory = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
         self.is_offloaded = self.memory.device != parameter.device
         self.device = parameter.device
@@ -60,7 +60,9 @@ class WholeCopy:
         return whole
 
     def _is_reusable(self) -> bool:
-        is_in_place = self.memory.is_cpu if _C.home_of(self._parameter) else self._is_parameter()
+        is_in_place = (
+            self.memory.is_cpu if _C.sharded_storage(self._parameter) else self._is_parameter()
+        )
         return self._has_same_form() and is_in_place
 
     def _has_same_form(self) -> bool:
@@ -68,11 +70,11 @@ class WholeCopy:
         return compare.form_of(self._parameter) == self._form
 
     def _is_parameter(self) -> bool:
-        is_plain = not _C.home_of(self._parameter)
+        is_plain = not _C.sharded_storage(self._parameter)
         return is_plain and self._has_same_form() and self.memory.is_set_to(self._parameter)
 
     def _present_versions(self) -> list[writes.Version]:
-        storage = _C.home_of(self._parameter)
+        storage = _C.sharded_storage(self._parameter)
         versions = writes.versions_of(storage) if storage else []
         for version in versions if self._has_numpy_view else ():
             version.copies.add(self)
@@ -120,7 +122,7 @@ class WholeCopy:
             return
         spans = [self._span_of(view) for view in views if view.numel()]
         with torch.inference_mode(False), torch.no_grad():
-            if not _C.home_of(self._parameter):
+            if not _C.sharded_storage(self._parameter):
                 self._parameter.detach().copy_(self.memory)
                 return
             span = range(

@@ -1,4 +1,4 @@
-"""Writing to this rank's slices, which the others may be reading. See [Note: the fence]."""
+"""Writing to this rank's slices, which the others may be reading. See [Note: writing shares]."""
 
 import contextlib
 import weakref
@@ -14,7 +14,7 @@ from bucketred._reducer.reducer import Reducer
 from bucketred._shard.state import ShardState, state_of
 from bucketred._shard.unshard import compare
 
-_versions: "weakref.WeakKeyDictionary[_C.UnshardCache | _C.Home, Version]" = (
+_versions: "weakref.WeakKeyDictionary[_C.UnshardCache | _C.ShardedStorage, Version]" = (
     weakref.WeakKeyDictionary()
 )
 
@@ -23,7 +23,8 @@ _FEW = 512  # With up to so many parameters, an empty round costs no more than a
 
 
 def unshard_caches_of(tensors: Iterable[torch.Tensor]) -> set[_C.UnshardCache]:
-    return {each.unshard_cache for each in map(_C.home_of, tensors) if each and each.unshard_cache}
+    storages = map(_C.sharded_storage, tensors)
+    return {each.unshard_cache for each in storages if each and each.unshard_cache}
 
 
 class Version:
@@ -33,7 +34,7 @@ class Version:
         self.copies: weakref.WeakSet[Any] = weakref.WeakSet()  # Each `WholeCopy` to refresh then.
 
 
-def versions_of(storage: _C.Home) -> list[Version]:
+def versions_of(storage: _C.ShardedStorage) -> list[Version]:
     return [_versions.setdefault(key, Version()) for key in (storage, storage.unshard_cache) if key]
 
 
@@ -45,7 +46,7 @@ def writing(
     mine: Any = None,
     problem: str | None = None,
     *,
-    only: Collection[_C.Home] | None = None,
+    only: Collection[_C.ShardedStorage] | None = None,
 ) -> Iterator[None]:
     """Collective. It raises on all ranks, before anything is written, if their `mine` differs.
 
@@ -82,7 +83,7 @@ def end_writing(
     call: str,
     mine: Any = None,
     *,
-    only: Collection[_C.Home] | None = None,
+    only: Collection[_C.ShardedStorage] | None = None,
 ) -> list[Any]:
     """Collective. Lets the ranks read again, and returns each one's `mine`."""
     for unshard_cache in unshard_caches:
@@ -96,7 +97,7 @@ def end_writing(
     return by_rank
 
 
-def write(storage: _C.Home, whole: torch.Tensor, span: range | None = None) -> None:
+def write(storage: _C.ShardedStorage, whole: torch.Tensor, span: range | None = None) -> None:
     """Inside `writing`, or before any rank can read. `span` is the elements that have changed."""
     own, start = storage.slice(), storage.start()
     first, stop = start, start + len(own)
@@ -104,10 +105,12 @@ def write(storage: _C.Home, whole: torch.Tensor, span: range | None = None) -> N
         first, stop = max(first, span.start), min(stop, span.stop)
     if first < stop:
         own[first - start : stop - start].copy_(whole.reshape(-1)[first:stop])
-    storage.is_blank = False
+    storage.is_uninitialized = False
 
 
-def assign(storage: _C.Home, device: torch.device, whole: torch.Tensor, span: range | None) -> bool:
+def assign(
+    storage: _C.ShardedStorage, device: torch.device, whole: torch.Tensor, span: range | None
+) -> bool:
     """Collective. Returns whether all ranks gave the same bits, which the slices now have.
 
     Values that differ by more than rounding raise, since each rank keeps a slice of its own.
@@ -130,7 +133,7 @@ def assign(storage: _C.Home, device: torch.device, whole: torch.Tensor, span: ra
     return are_alike
 
 
-def _check_close(reducer: Reducer, storage: _C.Home, mine: torch.Tensor) -> None:
+def _check_close(reducer: Reducer, storage: _C.ShardedStorage, mine: torch.Tensor) -> None:
     reducer.broadcast(first := mine.clone(), 0)
     are_close = reducer.agree(_WRITE, compare.is_rounding(first, mine))
     if others := [rank for rank, is_close in enumerate(are_close) if not is_close]:

@@ -50,7 +50,7 @@ def prepare(module: nn.Module, config: Config, casts: casting.Casts, device: tor
     """Collective. It casts before `shard`, as DeepSpeed's masters start from rounded values."""
     for parameter in module.parameters():
         compat.take_from_deepspeed(parameter)
-        if config.stage < 3 and _C.home_of(parameter):
+        if config.stage < 3 and _C.sharded_storage(parameter):
             sharded_param.make_plain(parameter, sharded_param.copy_of(parameter))
     casting.cast_module(module, {}, casts)
     if dtype := config.dtype_at("data_types.buffer_dtype"):

@@ -1,4 +1,4 @@
-#include "replicate/blocks.h"
+#include "replicate/nonzero_blocks.h"
 
 #include <ATen/ceil_div.h>
 
@@ -19,7 +19,7 @@ bool is_zero(const char* bytes, int64_t count) {
 
 }  // namespace
 
-Blocks::Blocks(const at::Tensor& buffer)
+NonzeroBlocks::NonzeroBlocks(const at::Tensor& buffer)
     : numel_(buffer.numel()),
       element_bytes_(buffer.element_size()),
       block_numel_(kUnit * std::max<int64_t>(
@@ -33,11 +33,11 @@ Blocks::Blocks(const at::Tensor& buffer)
   }
 }
 
-Extent Blocks::range(int64_t block) const {
+Extent NonzeroBlocks::range(int64_t block) const {
   return {block * block_numel_, std::min(block_numel_, numel_ - block * block_numel_)};
 }
 
-std::vector<Extent> Blocks::spans() const {
+std::vector<Extent> NonzeroBlocks::spans() const {
   std::vector<Extent> spans;
   for (int64_t block = 0; block < count_; ++block) {
     if (!is_set(block)) continue;

@@ -12,10 +12,10 @@ namespace bucketred {
 
 // Which parts of a flat bucket hold anything but zeros. Stock DDP fills the places of unused
 // parameters with zeros, and a long stretch of those on every rank need not travel.
-class Blocks {
+class NonzeroBlocks {
  public:
   // It looks at CPU memory only. A block costs one read of a few bytes, unless it is all zeros.
-  explicit Blocks(const at::Tensor& buffer);
+  explicit NonzeroBlocks(const at::Tensor& buffer);
 
   // One bit a block, whatever the bucket's size, so that ranks can merge them before they know that
   // their sizes agree.

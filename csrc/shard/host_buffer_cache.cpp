@@ -1,10 +1,10 @@
-#include "shard/spares.h"
+#include "shard/host_buffer_cache.h"
 
 #include <ATen/ops/empty.h>
 
 namespace bucketred {
 
-at::Tensor Spares::take(int64_t numel, at::ScalarType type) {
+at::Tensor HostBufferCache::take(int64_t numel, at::ScalarType type) {
   constexpr size_t kMost = 16;  // Beyond that, the reader is keeping them.
   const int64_t bytes = numel * static_cast<int64_t>(c10::elementSize(type));
   const auto is_idle = [](const at::Tensor& block) { return block.storage().use_count() == 1; };

@@ -6,10 +6,11 @@
 
 namespace bucketred {
 
-// When a parameter whose gradient the user has kept may borrow from its bucket again. See
-// [Note: lending]. That gradient has to be gone, so a parameter pins one old bucket at most. And
-// the wait doubles each time, so a user who always keeps the last gradient costs few new buckets.
-class Keeping {
+// When a parameter whose gradient the user has kept may get a bucket view again. See
+// [Note: bucket views]. That gradient has to be gone, so a parameter pins one old bucket at most.
+// And the wait doubles each time, so a user who always keeps the last gradient costs few new
+// buckets.
+class ViewBackoff {
  public:
   void note_kept(const c10::Storage& bucket_view) {
     kept_ = bucket_view.getWeakStorageImpl();
@@ -19,7 +20,7 @@ class Keeping {
   void make_permanent() { is_permanent_ = true; }
 
   // Counts a round, and returns whether the parameter still has to wait.
-  bool goes_on() { return is_permanent_ || !kept_->expired() || --rounds_left_ > 0; }
+  bool count_round() { return is_permanent_ || !kept_->expired() || --rounds_left_ > 0; }
 
  private:
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> kept_;

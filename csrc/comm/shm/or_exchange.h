@@ -6,22 +6,22 @@
 
 namespace bucketred::shm {
 
-// Where ranks show each other a few words, for the channel. Each rank has two sheets and writes on
-// them in turn: it can be one exchange ahead of a rank that is still reading, and never two.
+// The control channel in shared memory. Each rank has two frames, and writes its words to them
+// alternately: it can be one exchange ahead of a rank that is still reading, and never two.
 //
 // One thread at a time may use it.
-class Board {
+class OrExchange {
  public:
-  Board(Segment& segment, Peers& peers);
+  OrExchange(Segment& segment, Peers& peers);
 
-  // See ControlChannel::merge. It calls `meanwhile` for as long as it waits.
+  // See ControlChannel::raw_or. It calls `meanwhile` for as long as it waits.
   void raw_or(std::span<uint64_t> words, const std::function<Peers::Progress()>& meanwhile);
 
  private:
-  struct Sheet;
+  struct Frame;
   struct Shared;
 
-  Sheet& sheet_of(int rank) const;
+  Frame& frame_of(int rank) const;
 
   Peers& peers_;
   const int rank_, size_;
