@@ -138,10 +138,21 @@ def a_local_backward_after_each_round(model, optimizer, step):
     steps(1, model, optimizer, program)
 
 
+def two_steps_after_a_round_inside_no_sync(model, optimizer, step):
+    def program(model):
+        with model.no_sync():
+            train(model)
+            model.reduce()
+        optimizer.step()
+
+    optimizer.param_groups[0]["lr"] = 0.05 * (1 + 0.1 * world.is_last())
+    steps(1, model, optimizer, program)
+
+
 FAULTS = [
     *(another_rate, clipping_of_its_own, an_addition_to_the_mean, one_step_left_out),
     *(all_steps_left_out, one_edit, one_load, one_nan, one_local_step),
-    a_local_backward_after_each_round,
+    *(a_local_backward_after_each_round, two_steps_after_a_round_inside_no_sync),
 ]
 
 

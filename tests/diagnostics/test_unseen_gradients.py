@@ -319,6 +319,35 @@ def test_a_closure_is_judged_by_the_gradients_that_it_makes():
 
 
 @pytest.mark.ranks(2, least=2)
+def test_a_subclass_that_passes_its_closure_on_takes_one_step():
+    class Derived(optim.SGD):
+        def step(self, closure):
+            return super().step(closure)
+
+    model, _ = pair()  # Torch hooks the base class's step too, now that it has an instance.
+    optimizer = Derived(model.parameters(), lr=0.01)
+    with warns():
+        for _ in range(3):
+            optimizer.step(lambda: train(model))
+    with raises("Derived steps", BY_HAND):
+        optimizer.step(lambda: added_by_hand(model))
+
+
+@pytest.mark.ranks(2, least=2)
+def test_a_step_that_has_raised_on_one_rank_may_be_repeated_and_hides_no_later_fault():
+    model, optimizer = pair()
+    with warns():
+        train(model)
+        if world.is_last():
+            with optimizer.register_step_pre_hook(lambda *_: 1 / 0):
+                pytest.raises(ZeroDivisionError, optimizer.step)
+        optimizer.step()
+    assert_same_weights(model)
+    with raises(BY_HAND):
+        steps(1, added_by_hand, model, optimizer, set_to_none=False)
+
+
+@pytest.mark.ranks(2, least=2)
 def test_an_attached_wrapper_trusts_the_gradients_that_it_keeps_and_then_watches():
     model = DistributedDataParallel(Chain())
     optimizer = sgd(model)
@@ -507,9 +536,9 @@ def test_healthy_steps_get_no_look_and_harmless_suspects_ever_fewer():
         return compare(*arguments)
 
     model, optimizer = pair(1)
-    looks, compare = [], assigned.find_difference
+    looks, compare = [], assigned.StoreBarrier.find_difference
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(assigned, "find_difference", look)
+        patch.setattr(assigned.StoreBarrier, "find_difference", look)
         steps(5, lambda model: (local(model), train(model)), model, optimizer)
         assert not looks
         steps(100, lambda model: (train(model), EDITS[2](model)), model, optimizer)

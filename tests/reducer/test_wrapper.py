@@ -104,6 +104,12 @@ def test_it_passes_for_torchs_wrapper():
     assert "Chain" in repr(model)
 
 
+def test_it_takes_torchs_calls_for_runtime_statistics():
+    model = bucketred.DDP(Chain())
+    model._set_ddp_runtime_logging_sample_rate(10)
+    model.logger.set_runtime_stats_and_log()
+
+
 def test_ignored_parameters_and_buffers_stay_local():
     module = marked_by_rank()
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ["mark", "state"])

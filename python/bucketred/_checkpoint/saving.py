@@ -13,7 +13,6 @@ from bucketred._checkpoint.call import Call
 from bucketred._checkpoint.items import CONTENTS, EXTRA, HABITS, Items, weight_key
 from bucketred._checkpoint.ranks import until_done
 from bucketred._checkpoint.weights import wrapper_of
-from bucketred._diagnostics.local_steps import LocalSteps
 from bucketred._errors import Error
 
 
@@ -52,7 +51,7 @@ def _save(path: Any, model: nn.Module, optimizer: Any, extra: Any, omit_frozen: 
     aliases = ranks.run(lambda: _describe(call, items, extra, omit_frozen, trained))
     share = items.share_of(ranks)
     if call.weights.replicas_differ(items):
-        _check_steps_are_equal(call, call.ranks.reducer.listener(LocalSteps).ranks_may_differ)
+        _check_steps_are_equal(call, call.ranks.reducer.ranks_may_differ)
     with contextlib.ExitStack() as draft:
         name = ranks.from_first(
             lambda: draft.enter_context(atomic_save.new_generation(call.root)).name

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from bucketred import _C, _compat
 from bucketred._errors import Error
+from bucketred._monitor.options import resolve_stall_seconds
 
 _MIB = 1 << 20
 _DEFAULT_CAP = 25 * _MIB
@@ -112,6 +113,26 @@ def check_reduce_dtype(dtype: object, mixed_precision: Any = None) -> None:
             f"reduce_dtype is {dtype}, and that of mixed_precision is "
             f"{mixed_precision.reduce_dtype}. Leave one of them out."
         )
+
+
+def check_diagnostics(
+    strict: Any, stall_seconds: Any, find_nonfinite: Any, every: Any, check_drift: Any
+) -> dict[str, Any]:
+    """Returns them by name, as the plain values that a pickled wrapper stores."""
+    options = {"strict": strict, "find_nonfinite": find_nonfinite, "check_drift": check_drift}
+    for name, value in options.items():
+        if isinstance(value, Integral) and value in (0, 1):
+            options[name] = bool(value)
+        elif value is not None or name != "check_drift":
+            raise ValueError(f"{name} is {value!r}. Pass True or False.")
+    if stall_seconds is not None:
+        stall_seconds = resolve_stall_seconds(stall_seconds)
+    is_count = isinstance(every, Integral) and not isinstance(every, bool) and int(every) > 0
+    if every is not None and not is_count:
+        raise ValueError(
+            f"check_replicas_every is {every!r}. Give a whole number of steps, at least 1, or None."
+        )
+    return options | {"stall_seconds": stall_seconds, "check_replicas_every": every and int(every)}
 
 
 def warn_of_deprecated(broadcast_buffers: bool | None, check_reduction: bool) -> None:

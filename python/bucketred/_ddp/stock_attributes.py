@@ -55,7 +55,7 @@ class ReducerShim:
     _delay_all_reduce = _no_op
     _push_all_rebuilt_params = _no_op
     _reset_state = _no_op
-    _set_ddp_reducer_logging_sample_rate = _no_op
+    _set_ddp_runtime_logging_sample_rate = _no_op
     _set_forward_pass_work_handle = _no_op
     _set_sparse_metadata = _no_op
     _set_static_graph = _no_op
@@ -78,7 +78,7 @@ class LoggerShim:
         self._notes["join_uneven_inputs"] = 1
 
     set_construction_data_and_log = _no_op
-    set_reducer_stats_and_log = _no_op
+    set_runtime_stats_and_log = _no_op
     _set_static_graph = _no_op
 
     def _get_ddp_logging_data(self) -> SimpleNamespace:

@@ -23,8 +23,6 @@ from bucketred._ddp.join import WrapperJoinHook
 from bucketred._ddp.stock_attributes import LoggerShim, ReducerShim
 from bucketred._diagnostics.drift import DriftCheck
 from bucketred._diagnostics.explanation import explanation
-from bucketred._diagnostics.local_steps import LocalSteps
-from bucketred._diagnostics.options import check_options
 from bucketred._diagnostics.replica_check import ReplicaCheck
 from bucketred._diagnostics.unseen import UnseenGradients
 from bucketred._elastic.catch_up import CatchUp
@@ -162,7 +160,7 @@ class DDP(DistributedDataParallel):
             precision.check(mixed_precision)
             arguments.check_reduce_dtype(reduce_dtype, mixed_precision)
             _shared_memory.check_transport(transport)
-            self._insight = check_options(
+            self._insight = arguments.check_diagnostics(
                 strict, stall_seconds, find_nonfinite, check_replicas_every, check_drift
             )
             self.device_ids = [_compat.device_index(device_ids[0])] if device_ids else None
@@ -224,16 +222,14 @@ class DDP(DistributedDataParallel):
         )
         self._caster = precision.Caster(self.module, settings.ignored, self.mixed_precision)
         reducer = Reducer(self.module, self.process_group, settings, self._caster.uncast)
-        local_steps = LocalSteps()
         # Those that only take notes come first, then those that exchange and so may raise.
         reducer.subscribe(
             Trained(self.module),
             ManualFinalization(self._require_manual_backward_finalization),
             ShardState(reducer),
-            local_steps,
-            UnseenGradients(option("check_drift"), local_steps),
+            UnseenGradients(),
             ReplicaCheck(option("check_replicas_every")),
-            DriftCheck(option("check_drift"), local_steps),
+            DriftCheck(option("check_drift")),
             MembershipListener(),
         )
         reducer.set_no_sync(not self.require_backward_grad_sync)

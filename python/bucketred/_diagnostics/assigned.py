@@ -18,11 +18,10 @@ from collections.abc import Callable, Mapping
 
 import torch
 import torch.distributed as dist
-from torch.optim import Optimizer
 
 from bucketred import _C, _compat
 from bucketred._diagnostics.digests import digests_of, find_splits
-from bucketred._diagnostics.options import DRIFT_SWITCH
+from bucketred._diagnostics.drift import DRIFT_SWITCH
 from bucketred._diagnostics.sample import spacing
 from bucketred._errors import Error
 from bucketred._reducer.reducer import Reducer
@@ -37,6 +36,7 @@ _LONGEST_SLEEP = 0.1
 _COMPARED = 1 << 16  # Elements of a gradient.
 
 Step = tuple[int, int]  # The rounds so far, and the suspect steps since. All ranks count alike.
+Named = Mapping[str, torch.Tensor]
 
 
 class StoreBarrier:
@@ -77,13 +77,7 @@ class StoreBarrier:
             is_left_behind = sleep == _LONGEST_SLEEP and group.is_awaited_in_a_round()
         return store.compare_set(outcome, "", "not all") == b"all", is_left_behind
 
-    def compare_in_store(
-        self,
-        reducer: Reducer,
-        step: Step,
-        optimizer: Optimizer,
-        stepped: Mapping[str, torch.Tensor],
-    ) -> None:
+    def compare_in_store(self, reducer: Reducer, step: Step, kind: str, stepped: Named) -> None:
         """For a step to which not all have come. Raises what any rank has found since the round."""
         store, rank = reducer.group.mesh.store, reducer.group.mesh.global_rank
         verdict = _key_of(reducer, step[0], "error")
@@ -92,57 +86,48 @@ class StoreBarrier:
                 digests = _digests(stepped)
                 key, mine = _key_of(reducer, *step, "digests"), json.dumps([rank, digests])
                 other, theirs = json.loads(store.compare_set(key, "", mine))
-                if error := _error_of(optimizer, {other: theirs, rank: digests}):
+                if error := _error_of(kind, {other: theirs, rank: digests}):
                     store.compare_set(verdict, "", str(error))
             if store.check([verdict]):
                 raise Error(store.get(verdict).decode())
 
-    def clean_up(self, reducer: Reducer) -> None:
-        """After the exchange."""
+    def find_difference(self, reducer: Reducer, kind: str, stepped: Named) -> Error | None:
+        """Collective. `kind` is the name of the optimizer's class."""
+        digests, problem = {}, None
+        try:
+            digests = _digests(stepped)
+        except RuntimeError as error:  # The others are waiting.
+            problem = error
+        by_rank = reducer.agree_by_rank(_CALL, digests, problem)
         while self._keys:
-            with contextlib.suppress(RuntimeError):  # Its host may have finished.
+            with contextlib.suppress(RuntimeError):  # The store's host may have finished.
                 reducer.group.mesh.store.delete_key(self._keys.pop())
+        return _error_of(kind, by_rank)
 
 
 def _key_of(reducer: Reducer, *parts: object) -> str:
     return "/".join(map(str, [reducer.group.mesh.name, "assigned", reducer.number, *parts]))
 
 
-def _digests(stepped: Mapping[str, torch.Tensor]) -> dict[str, str]:
+def _digests(stepped: Named) -> dict[str, str]:
     """A gradient that is missing counts as zero."""
-    parts = {name: _part_of(p.grad) for name, p in stepped.items() if p.grad is not None}
+    parts = {name: p.grad for name, p in stepped.items() if p.grad is not None}
+    for name, gradient in parts.items():
+        if gradient.layout == torch.strided and _compat.inner_tensors(gradient) is None:
+            part = gradient.detach().flatten()[:: spacing(gradient.numel(), _COMPARED)]
+            parts[name] = part + 0 if part.itemsize > 1 else part  # The sum turns -0.0 into 0.0.
     return dict.fromkeys(stepped, "") | digests_of(parts)
 
 
-def find_difference(
-    reducer: Reducer, optimizer: Optimizer, stepped: Mapping[str, torch.Tensor]
-) -> Error | None:
-    """Collective."""
-    digests, problem = {}, None
-    try:
-        digests = _digests(stepped)
-    except RuntimeError as error:  # The others are waiting.
-        problem = error
-    return _error_of(optimizer, reducer.agree_by_rank(_CALL, digests, problem))
-
-
-def _error_of(optimizer: Optimizer, by_rank: dict[int, dict[str, str]]) -> Error | None:
+def _error_of(kind: str, by_rank: dict[int, dict[str, str]]) -> Error | None:
     if not (splits := find_splits(by_rank)):
         return None
     differing = sorted(splits)
     first, second, *_ = map(_C.name_ranks, splits[differing[0]])
     more = f", as do those of {len(differing) - 1} more" * (len(differing) > 1)
     return Error(
-        f"{type(optimizer).__name__} steps on gradients that were assigned by hand, and that no "
+        f"{kind} steps on gradients that were assigned by hand, and that no "
         f"round has seen. That of {differing[0]} differs between {first} and {second}{more}. Call "
         "model.reduce() on every rank between the assignment and the step. If the ranks are meant "
         f"to step apart, do both inside no_sync(), or {DRIFT_SWITCH}"
     )
-
-
-def _part_of(gradient: torch.Tensor) -> torch.Tensor:
-    size = gradient.numel()
-    if gradient.layout != torch.strided or _compat.inner_tensors(gradient) is not None:
-        return gradient
-    part = gradient.detach().flatten()[:: spacing(size, _COMPARED)]
-    return part + 0 if part.itemsize > 1 else part  # The sum makes a negative zero positive.

@@ -25,7 +25,7 @@ def digests_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     summers: dict[torch.device, _Summer] = defaultdict(_Summer)
     for name, tensor in tensors.items():
         for part in _dense_parts(tensor):
-            summers[part.device].add(name, _words_of(part))
+            summers[part.device].add(name, part)
     sums: dict[str, list[int]] = {name: [] for name in tensors}
     for device in sorted(summers, key=lambda device: device.type):
         for name, value in summers[device].collect():
@@ -61,12 +61,6 @@ def _dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield from (sparse.indices(), sparse.values())
 
 
-def _words_of(tensor: torch.Tensor) -> torch.Tensor:
-    # A tensor of one element counts as contiguous with any stride, which `view` then refuses.
-    flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
-    return flat.view(_WORDS.get(flat.itemsize, torch.int32))
-
-
 class _Summer:
     """For one device."""
 
@@ -75,7 +69,10 @@ class _Summer:
         self._sums: list[torch.Tensor] = []
         self._keys = self._scratch = torch.empty(0)
 
-    def add(self, name: str, words: torch.Tensor) -> None:
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        # A tensor of one element counts as contiguous with any stride, which `view` then refuses.
+        flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
+        words = flat.view(_WORDS.get(flat.itemsize, torch.int32))
         count = words.numel()
         if self._keys.numel() < min(count, _RUN):
             self._keys = _keys(min(2 * count, _RUN), words.device)

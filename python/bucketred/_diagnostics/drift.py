@@ -19,7 +19,7 @@ Whether they exchange depends on the merged rider alone, so they cannot disagree
 """
 
 import contextlib
-import itertools
+import os
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -30,13 +30,10 @@ from torch.optim import Optimizer
 
 from bucketred import _C, _compat
 from bucketred._comm.foreign import is_capturing
-from bucketred._diagnostics import gaps
-from bucketred._diagnostics.local_steps import LocalSteps
-from bucketred._diagnostics.options import DRIFT_SWITCH, resolve_check_drift
-from bucketred._diagnostics.sample import HostCopy, Sample, Sampler, spacing
+from bucketred._diagnostics.sample import Gaps, Sample, Sampler, spacing
 from bucketred._errors import MismatchError
-from bucketred._reducer import optimizer_steps
 from bucketred._reducer.listener import Listener
+from bucketred._reducer.optimizer_steps import clock, parameters_of, steps_of
 from bucketred._reducer.reducer import Reducer, clear_all_gradients
 
 # The rider's flags. Each says that some rank...
@@ -56,6 +53,8 @@ _NARROW_TOLERANCE = 0.05  # For optimizer state below 32 bits.
 _LONGEST_WAIT = 8  # The rounds for which it waits for a step, once it has seen one.
 _SHOWN = 3
 _CALL = "the comparison of the ranks' weights"
+_VARIABLE = "BUCKETRED_CHECK_DRIFT"
+DRIFT_SWITCH = f"pass check_drift=False to the wrapper, or set {_VARIABLE}=0."
 _CAUSES = (
     "Likely causes: a step or a batch that only some ranks skipped; a learning rate, clipping, "
     "loss scale or optimizer state that differs between ranks; weights that were loaded or edited "
@@ -68,13 +67,12 @@ _CAUSES = (
 class DriftCheck(Listener):
     """One wrapper's. It stops under a comm hook that leaves each rank other gradients."""
 
-    def __init__(self, check_drift: bool | None, local_steps: LocalSteps) -> None:
-        self._check_drift, self._local_steps = check_drift, local_steps
-        self._is_on = False
+    def __init__(self, check_drift: bool | None) -> None:
+        self._check_drift, self._is_on = check_drift, False
         self._sampler = Sampler({})
         self._ids: set[int] = set()  # Of the wrapper's parameters.
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Seen to hold some.
-        self._gaps = gaps.Gaps()
+        self._gaps = Gaps()
         self._rounds = self._due = 0  # The count so far, and that at which to ask for a sample.
         self._flags = 0  # Those in this rank's rider.
         self._is_asked = False  # Whether the next step is to be sampled.
@@ -86,23 +84,29 @@ class DriftCheck(Listener):
         self._has_suspect_rank = False
 
         # What lets weights differ on purpose.
+        self._round_at = 0  # The last round or sync of values, by the clock of optimizer steps.
+        self._has_used_no_sync = False  # Since then. One that was only left open does not count.
         self._has_stepped_locally = False  # Since it was asked for a sample.
         self._hook_sum: torch.Tensor | None = None  # Of some bytes of all that a comm hook gave.
-        self._hook_copy: HostCopy | None = None
+        self._hook_copy: Sample | None = None
         self._versions: dict[str, int] = {}  # Of the parameters, as a forward began.
         self._written_in_forward: set[str] = set()
         self.has_left_ranks_behind = False  # In a `join()`.
 
     def shared_settings(self) -> dict[str, object]:
-        return {"check_drift": resolve_check_drift(self._check_drift)}
+        if self._check_drift is not None:
+            return {"check_drift": self._check_drift}
+        if (text := os.environ.get(_VARIABLE, "").strip()) not in ("", "0", "1"):
+            raise ValueError(f"{_VARIABLE} is {text!r}. Set it to 0 or 1.")
+        return {"check_drift": text != "0"}
 
     def on_connect(self, reducer: Reducer) -> None:
         is_replicated = reducer.process_group.size() > 1 and not reducer.settings.stage
-        self._is_on = is_replicated and resolve_check_drift(self._check_drift)
-        self._local_steps.ranks_may_differ |= not self._is_on
+        self._is_on = is_replicated and bool(reducer.shared_settings["check_drift"])
+        reducer.ranks_may_differ |= not self._is_on
         if self._is_on:
             self._list_parameters(reducer)
-            self._ask_for_step(reducer)
+            self.on_values_synced(reducer)
 
     def _can_sample(self, reducer: Reducer) -> bool:
         is_open = reducer.is_connected and reducer.is_open
@@ -125,16 +129,19 @@ class DriftCheck(Listener):
     def on_comm_hook_end(self, reducer: Reducer, results: list[torch.Tensor]) -> None:
         """The sum shows a hook that leaves each rank other gradients, as post-local SGD's does."""
         dense = [each for each in results if not each.is_sparse and each.numel()]
-        if self._is_on and dense:
-            device = (dense[0] if self._hook_sum is None else self._hook_sum).device
-            parts = [r[:: spacing(r.numel(), 64)] for r in dense if r.device == device]
-            if not parts:
-                return
+        if not (self._is_on and dense):
+            return
+        device = (dense[0] if self._hook_sum is None else self._hook_sum).device
+        if parts := [r[:: spacing(r.numel(), 64)] for r in dense if r.device == device]:
             with contextlib.suppress(torch.OutOfMemoryError):  # No ledger follows to report it.
                 total = torch.cat(parts).view(torch.uint8).sum()
                 self._hook_sum = total if self._hook_sum is None else self._hook_sum + total
 
+    def on_no_sync_change(self, reducer: Reducer) -> None:
+        self._has_used_no_sync |= reducer.no_sync
+
     def on_forward_begin(self, reducer: Reducer) -> None:
+        self._has_used_no_sync |= reducer.no_sync
         is_wanted = self._is_asked and self._rounds and not self._step_sample
         is_due = is_wanted and self._rounds_to_wait <= 0
         if is_due and torch.is_grad_enabled() and not _compat.is_backward_running():
@@ -154,22 +161,22 @@ class DriftCheck(Listener):
 
     def on_values_synced(self, reducer: Reducer) -> None:
         if self._can_sample(reducer):
+            self._round_at, self._has_used_no_sync = next(clock), False
             self._suspects, self._has_suspect_rank = set(), False
-            self._ask_for_step(reducer)
+            self._restart(reducer)
 
     def on_step_end(self, reducer: Reducer, optimizer: Optimizer, has_closure: bool) -> None:
         if not self._is_asked or self._has_stepped_locally:
             return
-        is_repeated = self._local_steps.is_repeated(optimizer, is_over=True)
-        has_used_no_sync = self._local_steps.has_used_no_sync
-        if (is_repeated and not has_used_no_sync) or _compat.is_in_nested_step():
+        is_repeated = steps_of(optimizer).previous_at > self._round_at
+        if (is_repeated and not self._has_used_no_sync) or _compat.is_in_nested_step():
             return
-        if any(id(p) in self._ids for p in optimizer_steps.parameters_of(optimizer)):
+        if any(id(p) in self._ids for p in parameters_of(optimizer)):
             self._optimizers.add(optimizer)
         elif self._optimizers:  # Otherwise it may hold the user's own copies, such as masters.
             return
         self._rounds_to_wait = _LONGEST_WAIT
-        if is_repeated or (has_used_no_sync and not self._rounds):
+        if is_repeated or (self._has_used_no_sync and not self._rounds):
             self._has_stepped_locally = True
         elif self._is_at_forward or not self._step_sample:
             self._take_step_sample(reducer, is_at_forward=False)
@@ -178,8 +185,9 @@ class DriftCheck(Listener):
         if not self._is_on:
             return
         self._rounds += 1
+        self._round_at, self._has_used_no_sync = next(clock), False
         if is_void:  # Some ranks may have stepped without the others, who now catch up.
-            return self._ask_for_step(reducer)
+            return self._restart(reducer)
         digests, complements, flags, _ = reducer.rider()
         if not flags:
             if self._rounds >= self._due:
@@ -190,16 +198,16 @@ class DriftCheck(Listener):
             self._compare(reducer, flags)
         elif not flags & _HAS_DIGEST:
             self._rounds_to_wait -= self._is_asked
-            self._ask_for_step(reducer)
+            self._restart(reducer)
         elif not (digests & complements or flags & _AWAITS_STEP):
             if self._step_sample:
                 self._gaps.note_equal(self._step_sample, self._rounds)
             self._suspects, self._has_suspect_rank = set(), False
             self._end_sample(reducer, flags)
         else:
-            self._round_sample = self._take() or Sample([], HostCopy([]))
+            self._round_sample = self._take() or Sample([])
             with contextlib.suppress(torch.OutOfMemoryError):
-                self._hook_copy = None if self._hook_sum is None else HostCopy([self._hook_sum])
+                self._hook_copy = None if self._hook_sum is None else Sample([self._hook_sum])
             self._update_rider(reducer) if flags & _IS_ON_GPU else self._compare(reducer, flags)
 
     # The stages of a sample.
@@ -215,40 +223,31 @@ class DriftCheck(Listener):
             return self._sampler.take()
         return None
 
-    def _period(self) -> int:
-        if self._is_early():
-            return 1
-        tensors = len(self._sampler)
-        return min(max(self._rounds // 16, tensors // 6), _LONGEST_PERIOD[tensors > _MANY_TENSORS])
-
     def _is_early(self) -> bool:
-        return self._rounds < _FIRST_ROUNDS[len(self._sampler) > _MANY_TENSORS]
-
-    def _ask_for_step(self, reducer: Reducer) -> None:
-        self._set_asked(not _has_joined(reducer))
-        self._update_rider(reducer)
+        return self._rounds < _FIRST_ROUNDS[len(self._sampler.layout) > _MANY_TENSORS]
 
     def _end_sample(self, reducer: Reducer, flags: int) -> None:
-        self._due = self._rounds + self._period() - 2
-        if flags & _ASKS or self._has_suspect_rank:
-            return self._ask_for_step(reducer)
-        self._set_asked(False)
-        self._update_rider(reducer)
+        tensors = len(self._sampler.layout)
+        longest = 1 if self._is_early() else _LONGEST_PERIOD[tensors > _MANY_TENSORS]
+        period = min(max(self._rounds // 16, tensors // 6, 1), longest)
+        self._due = self._rounds + period - 2
+        self._restart(reducer, asks=bool(flags & _ASKS) or self._has_suspect_rank)
 
-    def _set_asked(self, is_asked: bool) -> None:
-        self._is_asked = is_asked
+    def _restart(self, reducer: Reducer, asks: bool = True) -> None:
+        """Drops the samples. If it `asks`, the next step is sampled."""
+        self._is_asked = asks and not _has_joined(reducer)
         self._step_sample = self._round_sample = self._hook_copy = None
         self._has_stepped_locally = self._is_at_forward = False
+        self._update_rider(reducer)
 
     def _update_rider(self, reducer: Reducer) -> None:
         at_step, at_round, digest, complement = self._step_sample, self._round_sample, 0, 0
-        copies = (at_step and at_step.copy, at_round and at_round.copy, self._hook_copy)
-        if not all(copy.is_ready() for copy in copies if copy):
+        if not all(each.is_ready() for each in (at_step, at_round, self._hook_copy) if each):
             flags = _IS_COPYING
         elif at_round:
             flags = _HAS_ROUND_SAMPLE
         elif at_step:
-            flags, digest = _HAS_DIGEST, at_step.copy.digest()
+            flags, digest = _HAS_DIGEST, at_step.digest()
             complement = digest ^ 0xFFFFFFFF
         else:
             flags = _AWAITS_STEP * self._is_asked
@@ -263,7 +262,7 @@ class DriftCheck(Listener):
         at_step, at_round = self._step_sample, self._round_sample
         # A script's own count of steps lags on a rank that once joined. This join's end mends that.
         may_lag = self.has_left_ranks_behind and reducer.group.join_sync.is_open
-        is_ready = at_round and all(c.is_ready() for c in (at_round.copy, self._hook_copy) if c)
+        is_ready = at_round and all(c.is_ready() for c in (at_round, self._hook_copy) if c)
         mine = None
         if is_ready and not (may_lag or _has_joined(reducer)):
             mine = {
@@ -276,8 +275,8 @@ class DriftCheck(Listener):
             }
         present = [each for each in reducer.agree(_CALL, mine) if each]
         if len({each["hook"] for each in present}) > 1:
-            self._is_on, self._local_steps.ranks_may_differ = False, True
-            self._set_asked(False)
+            self._is_on, reducer.ranks_may_differ = False, True
+            self._restart(reducer, asks=False)
             return reducer.set_rider((0, 0, 0))
         if written := {name for each in present for name in each["written"]}:
             self._written_in_forward |= written
@@ -287,7 +286,7 @@ class DriftCheck(Listener):
             return self._end_sample(reducer, flags)
 
         lowest = present[0]["rank"]
-        shown = [gaps.pack(at_step), gaps.pack(at_round)] if rank == lowest else None
+        shown = [each and each.pack() for each in (at_step, at_round)] if rank == lowest else None
         theirs = next(filter(None, reducer.agree(_CALL, shown)), None)  # It may have been lost.
         wide: dict[str, tuple[float, float]] | None = {}
         if mine and theirs:
@@ -328,6 +327,6 @@ def _has_joined(reducer: Reducer) -> bool:
 
 def _has_narrow_state(optimizers: Iterable[Optimizer]) -> bool:
     states = (state for each in optimizers for state in getattr(each, "state", {}).values())
-    values = itertools.chain.from_iterable(s.values() for s in states if isinstance(s, dict))
+    values = (value for state in states if isinstance(state, dict) for value in state.values())
     tensors = (value for value in values if isinstance(value, torch.Tensor))
     return any(each.itemsize < 4 or type(each) is not torch.Tensor for each in tensors)

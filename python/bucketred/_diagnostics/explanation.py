@@ -7,7 +7,6 @@ from typing import Any
 
 from bucketred import _C
 
-_WIDTH = 100
 _LINES_PER_HEADING = 8
 _MOST_ARRIVALS = 55  # The ranks report no higher count.
 
@@ -37,12 +36,7 @@ _CAUSES = {
 def explanation(stats: dict[str, Any], stage: int) -> str:
     if not stats["rounds"]:
         return "No round has run yet. Call explain() after a backward."
-    parts = [
-        _overview(stats, stage),
-        _arrival_patterns(stats),
-        _replans(stats, stage),
-        _costs(stats),
-    ]
+    parts = _overview(stats, stage), _arrival_patterns(stats), _replans(stats, stage), _costs(stats)
     return "\n\n".join("\n".join(map(_wrapped, part)) for part in parts)
 
 
@@ -53,9 +47,8 @@ def _overview(stats: dict[str, Any], stage: int) -> Iterator[str]:
     if stats["aborted_rounds"]:
         text += f", {stats['aborted_rounds']} of them void"
     size = f"{_counted(stats['buckets'], 'bucket')}, {_bytes(stats['bucket_bytes'])} in all"
-    yield f"{text}. " + (
-        f"At stage {stage}, the last one sent {size}." if stage else f"The plan has {size}."
-    )
+    sent = f"At stage {stage}, the last one sent" if stage else "The plan has"
+    yield f"{text}. {sent} {size}."
 
 
 def _arrival_patterns(stats: dict[str, Any]) -> Iterator[str]:
@@ -111,9 +104,8 @@ def _replans(stats: dict[str, Any], stage: int) -> Iterator[str]:
         return
     total = replans[-1]["number"]
     heading = _counted(total, "new cut") + " into slices" if stage else _counted(total, "re-plan")
-    yield heading + (
-        f", of which these are the last {len(replans)}:" if total > len(replans) else ":"
-    )
+    shown = f", of which these are the last {len(replans)}" if total > len(replans) else ""
+    yield f"{heading}{shown}:"
     for replan in replans:
         when = f"After round {replan['round']}" if replan["round"] else "Before the first round"
         causes = (
@@ -135,11 +127,10 @@ def _costs(stats: dict[str, Any]) -> Iterator[str]:
     if len(recent) > 1:
         text += f" in all. The median of the last {len(recent)} rounds is {_time(exposed)}"
     yield f"{text}, after a backward of {_time(backward)}."
-    if stats["slowest_rank"] >= 0:
-        yield from _waits(stats["waits"], stats["slowest_rank"])
 
-
-def _waits(waits: dict[str, Any], slowest: int) -> Iterator[str]:
+    waits, slowest = stats["waits"], stats["slowest_rank"]
+    if slowest < 0:
+        return
     others = dict(zip(waits["ranks"], waits["seconds"], strict=True))
     own = others.pop(slowest)
     first, last = waits["first_round"], waits["last_round"]
@@ -184,10 +175,6 @@ def _time(seconds: float) -> str:
 
 
 def _wrapped(line: str) -> str:
-    return textwrap.fill(
-        line,
-        _WIDTH,
-        subsequent_indent="  " if line.startswith("- ") else "",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    wrapper = textwrap.TextWrapper(width=100, break_long_words=False, break_on_hyphens=False)
+    wrapper.subsequent_indent = "  " if line.startswith("- ") else ""
+    return wrapper.fill(line)

@@ -11,7 +11,6 @@ round, and the error of a comm hook, which runs earlier still, waits for them.
 import weakref
 from typing import Any
 
-import torch
 from torch.nn.parameter import is_lazy
 
 from bucketred import _C, _compat
@@ -32,10 +31,8 @@ _CAUSES = (
     "weights and optimizer state."
 )
 
-
-_checked_groups: "weakref.WeakSet[ReducerGroup]" = (
-    weakref.WeakSet()
-)  # A wrapper there has had the option.
+# Those in which some wrapper has had the option.
+_checked_groups: "weakref.WeakSet[ReducerGroup]" = weakref.WeakSet()
 
 
 class ReplicaCheck(Listener):
@@ -56,10 +53,9 @@ class ReplicaCheck(Listener):
             _checked_groups.add(reducer.group)
 
     def defer_comm_hook_error(self, reducer: Reducer, error: Exception) -> bool:
-        if not (reducer.is_open and reducer.group in _checked_groups):
-            return False
-        self._deferred = error
-        return True
+        if is_checked := reducer.is_open and reducer.group in _checked_groups:
+            self._deferred = error
+        return is_checked
 
     def on_round_end(self, reducer: Reducer, is_void: bool) -> None:
         if not (_checked_groups and reducer.group in _checked_groups):
@@ -107,13 +103,10 @@ def _answer(reducer: Reducer) -> dict[str, str] | str | None:
         return None
     try:
         named = reducer.tensors.replicated.items()
-        return digests_of({name: p for name, p in named if _has_values(p)})
+        whole = {name: p for name, p in named if not isinstance(p, ShardedTensor)}
+        return digests_of({name: p for name, p in whole.items() if not (is_lazy(p) or p.is_meta)})
     except Exception as error:  # The others are waiting for an answer.
         return f"{type(error).__name__}: {error}".partition("\n")[0][:400]
-
-
-def _has_values(tensor: torch.Tensor) -> bool:
-    return not (isinstance(tensor, ShardedTensor) or is_lazy(tensor) or tensor.is_meta)
 
 
 def _error_of(answers: dict[int, Any]) -> Error | None:

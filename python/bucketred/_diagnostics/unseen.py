@@ -22,18 +22,15 @@ import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType
 
 import torch
 from torch.optim import Optimizer
 
 from bucketred import _compat
 from bucketred._comm.foreign import is_capturing
-from bucketred._diagnostics import assigned
-from bucketred._diagnostics.local_steps import LocalSteps
-from bucketred._diagnostics.options import resolve_check_drift
-from bucketred._reducer import optimizer_steps
+from bucketred._diagnostics.assigned import StoreBarrier
 from bucketred._reducer.listener import Listener
+from bucketred._reducer.optimizer_steps import clock, parameters_of, steps_of
 from bucketred._reducer.reducer import Reducer
 
 _LONGEST_PAUSE = 250  # So that the period is prime, and no periodic fault always escapes.
@@ -77,6 +74,7 @@ class _Record:
     """What is known of one optimizer."""
 
     alive: "weakref.ref[Optimizer]"
+    kind: str  # The name of its class.
     groups: int = -1
     ids: frozenset[int] = frozenset()  # Of its parameters.
     stepped: dict[str, torch.Tensor] | None = None  # Those of them that the wrapper reduces.
@@ -88,17 +86,18 @@ class _Record:
 class UnseenGradients(Listener):
     """One wrapper's. It is off for a sharded one, whose step reduces what is left by itself."""
 
-    def __init__(self, check_drift: bool | None, local_steps: LocalSteps) -> None:
-        self._check_drift, self._local_steps = check_drift, local_steps
+    def __init__(self) -> None:
         self._is_on = self._has_warned = self._raises = False
-        self._barrier = assigned.StoreBarrier()
+        self._barrier = StoreBarrier()
         self._named: list[tuple[str, torch.Tensor]] = []
         self._parameters: list[torch.Tensor] = []
         self._watched: dict[int, _Watched] = {}
-        self._versions: dict[int, int] | None = None  # Of their gradients, as no_sync() began.
+        # Of their gradients, as `no_sync()` began. None unless it has been open since the round.
+        self._versions: dict[int, int] | None = None
         self._records: dict[int, _Record] = {}
         self._after_no_sync: dict[int, _Watched] = {}  # As the last `no_sync()` ended.
-        self._rounds_of_roster = self._no_syncs = 0
+        self._rounds = self._rounds_of_roster = self._no_syncs = 0  # A sync of values is a round.
+        self._round_at = 0  # By the clock of optimizer steps.
         self._suspect_steps = 0  # Since the last round.
         self._finished_backward: int | None = None
         self._is_in_comm_hook = False
@@ -106,7 +105,7 @@ class UnseenGradients(Listener):
     def on_connect(self, reducer: Reducer) -> None:
         """The gradients that are there count as seen: `attach` keeps those of a stock wrapper."""
         self._is_on = reducer.process_group.size() > 1 and not reducer.settings.stage
-        self._raises = resolve_check_drift(self._check_drift)
+        self._raises = bool(reducer.shared_settings["check_drift"])
         self.on_roster_change(reducer)
         self._watched = _watch(self._parameters)
 
@@ -125,7 +124,11 @@ class UnseenGradients(Listener):
             self._after_no_sync = _watch(each[0] for each in self._watched.values())
             self._no_syncs += 1
         elif self._versions is None:
-            self._versions = {key: _version_of(each) for key, each in self._watched.items()}
+            self._versions = self._current_versions()
+
+    def _current_versions(self) -> dict[int, int]:
+        gradients = ((key, p.grad) for key, (p, _, _) in self._watched.items())
+        return {key: -1 if each is None else _compat.version_of(each) for key, each in gradients}
 
     def on_comm_hook_begin(self, reducer: Reducer) -> None:
         """The hook may step an optimizer itself."""
@@ -134,11 +137,13 @@ class UnseenGradients(Listener):
     def on_values_synced(self, reducer: Reducer) -> None:
         """The end of `join()` is about to put older gradients back."""
         self._watched, self._suspect_steps = {}, 0
+        self._rounds, self._round_at = self._rounds + 1, next(clock)
 
     def on_round_end(self, reducer: Reducer, is_void: bool) -> None:
         if not self._is_on:
             return
         self._watched = _watch(_window(self._parameters, self._rounds_of_roster))
+        self._rounds, self._round_at = self._rounds + 1, next(clock)
         self._rounds_of_roster += 1
         self._finished_backward = _compat.running_backward()
         self._suspect_steps, self._versions, self._is_in_comm_hook = 0, None, False
@@ -156,8 +161,9 @@ class UnseenGradients(Listener):
     def _check(self, reducer: Reducer, optimizer: Optimizer, is_over: bool) -> None:
         if not (self._is_on and reducer.is_connected) or self._is_in_comm_hook:
             return
-        record, watched, steps = self._record_of(optimizer), self._watched, self._local_steps
-        follows_round = steps.rounds > 0 and not steps.is_repeated(optimizer, is_over)
+        record, watched, steps = self._record_of(optimizer), self._watched, steps_of(optimizer)
+        stepped_at = steps.previous_at if is_over else steps.finished_at
+        follows_round = self._rounds > 0 and stepped_at < self._round_at
         replaced = []
         for key in watched if len(watched) < len(record.ids) else record.ids:
             if key not in watched or key not in record.ids:
@@ -167,32 +173,31 @@ class UnseenGradients(Listener):
             if gradient is not None and (noted is None or noted() is not gradient):
                 replaced.append(parameter)
         is_early = _compat.running_backward() not in (None, self._finished_backward)
-        if follows_round and not (replaced or is_early or steps.has_used_no_sync):
+        if follows_round and not (replaced or is_early) and self._versions is None:
             return
-        if reducer.group.is_inherited or is_capturing():
-            return
-        if _compat.is_in_nested_step():  # It may hold another part of the parameters on each rank.
+        # A nested optimizer may hold another part of the parameters on each rank.
+        if reducer.group.is_inherited or is_capturing() or _compat.is_in_nested_step():
             return
 
         if is_early:
             early = self._stepped(record).values()
             unseen = (p for p in early if not _compat.has_optimizer_in_backward(p))
-            self._warn(reducer, optimizer, unseen, _IN_A_HOOK)
+            self._warn(reducer, record, unseen, _IN_A_HOOK)
         elif local := self._local(reducer, record, replaced, follows_round):
-            self._warn(reducer, optimizer, local, _LOCAL)
+            self._warn(reducer, record, local, _LOCAL)
         elif replaced or not follows_round:
-            self._check_assigned(reducer, optimizer, replaced, follows_round)
+            self._check_assigned(reducer, record, replaced, follows_round)
         watched.update(_watch(replaced))
         record.no_syncs = self._no_syncs
 
     def _record_of(self, optimizer: Optimizer) -> _Record:
         key, records = id(optimizer), self._records
-        record = records.get(key)
-        if record is None:
-            record = records[key] = _Record(weakref.ref(optimizer, lambda _: records.pop(key)))
+        if (record := records.get(key)) is None:
+            alive = weakref.ref(optimizer, lambda _: records.pop(key))
+            record = records[key] = _Record(alive, type(optimizer).__name__)
         if record.groups != len(groups := getattr(optimizer, "param_groups", ())):
             record.groups, record.stepped = len(groups), None
-            record.ids = frozenset(map(id, optimizer_steps.parameters_of(optimizer)))
+            record.ids = frozenset(map(id, parameters_of(optimizer)))
         return record
 
     def _stepped(self, record: _Record) -> dict[str, torch.Tensor]:
@@ -204,41 +209,35 @@ class UnseenGradients(Listener):
         self, reducer: Reducer, record: _Record, replaced: list[torch.Tensor], follows_round: bool
     ) -> Collection[torch.Tensor]:
         """The optimizer's parameters that a local backward may have reached."""
-        if not (self._local_steps.has_used_no_sync and reducer.group.native.is_accumulating()):
+        if self._versions is None or not reducer.group.native.is_accumulating():
             return []
         stepped, others = self._stepped(record).values(), self._parameters
         if not follows_round or all(p.grad is None for p in others if id(p) not in record.ids):
             return stepped
-        now = ((key, _version_of(each)) for key, each in self._watched.items())
-        moved = {key for key, _ in (self._versions or {}).items() - now} | set(map(id, replaced))
+        changes = self._versions.items() - self._current_versions().items()
+        moved = {key for key, _ in changes} | set(map(id, replaced))
         return [p for p in stepped if id(p) in moved]
 
     def _check_assigned(
-        self,
-        reducer: Reducer,
-        optimizer: Optimizer,
-        replaced: list[torch.Tensor],
-        follows_round: bool,
+        self, reducer: Reducer, record: _Record, replaced: list[torch.Tensor], follows_round: bool
     ) -> None:
         """Collective if all ranks are here. With no round, a change in place is as suspect."""
-        record = self._record_of(optimizer)
         if not (stepped := self._stepped(record)):
             return
         suspects = replaced if follows_round else stepped.values()
-        may_differ = reducer.no_sync or self._were_assigned_in_no_sync(record) or not self._raises
         self._suspect_steps += 1
-        step = self._local_steps.rounds, self._suspect_steps
-        if may_differ:
-            return self._warn(reducer, optimizer, self._changed(suspects), _BY_HAND)
+        step = self._rounds, self._suspect_steps
+        if reducer.no_sync or self._were_assigned_in_no_sync(record) or not self._raises:
+            return self._warn(reducer, record, self._changed(suspects), _BY_HAND)
         if reducer.group.join_sync.is_open:
             # A rank that has joined does not come, and would hang if another raised alone.
             is_suspect = not (follows_round or self._is_harmless(suspects))
             if not (is_suspect and self._barrier.should_exchange(reducer, step, lambda: True)):
-                return self._warn(reducer, optimizer, self._changed(suspects), _BY_HAND)
-            return self._compare(reducer, optimizer, stepped)
+                return self._warn(reducer, record, self._changed(suspects), _BY_HAND)
+            return self._compare(reducer, record)
 
         # A loop without rounds has nothing else to guard it, so each of its steps is compared.
-        is_roundless = not follows_round and record.compared_after == self._local_steps.rounds
+        is_roundless = not follows_round and record.compared_after == self._rounds
         backoff = record.backoffs[follows_round]
         if not is_roundless:
             if all(p.grad is None for p in suspects) or not backoff.is_due():
@@ -246,25 +245,21 @@ class UnseenGradients(Listener):
             is_harmless = functools.partial(self._is_harmless, suspects)
             if not self._barrier.should_exchange(reducer, step, is_harmless):
                 if not follows_round:
-                    self._barrier.compare_in_store(reducer, step, optimizer, stepped)
-                return self._warn(reducer, optimizer, self._changed(suspects), _BY_HAND)
+                    self._barrier.compare_in_store(reducer, step, record.kind, stepped)
+                return self._warn(reducer, record, self._changed(suspects), _BY_HAND)
         if not follows_round:
-            record.compared_after = self._local_steps.rounds
-        self._compare(reducer, optimizer, stepped)
+            record.compared_after = self._rounds
+        self._compare(reducer, record)
         if not is_roundless:
             backoff.note_clean()
 
-    def _compare(
-        self, reducer: Reducer, optimizer: Optimizer, stepped: dict[str, torch.Tensor]
-    ) -> None:
-        error = assigned.find_difference(reducer, optimizer, stepped)
-        self._barrier.clean_up(reducer)
-        if error:
-            self._record_of(optimizer).backoffs.clear()
+    def _compare(self, reducer: Reducer, record: _Record) -> None:
+        if error := self._barrier.find_difference(reducer, record.kind, self._stepped(record)):
+            record.backoffs.clear()
             raise error
 
     def _were_assigned_in_no_sync(self, record: _Record) -> bool:
-        if record.no_syncs == self._no_syncs or not self._local_steps.has_used_no_sync:
+        if record.no_syncs == self._no_syncs or self._versions is None:
             return False
         left = [each for key, each in self._after_no_sync.items() if key in record.ids]
         return all(p.grad is None or (noted and noted() is p.grad) for p, noted, _ in left)
@@ -285,16 +280,16 @@ class UnseenGradients(Listener):
         return _first_with_gradient(self._changed(suspects)) is None
 
     def _warn(
-        self, reducer: Reducer, optimizer: Optimizer, suspects: Iterable[torch.Tensor], cause: str
+        self, reducer: Reducer, record: _Record, suspects: Iterable[torch.Tensor], cause: str
     ) -> None:
-        backoff = self._record_of(optimizer).backoffs[cause]
+        backoff = record.backoffs[cause]
         if self._has_warned or not backoff.is_due():
             return
         if (tensor := _first_with_gradient(suspects)) is None:
             return backoff.note_clean()
-        self._has_warned = self._local_steps.ranks_may_differ = True
+        self._has_warned = reducer.ranks_may_differ = True
         warnings.warn(
-            f"{type(optimizer).__name__} steps {reducer.tensors.name_of(tensor)} on a gradient "
+            f"{record.kind} steps {reducer.tensors.name_of(tensor)} on a gradient "
             f"that no round has seen, so the ranks' weights may drift apart. {cause}",
             stacklevel=_level_of_user(),
         )
@@ -318,11 +313,6 @@ def _watch(parameters: Iterable[torch.Tensor]) -> dict[int, _Watched]:
         else (p, weakref.ref(gradient), _compat.version_of(gradient))
         for p in parameters
     }
-
-
-def _version_of(watched: _Watched) -> int:
-    gradient = watched[0].grad
-    return -1 if gradient is None else _compat.version_of(gradient)
 
 
 def _first_with_gradient(parameters: Iterable[torch.Tensor]) -> torch.Tensor | None:
@@ -349,8 +339,7 @@ def _level_of_user() -> int:
     """For the caller's `stacklevel`: the first frame that is neither torch's nor ours."""
     packages = (torch.__file__, os.path.dirname(__file__))
     folders = tuple(os.path.dirname(package) + os.sep for package in packages)
-    frame: FrameType | None = sys._getframe(1)
-    level = 1
-    while frame and frame.f_back and frame.f_code.co_filename.startswith(folders):
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(folders):
         frame, level = frame.f_back, level + 1
     return level

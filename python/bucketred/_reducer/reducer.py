@@ -92,6 +92,7 @@ class Reducer:
         self.is_connected = False  # See [Note: copies].
         self.is_replaced = False  # A newer reducer has taken the module over.
         self.no_sync = False
+        self.ranks_may_differ = False  # On purpose, as under local SGD, or with no drift check.
         self.route = _PLAIN_ROUTE
         self.comm_hook: RunHook | None = None
         self.shared_settings: dict[str, object] = {}  # Those that all ranks must have.
