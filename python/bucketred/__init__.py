@@ -12,6 +12,7 @@ if sys.argv[1:2] == ["doctor"]:  # It has to run even if the rest of this file w
 _loader.load()
 
 with _loader.blaming_an_untested_torch():
+    from bucketred import _compat
     from bucketred._ddp import stock_shards as _stock_shards
     from bucketred._ddp.attach import attach
     from bucketred._ddp.stock_hook import HookState, allreduce_hook
@@ -19,7 +20,7 @@ with _loader.blaming_an_untested_torch():
     from bucketred._elastic import rule as _rule
     from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
 
-    _stock_shards.protect()
+    _compat.wrap_stock_broadcast(_stock_shards.sparing_shards)
     _rule.prepare_replacement()
     if "_BUCKETRED_CRASHES" in os.environ:  # `bucketred run` has started this process.
         importlib.import_module("bucketred._cli.launch.crashes").record_for_agent()

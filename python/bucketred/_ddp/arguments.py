@@ -1,6 +1,6 @@
 """Checks the arguments of `DDP`, and turns them into what the reducer needs."""
 
-import math
+import functools
 import warnings
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -18,7 +18,8 @@ from bucketred._monitor.options import resolve_stall_seconds
 _MIB = 1 << 20
 _DEFAULT_CAP = 25 * _MIB
 _LARGEST_CAP = 1 << 60
-_REDUCE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FIELDS = ("param_dtype", "reduce_dtype", "buffer_dtype")  # Of `mixed_precision`.
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def resolve_group(process_group: Any, device_mesh: Any) -> dist.ProcessGroup:
@@ -44,11 +45,6 @@ def resolve_group(process_group: Any, device_mesh: Any) -> dist.ProcessGroup:
             "by torch.distributed. Wrap the module on the group's members only."
         )
     return group
-
-
-def check_is_module(module: object) -> None:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"bucketred.DDP wraps a torch.nn.Module, not a {type(module).__name__}.")
 
 
 def check_parameters(module: nn.Module, ignored: set[str], stage: int) -> set[torch.device]:
@@ -101,14 +97,18 @@ def check_delay(module: nn.Module, named_parameters: Any, trigger: Any) -> list[
     return [parameter for _, parameter in named]
 
 
-def check_reduce_dtype(dtype: object, mixed_precision: Any = None) -> None:
-    if dtype is None:
-        return
-    if dtype not in _REDUCE_DTYPES:
+def check_dtypes(dtype: object, mixed_precision: Any = None) -> None:
+    allowed = (*_DTYPES, None)
+    given = [getattr(mixed_precision, field, "") for field in _FIELDS]
+    if mixed_precision is not None and any(each not in allowed for each in given):
         raise ValueError(
-            f"reduce_dtype is {dtype!r}. Pass {', '.join(map(str, _REDUCE_DTYPES))} or None."
+            f"mixed_precision is {mixed_precision!r}. Pass torch's _MixedPrecision, with a "
+            f"floating type of 16 bits or more, or None, for each of {', '.join(_FIELDS)}."
         )
-    if mixed_precision and mixed_precision.reduce_dtype not in (None, dtype):
+    if dtype not in allowed:
+        names = ", ".join(map(str, _DTYPES))
+        raise ValueError(f"reduce_dtype is {dtype!r}. Pass {names} or None.")
+    if dtype and mixed_precision and mixed_precision.reduce_dtype not in (None, dtype):
         raise ValueError(
             f"reduce_dtype is {dtype}, and that of mixed_precision is "
             f"{mixed_precision.reduce_dtype}. Leave one of them out."
@@ -137,16 +137,14 @@ def check_diagnostics(
 
 def warn_of_deprecated(broadcast_buffers: bool | None, check_reduction: bool) -> None:
     """Of those arguments that the installed torch warns of."""
-    messages = []
+    warn = functools.partial(warnings.warn, category=FutureWarning, stacklevel=3)
     if broadcast_buffers is not None and _compat.deprecates_broadcast_buffers():
-        messages.append(
+        warn(
             "torch has deprecated broadcast_buffers. Its successor, forward_sync_buffers, wins if "
             "both are given, and always lets buffers take rank 0's value at construction."
         )
     if check_reduction:
-        messages.append("torch has deprecated check_reduction, which does nothing. Leave it out.")
-    for message in messages:
-        warnings.warn(message, FutureWarning, stacklevel=3)
+        warn("torch has deprecated check_reduction, which does nothing. Leave it out.")
 
 
 def bucket_caps(cap_mb: Any, cap_mb_list: Any, device: torch.device) -> list[int]:
@@ -156,10 +154,7 @@ def bucket_caps(cap_mb: Any, cap_mb_list: Any, device: torch.device) -> list[int
         # backward and the collective, so it would only be one collective more.
         return [_DEFAULT_CAP] if device.type == "cpu" else [_MIB, _DEFAULT_CAP]
     name, caps = ("bucket_cap_mb_list", cap_mb_list) if cap_mb_list else ("bucket_cap_mb", [cap_mb])
-    if not isinstance(caps, Sequence) or not all(_is_size(cap) for cap in caps):
+    is_list = isinstance(caps, Sequence)
+    if not (is_list and all(isinstance(cap, Real) and float(cap) >= 0 for cap in caps)):
         raise ValueError(f"{name} is {cap_mb_list or cap_mb!r}. Give sizes in MiB, none negative.")
     return [int(min(cap * _MIB, _LARGEST_CAP)) for cap in caps]
-
-
-def _is_size(value: Any) -> bool:
-    return isinstance(value, Real) and not math.isnan(value) and float(value) >= 0

@@ -28,7 +28,26 @@ def attach(ddp: M) -> M:
             f"bucketred.attach takes a DistributedDataParallel, not a {type(stock).__name__}. "
             "Wrap a plain module with bucketred.DDP(module)."
         )
-    _check_can_take_over(stock)
+    if _compat.has_join_context(stock):
+        raise Error(
+            "A join() context of this wrapper exists, and is made for stock's reducer. Call attach "
+            "before join(), or once that context has been left and dropped."
+        )
+    if _compat.awaits_finalization(stock):
+        raise Error(
+            "This wrapper has begun a step that finalize_backward() has yet to end. Call attach "
+            "after that."
+        )
+    if _compat.zero_knows_the_buckets(stock):
+        raise Error(
+            "ZeroRedundancyOptimizer's comm hook has noted stock's buckets, and cannot follow "
+            "others. Call attach before the first step."
+        )
+    if _compat.delays_outside_its_module(stock):
+        raise Error(
+            "delay_all_reduce_named_params or param_to_hook_all_reduce has a parameter that is not "
+            "the module's. Wrap a module that contains it."
+        )
 
     # All that can fail happens on a scratch object, whose attributes the wrapper then takes.
     scratch = object.__new__(DDP)
@@ -55,26 +74,3 @@ def attach(ddp: M) -> M:
 
 
 attach.__module__ = "bucketred"
-
-
-def _check_can_take_over(stock: DistributedDataParallel) -> None:
-    if _compat.has_join_context(stock):
-        raise Error(
-            "A join() context of this wrapper exists, and is made for stock's reducer. Call attach "
-            "before join(), or once that context has been left and dropped."
-        )
-    if _compat.awaits_finalization(stock):
-        raise Error(
-            "This wrapper has begun a step that finalize_backward() has yet to end. Call attach "
-            "after that."
-        )
-    if _compat.zero_knows_the_buckets(stock):
-        raise Error(
-            "ZeroRedundancyOptimizer's comm hook has noted stock's buckets, and cannot follow "
-            "others. Call attach before the first step."
-        )
-    if _compat.delays_outside_its_module(stock):
-        raise Error(
-            "delay_all_reduce_named_params or param_to_hook_all_reduce has a parameter that is not "
-            "the module's. Wrap a module that contains it."
-        )

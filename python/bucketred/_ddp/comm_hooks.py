@@ -8,9 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
-from torch.nn.parallel import DistributedDataParallel
 
-from bucketred import _C, _compat
+from bucketred import _C
 from bucketred._ddp import stock_hook
 from bucketred._elastic.rule import refusal
 from bucketred._errors import Error
@@ -21,17 +20,6 @@ _NATIVE = [
     (default_hooks.fp16_compress_hook, torch.float16),
     (default_hooks.bf16_compress_hook, torch.bfloat16),
 ]
-
-
-def check(wrapper: DistributedDataParallel, state: object, hook: Any) -> None:
-    _compat.check_comm_hook(wrapper, hook)
-    if hook is stock_hook.allreduce_hook:
-        stock_hook.check_state(state)
-    if _compat.comm_hooks_of(wrapper):
-        raise Error(
-            "register_comm_hook can only be called once. Write one hook that calls the other, or "
-            "wrap the module again."
-        )
 
 
 def builtin(name: str, group: dist.ProcessGroup) -> tuple[object, Any]:
@@ -45,56 +33,41 @@ def builtin(name: str, group: dist.ProcessGroup) -> tuple[object, Any]:
     return None if group is dist.group.WORLD else group, hooks[name]
 
 
-def install(
-    reducer: Reducer,
-    state: object,
-    hook: Any,
-    default: torch.dtype | None,
-    is_from_stock: bool = False,
-) -> None:
-    route = _route_of(state, hook, reducer.process_group, reducer.settings.reduce_dtype, default)
-    if route.hooked and reducer.settings.stage:
-        raise Error(
-            "A comm hook works on whole buckets of an all-reduce, and a sharded model has "
-            "none. To compress its gradients, pass reduce_dtype to bucketred.shard()."
-        )
-    if route.hooked and reducer.settings.min_ranks:
-        raise refusal("this comm hook", "its collectives would need the lost rank")
-    reducer.set_route(route)
-    reducer.comm_hook = _CommHook(state, hook, is_from_stock).run
-
-
-def _route_of(
-    state: Any,
-    hook: Any,
-    group: dist.ProcessGroup,
-    asked: torch.dtype | None,
-    default: torch.dtype | None,
-) -> _C.Route:
+def install(reducer: Reducer, state: Any, hook: Any, is_from_stock: bool = False) -> None:
     """A hook that only averages over the wrapper's ranks is replaced by the round itself.
 
-    A hook's type overrides the `default` of mixed precision, as in torch, but not `asked`.
+    Its type overrides that of mixed precision, as in torch, but not `reduce_dtype`.
     """
+    asked, group = reducer.settings.reduce_dtype, state
     dtypes = [dtype for known, dtype in _NATIVE if hook is known]
     if hook is stock_hook.allreduce_hook:
-        state, dtypes = state.process_group, [state.reduce_dtype]
-    theirs = dist.group.WORLD if state is None else state
-    if dtypes and isinstance(theirs, dist.ProcessGroup) and _ranks(theirs) == _ranks(group):
+        group, dtypes = state.process_group, [state.reduce_dtype]
+    if dtypes and _has_same_ranks(group, reducer.process_group):
         if asked and dtypes[0] not in (None, asked):
             raise ValueError(
                 f"reduce_dtype is {asked}, and the comm hook sends {dtypes[0]}. Leave one out."
             )
-        return _C.Route(dtypes[0] or asked or default, hooked=False)
-    if asked:
+        reducer.set_route(_C.Route(dtypes[0] or reducer.route.wire, hooked=False))
+    elif asked:
         raise ValueError(
             f"reduce_dtype is {asked}, but this comm hook sends the gradients itself. Leave "
             "reduce_dtype out, and cast in the hook."
         )
-    return _C.Route(None, hooked=True)
+    elif reducer.settings.stage:
+        raise Error(
+            "A comm hook works on whole buckets of an all-reduce, and a sharded model has "
+            "none. To compress its gradients, pass reduce_dtype to bucketred.shard()."
+        )
+    elif reducer.settings.min_ranks:
+        raise refusal("this comm hook", "its collectives would need the lost rank")
+    else:
+        reducer.set_route(_C.Route(None, hooked=True))
+    reducer.comm_hook = _CommHook(state, hook, is_from_stock).run
 
 
-def _ranks(group: dist.ProcessGroup) -> set[int]:
-    return set(dist.get_process_group_ranks(group))
+def _has_same_ranks(state: object, group: dist.ProcessGroup) -> bool:
+    theirs, ranks_of = dist.group.WORLD if state is None else state, dist.get_process_group_ranks
+    return isinstance(theirs, dist.ProcessGroup) and set(ranks_of(theirs)) == set(ranks_of(group))
 
 
 class _CommHook:
@@ -106,8 +79,7 @@ class _CommHook:
 
     def run(self, buckets: list[dist.GradBucket], layout_changed: bool) -> list[torch.Tensor]:
         specs = [_BucketSpec(bucket) for bucket in buckets]
-        state = self._state
-        if not isinstance(state, PowerSGDState):
+        if not isinstance(state := self._state, PowerSGDState):
             # As in stock DDP, a bucket's future may depend on later buckets.
             results = [future.wait() for future in [self._call(bucket) for bucket in buckets]]
         else:

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
-from torch.nn.parallel import DistributedDataParallel
 
 from bucketred import _compat
 from bucketred._ddp import arguments
@@ -22,7 +21,6 @@ _FORMAT_KEY = "_bucketred_format"
 LIVE = ("_reducer", "_caster", "reducer", "logger", "process_group", "_stage")
 
 F = TypeVar("F", bound=Callable[..., Any])
-W = TypeVar("W", bound=DistributedDataParallel)
 
 # Set during a deep copy, which goes through `__getstate__` and `__setstate__` for subclasses' sake.
 _kept_group: contextvars.ContextVar[dist.ProcessGroup] = contextvars.ContextVar("kept_group")
@@ -41,20 +39,17 @@ def named_in_pickles(old_module: str) -> Callable[[F], F]:
     return rename
 
 
-def check_group(wrapper: Any) -> None:
+def state_of(wrapper: Any) -> dict[str, Any]:
     if wrapper.process_group is not _kept_group.get(dist.group.WORLD):
         raise Error(
             "Only a wrapper on the default process group can be pickled, because it is loaded onto "
             "that group. Save its .module or its state_dict()."
         )
-
-
-def state_of(wrapper: nn.Module) -> dict[str, Any]:
     state = nn.Module.__getstate__(wrapper)
     return {**{key: state[key] for key in state if key not in LIVE}, _FORMAT_KEY: FORMAT}
 
 
-def deep_copy(wrapper: W, memo: dict[int, Any]) -> W:
+def deep_copy(wrapper: Any, memo: dict[int, Any]) -> Any:
     """A copy stays on the process groups of its original."""
     for shared in (*_compat.listed_groups(), vars(wrapper).get("device_mesh")):
         memo[id(shared)] = shared
@@ -62,17 +57,13 @@ def deep_copy(wrapper: W, memo: dict[int, Any]) -> W:
     token = _kept_group.set(wrapper.process_group)
     try:
         state = copy.deepcopy(wrapper.__getstate__(), memo)
-        _keep_hooks_groups(wrapper, memo)
+        for _, hook_state in _compat.comm_hooks_of(wrapper):
+            if isinstance(hook_state, PowerSGDState) and id(hook_state) in memo:
+                memo[id(hook_state)].process_group = hook_state.process_group  # Copying resets it.
         twin.__setstate__(state)
     finally:
         _kept_group.reset(token)
     return twin
-
-
-def _keep_hooks_groups(wrapper: DistributedDataParallel, memo: dict[int, Any]) -> None:
-    for _, hook_state in _compat.comm_hooks_of(wrapper):
-        if isinstance(hook_state, PowerSGDState) and id(hook_state) in memo:
-            memo[id(hook_state)].process_group = hook_state.process_group  # It had been reset.
 
 
 def restore(wrapper: Any, state: dict[str, Any]) -> None:
@@ -104,12 +95,6 @@ def combined(theirs: Any, ours: Any) -> Any:
     """A class with the overrides of a user's subclass of the stock wrapper, over ours."""
     names = {"__module__": theirs.__module__, "_combines": (theirs, ours)}
     return type(theirs.__name__, (theirs, ours), names)
-
-
-def reduce(wrapper: Any, default: Any) -> Any:
-    """Pickle cannot find a combined class by its name."""
-    bases = vars(type(wrapper)).get("_combines")
-    return (new_combined, bases, *default[2:]) if bases else default
 
 
 @named_in_pickles("_copies")

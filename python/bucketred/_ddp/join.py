@@ -40,23 +40,24 @@ class WrapperJoinHook(JoinHook):
     def inside(self, hooks: list[JoinHook]) -> Iterator[None]:
         """Spans one use of the context that has these hooks."""
         config = _compat.join_config(self._wrapper)
+        ours = [hook for hook in hooks if isinstance(hook, WrapperJoinHook)]
         with contextlib.ExitStack() as stack:
             if config.enable:
                 reducer, self._is_inside = self._reducer.connected(), True
                 stack.callback(self._leave)
-                self._writes = self._count_writes()
-                self._is_leader = self is next(h for h in hooks if isinstance(h, WrapperJoinHook))
+                self._writes, self._is_leader = self._count_writes(), self is ours[0]
             if config.enable and self._is_leader:
-                self._our_hooks = [hook for hook in hooks if isinstance(hook, WrapperJoinHook)]
+                self._our_hooks, zeros = ours, list(filter(_compat.is_zero_join_hook, hooks))
+                act_once_a_round = len(ours) + len(zeros) == len(hooks)
                 context = JoinContext(
                     functools.partial(Join.notify_join_context, self._wrapper),
                     self._divides_by_all,
                     config.throw_on_early_termination,
-                    None if all(map(_acts_once_a_round, hooks)) else reducer.number,
+                    None if act_once_a_round else reducer.number,
                 )
                 reducer.group.join_sync.open(context, self._wrapper.process_group.size())
                 stack.callback(reducer.group.join_sync.close)
-                for hook in filter(_compat.is_zero_join_hook, hooks):
+                for hook in zeros:
                     self._steps_when_joined = True
                     vars(hook)["main_hook"] = functools.partial(self._unless_void, hook.main_hook)
                     stack.callback(vars(hook).pop, "main_hook")
@@ -128,10 +129,6 @@ def _copied_out_of_bucket(gradient: torch.Tensor | None) -> torch.Tensor | None:
     if gradient is not None and _C.is_bucket_view(gradient):
         gradient.data = gradient.detach().clone()
     return gradient
-
-
-def _acts_once_a_round(hook: JoinHook) -> bool:
-    return isinstance(hook, WrapperJoinHook) or _compat.is_zero_join_hook(hook)
 
 
 class _ReportingJoin(Join):

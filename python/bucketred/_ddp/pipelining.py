@@ -10,14 +10,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
 from bucketred import _compat
 from bucketred._util import imports
 
 
 @functools.cache
-def install(wrapper_type: type[nn.Module]) -> None:
+def install(wrapper_type: type) -> None:
     def change(module: Any) -> None:
         stage = _compat.pipeline_stage_base(module)
         for name, assigns in _ASSIGNS.items():
@@ -34,24 +32,17 @@ _ASSIGNS: dict[str, Callable[[Any, dict[str, Any]], bool]] = {
 }
 
 
-def _reducing(
-    method: Callable[..., Any], assigns: Callable[[Any, dict[str, Any]], bool], wrapper_type: Any
-) -> Callable[..., Any]:
+def _reducing(method: Any, assigns: Callable[..., bool], wrapper_type: Any) -> Callable[..., Any]:
     signature = inspect.signature(method)
 
     @functools.wraps(method)
     def backward(stage: Any, *args: Any, **kwargs: Any) -> Any:
         call = signature.bind(stage, *args, **kwargs)
         call.apply_defaults()
-        wrappers = []
-        if (
-            call.arguments["last_backward"]
-            and stage.has_backward
-            and assigns(stage, call.arguments)
-        ):
+        given, wrappers = call.arguments, []
+        if given["last_backward"] and stage.has_backward and assigns(stage, given):
             wrappers = [m for m in stage.submod.modules() if isinstance(m, wrapper_type)]
-        if wrappers:
-            call.arguments["last_backward"] = False
+            given["last_backward"] = not wrappers
         result = method(*call.args, **call.kwargs)
         for wrapper in wrappers:
             wrapper.reduce()

@@ -6,7 +6,7 @@ accumulate in full precision, and nothing is left in low precision after an eval
 """
 
 import contextlib
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,24 +17,12 @@ from torch.nn.parameter import is_lazy
 from bucketred import _compat
 from bucketred._ddp.copies import named_in_pickles
 from bucketred._reducer.inner_shards import walk
-from bucketred._reducer.outputs import tensors_in
+from bucketred._reducer.tensors import tensors_in
 from bucketred._shard.unshard.sharded_param import ShardedTensor, cast_lazily
-
-_FIELDS = ("param_dtype", "reduce_dtype", "buffer_dtype")
-_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-def check(config: Any) -> None:
-    if config is not None and any(getattr(config, field, "") not in _DTYPES for field in _FIELDS):
-        raise ValueError(
-            f"mixed_precision is {config!r}. Pass torch's _MixedPrecision, with a floating type of "
-            f"16 bits or more, or None, for each of {', '.join(_FIELDS)}."
-        )
 
 
 def cast_buffers(wrapper: DistributedDataParallel) -> None:
-    dtype = getattr(wrapper.mixed_precision, "buffer_dtype", None)
-    if dtype is None:
+    if (dtype := getattr(wrapper.mixed_precision, "buffer_dtype", None)) is None:
         return
     buffers = _compat.unignored(wrapper.module.named_buffers(), wrapper)
     originals = {name: each.dtype for name, each in buffers.items() if each.is_floating_point()}
@@ -82,18 +70,14 @@ class Caster:
         ]
         return ForwardCasts(self, entries, self._dtype, sparse).swap_in() if entries else None
 
-    def uncast(self) -> contextlib.AbstractContextManager[None]:
-        """In this context the module holds its own parameters."""
-        return self._swapped_out() if self.swapped_in else contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def _swapped_out(self) -> Iterator[None]:
-        swapped = [casts.swap_out() for casts in self.swapped_in[::-1]]
-        try:
-            yield
-        finally:
-            for casts in reversed(swapped):
-                casts.swap_in()
+    def uncast(self) -> contextlib.AbstractContextManager[object]:
+        """The module holds its own parameters from this call to the end of the context."""
+        if not self.swapped_in:
+            return contextlib.nullcontext()
+        stack = contextlib.ExitStack()
+        for casts in self.swapped_in[::-1]:
+            stack.callback(casts.swap_out().swap_in)
+        return stack
 
 
 class _Cast(torch.autograd.Function):
@@ -109,19 +93,15 @@ class _Cast(torch.autograd.Function):
         return gradients[0].to(context.dtype), None
 
 
+@dataclass(eq=False)
 class ForwardCasts:
-    """The casts of one forward, each with the dict and key at which its parameter is held."""
+    """The casts of one forward."""
 
-    def __init__(
-        self,
-        caster: Caster,
-        entries: list[tuple[dict[str, Any], str, torch.Tensor]],
-        dtype: torch.dtype,
-        sparse: set[int],
-    ) -> None:
-        self._sparse = sparse  # The ids of the parameters that get sparse gradients.
-        self._caster, self._entries, self._dtype = caster, entries, dtype
-        self._casts: dict[int, torch.Tensor] = {}
+    _caster: Caster
+    _entries: list[tuple[dict[str, Any], str, torch.Tensor]]  # Each with its module's dict and key.
+    _dtype: torch.dtype
+    _sparse: set[int]  # The ids of the parameters that get sparse gradients.
+    _casts: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def swap_in(self) -> "ForwardCasts":
         self._caster.swapped_in.append(self)

@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, overload
@@ -120,7 +119,9 @@ def shard_into(
         if optimizer is not None or stage < 3:
             check_optimizer(optimizer, module, bool(asked.is_elementwise))
         if stage < 3:
-            _refuse_stage3_options(stage3)
+            for name, value in vars(stage3).items():
+                if value is not None and value is not False:
+                    raise ValueError(f"{name} is for stage 3. Pass stage=3, or leave it out.")
         else:
             place = device_for(module, group, stage3.device, options.get("device_ids"))
         if place.type == "cpu" and options.get("bucket_cap_mb") is None:
@@ -145,7 +146,9 @@ def shard_into(
     with torch.inference_mode(False):
         if partitioner:
             partitioner.compare(reducer_group)
-        with _partitioning(model, partitioner) if partitioner else contextlib.nullcontext():
+        try:
+            if partitioner:
+                partitioner.swap_tensors()
             DDP.__init__(model, module, **options)
             reducer = model._reducer
             if partitioner:
@@ -153,6 +156,12 @@ def shard_into(
             if optimizer is not None:
                 offloads = asked.offloads_optimizer or stage3.offload_parameters
                 sharded = ShardedOptimizer(optimizer, reducer, offloads, float(asked.loss_scale))
+        except BaseException:
+            if partitioner:  # It leaves the module as it was.
+                if "_reducer" in vars(model):
+                    model._reducer.close()
+                partitioner.undo()
+            raise
         owned = sharded._table.owned if sharded else {}
         if partitioner:
             partitioner.fill(reducer, bool(options.get("init_sync", True)), owned)
@@ -162,25 +171,6 @@ def shard_into(
         if sharded:
             sharded._refresh()
     return sharded
-
-
-@contextlib.contextmanager
-def _partitioning(model: DDP, partitioner: Partitioner) -> Iterator[None]:
-    """After an error inside, the module is as it was."""
-    try:
-        partitioner.swap_tensors()
-        yield
-    except BaseException:
-        if "_reducer" in vars(model):
-            model._reducer.close()
-        partitioner.undo()
-        raise
-
-
-def _refuse_stage3_options(stage3: Stage3Options) -> None:
-    for name, value in vars(stage3).items():
-        if value is not None and value is not False:
-            raise ValueError(f"{name} is for stage 3. Pass stage=3, or leave it out.")
 
 
 def _check_values(stage: Any, dtype: Any, loss_scale: Any, options: dict[str, Any]) -> None:

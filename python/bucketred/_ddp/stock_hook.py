@@ -35,7 +35,7 @@ class HookState:
             raise TypeError(
                 f"group is {group!r}. Pass a process group that this rank is a member of, or None."
             )
-        arguments.check_reduce_dtype(reduce_dtype)
+        arguments.check_dtypes(reduce_dtype)
         shared_memory.check_transport(transport)
         self._transport = shared_memory.resolve(transport)
         self._asked_for = transport

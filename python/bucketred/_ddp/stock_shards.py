@@ -23,11 +23,7 @@ from bucketred._reducer.inner_shards import Shard, find_shards
 _spared = WeakIdKeyDictionary()  # Such slices, with their names.
 
 
-def protect() -> None:
-    _compat.wrap_stock_broadcast(_sparing_shards)
-
-
-def _sparing_shards(broadcast: Callable[..., None]) -> Callable[..., None]:
+def sparing_shards(broadcast: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(broadcast)
     def sparing(
         module: nn.Module,
@@ -75,7 +71,7 @@ def check_can_average(bucket: dist.GradBucket) -> None:
 
 
 def check_intact(module: nn.Module, group: dist.ProcessGroup, ignored: Collection[str]) -> None:
-    """Raises on every rank if a stock wrapper was made before `protect`. Collective."""
+    """Raises on every rank if a stock wrapper was made before the import. Collective."""
     shards = _distinct(module, group, ignored)
     if not shards:
         return

@@ -1,6 +1,5 @@
 """The wrapper: the surface of torch's, over a `Reducer` to which it attaches the listeners."""
 
-import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,13 +13,12 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 from bucketred import _C, _compat
-from bucketred._comm import shared_memory as _shared_memory
+from bucketred._comm import shared_memory
 from bucketred._comm.agreement import agree
 from bucketred._comm.identity import is_replacement
 from bucketred._ddp import arguments, comm_hooks, copies, pipelining, precision, stock_hook
-from bucketred._ddp.finalization import ManualFinalization
 from bucketred._ddp.join import WrapperJoinHook
-from bucketred._ddp.stock_attributes import LoggerShim, ReducerShim
+from bucketred._ddp.stock_attributes import LoggerShim, ManualFinalization, ReducerShim
 from bucketred._diagnostics.drift import DriftCheck
 from bucketred._diagnostics.explanation import explanation
 from bucketred._diagnostics.replica_check import ReplicaCheck
@@ -149,7 +147,9 @@ class DDP(DistributedDataParallel):
             agree(group.native, CALL, problem=error)
         group = ReducerGroup.of(self.process_group, self.device, asked, stall_seconds)
         try:
-            arguments.check_is_module(module)
+            if not isinstance(module, nn.Module):
+                kind = type(module).__name__
+                raise TypeError(f"bucketred.DDP wraps a torch.nn.Module, not a {kind}.")
             delayed = arguments.check_delay(
                 module, delay_all_reduce_named_params, param_to_hook_all_reduce
             )
@@ -157,9 +157,8 @@ class DDP(DistributedDataParallel):
             self.parameters_to_ignore = _compat.not_delayed(marked, module, delayed)
             devices = arguments.check_parameters(module, self.parameters_to_ignore, self._stage)
             arguments.check_device_ids(device_ids, output_device, devices)
-            precision.check(mixed_precision)
-            arguments.check_reduce_dtype(reduce_dtype, mixed_precision)
-            _shared_memory.check_transport(transport)
+            arguments.check_dtypes(reduce_dtype, mixed_precision)
+            shared_memory.check_transport(transport)
             self._insight = arguments.check_diagnostics(
                 strict, stall_seconds, find_nonfinite, check_replicas_every, check_drift
             )
@@ -171,10 +170,9 @@ class DDP(DistributedDataParallel):
         self.module = module
         self.device_type = self.device.type
         self.is_multi_device_module = len(devices) > 1
+        self.output_device = self.device_ids[0] if self.device_ids else None
         if self.device_ids and output_device is not None:
             self.output_device = _compat.device_index(output_device)
-        else:
-            self.output_device = self.device_ids[0] if self.device_ids else None
         if device_mesh is not None:
             self.device_mesh = device_mesh
         self.dim = dim
@@ -236,7 +234,7 @@ class DDP(DistributedDataParallel):
         reducer.set_buffer_sync(self.forward_sync_buffers and "buffer_hook" not in vars(self))
         reducer.set_route(_C.Route(self._reduce_dtype or self._caster.reduce_dtype, hooked=False))
         for hook, state in self._comm_hooks:
-            comm_hooks.install(reducer, state, hook, self._caster.reduce_dtype, is_from_stock)
+            comm_hooks.install(reducer, state, hook, is_from_stock)
         return reducer
 
     def _install(self, reducer: Reducer) -> None:
@@ -306,9 +304,8 @@ class DDP(DistributedDataParallel):
             detail: Adds the rest of what `explain` says, as lists and dicts with names and ranks.
         """
         unsharder = self._reducer.listener(ShardState).unsharder
-        membership = self._reducer.membership
         stats = self._reducer.stats(bool(detail)) | (unsharder.stats() if unsharder else {})
-        return stats | membership.stats()
+        return stats | self._reducer.membership.stats()
 
     def explain(self, file: TextIO | None = None) -> None:
         """Prints how gradients have arrived on all ranks, each re-plan, and where the time went.
@@ -436,8 +433,15 @@ class DDP(DistributedDataParallel):
         Torch's all-reduce, fp16 and bf16 hooks, and `bucketred.allreduce_hook`, become part of the
         round. Any other runs when backward is over, once a bucket, on whole gradients.
         """
-        comm_hooks.check(self, state, hook)
-        comm_hooks.install(self._reducer, state, hook, self._caster.reduce_dtype)
+        _compat.check_comm_hook(self, hook)
+        if hook is stock_hook.allreduce_hook:
+            stock_hook.check_state(state)
+        if self._comm_hooks:
+            raise Error(
+                "register_comm_hook can only be called once. Write one hook that calls the other, "
+                "or wrap the module again."
+            )
+        comm_hooks.install(self._reducer, state, hook)
         theirs = stock_hook.transport_of(state)
         if hook is stock_hook.allreduce_hook and theirs not in ("auto", self._transport):
             warnings.warn(
@@ -490,9 +494,8 @@ class DDP(DistributedDataParallel):
             self._reducer.wait_for_first_round()
             self._install(self._reducer)
 
-    def __getstate__(self) -> dict[str, Any]:
-        copies.check_group(self)
-        return copies.state_of(self)
+    __getstate__ = copies.state_of
+    __deepcopy__ = copies.deep_copy
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         copies.restore(self, state)
@@ -501,12 +504,11 @@ class DDP(DistributedDataParallel):
         self._install(reducer)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return copies.reduce(self, super().__reduce_ex__(protocol))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "DDP":
-        return copies.deep_copy(self, memo)
+        """Pickle cannot find a combined class by its name."""
+        default, bases = super().__reduce_ex__(protocol), vars(type(self)).get("_combines")
+        return (copies.new_combined, bases, *default[2:]) if bases else default
 
     def __copy__(self) -> "DDP":
         twin = object.__new__(type(self))
-        vars(twin).update(copy.copy(vars(self)))
+        vars(twin).update(vars(self))
         return twin

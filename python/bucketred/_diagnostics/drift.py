@@ -104,16 +104,17 @@ class DriftCheck(Listener):
         is_replicated = reducer.process_group.size() > 1 and not reducer.settings.stage
         self._is_on = is_replicated and bool(reducer.shared_settings["check_drift"])
         reducer.ranks_may_differ |= not self._is_on
-        if self._is_on:
-            self._list_parameters(reducer)
-            self.on_values_synced(reducer)
+        self.on_roster_change(reducer)
+        self.on_values_synced(reducer)
 
     def _can_sample(self, reducer: Reducer) -> bool:
         is_open = reducer.is_connected and reducer.is_open
         return self._is_on and is_open and not reducer.group.is_inherited
 
-    def _list_parameters(self, reducer: Reducer) -> None:
+    def on_roster_change(self, reducer: Reducer) -> None:
         """A table with `max_norm` rescales the rows that this rank has looked up."""
+        if not self._is_on:
+            return
         tables = (nn.Embedding, nn.EmbeddingBag)
         modules = (each for each in reducer.module.modules() if isinstance(each, tables))
         rescaled = {id(p) for m in modules if m.max_norm is not None for p in m.parameters()}
@@ -121,10 +122,6 @@ class DriftCheck(Listener):
         self._ids = set(map(id, parameters.values()))
         kept = parameters.keys() - self._written_in_forward
         self._sampler = Sampler({n: p for n in kept if id(p := parameters[n]) not in rescaled})
-
-    def on_roster_change(self, reducer: Reducer) -> None:
-        if self._is_on:
-            self._list_parameters(reducer)
 
     def on_comm_hook_end(self, reducer: Reducer, results: list[torch.Tensor]) -> None:
         """The sum shows a hook that leaves each rank other gradients, as post-local SGD's does."""
@@ -280,7 +277,7 @@ class DriftCheck(Listener):
             return reducer.set_rider((0, 0, 0))
         if written := {name for each in present for name in each["written"]}:
             self._written_in_forward |= written
-            self._list_parameters(reducer)
+            self.on_roster_change(reducer)
         if len(present) < 2 or any(each["is_local"] for each in present):
             self._suspects, self._has_suspect_rank = set(), False
             return self._end_sample(reducer, flags)

@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 
 from bucketred._compat import optimizers as compat
 
-Listener = Callable[[Optimizer, bool], None]  # The flag says whether the step has a closure.
+StepHook = Callable[[Optimizer, bool], None]  # The flag says whether the step has a closure.
 clock = itertools.count(1)  # Orders the steps and loads of this process.
 
 
@@ -90,8 +90,8 @@ def _tracks_itself(optimizer: Optimizer) -> bool:
     return hasattr(type(optimizer), "_is_half_stepped")
 
 
-before_step: list[Listener] = []  # If one raises, the step has not begun.
-after_step: list[Listener] = []
+before_step: list[StepHook] = []  # If one raises, the step has not begun.
+after_step: list[StepHook] = []
 _by_id: dict[int, Steps] = {}
 
 
@@ -123,16 +123,16 @@ def listen() -> None:
 def _before(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling():
         has_closure = _has_closure(args, kwargs)
-        for listener in before_step:
-            listener(optimizer, has_closure)
+        for hook in before_step:
+            hook(optimizer, has_closure)
         steps_of(optimizer).begin(optimizer, has_closure)
 
 
 def _after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling():
         steps_of(optimizer).end(optimizer)
-        for listener in after_step:
-            listener(optimizer, _has_closure(args, kwargs))
+        for hook in after_step:
+            hook(optimizer, _has_closure(args, kwargs))
 
 
 def _has_closure(args: Any, kwargs: Any) -> bool:

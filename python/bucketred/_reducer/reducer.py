@@ -25,9 +25,8 @@ from bucketred._monitor.options import resolve_stall_seconds
 from bucketred._reducer import optimizer_steps
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.listener import EVENTS, Listener
-from bucketred._reducer.outputs import tensors_in
 from bucketred._reducer.replicas import MakeOptions, ShardReplicas
-from bucketred._reducer.tensors import Listing, ModuleTensors, first_device
+from bucketred._reducer.tensors import Listing, ModuleTensors, first_device, tensors_in
 
 L = TypeVar("L", bound=Listener)
 P = ParamSpec("P")
@@ -84,7 +83,7 @@ class Reducer:
         module: nn.Module,
         process_group: dist.ProcessGroup,
         settings: Settings,
-        uncast: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
+        uncast: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         self.module, self.process_group, self.settings = module, process_group, settings
         self.ignored, self.uncast = _compat.ignored_names(settings.ignored), uncast
@@ -567,8 +566,8 @@ def _install_global_hooks() -> None:
     nn.modules.module.register_module_parameter_registration_hook(_on_registration)
     nn.modules.module.register_module_module_registration_hook(_on_registration)
     optimizer_steps.listen()
-    optimizer_steps.before_step.append(_on_step_begin)
-    optimizer_steps.after_step.append(_on_step_end)
+    optimizer_steps.before_step.append(functools.partial(_emit_to_all, Listener.on_step_begin))
+    optimizer_steps.after_step.append(functools.partial(_emit_to_all, Listener.on_step_end))
 
 
 def _on_registration(parent: nn.Module, name: str, child: Any) -> None:
@@ -582,11 +581,6 @@ def _on_registration(parent: nn.Module, name: str, child: Any) -> None:
             group.native.anticipate(reducer.number, f"{id(parent)}.{name}", added)
 
 
-def _on_step_begin(optimizer: Optimizer, has_closure: bool) -> None:
+def _emit_to_all(event: Any, optimizer: Optimizer, has_closure: bool) -> None:
     for reducer in open_reducers():
-        reducer.emit(Listener.on_step_begin, optimizer, has_closure)
-
-
-def _on_step_end(optimizer: Optimizer, has_closure: bool) -> None:
-    for reducer in open_reducers():
-        reducer.emit(Listener.on_step_end, optimizer, has_closure)
+        reducer.emit(event, optimizer, has_closure)

@@ -1,7 +1,7 @@
-"""Lists a module's parameters and buffers for the native reducer."""
+"""Lists a module's parameters and buffers for the native reducer, and its outputs' tensors."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +20,7 @@ class NamedTensor(NamedTuple):
     expects_sparse: bool = False
 
 
-@dataclass
-class Listing:
+class Listing(NamedTuple):
     entries: list[NamedTensor]
     communicates: bool  # The module's backward runs collectives of its own.
 
@@ -48,7 +47,6 @@ class ModuleTensors:
     ) -> None:
         self.module, self.ignored = module, ignored
         self._buffers_at_start, self._buffers_in_rounds = buffers_at_start, buffers_in_rounds
-        self._has_scanned = False
         self.by_name: dict[str, torch.Tensor] = {}
         self.replicated: dict[str, torch.Tensor] = {}  # The parameters that are no slices.
         self.has_slices = False  # Of FSDP or DTensors.
@@ -76,7 +74,7 @@ class ModuleTensors:
         ]
         entries += [*sharded, *self._buffers(nodes, seen)]
 
-        self._has_scanned = True
+        self._buffers_at_start = False
         self.by_name = {each.name: each.tensor for each in entries if each.tensor is not None}
         self._lazy = [tensor for tensor in self.by_name.values() if is_lazy(tensor)]
         self._module_ids = {id(node.module) for node in nodes if not node.is_managed}
@@ -103,7 +101,6 @@ class ModuleTensors:
                 yield NamedTensor(name, role, tensor, is_lazy(tensor), sparse)
 
     def _buffers(self, nodes: list[Node], seen: set[int]) -> Iterator[NamedTensor]:
-        wants_caches = self._buffers_at_start and not self._has_scanned
         for node in nodes:
             for key, tensor in _compat.own_buffers(node.module).items():
                 name = node.prefix + key
@@ -114,12 +111,11 @@ class ModuleTensors:
                 seen.add(id(tensor))
                 if self._buffers_in_rounds and _compat.is_persistent(node.module, key):
                     yield NamedTensor(name, _C.Role.buffer, tensor, is_lazy(tensor))
-                elif wants_caches:
+                elif self._buffers_at_start:
                     yield NamedTensor(name, _C.Role.cache, tensor, is_lazy(tensor))
 
     def _watch(self, nodes: list[Node]) -> None:
-        self._snapshot, snapshot = None, _C.Snapshot()
-        self._watched = []
+        self._snapshot, self._watched, snapshot = None, [], _C.Snapshot()
         for node in nodes:
             attributes = vars(node.module)
             for key in _compat.MODULE_DICTS:
@@ -149,3 +145,40 @@ class ModuleTensors:
         """The parameters that the module has at this moment, with the ignored and the sharded."""
         found = (p for node in walk(self.module) for p in _parameters_of(node.module).values())
         return [tensor for tensor in found if tensor is not None and tensor.is_leaf]
+
+
+_MAX_DEPTH = 8
+_OPAQUE = (str, bytes, int, float, type(None), type, ModuleType, FunctionType, nn.Module)
+
+
+def tensors_in(output: Any) -> Iterator[torch.Tensor]:
+    """Of a forward's result. Each once, and no parameter: that has a gradient hook already,
+    and outlives this forward."""
+    return _search(output, set(), _MAX_DEPTH)
+
+
+def _search(value: Any, seen: set[int], depth: int) -> Iterator[torch.Tensor]:
+    if isinstance(value, _OPAQUE) or id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        if not isinstance(value, nn.Parameter):
+            yield value
+    elif depth > 0:
+        for part in _parts(value):
+            yield from _search(part, seen, depth - 1)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
+    slots = [
+        name
+        for base in type(value).__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    ]
+    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, s, None) for s in slots)]
