@@ -33,7 +33,7 @@ if(BUCKETRED_CORE_TESTS)
   target_link_options(core PUBLIC ${sanitizers})
   file(GLOB test_sources CONFIGURE_DEPENDS tests/core/*.cpp)
   add_executable(core_tests ${test_sources}
-    csrc/diagnostics/census.cpp csrc/diagnostics/journal.cpp csrc/diagnostics/waits.cpp)
+    csrc/diagnostics/journal.cpp csrc/diagnostics/rank_breakdown.cpp csrc/diagnostics/waits.cpp)
   set_target_properties(core_tests PROPERTIES ${one_unit})
   find_package(Threads REQUIRED)
   target_link_libraries(core_tests PRIVATE core Threads::Threads)

@@ -9,58 +9,58 @@
 namespace bucketred::autograd {
 namespace {
 
-using BackwardEndHooks = std::vector<std::shared_ptr<BackwardEndHook>>;
+using Hooks = std::vector<std::shared_ptr<BackwardEndHook>>;
 
-void follow_current_task(const BackwardEndHooks& watches) {
+void follow_current_task(const Hooks& hooks) {
   if (const std::optional<Task> task = Task::current()) {
-    for (const auto& watch : watches) watch->follow(*task);
+    for (const auto& hook : hooks) hook->follow(*task);
   }
 }
 
 // Runs in the task that is one level out, after the node that ran an inner backward.
 struct Climb final : torch::autograd::FunctionPostHook {
-  explicit Climb(BackwardEndHooks watches) : watches(std::move(watches)) {}
+  explicit Climb(Hooks hooks) : hooks(std::move(hooks)) {}
 
   torch::autograd::variable_list operator()(const torch::autograd::variable_list& outputs,
                                             const torch::autograd::variable_list&) override {
-    follow_current_task(std::exchange(watches, {}));
+    follow_current_task(std::exchange(hooks, {}));
     return outputs;
   }
 
-  BackwardEndHooks watches;
+  Hooks hooks;
 };
 
 }  // namespace
 
-// The one callback that all watches of a task share, so that they end in one order on all ranks.
+// The one callback that all hooks of a task share, so that they end in one order on all ranks.
 // The engine owns it.
-class BackwardEndHook::Ending : public std::enable_shared_from_this<Ending> {
+class BackwardEndHook::SharedCallback : public std::enable_shared_from_this<SharedCallback> {
  public:
-  explicit Ending(const Task& task)
+  explicit SharedCallback(const Task& task)
       : id_(task.id()),
         outermost_(task.is_outermost()),
         is_outer_(outermost_ ? nullptr : task.test_for_outer()),
         read_error_(task.error_reader()) {}
 
-  static void join(const Task& task, std::shared_ptr<BackwardEndHook> watch) {
-    std::shared_ptr<Ending> ending;
+  static void join(const Task& task, std::shared_ptr<BackwardEndHook> hook) {
+    std::shared_ptr<SharedCallback> callback;
     const std::lock_guard lock(registry().mutex);
-    std::weak_ptr<Ending>& known = registry().endings[task.id()];
-    if (!(ending = known.lock())) {
-      known = ending = std::make_shared<Ending>(task);
-      ending->queue();
+    std::weak_ptr<SharedCallback>& known = registry().callbacks[task.id()];
+    if (!(callback = known.lock())) {
+      known = callback = std::make_shared<SharedCallback>(task);
+      callback->queue();
     }
-    ending->watches_.push_back(std::move(watch));
+    callback->hooks_.push_back(std::move(hook));
   }
 
-  ~Ending() {
-    const BackwardEndHooks watches = take_watches();
+  ~SharedCallback() {
+    const Hooks hooks = take_hooks();
     if (!outermost_ && Task::current()) {
       // The node that ran this task may yet raise, or catch its error: the outer task decides.
-      follow_current_task(watches);
+      follow_current_task(hooks);
     } else if (!called_) {
       try {
-        end(watches, read_error_());
+        end(hooks, read_error_());
       } catch (const std::exception&) {
         // Backward's own error is on its way to the user.
       }
@@ -70,7 +70,7 @@ class BackwardEndHook::Ending : public std::enable_shared_from_this<Ending> {
  private:
   struct Registry {
     std::mutex mutex;
-    std::unordered_map<uint64_t, std::weak_ptr<Ending>> endings;
+    std::unordered_map<uint64_t, std::weak_ptr<SharedCallback>> callbacks;
   };
 
   // Never destroyed: engine threads outlive static destructors.
@@ -83,50 +83,50 @@ class BackwardEndHook::Ending : public std::enable_shared_from_this<Ending> {
     Task::queue_callback([self = shared_from_this()] { self->call(); });
   }
 
-  BackwardEndHooks take_watches() {
+  Hooks take_hooks() {
     const std::lock_guard lock(registry().mutex);
-    registry().endings.erase(id_);
-    // A watch that has reached the outermost task has no more use for inner ones.
-    std::erase_if(watches_, [&](const auto& watch) { return !outermost_ && watch->anchored_; });
-    return watches_;
+    registry().callbacks.erase(id_);
+    // A hook that has reached the outermost task has no more use for inner ones.
+    std::erase_if(hooks_, [&](const auto& hook) { return !outermost_ && hook->is_on_outermost_; });
+    return hooks_;
   }
 
   void call() {
-    const BackwardEndHooks watches = take_watches();
-    const auto goes_last = [](const auto& watch) { return watch->goes_last_.load(); };
+    const Hooks hooks = take_hooks();
+    const auto goes_last = [](const auto& hook) { return hook->goes_last_.load(); };
     if (!outermost_) {
       called_ = true;
-      if (!watches.empty()) climb(watches);
-    } else if (std::ranges::any_of(watches, goes_last) && !std::exchange(requeued_, true)) {
+      if (!hooks.empty()) climb(hooks);
+    } else if (std::ranges::any_of(hooks, goes_last) && !std::exchange(requeued_, true)) {
       queue();
     } else {
       called_ = true;
-      end(watches, std::nullopt);
+      end(hooks, std::nullopt);
     }
   }
 
-  void climb(const BackwardEndHooks& watches) const {
+  void climb(const Hooks& hooks) const {
     if (Node* outer = current_node()) {
-      outer->add_post_hook(std::make_unique<Climb>(watches));
+      outer->add_post_hook(std::make_unique<Climb>(hooks));
       return;
     }
-    for (const std::weak_ptr<BackwardEndHook> weak : watches) {
+    for (const std::weak_ptr<BackwardEndHook> weak : hooks) {
       Task::before_nodes_until([weak, is_outer = is_outer_](const Task& task) {
-        const std::shared_ptr<BackwardEndHook> watch = weak.lock();
-        if (watch && is_outer(task)) watch->follow(task);
-        return !watch || is_outer(task);
+        const std::shared_ptr<BackwardEndHook> hook = weak.lock();
+        if (hook && is_outer(task)) hook->follow(task);
+        return !hook || is_outer(task);
       });
     }
   }
 
   // If one listener throws, backward has failed for those that follow.
-  static void end(BackwardEndHooks watches, std::optional<std::string> failure) {
-    std::ranges::sort(watches, {}, [](const auto& watch) { return watch->priority_; });
+  static void end(Hooks hooks, std::optional<std::string> failure) {
+    std::ranges::sort(hooks, {}, [](const auto& hook) { return hook->priority_; });
     std::exception_ptr first;
-    for (const auto& watch : watches) {
-      if (watch->ended_.exchange(true)) continue;
+    for (const auto& hook : hooks) {
+      if (hook->ended_.exchange(true)) continue;
       try {
-        watch->listener_(*watch, failure);
+        hook->listener_(*hook, failure);
       } catch (const std::exception& error) {
         if (!first) first = std::current_exception();
         if (!failure) failure = error.what();
@@ -139,23 +139,23 @@ class BackwardEndHook::Ending : public std::enable_shared_from_this<Ending> {
   const bool outermost_;
   const std::function<bool(const Task&)> is_outer_;
   const std::function<std::string()> read_error_;
-  BackwardEndHooks watches_;
+  Hooks hooks_;
   bool requeued_ = false;
   bool called_ = false;
 };
 
 void BackwardEndHook::follow(const Task& task) {
-  if (anchored_ || ended_) return;
+  if (is_on_outermost_ || ended_) return;
   const std::lock_guard lock(mutex_);
-  if (anchored_ || task_id_ == task.id()) return;
+  if (is_on_outermost_ || task_id_ == task.id()) return;
   task_id_ = task.id();
   task_ = task.handle();
-  Ending::join(task, shared_from_this());
-  anchored_ = task.is_outermost();
+  SharedCallback::join(task, shared_from_this());
+  is_on_outermost_ = task.is_outermost();
 }
 
 std::optional<Task> BackwardEndHook::outermost() const {
-  return anchored_ ? Task::lock(task_) : std::nullopt;
+  return is_on_outermost_ ? Task::lock(task_) : std::nullopt;
 }
 
 bool BackwardEndHook::is_running() const {

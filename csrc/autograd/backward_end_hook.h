@@ -14,21 +14,21 @@ namespace bucketred::autograd {
 // Reports the end of one outermost backward, once, whether it succeeds or raises.
 //
 // [Note: the end of backward]
-// The engine calls a queued callback when the *current* task ends, and under reentrant
-// checkpointing that is an inner one. From there the watch climbs: it hooks the node that started
-// the inner task, and queues the callback again when that node is done. An inner task that is
-// over 60 deep, or that spans devices, may end on a thread that does not know this node. The watch
-// then waits for the next node that an outer task runs. When a task raises, the engine destroys its
-// callbacks without calling them, before the user's handler runs. That is how a watch learns of
-// failure.
+// Autograd's engine calls a queued callback when the *current* task ends, and under reentrant
+// checkpointing that is an inner one. From there the hook climbs: it attaches to the node that
+// started the inner task, and queues the callback again when that node is done. An inner task that
+// is over 60 deep, or that spans devices, may end on a thread that does not know this node. The
+// hook then waits for the next node that an outer task runs. When a task raises, the engine
+// destroys its callbacks without calling them, before the user's handler runs. That is how a hook
+// learns of failure.
 //
-// Engine threads call it, and it calls its listener with none of its locks held.
+// Autograd's threads call it, and it calls its listener with none of its locks held.
 class BackwardEndHook : public std::enable_shared_from_this<BackwardEndHook> {
  public:
   // Receives why backward failed, if it did. It may throw after a success, which fails backward.
   using Listener = std::function<void(const BackwardEndHook&, std::optional<std::string> failure)>;
 
-  // The watches of one backward are told in order of `priority`, lowest first.
+  // The hooks of one backward are told in order of `priority`, lowest first.
   BackwardEndHook(uint64_t priority, Listener listener)
       : priority_(priority), listener_(std::move(listener)) {}
 
@@ -38,23 +38,24 @@ class BackwardEndHook : public std::enable_shared_from_this<BackwardEndHook> {
   // Lets all other callbacks go first, such as the one in which FSDP finishes its gradients.
   void go_last() { goes_last_ = true; }
 
-  // Known once the watch has been followed from it, or has climbed to it.
+  // Known once the hook has been followed from it, or has climbed to it.
   std::optional<Task> outermost() const;
 
   bool belongs_to_another(const Task& outermost) const {
-    return anchored_ && task_id_ != outermost.id();
+    return is_on_outermost_ && task_id_ != outermost.id();
   }
 
-  // If not, an engine thread is about to report the end, or to carry the watch to an outer task.
+  // If not, one of autograd's threads is about to report the end, or to carry the hook to an outer
+  // task.
   bool is_running() const;
 
  private:
-  class Ending;
+  class SharedCallback;
 
   const uint64_t priority_;
   const Listener listener_;
   std::atomic<bool> goes_last_ = false;
-  std::atomic<bool> anchored_ = false;
+  std::atomic<bool> is_on_outermost_ = false;
   std::atomic<bool> ended_ = false;
 
   mutable std::mutex mutex_;

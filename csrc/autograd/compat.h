@@ -27,12 +27,12 @@ Node* current_node();
 uint64_t next_node_number();
 uint64_t number_of(const Node& node);
 
-// These leave out the reference from an object's own Python wrapper, if nobody holds that wrapper.
-// Torch keeps it for as long as the object lives.
+// `is_only_reference` and `count_references` leave out the reference from an object's own Python
+// wrapper, if nobody holds that wrapper. Torch keeps it for as long as the object lives.
 bool is_only_reference(const at::Tensor& tensor);
 size_t count_references(const c10::Storage& storage);
 
-// That wrapper, or null.
+// A tensor's Python wrapper, or null.
 const void* python_object_of(const at::Tensor& tensor);
 
 // The type that autograd casts a tensor's gradient to, if it insists on one.
@@ -58,8 +58,8 @@ class Task {
   bool is_outermost() const;
   bool has_failed() const;
 
-  // For an inner task. The test says whether another task may be around this one, and outlives
-  // both.
+  // For an inner task. The test says whether another task may enclose this one. It can outlive
+  // both tasks.
   std::function<bool(const Task&)> test_for_outer() const;
 
   bool will_run(Node* node) const;

@@ -23,7 +23,7 @@ struct GradHook::State {
   bool claims;
   std::weak_ptr<Listener> listener;
   std::atomic<bool> active = true;
-  std::atomic<bool> gives_notice = false;
+  std::atomic<bool> calls_before = false;
   torch::autograd::Edge held = {};  // The accumulator, while the tensor's hook is cleared.
 };
 
@@ -47,7 +47,7 @@ struct AfterAccumulate final : torch::autograd::FunctionPostHook {
   variable_list operator()(const variable_list& outputs, const variable_list& inputs) override {
     // The listener may drop its last other reference, and with it the gradient hook.
     const std::shared_ptr<GradHook::Listener> listener = state->listener.lock();
-    if (listener && !inputs.empty()) listener->on_grad_hook(inputs.front());
+    if (listener && !inputs.empty()) listener->after_accumulate(inputs.front());
     return outputs;
   }
 
@@ -55,11 +55,11 @@ struct AfterAccumulate final : torch::autograd::FunctionPostHook {
 };
 
 // Unlike a hook of the tensor, it runs only if the accumulator does, and after the user's hooks.
-struct Notice final : torch::autograd::FunctionPreHook {
-  explicit Notice(std::shared_ptr<GradHook::State> state) : state(std::move(state)) {}
+struct BeforeAccumulate final : torch::autograd::FunctionPreHook {
+  explicit BeforeAccumulate(std::shared_ptr<GradHook::State> state) : state(std::move(state)) {}
 
   variable_list operator()(const variable_list& gradients) override {
-    if (const auto listener = state->listener.lock()) listener->before_grad_hook();
+    if (const auto listener = state->listener.lock()) listener->before_accumulate();
     return gradients;
   }
 
@@ -79,15 +79,15 @@ void hook_accumulator(Node& accumulator, const std::shared_ptr<GradHook::State>&
   if (!has_hook<AfterAccumulate>(accumulator.post_hooks(), state)) {
     accumulator.add_post_hook(std::make_unique<AfterAccumulate>(state));
   }
-  if (state->gives_notice && !has_hook<Notice>(accumulator.pre_hooks(), state)) {
-    accumulator.add_pre_hook(std::make_unique<Notice>(state));
+  if (state->calls_before && !has_hook<BeforeAccumulate>(accumulator.pre_hooks(), state)) {
+    accumulator.add_pre_hook(std::make_unique<BeforeAccumulate>(state));
   }
 }
 
-struct BeforeAccumulate final : torch::autograd::FunctionPreHook {
-  explicit BeforeAccumulate(std::shared_ptr<GradHook::State> state) : state(std::move(state)) {}
+struct TensorPreHook final : torch::autograd::FunctionPreHook {
+  explicit TensorPreHook(std::shared_ptr<GradHook::State> state) : state(std::move(state)) {}
 
-  ~BeforeAccumulate() override {
+  ~TensorPreHook() override {
     if (!state->active) return;
     if (state->parameter.requires_grad() && state->parameter.is_leaf()) {
       state->held = impl::gradient_edge(state->parameter);
@@ -110,11 +110,11 @@ struct BeforeAccumulate final : torch::autograd::FunctionPreHook {
 // Not `impl::add_hook`, which insists on being the first.
 void hook_tensor(const std::shared_ptr<GradHook::State>& state) {
   impl::materialize_autograd_meta(state->parameter);
-  impl::hooks(state->parameter).push_back(std::make_unique<BeforeAccumulate>(state));
+  impl::hooks(state->parameter).push_back(std::make_unique<TensorPreHook>(state));
 }
 
 const GradHook::State* state_of(const std::unique_ptr<torch::autograd::FunctionPreHook>& hook) {
-  const auto* ours = dynamic_cast<const BeforeAccumulate*>(hook.get());
+  const auto* ours = dynamic_cast<const TensorPreHook*>(hook.get());
   return ours ? ours->state.get() : nullptr;
 }
 
@@ -136,7 +136,7 @@ GradHook::~GradHook() {
   state_->parameter.reset();
 }
 
-void GradHook::give_notice() { state_->gives_notice = true; }
+void GradHook::enable_before_accumulate() { state_->calls_before = true; }
 
 void GradHook::repair_all() {
   std::unique_lock lock(cleared().mutex);

@@ -22,26 +22,26 @@ class GradHook {
   class Listener {
    public:
     // Receives the gradient that autograd was given, which is undefined if there was none.
-    virtual void on_grad_hook(const at::Tensor& incoming) = 0;
+    virtual void after_accumulate(const at::Tensor& incoming) = 0;
 
-    // Autograd is about to add to `.grad`. Only after `give_notice`.
-    virtual void before_grad_hook() = 0;
+    // Autograd is about to add to `.grad`. Only after `enable_before_accumulate`.
+    virtual void before_accumulate() = 0;
 
    protected:
     ~Listener() = default;
   };
 
-  // A gradient hook `claims` the tensor if its owner will take the gradient, and does not merely
-  // watch.
+  // A gradient hook `claims` the tensor if its listener will take the gradient, and does not only
+  // observe it.
   GradHook(at::Tensor parameter, bool claims, std::weak_ptr<Listener> listener);
   ~GradHook();
 
   GradHook(const GradHook&) = delete;
   GradHook& operator=(const GradHook&) = delete;
 
-  void give_notice();
+  void enable_before_accumulate();
 
-  // Hooks every cleared gradient hook to its tensor again.
+  // Puts every hook that has been cleared on its tensor again.
   static void repair_all();
 
   // Sets the function by which a cleared gradient hook asks for `repair_all` as soon as may be. It
@@ -52,7 +52,7 @@ class GradHook {
   void prefetch_autograd() const;
   void prefetch_hook() const;
 
-  // Whether another wrapper claims its parameter too. Being given that spares it a cache miss.
+  // Whether another hook claims the parameter too. Passing it in spares a cache miss.
   bool is_shared(const at::Tensor& parameter) const;
 
   struct State;

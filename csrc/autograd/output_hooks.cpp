@@ -1,37 +1,37 @@
-#include "autograd/output_hooks.h"
-
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
+
+#include <ranges>
+
+#include "autograd/output_hooks.h"
 
 namespace bucketred::autograd {
 
 class OutputHooks::Hook final : public torch::autograd::FunctionPreHook {
  public:
-  Hook(std::shared_ptr<OutputHooks> output_hooks, Node* node)
-      : output_hooks_(std::move(output_hooks)),
-        forward_(output_hooks_->no_sync ? Forward::local : Forward::synced) {
-    const std::lock_guard lock(output_hooks_->mutex_);
-    output_hooks_->live_.try_emplace(this, node, forward_);
-    output_hooks_->local_ += forward_ == Forward::local;
+  Hook(std::shared_ptr<OutputHooks> outputs, Node* node)
+      : outputs_(std::move(outputs)),
+        forward_(outputs_->no_sync ? Forward::local : Forward::synced) {
+    const std::lock_guard lock(outputs_->mutex_);
+    outputs_->live_.try_emplace(this, node, forward_);
+    outputs_->local_ += forward_ == Forward::local;
   }
 
   ~Hook() override {
-    const std::lock_guard lock(output_hooks_->mutex_);
-    output_hooks_->live_.erase(this);
-    output_hooks_->local_ -= forward_ == Forward::local;
+    const std::lock_guard lock(outputs_->mutex_);
+    outputs_->live_.erase(this);
+    outputs_->local_ -= forward_ == Forward::local;
   }
 
   torch::autograd::variable_list operator()(const torch::autograd::variable_list& grads) override {
-    output_hooks_->listener_(forward_);
+    outputs_->listener_(forward_);
     return grads;
   }
 
-  bool belongs_to(const OutputHooks* output_hooks) const {
-    return output_hooks == output_hooks_.get();
-  }
+  bool belongs_to(const OutputHooks* outputs) const { return outputs == outputs_.get(); }
 
  private:
-  std::shared_ptr<OutputHooks> output_hooks_;
+  std::shared_ptr<OutputHooks> outputs_;
   Forward forward_;
 };
 
@@ -43,8 +43,8 @@ void OutputHooks::add(const at::Tensor& output) {
     // A constant loss, say. It has no node yet, and may be returned by every forward.
     auto& hooks = torch::autograd::impl::hooks(output);
     std::erase_if(hooks, [&](const auto& other) {
-      const auto* output_hook = dynamic_cast<const Hook*>(other.get());
-      return output_hook && output_hook->belongs_to(this);
+      const auto* ours = dynamic_cast<const Hook*>(other.get());
+      return ours && ours->belongs_to(this);
     });
     hooks.push_back(std::make_unique<Hook>(shared_from_this(), nullptr));
     return;
@@ -62,9 +62,9 @@ bool OutputHooks::any_local() const {
 std::optional<OutputHooks::Forward> OutputHooks::find(const Task& task) const {
   const std::lock_guard lock(mutex_);
   std::optional<Forward> found;
-  for (const auto& [hook, output_hook] : live_) {
-    if (!output_hook.first || !task.will_run(output_hook.first)) continue;
-    found = output_hook.second;
+  for (const auto& [node, forward] : live_ | std::views::values) {
+    if (!node || !task.will_run(node)) continue;
+    found = forward;
     if (found == Forward::synced) break;
   }
   return found;

@@ -2,8 +2,9 @@
 #include <pybind11/functional.h>
 
 #include "bindings/python.h"
+#include "diagnostics/dropped_forwards.h"
 #include "diagnostics/nonfinite.h"
-#include "replicate/replication.h"
+#include "replicate/replicate_engine.h"
 
 namespace bucketred {
 namespace {
@@ -17,11 +18,11 @@ struct WrapperOptions {
   bool strict, find_nonfinite;
 };
 
-WrapperId add_wrapper(Group& group, const py::object& owner, const WrapperOptions& options,
+WrapperId add_wrapper(Group& group, const py::object& callee, const WrapperOptions& options,
                       Route route) {
-  std::unique_ptr<ModuleCallbacks> callbacks = wrap_module(owner);
-  const CommHook comm_hook = wrap_comm_hook(owner);
-  const MakeShardedGrad make_grad = wrap_make_grad(owner);
+  std::unique_ptr<ModuleCallbacks> callbacks = wrap_module(callee);
+  const CommHook comm_hook = wrap_comm_hook(callee);
+  const MakeShardedGrad make_grad = wrap_make_grad(callee);
   const auto equip = [&](Reducer& reducer, GroupState& state) {
     const EngineContext& context = reducer.context();
     if (options.stage == 0) {
@@ -30,6 +31,7 @@ WrapperId add_wrapper(Group& group, const py::object& owner, const WrapperOption
       reducer.set_engine(std::make_unique<ShardEngine>(context, state, options.stage, make_grad));
     }
     reducer.subscribe(std::make_unique<Recorder>(context, options.strict));
+    reducer.subscribe(std::make_unique<DroppedForwards>(state));
     if (options.find_nonfinite) reducer.subscribe(std::make_unique<NonfiniteSearch>(context));
   };
   const py::gil_scoped_release release;
@@ -43,8 +45,7 @@ Stats stats_of(Group& group, WrapperId id, bool detail) {
   const auto found = locked->reducers.find(id);
   if (found == locked->reducers.end()) return {};
   const Reducer& reducer = *found->second;
-  return dynamic_cast<Recorder&>(*reducer.context().observers.at(0))
-      .stats(reducer.engine(), detail);
+  return dynamic_cast<Recorder&>(*reducer.observers().front()).stats(reducer.engine(), detail);
 }
 
 void bind_values(py::module_& module) {
@@ -74,7 +75,7 @@ void bind_values(py::module_& module) {
       .def_readonly("wire", &Route::wire)
       .def_readonly("hooked", &Route::hooked);
 
-  py::class_<Attendance>(module, "Attendance")
+  py::class_<JoinStatus>(module, "JoinStatus")
       .def(py::init<std::optional<int>, std::optional<int>>(), "divisor"_a, "buffer_source"_a);
 
   py::class_<WrapperOptions>(module, "Options")
@@ -169,7 +170,7 @@ void bind_group(py::module_& module) {
       [](Group& group, WrapperId id) { return group.lock()->require(id).is_ordered(); });
   def("set_route", [](Group& group, WrapperId id, Route route) {
     constexpr char kCall[] = "register_comm_hook()";
-    group.lock_idle(kCall)->require(id, kCall).inventory().set_route(route);
+    group.lock_idle(kCall)->require(id, kCall).slot_table().set_route(route);
   });
   def("sync_values", [](Group& group, WrapperId id, int source) {
     const Group::Locked locked = group.lock_idle("join()");
@@ -180,7 +181,7 @@ void bind_group(py::module_& module) {
   def("last_arrived", [](Group& group, WrapperId id) {
     const Group::Locked locked = group.lock_idle("_get_local_used_map()");
     std::vector<std::string> names;
-    for (const auto& slot : locked->require(id).inventory().slots()) {
+    for (const auto& slot : locked->require(id).slot_table().slots()) {
       if (slot->had_arrived) names.push_back(slot->name());
     }
     return names;
@@ -188,7 +189,7 @@ void bind_group(py::module_& module) {
   def("anticipate", [](Group& group, WrapperId id, const std::string& place,
                        const std::vector<at::Tensor>& parameters) {
     const Group::Locked locked = group.lock();
-    if (Reducer* reducer = locked->find(id)) reducer->inventory().anticipate(place, parameters);
+    if (Reducer* reducer = locked->find(id)) reducer->slot_table().anticipate(place, parameters);
   });
   def("set_rider", [](Group& group, WrapperId id, Section::Rider rider) {
     const Group::Locked locked = group.lock();

@@ -89,7 +89,7 @@ class WeakCaller {
 
 class PythonModule final : public ModuleCallbacks {
  public:
-  explicit PythonModule(const py::object& owner) : call_(owner) {}
+  explicit PythonModule(const py::object& reducer) : call_(reducer) {}
 
   std::optional<Listing> scan() override {
     const py::gil_scoped_acquire gil;
@@ -263,12 +263,12 @@ const char* class_name(Error::Kind kind) {
 
 }  // namespace
 
-std::unique_ptr<ModuleCallbacks> wrap_module(const py::object& owner) {
-  return std::make_unique<PythonModule>(owner);
+std::unique_ptr<ModuleCallbacks> wrap_module(const py::object& reducer) {
+  return std::make_unique<PythonModule>(reducer);
 }
 
-CommHook wrap_comm_hook(const py::object& owner) {
-  return [call = WeakCaller(owner)](std::vector<HookBucket> buckets, bool layout_changed) {
+CommHook wrap_comm_hook(const py::object& reducer) {
+  return [call = WeakCaller(reducer)](std::vector<HookBucket> buckets, bool layout_changed) {
     const py::gil_scoped_acquire gil;
     py::list converted;
     for (size_t index = 0; index < buckets.size(); ++index) {
@@ -279,10 +279,10 @@ CommHook wrap_comm_hook(const py::object& owner) {
   };
 }
 
-MakeShardedGrad wrap_make_grad(const py::object& owner) {
-  return [call = WeakCaller(owner)](const at::Tensor& parameter, std::shared_ptr<Shard> shard) {
+MakeShardedGrad wrap_make_grad(const py::object& reducer) {
+  return [call = WeakCaller(reducer)](const at::Tensor& parameter, std::shared_ptr<Shard> shard) {
     const py::gil_scoped_acquire gil;
-    const py::object made = call("make_stand_in", parameter, shard);
+    const py::object made = call("make_sharded_grad", parameter, shard);
     return made.is_none() ? at::Tensor() : made.cast<at::Tensor>();
   };
 }
@@ -319,11 +319,11 @@ ProcessCallbacks& python_process() {
   return *process;
 }
 
-std::function<Attendance()> wrap_join_sync(const py::object& caller) {
+std::function<JoinStatus()> wrap_join_sync(const py::object& caller) {
   return [call = WeakCaller(caller)] {
     const py::gil_scoped_acquire gil;
-    const py::object attendance = call("before_round");
-    return attendance.is_none() ? Attendance() : attendance.cast<Attendance>();
+    const py::object join_status = call("before_round");
+    return join_status.is_none() ? JoinStatus() : join_status.cast<JoinStatus>();
   };
 }
 

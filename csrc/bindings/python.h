@@ -8,7 +8,7 @@
 #include "diagnostics/recorder.h"
 #include "replicate/hook_buckets.h"
 #include "replicate/stock_hook.h"
-#include "shard/sharding.h"
+#include "shard/shard_engine.h"
 
 namespace bucketred {
 
@@ -18,9 +18,9 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // These call methods of a wrapper's Python object, which they hold weakly: a reference from C++
 // would hide any cycle through the user's module from the garbage collector.
-std::unique_ptr<ModuleCallbacks> wrap_module(const py::object& owner);
-CommHook wrap_comm_hook(const py::object& owner);
-MakeShardedGrad wrap_make_grad(const py::object& owner);
+std::unique_ptr<ModuleCallbacks> wrap_module(const py::object& reducer);
+CommHook wrap_comm_hook(const py::object& reducer);
+MakeShardedGrad wrap_make_grad(const py::object& reducer);
 
 ProcessCallbacks& python_process();
 
@@ -33,7 +33,7 @@ std::shared_ptr<Communicator> wrap_point_to_point(const py::object& communicator
 std::unique_ptr<MembershipCallbacks> wrap_membership(const py::object& membership);
 
 // Calls `before_round` of an object that is held weakly.
-std::function<Attendance()> wrap_join_sync(const py::object& caller);
+std::function<JoinStatus()> wrap_join_sync(const py::object& caller);
 
 // Hands a torch.distributed.GradBucket to the hook, and returns a torch.Future of its mean.
 py::object submit_bucket(StockHook& hook, const py::object& bucket, bool is_uncounted);

@@ -113,12 +113,12 @@ void bind_unshard_cache(py::module_& module) {
       });
   bind_sharded_tensors(module);
 
-  module.def("begin_forward_turns", on_scheduler(&OrderedScheduler::begin_forward), WithoutGil());
-  module.def("end_forward_turns", on_scheduler(&OrderedScheduler::end_forward), WithoutGil());
+  module.def("begin_ordered_forward", on_scheduler(&OrderedScheduler::begin_forward), WithoutGil());
+  module.def("end_ordered_forward", on_scheduler(&OrderedScheduler::end_forward), WithoutGil());
   module.def("begin_serving", on_scheduler(&OrderedScheduler::begin_serving), WithoutGil());
   module.def("end_serving", on_scheduler(&OrderedScheduler::end_serving), WithoutGil());
   module.def(
-      "waited_turns",
+      "ordered_waits",
       [](Group& group) {
         int64_t waits = 0;
         with_ordered_scheduler(group, [&](OrderedScheduler& each) { waits = each.waits(); });

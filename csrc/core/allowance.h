@@ -9,6 +9,7 @@ namespace bucketred {
 //
 // A rank that has waited in vain doubles it, and so gets past any point at which a peer is blocked.
 // It lapses after some rounds, and after four times as many each time that it is needed again.
+// Only the thread that holds the group's lock uses it.
 class Allowance {
  public:
   int64_t factor() const { return factor_; }

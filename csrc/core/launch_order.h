@@ -16,6 +16,8 @@ using WrapperId = uint32_t;
 // and a rank launches along it only as far as it has touched every wrapper itself. What any rank
 // has launched is then a prefix of the prediction with the untouched wrappers struck out, which is
 // the final order. A wrong prediction delays launches, and never sends a byte too many.
+//
+// It is used under the group's lock.
 class LaunchOrder {
  public:
   void add(WrapperId id);

@@ -2,11 +2,11 @@
 
 namespace bucketred {
 
-void Notices::post(ControlChannel& channel, Ledger blank) {
-  blank.set(Ledger::Flag::in_backward);
-  blank.set(Ledger::Flag::launching);
+void Notices::post(ControlChannel& channel, Ledger empty) {
+  empty.set(Ledger::Flag::in_backward);
+  empty.set(Ledger::Flag::launching);
   if (!worker_) worker_ = std::make_unique<Worker>();
-  worker_->post([this, &channel, notice = std::move(blank)]() mutable {
+  worker_->post([this, &channel, notice = std::move(empty)]() mutable {
     try {
       if (!error_) notice.exchange(channel);
     } catch (...) {

@@ -26,8 +26,8 @@ class Notices {
   // How many wrappers of the LaunchOrder, from its start, some rank is known to launch.
   size_t count() const { return count_; }
 
-  // `blank` is a ledger of this round in which nothing is set.
-  void post(ControlChannel& channel, Ledger blank);
+  // `empty` is a ledger of this round in which nothing is set.
+  void post(ControlChannel& channel, Ledger empty);
 
   // Exchanges `ledger` after all that was posted. Returns whether it has met a notice.
   bool exchange(ControlChannel& channel, Ledger& ledger);

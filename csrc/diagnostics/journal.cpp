@@ -17,12 +17,12 @@ constexpr size_t kRepeatsShown = 3;
 constexpr char kStrictEnding[] =
     " This step's gradients are cleared on every rank, and the wrapper can go on.";
 
-// The first four habits are a census's traits.
+// The first four habits are a breakdown's traits.
 constexpr size_t trait_of(Finding::Habit habit) { return static_cast<size_t>(habit); }
 
 // Returns whether that has changed `ever`.
-bool add_sighting(Journal::Sighting& ever, const Journal::Sighting& now) {
-  const uint32_t arrivals = std::min<uint32_t>(now.arrivals, Census::kMostArrivals);
+bool add_observation(Journal::Observation& ever, const Journal::Observation& now) {
+  const uint32_t arrivals = std::min<uint32_t>(now.arrivals, RankBreakdown::kMostArrivals);
   const bool is_news = now.given > ever.given || now.lacked > ever.lacked || now.late > ever.late ||
                        arrivals > ever.arrivals;
   if (is_news) {
@@ -32,9 +32,9 @@ bool add_sighting(Journal::Sighting& ever, const Journal::Sighting& now) {
   return is_news;
 }
 
-Census::Entry census_entry(const Journal::Sighting& seen) {
+RankBreakdown::Row row_of(const Journal::Observation& seen) {
   return {{seen.arrivals > 1, seen.late, seen.lacked && !seen.given, seen.lacked && seen.given},
-          static_cast<int>(std::min<uint32_t>(seen.arrivals, Census::kMostArrivals))};
+          static_cast<int>(std::min<uint32_t>(seen.arrivals, RankBreakdown::kMostArrivals))};
 }
 
 }  // namespace
@@ -63,24 +63,24 @@ void Journal::start_over() {
   overdue_.clear();
   is_adopted_ = false;
   has_news_ = true;
-  credit_ = kCensusesAtOnce * kRoundsPerCensus;
+  credit_ = kBreakdownsAtOnce * kRoundsPerBreakdown;
 }
 
-void Journal::report(std::vector<Sighting> sightings, Section section) {
+void Journal::report(std::vector<Observation> observations, Section section) {
   if (!is_adopted_) return;
-  sightings_ = std::move(sightings);
+  observations_ = std::move(observations);
   bool has_news = has_news_;
   for (Index index = 0; index < records_.size(); ++index) {
-    const Sighting& seen = sightings_[index];
+    const Observation& seen = observations_[index];
     if (seen.given) section.set(Section::Mark::given, index);
     if (seen.lacked) section.set(Section::Mark::lacked, index);
     if (seen.late) section.set(Section::Mark::late, index);
     if (seen.arrivals > 1) section.set(Section::Mark::repeated, index);
-    Sighting ever = records_[index].ever;  // The round may yet fail.
-    has_news |= add_sighting(ever, seen);
+    Observation ever = records_[index].ever;  // The round may yet fail.
+    has_news |= add_observation(ever, seen);
   }
   section.set(Section::Flag::news, has_news);
-  section.set(Section::Flag::census, has_news && credit_ >= kRoundsPerCensus);
+  section.set(Section::Flag::census, has_news && credit_ >= kRoundsPerBreakdown);
 }
 
 void Journal::review(const Section& section, bool is_final, int64_t round,
@@ -88,13 +88,13 @@ void Journal::review(const Section& section, bool is_final, int64_t round,
   if (!is_adopted_) return;
   overdue_.clear();
   for (Index index = 0; index < records_.size(); ++index) {
-    has_news_ |= add_sighting(records_[index].ever, sightings_[index]);
+    has_news_ |= add_observation(records_[index].ever, observations_[index]);
     count(records_[index], section, index, is_final);
   }
   if (is_final && pause_left_ > 0) --pause_left_;
-  if (section.has(Section::Flag::census)) take_census(channel);
+  if (section.has(Section::Flag::census)) take_breakdown(channel);
   if (section.has(Section::Flag::census) || !section.has(Section::Flag::news)) ranks_as_of_ = round;
-  credit_ = std::min(credit_ + 1, kCensusesAtOnce * kRoundsPerCensus);
+  credit_ = std::min(credit_ + 1, kBreakdownsAtOnce * kRoundsPerBreakdown);
 }
 
 // A round in which a parameter is frozen neither counts nor ends a streak: GANs freeze in turns.
@@ -115,13 +115,13 @@ void Journal::count(Record& record, const Section& section, Index index, bool is
   }
 }
 
-void Journal::take_census(ControlChannel& channel) {
-  std::vector<Census::Entry> mine;
-  for (const Record& record : records_) mine.push_back(census_entry(record.ever));
-  census_ = Census(mine, channel);
+void Journal::take_breakdown(ControlChannel& channel) {
+  std::vector<RankBreakdown::Row> mine;
+  for (const Record& record : records_) mine.push_back(row_of(record.ever));
+  breakdown_ = RankBreakdown(mine, channel);
   for (Index index = 0; index < records_.size(); ++index) records_[index].position = index;
   has_news_ = false;
-  credit_ = std::max(0, credit_ - kRoundsPerCensus);
+  credit_ = std::max(0, credit_ - kRoundsPerBreakdown);
 }
 
 std::optional<std::string> Journal::take_warning() {
@@ -162,7 +162,7 @@ std::string Journal::describe_idle(std::span<const Index> idle) const {
 
 std::string Journal::describe_repeats(const Section& section, ControlChannel& channel) const {
   std::vector<Index> shown;
-  std::vector<Census::Entry> mine;
+  std::vector<RankBreakdown::Row> mine;
   size_t others = 0;
   for (Index index = 0; index < records_.size(); ++index) {
     if (!section.has(Section::Mark::repeated, index)) continue;
@@ -170,13 +170,13 @@ std::string Journal::describe_repeats(const Section& section, ControlChannel& ch
       ++others;
     } else {
       shown.push_back(index);
-      mine.push_back(census_entry(sightings_[index]));
+      mine.push_back(row_of(observations_[index]));
     }
   }
-  const Census census(mine, channel);
+  const RankBreakdown breakdown(mine, channel);
   std::string text = "A gradient arrived more than once in this backward, for ";
   for (size_t at = 0; at < shown.size(); ++at) {
-    const auto ranks = census.ranks(census.who(at, trait_of(Finding::Habit::repeated)));
+    const auto ranks = breakdown.ranks(breakdown.who(at, trait_of(Finding::Habit::repeated)));
     text += (at > 0 ? "; " : "") + names_[shown[at]] + " on " +
             (ranks ? name_ranks(*ranks) : "some ranks");
   }
@@ -189,37 +189,39 @@ std::string Journal::describe_repeats(const Section& section, ControlChannel& ch
 
 std::vector<Finding> Journal::findings() const {
   using Habit = Finding::Habit;
-  std::map<std::pair<Habit, Census::Who>, std::vector<Finding::Parameter>> found;
+  std::map<std::pair<Habit, RankBreakdown::Who>, std::vector<Finding::Parameter>> found;
   for (Index index = 0; index < records_.size(); ++index) {
     const Record& record = records_[index];
     const auto who = [&](Habit habit) {
-      return record.position ? census_.who(*record.position, trait_of(habit)) : Census::kNobody;
+      return record.position ? breakdown_.who(*record.position, trait_of(habit))
+                             : RankBreakdown::kNobody;
     };
-    const auto add = [&](Habit habit, Census::Who ranks, int64_t rounds) {
+    const auto add = [&](Habit habit, RankBreakdown::Who ranks, int64_t rounds) {
       if (rounds == 0) return;
-      const int arrivals = record.position ? census_.most_arrivals(*record.position) : 0;
-      // The ledger knows that somebody had the habit: since the census, or on a rank that is lost.
-      found[{habit, ranks == Census::kNobody ? Census::kSome : ranks}].push_back(
+      const int arrivals = record.position ? breakdown_.most_arrivals(*record.position) : 0;
+      // The ledger knows that somebody had the habit: since the breakdown, or on a rank that is
+      // lost.
+      found[{habit, ranks == RankBreakdown::kNobody ? RankBreakdown::kSome : ranks}].push_back(
           {names_[index], rounds, record.seen, std::max(arrivals, record.repeated > 0 ? 2 : 0)});
     };
     add(Habit::repeated, who(Habit::repeated), record.repeated);
     add(Habit::late, who(Habit::late), record.late);
     if (record.idle == record.seen || record.idle >= record.patience) {
-      add(Habit::unused, Census::kAll, record.idle);
+      add(Habit::unused, RankBreakdown::kAll, record.idle);
       continue;
     }
     if (record.lacked == 0) continue;
-    // If the census has "never" for all ranks, it is from before the first gradient.
+    // If the breakdown has "never" for all ranks, it is from before the first gradient.
     const bool has_never =
-        who(Habit::never) != Census::kNobody && who(Habit::never) != Census::kAll;
+        who(Habit::never) != RankBreakdown::kNobody && who(Habit::never) != RankBreakdown::kAll;
     if (has_never) add(Habit::never, who(Habit::never), record.given);
-    if (!has_never || who(Habit::sometimes) != Census::kNobody) {
+    if (!has_never || who(Habit::sometimes) != RankBreakdown::kNobody) {
       add(Habit::sometimes, who(Habit::sometimes), record.given);
     }
   }
   std::vector<Finding> findings;
   for (auto& [key, parameters] : found) {
-    findings.push_back({key.first, census_.ranks(key.second), std::move(parameters)});
+    findings.push_back({key.first, breakdown_.ranks(key.second), std::move(parameters)});
   }
   return findings;
 }

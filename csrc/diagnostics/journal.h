@@ -6,7 +6,7 @@
 
 #include "core/ledger.h"
 #include "core/roster.h"
-#include "diagnostics/census.h"
+#include "diagnostics/rank_breakdown.h"
 
 namespace bucketred {
 
@@ -29,26 +29,27 @@ struct Finding {
   };
 
   Habit habit;
-  std::optional<std::vector<int>> ranks;  // Nothing where the last census does not say.
+  std::optional<std::vector<int>> ranks;  // Nothing where the last breakdown does not say.
   std::vector<Parameter> parameters;
 };
 
 // How the gradients of one wrapper have arrived on all ranks, kept so that one rank can tell alone.
+// It is used under the group's lock.
 //
 // [Note: news]
 // The ledger says in every round what happened to a parameter on *some* rank. Who that was takes a
-// Census, which a rank asks for when it has *news*: a parameter has done there what it never did
-// before. So a steady model has one census in all. A model whose news never ends has a few at once,
-// and then one every `kRoundsPerCensus`.
+// RankBreakdown, which a rank asks for when it has *news*: a parameter has done there what it never
+// did before. So a steady model has one breakdown in all. A model whose news never ends has a few
+// at once, and then one every `kRoundsPerBreakdown`.
 class Journal {
  public:
-  // The final rounds without a gradient that are many. A parameter that has come back from a long
-  // gap, as a rare expert does, is given a multiple of that gap.
+  // After so many final rounds without a gradient, a parameter counts as unused. One that has come
+  // back from a long gap, as a rare expert does, is given a multiple of that gap.
   static constexpr int64_t kPatience = 32;
-  static constexpr int kRoundsPerCensus = 32, kCensusesAtOnce = 8;
+  static constexpr int kRoundsPerBreakdown = 32, kBreakdownsAtOnce = 8;
 
   // What one round has done to a parameter on this rank.
-  struct Sighting {
+  struct Observation {
     bool given = false;
     bool lacked = false;  // It is trainable, and got no gradient.
     bool late = false;
@@ -58,19 +59,21 @@ class Journal {
   // Parameters keep their history for as long as they keep their names.
   void adopt(std::span<const Agreed> parameters);
 
-  // The ranks are others, which may not have seen the same rounds. Forgets all that they have to
+  // The ranks have changed, and may not have seen the same rounds. Forgets all that they have to
   // agree on, and takes no note of rounds until the next `adopt`.
   void start_over();
   bool is_adopted() const { return is_adopted_; }
 
-  // Before the ledger is exchanged, with one sighting for each parameter. Twice does no harm.
-  void report(std::vector<Sighting> sightings, Section section);
+  // Before the ledger is exchanged, with one observation for each parameter. Twice does no harm.
+  void report(std::vector<Observation> observations, Section section);
 
   // Learns from the merged ledger of a round that has not failed. Collective.
   void review(const Section& section, bool is_final, int64_t round, ControlChannel& channel);
 
-  // One of these follows. The second is collective, and throws the same Error on all ranks.
+  // After `review`: a warning about parameters that have long had no gradient.
   std::optional<std::string> take_warning();
+
+  // In place of `take_warning`, for `strict`. Collective, and throws the same Error on all ranks.
   void enforce(const Section& section, ControlChannel& channel);
 
   std::vector<Finding> findings() const;
@@ -86,13 +89,13 @@ class Journal {
     int64_t streak = 0;  // The final ones among those, since the ranks last started over.
     int64_t patience = kPatience;
 
-    Sighting ever;                  // On this rank.
-    std::optional<Index> position;  // In the census.
+    Observation ever;               // On this rank.
+    std::optional<Index> position;  // In the breakdown.
     bool is_warned_of = false;
   };
 
   void count(Record& record, const Section& section, Index index, bool is_final);
-  void take_census(ControlChannel& channel);
+  void take_breakdown(ControlChannel& channel);
   std::string describe_idle(std::span<const Index> idle) const;
   std::string describe_repeats(const Section& section, ControlChannel& channel) const;
 
@@ -100,12 +103,13 @@ class Journal {
   std::vector<Record> records_;
   bool is_adopted_ = false;
 
-  std::vector<Sighting> sightings_;  // Of the round.
-  std::vector<Index> overdue_;       // Likewise: their streak has reached their patience.
+  std::vector<Observation> observations_;  // Of the round.
+  std::vector<Index> overdue_;             // Likewise: their streak has reached their patience.
 
-  Census census_;
+  RankBreakdown breakdown_;
   bool has_news_ = true;
-  int credit_ = kCensusesAtOnce * kRoundsPerCensus;  // A round earns one, and a census spends many.
+  int credit_ =
+      kBreakdownsAtOnce * kRoundsPerBreakdown;  // A round earns one, and a breakdown spends many.
   int64_t ranks_as_of_ = 0;
 
   // The pause between two warnings doubles, so experts that fall idle one by one share a few.

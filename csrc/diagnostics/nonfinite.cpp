@@ -4,7 +4,7 @@ namespace bucketred {
 
 void NonfiniteSearch::on_reduced() {
   ControlChannel& channel = context_.transport.channel();
-  const std::vector<const Slot*> slots = context_.probe.flagged(context_.inventory);
+  const std::vector<const Slot*> slots = context_.nonfinite.flagged(context_.slot_table);
   std::string mine = slots.empty() ? "" : slots.front()->name();
   if (slots.size() > 1) mine += c10::str(", and then of ", slots.size() - 1, " more");
   uint64_t words[] = {!mine.empty(), was_found_};  // A replacement has not seen the last round.

@@ -9,7 +9,7 @@ namespace bucketred {
 class NonfiniteSearch final : public RoundObserver {
  public:
   explicit NonfiniteSearch(const EngineContext& context) : context_(context) {
-    context.probe.enable();
+    context.nonfinite.enable();
   }
 
   void on_reduced() override;

@@ -17,7 +17,7 @@ Stats Recorder::stats(const Engine& engine, bool detail) const {
 
 void Recorder::on_roster(const Roster& next) {
   roster_causes_ = journal_.is_adopted()
-                       ? compare_rosters(context_.inventory.roster().parameters, next.parameters)
+                       ? compare_rosters(context_.slot_table.roster().parameters, next.parameters)
                        : PlanCauses{{PlanCause::Kind::regroup}};
   journal_.adopt(next.parameters);
 }
@@ -27,8 +27,8 @@ void Recorder::on_replan(const PlanCauses& causes) {
 }
 
 void Recorder::before_ledger(Section section, bool has_backward) {
-  const std::vector<Slot*>& slots = context_.inventory.parameters();
-  std::vector<Journal::Sighting> seen(slots.size());
+  const std::vector<Slot*>& slots = context_.slot_table.parameters();
+  std::vector<Journal::Observation> seen(slots.size());
   for (Index index = 0; index < slots.size(); ++index) {
     const Slot* slot = slots[index];
     if (!slot) continue;
@@ -38,7 +38,7 @@ void Recorder::before_ledger(Section section, bool has_backward) {
                    given && slot->delivery == Slot::Delivery::late, slot->arrivals};
   }
   // A rank that has joined, or has no batch, lacks no parameter's gradient in particular.
-  is_empty_ = !has_backward && std::ranges::none_of(seen, &Journal::Sighting::given);
+  is_empty_ = !has_backward && std::ranges::none_of(seen, &Journal::Observation::given);
   if (is_empty_) seen.assign(slots.size(), {});
   journal_.report(std::move(seen), section);
   waits_.report(section);

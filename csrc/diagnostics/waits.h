@@ -10,7 +10,8 @@ namespace bucketred {
 // How long each rank has waited for the others. All leave the ledger's exchange together, so the
 // one that waits least came last, wherever it lost its time, and no clocks need agree.
 //
-// The ranks compare their sums in each of the first rounds, and then ever more rarely.
+// The ranks compare their sums in each of the first rounds, and then ever more rarely. It is used
+// under the group's lock.
 class Waits {
  public:
   static constexpr int64_t kLongestSpan = 64;
@@ -24,7 +25,7 @@ class Waits {
     std::optional<int> slowest_rank() const;
   };
 
-  // The ranks are others.
+  // The ranks have changed.
   void start_over();
 
   void report(Section section) const;

@@ -5,21 +5,21 @@
 #include "autograd/backward_end_hook.h"
 #include "comm/packer.h"
 #include "reducer/memory_check.h"
+#include "reducer/nonfinite_flags.h"
 #include "reducer/observer.h"
 #include "reducer/originals.h"
-#include "reducer/probe.h"
 
 namespace bucketred {
 
 // The parts of a Reducer that its engine and its observers work with. It outlives them.
 struct EngineContext {
-  const Inventory& inventory;
+  const SlotTable& slot_table;
   const Options& options;
   Transport& transport;
   Streams& streams;
-  Probe& probe;
+  NonfiniteFlags& nonfinite;
   MemoryCheck& memory;  // For all that is allocated after the ledger.
-  const Attendance& attendance;
+  const JoinStatus& join_status;
   Originals* originals;  // Null unless a round may have to be undone.
 
   Counts& counts;  // Of the round.
@@ -30,10 +30,10 @@ struct EngineContext {
   // Runs once the round has completed for good. It may call the user's code, and raise.
   std::function<void()>& after_round;
 
-  int divisor() const { return attendance.divisor.value_or(transport.size()); }
+  int divisor() const { return join_status.divisor.value_or(transport.size()); }
 
   Scaling scaling(at::ScalarType wire, c10::Device device) const {
-    const bool is_cast = inventory.route().wire.has_value();
+    const bool is_cast = slot_table.route().wire.has_value();
     return Scaling::of(transport.has_fused_sum(device), is_cast, wire, divisor());
   }
 };

@@ -77,7 +77,7 @@ void Group::run_collective(const Locked&, c10::function_ref<void()> action) {
 void Group::while_busy(c10::function_ref<void()> action) {
   check_not_forked();
   state_.phase = Phase::busy;
-  if (!state_.rank_status->is_at_work()) state_.rank_status->go(Place::call);
+  if (!state_.rank_status->is_at_work()) state_.rank_status->go(Activity::call);
   const auto done = c10::make_scope_exit([&] { become_idle(); });
   const c10::InferenceMode normal_tensors(false);
   const c10::NoGradGuard no_grad;
@@ -139,7 +139,7 @@ WrapperId Group::add(std::unique_ptr<ModuleCallbacks> callbacks, Options options
   reducer->output_hooks = std::make_shared<OutputHooks>([weak, id](OutputHooks::Forward forward) {
     if (const auto group = weak.lock()) group->on_output(id, forward);
   });
-  reducer->inventory().set_route(route);
+  reducer->slot_table().set_route(route);
   equip(*reducer, state_);
   run_collective(locked, [&] {
     // It refers to the transport, which goes if this fails and is not tried again.
@@ -168,7 +168,7 @@ std::vector<Answer> Group::all_gather_bytes(const std::string& call, const std::
   const auto ask = [&] {
     return all_gather_bytes_by_label(state_.channel(), {call, /*stands_alone=*/true}, answer);
   };
-  if (const Locked locked = lock(); join_sync_ == JoinSync::under_way) return ask();
+  if (const Locked locked = lock(); admission_ == Admission::under_way) return ask();
   std::vector<Answer> answers;
   run_collective(lock_idle(call.c_str()), [&] { answers = ask(); });
   return answers;
@@ -203,8 +203,8 @@ bool Group::begin_forward(WrapperId id, bool trains) {
   Reducer* reducer = state_.find(id);
   if (reducer && state_.phase == Phase::idle && c10::GradMode::is_enabled()) {
     // Inside join(), a rank may skip what it likes.
-    reducer->forwards.begin(autograd::next_node_number(),
-                            trains && !reducer->output_hooks->no_sync && !state_.join_sync);
+    const bool expects_round = trains && !reducer->output_hooks->no_sync && !state_.join_sync;
+    for (const auto& observer : reducer->observers()) observer->on_forward(expects_round);
   }
   return reducer != nullptr;
 }
@@ -231,8 +231,8 @@ void Group::become_idle() {
   set_backward(nullptr);
   self_.reset();  // Whoever called in holds the group too.
   state_.scheduler().become_idle();
-  join_sync_ = JoinSync::due;
-  state_.attendance = {};
+  admission_ = Admission::due;
+  state_.join_status = {};
   state_.rank_status->come_to_rest();
   if (state_.phase != Phase::broken) state_.phase = Phase::idle;
   close_pending();

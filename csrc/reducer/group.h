@@ -52,7 +52,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool pass_boundary(bool join_requested);
 
   // On a rank that has joined: gives zeros to the round that the others have called.
-  void serve(Attendance attendance);
+  void serve(JoinStatus join_status);
 
   // Empty rounds count too, so all ranks have the same number. It needs no lock.
   uint64_t rounds_run() const { return rounds_run_; }
@@ -80,8 +80,10 @@ class Group : public std::enable_shared_from_this<Group> {
 
  private:
   using Phase = GroupState::Phase;
-  using Place = monitor::RankStatus::Phase;
-  enum class JoinSync { due, under_way, passed, refused };
+  using Activity = monitor::RankStatus::Phase;
+
+  // Whether the round may begin: the ranks have a quorum and, inside `join()`, have agreed on it.
+  enum class Admission { due, under_way, passed, refused };
 
   // group.cpp
   void check_not_forked() const;
@@ -127,7 +129,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::recursive_mutex mutex_;
   GroupState state_;
   std::string why_broken_;
-  JoinSync join_sync_ = JoinSync::due;
+  Admission admission_ = Admission::due;
 
   // While a backward runs.
   std::shared_ptr<autograd::BackwardEndHook> backward_;

@@ -27,9 +27,7 @@ void Group::on_output(WrapperId id, OutputHooks::Forward forward) {
     Reducer* reducer = state_.find(id);
     const std::optional<Task> task = Task::current();
     if (!reducer || !task) return;
-    if (const auto* node = autograd::current_node()) {
-      reducer->forwards.reach(autograd::number_of(*node));
-    }
+    for (const auto& observer : reducer->observers()) observer->on_output();
     if (task->runs_whole_graph() || reducer->will_accumulate(*task)) {
       enter(*reducer, *task, forward);
     }
@@ -53,7 +51,7 @@ bool Group::enter(Reducer& reducer, const Task& task, std::optional<OutputHooks:
     if (traits.capture_error) throw Error(Error::Kind::usage, traits.capture_error);
     if (is_round) refuse_capture();
     // The graph records the addresses of the gradients, so they must stay where they are.
-    for (const auto& slot : reducer.inventory().slots()) slot->pin_gradients();
+    for (const auto& slot : reducer.slot_table().slots()) slot->pin_gradients();
   }
   if (!is_round) return false;
   const Sync decided = std::exchange(part.sync, Sync::local);  // In case the round is refused.
@@ -63,7 +61,7 @@ bool Group::enter(Reducer& reducer, const Task& task, std::optional<OutputHooks:
     state_.scheduler().meet_other_group(/*may_have_launched=*/false);
   }
   state_.scheduler().enter(reducer);
-  if (reducer.inventory().has_sharded()) backward_->go_last();
+  if (reducer.slot_table().has_sharded()) backward_->go_last();
   return true;
 }
 
@@ -96,7 +94,7 @@ void Group::follow_backward(const Task& task) {
         }));
     self_ = shared_from_this();
     state_.phase = Phase::in_backward;
-    state_.rank_status->go(Place::backward);
+    state_.rank_status->go(Activity::backward);
   }
   backward_->follow(task);
   round_thread_.store(std::this_thread::get_id(), std::memory_order_relaxed);

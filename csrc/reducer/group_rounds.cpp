@@ -47,29 +47,29 @@ bool Group::pass_boundary(bool join_requested) {
   return run_round(std::nullopt, Progress::between, join_requested).join_requested;
 }
 
-void Group::serve(Attendance attendance) {
+void Group::serve(JoinStatus join_status) {
   const Locked locked = lock_idle("join()");
   state_.clear_gradients();
-  state_.attendance = attendance;
-  join_sync_ = JoinSync::passed;
+  state_.join_status = join_status;
+  admission_ = Admission::passed;
   run_round(std::nullopt, Progress::final);
 }
 
 // Once a round, before anything is launched. Returns false if it has thrown for this backward.
 bool Group::admit_round(bool trains) {
-  if (join_sync_ == JoinSync::due) {
-    join_sync_ = JoinSync::under_way;
+  if (admission_ == Admission::due) {
+    admission_ = Admission::under_way;
     try {
       check_not_forked();
       if (trains) state_.membership->check_quorum();
-      if (state_.join_sync) state_.attendance = state_.join_sync();
+      if (state_.join_sync) state_.join_status = state_.join_sync();
     } catch (...) {
-      join_sync_ = JoinSync::refused;
+      admission_ = Admission::refused;
       throw;
     }
-    join_sync_ = JoinSync::passed;
+    admission_ = Admission::passed;
   }
-  return join_sync_ != JoinSync::refused;
+  return admission_ != Admission::refused;
 }
 
 void Group::run_rounds(std::optional<Failure> failure, Progress progress) {
@@ -87,10 +87,10 @@ Round::Outcome Group::run_round(std::optional<Failure> failure, Progress progres
   const bool trains = progress < Progress::apart;
   Round::Outcome outcome{.least = progress};
   auto not_run = c10::make_scope_exit([&] { become_idle(); });
-  state_.rank_status->go(backward_                       ? Place::after_backward
-                         : progress == Progress::final   ? Place::round
-                         : progress == Progress::between ? Place::boundary
-                                                         : Place::assembly);
+  state_.rank_status->go(backward_                       ? Activity::after_backward
+                         : progress == Progress::final   ? Activity::round
+                         : progress == Progress::between ? Activity::boundary
+                                                         : Activity::assembly);
   if (!admit_round(trains)) return outcome;
   not_run.release();
   ++rounds_run_;
@@ -113,16 +113,12 @@ void Group::after_round(const Round::Outcome& outcome) {
   };
   if (outcome.saw_foreign_ordered) state_.scheduler().note_foreign_ordered();
   state_.voided = outcome.voided;
-  for_touched([&](Reducer& reducer) {
-    const auto [forwards, is_a_step] = reducer.forwards.end_round();
-    state_.rank_status->note_dropped(forwards, is_a_step);
-  });
   if (!outcome.touched.empty()) state_.rank_status->note_round();
   on_sync_point();
   const bool is_void = outcome.voided != Voided::no;
   if (!is_void) {
     state_.phase = Phase::busy;  // So that no wrapper is closed meanwhile.
-    state_.rank_status->go(Place::comm_hook);
+    state_.rank_status->go(Activity::comm_hook);
     const auto done = c10::make_scope_exit([&] { become_idle(); });
     const c10::InferenceMode normal_tensors(false);
     const c10::NoGradGuard no_grad;

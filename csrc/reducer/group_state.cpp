@@ -23,7 +23,7 @@ void GroupState::clear_gradients() {
   for (const auto& [id, reducer] : reducers) reducer->clear_gradients();
 }
 
-Ledger GroupState::blank_ledger() const {
+Ledger GroupState::empty_ledger() const {
   std::vector<size_t> sizes;
   for (const auto& [id, reducer] : reducers) sizes.push_back(reducer->size());
   return Ledger(sizes);

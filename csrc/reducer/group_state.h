@@ -39,7 +39,7 @@ struct GroupState {
 
   bool any_reducer(c10::function_ref<bool(const Reducer&)> test) const;
   void clear_gradients();
-  Ledger blank_ledger() const;
+  Ledger empty_ledger() const;
 
   // Whether launches ahead of the ledger must be announced. See [Note: notices].
   bool needs_notices() const;
@@ -85,8 +85,8 @@ struct GroupState {
 
   // Set inside `join()`. It runs before each round launches anything, and may call
   // `Group::all_gather_bytes`. If it throws, there is no round.
-  std::function<Attendance()> join_sync;
-  Attendance attendance;
+  std::function<JoinStatus()> join_sync;
+  JoinStatus join_status;
 };
 
 }  // namespace bucketred

@@ -4,9 +4,28 @@
 
 #include "core/ledger.h"
 #include "core/replans.h"
-#include "reducer/stats.h"
 
 namespace bucketred {
+
+// What happened to one wrapper on this rank, in one round or summed over all.
+struct Counts {
+  int64_t arrivals = 0;
+  int64_t repeated_arrivals = 0;
+  int64_t late_gradients = 0;
+  int64_t missing_gradients = 0;
+  int64_t unused_gradients = 0;
+  int64_t early_launches = 0;
+  int64_t bytes_sent = 0;
+  int64_t bytes_resent = 0;
+};
+
+struct RoundRecord {
+  Counts counts;
+  bool aborted = false;
+  double backward_seconds = 0;  // From the round's first event to backward's last node.
+  double check_seconds = 0;     // The part of that spent looking for changes to the module.
+  double exposed_seconds = 0;   // From there until the gradients were back.
+};
 
 // A subscriber to one reducer's rounds, called under the group's lock. There is no event for a
 // single gradient. All ranks subscribe the same observers in one order, so an event that is marked
@@ -20,6 +39,12 @@ class RoundObserver {
 
   // There is a new plan. Without `causes`, the last roster called for it.
   virtual void on_replan(const PlanCauses& /*causes*/) {}
+
+  // A forward with gradients begins. `expects_round` is whether a round should follow it.
+  virtual void on_forward(bool /*expects_round*/) {}
+
+  // Backward has come to an output of some forward, which is autograd's current node.
+  virtual void on_output() {}
 
   // May add to this rank's part of the ledger. It can come twice in a round.
   virtual void before_ledger(Section, bool /*has_backward*/) {}

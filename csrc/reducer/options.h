@@ -29,7 +29,7 @@ struct Route {
 };
 
 // Who takes part in a round inside `join()`. A rank that has joined gives zeros.
-struct Attendance {
+struct JoinStatus {
   std::optional<int> divisor;        // In place of the number of ranks.
   std::optional<int> buffer_source;  // Set if any rank has joined: one that has not.
 };

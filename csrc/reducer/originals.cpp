@@ -21,60 +21,60 @@ void put_back(at::Tensor& gradient, const at::Tensor& values) {
 }  // namespace
 
 void Originals::copy(Slot& slot, const at::Tensor& gradient) {
-  entries_.push_back({&slot, gradient, gradient.detach().clone()});
+  saved_.push_back({&slot, gradient, gradient.detach().clone()});
 }
 
 void Originals::share(Slot& slot) {
-  const auto is_it = [&](const Entry& entry) { return entry.gradient.is_same(slot.taken); };
-  const auto found = std::ranges::find_if(entries_, is_it);
-  if (found == entries_.end()) return copy(slot, slot.taken);
+  const auto is_it = [&](const Saved& saved) { return saved.gradient.is_same(slot.taken); };
+  const auto found = std::ranges::find_if(saved_, is_it);
+  if (found == saved_.end()) return copy(slot, slot.taken);
   at::Tensor values = found->values;
-  entries_.push_back({&slot, slot.taken, std::move(values)});
+  saved_.push_back({&slot, slot.taken, std::move(values)});
 }
 
 void Originals::find_in(Slot& slot, const at::Tensor& terms, const at::Tensor& sums,
                         const Member& member) {
-  entries_.push_back({&slot, slot.taken, terms, member, sums});
+  saved_.push_back({&slot, slot.taken, terms, member, sums});
 }
 
 void Originals::keep(Slot& slot, at::Tensor old) {
-  entries_.push_back({&slot, slot.taken, std::move(old)});
+  saved_.push_back({&slot, slot.taken, std::move(old)});
 }
 
-void Originals::copy_leftovers(const Inventory& inventory, Streams& streams,
+void Originals::copy_leftovers(const SlotTable& slot_table, Streams& streams,
                                const Transport& transport) {
   if (!abandoned_.empty() && !transport.can_reuse_retired_memory()) abandoned_.clear();
-  const size_t first = entries_.size();
-  note_leftovers(inventory);
-  for (Entry& entry : std::span(entries_).subspan(first)) {
-    if (entry.values.defined()) continue;
-    streams.join(entry.slot->tensor.device());
-    Streams::use(entry.gradient);
-    const auto place = abandoned_.extract(entry.slot);
-    const at::Tensor values = entry.gradient.detach();
-    entry.values = place ? place.mapped().copy_(values) : values.clone();
+  const size_t first = saved_.size();
+  note_leftovers(slot_table);
+  for (Saved& saved : std::span(saved_).subspan(first)) {
+    if (saved.values.defined()) continue;
+    streams.join(saved.slot->tensor.device());
+    Streams::use(saved.gradient);
+    const auto place = abandoned_.extract(saved.slot);
+    const at::Tensor values = saved.gradient.detach();
+    saved.values = place ? place.mapped().copy_(values) : values.clone();
   }
 }
 
-void Originals::note_leftovers(const Inventory& inventory) {
+void Originals::note_leftovers(const SlotTable& slot_table) {
   if (std::exchange(has_leftovers_, true)) return;
-  for (const auto& slot : inventory.slots()) {
+  for (const auto& slot : slot_table.slots()) {
     if (!slot->is_parameter()) continue;
     for (const at::Tensor* left : {&slot->residual, &slot->grad()}) {
       if (!left->defined()) continue;
       const bool is_late = slot->taken.defined();
-      entries_.push_back(is_late ? Entry{slot.get(), {}, *left} : Entry{slot.get(), *left, {}});
+      saved_.push_back(is_late ? Saved{slot.get(), {}, *left} : Saved{slot.get(), *left, {}});
     }
   }
 }
 
-void Originals::restore(const Inventory& inventory, Streams& streams) {
-  note_leftovers(inventory);
-  for (const auto& slot : inventory.slots()) {
+void Originals::restore(const SlotTable& slot_table, Streams& streams) {
+  note_leftovers(slot_table);
+  for (const auto& slot : slot_table.slots()) {
     if (slot->is_parameter()) slot->grad().reset();
     slot->end_round();
   }
-  for (auto& [slot, gradient, values, member, sums] : entries_) {
+  for (auto& [slot, gradient, values, member, sums] : saved_) {
     streams.join(slot->tensor.device());
     Streams::use(values);
     if (!gradient.defined()) {
@@ -88,13 +88,13 @@ void Originals::restore(const Inventory& inventory, Streams& streams) {
     if (values.defined()) put_back(gradient, values);
     slot->grad() = std::move(gradient);
   }
-  entries_.clear();
+  saved_.clear();
   has_leftovers_ = false;
 }
 
 void Originals::clear() {
   abandoned_.clear();
-  entries_.clear();
+  saved_.clear();
   has_leftovers_ = false;
 }
 

@@ -13,22 +13,22 @@ namespace {
 double seconds(std::chrono::duration<double> span) { return span.count(); }
 
 // Without a `source`, each tensor has that of the roster.
-std::vector<ValueSync::Item> buffers_of(const Inventory& inventory, std::optional<int> source) {
+std::vector<ValueSync::Item> buffers_of(const SlotTable& slot_table, std::optional<int> source) {
   std::vector<ValueSync::Item> items;
-  const std::vector<Agreed>& buffers = inventory.roster().buffers;
+  const std::vector<Agreed>& buffers = slot_table.roster().buffers;
   for (size_t number = 0; number < buffers.size(); ++number) {
     items.push_back(
-        {&inventory.buffer(number), &buffers[number], source.value_or(buffers[number].source)});
+        {&slot_table.buffer(number), &buffers[number], source.value_or(buffers[number].source)});
   }
   return items;
 }
 
-std::vector<ValueSync::Item> tensors_of(const Inventory& inventory, std::optional<int> source) {
-  std::vector<ValueSync::Item> items = buffers_of(inventory, source);
-  const std::vector<Agreed>& parameters = inventory.roster().parameters;
+std::vector<ValueSync::Item> tensors_of(const SlotTable& slot_table, std::optional<int> source) {
+  std::vector<ValueSync::Item> items = buffers_of(slot_table, source);
+  const std::vector<Agreed>& parameters = slot_table.roster().parameters;
   for (Index index = 0; index < parameters.size(); ++index) {
     const Agreed& agreed = parameters[index];
-    items.push_back({inventory.parameter(index), &agreed, source.value_or(agreed.source)});
+    items.push_back({slot_table.parameter(index), &agreed, source.value_or(agreed.source)});
   }
   return items;
 }
@@ -40,50 +40,50 @@ Reducer::Reducer(GroupState& group, std::unique_ptr<ModuleCallbacks> callbacks, 
     : options_(std::move(options)),
       process_(group.process),
       transport_(options_.shared_memory ? *group.shared_memory : *group.transport),
-      inventory_(std::move(callbacks), std::move(on_arrival)),
-      context_{inventory_,       options_,
-               transport_,       streams_,
-               probe_,           memory_,
-               group.attendance, group.membership->survives_loss() ? &originals_ : nullptr,
-               record_.counts,   backward_ended_,
-               observers_,       warnings_,
+      slot_table_(std::move(callbacks), std::move(on_arrival)),
+      context_{slot_table_,       options_,
+               transport_,        streams_,
+               nonfinite_,        memory_,
+               group.join_status, group.membership->survives_loss() ? &originals_ : nullptr,
+               record_.counts,    backward_ended_,
+               observers_,        warnings_,
                after_round_} {}
 
 void Reducer::start() {
-  inventory_.refresh();
-  for (const auto& slot : inventory_.slots()) {
+  slot_table_.refresh();
+  for (const auto& slot : slot_table_.slots()) {
     slot->descriptor.fresh = options_.fresh.contains(slot->name());
   }
-  adopt(inventory_.negotiate(channel()));
+  adopt(slot_table_.negotiate(channel()));
   rebuild();
   if (options_.sync_at_start) {
-    sync(tensors_of(inventory_, std::nullopt));
+    sync(tensors_of(slot_table_, std::nullopt));
   } else {
     sync_new_values();
   }
   memory_.check("Free some, and wrap the module again.");
-  inventory_.mark_synced();
+  slot_table_.mark_synced();
 }
 
 void Reducer::sync_values(int source) {
-  inventory_.refresh();
-  uint64_t changed[] = {inventory_.changed(), inventory_.parameters_changed()};
+  slot_table_.refresh();
+  uint64_t changed[] = {slot_table_.changed(), slot_table_.parameters_changed()};
   channel().all_reduce_or({"the sync of weights and buffers"}, changed);
-  if (changed[0]) adopt(inventory_.negotiate(channel()));
+  if (changed[0]) adopt(slot_table_.negotiate(channel()));
   if (changed[1]) replan_for_roster();
-  std::vector<ValueSync::Item> items = tensors_of(inventory_, source);
+  std::vector<ValueSync::Item> items = tensors_of(slot_table_, source);
   // A tensor that `source` has just been given a shape for has no value there.
-  std::vector<uint64_t> is_blank(changed[0] ? items.size() : 0);
-  for (size_t number = 0; number < is_blank.size(); ++number) {
-    is_blank[number] = std::exchange(items[number].slot->is_blank, false);
+  std::vector<uint64_t> lacks_value(changed[0] ? items.size() : 0);
+  for (size_t number = 0; number < lacks_value.size(); ++number) {
+    lacks_value[number] = std::exchange(items[number].slot->lacks_value, false);
   }
-  channel().all_reduce_or({"the search for parameters without values"}, is_blank);
-  for (size_t number = 0; number < is_blank.size(); ++number) {
-    if (is_blank[number]) items[number].source = items[number].agreed->source;
+  channel().all_reduce_or({"the search for parameters without values"}, lacks_value);
+  for (size_t number = 0; number < lacks_value.size(); ++number) {
+    if (lacks_value[number]) items[number].source = items[number].agreed->source;
   }
   sync(std::move(items));
   std::exchange(memory_, {}).check("The ranks' weights may differ: wrap the module again.");
-  inventory_.mark_synced();
+  slot_table_.mark_synced();
 }
 
 // It does nothing if some rank has no memory for it.
@@ -99,20 +99,20 @@ std::vector<size_t> Reducer::sync(std::vector<ValueSync::Item> items) {
 void Reducer::close() {
   buffers_.reset();
   originals_.clear();
-  inventory_.close();
+  slot_table_.close();
   engine_->release(Engine::Release::module);
 }
 
 void Reducer::adopt(Roster roster) {
   for (const auto& observer : observers_) observer->on_roster(roster);
-  inventory_.adopt(std::move(roster));
+  slot_table_.adopt(std::move(roster));
   roster_changed_ = true;
 }
 
 void Reducer::rebuild() {
   devices_.clear();
   for (Index index = 0; index < size(); ++index) {
-    const c10::Device device = inventory_.parameter(index)->tensor.device();
+    const c10::Device device = slot_table_.parameter(index)->tensor.device();
     if (std::ranges::find(devices_, device) == devices_.end()) devices_.push_back(device);
   }
   ordered_ = on_device_ = false;
@@ -140,18 +140,18 @@ void Reducer::replan_for_roster() {
 }
 
 bool Reducer::needs_round() {
-  inventory_.refresh();
-  return inventory_.changed() || owes_buffers_ || engine_->needs_round();
+  slot_table_.refresh();
+  return slot_table_.changed() || owes_buffers_ || engine_->needs_round();
 }
 
 bool Reducer::is_accumulating() const {
-  return std::ranges::any_of(inventory_.slots(), [](const auto& slot) {
+  return std::ranges::any_of(slot_table_.slots(), [](const auto& slot) {
     return slot->has_arrived && slot->grad().defined();
   });
 }
 
 bool Reducer::will_accumulate(const autograd::Task& task) const {
-  return std::ranges::any_of(inventory_.slots(), [&](const auto& slot) {
+  return std::ranges::any_of(slot_table_.slots(), [&](const auto& slot) {
     return slot->grad_hook && task.will_accumulate(slot->tensor);
   });
 }
@@ -161,7 +161,7 @@ void Reducer::begin_round() {
   began_ = Clock::now();
   // A backward that fails may end on another stream, while this one still reads the last means.
   for (const c10::Device device : devices_) streams_.note(device);
-  inventory_.refresh();
+  slot_table_.refresh();
   record_.check_seconds = seconds(Clock::now() - *began_);
   engine_->begin_round();
 }
@@ -172,7 +172,7 @@ bool Reducer::on_gradient(Slot& slot, const at::Tensor& incoming, const Engine::
   streams_.note(slot.tensor.device());
   if (slot.taken.defined()) streams_.join(slot.tensor.device());
   slot.note_arrival(incoming);
-  probe_.note_arrival(slot);
+  nonfinite_.note_arrival(slot);
   if (arrival.round) {
     ++record_.counts.arrivals;
     ++slot.arrivals;
@@ -190,31 +190,32 @@ void Reducer::end_backward() {
 void Reducer::report(Section section) {
   engine_->report(section);
   for (const auto& observer : observers_) observer->before_ledger(section, part.has_backward);
-  inventory_.refresh_buffers();
-  section.set(Flag::changed, inventory_.changed());
-  section.set(Flag::parameters_changed, inventory_.parameters_changed());
+  slot_table_.refresh_buffers();
+  section.set(Flag::changed, slot_table_.changed());
+  section.set(Flag::parameters_changed, slot_table_.parameters_changed());
   buffers_.reset();
-  if (inventory_.changed() || is_closed()) return;
-  buffers_.emplace(buffers_of(inventory_, context_.attendance.buffer_source), transport_, memory_);
+  if (slot_table_.changed() || is_closed()) return;
+  buffers_.emplace(buffers_of(slot_table_, context_.join_status.buffer_source), transport_,
+                   memory_);
   section.set(Flag::allocates, buffers_->has_sparse());
 }
 
 void Reducer::keep_originals() {
   if (!context_.originals) return;
-  memory_.attempt([&] { originals_.copy_leftovers(inventory_, streams_, transport_); });
+  memory_.attempt([&] { originals_.copy_leftovers(slot_table_, streams_, transport_); });
 }
 
 void Reducer::complete(const Section& section, bool is_final, double seconds_waited) {
   seconds_waited += engine_->status().seconds_held_up;
   for (const auto& observer : observers_) observer->after_ledger(section, is_final, seconds_waited);
   engine_->review(section);
-  owes_buffers_ = !is_final && !inventory_.roster().buffers.empty();
+  owes_buffers_ = !is_final && !slot_table_.roster().buffers.empty();
   if (section.has(Flag::changed)) {
     buffers_.reset();
-    Roster roster = inventory_.negotiate(channel());
+    Roster roster = slot_table_.negotiate(channel());
     engine_->hand_back(section);  // While the old roster says whose gradients the buckets hold.
     adopt(std::move(roster));
-    sync(buffers_of(inventory_, context_.attendance.buffer_source));
+    sync(buffers_of(slot_table_, context_.join_status.buffer_source));
   } else {
     if (is_final) buffers_->launch();
     engine_->hand_back(section);
@@ -233,7 +234,7 @@ void Reducer::complete(const Section& section, bool is_final, double seconds_wai
   memory_.check(
       "This step's gradients are cleared on every rank: skip the optimizer step and go on with the "
       "next batch.");
-  if (section.has(Flag::changed)) inventory_.mark_synced();
+  if (section.has(Flag::changed)) slot_table_.mark_synced();
   for (const auto& observer : observers_) observer->on_reduced();
   end_round(false);
 }
@@ -241,15 +242,15 @@ void Reducer::complete(const Section& section, bool is_final, double seconds_wai
 void Reducer::sync_new_values() {
   std::vector<ValueSync::Item> items;
   for (Index index = 0; index < size(); ++index) {
-    Slot* slot = inventory_.parameter(index);
-    const Agreed& agreed = inventory_.roster().parameters[index];
+    Slot* slot = slot_table_.parameter(index);
+    const Agreed& agreed = slot_table_.roster().parameters[index];
     if (!agreed.fresh) continue;
-    items.push_back({slot, &agreed, agreed.source, !slot->is_blank});
+    items.push_back({slot, &agreed, agreed.source, !slot->lacks_value});
   }
   std::vector<uint64_t> differed(items.size());
   for (size_t number : sync(items)) differed[number] = 1;
   if (memory_.has_failed()) return;
-  for (const ValueSync::Item& item : items) item.slot->is_blank = false;
+  for (const ValueSync::Item& item : items) item.slot->lacks_value = false;
   channel().all_reduce_or({"the comparison of new parameters"}, differed);
 
   const auto first = std::ranges::find(differed, 1u);
@@ -273,14 +274,14 @@ void Reducer::abandon() {
 
 void Reducer::end_round(bool aborted) {
   engine_->end_round();
-  for (const auto& slot : inventory_.slots()) {
+  for (const auto& slot : slot_table_.slots()) {
     slot->end_round();
     slot->had_arrived = std::exchange(slot->has_arrived, false);
     slot->arrivals = 0;
     if (!slot->had_arrived && slot->is_parameter()) slot->note_unarrived_gradient();
   }
   streams_.end_round();
-  probe_.end_round();
+  nonfinite_.end_round();
   buffers_.reset();
   memory_ = {};
   const Clock::time_point now = Clock::now(), ended = backward_ended_.value_or(now);
@@ -299,13 +300,13 @@ void Reducer::commit() {
 }
 
 void Reducer::undo() {
-  originals_.restore(inventory_, streams_);
+  originals_.restore(slot_table_, streams_);
   record_ = std::exchange(uncommitted_, std::nullopt).value_or(record_);
   buffers_.reset();
   memory_ = {};
   engine_->release(Engine::Release::transport);
   engine_->end_round();
-  inventory_.forget_roster();
+  slot_table_.forget_roster();
   for (const auto& observer : observers_) observer->on_regroup();
   rebuild();
 }
@@ -315,7 +316,7 @@ void Reducer::run_after_round() {
 }
 
 void Reducer::notify(ModuleCallbacks::Event event) {
-  ModuleCallbacks* callbacks = inventory_.callbacks();
+  ModuleCallbacks* callbacks = slot_table_.callbacks();
   if (!callbacks) return;
   if (event == ModuleCallbacks::Event::round_voided) return callbacks->notify(event, false, {});
   const bool changed = std::exchange(roster_changed_, false);
@@ -326,9 +327,9 @@ void Reducer::clear_gradients() {
   buffers_.reset();
   if (is_closed()) return;
   originals_.clear();
-  inventory_.callbacks()->clear_gradients();
+  slot_table_.callbacks()->clear_gradients();
   engine_->release(Engine::Release::gradients);
-  for (const auto& slot : inventory_.slots()) {
+  for (const auto& slot : slot_table_.slots()) {
     slot->end_round();
     if (slot->is_parameter()) slot->grad().reset();
   }

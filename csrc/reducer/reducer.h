@@ -1,7 +1,6 @@
 #pragma once
 
 #include "reducer/engine.h"
-#include "reducer/forwards.h"
 #include "reducer/participation.h"
 #include "reducer/values.h"
 
@@ -33,15 +32,16 @@ class Reducer {
   // not closed its wrapper yet.
   void close();
 
-  Inventory& inventory() { return inventory_; }
+  SlotTable& slot_table() { return slot_table_; }
+  const Observers& observers() const { return observers_; }
   Engine& engine() const { return *engine_; }
   const Options& options() const { return options_; }
   const std::vector<c10::Device>& devices() const { return devices_; }
-  size_t size() const { return inventory_.roster().parameters.size(); }
-  bool is_closed() const { return !inventory_.callbacks(); }
+  size_t size() const { return slot_table_.roster().parameters.size(); }
+  bool is_closed() const { return !slot_table_.callbacks(); }
   bool is_ordered() const { return ordered_; }  // See Transport::is_ordered.
   bool is_on_device() const { return on_device_; }
-  bool communicates() const { return inventory_.communicates(); }
+  bool communicates() const { return slot_table_.communicates(); }
 
   // NCCL picks an algorithm by size, and holds the first launch of each until all ranks make it.
   // That must not happen in the middle of backward.
@@ -100,7 +100,6 @@ class Reducer {
   // The group's notes on this wrapper.
   std::shared_ptr<autograd::OutputHooks> output_hooks;
   Participation part;
-  Forwards forwards;
   uint64_t last_event = 0;        // Orders the wrappers of a round by when backward left them.
   bool has_run_backward = false;  // On some rank, since the group's newest wrapper came.
 
@@ -122,9 +121,9 @@ class Reducer {
   const Options options_;
   ProcessCallbacks& process_;
   Transport& transport_;
-  Inventory inventory_;
+  SlotTable slot_table_;
   Streams streams_;
-  Probe probe_;
+  NonfiniteFlags nonfinite_;
   MemoryCheck memory_;
   Originals originals_;
 

@@ -76,7 +76,7 @@ Ledger Round::exchange_ledger() {
 }
 
 Ledger Round::write_ledger() {
-  Ledger ledger = group_.blank_ledger();
+  Ledger ledger = group_.empty_ledger();
   report_to(ledger, /*launch=*/true);
   for (const auto& [id, each] : group_.reducers) {
     Section section = section_of(ledger, id);

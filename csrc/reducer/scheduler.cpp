@@ -25,7 +25,7 @@ bool Scheduler::may_overlap(const Reducer& reducer) const {
   if (!reducer.options().overlap) return false;
   if (!reducer.is_ordered()) return true;
   // A rank that has joined runs the user's collectives at other points than these do.
-  if (group_.attendance.buffer_source) return false;
+  if (group_.join_status.buffer_source) return false;
   // A forecast from a checkpoint is ready before any backward has shown its collectives.
   return reducer.has_run_backward && !may_backward_communicate();
 }
@@ -43,7 +43,7 @@ void Scheduler::launch_early(Engine::Launch which) {
   group_.launch_as_predicted([&](Reducer& reducer, size_t position) {
     if (!may_overlap(reducer) || (reducer.is_ordered() && has_other_group_)) return false;
     if (position == group_.notices.count() && group_.needs_notices()) {
-      group_.notices.post(group_.channel(), group_.blank_ledger());
+      group_.notices.post(group_.channel(), group_.empty_ledger());
     }
     return reducer.engine().launch(which);
   });
@@ -79,7 +79,7 @@ void Scheduler::stop_overlap() {
           reducer.begin_round();
           reducer.engine().launch(Engine::Launch::all);
         }
-        Ledger waiting = group_.blank_ledger();
+        Ledger waiting = group_.empty_ledger();
         waiting.set(Ledger::Flag::in_backward);
         has_met_notice = notices.exchange(group_.channel(), waiting);
       }

@@ -74,26 +74,26 @@ bool Slot::inspect(const Route& route) {
   const at::ScalarType gradient = is_parameter() ? gradient_type() : type;
   // Two wrappers cannot both take a gradient, so each settles it in turn: a mean of means.
   const bool aside = expects_sparse || !strided || (grad_hook && grad_hook->is_shared(tensor));
-  if (seen_ && kernels::are_same(sizes, seen_->sizes) &&
-      kernels::are_same(strides, seen_->strides) && type == seen_->type &&
-      gradient == seen_->gradient_type && tensor.device() == seen_->device &&
-      layout == seen_->layout && aside == seen_->aside && lazy == seen_->lazy &&
-      (route == seen_->route || !is_parameter())) {
+  if (inspected_ && kernels::are_same(sizes, inspected_->sizes) &&
+      kernels::are_same(strides, inspected_->strides) && type == inspected_->type &&
+      gradient == inspected_->gradient_type && tensor.device() == inspected_->device &&
+      layout == inspected_->layout && aside == inspected_->aside && lazy == inspected_->lazy &&
+      (route == inspected_->route || !is_parameter())) {
     return false;
   }
 
   // A resized parameter has new values, which each rank may have drawn for itself.
   const bool resized = is_parameter() && sizes != descriptor.shape;
-  descriptor.fresh |= seen_ && (resized || descriptor.lazy);
-  seen_ = Seen{c10::DimVector(sizes),
-               c10::DimVector(strides),
-               type,
-               gradient,
-               tensor.device(),
-               layout,
-               aside,
-               lazy,
-               route};
+  descriptor.fresh |= inspected_ && (resized || descriptor.lazy);
+  inspected_ = Inspected{c10::DimVector(sizes),
+                         c10::DimVector(strides),
+                         type,
+                         gradient,
+                         tensor.device(),
+                         layout,
+                         aside,
+                         lazy,
+                         route};
   descriptor.shape = sizes.vec();
   descriptor.dtype = name_of(type);
   if (gradient != type) descriptor.dtype += " with " + name_of(gradient) + " gradients";
@@ -113,8 +113,9 @@ bool Slot::inspect(const Route& route) {
 
 bool Slot::can_pack() const {
   const at::Tensor& gradient = grad();
-  return gradient.defined() && seen_ && !seen_->aside && gradient.layout() == at::kStrided &&
-         kernels::are_same(gradient.sizes(), seen_->sizes);
+  return gradient.defined() && inspected_ && !inspected_->aside &&
+         gradient.layout() == at::kStrided &&
+         kernels::are_same(gradient.sizes(), inspected_->sizes);
 }
 
 void Slot::check_shape(const at::Tensor& gradient) const {
@@ -135,7 +136,7 @@ bool Slot::can_receive(const at::Tensor& gradient) {
          at::has_internal_overlap(gradient) != at::MemOverlap::Yes;
 }
 
-void Slot::before_grad_hook() {
+void Slot::before_accumulate() {
   if (engine_state) engine_state->before_accumulate();
 }
 

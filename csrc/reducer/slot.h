@@ -18,11 +18,12 @@ class SlotState {
  public:
   virtual ~SlotState() = default;
 
-  // Autograd is about to add to `.grad`. Only after `GradHook::give_notice`.
+  // Autograd is about to add to `.grad`. Only after `GradHook::enable_before_accumulate`.
   virtual void before_accumulate() = 0;
 };
 
-// One tensor of the module on this rank and, for a parameter, its gradient during a round.
+// One tensor of the module on this rank and, for a parameter, its gradient during a round. It is
+// used under the group's lock, but for `before_accumulate`, which autograd calls without it.
 class Slot final : public autograd::GradHook::Listener {
  public:
   using OnArrival = std::function<void(Slot&, const at::Tensor& incoming)>;
@@ -32,7 +33,7 @@ class Slot final : public autograd::GradHook::Listener {
   const std::string& name() const { return descriptor.name; }
   bool is_parameter() const { return grad_ != nullptr; }
 
-  // See [Note: prefetching]. The second reads the slot, so call it a while after the first.
+  // See [Note: prefetching]. `prefetch_tensor` reads the slot, so call it a while later.
   void prefetch() const {
     bucketred::prefetch(
         this, reinterpret_cast<const char*>(&descriptor) - reinterpret_cast<const char*>(this));
@@ -77,9 +78,10 @@ class Slot final : public autograd::GradHook::Listener {
 
   void end_round();
 
-  // A gradient that did not arrive was assigned by hand, or is an old one that was kept, zeroed or
-  // not. The first notes such a gradient after a round, so that the second can tell.
+  // After a round in which no gradient arrived, remembers the one that is in `.grad`.
   void note_unarrived_gradient();
+
+  // Whether `.grad` is still that one, zeroed or not, and was not assigned by hand since.
   bool holds_old_gradient() const;
 
   // Whether its gradients get memory of their own, and not the bucket's. See [Note: bucket views].
@@ -92,9 +94,10 @@ class Slot final : public autograd::GradHook::Listener {
   std::optional<Index> index;  // Its place in the roster, as long as it fits there.
   bool lazy;
   bool expects_sparse;
-  bool is_blank = false;  // Materialised for another rank's sake, and without a value so far.
+  bool lacks_value = false;  // Materialised for another rank's sake, and without a value so far.
 
-  // Since the last round, local backwards included, and in the span that that round ended.
+  // Whether a gradient has arrived since the last round, local backwards included, and whether one
+  // had by the end of that round.
   bool has_arrived = false;
   bool had_arrived = false;
   uint32_t arrivals = 0;  // In this round.
@@ -102,8 +105,8 @@ class Slot final : public autograd::GradHook::Listener {
   // What has become of this rank's gradient, as of `Engine::report`.
   enum class Delivery : uint8_t { none, on_time, late } delivery = Delivery::none;
 
-  at::Tensor taken;
-  at::Tensor residual;
+  at::Tensor taken;           // What a bucket has taken out of `.grad`.
+  at::Tensor residual;        // What has arrived since.
   bool is_in_bucket = false;  // `taken` is on its bucket view, so the mean will appear in it.
   bool holds_mean = false;    // `give_back` has been called.
 
@@ -111,15 +114,15 @@ class Slot final : public autograd::GradHook::Listener {
   bool made_by_autograd = false;
 
  private:
-  void on_grad_hook(const at::Tensor& incoming) override { (*on_arrival_)(*this, incoming); }
-  void before_grad_hook() override;
+  void after_accumulate(const at::Tensor& incoming) override { (*on_arrival_)(*this, incoming); }
+  void before_accumulate() override;
   void gather_residual();
 
   bool user_keeps_gradients_ = false;
   at::Tensor* grad_ = nullptr;  // Looking it up in every pass is two cache misses a parameter.
   std::shared_ptr<const OnArrival> on_arrival_;
 
-  struct Seen {
+  struct Inspected {
     c10::DimVector sizes, strides;
     at::ScalarType type, gradient_type;
     c10::Device device;
@@ -127,10 +130,10 @@ class Slot final : public autograd::GradHook::Listener {
     bool aside, lazy;
     Route route;
   };
-  std::optional<Seen> seen_;
+  std::optional<Inspected> inspected_;
 
  public:
-  Descriptor descriptor;  // From here on, a round without changes reads nothing.
+  Descriptor descriptor;  // A round without changes reads no field from here on.
   std::shared_ptr<SlotState> engine_state;
 
  private:

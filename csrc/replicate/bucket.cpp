@@ -17,9 +17,9 @@ bool owns_its_memory(const Slot& slot, const at::Tensor& gradient) {
   return slot.made_by_autograd || autograd::count_references(storage) == 1;
 }
 
-std::unordered_set<const c10::StorageImpl*> storages_of_gradients(const Inventory& inventory) {
+std::unordered_set<const c10::StorageImpl*> storages_of_gradients(const SlotTable& slot_table) {
   std::unordered_set<const c10::StorageImpl*> storages{nullptr};
-  for (const auto& slot : inventory.slots()) {
+  for (const auto& slot : slot_table.slots()) {
     if (!slot->is_parameter()) continue;
     for (const at::Tensor* gradient : {&slot->grad(), &slot->taken}) {
       if (!gradient->defined() || !kernels::is_plain(*gradient)) continue;
@@ -49,12 +49,12 @@ Bucket::Bucket(BucketPlan plan, int number, const EngineContext& context)
       is_absent_(plan_.members.size()) {
   for (const Member& member : plan_.members) {
     orders_.emplace_back(
-        at::IntArrayRef(context.inventory.roster().parameters[member.index].order));
+        at::IntArrayRef(context.slot_table.roster().parameters[member.index].order));
   }
 }
 
 Slot* Bucket::slot_of(size_t member) const {
-  return context_.inventory.parameter(plan_.members[member].index);
+  return context_.slot_table.parameter(plan_.members[member].index);
 }
 
 void Bucket::add_to(Packer& packer, size_t member, const at::Tensor& tensor) const {
@@ -104,7 +104,7 @@ bool Bucket::note_kept_gradients() {
     }
     // gradient_as_bucket_view lets a kept gradient be overwritten, unless it is in some `.grad`.
     if (!context_.options.protect_kept_gradients && !view.is_local) {
-      if (gradients.empty()) gradients = storages_of_gradients(context_.inventory);
+      if (gradients.empty()) gradients = storages_of_gradients(context_.slot_table);
       if (!gradients.contains(view.storage().unsafeGetStorageImpl())) continue;
     }
     if (Slot* slot = slot_of(member)) slot->note_kept(view.storage());
@@ -224,7 +224,7 @@ void Bucket::pack_offered() {
   state_ = State::filling;
   const Scaling scales = scaling();
   const bool may_skip_zeros = context_.transport.has_fused_sum(device_);
-  Packer packer(input_.defined() ? input_ : memory_, scales, context_.probe.flag_sink());
+  Packer packer(input_.defined() ? input_ : memory_, scales, context_.nonfinite.flag_sink());
   for (size_t member : waiting_) {
     Slot* slot = slot_of(member);
     const bool has_gradient = slot && slot->can_pack();
@@ -234,7 +234,7 @@ void Bucket::pack_offered() {
       slot->take();
       slot->is_in_bucket = views_[member].holds(slot->taken) && fits_view(member, slot->taken);
       const bool is_in_place = slot->is_in_bucket && !input_.defined();
-      if (!is_in_place || scales.before != 1 || context_.probe.is_on()) {
+      if (!is_in_place || scales.before != 1 || context_.nonfinite.is_on()) {
         add_to(packer, member, slot->taken);
       }
     } else if (!may_skip_zeros) {

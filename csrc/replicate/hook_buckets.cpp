@@ -27,7 +27,7 @@ BucketPlan without_padding(BucketPlan plan) {
 }  // namespace
 
 void HookBuckets::lay_out() {
-  const std::vector<Agreed>& parameters = context_.inventory.roster().parameters;
+  const std::vector<Agreed>& parameters = context_.slot_table.roster().parameters;
   std::vector<Index> dense, aside;
   for (auto index = static_cast<Index>(parameters.size()); index-- > 0;) {
     const Agreed& agreed = parameters[index];
@@ -81,7 +81,7 @@ void HookBuckets::agree_on_sparsity() {
 }
 
 void HookBuckets::pack(const Section& section, Counts& counts) {
-  const std::vector<Agreed>& parameters = context_.inventory.roster().parameters;
+  const std::vector<Agreed>& parameters = context_.slot_table.roster().parameters;
   is_used_.resize(parameters.size());
   for (Index index = 0; index < parameters.size(); ++index) {
     is_used_[index] = section.is_used(index);
@@ -129,7 +129,7 @@ HookBucket HookBuckets::pack_one(const Layout& layout) const {
   if (const std::optional<int64_t> dims = layout.sparse_dims) {
     const at::Tensor& gradient = first.grad();
     Streams::use(gradient);
-    context_.probe.inspect_sparse(first);
+    context_.nonfinite.inspect_sparse(first);
     bucket.buffer = gradient.defined() ? gradient.detach().to_sparse().clone()
                                        : at::_sparse_coo_tensor_with_dims(
                                              *dims, first.tensor.dim() - *dims,
@@ -138,7 +138,7 @@ HookBucket HookBuckets::pack_one(const Layout& layout) const {
   }
 
   bucket.buffer = at::empty({layout.plan.numel}, options);
-  Packer packer(bucket.buffer, {}, context_.probe.flag_sink());
+  Packer packer(bucket.buffer, {}, context_.nonfinite.flag_sink());
   for (const Member& member : layout.plan.members) add_row_major(packer, member, slot_of(member));
   packer.pack();
   return bucket;

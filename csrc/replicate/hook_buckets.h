@@ -2,7 +2,6 @@
 
 #include <unordered_set>
 
-#include "reducer/stats.h"
 #include "replicate/bucket.h"
 
 namespace bucketred {
@@ -55,7 +54,7 @@ class HookBuckets {
     std::optional<int64_t> sparse_dims = {};
   };
 
-  Slot& slot_of(const Member& member) const { return *context_.inventory.parameter(member.index); }
+  Slot& slot_of(const Member& member) const { return *context_.slot_table.parameter(member.index); }
   void lay_out();
   void agree_on_sparsity();
   HookBucket pack_one(const Layout& layout) const;

@@ -14,9 +14,9 @@ std::vector<Index> settle_sparse(const std::vector<Index>& indices, const Engine
                                  Counts& counts) {
   std::vector<SparseInput> inputs;
   for (Index index : indices) {
-    const Slot& slot = *context.inventory.parameter(index);
+    const Slot& slot = *context.slot_table.parameter(index);
     context.streams.join(slot.tensor.device());
-    context.memory.attempt([&] { context.probe.inspect_sparse(slot); });
+    context.memory.attempt([&] { context.nonfinite.inspect_sparse(slot); });
     inputs.push_back({slot.grad(), slot.descriptor.shape, slot.exact_type(), slot.tensor.device()});
   }
   const std::vector<at::Tensor> means = sum_sparse(
@@ -25,7 +25,7 @@ std::vector<Index> settle_sparse(const std::vector<Index>& indices, const Engine
   for (size_t i = 0; i < indices.size(); ++i) {
     if (means[i].defined()) {
       context.memory.attempt(
-          [&] { assign_sparse(context.inventory.parameter(indices[i])->grad(), means[i]); });
+          [&] { assign_sparse(context.slot_table.parameter(indices[i])->grad(), means[i]); });
     } else {
       rest.push_back(indices[i]);
     }
@@ -34,25 +34,26 @@ std::vector<Index> settle_sparse(const std::vector<Index>& indices, const Engine
 }
 
 void add_gradient(Packer& packer, const at::Tensor& gradient, const Member& member,
-                  const Inventory& inventory) {
+                  const SlotTable& slot_table) {
   packer.add(gradient, {member.offset, member.numel},
-             inventory.roster().parameters[member.index].order, inventory.parameter(member.index));
+             slot_table.roster().parameters[member.index].order,
+             slot_table.parameter(member.index));
 }
 
 // Returns a packer with a new buffer, which is full, and nothing listed.
 Packer pack_leftovers(const BucketPlan& plan, kernels::Mode mode, const EngineContext& context) {
-  const Inventory& inventory = context.inventory;
-  const Slot& first = *inventory.parameter(plan.members.front().index);
+  const SlotTable& slot_table = context.slot_table;
+  const Slot& first = *slot_table.parameter(plan.members.front().index);
   const c10::Device device = first.tensor.device();
   auto type = static_cast<at::ScalarType>(first.descriptor.wire_type);
   // A residual is only part of a gradient, and may be beyond fp16 where the whole is not.
   if (mode == kernels::Mode::add && type == at::kHalf) type = at::kFloat;
   context.streams.join(device);
   Packer packer(context.transport.allocate(plan.numel, type, device), context.scaling(type, device),
-                context.probe.flag_sink());
+                context.nonfinite.flag_sink());
   add_padding(plan, packer);
   for (const Member& member : plan.members) {
-    add_gradient(packer, inventory.parameter(member.index)->leftover(), member, inventory);
+    add_gradient(packer, slot_table.parameter(member.index)->leftover(), member, slot_table);
   }
   packer.pack();
   packer.clear();
@@ -60,12 +61,12 @@ Packer pack_leftovers(const BucketPlan& plan, kernels::Mode mode, const EngineCo
 }
 
 void unpack_means(Packer packer, const BucketPlan& plan, kernels::Mode mode,
-                  const Inventory& inventory) {
+                  const SlotTable& slot_table) {
   for (const Member& member : plan.members) {
-    Slot& slot = *inventory.parameter(member.index);
+    Slot& slot = *slot_table.parameter(member.index);
     if (!Slot::can_receive(slot.grad())) slot.grad() = slot.new_gradient();
     slot.residual.reset();
-    add_gradient(packer, slot.grad(), member, inventory);
+    add_gradient(packer, slot.grad(), member, slot_table);
   }
   packer.unpack(mode);
 }
@@ -79,9 +80,9 @@ int64_t settle_dense(const std::vector<Index>& indices, kernels::Mode mode,
   // gradients go this way on a new transport, and a CPU's time goes on each bucket's page faults.
   constexpr int64_t kSmallestCap = 4 << 20;
   const bool is_small =
-      context.originals && context.inventory.parameter(indices[0])->tensor.is_cpu();
+      context.originals && context.slot_table.parameter(indices[0])->tensor.is_cpu();
   const Caps caps{std::max(kSmallestCap, is_small ? 0 : std::ranges::max(context.options.caps))};
-  const Plan plan = make_plan(context.inventory.roster().parameters, indices, {}, caps);
+  const Plan plan = make_plan(context.slot_table.roster().parameters, indices, {}, caps);
   int64_t bytes = 0;
   Work in_flight;
   for (const BucketPlan& bucket : plan.buckets) {
@@ -90,7 +91,7 @@ int64_t settle_dense(const std::vector<Index>& indices, kernels::Mode mode,
     if (!context.memory.agree(context.transport.channel())) break;
     bytes += static_cast<int64_t>(packer->buffer().nbytes());
     Work next = packer->all_reduce(context.transport).then([&, packer] {
-      context.memory.attempt([&] { unpack_means(*packer, bucket, mode, context.inventory); });
+      context.memory.attempt([&] { unpack_means(*packer, bucket, mode, context.slot_table); });
     });
     std::exchange(in_flight, std::move(next)).wait();
   }
@@ -104,7 +105,7 @@ void settle(const Section& section, const EngineContext& context, Counts& counts
   if (!section.any(Mark::dense) && !section.any(Mark::sparse)) return;
   const autograd::Marker marker("bucketred::settle");
   std::vector<Index> residuals, whole, sparse;
-  for (Index index = 0; index < context.inventory.roster().parameters.size(); ++index) {
+  for (Index index = 0; index < context.slot_table.roster().parameters.size(); ++index) {
     const bool is_dense = section.has(Mark::dense, index);
     if (!is_dense && !section.has(Mark::sparse, index)) continue;
     (section.has(Mark::packed, index) ? residuals : is_dense ? whole : sparse).push_back(index);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "core/ledger.h"
-#include "reducer/stats.h"
 #include "replicate/bucket.h"
 
 namespace bucketred {

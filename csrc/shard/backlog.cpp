@@ -2,11 +2,12 @@
 
 #include <algorithm>
 
+#include "autograd/marker.h"
 #include "comm/streams.h"
 
 namespace bucketred {
 
-// Two half caps, and what the last gradient has added.
+// A flush makes two buckets of half a cap, and one for what its last gradient has added.
 constexpr size_t kBucketsOfABatch = 3;
 
 void add_gradient(Gradients& gradients, size_t number, at::Tensor gradient) {
@@ -22,7 +23,7 @@ void Backlog::add(std::span<ParamGroup* const> param_groups, std::span<const siz
   size_t base = 0;
   for (ParamGroup* param_group : param_groups) {
     // A bucket has one type and one device. They come in order of appearance, as on all ranks.
-    std::vector<std::vector<Scatter::Member>> kinds;
+    std::vector<std::vector<Member>> kinds;
     for (; !due.empty() && due.front() < base + param_group->shards.size(); due = due.subspan(1)) {
       const std::shared_ptr<Shard>& shard = param_group->shards[due.front() - base];
       auto kind = std::ranges::find_if(kinds, [&](const auto& members) {
@@ -44,44 +45,89 @@ void Backlog::add(std::span<ParamGroup* const> param_groups, std::span<const siz
   }
 }
 
-void Backlog::add_kind(ParamGroup& param_group, const std::vector<Scatter::Member>& members) {
+void Backlog::add_kind(ParamGroup& param_group, const std::vector<Member>& members) {
   std::vector<ShardSpec> cuts;
-  for (const Scatter::Member& member : members) cuts.push_back(member.shard->cut());
-  for (Shares& shares : param_group.lay_out(cuts, members.front().shard->wire())) {
+  for (const Member& member : members) cuts.push_back(member.shard->cut());
+  const Shard& first = *members.front().shard;
+  for (Shares& shares : param_group.lay_out(cuts, first.wire())) {
     const auto theirs = std::span(members).subspan(shares.first_member, shares.members);
-    waiting_.push_back(std::make_unique<Scatter>(param_group, std::move(shares), theirs));
+    Scatter scatter{&param_group,
+                    {{std::move(shares)},
+                     first.wire(),
+                     first.device(),
+                     param_group.is_cast,
+                     param_group.nonfinite.flag_sink()}};
+    for (const Member& member : theirs) {
+      scatter.members.push_back({member.shard, {}, member.adds});
+      scatter.bucket.wholes.push_back(member.gradient);
+      scatter.bucket.owners.push_back(member.shard.get());
+    }
+    waiting_.push_back(std::move(scatter));
   }
+}
+
+// If it throws no PeerLost, it has sent nothing.
+void Backlog::launch_one(Scatter& scatter, bool is_early) {
+  ParamGroup& param_group = *scatter.param_group;
+  scatter.number = param_group.buckets;
+  const autograd::Marker marker("bucketred::launch bucket", scatter.number);
+  scatter.work = param_group.transport.reduce_scatter_slices(scatter.bucket);
+  ++param_group.buckets;
+  param_group.early_buckets += is_early;
+  param_group.bytes += static_cast<int64_t>(scatter.bucket.buffer.nbytes());
 }
 
 void Backlog::launch(bool is_early) {
+  const auto is_on_cpu = [](const Scatter& scatter) { return scatter.bucket.device.is_cpu(); };
   while (!waiting_.empty()) {
-    Scatter& next = *waiting_.front();
+    Scatter& next = waiting_.front();
     // Most likely there was no memory for it, and voiding the round has made room.
-    if (!attempt([&] { next.launch(is_early); })) {
-      land();
-      next.launch(is_early);
+    if (!attempt([&] { launch_one(next, is_early); })) {
+      finish();
+      launch_one(next, is_early);
     }
-    in_flight_.push_back(std::move(waiting_.front()));
-    waiting_.pop_front();
-    land(next.device().is_cpu() ? 1 : kBucketsOfABatch);
+    in_flight_.splice(in_flight_.end(), waiting_, waiting_.begin());
+    finish(is_on_cpu(next) ? 1 : kBucketsOfABatch);
   }
-  if (std::ranges::any_of(in_flight_, [](const auto& each) { return each->device().is_cpu(); })) {
-    land();
-  }
+  if (std::ranges::any_of(in_flight_, is_on_cpu)) finish();
 }
 
-void Backlog::land(size_t but_for) {
+void Backlog::finish(size_t but_for) {
   while (in_flight_.size() > but_for) {
-    const std::unique_ptr<Scatter> landing = std::move(in_flight_.front());
-    in_flight_.pop_front();
-    landing->wait();
-    if (!is_void_) attempt([&] { landing->deliver(); });
+    std::list<Scatter> oldest;  // It goes even if the wait throws.
+    oldest.splice(oldest.end(), in_flight_, in_flight_.begin());
+    Scatter& scatter = oldest.front();
+    {
+      const autograd::Marker marker("bucketred::wait for bucket", scatter.number);
+      // Only this stream waits, and a void round unpacks nothing.
+      Streams::use(scatter.bucket.buffer);
+      scatter.work.wait();
+    }
+    const auto slice_of = [&](size_t number) {
+      const Member& member = scatter.members[number];
+      return ReduceScatterBucket::Slice{member.shard->gradient(), member.shard->start(),
+                                        member.adds};
+    };
+    if (!is_void_) attempt([&] { scatter.bucket.unpack(slice_of); });
   }
 }
 
 void Backlog::void_round() {
   is_void_ = true;
-  for (const auto& scatter : waiting_) scatter->drop_gradients();
+  for (Scatter& scatter : waiting_) scatter.bucket.drop_wholes();
+}
+
+bool Backlog::attempt(c10::function_ref<void()> action) {
+  try {
+    action();
+    return true;
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception&) {
+    if (!error_) error_ = std::current_exception();
+    void_round();
+    return false;
+  }
 }
 
 }  // namespace bucketred

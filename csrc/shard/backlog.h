@@ -1,10 +1,10 @@
 #pragma once
 
-#include <deque>
+#include <list>
 #include <map>
 
-#include "core/error.h"
-#include "shard/scatter.h"
+#include "comm/sliced_bucket.h"
+#include "shard/shard.h"
 
 namespace bucketred {
 
@@ -14,8 +14,8 @@ using Gradients = std::map<size_t, at::Tensor>;
 // Adds out of place: a gradient may share its memory with another.
 void add_gradient(Gradients& gradients, size_t number, at::Tensor gradient);
 
-// The reduce-scatters that the ranks have agreed on, until they have landed. One thread at a time
-// may use it.
+// The reduce-scatters that the ranks have agreed on, until their means are in the shards. One
+// thread at a time may use it.
 class Backlog {
  public:
   // Takes the gradients that are `due` out of `held`.
@@ -23,7 +23,9 @@ class Backlog {
 
   // Launches all. On a device the last few stay in flight, so that backward need not wait for it.
   void launch(bool is_early);
-  void land(size_t but_for = 0);
+
+  // Waits for all but the newest few, and writes their means to the shards.
+  void finish(size_t but_for = 0);
 
   // From now on this rank gives zeros and keeps no sums.
   void void_round();
@@ -34,24 +36,27 @@ class Backlog {
   void reset() { *this = {}; }
 
   // Voids the round if `action` throws anything but a PeerLost, and returns whether it did not.
-  template <typename Action>
-  bool attempt(const Action& action) {
-    try {
-      action();
-      return true;
-    } catch (const Error&) {
-      throw;
-    } catch (const std::exception&) {
-      if (!error_) error_ = std::current_exception();
-      void_round();
-      return false;
-    }
-  }
+  bool attempt(c10::function_ref<void()> action);
 
  private:
-  void add_kind(ParamGroup& param_group, const std::vector<Scatter::Member>& members);
+  struct Member {
+    std::shared_ptr<Shard> shard;
+    at::Tensor gradient;  // Plain and contiguous, or undefined for zeros.
+    bool adds;            // To what the shard holds.
+  };
 
-  std::deque<std::unique_ptr<Scatter>> waiting_, in_flight_;
+  struct Scatter {
+    ParamGroup* param_group;
+    ReduceScatterBucket bucket;
+    std::vector<Member> members = {};  // Their gradients have moved to the bucket.
+    int64_t number = 0;                // Among this round's.
+    Work work = {};
+  };
+
+  void add_kind(ParamGroup& param_group, const std::vector<Member>& members);
+  static void launch_one(Scatter& scatter, bool is_early);
+
+  std::list<Scatter> waiting_, in_flight_;  // A transport refers to the bucket that it is sending.
   bool is_void_ = false;
   std::exception_ptr error_;
 };

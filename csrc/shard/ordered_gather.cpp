@@ -1,7 +1,7 @@
 #include "shard/ordered_gather.h"
 
+#include "shard/shard_engine.h"
 #include "shard/shard_scheduler.h"
-#include "shard/sharding.h"
 
 namespace bucketred {
 namespace {

@@ -227,8 +227,8 @@ void OrderedScheduler::post(Barrier barrier, bool runs_ahead) {
     }
   }
   const auto exchange = std::make_shared<std::packaged_task<Negotiation()>>(
-      [negotiation = std::move(negotiation), owner = group_.control()]() mutable {
-        negotiation.exchange(owner->channel());
+      [negotiation = std::move(negotiation), control = group_.control()]() mutable {
+        negotiation.exchange(control->channel());
         return std::move(negotiation);
       });
   posted_ = exchange->get_future();

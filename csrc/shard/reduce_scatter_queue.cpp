@@ -219,7 +219,7 @@ Requests ReduceScatterQueue::serve(ControlChannel& channel, Batch& batch) {
     backlog_.add(param_groups_, requests.due(), held_);
     backlog_.launch(batch.in_backward);
   }
-  if (!requests.any_in_backward()) backlog_.land();
+  if (!requests.any_in_backward()) backlog_.finish();
   return requests;
 }
 

@@ -18,8 +18,8 @@ namespace bucketred {
 // [Note: flushes]
 // A plan would make every bucket wait for those ahead of it, and an idle expert would hold them all
 // in memory. So there is no plan, and the ranks agree on each bucket as they go.
-// 1. A gradient is taken out of `.grad` as it arrives. At each cap's worth, the rank *flushes*: it
-//    hands that batch to the queue's thread, and backward goes on.
+// 1. A gradient is taken out of `.grad` as it arrives. At each bucket cap's worth, the rank
+//    *flushes*: it hands that batch to the queue's thread, and backward goes on.
 // 2. For each batch, the threads of all ranks exchange Requests. A gradient is due once all ranks
 //    have it, or when it has waited for one batch. A rank whose backward is over has only to
 //    answer.
@@ -36,11 +36,11 @@ namespace bucketred {
 class ReduceScatterQueue {
  public:
   enum class Pace {
-    free,
+    free,  // Buckets leave as soon as the ranks agree on them.
     // For an ordered transport that another communicator may use in backward. Buckets leave only
     // while all ranks are paused, each after the same number of the user's collectives.
     lock_step,
-    at_end,
+    at_end,  // They leave when backward is over.
   };
 
   struct Traffic {
@@ -89,10 +89,10 @@ class ReduceScatterQueue {
   // This rank's gradients no longer matter. It begins the round if need be.
   void void_round();
 
-  // Ends the round, and puts the ShardedGrads into `.grad`.
+  // Ends the round, and puts the ShardedGradients into `.grad`.
   void close();
 
-  // Ends it after an error.
+  // Ends the round after an error that has broken the group.
   void break_off();
 
  private:

@@ -6,13 +6,13 @@
 
 #include "comm/transport.h"
 #include "core/shard_spec.h"
-#include "reducer/probe.h"
+#include "reducer/nonfinite_flags.h"
 
 namespace bucketred {
 
 class Shard;
 
-// Has Python make a parameter's ShardedGrad. The result is undefined if the wrapper has gone.
+// Has Python make a parameter's ShardedGradient. The result is undefined if the wrapper has gone.
 using MakeShardedGrad = std::function<at::Tensor(const at::Tensor&, std::shared_ptr<Shard>)>;
 
 // This rank's slice of one parameter's mean gradient. In a round, autograd's threads and the
@@ -20,13 +20,13 @@ using MakeShardedGrad = std::function<at::Tensor(const at::Tensor&, std::shared_
 // fields.
 //
 // [Note: sharded gradients]
-// Between rounds, `.grad` holds a ShardedGrad: a tensor of the parameter's shape and no memory,
+// Between rounds, `.grad` holds a ShardedGradient: a tensor of the parameter's shape and no memory,
 // which passes elementwise operations on to the slice and refuses the rest. An empty `.grad` would
 // let torch's clipping do nothing in silence, and would hide `zero_grad()`. The slice counts for as
 // long as that tensor stays there, so every way of clearing a gradient works.
 //
-// Autograd never meets a ShardedGrad: the shard takes it out first. What a local backward then adds
-// is whole, and the shard keeps it for the next round.
+// Autograd never meets a ShardedGradient: the shard takes it out first. What a local backward then
+// adds is whole, and the shard keeps it for the next round.
 class Shard final : public SlotState, public std::enable_shared_from_this<Shard> {
  public:
   Shard(at::Tensor parameter, ShardSpec cut, int rank);
@@ -42,7 +42,7 @@ class Shard final : public SlotState, public std::enable_shared_from_this<Shard>
   at::ScalarType wire() const { return wire_; }
   c10::Device device() const { return device_; }
 
-  // Puts the ShardedGrad into `.grad`, if there is a mean.
+  // Puts the ShardedGradient into `.grad`, if there is a mean.
   void install_grad(const MakeShardedGrad& make_grad);
 
   // Takes it out of there, or finds that the user has.
@@ -59,7 +59,7 @@ class Shard final : public SlotState, public std::enable_shared_from_this<Shard>
   bool is_current() const { return parameter_.defined(); }
 
   bool is_held();     // The slice holds a mean, as of the last `uninstall_grad`.
-  bool is_in_grad();  // Its ShardedGrad is there.
+  bool is_in_grad();  // Its ShardedGradient is there.
   bool has_whole_gradient();
 
   // A sum is on its way. Returns whether it is to be added to the slice.
@@ -85,7 +85,7 @@ class Shard final : public SlotState, public std::enable_shared_from_this<Shard>
   Index index = 0;
   double factor = 1;  // Clipping and unscaling only set this, and the optimizer's cast applies it.
   std::optional<double> squares;  // Their sum over the stored slice, if that is known.
-  bool is_kept = false;  // Emptying `.grad` does not drop the mean: the ShardedGrad returns.
+  bool is_kept = false;  // Emptying `.grad` does not drop the mean: the ShardedGradient returns.
 
  private:
   const at::Tensor& storage();
@@ -102,7 +102,7 @@ class Shard final : public SlotState, public std::enable_shared_from_this<Shard>
   std::mutex mutex_;
   at::Tensor slice_;  // Its memory outlasts a mean, for the next.
   at::Tensor sharded_grad_;
-  at::Tensor whole_;  // From local backwards, while `.grad` holds the ShardedGrad.
+  at::Tensor whole_;  // From local backwards, while `.grad` holds the ShardedGradient.
   bool is_held_ = false;
   bool is_installed_ = false;
 };
@@ -110,7 +110,7 @@ class Shard final : public SlotState, public std::enable_shared_from_this<Shard>
 // A sharded wrapper, as the ReduceScatterQueue and the optimizer's step see it.
 struct ParamGroup {
   Transport& transport;
-  Probe& probe;
+  NonfiniteFlags& nonfinite;
   int64_t cap;  // In bytes.
   bool overlap;
   MakeShardedGrad make_grad;

@@ -1,6 +1,6 @@
 #include "shard/shard_scheduler.h"
 
-#include "shard/sharding.h"
+#include "shard/shard_engine.h"
 
 namespace bucketred {
 

@@ -1,4 +1,4 @@
-// What one rank can tell of all: the journal, its census, the waits and the re-plans.
+// What one rank can tell of all: the journal, its breakdown, the waits and the re-plans.
 #include "core/names.h"
 #include "core/replans.h"
 #include "diagnostics/journal.h"
@@ -8,10 +8,10 @@
 namespace bucketred::testing {
 namespace {
 
-using Sightings = std::vector<Journal::Sighting>;
+using Observations = std::vector<Journal::Observation>;
 
-constexpr Journal::Sighting kOnce{true, false, false, 1}, kTwice{true, false, false, 2};
-constexpr Journal::Sighting kLacked{false, true, false, 0}, kFrozen{};
+constexpr Journal::Observation kOnce{true, false, false, 1}, kTwice{true, false, false, 2};
+constexpr Journal::Observation kLacked{false, true, false, 0}, kFrozen{};
 
 // A journal, and the ledgers that a reducer would show it.
 class Diarist {
@@ -21,7 +21,7 @@ class Diarist {
   }
 
   // Returns the warnings.
-  std::vector<std::string> run(int rounds, const Sightings& seen, bool is_final = true) {
+  std::vector<std::string> run(int rounds, const Observations& seen, bool is_final = true) {
     std::vector<std::string> warnings;
     for (; rounds > 0; --rounds) {
       const size_t size = seen.size();
@@ -58,36 +58,39 @@ TEST(many_names_are_folded_and_then_cut_short) {
   CHECK_EQ(name_parameters(names), "a0.b0, a1.b1, a2.b2, a3.b3, a4.b4, a5.b5 and 994 more");
 }
 
-TEST(a_census_names_the_ranks_of_each_trait_until_its_words_run_out) {
+TEST(a_breakdown_names_the_ranks_of_each_trait_until_its_words_run_out) {
   run_ranks(66, [](ControlChannel& channel) {
     const int rank = channel.rank();
-    std::vector<Census::Entry> mine(Census::kMostWords / 2, {{false, true, rank == 65, false}, 1});
+    std::vector<RankBreakdown::Row> mine(RankBreakdown::kMostWords / 2,
+                                         {{false, true, rank == 65, false}, 1});
     mine.back() = {{rank == 3 || rank == 64, true, rank == 65, false}, rank};
-    const Census census(mine, channel);
+    const RankBreakdown breakdown(mine, channel);
     const size_t last = mine.size() - 1;
-    CHECK_EQ(*census.ranks(census.who(last, 0)), {3, 64});
-    CHECK_EQ(census.ranks(census.who(last, 1))->size(), 66u);
-    CHECK_EQ(*census.ranks(census.who(last - 1, 2)), {65});
-    CHECK_EQ(census.who(0, 2), census.who(last - 1, 2));
-    CHECK(!census.ranks(census.who(last, 2)) && census.ranks(census.who(last, 3))->empty());
-    CHECK(census.most_arrivals(0) == 1 && census.most_arrivals(last) == Census::kMostArrivals);
+    CHECK_EQ(*breakdown.ranks(breakdown.who(last, 0)), {3, 64});
+    CHECK_EQ(breakdown.ranks(breakdown.who(last, 1))->size(), 66u);
+    CHECK_EQ(*breakdown.ranks(breakdown.who(last - 1, 2)), {65});
+    CHECK_EQ(breakdown.who(0, 2), breakdown.who(last - 1, 2));
+    CHECK(!breakdown.ranks(breakdown.who(last, 2)) &&
+          breakdown.ranks(breakdown.who(last, 3))->empty());
+    CHECK(breakdown.most_arrivals(0) == 1 &&
+          breakdown.most_arrivals(last) == RankBreakdown::kMostArrivals);
   });
 }
 
-TEST(a_steady_model_has_one_census_and_endless_news_only_a_few) {
+TEST(a_steady_model_has_one_breakdown_and_endless_news_only_a_few) {
   LoneChannel channel;
   Diarist diarist(640, channel);
-  Sightings seen(640, kOnce);
+  Observations seen(640, kOnce);
   diarist.run(100, seen);
   CHECK_EQ(channel.merges, 100 + 1);
   channel.merges = 0;
-  for (Journal::Sighting& each : seen) {
+  for (Journal::Observation& each : seen) {
     each = kTwice;
     diarist.run(1, seen);
-    CHECK(diarist.round - diarist.journal.ranks_as_of() < Journal::kRoundsPerCensus);
+    CHECK(diarist.round - diarist.journal.ranks_as_of() < Journal::kRoundsPerBreakdown);
   }
-  CHECK(channel.merges - 640 <= Journal::kCensusesAtOnce + 640 / Journal::kRoundsPerCensus);
-  diarist.run(Journal::kRoundsPerCensus, seen);
+  CHECK(channel.merges - 640 <= Journal::kBreakdownsAtOnce + 640 / Journal::kRoundsPerBreakdown);
+  diarist.run(Journal::kRoundsPerBreakdown, seen);
   CHECK_EQ(diarist.journal.ranks_as_of(), diarist.round);
   CHECK_EQ(diarist.journal.findings().size(), 1u);
 }
@@ -115,9 +118,9 @@ TEST(a_parameter_that_has_come_back_from_a_gap_is_given_longer) {
 TEST(experts_that_fall_idle_one_by_one_share_a_few_warnings) {
   LoneChannel channel;
   Diarist diarist(200, channel);
-  Sightings seen(200, kOnce);
+  Observations seen(200, kOnce);
   size_t warnings = 0;
-  for (Journal::Sighting& each : seen) {
+  for (Journal::Observation& each : seen) {
     each = kLacked;
     warnings += diarist.run(2, seen).size();
   }

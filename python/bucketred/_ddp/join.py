@@ -70,12 +70,12 @@ class WrapperJoinHook(JoinHook):
 
     def main_hook(self) -> None:
         group, self._was_void = self._entered().group, False
-        if self._is_leader and (attendance := group.join_sync.answer_as_joined()):
+        if self._is_leader and (join_status := group.join_sync.answer_as_joined()):
             if self._saved_gradients is None:
                 parameters = {p: None for r in reducers_of(group) for p in r.module.parameters()}
                 self._saved_gradients = [(p, _copied_out_of_bucket(p.grad)) for p in parameters]
             try:
-                group.native.serve(attendance)
+                group.native.serve(join_status)
             except StepAborted:  # That is for the ranks that had a step.
                 self._was_void = True
 

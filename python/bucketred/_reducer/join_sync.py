@@ -61,13 +61,13 @@ class JoinSync:
             context.match_count()
             self._poll("forward")
 
-    def before_round(self) -> _C.Attendance:
+    def before_round(self) -> _C.JoinStatus:
         while True:
             self._contexts[-1].match_count()
-            if attendance := self._poll("round"):
-                return attendance
+            if join_status := self._poll("round"):
+                return join_status
 
-    def answer_as_joined(self) -> _C.Attendance | None:
+    def answer_as_joined(self) -> _C.JoinStatus | None:
         return self._poll("joined")
 
     def last_joiner(self) -> int:
@@ -75,7 +75,7 @@ class JoinSync:
         forwards = agree(self._native, "the end of join()", self._forwards)
         return max(self._last_active, key=lambda rank: (forwards[rank], rank))
 
-    def _poll(self, intent: str) -> _C.Attendance | None:
+    def _poll(self, intent: str) -> _C.JoinStatus | None:
         """Returns who takes part, if a round is next."""
         divides_by_all = self._contexts[-1].divides_by_all
         by_rank = agree(self._native, "join()", [intent, divides_by_all])
@@ -91,7 +91,7 @@ class JoinSync:
         if "forward" in intents or not active:
             return None
         self._forwards = 0
-        return _C.Attendance(
+        return _C.JoinStatus(
             divisor=None if divides_by_all else len(active),
             buffer_source=active[0] if "joined" in intents else None,
         )

@@ -76,7 +76,7 @@ class Reducer:
 
     number: int  # Its id in the native group, which is the same on all ranks.
     tensors: ModuleTensors
-    make_stand_in: Callable[[torch.Tensor, _C.Shard], torch.Tensor]  # Set by sharding.
+    make_sharded_grad: Callable[[torch.Tensor, _C.Shard], torch.Tensor]  # Set by sharding.
 
     def __init__(
         self,

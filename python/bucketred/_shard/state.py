@@ -34,7 +34,7 @@ class ShardState(Listener):
         self.awaits_engine = False  # It was sharded as it was made, and will be again.
         self.rounds_at_write: int | None = None  # When a write to the weights last assembled.
         self.gatherings: list[bool] = []  # For each open `gathered()`, whether it edits.
-        reducer.make_stand_in = functools.partial(ShardedGradient.of, state=weakref.proxy(self))
+        reducer.make_sharded_grad = functools.partial(ShardedGradient.of, state=weakref.proxy(self))
 
     def on_connect(self, reducer: Reducer) -> None:
         for parameter in reducer.parameters().values() if self.stage else ():

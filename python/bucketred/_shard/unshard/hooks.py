@@ -141,11 +141,11 @@ class _ForwardHooks:
             self._outermost.append(layer)
             self._needs_peers = _has_sharded(layer.parameters())
             if self._needs_peers:
-                _C.begin_forward_turns(self._group)
+                _C.begin_ordered_forward(self._group)
 
     @_compat.not_compiled
     def _end(self, layer: nn.Module, *_: Any) -> None:
         if self._outermost and self._outermost[0] is layer:
             self._outermost.pop()
             if not self._outermost and self._needs_peers:
-                _C.end_forward_turns(self._group)
+                _C.end_ordered_forward(self._group)

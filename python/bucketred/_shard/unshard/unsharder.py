@@ -76,7 +76,7 @@ class Unsharder:
             "units": len(self._sizes),
             "largest_unit_bytes": max(self._sizes, default=0),
             **self.unshard_cache.counts(),
-            "waited_turns": _C.waited_turns(self._group.native) if self.is_ordered else 0,
+            "waited_turns": _C.ordered_waits(self._group.native) if self.is_ordered else 0,
         }
 
 

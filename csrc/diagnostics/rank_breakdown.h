@@ -10,18 +10,19 @@
 
 namespace bucketred {
 
-// Which ranks have which traits, for a list of parameters. All ranks hold the same one.
+// Which ranks have which traits, for a list of parameters. All ranks hold the same one, and never
+// change it.
 //
-// One merge says which traits some ranks have and others have not. Only those need a second, with a
-// bit for each rank. That is cut off at `kMostWords`, so thousands of ranks with thousands of
+// One exchange says which traits some ranks have and others have not. Only those need another, with
+// a bit for each rank. That is cut off at `kMostWords`, so thousands of ranks with thousands of
 // experts learn no more than "some ranks" for the last traits.
-class Census {
+class RankBreakdown {
  public:
   static constexpr size_t kTraits = 4;
   static constexpr size_t kMostWords = 8192;
   static constexpr int kMostArrivals = 55;  // It stands for that many or more.
 
-  struct Entry {
+  struct Row {
     std::array<bool, kTraits> traits = {};
     int arrivals = 0;
   };
@@ -30,10 +31,10 @@ class Census {
   using Who = int32_t;
   static constexpr Who kNobody = -1, kAll = -2, kSome = -3;
 
-  Census() = default;
+  RankBreakdown() = default;
 
-  // Collective. Every rank gives as many entries.
-  Census(std::span<const Entry> mine, ControlChannel& channel);
+  // Collective. Every rank gives as many rows.
+  RankBreakdown(std::span<const Row> mine, ControlChannel& channel);
 
   Who who(size_t position, size_t trait) const { return who_[position][trait]; }
   int most_arrivals(size_t position) const { return arrivals_[position]; }
@@ -42,7 +43,7 @@ class Census {
   std::optional<std::vector<int>> ranks(Who who) const;
 
  private:
-  void tell_apart(std::span<const Entry> mine, ControlChannel& channel);
+  void tell_apart(std::span<const Row> mine, ControlChannel& channel);
 
   std::vector<int> labels_;
   std::vector<std::array<Who, kTraits>> who_;

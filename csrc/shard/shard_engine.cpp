@@ -1,4 +1,4 @@
-#include "shard/sharding.h"
+#include "shard/shard_engine.h"
 
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
@@ -16,9 +16,9 @@ static Shard* shard_of(const Slot& slot) { return static_cast<Shard*>(slot.engin
 ShardEngine::ShardEngine(const EngineContext& context, GroupState& group, int stage,
                          MakeShardedGrad make_grad)
     : context_(context),
-      inventory_(context.inventory),
+      slot_table_(context.slot_table),
       queue_(group.use_scheduler<ShardScheduler>().queue()),
-      param_group_{context.transport, context.probe, context.options.caps.back(),
+      param_group_{context.transport, context.nonfinite, context.options.caps.back(),
                    context.options.overlap, std::move(make_grad)} {
   traits_ = {.reduces_always = stage > 1,
              .has_collective_step = true,
@@ -56,11 +56,11 @@ void ShardEngine::rebuild() {
 // A parameter keeps its cut for as long as it keeps its size, since the optimizer's state has that
 // cut. The ranks go by rank 0, so their cuts are the same even if their histories are not.
 void ShardEngine::cut_parameters() {
-  const std::vector<Agreed>& parameters = inventory_.roster().parameters;
+  const std::vector<Agreed>& parameters = slot_table_.roster().parameters;
   Transport& transport = param_group_.transport;
   std::vector<uint64_t> firsts(parameters.size());  // Each plus one, or zero for none.
   for (Index index = 0; transport.rank() == 0 && index < parameters.size(); ++index) {
-    const Slot& slot = *inventory_.parameter(index);
+    const Slot& slot = *slot_table_.parameter(index);
     const Shard* old = shard_of(slot);
     if (old && old->cut().numel == parameters[index].numel()) firsts[index] = old->cut().first + 1;
     if (const auto storage = sharded_param_storage(slot.tensor))
@@ -74,7 +74,7 @@ void ShardEngine::cut_parameters() {
   param_group_.devices.clear();
   for (Index index = 0; index < parameters.size(); ++index) {
     const Agreed& agreed = parameters[index];
-    Slot& slot = *inventory_.parameter(index);
+    Slot& slot = *slot_table_.parameter(index);
     ShardPlanner& planner = agreed.trainable ? trainable : frozen;
     const ShardSpec cut = firsts[index]
                               ? planner.cut(agreed.numel(), static_cast<int>(firsts[index]) - 1)
@@ -85,7 +85,7 @@ void ShardEngine::cut_parameters() {
     Shard& shard = *shards.emplace_back(shard_of(slot)->shared_from_this());
     shard.index = index;
     shard.set_types(slot.exact_type(), static_cast<at::ScalarType>(agreed.wire_type));
-    slot.grad_hook->give_notice();
+    slot.grad_hook->enable_before_accumulate();
     const c10::Device device = slot.tensor.device();
     if (!device.is_cpu() && !std::ranges::count(param_group_.devices, device)) {
       param_group_.devices.push_back(device);
@@ -95,7 +95,7 @@ void ShardEngine::cut_parameters() {
     if (old->index >= shards.size() || shards[old->index] != old) old->retire();
   }
   param_group_.shards = std::move(shards);
-  param_group_.is_cast = inventory_.route().wire.has_value();
+  param_group_.is_cast = slot_table_.route().wire.has_value();
   param_group_.was_sent.assign(parameters.size(), false);
   is_taken_ = param_group_.was_late = param_group_.was_sent;
   ++status_.plans;
@@ -105,7 +105,7 @@ bool ShardEngine::needs_round() const {
   return std::ranges::any_of(param_group_.shards, &Shard::has_whole_gradient);
 }
 
-// A local arrival may have put a ShardedGrad back since the queue opened the round.
+// A local arrival may have put a ShardedGradient back since the queue opened the round.
 void ShardEngine::begin_round() {
   for (const auto& shard : param_group_.shards) shard->uninstall_grad();
 }
@@ -150,18 +150,18 @@ void ShardEngine::enqueue(Slot& slot) {
 
 void ShardEngine::enqueue_rest() {
   for (const c10::Device device : param_group_.devices) context_.streams.join(device);
-  for (Slot* slot : inventory_.parameters()) {
+  for (Slot* slot : slot_table_.parameters()) {
     if (slot) enqueue(*slot);
   }
 }
 
 void ShardEngine::report(Section section) {
-  for (const auto& slot : inventory_.slots()) {
+  for (const auto& slot : slot_table_.slots()) {
     if (slot->is_parameter() && slot->grad().defined()) slot->check_shape(slot->grad());
   }
   for (Index index = 0; index < param_group_.shards.size(); ++index) {
     if (is_taken_[index]) section.set(Mark::packed, index);
-    Slot* slot = inventory_.parameter(index);
+    Slot* slot = slot_table_.parameter(index);
     if (!slot) continue;
     section.set(param_group_.was_held[index] ? Mark::kept : Mark::cleared, index);
     slot->delivery = param_group_.was_late[index]                 ? Slot::Delivery::late
@@ -175,12 +175,12 @@ void ShardEngine::review(const Section& section) {
   for (Index index = 0; index < param_group_.shards.size(); ++index) {
     if (section.has(Mark::kept, index) && section.has(Mark::cleared, index)) {
       throw Error(Error::Kind::mismatch,
-                  "The gradient of " + inventory_.roster().parameters[index].name +
+                  "The gradient of " + slot_table_.roster().parameters[index].name +
                       " was cleared on some ranks and kept on others, and each holds only a slice "
                       "of it. Call zero_grad() on every rank, also on one that has no batch.");
     }
     context_.counts.late_gradients += param_group_.was_late[index];
-    const Slot* slot = inventory_.parameter(index);
+    const Slot* slot = slot_table_.parameter(index);
     if (!slot || is_taken_[index]) continue;
     if (param_group_.was_sent[index]) {
       ++context_.counts.missing_gradients;

@@ -5,13 +5,13 @@
 #include <mutex>
 
 #include "comm/packer.h"
-#include "reducer/inventory.h"
+#include "reducer/slot_table.h"
 
 namespace bucketred {
 
 // Once enabled for `find_nonfinite`, it keeps the pack kernels' flags for NaN and infinity until
 // the round ends. Any thread may add flags. All else is under the group's lock.
-class Probe final : private FlagSink {
+class NonfiniteFlags final : private FlagSink {
  public:
   // Whose gradient a piece is: a Slot, its `engine_state`, or null.
   using Source = const void*;
@@ -30,7 +30,7 @@ class Probe final : private FlagSink {
   void inspect_sparse(const Slot& slot);
 
   // The slots whose gradients have had such a value, in order of arrival. It waits for the device.
-  std::vector<const Slot*> flagged(const Inventory& inventory);
+  std::vector<const Slot*> flagged(const SlotTable& slot_table);
 
   void end_round();
 

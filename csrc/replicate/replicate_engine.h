@@ -13,7 +13,7 @@ class ReplicateEngine final : public Engine {
  public:
   // `comm_hook` is called only if the wrapper's route says so.
   ReplicateEngine(const EngineContext& context, CommHook comm_hook)
-      : context_(context), inventory_(context.inventory), comm_hook_(std::move(comm_hook)) {}
+      : context_(context), slot_table_(context.slot_table), comm_hook_(std::move(comm_hook)) {}
 
   // What the planner and the forecast have learned, for a checkpoint. See Tape.
   std::vector<int64_t> save_history();
@@ -33,7 +33,7 @@ class ReplicateEngine final : public Engine {
   void release(Release what) override;
 
  private:
-  size_t size() const { return inventory_.roster().parameters.size(); }
+  size_t size() const { return slot_table_.roster().parameters.size(); }
   void adopt_plan(const PlanCauses& causes = {});
   void count_buckets();
   void survey(const autograd::Task& outermost);
@@ -43,7 +43,7 @@ class ReplicateEngine final : public Engine {
   void reduce_leftovers(const Section& section);
 
   const EngineContext& context_;
-  const Inventory& inventory_;
+  const SlotTable& slot_table_;
   const CommHook comm_hook_;
 
   std::optional<Planner> planner_;

@@ -1,4 +1,4 @@
-#include "diagnostics/census.h"
+#include "diagnostics/rank_breakdown.h"
 
 #include <algorithm>
 #include <bit>
@@ -8,14 +8,15 @@ namespace bucketred {
 
 // A word has a bit for each trait that a rank has, then for each that it has not, and then one
 // whose place is the number of arrivals, so that OR keeps the highest.
-Census::Census(std::span<const Entry> mine, ControlChannel& channel) : who_(mine.size()) {
+RankBreakdown::RankBreakdown(std::span<const Row> mine, ControlChannel& channel)
+    : who_(mine.size()) {
   static_assert(2 * kTraits + kMostArrivals == 63);
   for (int rank = 0; rank < channel.size(); ++rank) labels_.push_back(channel.label(rank));
   std::vector<uint64_t> words;
-  for (const Entry& entry : mine) {
-    uint64_t word = uint64_t{1} << (2 * kTraits + std::min(entry.arrivals, kMostArrivals));
+  for (const Row& row : mine) {
+    uint64_t word = uint64_t{1} << (2 * kTraits + std::min(row.arrivals, kMostArrivals));
     for (size_t trait = 0; trait < kTraits; ++trait) {
-      word |= uint64_t{1} << (entry.traits[trait] ? trait : kTraits + trait);
+      word |= uint64_t{1} << (row.traits[trait] ? trait : kTraits + trait);
     }
     words.push_back(word);
   }
@@ -32,7 +33,7 @@ Census::Census(std::span<const Entry> mine, ControlChannel& channel) : who_(mine
   tell_apart(mine, channel);
 }
 
-void Census::tell_apart(std::span<const Entry> mine, ControlChannel& channel) {
+void RankBreakdown::tell_apart(std::span<const Row> mine, ControlChannel& channel) {
   const size_t width = (labels_.size() + 63) / 64;
   const auto rank = static_cast<size_t>(channel.rank());
   std::vector<Who*> asked;
@@ -58,7 +59,7 @@ void Census::tell_apart(std::span<const Entry> mine, ControlChannel& channel) {
   }
 }
 
-std::optional<std::vector<int>> Census::ranks(Who who) const {
+std::optional<std::vector<int>> RankBreakdown::ranks(Who who) const {
   if (who == kSome) return std::nullopt;
   std::vector<int> found;
   for (size_t rank = 0; rank < labels_.size() && who != kNobody; ++rank) {

@@ -1,4 +1,4 @@
-#include "reducer/inventory.h"
+#include "reducer/slot_table.h"
 
 #include <algorithm>
 #include <string_view>
@@ -6,11 +6,11 @@
 
 namespace bucketred {
 
-Inventory::Inventory(std::unique_ptr<ModuleCallbacks> callbacks, Slot::OnArrival on_arrival)
+SlotTable::SlotTable(std::unique_ptr<ModuleCallbacks> callbacks, Slot::OnArrival on_arrival)
     : callbacks_(std::move(callbacks)),
       on_arrival_(std::make_shared<Slot::OnArrival>(std::move(on_arrival))) {}
 
-std::shared_ptr<Slot> Inventory::make_slot(NamedTensor entry) const {
+std::shared_ptr<Slot> SlotTable::make_slot(NamedTensor entry) const {
   auto slot = std::make_shared<Slot>(std::move(entry), on_arrival_);
   const bool can_arrive = slot->is_parameter() || slot->descriptor.role == Role::sharded;
   if (can_arrive && slot->tensor.defined()) {
@@ -19,7 +19,7 @@ std::shared_ptr<Slot> Inventory::make_slot(NamedTensor entry) const {
   return slot;
 }
 
-void Inventory::anticipate(const std::string& place, const std::vector<at::Tensor>& parameters) {
+void SlotTable::anticipate(const std::string& place, const std::vector<at::Tensor>& parameters) {
   auto& slots = anticipated_[place];
   slots.clear();
   for (const at::Tensor& parameter : parameters) {
@@ -28,7 +28,7 @@ void Inventory::anticipate(const std::string& place, const std::vector<at::Tenso
   }
 }
 
-void Inventory::refresh() {
+void SlotTable::refresh() {
   if (!callbacks_) return;
   anticipated_.clear();
   autograd::GradHook::repair_all();
@@ -36,10 +36,10 @@ void Inventory::refresh() {
   if (!listing) listing = std::move(unread_);
   unread_.reset();
   if (listing) relist(std::move(*listing));
-  if (inspect() || listing) line_up();
+  if (inspect() || listing) match_roster();
 }
 
-void Inventory::refresh_buffers() {
+void SlotTable::refresh_buffers() {
   const auto is_buffer = [](const auto& slot) { return slot->descriptor.role == Role::buffer; };
   if (!callbacks_ || (roster_.buffers.empty() && !changed_)) return;
   std::unordered_map<std::string_view, at::Tensor> current;
@@ -58,11 +58,11 @@ void Inventory::refresh_buffers() {
     any |= slot->inspect(route_);
   }
   changed_ |= any;
-  if (any) line_up();
+  if (any) match_roster();
 }
 
 // A parameter keeps its slot while it is the same tensor, and a buffer while it has the same name.
-void Inventory::relist(Listing listing) {
+void SlotTable::relist(Listing listing) {
   std::unordered_map<const void*, std::shared_ptr<Slot>> by_tensor;
   std::unordered_map<std::string, std::shared_ptr<Slot>> by_name;
   for (const auto& slot : slots_) {
@@ -85,10 +85,10 @@ void Inventory::relist(Listing listing) {
                          (entry.role != Role::sharded || slot->tensor.is_same(entry.tensor));
     // Parameters come first, and their order is that of the roster.
     const size_t position = slots.size();
-    const bool is_news = !is_same || slot->name() != entry.name || position >= slots_.size() ||
-                         slots_[position] != slot;
-    changed_ |= is_news;
-    parameters_changed_ |= is_news && is_parameter;
+    const bool is_changed = !is_same || slot->name() != entry.name || position >= slots_.size() ||
+                            slots_[position] != slot;
+    changed_ |= is_changed;
+    parameters_changed_ |= is_changed && is_parameter;
     if (is_same) {
       slot->descriptor.name = std::move(entry.name);
       slot->tensor = std::move(entry.tensor);
@@ -108,7 +108,7 @@ void Inventory::relist(Listing listing) {
   communicates_ = listing.communicates;
 }
 
-bool Inventory::inspect() {
+bool SlotTable::inspect() {
   bool any = false;
   for (size_t at = 0; at < slots_.size(); ++at) {
     prefetch_beyond(slots_, at);
@@ -119,7 +119,7 @@ bool Inventory::inspect() {
   return any;
 }
 
-void Inventory::line_up() {
+void SlotTable::match_roster() {
   std::vector<c10::Device> devices;
   std::unordered_map<std::string_view, Slot*> parameters, buffers;
   for (const auto& slot : slots_) {
@@ -148,12 +148,12 @@ void Inventory::line_up() {
   }
 }
 
-Roster Inventory::negotiate(ControlChannel& channel) {
+Roster SlotTable::negotiate(ControlChannel& channel) {
   std::vector<Descriptor> descriptors;
   for (const auto& slot : slots_) {
     slot->descriptor.trainable = slot->is_parameter() && slot->tensor.requires_grad();
     descriptors.push_back(slot->descriptor);
-    descriptors.back().lazy |= slot->is_parameter() && slot->is_blank;
+    descriptors.back().lazy |= slot->is_parameter() && slot->lacks_value;
   }
   Roster roster = agree(
       all_gather_bytes_by_label(channel, {"the comparison of parameters"}, encode(descriptors)));
@@ -175,44 +175,44 @@ Roster Inventory::negotiate(ControlChannel& channel) {
       callbacks_->materialize(agreed.name, agreed.shape);
       found->second->lazy = false;
       found->second->inspect(route_);
-      found->second->is_blank = true;
+      found->second->lacks_value = true;
     }
   }
-  if (!lazy.empty()) line_up();
+  if (!lazy.empty()) match_roster();
   return roster;
 }
 
-void Inventory::adopt(Roster roster) {
+void SlotTable::adopt(Roster roster) {
   roster_ = std::move(roster);
   ++roster_version_;
   caches_.insert(roster_.uneven.begin(), roster_.uneven.end());
   std::erase_if(slots_, [&](const auto& slot) {
     return !slot->is_parameter() && caches_.contains(slot->name());
   });
-  line_up();
+  match_roster();
 }
 
-void Inventory::forget_roster() {
+void SlotTable::forget_roster() {
   adopt({});
   changed_ = parameters_changed_ = true;
 }
 
-void Inventory::mark_synced() {
+void SlotTable::mark_synced() {
   changed_ = parameters_changed_ = false;
   for (const auto& slot : slots_) slot->descriptor.fresh = false;
   const auto is_cache = [](const Descriptor& d) { return d.role == Role::cache; };
   const size_t dropped =
       std::erase_if(slots_, [&](const auto& slot) { return is_cache(slot->descriptor); }) +
       std::erase_if(roster_.buffers, is_cache);
-  if (dropped > 0) line_up();
+  if (dropped > 0) match_roster();
 }
 
-void Inventory::close() {
+void SlotTable::close() {
   for (const auto& slot : slots_) slot->index.reset();
   slots_.clear();
   anticipated_.clear();
   unread_.reset();
-  line_up();
+  match_roster();
   callbacks_.reset();
 }
 

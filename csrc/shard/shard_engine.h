@@ -48,7 +48,7 @@ class ShardEngine final : public Engine {
   void enqueue(Slot& slot);
 
   const EngineContext& context_;
-  const Inventory& inventory_;
+  const SlotTable& slot_table_;
   ReduceScatterQueue& queue_;
 
   ParamGroup param_group_;

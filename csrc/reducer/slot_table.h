@@ -10,10 +10,11 @@
 
 namespace bucketred {
 
-// The tensors of one module on this rank, and how they line up with the roster of all ranks.
-class Inventory {
+// The tensors of one module on this rank, a Slot for each, and where they stand in the roster of
+// all ranks. It is used under the group's lock.
+class SlotTable {
  public:
-  Inventory(std::unique_ptr<ModuleCallbacks> callbacks, Slot::OnArrival on_arrival);
+  SlotTable(std::unique_ptr<ModuleCallbacks> callbacks, Slot::OnArrival on_arrival);
 
   // Catches up with the module. A parameter that no longer fits the roster loses its place there
   // until the next `adopt`.
@@ -23,8 +24,7 @@ class Inventory {
   void refresh_buffers();
 
   // Reports the arrivals of parameters that the next `refresh` will find, so that a backward
-  // through those alone starts a round.
-  // They replace any that were announced for the same `place`.
+  // through those alone starts a round. They replace any that were announced for the same `place`.
   void anticipate(const std::string& place, const std::vector<at::Tensor>& parameters);
 
   // The next `refresh` finds the parameters changed by it, so the ranks check that they agree.
@@ -39,7 +39,7 @@ class Inventory {
   Roster negotiate(ControlChannel& channel);
   void adopt(Roster roster);
 
-  // Leaves an empty one, so that the next round draws it up anew.
+  // Leaves an empty roster, so that the next round draws it up anew.
   void forget_roster();
 
   // Call when fresh tensors have their values.
@@ -63,7 +63,7 @@ class Inventory {
   std::shared_ptr<Slot> make_slot(NamedTensor entry) const;
   void relist(Listing listing);
   bool inspect();
-  void line_up();
+  void match_roster();
 
   std::unique_ptr<ModuleCallbacks> callbacks_;
   std::shared_ptr<const Slot::OnArrival> on_arrival_;

@@ -1,4 +1,4 @@
-#include "replicate/replication.h"
+#include "replicate/replicate_engine.h"
 
 #include <unordered_set>
 
@@ -12,8 +12,8 @@ using Mark = Section::Mark;
 constexpr int64_t kTapeFormat = 1;
 
 void ReplicateEngine::rebuild() {
-  std::vector<Agreed> parameters = inventory_.roster().parameters;
-  for (Agreed& parameter : parameters) parameter.aside |= inventory_.route().hooked;
+  std::vector<Agreed> parameters = slot_table_.roster().parameters;
+  for (Agreed& parameter : parameters) parameter.aside |= slot_table_.route().hooked;
   planner_.emplace(std::move(parameters), context_.options.caps);
   forecast_.emplace(planner_->plan());
   adopt_plan();
@@ -86,8 +86,8 @@ bool ReplicateEngine::on_gradient(Slot& slot, const Arrival& arrival) {
 // Tells the forecast which parameters autograd's graph will reach.
 void ReplicateEngine::survey(const autograd::Task& outermost) {
   forecast_->survey([&](Index index) {
-    prefetch_beyond(inventory_.parameters(), index);
-    const Slot* slot = inventory_.parameter(index);
+    prefetch_beyond(slot_table_.parameters(), index);
+    const Slot* slot = slot_table_.parameter(index);
     if (!slot || !slot->tensor.requires_grad()) return Forecast::Prospect::none;
     return outermost.will_accumulate(slot->tensor) ? Forecast::Prospect::direct
                                                    : Forecast::Prospect::unlisted;
@@ -134,7 +134,7 @@ void ReplicateEngine::report(Section section) {
   }
   check_gradients();
   mark_gradients(section);
-  for (Slot* slot : inventory_.parameters()) {
+  for (Slot* slot : slot_table_.parameters()) {
     if (!slot) continue;
     const bool is_left = slot->leftover().defined();
     const bool is_late = is_left && planner_->plan().bucket_of[*slot->index] != Plan::kOutside;
@@ -143,7 +143,7 @@ void ReplicateEngine::report(Section section) {
                                                         : Slot::Delivery::none;
   }
   section.set(Section::Flag::allocates,
-              section.any(Mark::dense) || section.any(Mark::sparse) || inventory_.route().hooked ||
+              section.any(Mark::dense) || section.any(Mark::sparse) || slot_table_.route().hooked ||
                   std::ranges::any_of(buckets_, &Bucket::allocates_to_hand_back));
   section.set(Section::Flag::disordered, buckets_.size() > 1 && forecast_->disordered());
 }
@@ -152,7 +152,7 @@ void ReplicateEngine::report(Section section) {
 // means may differ, so the second gets a copy.
 void ReplicateEngine::check_gradients() {
   std::unordered_set<const void*> addresses;
-  for (const auto& slot : inventory_.slots()) {
+  for (const auto& slot : slot_table_.slots()) {
     if (!slot->is_parameter()) continue;
     for (at::Tensor* gradient : {&slot->taken, &slot->grad()}) {
       if (!gradient->defined() || (slot->is_in_bucket && gradient == &slot->taken)) continue;
@@ -169,7 +169,7 @@ void ReplicateEngine::check_gradients() {
 
 void ReplicateEngine::mark_gradients(Section section) const {
   for (Index index = 0; index < size(); ++index) {
-    const Slot* slot = inventory_.parameter(index);
+    const Slot* slot = slot_table_.parameter(index);
     if (!slot) continue;
     if (slot->taken.defined() || slot->holds_mean) section.set(Mark::packed, index);
     if (const at::Tensor& leftover = slot->leftover(); leftover.defined()) {
@@ -180,7 +180,7 @@ void ReplicateEngine::mark_gradients(Section section) const {
 
 void ReplicateEngine::review(const Section& section) {
   for (Index index = 0; index < size(); ++index) {
-    const Slot* slot = inventory_.parameter(index);
+    const Slot* slot = slot_table_.parameter(index);
     if (!slot) continue;
     context_.counts.late_gradients += slot->delivery == Slot::Delivery::late;
     if (slot->delivery != Slot::Delivery::none) continue;
@@ -220,8 +220,8 @@ void ReplicateEngine::settle(const Section& section) {
 }
 
 void ReplicateEngine::reduce_leftovers(const Section& section) {
-  if (!inventory_.route().hooked) return bucketred::settle(section, context_, context_.counts);
-  const uint64_t roster = inventory_.roster_version();
+  if (!slot_table_.route().hooked) return bucketred::settle(section, context_, context_.counts);
+  const uint64_t roster = slot_table_.roster_version();
   if (std::exchange(hooked_roster_, roster) != roster) hook_buckets_.invalidate();
   hook_buckets_.pack(section, context_.counts);
   count_buckets();
