@@ -35,7 +35,7 @@ _LAZY = {
     "save": "_checkpoint.saving",
     "shard": "_ddp.sharding",
     # These are not public. Pickles name them here, so that their files may move.
-    "ConstantFactory": "_util.containers",
+    "ConstantFactory": "_util.serialize",
     "WarmupCosineLR": "integrations.deepspeed.schedules",
     "WarmupDecayLR": "integrations.deepspeed.schedules",
     "WarmupLR": "integrations.deepspeed.schedules",

@@ -19,7 +19,7 @@ import bucketred
 from bucketred._cli import command
 from bucketred._cli.launch.admission import JobIdentity
 from bucketred._cli.launch.store import is_listening
-from bucketred._compat import rendezvous as codec
+from bucketred._compat import launcher as codec
 from bucketred._elastic.directory import connect
 from support.pool import DEADLINE_SECONDS
 

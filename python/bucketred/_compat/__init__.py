@@ -499,9 +499,7 @@ class GroupSpec:
 
 
 def construct_group(
-    spec: GroupSpec,
-    backends: Mapping[str, str],
-    stores: Mapping[str, dist.Store],
+    spec: GroupSpec, backends: Mapping[str, str], stores: Mapping[str, dist.Store]
 ) -> dist.ProcessGroup:
     """A process group that torch does not list. Only Gloo connects here.
 
@@ -509,7 +507,8 @@ def construct_group(
         backends: Their names, by type of device. The first is the default.
         stores: By the name of the back end.
     """
-    default = next(iter(backends.values()))
+    custom = dist.ProcessGroup.BackendType.CUSTOM
+    kinds = {name: dist.Backend.backend_type_map.get(name, custom) for name in backends.values()}
     group = dist.ProcessGroup(spec.store, spec.rank, len(spec.ranks))
     if spec.card is not None and any(map(backend_plugin, set(backends.values()) - {"gloo"})):
         group.bound_device_id = spec.card
@@ -519,14 +518,10 @@ def construct_group(
             made[backend] = _construct_backend(spec, backend, stores[backend], group)
         if isinstance(made[backend], dist.ProcessGroup):  # It is written in Python.
             return cast(dist.ProcessGroup, made[backend])
-        group._register_backend(torch.device(device_type), backend_kind(backend), made[backend])
-    group._set_default_backend(backend_kind(default))
+        group._register_backend(torch.device(device_type), kinds[backend], made[backend])
+    group._set_default_backend(next(iter(kinds.values())))
     group._set_group_name(cast(Any, spec.name))
     return group
-
-
-def backend_kind(backend: str) -> Any:
-    return dist.Backend.backend_type_map.get(backend, dist.ProcessGroup.BackendType.CUSTOM)
 
 
 def _construct_backend(
@@ -659,7 +654,7 @@ def flat_collectives() -> tuple[Callable[..., object], Callable[..., object]]:
 
 # Optimizers and pipelines
 
-_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def has_compiled() -> bool:
@@ -668,13 +663,13 @@ def has_compiled() -> bool:
     return utilities is not None and utilities.counters["stats"]["unique_graphs"] > 0
 
 
-def running_steps() -> list[FrameType]:
-    """The frames of this thread's optimizer steps. Torch keeps no count, but it puts the same
-    function around each class's step, to run its hooks."""
+def running_steps(of: object = None) -> list[FrameType]:
+    """The frames of this thread's steps, of one optimizer or of all. Torch keeps no count, but it
+    puts the same function around each class's step, to run its hooks."""
     frames = []
     frame: FrameType | None = sys._getframe()
     while frame := frame and frame.f_back:
-        if frame.f_code is _HOOKED_STEP:
+        if frame.f_code is HOOKED_STEP and (of is None or frame.f_locals.get("self") is of):
             frames.append(frame)
     return frames
 

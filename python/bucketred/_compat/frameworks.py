@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 # Accelerate
@@ -11,20 +12,15 @@ def is_prepared(model: nn.Module) -> bool:
     return getattr(model, "_is_accelerate_prepared", False)
 
 
-def set_prepared(model: nn.Module, prepared: bool) -> None:
+def set_prepared(model: Any, prepared: bool) -> None:
     """Accelerate returns a module with this mark untouched, so it belongs on the outermost one."""
-    untyped: Any = model
-    untyped._is_accelerate_prepared = prepared
+    model._is_accelerate_prepared = prepared
 
 
 def forget_prepared(accelerator: Any, model: nn.Module) -> None:
     """Preparing it again would list it twice, and `save_state` would write it twice."""
     set_prepared(model, False)
     accelerator._models[:] = [each for each in accelerator._models if each is not model]
-
-
-def compiles(accelerator: Any) -> bool:
-    return bool(accelerator.state.dynamo_plugin.backend.value != "NO")
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -71,8 +67,8 @@ def take_from_deepspeed(parameter: Any) -> None:
                 delattr(parameter, name)
 
 
-def names_kept_in_fp32(layer: nn.Module, is_fp16: bool) -> list[str]:
+def names_kept_in_fp32(layer: nn.Module, dtype: torch.dtype | None) -> list[str]:
     """A transformers model has them only as class attributes."""
-    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * is_fp16]
+    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
     own = [vars(layer).get(name) or getattr(type(layer), name, None) for name in lists]
     return [pattern for patterns in own for pattern in patterns or ()]

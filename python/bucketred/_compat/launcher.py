@@ -1,8 +1,12 @@
 """The launcher's uses of private torch names, each with its reason."""
 
+import dataclasses
+import json
 import pickle
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from subprocess import Popen
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -12,15 +16,15 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import SubprocessContext
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 from torch.distributed.elastic.rendezvous import RendezvousParameters, dynamic_rendezvous, utils
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import _NodeDesc, _RendezvousState
 from torch.distributed.launcher import api as launcher
-
-from bucketred._compat import rendezvous
 
 
 def run_with(make_agent: Callable[..., LocalElasticAgent], arguments: Any) -> None:
     """torchrun has no parameter for the agent, and passes it more in each release."""
     vars(launcher)["LocalElasticAgent"] = make_agent
-    vars(dynamic_rendezvous)["pickle"] = rendezvous
+    codec = SimpleNamespace(dumps=dumps, loads=loads, PickleError=pickle.PickleError)
+    vars(dynamic_rendezvous)["pickle"] = codec
     try:
         torchrun.run(arguments)
     finally:
@@ -89,3 +93,43 @@ def start_again(processes: SubprocessContext, local_rank: int, extra: Mapping[st
         local_rank_id=local_rank,
         numa_options=processes._numa_options,
     )
+
+
+def dumps(state: _RendezvousState) -> bytes:
+    """As JSON. The c10d rendezvous would unpickle it from an open port, and has no parameter for
+    that, so `run_with` replaces its `pickle`."""
+    return json.dumps({name: _flatten(each) for name, each in vars(state).items()}).encode()
+
+
+def loads(text: bytes) -> _RendezvousState:
+    state = _RendezvousState()
+    try:
+        fields = json.loads(text)
+        vars(state).update({name: _rebuild(fields[name]) for name in vars(state)})
+    except (ValueError, KeyError, TypeError) as error:
+        advice = "Start every host with `bucketred run`, none with torchrun."
+        raise pickle.PickleError(advice) from error
+    return state
+
+
+def _flatten(value: Any) -> Any:
+    if isinstance(value, dict):
+        return ["dict", [[_flatten(key), _flatten(each)] for key, each in value.items()]]
+    if isinstance(value, set):
+        return ["set", list(map(_flatten, value))]
+    if isinstance(value, datetime):
+        return ["time", value.isoformat()]
+    return ["node", dataclasses.astuple(value)] if isinstance(value, _NodeDesc) else value
+
+
+def _rebuild(flat: Any) -> Any:
+    match flat:
+        case ["dict", items]:
+            return {_rebuild(key): _rebuild(value) for key, value in items}
+        case ["set", items]:
+            return set(map(_rebuild, items))
+        case ["time", text]:
+            return datetime.fromisoformat(text)
+        case ["node", fields]:
+            return _NodeDesc(*fields)
+    return flat

@@ -5,7 +5,6 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -35,8 +34,7 @@ def unhooked_copy(optimizer: Optimizer) -> Optimizer:
 def unhooked_step(kind: type[Optimizer]) -> Callable[[Optimizer], object]:
     """Without the wrapper that calls the global hooks and opens a range in the profiler."""
     step: Any = kind.step
-    wrappers_code = Optimizer.profile_hook_step(unhooked_step).__code__
-    while getattr(step, "__code__", None) is wrappers_code:
+    while getattr(step, "__code__", None) is _compat.HOOKED_STEP:
         step = step.__wrapped__
     return cast(Any, step)
 
@@ -95,17 +93,13 @@ def has_pre_hooks(optimizer: Optimizer) -> bool:
 
 def is_in_post_hook(optimizer: Optimizer) -> bool:
     """An optimizer's own hooks run before the global ones, when its step has already returned."""
-    frames = _running_steps(optimizer)
+    frames = _compat.running_steps(optimizer)
     return len(frames) == 1 and "out" in frames[0].f_locals
 
 
 def is_in_inner_step(optimizer: Optimizer) -> bool:
     """A subclass's step may call its base class's, and torch runs the hooks around both."""
-    return len(_running_steps(optimizer)) > 1
-
-
-def _running_steps(optimizer: Optimizer) -> list[FrameType]:
-    return [frame for frame in _compat.running_steps() if frame.f_locals.get("self") is optimizer]
+    return len(_compat.running_steps(optimizer)) > 1
 
 
 # GradScaler

@@ -11,8 +11,7 @@ from torch import nn
 
 def without_dispatch() -> AbstractContextManager[Any]:
     """Inside, operations go to torch's kernels whatever the class of their tensors."""
-    context: AbstractContextManager[Any] = torch._C._DisableTorchDispatch()
-    return context
+    return torch._C._DisableTorchDispatch()
 
 
 def name_of(operation: Any) -> str:
@@ -60,10 +59,6 @@ def callers_autocast_type(device: torch.device) -> torch.dtype | None:
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
         is_on = torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
 
 
 def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> Any:

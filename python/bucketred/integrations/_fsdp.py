@@ -68,9 +68,8 @@ def _has_slices(trainer: Any) -> bool:
 
 
 def _own_file(trainer: Any, folder: str) -> Path:
-    return Path(
-        folder, f"optimizer-rank-{trainer.args.process_index}-of-{trainer.args.world_size}.pt"
-    )
+    rank, size = trainer.args.process_index, trainer.args.world_size
+    return Path(folder, f"optimizer-rank-{rank}-of-{size}.pt")
 
 
 def save_model(

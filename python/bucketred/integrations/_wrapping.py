@@ -5,7 +5,7 @@ wraps a marked one. So a Trainer that evaluates before it trains would average n
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -41,9 +41,12 @@ def _has_wrapper(model: nn.Module) -> bool:
     """Inside it, or around one of its parameters."""
     if any(isinstance(part, DistributedDataParallel) for part in model.modules()):
         return True
+    return _trains_any(model, (p for each in open_reducers() for p in each.module.parameters()))
+
+
+def _trains_any(model: nn.Module, parameters: Iterable[nn.Parameter]) -> bool:
     own = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
-    wrapped = (reducer.module.parameters() for reducer in open_reducers())
-    return any(id(parameter) in own for parameters in wrapped for parameter in parameters)
+    return bool(own) and not own.isdisjoint(map(id, parameters))
 
 
 def _is_split(model: nn.Module) -> bool:
@@ -72,7 +75,9 @@ def wrap_late(accelerator: Any) -> None:
     not know of it. One that was prepared for evaluation may get gradients that nobody uses."""
     unwrapped = _unwrapped.get(accelerator, {})
     for module, is_for_evaluation in list(unwrapped.items()):
-        if _is_optimized(accelerator, module) if is_for_evaluation else is_trainable(module):
+        optimizers = frameworks.prepared_optimizers(accelerator)
+        optimized = (p for each in optimizers for g in each.param_groups for p in g["params"])
+        if _trains_any(module, optimized) if is_for_evaluation else is_trainable(module):
             del unwrapped[module]
             if not _has_wrapper(module) and not _is_split(module):
                 handler = accelerator.ddp_handler
@@ -107,12 +112,6 @@ def _refuse_unwrapped_after_closure(optimizer: Optimizer, has_closure: bool) -> 
         _refuse_unwrapped(optimizer, False)
 
 
-def _is_optimized(accelerator: Any, module: nn.Module) -> bool:
-    trainable = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
-    groups = (g for each in frameworks.prepared_optimizers(accelerator) for g in each.param_groups)
-    return bool(trainable) and any(id(p) in trainable for group in groups for p in group["params"])
-
-
 def forget_stale_wrapper(trainer: Any) -> None:
     """An earlier evaluate() may have left the compiled model as `model_wrapped`, or another Trainer
     may have wrapped the model since. The Trainer takes either for a wrapper that works."""
@@ -139,7 +138,7 @@ def _prepare_model(
         inner = frameworks.uncompiled(model)
         is_wrapped = any(isinstance(part, DistributedDataParallel) for part in inner.modules())
         if is_trainable(inner) and not is_wrapped and not _is_split(inner):
-            model = inner if frameworks.compiles(accelerator) else model
+            model = model if accelerator.state.dynamo_plugin.backend.value == "NO" else inner
             frameworks.forget_prepared(accelerator, model)
     note_prepared(accelerator, model, evaluation_mode, device_placement)
     return stock(model, device_placement, evaluation_mode)

@@ -11,10 +11,10 @@ import bucketred
 from bucketred._compat import frameworks
 from bucketred._elastic.rule import check_suits_framework
 from bucketred._util import imports
-from bucketred.integrations import _extras, _fsdp, _wrapping
+from bucketred.integrations import _fsdp, _require, _wrapping
 from bucketred.integrations.deepspeed.package import activation
 
-_extras.require("accelerate", extra="accelerate")
+_require("accelerate", extra="accelerate")
 
 import accelerate  # noqa: E402
 from accelerate.utils import DistributedType, DynamoBackend, compile_regions  # noqa: E402
@@ -46,18 +46,25 @@ class Accelerator(accelerate.Accelerator):
             prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
             _wrapping.note_prepared(self, model, evaluation_mode, device_placement)
             return prepared
-        if isinstance(wrapper := frameworks.uncompiled(model), DistributedDataParallel):
-            bucketred.attach(wrapper)
+        if isinstance(given, DistributedDataParallel):
+            bucketred.attach(given)
             return super().prepare_model(model, device_placement, evaluation_mode=True)
 
-        module = _place_and_autocast(self, model, device_placement)
-        prepared = _compile(self, _wrap(self, module))
+        prepared = _wrap(self, _place_and_autocast(self, model, device_placement))
+        if (plugin := self.state.dynamo_plugin).backend != DynamoBackend.NO:
+            compiler: Any = compile_regions if plugin.use_regional_compilation else torch.compile
+            prepared = compiler(prepared, **plugin.to_kwargs())
         frameworks.set_prepared(prepared, True)
         return prepared
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
-        if self.distributed_type == DistributedType.NO:
-            _refuse_separate_ranks()
+        is_alone = self.distributed_type == DistributedType.NO
+        if is_alone and (size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
+            raise bucketred.Error(
+                f"WORLD_SIZE is {size}, but Accelerate runs this process alone, so no gradient is "
+                "averaged. On CPUs, pass cpu=True to Accelerator, or use_cpu=True to "
+                "TrainingArguments. If the processes are meant to train apart, unset WORLD_SIZE."
+            )
         super().backward(loss, **kwargs)
         _wrapping.wrap_late(self)
 
@@ -65,7 +72,7 @@ class Accelerator(accelerate.Accelerator):
 def _refuse_other_parallelism(accelerator: Accelerator) -> None:
     kind = accelerator.distributed_type
     layout = getattr(accelerator, "parallelism_config", None)
-    if activation.is_active() and getattr(accelerator.state, "deepspeed_plugins", None):
+    if activation.is_active and getattr(accelerator.state, "deepspeed_plugins", None):
         return
     if kind != DistributedType.NO and not kind.value.startswith("MULTI_"):
         setting = f"distributed_type {kind.value}"
@@ -77,15 +84,6 @@ def _refuse_other_parallelism(accelerator: Accelerator) -> None:
         f"Accelerate is set up with {setting}, which does not use DDP, so bucketred would do "
         "nothing. Remove that setting, or use the framework's own class."
     )
-
-
-def _refuse_separate_ranks() -> None:
-    if (size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
-        raise bucketred.Error(
-            f"WORLD_SIZE is {size}, but Accelerate runs this process alone, so no gradient is "
-            "averaged. On CPUs, pass cpu=True to Accelerator, or use_cpu=True to "
-            "TrainingArguments. If the processes are meant to train apart, unset WORLD_SIZE."
-        )
 
 
 def _place_and_autocast(
@@ -119,11 +117,3 @@ def _wrap(accelerator: Accelerator, module: nn.Module) -> bucketred.DDP:
     if handler:
         handler.register_comm_hook(wrapper)
     return wrapper
-
-
-def _compile(accelerator: Accelerator, wrapper: nn.Module) -> nn.Module:
-    plugin = accelerator.state.dynamo_plugin
-    if plugin.backend == DynamoBackend.NO:
-        return wrapper
-    compiler: Any = compile_regions if plugin.use_regional_compilation else torch.compile
-    return compiler(wrapper, **plugin.to_kwargs())

@@ -1,8 +1,8 @@
 """`from bucketred.integrations.lightning import DDPStrategy`"""
 
-from bucketred.integrations import _extras, _strategy
+from bucketred.integrations import _require, _strategy
 
-_extras.require("lightning", extra="lightning")
+_require("lightning", extra="lightning")
 
 from lightning.pytorch import strategies  # noqa: E402
 

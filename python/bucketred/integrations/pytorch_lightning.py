@@ -1,8 +1,8 @@
 """`from bucketred.integrations.pytorch_lightning import DDPStrategy`"""
 
-from bucketred.integrations import _extras, _strategy
+from bucketred.integrations import _require, _strategy
 
-_extras.require("pytorch_lightning", extra="lightning")
+_require("pytorch_lightning", extra="lightning")
 
 from pytorch_lightning import strategies  # noqa: E402
 

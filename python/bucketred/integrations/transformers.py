@@ -9,11 +9,11 @@ from torch.nn.parallel import DistributedDataParallel
 import bucketred
 from bucketred._compat import frameworks
 from bucketred._elastic.rule import check_suits_framework
-from bucketred.integrations import _extras, _fsdp, _wrapping
-from bucketred.integrations.deepspeed.keys import CheckedConfig
+from bucketred.integrations import _fsdp, _require, _wrapping
+from bucketred.integrations.deepspeed.config import CheckedConfig
 from bucketred.integrations.deepspeed.package import activation
 
-_extras.require("transformers", "accelerate", extra="transformers")
+_require("transformers", "accelerate", extra="transformers")
 
 import accelerate  # noqa: E402
 import transformers  # noqa: E402

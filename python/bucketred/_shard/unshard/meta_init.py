@@ -22,7 +22,7 @@ class Placeholder:
     """Tells whether a tensor from `nan_like`, or a sharded one, is still without values."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor, self._version = WeakIdRef(tensor), compat.version_of(tensor)
+        self._tensor, self._version = WeakIdRef(tensor), _compat.version_of(tensor)
 
     def is_unset(self, tensor: torch.Tensor) -> bool:
         """The tensor is what the module now has in its place."""
@@ -30,7 +30,7 @@ class Placeholder:
             return storage.is_uninitialized
         if tensor.is_meta or tensor.is_floating_point() or tensor.is_complex():
             return tensor.is_meta or (tensor.numel() > 0 and bool(tensor.isnan().all()))
-        is_unwritten = tensor is self._tensor() and compat.version_of(tensor) == self._version
+        is_unwritten = tensor is self._tensor() and _compat.version_of(tensor) == self._version
         return is_unwritten and tensor.numel() > 0 and not tensor.any()
 
 

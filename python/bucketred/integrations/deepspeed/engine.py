@@ -44,7 +44,8 @@ class DeepSpeedEngine(EngineCheckpoints):
         self._has_reduced = self._has_applied = False
         self._is_mid_step = False  # It has had a micro-batch of this step, and not the last.
         self._norm: float | None = None
-        self._reducer.listener(ShardState).has_engine = True
+        state = self._reducer.listener(ShardState)
+        state.has_engine = True
         if optimizer is None:
             return
         if self._stage:
@@ -53,9 +54,7 @@ class DeepSpeedEngine(EngineCheckpoints):
             self._scale_group = ScaleGroup(self._reducer, Scaler(1.0))
             self._progress = Progress(self._reducer)
         self._scale_group.serve_engine(self._accumulation)
-        self._reducer.listener(ShardState).after_void.append(
-            weakref.WeakMethod(self._restart_count)
-        )
+        state.after_void.append(weakref.WeakMethod(self._restart_count))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -92,12 +91,9 @@ class DeepSpeedEngine(EngineCheckpoints):
         if not self._is_mid_step:  # A zero_grad() counts before a step, and in place of its end.
             self._release_gradients()
         self._scale_group.other_backward = None
-        if loss.grad_fn is not None:
-            self._progress.note(Activity.SOME)
-        else:  # That is fine if another rank's batch has reached a parameter.
-            self._progress.note(
-                Activity.LEAF_LOSS if loss.requires_grad else Activity.CONSTANT_LOSS
-            )
+        # A loss without a graph is fine if another rank's batch has reached a parameter.
+        without_graph = Activity.LEAF_LOSS if loss.requires_grad else Activity.CONSTANT_LOSS
+        self._progress.note(without_graph if loss.grad_fn is None else Activity.SOME)
         if loss.requires_grad:
             scaled = self.scale(divided)
             reduces = self._is_round_due() and self.require_backward_grad_sync
@@ -125,16 +121,10 @@ class DeepSpeedEngine(EngineCheckpoints):
         """Call it after every backward. After the last micro-batch it steps, and is collective."""
         self._check_trains("step")
         self._has_applied = False
-        is_boundary = self.is_gradient_accumulation_boundary()
-        if is_boundary:
-            self._take_step(lr_kwargs or {})
-        else:
+        if not self.is_gradient_accumulation_boundary():
             self._claim_gradients()
-        self.micro_steps += 1
-        if is_boundary:
-            self._check_scale()
-
-    def _take_step(self, lr_kwargs: Mapping[str, Any]) -> None:
+            self.micro_steps += 1
+            return
         if self._stage:
             self.optimizer.step()
             self._has_applied = not self.optimizer.overflow
@@ -148,7 +138,13 @@ class DeepSpeedEngine(EngineCheckpoints):
         if not self._has_applied:
             self.skipped_steps += 1
         elif self.lr_scheduler is not None:
-            self.lr_scheduler.step(**lr_kwargs)
+            self.lr_scheduler.step(**(lr_kwargs or {}))
+        self.micro_steps += 1
+        if self.fp16_enabled() and self._config.stage and self.optimizer.loss_scaler.is_exhausted:
+            raise Error(
+                "Current loss scale already at minimum: the gradients overflow even at "
+                f"{self.optimizer.cur_scale:g}. Look for a loss that is not finite, or use bf16."
+            )
 
     def _step_whole(self) -> None:
         reducer = self._reducer.connected()
@@ -157,16 +153,16 @@ class DeepSpeedEngine(EngineCheckpoints):
             self.reduce()
         reducer.group.native.meet_for_step()  # Other ranks may have had more backwards.
         trained = [p for group in self.optimizer.param_groups for p in group["params"]]
-        gradients = [p.grad.coalesce() if p.grad.is_sparse else p.grad for p in _used(trained)]
+        gradients = [p.grad for p in trained if p.grad is not None]
         if gradients:
             self._progress.end_update()
         else:
             self._progress.end_empty_step(reducer.agree("engine.step()", self._progress.activity()))
-        norm = torch.nn.utils.get_total_norm([g.values() if g.is_sparse else g for g in gradients])
-        self._norm = float(norm)
+        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+        self._norm = float(torch.nn.utils.get_total_norm(values))
         if self._max_norm and (factor := self._max_norm / (self._norm + 1e-6)) < 1:
-            for parameter in _used(trained):
-                parameter.grad.mul_(factor)
+            for gradient in gradients:
+                gradient.mul_(factor)
         self.optimizer.step()
 
     # [Note: what zero_grad drops]
@@ -205,13 +201,6 @@ class DeepSpeedEngine(EngineCheckpoints):
         self._forget_step()
         self.zero_grad()
         self.optimizer.zero_grad()
-
-    def _check_scale(self) -> None:
-        if self.fp16_enabled() and self._config.stage and self.optimizer.loss_scaler.is_exhausted:
-            raise Error(
-                "Current loss scale already at minimum: the gradients overflow even at "
-                f"{self.optimizer.cur_scale:g}. Look for a loss that is not finite, or use bf16."
-            )
 
     def _check_trains(self, call: str) -> None:
         if self.optimizer is None:
@@ -329,7 +318,3 @@ def _halved(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _halved(each) for key, each in value.items()}
     return value.half() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
-
-
-def _used(parameters: list[Any]) -> Iterator[Any]:
-    return (parameter for parameter in parameters if parameter.grad is not None)

@@ -4,12 +4,11 @@ That is a folder for each tag, and a file that names the latest. Each tag's fold
 of `bucketred.save`, whose `extra` is the engine's record.
 """
 
-import abc
 import argparse
 import functools
 import types
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -34,13 +33,12 @@ class EngineCheckpoints(DDP):
     lr_scheduler: Any
     global_rank: int
     global_steps: int
+    micro_steps: int
     _config: Config
     _accumulation: int
+    _restart_step: Callable[[], None]
     # For an engine without a scheduler: the step of its last load, and the scheduler's state then.
     _loaded_schedule: tuple[int, Any] = (0, None)
-
-    @abc.abstractmethod
-    def _restart_step(self) -> None: ...
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         key = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
@@ -55,10 +53,15 @@ class EngineCheckpoints(DDP):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Collective. It writes `save_dir/tag` as `bucketred.save` does."""
+        loaded_at, schedule = self._loaded_schedule
+        if self.lr_scheduler is not None:
+            schedule = self.lr_scheduler.state_dict()
+        elif loaded_at != self.global_steps:
+            schedule = None
         record = {
             _FORMAT_KEY: _FORMAT,
             "counters": {name: getattr(self, name) for name in _COUNTERS},
-            "lr_scheduler": self._schedule(),
+            "lr_scheduler": schedule,
             "client_state": dict(client_state or {}),
         }
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
@@ -71,12 +74,6 @@ class EngineCheckpoints(DDP):
             file, text = root / folder.LATEST, name.encode()
             ranks.from_first(lambda: folder.write_atomically(file, lambda f: f.write_bytes(text)))
         return True
-
-    def _schedule(self) -> Any:
-        if self.lr_scheduler is not None:
-            return self.lr_scheduler.state_dict()
-        step, state = self._loaded_schedule
-        return state if step == self.global_steps else None
 
     def load_checkpoint(
         self,

@@ -15,13 +15,11 @@ from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.reducer import close_inside
-from bucketred._shard.casting import Casts
 from bucketred._shard.unshard.partitioner import Stage3Options
 from bucketred.integrations.deepspeed import launch, optimizers, schedules, weights
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
-from bucketred.integrations.deepspeed.engine_optimizer import EngineOptimizer
-from bucketred.integrations.deepspeed.scaler import HysteresisScaler
+from bucketred.integrations.deepspeed.engine_optimizer import EngineOptimizer, HysteresisScaler
 
 _CALL = "bucketred.initialize(...)"
 
@@ -53,8 +51,8 @@ def initialize(
         config: A DeepSpeed config: a dict, or the path of a JSON or Hjson file.
 
     Returns:
-        The engine, its optimizer, a loader of `training_data` and the scheduler. Those that there
-        are not are None.
+        The engine, its optimizer, a loader of `training_data` and the scheduler. Each of the last
+        three may be None.
     """
     launch.init_distributed(distributed_port=distributed_port)
     assert dist.group.WORLD is not None
@@ -76,7 +74,10 @@ def initialize(
         sizes = settings.batch_sizes(dist.get_world_size(), trains)
         max_norm = settings.max_norm() if trains else 0
         scaler = HysteresisScaler(settings) if trains and settings.dtype == torch.float16 else None
-        stage = _stage_for(settings, trains)
+        if trains:  # Only a sharded optimizer has masters and a scale. Stage 1 has 0's results.
+            stage = settings.stage or int(settings.dtype is not None)
+        else:
+            stage = 3 if settings.stage == 3 else 0
         is_elementwise = bool(basic and stage and optimizers.may_step_slices(basic, settings))
         if basic is not None:
             if stage:
@@ -104,9 +105,20 @@ def initialize(
     weights.prepare(model, settings, casts, device)
     if basic is not None and optimizer is None and not settings.offloads_optimizer:
         optimizers.fuse_on(device, basic)
-    engine, optimizer = _wrap(model, basic, settings, stage, casts, device, is_elementwise)
+    # DeepSpeed gives buffers rank 0's values once, and then leaves each rank its own.
+    options: dict[str, Any] = {"reduce_dtype": settings.reduce_dtype, "forward_sync_buffers": False}
+    engine, optimizer = DeepSpeedEngine.__new__(DeepSpeedEngine), basic
+    if stage:
+        stage3 = Stage3Options()
+        if stage == 3:
+            stage3 = Stage3Options(offload_parameters=settings.offloads_parameters, device=device)
+        offloads = settings.offloads_optimizer
+        asked = sharding.Request(stage, casts, stage3, offloads, is_elementwise=is_elementwise)
+        optimizer = sharding.shard_into(engine, model, basic, asked, options)
+    else:
+        DDP.__init__(engine, model, **options)
     close_inside(model)
-    if stage and optimizer is not None:
+    if stage and trains:
         optimizer.__class__, optimizer._owner = EngineOptimizer, weakref.ref(engine)
         optimizer._scale_group.scaler = scaler or optimizer._scaler
     engine._start(settings, sizes, optimizer)
@@ -127,33 +139,3 @@ def _one_source(config: Any, config_params: Any, args: Any) -> Any:
     if given is not None and named is not None and given != named:
         raise Error("Both config and args.deepspeed_config are given. Pass one of them.")
     return named if given is None else given
-
-
-def _stage_for(config: Config, trains: bool) -> int:
-    """The stage to pass to `shard`, or 0 for `DDP`. Only a sharded optimizer has masters and a
-    loss scale, and stage 1 gives the results of stage 0."""
-    if not trains:
-        return 3 if config.stage == 3 else 0
-    return config.stage or int(config.dtype is not None)
-
-
-def _wrap(
-    module: nn.Module,
-    optimizer: Any,
-    config: Config,
-    stage: int,
-    casts: Casts,
-    device: torch.device,
-    is_elementwise: bool,
-) -> tuple[DeepSpeedEngine, Any]:
-    # DeepSpeed gives buffers rank 0's values once, and then leaves each rank its own.
-    options: dict[str, Any] = {"reduce_dtype": config.reduce_dtype, "forward_sync_buffers": False}
-    engine = DeepSpeedEngine.__new__(DeepSpeedEngine)
-    if not stage:
-        DDP.__init__(engine, module, **options)
-        return engine, optimizer
-    stage3 = Stage3Options()
-    if stage == 3:
-        stage3 = Stage3Options(offload_parameters=config.offloads_parameters, device=device)
-    asked = sharding.Request(stage, casts, stage3, config.offloads_optimizer, 1.0, is_elementwise)
-    return engine, sharding.shard_into(engine, module, optimizer, asked, options)

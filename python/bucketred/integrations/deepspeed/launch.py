@@ -41,22 +41,18 @@ def init_distributed(
         # the last collective, and aborts the process if Python has begun to shut down by then.
         atexit.register(time.sleep, 0.1)
     if init_method is None and world_size < 0 and "WORLD_SIZE" not in os.environ:
-        _check_is_alone()
+        for name in ("SLURM_STEP_NUM_TASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"):
+            if (size := os.environ.get(name, "1")) != "1":
+                raise Error(
+                    f"{name} is {size} and WORLD_SIZE is not set, so each process would train "
+                    "alone. Start them with torchrun, or set RANK, LOCAL_RANK, WORLD_SIZE and "
+                    "MASTER_ADDR."
+                )
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         return
     if init_method is None:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
     dist.init_process_group(backend, init_method, timeout, world_size, rank)
-
-
-def _check_is_alone() -> None:
-    for name in ("SLURM_STEP_NUM_TASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"):
-        if os.environ.get(name, "1") != "1":
-            raise Error(
-                f"{name} is {os.environ[name]} and WORLD_SIZE is not set, so each process would "
-                "train alone. Start them with torchrun, or set RANK, LOCAL_RANK, WORLD_SIZE and "
-                "MASTER_ADDR."
-            )
 
 
 def _own_card() -> torch.device:

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import optim
 
-from bucketred.integrations.deepspeed.config import Config
-from bucketred.integrations.deepspeed.text import BadConfig
+from bucketred.integrations.deepspeed.config import BadConfig, Config
 
 Rates = float | list[float]
 
@@ -23,11 +22,8 @@ class _Schedule:
         self.last_batch_iteration = last_batch_iteration
         self._apply()
 
-    def _rates_at(self, count: int) -> list[float]:
-        raise NotImplementedError
-
-    def _warmup_at(self, count: int) -> float:
-        """From 0 to 1."""
+    def _share_at(self, count: int) -> float:
+        """Of the way from the lowest rate to the highest. This is the warm-up's."""
         if self.warmup_type == "linear":
             return min(max(count, 0) / self.warmup_num_steps, 1.0)
         return min(math.log(max(count, 0) + 1, self.warmup_num_steps), 1.0)
@@ -40,16 +36,15 @@ class _Schedule:
                 group["lr"] = rate
 
     def get_lr(self) -> list[float]:
-        return self._rates_at(self.last_batch_iteration)
+        raise NotImplementedError
 
     def get_last_lr(self) -> list[float]:
         return self.get_lr()
 
     def step(self, last_batch_iteration: int | None = None) -> None:
-        following = self.last_batch_iteration + 1
-        self.last_batch_iteration = (
-            following if last_batch_iteration is None else last_batch_iteration
-        )
+        if last_batch_iteration is None:
+            last_batch_iteration = self.last_batch_iteration + 1
+        self.last_batch_iteration = last_batch_iteration
         self._apply()
 
     def state_dict(self) -> dict[str, int]:
@@ -84,11 +79,8 @@ class WarmupLR(_Schedule):
         self.max_lrs = _by_group(optimizer, warmup_max_lr)
         super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
 
-    def _share_at(self, count: int) -> float:
-        return self._warmup_at(count)
-
-    def _rates_at(self, count: int) -> list[float]:
-        share = self._share_at(count)
+    def get_lr(self) -> list[float]:
+        share = self._share_at(self.last_batch_iteration)
         ends = zip(self.min_lrs, self.max_lrs, strict=True)
         return [low + (high - low) * share for low, high in ends]
 
@@ -110,7 +102,7 @@ class WarmupDecayLR(WarmupLR):
 
     def _share_at(self, count: int) -> float:
         if count < self.warmup_num_steps:
-            return self._warmup_at(count)
+            return super()._share_at(count)
         left = max(self.total_num_steps - count, 0)
         return left / max(self.total_num_steps - self.warmup_num_steps, 1)
 
@@ -131,11 +123,11 @@ class WarmupCosineLR(_Schedule):
         self._peaks = _by_group(optimizer, None)
         super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
 
-    def _rates_at(self, count: int) -> list[float]:
-        if count < 0:
+    def get_lr(self) -> list[float]:
+        if (count := self.last_batch_iteration) < 0:
             floor = share = 0.0
         elif count < self.warmup_num_steps:
-            floor, share = self.warmup_min_ratio, self._warmup_at(count)
+            floor, share = self.warmup_min_ratio, self._share_at(count)
         else:
             span = max(self.total_num_steps - self.warmup_num_steps, 1)
             done = min((count + 1 - self.warmup_num_steps) / span, 1.0)

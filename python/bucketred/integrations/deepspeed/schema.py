@@ -1,14 +1,96 @@
 """What each key of a DeepSpeed config is to bucketred. It follows DeepSpeed 0.20, and has the keys
-that earlier releases took as well."""
+that earlier releases took as well.
 
-from collections.abc import Mapping
+The functions are the kinds of value. Each converts one, or raises a ValueError that says what fits.
+As in DeepSpeed, a number or a switch may be written as a string, and a count as 5e8.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
-from bucketred.integrations.deepspeed import values
-from bucketred.integrations.deepspeed.values import number, numbers, one_of, switch, whole
+import torch
 
+Kind = Callable[[Any], Any]
+Schema = Mapping[str, Any]  # To a Kind, TUNING_ONLY, an Unsupported, or the Schema of a section.
 TUNING_ONLY = object()  # It changes DeepSpeed's speed, buffers or logs, and no result.
+
+_SWITCHES = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+_SWITCHES |= {"yes": True, "no": False, "on": True, "off": False}
+DTYPES = {
+    **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
+    **dict.fromkeys(("bf16", "bfp16", "bfloat16"), torch.bfloat16),
+    **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
+}
+
+
+def switch(value: Any) -> bool:
+    if (word := str(value).strip().lower()) not in _SWITCHES:
+        raise ValueError("true or false")
+    return _SWITCHES[word]
+
+
+def number(value: Any) -> float:
+    if isinstance(value, str | Real) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError, OverflowError):
+            if 0 <= float(value) < math.inf:
+                return float(value)
+    raise ValueError("a number that is not negative")
+
+
+def whole(least: int, most: float = math.inf) -> Kind:
+    def convert(value: Any) -> int:
+        if isinstance(value, str | Real) and not isinstance(value, bool):
+            with contextlib.suppress(ValueError, OverflowError):
+                if least <= (found := float(value)) <= most and found.is_integer():
+                    return int(found)
+        limit = "up" if most == math.inf else f"to {most}"
+        raise ValueError(f"a whole number from {least} {limit}")
+
+    return convert
+
+
+def numbers(value: Any) -> float | list[float]:
+    """One for all parameter groups, or one for each."""
+    return list(map(number, value)) if isinstance(value, list | tuple) else number(value)
+
+
+def betas(value: Any) -> list[float]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value, list | tuple) and len(value) == 2 and max(map(number, value)) < 1:
+            return list(map(number, value))
+    raise ValueError("a list of two numbers below 1, such as [0.9, 0.999]")
+
+
+def one_of(*words: str) -> Kind:
+    def convert(value: Any) -> str:
+        if (word := str(value).strip().lower().removeprefix("torch.")) not in words:
+            raise ValueError("one of " + ", ".join(f'"{word}"' for word in words))
+        return word
+
+    return convert
+
+
+dtype = one_of(*DTYPES)
+
+
+def name(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("a name in quotes")
+    return value.strip()
+
+
+def names(value: Any) -> list[str]:
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        raise ValueError("a list of names")
+    return list(map(name, value))
+
+
+def anything(value: Any) -> Any:
+    return value
 
 
 @dataclass(frozen=True)
@@ -17,11 +99,6 @@ class Unsupported:
 
     what: str
     harmless: Any = None
-
-
-Schema = Mapping[
-    str, Any
-]  # To a kind of value, TUNING_ONLY, a Unsupported, or the schema of a section.
 
 
 def _tuning(keys: str) -> Schema:
@@ -36,6 +113,12 @@ _OFFLOAD = {
         "pipeline_write fast_init super_offload cpuadam_cores_perc"
     ),
 }
+# Earlier switches, each with the section that has taken its place.
+OLD_OFFLOADS = {
+    "cpu_offload": "offload_optimizer",
+    "cpu_offload_param": "offload_param",
+    "cpu_offload_params": "offload_param",
+}
 
 _STAGE3_SIZES = (
     "prefetch_bucket_size param_persistence_threshold model_persistence_threshold "
@@ -48,7 +131,7 @@ ZERO = {
     "offload_optimizer": _OFFLOAD,
     "offload_param": _OFFLOAD,
     "stage3_gather_16bit_weights_on_model_save": switch,
-    **dict.fromkeys(("cpu_offload", "cpu_offload_param", "cpu_offload_params"), switch),
+    **dict.fromkeys(OLD_OFFLOADS, switch),
     "zero_quantized_weights": Unsupported("quantised gathers"),
     "zero_quantized_nontrainable_weights": Unsupported("quantised frozen weights"),
     "zero_quantized_gradients": Unsupported("quantised gradients"),
@@ -70,7 +153,7 @@ ZERO = {
 
 ADAM = {
     "lr": number,
-    "betas": values.betas,
+    "betas": betas,
     "eps": number,
     "weight_decay": number,
     "amsgrad": switch,
@@ -80,21 +163,13 @@ ADAM = {
     **_tuning("set_grad_none fp32_optimizer_states fused foreach"),
 }
 
-_WARMUP = {
-    "warmup_num_steps": whole(0),
-    "warmup_type": values.name,
-    "last_batch_iteration": whole(-1),
-}
+_WARMUP = {"warmup_num_steps": whole(0), "warmup_type": name, "last_batch_iteration": whole(-1)}
 _RATES = {"warmup_min_lr": numbers, "warmup_max_lr": numbers}
+_RATIOS = {"warmup_min_ratio": number, "cos_min_ratio": number}
 SCHEDULES: Mapping[str, Schema] = {
     "WarmupLR": {**_WARMUP, **_RATES},
     "WarmupDecayLR": {**_WARMUP, **_RATES, "total_num_steps": whole(0)},
-    "WarmupCosineLR": {
-        **_WARMUP,
-        "total_num_steps": whole(0),
-        "warmup_min_ratio": number,
-        "cos_min_ratio": number,
-    },
+    "WarmupCosineLR": {**_WARMUP, **_RATIOS, "total_num_steps": whole(0)},
 }
 
 ROOT: Schema = {
@@ -103,12 +178,12 @@ ROOT: Schema = {
     "gradient_accumulation_steps": whole(1),
     "gradient_clipping": number,
     "dataloader_drop_last": switch,
-    "communication_data_type": values.dtype,
+    "communication_data_type": dtype,
     "zero_allow_untested_optimizer": switch,
     "zero_optimization": ZERO,
     # What "params" may have depends on the type.
-    "optimizer": {"type": values.name, "params": values.anything, "legacy_fusion": TUNING_ONLY},
-    "scheduler": {"type": values.name, "params": values.anything},
+    "optimizer": {"type": name, "params": anything, "legacy_fusion": TUNING_ONLY},
+    "scheduler": {"type": name, "params": anything},
     "fp16": {
         "enabled": switch,
         "auto_cast": switch,
@@ -127,10 +202,10 @@ ROOT: Schema = {
         **_tuning("immediate_grad_update check_grad_overflow check_overflow"),
     },
     "data_types": {
-        "grad_accum_dtype": values.dtype,
-        "param_dtype": values.dtype,
-        "buffer_dtype": values.dtype,
-        "keep_in_fp32_modules": values.names,
+        "grad_accum_dtype": dtype,
+        "param_dtype": dtype,
+        "buffer_dtype": dtype,
+        "keep_in_fp32_modules": names,
     },
     "checkpoint": {
         "use_node_local_storage": Unsupported("checkpoints on each host's own disk"),

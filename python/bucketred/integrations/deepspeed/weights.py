@@ -1,8 +1,6 @@
 """Puts a module into the types and the place that a config asks for."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -31,19 +29,14 @@ def casts_for(module: nn.Module, config: Config, dtype: torch.dtype | None) -> c
     if not keeps_some or config.offloads_parameters:
         return casting.Casts(dtype)
     listed = config.get("data_types.keep_in_fp32_modules")
-    places = [(module, listed)] if listed is not None else _own_lists(module, dtype)
+    own = ((layer, compat.names_kept_in_fp32(layer, dtype)) for layer in module.modules())
     kept = {
         parameter
-        for layer, patterns in places
+        for layer, patterns in (own if listed is None else [(module, listed)])
         for name, parameter in (layer.named_parameters() if patterns else ())
         if any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
     }
     return casting.Casts(dtype, frozenset(kept))
-
-
-def _own_lists(module: nn.Module, dtype: torch.dtype | None) -> Iterator[tuple[nn.Module, Any]]:
-    for layer in module.modules():
-        yield layer, compat.names_kept_in_fp32(layer, is_fp16=dtype == torch.float16)
 
 
 def prepare(module: nn.Module, config: Config, casts: casting.Casts, device: torch.device) -> None:
@@ -55,7 +48,7 @@ def prepare(module: nn.Module, config: Config, casts: casting.Casts, device: tor
     casting.cast_module(module, {}, casts)
     if dtype := config.dtype_at("data_types.buffer_dtype"):
         for layer in module.modules():
-            kept = compat.names_kept_in_fp32(layer, is_fp16=dtype == torch.float16)
+            kept = compat.names_kept_in_fp32(layer, dtype)
             for name, buffer in _compat.own_buffers(layer).items():
                 if buffer is not None and buffer.is_floating_point() and name not in kept:
                     buffer.data = buffer.to(dtype)

@@ -33,8 +33,12 @@ class _Metadata(importlib.metadata.Distribution):
 
 
 class _Loader(importlib.abc.Loader):
-    def exec_module(self, module: ModuleType) -> None:
-        _fill(module)
+    def exec_module(self, root: ModuleType) -> None:
+        global _is_synthetic
+        _is_synthetic = True
+        vars(root)["__getattr__"] = functools.partial(_refuse, _NAME)
+        for path, values in (*names.SUPPLIED.items(), *names.REPLACED.items()):
+            vars(functools.reduce(_child_of, filter(None, path.split(".")), root)).update(values)
 
 
 def install(is_wanted: Callable[[], bool], on_import: Callable[[], None]) -> None:
@@ -70,14 +74,6 @@ def _spec_of(name: str) -> ModuleSpec:
     return ModuleSpec(name, _Loader(), origin="bucketred", is_package=True)
 
 
-def _fill(root: ModuleType) -> None:
-    global _is_synthetic
-    _is_synthetic = True
-    vars(root)["__getattr__"] = functools.partial(_refuse, _NAME)
-    for path, values in (*names.SUPPLIED.items(), *names.REPLACED.items()):
-        vars(functools.reduce(_child_of, filter(None, path.split(".")), root)).update(values)
-
-
 def _child_of(parent: ModuleType, step: str) -> ModuleType:
     name = f"{parent.__name__}.{step}"
     if step not in vars(parent):
@@ -97,7 +93,7 @@ def _replace_broken(root: ModuleType, error: Exception) -> None:
         del sys.modules[name]
     for name in [name for name in vars(root) if not name.startswith("__")]:
         del vars(root)[name]
-    _fill(root)
+    _Loader().exec_module(root)
 
 
 def is_installed() -> bool:
@@ -108,11 +104,9 @@ def is_installed() -> bool:
 
 def overlay(root: ModuleType) -> None:
     for path, values in names.REPLACED.items():
+        name = f"{_NAME}.{path}".strip(".")
         # `deepspeed.zero` is only another name for a module.
-        module = (
-            root.zero if path == "zero" else importlib.import_module(f"{_NAME}.{path}".strip("."))
-        )
-        vars(module).update(values)
+        vars(root.zero if path == "zero" else importlib.import_module(name)).update(values)
 
 
 def _lacks(name: str) -> str:

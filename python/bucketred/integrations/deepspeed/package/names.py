@@ -1,20 +1,145 @@
-"""What bucketred gives for each name of the `deepspeed` package, by the path of its module."""
+"""What bucketred gives for each name of the `deepspeed` package: first the small parts that scripts
+and frameworks call, then the tables of all, by the path of their module."""
 
+import argparse
+import enum
 import functools
+import logging
 import os
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from bucketred.integrations.deepspeed import entry, launch, schedules
+from bucketred._checkpoint import folder
+from bucketred._errors import Error
+from bucketred.integrations.deepspeed import entry, launch, optimizers, schedules
+from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
-from bucketred.integrations.deepspeed.package import utilities, zero
+from bucketred.integrations.deepspeed.package import zero
 
 VERSION = "0.20.3"  # The release whose meanings the tests compare with.
+logger = logging.getLogger("DeepSpeed")
 
-Names = dict[str, dict[str, Any]]
+
+def log_dist(message: str, ranks: list[int] | None = None, level: int = logging.INFO) -> None:
+    if {-1, dist.get_rank() if dist.is_initialized() else -1} & set(ranks or [-1]):
+        logger.log(level, message)
+
+
+class ZeroParamStatus(enum.Enum):
+    """Scripts import it for parameters that have a `ds_id`, which none has here."""
+
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
+
+
+class FusedAdam:
+    """Constructing it gives torch's Adam or AdamW."""
+
+    def __new__(cls, params: Any, *args: Any, **more: Any) -> Any:
+        order = ("lr", "bias_correction", "betas", "eps", "adam_w_mode", "weight_decay", "amsgrad")
+        return optimizers.adam(params, **dict(zip(order, args, strict=False)), **more)
+
+
+class DeepSpeedCPUAdam:
+    """Constructing it gives torch's Adam or AdamW. The config says where it runs."""
+
+    def __new__(cls, model_params: Any, *args: Any, **more: Any) -> Any:
+        order = ("lr", "bias_correction", "betas", "eps", "weight_decay", "amsgrad", "adamw_mode")
+        more.update(zip(order, args, strict=False))
+        return optimizers.adam(model_params, adam_w_mode=more.pop("adamw_mode", True), **more)
+
+
+class DeepSpeedConfig:
+    def __init__(self, config: Any, *_: Any) -> None:
+        checked, ranks = Config(config), dist.get_world_size() if dist.is_initialized() else 1
+        self.zero_optimization_stage = checked.stage
+        total, micro, steps = checked.batch_sizes(ranks, trains=False)
+        self.train_batch_size, self.train_micro_batch_size_per_gpu = total, micro
+        self.gradient_accumulation_steps = steps
+
+
+class Accelerator:
+    """Other attributes, such as `synchronize`, come from torch's module for the device."""
+
+    # Torch's module for the CPU lacks these, and CUDA's do nothing without a card.
+    empty_cache = staticmethod(torch.cuda.empty_cache)
+    manual_seed = manual_seed_all = staticmethod(torch.cuda.manual_seed_all)
+
+    def device_name(self, index: Any = None) -> str:
+        kind = launch.device_for().type
+        return kind if index is None or kind == "cpu" else f"{kind}:{index}"
+
+    def current_device_name(self) -> str:
+        return str(launch.device_for())
+
+    def communication_backend_name(self) -> str:
+        return "nccl" if self.device_name() == "cuda" else "gloo"
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch.get_device_module(self.device_name()), name)
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    group = parser.add_argument_group("DeepSpeed")
+    for name in ("deepspeed", "deepscale"):
+        group.add_argument(f"--{name}", action="store_true", help="for the script to read")
+        group.add_argument(f"--{name}_config", help="the path of a DeepSpeed config")
+    return parser
+
+
+def clone_tensors_for_torch_save(item: Any, device: Any = "cpu") -> Any:
+    """Tied weights stay tied, so that `save_pretrained` writes them once."""
+    copies: dict[object, torch.Tensor] = {}
+
+    def clone(each: Any) -> Any:
+        if isinstance(each, dict):
+            return type(each)({key: clone(value) for key, value in each.items()})
+        if isinstance(each, list | tuple):
+            return type(each)(map(clone, each))
+        if not isinstance(each, torch.Tensor):
+            return each
+        is_plain = type(each) is torch.Tensor and each.layout == torch.strided
+        view = (each.data_ptr(), each.dtype, each.shape, each.stride()) if is_plain else id(each)
+        if view not in copies:
+            copies[view] = each.detach().to(device, copy=True)
+        return copies[view]
+
+    return clone(item)
+
+
+def fp32_state_dict(
+    checkpoint_dir: Any, tag: str | None = None, **_: Any
+) -> dict[str, torch.Tensor]:
+    from bucketred import export
+
+    root = folder.as_path(checkpoint_dir)
+    tensors = export._read(root / (tag or folder.latest_tag(root) or ""), masters=True)
+    return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
+
+
+def load_fp32_state_dict(
+    model: nn.Module, checkpoint_dir: Any, tag: str | None = None
+) -> nn.Module:
+    model.load_state_dict(fp32_state_dict(checkpoint_dir, tag), strict=False)
+    return model
+
+
+def no_op(*args: Any, **kwargs: Any) -> list[Any]:
+    """DeepSpeed has to be told which modules ranks may call differently, and bucketred does not."""
+    return []
+
+
+def _refuse(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise Error(
+        f"bucketred stands in for DeepSpeed in this process, and lacks {name}. Do without it, or "
+        "run this job with DeepSpeed."
+    )
 
 
 @functools.wraps(entry.initialize)
@@ -36,15 +161,11 @@ def _initialize(*args: Any, **kwargs: Any) -> Any:
     return results
 
 
-def _unsupported(*names: str) -> dict[str, Any]:
-    return {name: utilities.unsupported(name) for name in names}
-
-
 _ZERO = {
     "Init": zero.Init,
     "GatheredParameters": zero.GatheredParameters,
-    "register_external_parameter": utilities.no_op,
-    "unregister_external_parameter": utilities.no_op,
+    "register_external_parameter": no_op,
+    "unregister_external_parameter": no_op,
 }
 _COLLECTIVES = (
     "ReduceOp all_gather all_gather_into_tensor all_gather_object all_reduce all_to_all "
@@ -52,65 +173,59 @@ _COLLECTIVES = (
     "get_global_rank get_rank get_world_size is_available is_initialized new_group recv reduce "
     "reduce_scatter reduce_scatter_tensor scatter send"
 )
-_LOGGING = {"logger": utilities.logger, "log_dist": utilities.log_dist}
-_ADAMS = {"FusedAdam": utilities.FusedAdam, "DeepSpeedCPUAdam": utilities.DeepSpeedCPUAdam}
+# DeepSpeed's own would return None, or do nothing, for a parameter that is not its own.
+_ACCESSORS = [
+    f"safe_{access}_{what}"
+    for access in ("get_full", "get_local", "set_full", "set_local")
+    for what in ("fp32_param", "grad", "optimizer_state")
+]
+_LOGGING = {"logger": logger, "log_dist": log_dist}
+_ADAMS = {"FusedAdam": FusedAdam, "DeepSpeedCPUAdam": DeepSpeedCPUAdam}
 
 # These take the place of DeepSpeed's own, if it is installed.
-REPLACED: Names = {
+REPLACED: dict[str, dict[str, Any]] = {
     "": {
         "initialize": _initialize,
         "init_distributed": launch.init_distributed,
         "DeepSpeedEngine": DeepSpeedEngine,
     },
-    "zero": _ZERO,
-    "runtime.zero": _ZERO,
-    "runtime.zero.partition_parameters": _ZERO,
+    **dict.fromkeys(("zero", "runtime.zero", "runtime.zero.partition_parameters"), _ZERO),
     "runtime.engine": {"DeepSpeedEngine": DeepSpeedEngine},
     "comm": {
         "init_distributed": launch.init_distributed,
         "get_local_rank": lambda: int(os.environ.get("LOCAL_RANK", 0)),
         **{name: getattr(dist, name) for name in _COLLECTIVES.split()},
     },
-    "ops.adam": _ADAMS,
-    "ops.adam.fused_adam": _ADAMS,
-    "ops.adam.cpu_adam": _ADAMS,
+    **dict.fromkeys(("ops.adam", "ops.adam.fused_adam", "ops.adam.cpu_adam"), _ADAMS),
     "utils": {
-        "set_z3_leaf_modules": utilities.no_op,
-        "unset_z3_leaf_modules": utilities.no_op,
-        # DeepSpeed's own would return None, or do nothing, for a parameter that is not its own.
-        **_unsupported(
-            *(
-                f"safe_{verb}_{extent}_{what}"
-                for verb in ("get", "set")
-                for extent in ("full", "local")
-                for what in ("fp32_param", "grad", "optimizer_state")
-            )
-        ),
+        "set_z3_leaf_modules": no_op,
+        "unset_z3_leaf_modules": no_op,
+        **{name: functools.partial(_refuse, name) for name in _ACCESSORS},
     },
     "utils.zero_to_fp32": {
-        "get_fp32_state_dict_from_zero_checkpoint": utilities.fp32_state_dict,
-        "load_state_dict_from_zero_checkpoint": utilities.load_fp32_state_dict,
+        "get_fp32_state_dict_from_zero_checkpoint": fp32_state_dict,
+        "load_state_dict_from_zero_checkpoint": load_fp32_state_dict,
     },
-    "checkpoint.utils": {"clone_tensors_for_torch_save": utilities.clone_tensors_for_torch_save},
+    "checkpoint.utils": {"clone_tensors_for_torch_save": clone_tensors_for_torch_save},
 }
 
 # These are needed only if it is not.
-SUPPLIED: Names = {
+SUPPLIED: dict[str, dict[str, Any]] = {
     "": {
         "__version__": VERSION,
-        "add_config_arguments": utilities.add_config_arguments,
-        "DeepSpeedConfig": utilities.DeepSpeedConfig,
-        "get_accelerator": utilities.Accelerator,
+        "add_config_arguments": add_config_arguments,
+        "DeepSpeedConfig": DeepSpeedConfig,
+        "get_accelerator": Accelerator,
     },
-    "accelerator": {"get_accelerator": utilities.Accelerator},
-    "zero": {"ZeroParamStatus": utilities.ZeroParamStatus},
+    "accelerator": {"get_accelerator": Accelerator},
+    "zero": {"ZeroParamStatus": ZeroParamStatus},
     "runtime.zero.partition_parameters": {
-        "ZeroParamStatus": utilities.ZeroParamStatus,
+        "ZeroParamStatus": ZeroParamStatus,
         "zero_wrapper_for_fp_tensor_constructor": None,  # transformers swaps it, around `Init`.
     },
     "runtime.lr_schedules": {"VALID_LR_SCHEDULES": list(schedules.BY_NAME), **schedules.BY_NAME},
-    "runtime.utils": {"see_memory_usage": utilities.no_op},
-    "runtime.config": {"DeepSpeedConfig": utilities.DeepSpeedConfig},
+    "runtime.utils": {"see_memory_usage": no_op},
+    "runtime.config": {"DeepSpeedConfig": DeepSpeedConfig},
     "checkpointing": {
         "checkpoint": functools.partial(checkpoint, use_reentrant=True),
         "is_configured": lambda: False,

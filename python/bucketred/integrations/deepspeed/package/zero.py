@@ -45,21 +45,17 @@ class _Scope:
         self.init: Init | None = None
         self.reducer: Reducer | None = None  # While the ranks are loading in step.
         self.trimmer = MemoryTrimmer()
-        self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-
-    def note(self, module: nn.Module, *_: Any) -> None:
-        if self.init is not None:
-            self._modules.setdefault(id(module), module)
+        self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     def take_roots(self) -> list[nn.Module]:
         if len(self._roots()) > 1:
             gc.collect()  # Or the ranks might differ in the discarded modules that they still see.
         roots = self._roots()
-        self._modules.clear()
+        self.modules.clear()
         return roots
 
     def _roots(self) -> list[nn.Module]:
-        modules = list(self._modules.values())
+        modules = list(self.modules.values())
         children = {id(child) for module in modules for child in module.children()}
         return [module for module in modules if id(module) not in children]
 
@@ -70,7 +66,8 @@ _scopes = [_Scope()]
 @functools.cache
 def _listen() -> None:
     def note(module: nn.Module, *_: Any) -> None:
-        _scopes[-1].note(module)
+        if _scopes[-1].init is not None:
+            _scopes[-1].modules.setdefault(id(module), module)
 
     nn.modules.module.register_module_parameter_registration_hook(note)
     nn.modules.module.register_module_module_registration_hook(note)
@@ -222,18 +219,13 @@ class GatheredParameters:
     def __exit__(self, *error: Any) -> None:
         if error[0] and self._source is not None:
             _scopes[-1].reducer = None  # Leaving the block tells the other ranks.
-        with contextlib.nullcontext() if self._source is None else _expecting_differences():
+        with contextlib.ExitStack() as stack:
+            if self._source is not None:  # Its values are meant to win, as when embeddings grow.
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "The new parameter .* had different values")
             self._open.pop().__exit__(*error)
         if sharded_param.is_loading():
             _scopes[-1].trimmer.count(sum(parameter.nbytes for parameter in self._parameters))
-
-
-@contextlib.contextmanager
-def _expecting_differences() -> Iterator[None]:
-    """As when embeddings are resized. That one rank's values win is the point."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The new parameter .* had different values")
-        yield
 
 
 def _now_named(module: nn.Module, names: Iterable[str]) -> gathering.Named:

@@ -1,0 +1,148 @@
+"""What the frameworks' code for DeepSpeed needs beyond the package.
+
+Checked on Accelerate 1.10 and 1.16, and on transformers 4.57 and 5.27.
+"""
+
+import contextlib
+import copy
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from bucketred._compat import environment
+from bucketred._shard.unshard import sharded_param
+from bucketred._util.imports import after_import, rebind, wrap_method
+from bucketred.integrations.deepspeed import launch
+from bucketred.integrations.deepspeed.config import AUTO, CheckedConfig
+from bucketred.integrations.deepspeed.package import zero
+from bucketred.integrations.deepspeed.schema import TUNING_ONLY, ZERO
+
+USE_VARIABLE = "ACCELERATE_USE_DEEPSPEED"
+_STATE, _MODELS = "accelerate.state", "transformers.modeling_utils"
+
+
+def adapt() -> None:
+    for name in ("accelerate.utils", "accelerate.accelerator"):
+        after_import(name, add_deepspeed_names)
+    wrap_method("accelerate.utils.deepspeed:HfDeepSpeedConfig.__init__", _read_config)
+    # Accelerate starts DeepSpeed only on accelerators, and only under a launcher. Otherwise it runs
+    # each process alone, or without the config.
+    wrap_method(f"{_STATE}:PartialState.__init__", _start_ranks)
+    wrap_method(f"{_STATE}:AcceleratorState.__init__", _start_run)
+    after_import("transformers.integrations.deepspeed", _give_configs_their_base)
+    # See [Note: sharding at construction]. A model from a config is initialised after its `Init`,
+    # by code that writes to more parameters than it gathers. So it is sharded after that.
+    for name, context in (("from_pretrained", zero.loading), ("_from_config", zero.building)):
+        wrap_method(f"{_MODELS}:PreTrainedModel.{name}", functools.partial(_shard_inside, context))
+    after_import(_MODELS, _track_checkpoint_tensors)
+    after_import("transformers.trainer", _start_any_number_of_times)
+    wrap_method("peft.peft_model:PeftModel.save_pretrained", _save_adapters_alone)
+
+
+def is_asked() -> bool:
+    return os.environ.get(USE_VARIABLE, "").lower() == "true"
+
+
+def add_deepspeed_names(module: Any) -> None:
+    """Adds the names of Accelerate's DeepSpeed support to one of its modules. It leaves them out
+    if it was imported while there was no DeepSpeed."""
+    source = importlib.import_module("accelerate.utils.deepspeed")
+    for name, value in vars(source).items():
+        if getattr(value, "__module__", None) == source.__name__:
+            vars(module).setdefault(name, value)
+
+
+def _read_config(self: Any, stock: Callable[..., Any], config_file_or_dict: Any) -> None:
+    """Accelerate reads strict JSON. This also refuses a config before the model is loaded."""
+    settings = CheckedConfig(config_file_or_dict).config
+    # Or a model without a hidden_size would be refused for the sake of sizes that go unused.
+    own = settings["zero_optimization"]
+    own.update({key: 0 for key in own if ZERO.get(key) is TUNING_ONLY and own[key] == AUTO})
+    stock(settings)
+
+
+def _start_ranks(self: Any, stock: Callable[..., Any], cpu: bool = False, **kwargs: Any) -> Any:
+    if not is_asked() or self._shared_state:
+        return stock(cpu, **kwargs)
+    cpu = cpu or not torch.accelerator.is_available()
+    launch.init_distributed("gloo" if cpu else None, timeout=kwargs.get("timeout"))
+    with environment.variables({"LOCAL_RANK": os.environ.get("LOCAL_RANK", "0")}):
+        stock(cpu, **kwargs)
+    self.distributed_type = sys.modules[_STATE].DistributedType.DEEPSPEED
+
+
+def _start_run(
+    self: Any, stock: Any, mixed_precision: Any = None, cpu: bool = False, *args: Any, **kwargs: Any
+) -> Any:
+    if not is_asked() or self._shared_state:
+        return stock(mixed_precision, cpu, *args, **kwargs)
+    if cpu or sys.modules[_STATE].parse_flag_from_env("ACCELERATE_USE_CPU"):
+        sys.modules[_STATE].PartialState(cpu=True)
+    with environment.variables({"ACCELERATE_USE_CPU": "false"}):
+        stock(mixed_precision, False, *args, **kwargs)
+    launch.init_distributed("gloo" if self.device.type == "cpu" else None)
+
+
+def _give_configs_their_base(module: Any) -> None:
+    """They derive from `object` if the module was imported while there was no DeepSpeed."""
+    if module.DeepSpeedConfig is object:
+        old = (module.HfDeepSpeedConfig, module.HfTrainerDeepSpeedConfig)
+        importlib.reload(module)
+        for kind in old:
+            rebind(kind, getattr(module, kind.__name__))
+
+
+def _shard_inside(context: Any, kind: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_stage_3 = sys.modules[_MODELS].is_deepspeed_zero3_enabled()
+    with context() if is_stage_3 else contextlib.nullcontext():
+        return stock(*args, **kwargs)
+
+
+def _track_checkpoint_tensors(module: Any) -> None:
+    read = module.load_state_dict
+
+    @functools.wraps(read)
+    def load_state_dict(*args: Any, **kwargs: Any) -> Any:
+        zero.track_checkpoint(state := read(*args, **kwargs))
+        return state
+
+    module.load_state_dict = load_state_dict
+
+
+def _start_any_number_of_times(module: Any) -> None:
+    """So that `evaluate` may come first at any stage, and `train` twice. Each start fills in the
+    config's "auto" for its own number of steps, and gets an engine of its own."""
+    add_deepspeed_names(module)
+    start = module.deepspeed_init
+
+    @functools.wraps(start)
+    def deepspeed_init(trainer: Any, num_training_steps: int, inference: bool = False) -> Any:
+        hf_config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
+        settings = hf_config.config
+        written = {key: settings[key] for key in ("optimizer", "scheduler") if key in settings}
+        sections, mismatches = vars(hf_config).setdefault(
+            "_as_written", (copy.deepcopy(written), list(hf_config.mismatches))
+        )
+        settings.update(copy.deepcopy(sections))
+        hf_config.mismatches = list(mismatches)
+        trainer.model_wrapped = trainer.model
+        if not inference:
+            return start(trainer, num_training_steps=num_training_steps)
+        for key in sections:
+            del settings[key]
+        hf_config.trainer_config_finalize(trainer.args, trainer.model, num_training_steps)
+        return None, None
+
+    module.deepspeed_init = deepspeed_init
+
+
+def _save_adapters_alone(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Given the values, PEFT still takes state dicts for their keys. It does so on rank 0 alone,
+    where on NCCL nobody would serve a copy."""
+    with contextlib.nullcontext() if kwargs.get("state_dict") is None else sharded_param.loading():
+        return stock(*args, **kwargs)
