@@ -4,17 +4,20 @@ The loader maps the checkpoint's files, and closes them only at its end. The ker
 the pages that have been read only under pressure. Until then they add up to the whole model.
 """
 
+import contextlib
 import ctypes
-import mmap
+import os
 import weakref
+from mmap import MADV_DONTNEED, PAGESIZE
 from typing import Any
 
 import torch
 
 _LEAST_BYTES = 16 << 20
-# Linux 5.4. It reclaims pages and loses no data, whereas MADV_DONTNEED would zero a tensor that is
-# not mapped from a file. It may refuse a file that this user can only read.
-_MADV_PAGEOUT = 21
+# Pagemap has 8 bytes for each page. The top three bits are: present, swapped, and a file's.
+_ABSENT, _OF_A_FILE = 0b000, 0b101
+_libc = ctypes.CDLL(None)
+_libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 
 
 class MemoryTrimmer:
@@ -33,12 +36,22 @@ class MemoryTrimmer:
         self._loaded += loaded_bytes
         if self._loaded - self._trimmed < max(_LEAST_BYTES, self._trimmed // 16):
             return
-        self._trimmed, libc = self._loaded, ctypes.CDLL(None)
-        libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
-        for reference in self._tensors:
-            if (tensor := reference()) is not None:
-                offset = tensor.data_ptr() % mmap.PAGESIZE
-                libc.madvise(tensor.data_ptr() - offset, tensor.nbytes + offset, _MADV_PAGEOUT)
+        self._trimmed = self._loaded
+        with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+            for reference in self._tensors:
+                if (tensor := reference()) is not None:
+                    _unmap_if_unwritten(tensor, pagemap.fileno())
         # Whole weights that were freed lie between blocks that are still in use.
-        if trim := getattr(libc, "malloc_trim", None):
+        if trim := getattr(_libc, "malloc_trim", None):
             trim(0)
+
+
+def _unmap_if_unwritten(tensor: torch.Tensor, pagemap: int) -> None:
+    """MADV_DONTNEED leaves a file's pages in the page cache, but would lose any other's data."""
+    first = -(-tensor.data_ptr() // PAGESIZE)  # Only the pages that are all the tensor's own.
+    count = (tensor.data_ptr() + tensor.nbytes) // PAGESIZE - first
+    if count <= 0 or os.pread(pagemap, 8, 8 * first)[7:] == b"\0":
+        return  # It has not been read since the last trim.
+    tops = os.pread(pagemap, 8 * count, 8 * first)[7::8]
+    if len(tops) == count and {top >> 5 for top in set(tops)} <= {_ABSENT, _OF_A_FILE}:
+        _libc.madvise(first * PAGESIZE, count * PAGESIZE, MADV_DONTNEED)
