@@ -30,9 +30,9 @@ _LAZY = {
     "ShardedOptimizer": "_shard.optimizer",
     "full_state_dict": "_checkpoint.weights",
     "initialize": "integrations.deepspeed.entry",
-    "load": "_checkpoint.loading",
+    "load": "_checkpoint.save_load",
     "load_safetensors": "_checkpoint.pretrained",
-    "save": "_checkpoint.saving",
+    "save": "_checkpoint.save_load",
     "shard": "_ddp.sharding",
     # These are not public. Pickles name them here, so that their files may move.
     "ConstantFactory": "_util.serialize",
@@ -45,9 +45,8 @@ for _path in ("_deepspeed", "_deepspeed.schedules"):
     sys.modules[f"bucketred.{_path}"] = sys.modules[__name__]
 
 if TYPE_CHECKING:
-    from bucketred._checkpoint.loading import load
     from bucketred._checkpoint.pretrained import load_safetensors
-    from bucketred._checkpoint.saving import save
+    from bucketred._checkpoint.save_load import load, save
     from bucketred._checkpoint.weights import full_state_dict
     from bucketred._ddp.sharding import shard
     from bucketred._shard.optimizer import ShardedOptimizer

@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import save_file
 
 from bucketred._checkpoint import folder
-from bucketred._checkpoint.items import is_dense, master_key, weight_key
+from bucketred._checkpoint.items import is_dense
 from bucketred._checkpoint.ranks import explain
 from bucketred._checkpoint.reader import Reader
+from bucketred._checkpoint.schema import master_key, weight_key
 from bucketred._checkpoint.weights import check_ranks_are_alike, some
 from bucketred._errors import Error
 
@@ -52,7 +53,16 @@ def _read(checkpoint: Path, masters: bool) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _write(tensors: dict[str, torch.Tensor], output: Path) -> None:
+def _export(checkpoint: Path, output: Path, masters: bool) -> None:
+    checkpoint /= folder.latest_tag(checkpoint) or ""
+    manifest = folder.read_manifest(checkpoint)
+    target, manifest_file = output.resolve(), (checkpoint / folder.MANIFEST).resolve()
+    if target == manifest_file or target.parent == manifest.data.resolve():
+        raise Error(f"{output} is a part of the checkpoint. Choose another output.")
+    if output.exists() and not output.is_file():
+        raise Error(f"{output} is not a file. Name one, such as model.safetensors.")
+    tensors = _read(checkpoint, masters)
+
     def write(draft: Path) -> None:
         draft.touch()
         mode = draft.stat().st_mode  # Some versions of the library make a private file.
@@ -60,21 +70,6 @@ def _write(tensors: dict[str, torch.Tensor], output: Path) -> None:
         draft.chmod(mode)
 
     folder.write_atomically(output, write)
-
-
-def _export(checkpoint: Path, output: Path, masters: bool) -> None:
-    checkpoint /= folder.latest_tag(checkpoint) or ""
-    manifest = folder.read_manifest(checkpoint)
-    target = output.resolve()
-    if (
-        target == (checkpoint / folder.MANIFEST).resolve()
-        or target.parent == manifest.data.resolve()
-    ):
-        raise Error(f"{output} is a part of the checkpoint. Choose another output.")
-    if output.exists() and not output.is_file():
-        raise Error(f"{output} is not a file. Name one, such as model.safetensors.")
-    tensors = _read(checkpoint, masters)
-    _write(tensors, output)
     print(f"Wrote {len(tensors)} tensors to {output}")
 
 

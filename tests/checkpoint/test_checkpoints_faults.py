@@ -22,7 +22,7 @@ from torch import nn
 
 import bucketred
 from bucketred import export
-from bucketred._checkpoint import atomic_save, folder
+from bucketred._checkpoint import folder
 from support import world
 from support.checkpoints import Awkward, Run, assert_same, data_of, on_first, shared_path
 from support.pool import Pool
@@ -269,7 +269,7 @@ def test_a_save_removes_no_file_of_the_users():
 def _save_as_another_job(path, step):
     """In this process, with a copy of a generation that holds that step."""
     source = path.with_name(f"step{step}")
-    with atomic_save.new_generation(path) as data:
+    with folder.new_generation(path) as data:
         shutil.copytree(data_of(source), data, dirs_exist_ok=True)
         folder.commit(data, folder.read_manifest(source).files)
 

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 import bucketred
-from bucketred._checkpoint import atomic_save, folder
+from bucketred._checkpoint import folder
 
 _FILES = (folder.INDEX, "__0_0.distcp")
 _OPERATIONS = ("stat", "listdir", "scandir", "open", "mkdir", "unlink", "rmdir", "replace")
@@ -61,11 +61,11 @@ def pausing(monkeypatch):
     for owner, name in [(io, "open"), *((os, name) for name in _OPERATIONS)]:
         monkeypatch.setattr(owner, name, wrap(getattr(owner, name)))
     monkeypatch.setattr(folder, "sync", lambda path: None)
-    monkeypatch.setattr(atomic_save, "_contested", set())
+    monkeypatch.setattr(folder, "_contested", set())
 
 
 def save(root, text):
-    with atomic_save.new_generation(root) as data, atomic_save.explaining_cancellation(data):
+    with folder.new_generation(root) as data, folder.explaining_cancellation(data):
         for name in _FILES:
             (data / name).write_text(text)
         folder.commit(data, {name: folder.measure(data / name) for name in _FILES})
@@ -81,7 +81,7 @@ def stored(root):
 def race(root, first, turns, names="ab"):
     """Returns whether each job was done before it had used up its turns."""
     shutil.rmtree(root, ignore_errors=True)
-    atomic_save._contested.clear()
+    folder._contested.clear()
     if first:
         save(root, first)
     jobs = {name: _Job(lambda name=name: save(root, name)) for name in names}
@@ -128,20 +128,20 @@ def test_a_save_frees_the_room_of_a_killed_one_before_it_writes(tmp_path):
     for operations in itertools.count(1):
         save(root, "old")
         (killed := _Job(lambda: save(root, "killed"))).advance(operations)
-        with atomic_save.new_generation(root):
+        with folder.new_generation(root):
             assert len(list(root.iterdir())) == 4, "the manifest, a draft and their generations"
         if killed.is_done:
             break
         killed.advance()
-        atomic_save._contested.clear()
+        folder._contested.clear()
     assert operations > 20
 
 
 def test_a_job_whose_save_was_cancelled_lets_its_rival_finish(tmp_path):
-    rival = atomic_save.new_generation(tmp_path)
-    with pytest.raises(bucketred.Error), atomic_save.new_generation(tmp_path) as mine:
+    rival = folder.new_generation(tmp_path)
+    with pytest.raises(bucketred.Error), folder.new_generation(tmp_path) as mine:
         theirs = rival.__enter__()
-        with atomic_save.explaining_cancellation(mine):
+        with folder.explaining_cancellation(mine):
             (mine / folder.INDEX).write_text("mine")
     save(tmp_path, "mine")
     (theirs / folder.INDEX).write_text("theirs")

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import bucketred
-from bucketred._shard.unshard import unsharder
+from bucketred._shard.unshard import partitioner
 from support import world
 from support.models import (
     LAYER_BYTES,
@@ -142,7 +142,7 @@ def test_over_gloo_one_rank_may_evaluate_and_take_the_state_dict_while_others_wa
 
 @pytest.mark.ranks(2, device="cuda", backend="nccl", exact=True)
 def test_in_turns_a_rank_that_nobody_serves_raises_naming_the_fix_and_loses_nothing():
-    with mock.patch.object(unsharder, "_PATIENCE", timedelta(seconds=0.2)):
+    with mock.patch.object(partitioner, "_PATIENCE", timedelta(seconds=0.2)):
         twins = sharded_chain(3)
     leaf = twins.module.layers[1]
     for read in (lambda: twins.model(batch()), twins.model.state_dict, lambda: leaf(batch())):

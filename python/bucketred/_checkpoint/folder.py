@@ -1,6 +1,21 @@
 """A checkpoint's folder: a manifest, and the generation that it points at.
 
-A generation never changes, but is deleted once a save has replaced it. See [Note: atomic saves].
+A generation never changes, but is deleted once a save has replaced it.
+
+[Note: atomic saves]
+No lock is used, since shared file systems may refuse one, or grant it on each host. A save
+
+1. creates an empty *draft manifest* under a new name, and then the generation that belongs to it,
+2. writes and syncs the generation, and fills the draft without ever creating it again,
+3. commits, by renaming the draft over the manifest. Nothing else changes what a load reads.
+
+Deleting a draft *cancels* its save: of the rename and the deletion, only one can succeed. So a
+generation without a draft is either committed or cancelled, and if the manifest, read after that,
+names another, it is garbage for good.
+
+A killed save looks like a slow one, so a save cancels those that it finds, to get their room. It
+looks before it creates its own draft, so no two cancel each other. A process that was cancelled
+knows of a live rival, and spares it next time, or two that keep trying might never finish.
 """
 
 import contextlib
@@ -10,9 +25,8 @@ import re
 import secrets
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bucketred._checkpoint import limits
 from bucketred._errors import Error
@@ -26,9 +40,11 @@ _GENERATION = re.compile(r"generation-[0-9a-f]{16}")
 _DRAFT = re.compile(rf"\.{_GENERATION.pattern}\.json")
 _READS = 20  # Attempts at reading a checkpoint that other jobs keep replacing.
 _ABANDONED_SECONDS = 3600
-FILE = re.compile(r"__\d{1,9}_\d{1,9}\.distcp|__\d{1,9}\.index|\.metadata(\.tmp)?|bucketred\.json")
+_FILE = re.compile(r"__\d{1,9}_\d{1,9}\.distcp|__\d{1,9}\.index|\.metadata(\.tmp)?|bucketred\.json")
 
 Files = dict[str, dict[str, int]]  # By name, what `measure` says.
+
+_contested: set[Path] = set()  # Where this process's latest save was cancelled.
 
 
 class Damaged(Error):
@@ -42,8 +58,7 @@ class Absent(Error, FileNotFoundError):
     """No save has finished at the path. A script can tell this from damage, and start afresh."""
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(NamedTuple):
     data: Path  # The generation's folder.
     files: Files
 
@@ -125,11 +140,7 @@ def write_atomically(file: Path, write: Callable[[Path], object]) -> None:
         sync(file.parent)
     finally:
         draft.unlink(missing_ok=True)
-    _remove_abandoned_drafts(file)
-
-
-def _remove_abandoned_drafts(file: Path) -> None:
-    """Those of killed writers. A live writer whose draft is that old fails at its rename."""
+    # Killed writers leave their drafts. A live writer whose draft is that old fails at its rename.
     pattern = re.compile(rf"\.{re.escape(file.name)}\.[0-9a-f]{{8}}")
     with contextlib.suppress(OSError):
         limit = file.stat().st_mtime - _ABANDONED_SECONDS  # By the file system's own clock.
@@ -168,26 +179,21 @@ def read_manifest(root: Path) -> Manifest:
             f"{root} has format version {version}, which is newer than the {FORMAT_VERSION} that "
             "this release reads. Upgrade bucketred."
         )
-    if not (
-        isinstance(generation, str) and _GENERATION.fullmatch(generation) and _are_files(files)
-    ):
+    is_named = isinstance(generation, str) and _GENERATION.fullmatch(generation)
+    are_files = isinstance(files, dict) and all(_is_file_entry(*each) for each in files.items())
+    if not (is_named and are_files and INDEX in fields["files"]):
         raise Damaged(file, "is corrupt")
     return Manifest(root / fields["generation"], fields["files"])
 
 
-def _are_files(files: Any) -> bool:
-    return (
-        isinstance(files, dict)
-        and INDEX in files
-        and all(FILE.fullmatch(name) for name in files)
-        and all(isinstance(f, dict) and f.keys() == {"bytes", "crc32"} for f in files.values())
-        and all(type(number) is int for f in files.values() for number in f.values())
-    )
+def _is_file_entry(name: str, entry: Any) -> bool:
+    has_keys = isinstance(entry, dict) and entry.keys() == {"bytes", "crc32"}
+    return bool(_FILE.fullmatch(name)) and has_keys and set(map(type, entry.values())) == {int}
 
 
 def why_absent(root: Path) -> str | None:
     """None unless nothing is there, or only what an unfinished first save leaves."""
-    if root.exists() and (not root.is_dir() or others_in(root) or (root / MANIFEST).exists()):
+    if root.exists() and (not root.is_dir() or _others_in(root) or (root / MANIFEST).exists()):
         return None
     return _why_not_a_checkpoint(root)
 
@@ -199,7 +205,7 @@ def _why_not_a_checkpoint(root: Path) -> str:
         fix = "Pass a folder that bucketred.save wrote, or read the file with torch.load."
     elif (root.parent / MANIFEST).is_file():
         fix = f"Pass {root.parent}, which is one."
-    elif generations_in(root) or drafts_in(root):
+    elif _generations_in(root) or _drafts_in(root):
         fix = f"It has no {MANIFEST}, so its first save or a copy of it never finished."
     elif any(root.glob("*_model_states.pt")):
         fix = (
@@ -213,14 +219,58 @@ def _why_not_a_checkpoint(root: Path) -> str:
     return f"{root} is not a bucketred checkpoint. {fix}"
 
 
-def generations_in(root: Path) -> list[Path]:
+def _generations_in(root: Path) -> list[Path]:
     named = (entry for entry in root.iterdir() if _GENERATION.fullmatch(entry.name))
     return [entry for entry in named if entry.is_dir() and not entry.is_symlink()]
 
 
-def draft_of(data: Path) -> Path:
-    """The manifest of a generation that is being written."""
-    return data.with_name(f".{data.name}.json")
+def _drafts_in(root: Path) -> list[Path]:
+    return [entry for entry in root.iterdir() if _DRAFT.fullmatch(entry.name)]
+
+
+def _others_in(root: Path) -> list[str]:
+    """The names that neither an unfinished save nor the file system has put there."""
+    names = (entry.name for entry in root.iterdir() if not _GENERATION.fullmatch(entry.name))
+    return sorted(name for name in names if not name.startswith(".") and name != "lost+found")
+
+
+# Saving. See [Note: atomic saves].
+
+
+@contextlib.contextmanager
+def new_generation(root: Path) -> Iterator[Path]:
+    """An empty folder, which is removed at the end unless it has been committed. For one rank."""
+    if root.exists() and not root.is_dir():
+        raise Error(f"{root} is a file, and a checkpoint is a folder. Choose another path.")
+    missing = [each for each in (root, *root.parents) if not each.exists()]
+    root.mkdir(parents=True, exist_ok=True)
+    for each in missing:
+        sync(each.parent)
+    others = _others_in(root)
+    if (root / MANIFEST).exists():  # It may replace a damaged one, but no newer or foreign one.
+        with contextlib.suppress(Damaged):
+            read_manifest(root)
+    elif others:
+        raise Error(
+            f"{root} is not a bucketred checkpoint, and holds other files, such as {others[0]}. "
+            "Save into a new or empty folder."
+        )
+    if root not in _contested:
+        for draft in _drafts_in(root):
+            _cancel(draft)
+    _contested.discard(root)
+    _collect_garbage(root)
+    data = root / f"generation-{secrets.token_hex(8)}"
+    try:
+        _draft_of(data).touch(exist_ok=False)
+        data.mkdir()
+        yield data
+    except Exception:
+        if _is_surely_absent(_draft_of(data)):
+            _contested.add(root)
+        raise
+    finally:
+        _collect_garbage(root, data if _cancel(_draft_of(data)) else None)
 
 
 def commit(data: Path, files: Files) -> None:
@@ -233,7 +283,7 @@ def commit(data: Path, files: Files) -> None:
             f"{limits.INDEX_BYTES} bytes of index and {limits.MANIFEST_BYTES} of manifest. Shard "
             "over fewer ranks, or save the model in parts."
         )
-    draft = draft_of(data)
+    draft = _draft_of(data)
     with draft.open("r+b") as stream:  # This mode creates no file.
         stream.write(text)
     for path in (draft, data, data.parent):
@@ -241,11 +291,60 @@ def commit(data: Path, files: Files) -> None:
     os.replace(draft, data.parent / MANIFEST)
 
 
-def drafts_in(root: Path) -> list[Path]:
-    return [entry for entry in root.iterdir() if _DRAFT.fullmatch(entry.name)]
+@contextlib.contextmanager
+def explaining_cancellation(data: Path) -> Iterator[None]:
+    """A cancelled save fails in many ways, as its files are deleted."""
+    try:
+        yield
+    except Exception as error:
+        if not _is_surely_absent(_draft_of(data)):
+            raise
+        raise Error(
+            f"Another save began to write to {data.parent}, and so cancelled this one. Give each "
+            "job and each process group a path of its own."
+        ) from error
 
 
-def others_in(root: Path) -> list[str]:
-    """The names that neither an unfinished save nor the file system has put there."""
-    names = (entry.name for entry in root.iterdir() if not _GENERATION.fullmatch(entry.name))
-    return sorted(name for name in names if not name.startswith(".") and name != "lost+found")
+def _draft_of(data: Path) -> Path:
+    """The manifest of a generation that is being written."""
+    return data.with_name(f".{data.name}.json")
+
+
+def _cancel(draft: Path) -> bool:
+    """Returns whether the draft was still there, and so had not been committed."""
+    try:
+        draft.unlink()
+    except OSError:
+        return False
+    return True
+
+
+def _is_surely_absent(file: Path) -> bool:
+    """`exists` also says no when it cannot tell."""
+    try:
+        file.lstat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
+def _collect_garbage(root: Path, abandoned: Path | None = None) -> None:
+    """What cannot be removed now is left for the next save."""
+    with contextlib.suppress(OSError):
+        garbage = [data for data in _generations_in(root) if _is_surely_absent(_draft_of(data))]
+        try:
+            current = read_manifest(root).data  # Only now: see [Note: atomic saves].
+        except Error:
+            # Without a manifest all is garbage. Under a damaged one, any older folder may matter.
+            if not _is_surely_absent(root / MANIFEST):
+                garbage = [data for data in garbage if data == abandoned]
+        else:
+            garbage = [data for data in garbage if data != current]
+            if any(data != abandoned for data in garbage):
+                sync(root)  # The old generation stays until the new manifest is on disk.
+        for data in garbage:
+            with contextlib.suppress(OSError):
+                for file in list(data.iterdir()):
+                    if _FILE.fullmatch(file.name):
+                        file.unlink(missing_ok=True)
+                data.rmdir()

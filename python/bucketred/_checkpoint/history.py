@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from bucketred._errors import Error
 from bucketred._reducer.optimizer_steps import all_steps, clock, parameters_of, steps_of
 from bucketred._reducer.reducer import Reducer
-from bucketred._shard.optimizer import ShardedOptimizer
+from bucketred._shard.optimizer import kind_of
 
 FIX = "Nothing was saved, and the last checkpoint is as it was. Load that one."
 
@@ -50,15 +50,13 @@ class History:
         loads = self._loads
         del loads.unfinished[part]
         if part == "model":
-            loads.finished_at, loads.steps_before = next(clock), self._count()
+            loads.finished_at = next(clock)
+            loads.steps_before += self.steps_since_load()
         elif self._optimizer in self._trainers:
             steps_of(self._optimizer).is_unfinished = False
 
     def steps_since_load(self) -> int:
-        return self._count() - self._loads.steps_before
-
-    def _count(self) -> int:
-        return sum(steps_of(each).finished for each in self._trainers)
+        return sum(steps_of(each).finished for each in self._trainers) - self._loads.steps_before
 
     def check_is_whole(self) -> None:
         stepped_at = max((steps_of(each).finished_at for each in self._trainers), default=0)
@@ -66,8 +64,7 @@ class History:
             if began_at > stepped_at and (part == "model" or self._optimizer is not None):
                 raise Error(f"A load stopped halfway through the {part}. {FIX}")
         for number, each in enumerate(self._trainers):
-            name = (each._kind if isinstance(each, ShardedOptimizer) else type(each)).__name__
-            is_half_stepped = steps_of(each).is_half_stepped(each)
+            name, is_half_stepped = kind_of(each), steps_of(each).is_half_stepped(each)
             if is_half_stepped and (each is self._optimizer or not self._is_superseded(each)):
                 raise Error(
                     f"The latest step of {name} stopped halfway, so only a part of the model may "

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from bucketred._checkpoint import folder, limits, plain_pickle
 from bucketred._checkpoint.plain_pickle import Global
+
+T = TypeVar("T")
 
 
 class ByteRange(NamedTuple):
@@ -43,16 +45,15 @@ class Index:
         self._file, self._manifest = manifest.data / folder.INDEX, manifest
         self._bytes = sum(file["bytes"] for file in manifest.files.values())
         self._checked: dict[str, TensorEntry | ByteRange] = {}
+        self._ranges: dict[tuple[str, tuple[int, ...] | None], ByteRange] = {}
         try:
             fields = _fields(plain_pickle.parse(self._file.read_bytes()), "Metadata")
             self._entries: dict[str, Any] = _typed(fields.get("state_dict_metadata"), dict)
-            for key in self._entries:
-                _typed(key, str)
-            ranges = _typed(fields.get("storage_data"), dict).items()
-            self._ranges = {_lookup_key(key): self._byte_range(where) for key, where in ranges}
+            self.keys = {_typed(key, str) for key in self._entries}
+            for lookup, where in _typed(fields.get("storage_data"), dict).items():
+                self._add_range(_fields(lookup, "MetadataIndex"), _fields(where, "_StorageInfo"))
         except ValueError as error:
             raise folder.Damaged(self._file, f"is not an index ({error})") from None
-        self.keys = self._entries.keys()
 
     def __getitem__(self, key: str) -> TensorEntry | ByteRange:
         """A `ByteRange` is that of an object other than a tensor."""
@@ -65,15 +66,16 @@ class Index:
                 raise folder.Damaged(self._file, f"is wrong about {key:.200} ({error})") from None
         return self._checked[key]
 
-    def _byte_range(self, node: Any) -> ByteRange:
-        fields = _fields(node, "_StorageInfo")
+    def _add_range(self, lookup: dict[str, Any], fields: dict[str, Any]) -> None:
+        key = _typed(lookup.get("fqn"), str)
+        offsets = None if lookup.get("offset") is None else _sizes(lookup["offset"])
         file = _typed(fields.get("relative_path"), str)
         if file not in self._manifest.files:
             raise folder.Damaged(self._manifest.data.parent / folder.MANIFEST, "leaves out a file")
         offset, length = _typed(fields.get("offset"), int), _typed(fields.get("length"), int)
         if not 0 <= offset <= offset + length <= self._manifest.files[file]["bytes"]:
             raise ValueError(f"it points beyond the end of {file}")
-        return ByteRange(file, offset, length)
+        self._ranges[key, offsets] = ByteRange(file, offset, length)
 
     def _range_of(self, key: str, offsets: tuple[int, ...] | None) -> ByteRange:
         if (key, offsets) not in self._ranges:
@@ -84,7 +86,11 @@ class Index:
         if _typed(node, Global).name.endswith(".BytesStorageMetadata"):
             return self._range_of(key, None)
         fields = _fields(node, "TensorStorageMetadata")
-        dtype, shape = _dtype(fields.get("properties")), _sizes(fields.get("size"))
+        properties = _named(fields.get("properties"), "TensorProperties")
+        name = _typed(_first(properties.state), Global).name
+        if not isinstance(dtype := vars(torch).get(name.removeprefix("torch.")), torch.dtype):
+            raise ValueError(f"this torch has no dtype {name}")
+        shape = _sizes(fields.get("size"))
         if math.prod(size or 1 for size in shape) > limits.ELEMENTS:
             raise ValueError(f"it has more than {limits.ELEMENTS} elements, which is the limit")
         if math.prod(shape) * dtype.itemsize > self._bytes:
@@ -108,7 +114,7 @@ class Index:
         return Chunk(start, start + math.prod(sizes), sizes, self._range_of(key, offsets))
 
 
-def _typed(value: Any, kind: type) -> Any:
+def _typed(value: Any, kind: type[T]) -> T:
     if type(value) is not kind:
         raise ValueError(f"it has a {type(value).__name__} in the place of a {kind.__name__}")
     return value
@@ -116,15 +122,13 @@ def _typed(value: Any, kind: type) -> Any:
 
 def _named(value: Any, name: str) -> Global:
     """Its module does not matter, since nothing is imported."""
-    node: Global = _typed(value, Global)
-    if node.name.rpartition(".")[2] != name:
+    if (node := _typed(value, Global)).name.rpartition(".")[2] != name:
         raise ValueError(f"it refers to {node.name} in the place of {name}")
     return node
 
 
 def _fields(value: Any, name: str) -> dict[str, Any]:
-    fields: dict[str, Any] = _typed(_named(value, name).state, dict)
-    return fields
+    return _typed(_named(value, name).state, dict)
 
 
 def _first(values: Any) -> Any:
@@ -138,16 +142,3 @@ def _sizes(value: Any) -> tuple[int, ...]:
     if not all(type(size) is int and 0 <= size < 1 << 63 for size in sizes):
         raise ValueError("it has a size that no tensor can have")
     return sizes
-
-
-def _dtype(properties: Any) -> torch.dtype:
-    name = _typed(_first(_named(properties, "TensorProperties").state), Global).name
-    if not isinstance(dtype := vars(torch).get(name.removeprefix("torch.")), torch.dtype):
-        raise ValueError(f"this torch has no dtype {name}")
-    return dtype
-
-
-def _lookup_key(value: Any) -> tuple[str, tuple[int, ...] | None]:
-    fields = _fields(value, "MetadataIndex")
-    offsets = fields.get("offset")
-    return _typed(fields.get("fqn"), str), None if offsets is None else _sizes(offsets)

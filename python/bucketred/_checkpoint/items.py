@@ -11,32 +11,10 @@ import torch
 from torch import nn
 
 from bucketred._checkpoint.ranks import Ranks
+from bucketred._checkpoint.schema import rank_key
 from bucketred._util import serialize
 
-CONTENTS = "contents"
-EXTRA = "extra"
-HABITS = "habits"
 _SUMS = 251  # A prime, so that adjacent elements of a row or a column are in different sums.
-
-
-def weight_key(name: str) -> str:
-    return f"model.{name}"
-
-
-def master_key(name: str) -> str:
-    return f"master.{name}"
-
-
-def outside_key(name: str) -> str:
-    return f"outside.{name}"
-
-
-def state_key(name: str, entry: str | None = None) -> str:
-    return f"optimizer.{name}" if entry is None else f"optimizer.{name}.{entry}"
-
-
-def rank_key(rank: int, key: str) -> str:
-    return f"rank{rank}.{key}"
 
 
 class TensorSlice(NamedTuple):
@@ -92,12 +70,13 @@ class Items:
                 share[key] = item
 
         loads = [(0, rank) for rank in range(ranks.size)]
-        sizes = {key: _bytes_in(self._whole[key]) for key in first if key not in differing}
+        alike = {key: self._whole[key] for key in first if key not in differing}
+        sizes = {key: len(v) if isinstance(v, bytes) else v.nbytes for key, v in alike.items()}
         for key in sorted(sizes, key=lambda key: -sizes[key]):
             load, rank = loads[0]
             heapq.heapreplace(loads, (load + sizes[key], rank))
             if rank == ranks.rank:
-                share[key] = self._whole[key]
+                share[key] = alike[key]
         return share
 
 
@@ -110,10 +89,6 @@ def packed(tensor: torch.Tensor) -> torch.Tensor:
     start = int(tensor.storage_offset()) * tensor.element_size()
     window = tensor.untyped_storage()[start : start + tensor.nbytes]
     return tensor.new_empty(0).set_(window).view(tensor.shape)
-
-
-def _bytes_in(item: torch.Tensor | bytes) -> int:
-    return len(item) if isinstance(item, bytes) else item.nbytes
 
 
 def _digest_of_sums(tensor: torch.Tensor) -> int:

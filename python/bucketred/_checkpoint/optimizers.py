@@ -13,28 +13,22 @@ import torch
 from torch.optim import Optimizer
 
 from bucketred._checkpoint import schema
-from bucketred._checkpoint.items import (
-    Items,
-    TensorSlice,
-    is_dense,
-    master_key,
-    outside_key,
-    state_key,
-    weight_key,
-)
+from bucketred._checkpoint.items import Items, TensorSlice, is_dense
 from bucketred._checkpoint.reader import Reader
+from bucketred._checkpoint.schema import master_key, outside_key, record_key, state_key, weight_key
 from bucketred._checkpoint.weights import Weights, check_form, some
 from bucketred._compat import checkpoint as compat
 from bucketred._compat.optimizers import unhooked_copy
 from bucketred._errors import Error
 from bucketred._shard.layout import COUNTERS, Region
-from bucketred._shard.optimizer import ShardedOptimizer
+from bucketred._shard.optimizer import ShardedOptimizer, kind_of
 from bucketred._shard.owned_param import OwnedState
 from bucketred._util.serialize import encode
 
 # These say how this process runs the optimizer, and so stay as they are.
 _LOCAL_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 _KEPT = "_bucketred_kept"
+_STATE = "The optimizer's state for {}"
 _SAME_OPTIMIZER = "Build the optimizer as it was, or pass none to load the weights alone."
 
 
@@ -53,16 +47,18 @@ def state_of(optimizer: Any, weights: Weights) -> "OptimizerState | None":
         )
     if "param_groups" not in vars(optimizer) and hasattr(optimizer, "optimizer"):
         return state_of(optimizer.optimizer, weights)  # A framework's proxy.
-    if isinstance(optimizer, ShardedOptimizer):
-        return _Sharded(optimizer, weights)
-    return _Ordinary(optimizer, weights)
+    kind = _Sharded if isinstance(optimizer, ShardedOptimizer) else _Ordinary
+    return kind(optimizer, weights)
 
 
 class OptimizerState(abc.ABC):
-    """Call `collect`. Then `describe` to save, or `check`, `read` and `replace` to load."""
+    """Call `collect`. Then `describe` to save, or `read` and `replace` to load."""
 
-    def __init__(self, optimizer: Optimizer, weights: Weights, kind: type) -> None:
-        self.kind = kind.__name__
+    _unused: tuple[str, ...]  # Entries of the contents that it only keeps for the next save.
+
+    def __init__(self, optimizer: Optimizer, weights: Weights) -> None:
+        self.kind = kind_of(optimizer)
+        self.label = f"a sharded {self.kind}" if isinstance(self, _Sharded) else self.kind
         self.optimizer, self._weights = optimizer, weights
         self._groups = [
             {
@@ -79,9 +75,6 @@ class OptimizerState(abc.ABC):
                 "The optimizer has none of the model's parameters. Pass the one that trains it."
             )
 
-    def __str__(self) -> str:
-        return self.kind
-
     def collect(self) -> None:  # noqa: B027
         """Collective. Gets a sharded optimizer's state ready."""
 
@@ -97,10 +90,10 @@ class OptimizerState(abc.ABC):
             {**{key: group[key] for key in group if key not in _LOCAL_OPTIONS}, "params": [*names]}
             for group, names in zip(self.optimizer.param_groups, self._groups, strict=True)
         ]
-        return {"kind": self.kind, "groups": groups, **self._describe_state(items)}
+        kept = {"loose": {}, "custom": {}, "scaler": None} | vars(self.optimizer).get(_KEPT, {})
+        return {"kind": self.kind, "groups": groups, **kept, **self._describe_state(items)}
 
-    def check(self, reader: Reader) -> None:
-        saved = reader.contents["optimizer"]
+    def _check(self, saved: dict[str, Any] | None, reader: Reader) -> None:
         if saved is None:
             raise Error(
                 "The checkpoint was saved without an optimizer. Pass none, to load its weights."
@@ -128,11 +121,12 @@ class OptimizerState(abc.ABC):
     def read(self, reader: Reader) -> None:
         """Brings this rank's state to the host, and changes nothing."""
         self._saved = reader.contents["optimizer"]
+        self._check(self._saved, reader)
         self._values = {name: reader.value(outside_key(name)) for name in self._outside}
         known = {name for group in self._saved["groups"] for name in group["params"]}
         views = {name: self._weights.view_for(p, reader) for name, p in self._parameters.items()}
-        stored = (name for name in views if name in known and state_key(name) in views[name])
-        records = {name: views[name].record(state_key(name), schema.is_state) for name in stored}
+        stored = (name for name in views if name in known and record_key(name) in views[name])
+        records = {name: views[name].record(record_key(name), schema.is_state) for name in stored}
         self._read_state(views, records)
 
     @torch.no_grad()
@@ -141,16 +135,10 @@ class OptimizerState(abc.ABC):
         for name, value in self._values.items():
             self._outside[name].copy_(value)
         self._replace_state()
+        vars(self.optimizer)[_KEPT] = {key: self._saved[key] for key in self._unused}
         for group, saved in zip(self.optimizer.param_groups, self._saved["groups"], strict=True):
             for key in (key for key in saved if key not in _LOCAL_OPTIONS):
                 _set_option(group, key, saved[key])
-
-    def _keep(self, *keys: str) -> None:
-        """Remembers entries that this optimizer has no use for, to write them at the next save."""
-        vars(self.optimizer)[_KEPT] = {key: self._saved[key] for key in keys}
-
-    def _kept(self) -> dict[str, Any]:
-        return dict(vars(self.optimizer).get(_KEPT, {}))
 
     @abc.abstractmethod
     def _describe_state(self, items: Items) -> dict[str, Any]: ...
@@ -181,9 +169,11 @@ def _set_option(group: dict[str, Any], key: str, value: Any) -> None:
 class _Ordinary(OptimizerState):
     """It goes through `state_dict` and `load_state_dict`, which subclasses and hooks extend."""
 
+    _unused = ("scaler",)
+
     def __init__(self, optimizer: Optimizer, weights: Weights) -> None:
-        super().__init__(optimizer, weights, type(optimizer))
-        if weights.is_sharded and any(map(weights.is_replica, self._parameters.values())):
+        super().__init__(optimizer, weights)
+        if weights.sharding.stage and any(map(weights.is_replica, self._parameters.values())):
             raise Error(
                 "The model is sharded, and this optimizer has none of its state. Pass the one that "
                 "bucketred.shard returned."
@@ -205,7 +195,7 @@ class _Ordinary(OptimizerState):
             if is_dense(value) and value.dim() == 0 < self._parameters[name].dim()
         }
         for name, state in states.items():
-            parameter, what = self._parameters[name], f"The optimizer's state for {name}"
+            parameter, what = self._parameters[name], _STATE.format(name)
             elementwise = [
                 key
                 for key, value in state.items()
@@ -215,19 +205,18 @@ class _Ordinary(OptimizerState):
             is_replica = self._weights.is_replica(parameter)
             for key in elementwise:
                 items.add(state_key(name, key), state[key], what, is_replica=is_replica)
-            items.add_object(state_key(name), _record(state, elementwise, parameter.dtype), what)
-        return {"loose": loose, "custom": whole, "scaler": self._kept().get("scaler")}
+            items.add_object(record_key(name), _record(state, elementwise, parameter.dtype), what)
+        return {"loose": loose, "custom": whole}
 
     def _read_state(self, readers: dict[str, Reader], records: dict[str, Any]) -> None:
         self._records, self._states = records, {}
         for name, record in records.items():
             state, parameter = dict(record["rest"]), self._parameters[name]
             for key in record["elementwise"]:
-                value = readers[name].whole(state_key(name, key), parameter.shape)
+                value = state[key] = readers[name].whole(state_key(name, key), parameter.shape)
                 if not parameter.is_contiguous():  # Fused steps assume the parameter's strides.
                     like = torch.empty_like(parameter, dtype=value.dtype, device="cpu")
-                    value = like.copy_(value)
-                state[key] = value
+                    state[key] = like.copy_(value)
             if state:
                 self._states[name] = state
         if type(self.optimizer).__module__.startswith("torch.optim."):
@@ -246,21 +235,18 @@ class _Ordinary(OptimizerState):
             ) from error
 
     def _replace_state(self) -> None:
-        optimizer, groups = self.optimizer, self.optimizer.param_groups
+        optimizer, groups, saved = self.optimizer, self.optimizer.param_groups, self._saved
         states = {self._numbers[name]: state for name, state in self._states.items()}
         numbered = [
             {**group, "params": [self._numbers[name] for name in names]}
             for group, names in zip(groups, self._groups, strict=True)
         ]
-        state = {**self._saved["loose"], **states}
-        optimizer.load_state_dict(
-            {**self._saved["custom"], "state": state, "param_groups": numbered}
-        )
+        state = {**saved["loose"], **states}
+        optimizer.load_state_dict({**saved["custom"], "state": state, "param_groups": numbered})
         optimizer.param_groups = groups  # Users and schedulers may hold on to the old dicts.
         if type(optimizer).load_state_dict is Optimizer.load_state_dict:
             for name in self._states:
                 self._undo_casts(name)
-        self._keep("scaler")
 
     def _undo_casts(self, name: str) -> None:
         """Torch casts all state but `step` to the parameter's dtype, which would lose bits."""
@@ -280,12 +266,7 @@ class _Ordinary(OptimizerState):
 
 class _Sharded(OptimizerState):
     optimizer: ShardedOptimizer
-
-    def __init__(self, optimizer: ShardedOptimizer, weights: Weights) -> None:
-        super().__init__(optimizer, weights, optimizer._kind)
-
-    def __str__(self) -> str:
-        return f"a sharded {self.kind}"
+    _unused = ("loose", "custom")
 
     def collect(self) -> None:
         states, named = self.optimizer._owned_states(), self._parameters.items()
@@ -294,9 +275,8 @@ class _Sharded(OptimizerState):
     def _describe_state(self, items: Items) -> dict[str, Any]:
         for name, (region, master, state) in self._states.items():
             parameter = self._parameters[name]
-            elementwise = [
-                k for k, v in state.items() if is_dense(v) and region.is_elementwise(k, v)
-            ]
+            dense = {key: value for key, value in state.items() if is_dense(value)}
+            elementwise = [key for key in dense if region.is_elementwise(key, dense[key])]
             tensors = {state_key(name, key): state[key] for key in elementwise}
             if master is not None:
                 tensors[master_key(name)] = master
@@ -304,26 +284,23 @@ class _Sharded(OptimizerState):
                 flat = tensor.detach().reshape(-1)
                 items.sharded[key] = TensorSlice(flat, region.start, parameter.shape)
             if region.start == 0:
-                record = _record(state, elementwise, self.optimizer._table.owned[parameter].dtype)
-                items.sharded[state_key(name)] = encode(record, f"The optimizer's state for {name}")
-        scaler, kept = self.optimizer._scaler, self._kept()
+                dtype, what = self.optimizer._table.owned[parameter].dtype, _STATE.format(name)
+                items.sharded[record_key(name)] = encode(_record(state, elementwise, dtype), what)
+        scaler = self.optimizer._scaler
         has_scale = self.optimizer._sharding.may_overflow or scaler.restored
-        return {
-            "loose": kept.get("loose", {}),
-            "custom": kept.get("custom", {}),
-            "scaler": scaler.saved_state() if has_scale else None,
-        }
+        return {"scaler": scaler.saved_state() if has_scale else None}
 
     def _read_state(self, readers: dict[str, Reader], records: dict[str, Any]) -> None:
         self._loaded: dict[Any, OwnedState] = {}
         for name, (region, _, _) in self._states.items():
             parameter, reader, state = self._parameters[name], readers[name], {}
+            extent = parameter.shape, region.start, region.stop
             if record := records.get(name):
                 state = {k: _cut(k, v, name, parameter, region) for k, v in record["rest"].items()}
                 for key in record["elementwise"]:
-                    state[key] = _read_region(reader, state_key(name, key), parameter, region)
+                    state[key] = region.view(reader.elements(state_key(name, key), *extent))
             key = self._master_key(reader, name)
-            master = _read_region(reader, key, parameter, region).float() if key else None
+            master = region.view(reader.elements(key, *extent)).float() if key else None
             self._loaded[parameter] = OwnedState(region, master, state)
 
     def _master_key(self, reader: Reader, name: str) -> str | None:
@@ -341,11 +318,6 @@ class _Sharded(OptimizerState):
         self.optimizer._load_states(self._loaded)
         if self._saved["scaler"] is not None:
             self.optimizer._scaler.restore(self._saved["scaler"])
-        self._keep("loose", "custom")
-
-
-def _read_region(reader: Reader, key: str, parameter: torch.Tensor, region: Region) -> torch.Tensor:
-    return region.view(reader.elements(key, parameter.shape, region.start, region.stop))
 
 
 def _cut(key: str, value: Any, name: str, parameter: torch.Tensor, region: Region) -> Any:

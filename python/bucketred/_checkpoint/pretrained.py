@@ -59,19 +59,16 @@ def load_safetensors(
     ranks = Ranks(wrapper, _CALL)
     weights = ranks.run(lambda: Weights(wrapper))
     files = ranks.run(lambda: _Files(folder.as_path(path)))
-    tensors = weights.tensors()
+    tensors = {name: v for name, v in weights.values.items() if isinstance(v, torch.Tensor)}
     keys = ranks.run(lambda: {name: (key_of or str)(name) for name in tensors})
-    owned: dict[Any, OwnedParam] = (
-        optimizer._refresh() if isinstance(optimizer, ShardedOptimizer) else {}
-    )
+    owned = optimizer._refresh() if isinstance(optimizer, ShardedOptimizer) else {}
     values: dict[torch.Tensor, torch.Tensor] = {}
     masters: dict[OwnedParam, torch.Tensor] = {}
 
-    def keep(target: torch.Tensor, read_range: Callable[[int, int], torch.Tensor]) -> None:
+    def keep(target: Any, read_range: Callable[[int, int], torch.Tensor]) -> None:
         flat = read_range(*(held := range_of(target)))
-        values[target] = staged(
-            target, flat if _C.sharded_storage(target) else flat.view(target.shape)
-        )
+        value = flat if _C.sharded_storage(target) else flat.view(target.shape)
+        values[target] = staged(target, value)
         if (each := owned.get(target)) and each.rounds(flat.dtype):
             bounds = each.region.start, each.region.stop
             masters[each] = flat if bounds == held else read_range(*bounds)
@@ -84,17 +81,21 @@ def load_safetensors(
             if build and is_lacking and (built := build(name, files.whole)) is not None:
                 check_form(name, target, built)
                 keep(target, partial(_copy_range, built))
-        unmatched = Unmatched(
-            [name for name, each in tensors.items() if each not in found and each not in values],
-            sorted(files.paths.keys() - keys.values() - files.taken),
-        )
-        if strict:
-            _check_all_match(unmatched)
+        missing = [name for name, t in tensors.items() if t not in found and t not in values]
+        extra = sorted(files.paths.keys() - keys.values() - files.taken)
+        lacks = [f"The model has {some(missing)}, which the files lack."] if missing else []
+        lacks += [f"The files have {some(extra)}, which the model lacks."] if extra else []
+        if strict and lacks:
+            raise Error(
+                f"{' '.join(lacks)} Pass key_of or build to match them, or strict=False to load "
+                "the rest. If the model has lost a tie between weights, restore it before you "
+                "shard."
+            )
         for target, name in found.items():
             check_form(name, target, files.form(keys[name]))
         for target, name in found.items():
             keep(target, partial(files.read, keys[name]))
-        return unmatched
+        return Unmatched(missing, extra)
 
     unmatched = ranks.run(read)
     ranks.require_same(lambda: {"The number of tensors to load": len(values)})
@@ -106,17 +107,6 @@ def load_safetensors(
 
 
 load_safetensors.__module__ = "bucketred"
-
-
-def _check_all_match(unmatched: Unmatched) -> None:
-    missing, unexpected = unmatched
-    lacks = [f"The model has {some(missing)}, which the files lack."] if missing else []
-    lacks += [f"The files have {some(unexpected)}, which the model lacks."] if unexpected else []
-    if lacks:
-        raise Error(
-            f"{' '.join(lacks)} Pass key_of or build to match them, or strict=False to load the "
-            "rest. If the model has lost a tie between weights, restore it before you shard."
-        )
 
 
 def _copy_range(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:

@@ -95,10 +95,8 @@ def _is_taken(set_state: Callable[[Any], object], value: Any) -> bool:
 
 def _digest(state: Any) -> str:
     def plain(each: Any) -> Any:
-        if isinstance(each, dict):
-            return [plain(part) for part in each.values()]
-        if isinstance(each, tuple):
-            return [plain(part) for part in each]
+        if isinstance(each, dict | tuple):
+            return [plain(part) for part in (each.values() if isinstance(each, dict) else each)]
         return each.tolist() if hasattr(each, "tolist") else each
 
     return hashlib.sha256(repr(plain(state)).encode()).hexdigest()

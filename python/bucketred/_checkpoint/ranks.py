@@ -4,7 +4,7 @@ import contextlib
 import errno
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -46,8 +46,7 @@ class Ranks:
             ) from error
         membership = self._group.membership
         ranks = [dist.get_rank()] if membership.is_outside else membership.ranks
-        self.rank: int = ranks.index(dist.get_rank())
-        self.size: int = len(ranks)
+        self.rank, self.size = ranks.index(dist.get_rank()), len(ranks)
         self.labels: list[int] = list(map(membership.label_of, ranks))
         self._generation = membership.generation
 
@@ -59,18 +58,14 @@ class Ranks:
 
     def from_first(self, action: Callable[[], T]) -> T:
         """Runs the action on rank 0 alone. All get its result, which must suit JSON."""
-        result: T = self.gather(lambda: action() if self.rank == 0 else None)[0]
-        return result
-
-    def gather(self, action: Callable[[], Any]) -> list[Any]:
-        """Every rank's result, which must suit JSON."""
-        return self._agree(action, is_the_same=False)
+        return cast(T, self.gather(lambda: action() if self.rank == 0 else None)[0])
 
     def require_same(self, action: Callable[[], dict[str, Any]]) -> None:
         """The action names things that must be the same on all ranks."""
-        self._agree(action, is_the_same=True)
+        self.gather(action, is_the_same=True)
 
-    def _agree(self, action: Callable[[], Any], is_the_same: bool) -> list[Any]:
+    def gather(self, action: Callable[[], Any], is_the_same: bool = False) -> list[Any]:
+        """Every rank's result, which must suit JSON."""
         result = problem = None
         try:
             json.dumps(result := action())

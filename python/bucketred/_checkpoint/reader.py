@@ -12,7 +12,7 @@ import torch
 
 from bucketred._checkpoint import folder, random_states, schema
 from bucketred._checkpoint.index import ByteRange, Chunk, Index, TensorEntry
-from bucketred._checkpoint.items import CONTENTS, HABITS, is_dense, rank_key
+from bucketred._checkpoint.items import is_dense
 from bucketred._util import serialize
 
 _OF_A_RANK = re.compile(r"rank\d+\.(.*)", re.DOTALL)
@@ -33,14 +33,14 @@ class Reader:
         own_streams: Collection[str] = (),
     ) -> None:
         self._data, self._index, self._rank = manifest.data, Index(manifest), 0
-        self._differing = {found[1] for found in map(_OF_A_RANK.match, self._index.keys) if found}
-        self.contents = self.record(CONTENTS, schema.is_contents)
+        self.differing = {found[1] for found in map(_OF_A_RANK.match, self._index.keys) if found}
+        self.contents = self.record(schema.CONTENTS, schema.is_contents)
         self.is_resized: bool = self.contents["ranks"] != len(members)
         self._own_streams = own_streams
         stored = _stored_rank(self.contents, members, members[rank])
         self._rank, self._new_member = stored or 0, members[rank] if stored is None else None
         if self._rank and not self.is_resized:
-            self.contents = self.record(CONTENTS, schema.is_contents)
+            self.contents = self.record(schema.CONTENTS, schema.is_contents)
 
     def as_rank(self, rank: int) -> "Reader":
         view = copy.copy(self)
@@ -49,9 +49,6 @@ class Reader:
 
     def __contains__(self, key: str) -> bool:
         return self._own(key) in self._index.keys
-
-    def differs_by_rank(self, key: str) -> bool:
-        return key in self._differing
 
     def form(self, key: str) -> torch.Tensor | None:
         """A tensor with the item's shape and dtype and no elements, unless it is an object."""
@@ -94,7 +91,7 @@ class Reader:
 
     def habits(self) -> list[int]:
         """A run is as right without them."""
-        habits = self.value(HABITS) if HABITS in self else []
+        habits = self.value(schema.HABITS) if schema.HABITS in self else []
         return habits if schema.are_habits(habits) else []
 
     def whole(self, key: str, shape: torch.Size) -> torch.Tensor:
@@ -112,10 +109,6 @@ class Reader:
                 flat[low - start : high - start] = self._chunk(key, chunk, entry.dtype)[wanted]
         return flat
 
-    def _own(self, key: str) -> str:
-        own = rank_key(self._rank, key)
-        return own if own in self._index.keys else key
-
     def _chunk(self, key: str, chunk: Chunk, dtype: torch.dtype) -> torch.Tensor:
         tensor: torch.Tensor = self._read(key, chunk.where, _load_tensor)
         is_plain = is_dense(tensor) and tensor.is_cpu and not tensor.is_nested
@@ -123,6 +116,10 @@ class Reader:
             file = self._data / chunk.where.file
             raise folder.Damaged(file, f"does not have the {key:.200} that the index describes")
         return tensor.detach().reshape(-1)
+
+    def _own(self, key: str) -> str:
+        own = schema.rank_key(self._rank, key)
+        return own if own in self._index.keys else key
 
     def _read(self, key: str, where: ByteRange, load: Callable[[Any], Any]) -> Any:
         file = self._data / where.file
@@ -189,9 +186,7 @@ def _load_tensor(stream: Any) -> Any:
     """None if it is garbled, of which torch tells by errors of many classes."""
     try:
         return torch.load(stream, map_location="cpu", weights_only=True)
-    except (OSError, MemoryError):
-        raise
     except Exception as error:
-        if "allocate memory" in str(error):
+        if isinstance(error, OSError | MemoryError) or "allocate memory" in str(error):
             raise
         return None

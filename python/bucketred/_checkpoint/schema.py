@@ -1,10 +1,21 @@
-"""The forms that a checkpoint's own records must have, checked before anything relies on them."""
+"""The keys of a checkpoint's items, and the forms that its own records are checked for."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+CONTENTS = "contents"
+EXTRA = "extra"
+HABITS = "habits"
+# These take the name of a weight or a parameter.
+weight_key = "model.{}".format
+master_key = "master.{}".format
+outside_key = "outside.{}".format
+record_key = "optimizer.{}".format
+state_key = "optimizer.{}.{}".format  # And that of an entry of its state.
+rank_key = "rank{}.{}".format  # A rank's own copy of another key.
 
 Form = Callable[[Any], bool]
 
@@ -23,10 +34,6 @@ def _fields(**forms: Form) -> Form:
     )
 
 
-def _optional(form: Form) -> Form:
-    return lambda value: value is None or form(value)
-
-
 def _is_renaming(value: Any) -> bool:
     return isinstance(value, dict) and _are_names([*value, *value.values()])
 
@@ -40,7 +47,7 @@ _is_optimizer = _fields(
     groups=_list_of(_fields(params=_are_names)),
     loose=_a(dict),
     custom=_a(dict),
-    scaler=_optional(_is_scaler),
+    scaler=lambda scaler: scaler is None or _is_scaler(scaler),
 )
 
 _has_contents = _fields(
@@ -48,7 +55,7 @@ _has_contents = _fields(
     weights=_is_renaming,
     omitted=_are_names,
     unshared=_are_names,
-    optimizer=_optional(_is_optimizer),
+    optimizer=lambda optimizer: optimizer is None or _is_optimizer(optimizer),
 )
 is_state = _fields(elementwise=_are_names, rest=_a(dict), dtype=_a(torch.dtype))
 are_habits = _list_of(lambda number: type(number) is int and -(1 << 63) <= number < 1 << 63)

@@ -78,9 +78,8 @@ def write_index(data: Path, size: int, aliases: Mapping[str, str]) -> folder.Fil
         entries[key] = _entry(key, [row for _, row in found])
         for name, row in found:
             info = compat.storage_info(name, row["at"], row["length"])
-            results.append(
-                WriteResult(md.MetadataIndex(key, row.get("offsets")), info.length, info)
-            )
+            index = md.MetadataIndex(key, row.get("offsets"))
+            results.append(WriteResult(index, info.length, info))
     nesting = {key: tuple(key.split(".", 1)) for key in entries}
     # DCP would sync before it has flushed.
     _Writer(data, sync_files=False).finish(md.Metadata(entries, planner_data=nesting), [results])

@@ -11,8 +11,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from bucketred import _C, _compat
-from bucketred._checkpoint.items import Items, TensorSlice, is_dense, master_key, weight_key
+from bucketred._checkpoint.items import Items, TensorSlice, is_dense
 from bucketred._checkpoint.reader import Reader
+from bucketred._checkpoint.schema import master_key, weight_key
 from bucketred._compat import checkpoint as compat
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
@@ -31,7 +32,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     Call it on every rank. Tied weights share one copy.
     """
     weights = Weights(wrapper_of(model))
-    weights.check_filled()
+    weights.sharding.check_filled()
     return weights.copy()
 
 
@@ -56,24 +57,14 @@ class Weights:
     def __init__(self, wrapper: DDP) -> None:
         self._module = _compat.uncompiled(wrapper.module)
         _check_is_whole(self._module)
-        self.is_sharded, self._reducer = bool(wrapper._stage), wrapper._reducer
+        self._reducer, self.sharding = wrapper._reducer, wrapper._reducer.listener(ShardState)
         self._live = self._module.state_dict(keep_vars=True)
-        self._values = {_plain(key): value for key, value in self._live.items()}
+        self.values = {_plain(key): value for key, value in self._live.items()}
         self._replicas = {id(p): p for p in wrapper._reducer.parameters().values()}
         self._names: dict[int, str] = {}  # Of a tied tensor, its first.
-        for name, value in (*self._values.items(), *self._module.named_parameters()):
+        for name, value in (*self.values.items(), *self._module.named_parameters()):
             if isinstance(value, torch.Tensor):
                 self._names.setdefault(id(value), _plain(name))
-
-    def check_filled(self) -> None:
-        self._reducer.listener(ShardState).check_filled()
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        return {name: v for name, v in self._values.items() if isinstance(v, torch.Tensor)}
-
-    def clear_gradients(self) -> None:
-        for parameter in self._replicas.values():
-            parameter.grad = None
 
     def name_of(self, parameter: torch.Tensor) -> str | None:
         return self._names.get(id(parameter))
@@ -85,12 +76,8 @@ class Weights:
         """The names of those that this rank knows to have been trained."""
         return [self._names[id(each)] for each in self._reducer.listener(Trained).parameters()]
 
-    def note_trained(self, names: Iterable[str]) -> None:
-        parameters = [p for p in map(self._values.get, names) if isinstance(p, nn.Parameter)]
-        self._reducer.listener(Trained).add(parameters)
-
     def replicas_differ(self, items: Items) -> bool:
-        names = (name for name, value in self._values.items() if self.is_replica(value))
+        names = (name for name, value in self.values.items() if self.is_replica(value))
         return any(weight_key(name) in items.differing for name in names)
 
     def copy(self, *, keep_sharded: bool = False) -> dict[str, Any]:
@@ -111,9 +98,9 @@ class Weights:
 
     def describe(self, items: Items, omit_frozen: bool, trained: set[str]) -> dict[str, Any]:
         """Adds the values to `items`, and returns their part of the contents."""
-        self.check_filled()
+        self.sharding.check_filled()
         stored, omitted, unshared = {}, [], []
-        for name, value in self._values.items():
+        for name, value in self.values.items():
             if omit_frozen and self.is_frozen(name) and self._names.get(id(value)) not in trained:
                 omitted.append(name)
                 continue
@@ -130,29 +117,27 @@ class Weights:
 
     def is_frozen(self, name: str) -> bool:
         """A quantised weight may keep its scales under its own name, or be packed in a tuple."""
-        value = self._values.get(name)
-        for each in (value, self._values.get(name.rpartition(".")[0])):
+        value = self.values.get(name)
+        for each in (value, self.values.get(name.rpartition(".")[0])):
             if isinstance(each, nn.Parameter):
                 return not each.requires_grad
         parts = value if isinstance(value, tuple) else (value,)
         return any(isinstance(part, torch.Tensor) and part.is_quantized for part in parts)
 
-    def _is_trained(self, name: str) -> bool:
-        return bool(getattr(self._values[name], "requires_grad", False))
-
     def _stored(self, reader: Reader) -> dict[str, str]:
         """The names that both sides have, each with that of its data."""
-        return {n: source for n, source in reader.contents["weights"].items() if n in self._values}
+        return {n: source for n, source in reader.contents["weights"].items() if n in self.values}
 
     def check(self, reader: Reader, strict: bool) -> None:
         stored, omitted = self._stored(reader), set(reader.contents["omitted"])
         absent = [name for name in reader.contents["weights"] if name not in stored]
         if absent and (strict or not stored):
             raise Error(f"The checkpoint has {some(absent)}, which the model lacks. {_SAME_MODEL}")
-        absent = [name for name in self._values if name not in stored and name not in omitted]
+        absent = [name for name in self.values if name not in stored and name not in omitted]
         if absent and strict:
             raise Error(f"The model has {some(absent)}, which the checkpoint lacks. {_SAME_MODEL}")
-        if loose := [name for name in self._values if name in omitted and self._is_trained(name)]:
+        trained = (n for n, value in self.values.items() if getattr(value, "requires_grad", False))
+        if loose := [name for name in trained if name in omitted]:
             warnings.warn(
                 f"The checkpoint omits {some(loose)} as frozen, and the model trains it. It keeps "
                 "the value that it has now.",
@@ -161,7 +146,7 @@ class Weights:
         if reader.is_resized:
             check_ranks_are_alike(reader)
         for name, source in stored.items():
-            value = self._values[name]
+            value = self.values[name]
             if isinstance(value, nn.Parameter):
                 check_form(name, value, reader.form(weight_key(source)))
                 if stored.get(first := self._names[id(value)], source) != source:
@@ -172,23 +157,40 @@ class Weights:
 
     def view_for(self, value: Any, reader: Reader) -> Reader:
         """Replicas that differed stay so only on the same number of ranks, and unsharded."""
-        is_common = self.is_replica(value) and (reader.is_resized or self.is_sharded)
+        is_common = self.is_replica(value) and (reader.is_resized or self.sharding.stage)
         return reader.as_rank(0) if is_common else reader
 
-    def read(self, reader: Reader) -> tuple[dict[str, Any], dict[torch.Tensor, torch.Tensor]]:
-        """A state dict on the host, and this rank's slice of each sharded parameter. For those, and
-        for what the checkpoint omits, the state dict has the module's own values."""
-        state, by_source, slices = dict(self._values), {}, {}
+    def read(self, reader: Reader) -> None:
+        """Stages `slices`, this rank's of each sharded parameter, and `loaded`, a state dict on the
+        host. For those parameters, and for what is omitted, that has the module's own values."""
+        state, by_source = dict(self.values), {}
+        self.slices: dict[torch.Tensor, torch.Tensor] = {}
         for name, source in self._stored(reader).items():
-            ours = self._values[name]
+            ours = self.values[name]
             view = self.view_for(ours, reader)
             if not _storage_of(ours):
                 if source not in by_source:
                     by_source[source] = _read(view, source, ours)
                 state[name] = by_source[source]
-            elif ours not in slices:
-                slices[ours] = staged(ours, _read(view, source, ours))
-        return self._as_state_dict(state.values()), slices
+            elif ours not in self.slices:
+                self.slices[ours] = staged(ours, _read(view, source, ours))
+        self.loaded = self._as_state_dict(state.values())
+        # Only loading can tell if the module takes any other state: modules interpret their extra
+        # state themselves, and some resize a buffer to fit.
+        own = {id(tensor) for tensor in (*self._module.parameters(), *self._module.buffers())}
+        surely_fits = all(
+            id(old) in own and (old is new or (is_dense(new) and new.shape == old.shape))
+            for old, new in zip(self._live.values(), state.values(), strict=True)
+        )
+        self.backup = None if surely_fits else self.copy(keep_sharded=True)
+        # A save that omitted frozen parameters kept these, so the next one must.
+        self._kept = reader.contents["weights"] if reader.contents["omitted"] else ()
+
+    def finish_loading(self) -> None:
+        kept = [p for p in map(self.values.get, self._kept) if isinstance(p, nn.Parameter)]
+        self._reducer.listener(Trained).add(kept)
+        for parameter in self._replicas.values():
+            parameter.grad = None
 
     def write(self, values: dict[torch.Tensor, torch.Tensor], call: str) -> None:
         """Collective. For a sharded parameter, the value is this rank's slice."""
@@ -201,17 +203,6 @@ class Weights:
                     torch.autograd.graph.increment_version(tensor)
                 else:
                     tensor.copy_(value)
-
-    def may_refuse(self, state: dict[str, Any]) -> bool:
-        """Whether only loading can tell if the module takes this state.
-
-        Modules interpret their extra state themselves, and some resize a buffer to fit.
-        """
-        own = {id(tensor) for tensor in (*self._module.parameters(), *self._module.buffers())}
-        return not all(
-            id(old) in own and (old is new or (is_dense(new) and new.shape == old.shape))
-            for old, new in zip(self._live.values(), state.values(), strict=True)
-        )
 
     def replace(self, state: dict[str, Any]) -> None:
         try:
@@ -241,7 +232,7 @@ def staged(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 
 def check_ranks_are_alike(reader: Reader) -> None:
     contents = reader.contents
-    if names := [name for name in contents["unshared"] if reader.differs_by_rank(weight_key(name))]:
+    if names := [name for name in contents["unshared"] if weight_key(name) in reader.differing]:
         raise Error(
             f"Each rank saved its own {some(names)}, which DDP was told to ignore. Such a "
             f"checkpoint can only be loaded, and on {contents['ranks']} ranks."
@@ -251,12 +242,10 @@ def check_ranks_are_alike(reader: Reader) -> None:
 def check_form(name: str, ours: torch.Tensor, saved: torch.Tensor | None) -> None:
     if saved is None:
         return
+    are_floats = ours.is_floating_point() and saved.is_floating_point()
     if ours.shape != saved.shape:
         forms = f"shape {list(saved.shape)} in the checkpoint and {list(ours.shape)}"
-    elif ours.dtype != saved.dtype and not (
-        (ours.is_floating_point() and saved.is_floating_point())
-        or (ours.is_complex() and saved.is_complex())
-    ):
+    elif ours.dtype != saved.dtype and not (are_floats or ours.is_complex() and saved.is_complex()):
         forms = f"dtype {saved.dtype} in the checkpoint and {ours.dtype}"
     else:
         return
@@ -289,11 +278,8 @@ def _plain(key: str) -> str:
 def _check_is_whole(module: nn.Module) -> None:
     for node in inner_shards.walk(module):
         tensors = {**_compat.own_parameters(node.module), **_compat.own_buffers(node.module)}
-        if (
-            node.is_unit
-            or any(_compat.is_dtensor(t) or _compat.is_localized(t) for t in tensors.values())
-            or _compat.displaced_parameters(node.module)
-        ):
+        has_slices = any(_compat.is_dtensor(t) or _compat.is_localized(t) for t in tensors.values())
+        if node.is_unit or has_slices or _compat.displaced_parameters(node.module):
             raise Error(
                 f"{node.prefix[:-1] or 'The module'} is sharded by FSDP or as DTensors, which "
                 "bucketred's checkpoints do not cover. Use torch.distributed.checkpoint and its "

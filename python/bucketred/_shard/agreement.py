@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 from bucketred import _C
 from bucketred._comm.agreement import Problem, name_values
 from bucketred._errors import MismatchError
-from bucketred._shard.owned_param import OwnedParam
-from bucketred._shard.param_table import ParamTable
+from bucketred._shard.owned_param import Groups, OwnedParam, ParamTable
 
 _OPTIONS = ("lr", "weight_decay", "betas", "eps", "momentum", "maximize")
 
@@ -27,7 +26,7 @@ class StepReport(NamedTuple):
 
 def compare_step(
     table: ParamTable,
-    groups: list[dict[str, Any]],
+    groups: Groups,
     call: str,
     owned: list[OwnedParam],
     mine: StepReport,

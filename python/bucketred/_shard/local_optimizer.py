@@ -10,7 +10,7 @@ from torch import optim
 
 from bucketred._compat import optimizers as compat
 from bucketred._errors import Error
-from bucketred._shard.owned_param import OwnedParam
+from bucketred._shard.owned_param import Groups, OwnedParam
 
 # Each element's update depends on that element alone, so a slice steps as it would in the whole.
 _ELEMENTWISE = (
@@ -65,7 +65,7 @@ class LocalOptimizer:
         self._inner = compat.unhooked_copy(original)
         self._inner.state = collections.defaultdict(dict)
         self._step = compat.unhooked_step(type(original))
-        self._buffer: torch.Tensor | None = None
+        self.buffer: torch.Tensor | None = None  # The caller drops it at the end of a step.
         self._is_adam = self._step is compat.unhooked_step(optim.Adam)
         self._is_adagrad = self._step is compat.unhooked_step(optim.Adagrad)
         self._is_known = is_known(type(original))
@@ -74,11 +74,7 @@ class LocalOptimizer:
             vars(original)[name] = types.MethodType(_refuse_use, original)
 
     def step(
-        self,
-        owned: list[OwnedParam],
-        groups: list[dict[str, Any]],
-        states: dict[Any, Any],
-        unscale: float,
+        self, owned: list[OwnedParam], groups: Groups, states: dict[Any, Any], unscale: float
     ) -> None:
         """Steps regions of one type and device. `states` is keyed by parameter."""
         inner = self._inner
@@ -92,8 +88,11 @@ class LocalOptimizer:
                 work.append((each, tensor, state))
                 if state:
                     inner.state[tensor] = state
-                elif self._is_adagrad:
-                    inner.state[tensor] = self._first_adagrad_state(tensor, groups[each.group])
+                elif self._is_adagrad:  # In torch 2.11, only its constructor makes state.
+                    start = inner.defaults["initial_accumulator_value"]
+                    fused = groups[each.group]["fused"]
+                    fresh = optim.Adagrad([tensor], initial_accumulator_value=start, fused=fused)
+                    inner.state[tensor] = fresh.state[tensor]
                 # Fused SGD cannot take a first step and a later one in one call.
                 batches.setdefault((each.group, not state), []).append(tensor)
             inner.param_groups = [
@@ -111,23 +110,14 @@ class LocalOptimizer:
                 tensor.grad = None
             inner.state, inner.param_groups = collections.defaultdict(dict), []
 
-    def _first_adagrad_state(self, tensor: torch.Tensor, group: dict[str, Any]) -> Any:
-        """In torch 2.11, only Adagrad's constructor makes state."""
-        start = self._inner.defaults["initial_accumulator_value"]
-        fresh = optim.Adagrad([tensor], initial_accumulator_value=start, fused=group["fused"])
-        return fresh.state[tensor]
-
     def _gradient_buffer(self, numel: int, example: OwnedParam) -> torch.Tensor:
         """For gradients in the masters' type. One buffer serves a whole step: separate ones would
         leave holes between the first step's moments, which malloc cannot fill."""
-        buffer, kind = self._buffer, (example.dtype, example.device)
+        buffer, kind = self.buffer, (example.dtype, example.device)
         if buffer is None or len(buffer) < numel or (buffer.dtype, buffer.device) != kind:
-            buffer = self._buffer = None
-            buffer = self._buffer = torch.empty(numel, dtype=example.dtype, device=example.device)
+            buffer = self.buffer = None
+            buffer = self.buffer = torch.empty(numel, dtype=example.dtype, device=example.device)
         return buffer
-
-    def end_step(self) -> None:
-        self._buffer = None
 
     def _options_of(self, group: dict[str, Any], example: OwnedParam) -> dict[str, Any]:
         options = {key: value for key, value in group.items() if key != "param_names"}

@@ -12,32 +12,25 @@ from bucketred._compat import optimizers as compat
 def term_of(shards: Sequence[_C.Shard], order: float = 2) -> float:
     """The sum of the elements' sizes to the power of `order`, or the largest for infinity."""
     shards = [shard for shard in shards if shard.start < shard.stop]
-    if order == 2:
-        _measure([shard for shard in shards if shard.squares is None])
+    if order == 2:  # One pass serves the norm and the check for overflow: a shard keeps its result.
+        slices = {shard: shard.gradient() for shard in shards if shard.squares is None}
+        on_host = {shard: each for shard, each in slices.items() if each.is_cpu}
+        on_device = {shard: each for shard, each in slices.items() if not each.is_cpu}
+        sums = _C.sums_of_squares(list(on_host.values()))
+        sums += [norm * norm for norm in _norms(list(on_device.values()), 2)]
+        for shard, squares in zip([*on_host, *on_device], sums, strict=True):
+            shard.squares = squares
         return sum((shard.squares or 0.0) * shard.factor * shard.factor for shard in shards)
     norms = _norms([shard.gradient() for shard in shards], order)
     factors = torch.tensor([abs(shard.factor) for shard in shards], dtype=torch.float64)
     sizes = torch.tensor(norms, dtype=torch.float64) * factors
-    return _largest(sizes.tolist()) if order == math.inf else sizes.pow(order).sum().item()
+    return total_of(sizes.tolist(), order) if order == math.inf else sizes.pow(order).sum().item()
 
 
 def total_of(terms: Sequence[float], order: float = 2) -> float:
-    return _largest(terms) if order == math.inf else float(sum(terms) ** (1 / order))
-
-
-def _largest(values: Sequence[float]) -> float:
-    return math.nan if any(map(math.isnan, values)) else max(values, default=0.0)
-
-
-def _measure(shards: list[_C.Shard]) -> None:
-    """The one pass that serves the norm and the check for overflow. A shard keeps its result."""
-    slices = {shard: shard.gradient() for shard in shards}
-    here = [shard for shard in shards if slices[shard].is_cpu]
-    there = [shard for shard in shards if not slices[shard].is_cpu]
-    sums = _C.sums_of_squares([slices[shard] for shard in here])
-    sums += [norm * norm for norm in _norms([slices[shard] for shard in there], 2)]
-    for shard, squares in zip(here + there, sums, strict=True):
-        shard.squares = squares
+    if order != math.inf:
+        return float(sum(terms) ** (1 / order))
+    return math.nan if any(map(math.isnan, terms)) else max(terms, default=0.0)
 
 
 def _norms(slices: list[torch.Tensor], order: float) -> list[float]:

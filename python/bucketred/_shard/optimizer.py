@@ -1,5 +1,6 @@
 """The optimizer that `shard` returns."""
 
+import copy
 import math
 import threading
 import warnings
@@ -19,8 +20,7 @@ from bucketred._shard import norms, state_dicts
 from bucketred._shard.agreement import StepReport, compare_step, compare_uses
 from bucketred._shard.layout import FlatLayout, Region
 from bucketred._shard.local_optimizer import LocalOptimizer
-from bucketred._shard.owned_param import OwnedParam, OwnedState
-from bucketred._shard.param_table import ParamTable
+from bucketred._shard.owned_param import OwnedParam, OwnedState, ParamTable
 from bucketred._shard.progress import Progress
 from bucketred._shard.scaled_backward import ScaleGroup
 from bucketred._shard.scaler import Scaler
@@ -36,6 +36,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
     """
 
     __module__ = "bucketred"
+    step_was_skipped = False  # Whether the last `step` found an overflow.
     _is_half_stepped = False  # An update has begun, and has not finished on all ranks.
 
     def __init__(
@@ -45,9 +46,8 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         # The same objects, for a scheduler that was made for the original.
         self.param_groups, self.defaults = original.param_groups, original.defaults
         compat.share_step_hooks(original, self)
-        self._has_skipped = False
-        self._original, self._kind = original, type(original)
-        self._reducer, self._table = reducer, ParamTable(reducer, FlatLayout(reducer), offloads)
+        self._original, self._reducer = original, reducer
+        self._table = ParamTable(reducer, FlatLayout(reducer), offloads)
         self._sharding = reducer.listener(ShardState)
         self._scale_group = ScaleGroup(reducer, Scaler(loss_scale))
         self._progress = Progress(reducer)
@@ -85,11 +85,6 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
     def loss_scale(self) -> float:
         """What `scale_loss` multiplies by now."""
         return self._scaler.scale
-
-    @property
-    def step_was_skipped(self) -> bool:
-        """Whether the last `step` found an overflow."""
-        return self._has_skipped
 
     # A step.
 
@@ -134,14 +129,14 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         problem = None
         if self._sharding.unsharder and self._sharding.gatherings:
             problem = "step() is inside model.gathered(). Leave that context first."
-        owned, norm = self._prepare("step()", settings, problem=problem)
+        owned, norm = self._prepare("step()", settings, None, problem)
         self._reducer.emit(Listener.on_sharded_step)
 
         scaler, has_overflowed = self._scaler, not math.isfinite(norm)
-        self._has_skipped = has_overflowed or bool(found_inf)
+        self.step_was_skipped = has_overflowed or bool(found_inf)
         if found_inf is None and self._sharding.may_overflow:
             self._warn_of_scale(owned, has_overflowed)
-        if not self._has_skipped:
+        if not self.step_was_skipped:
             for each in owned if grad_scale != 1 else ():
                 each.shard.scale(1 / grad_scale)
             self._update(owned)
@@ -150,7 +145,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             for each in owned:  # The user may go on accumulating.
                 each.shard.scale(change)
         self._scale_group.end_step()
-        if self._has_skipped:
+        if self.step_was_skipped:
             self._progress.end_overflow(can_recover)
         elif owned:
             self._progress.end_update()
@@ -187,17 +182,13 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         self._refresh()
 
     def _prepare(
-        self,
-        call: str,
-        settings: dict[str, float],
-        order: float | None = None,
-        problem: Problem = None,
+        self, call: str, settings: dict[str, float], order: float | None, problem: Problem
     ) -> tuple[list[OwnedParam], float]:
         """Collective. Returns the parameters that have gradients, and their norm. A step gives no
         `order`, and has the norm measured only if it may have overflowed."""
         self._assemble()
-        table, scaler = self._table, self._scaler
-        owned = table.with_gradients()
+        table, scaler, scale_group = self._table, self._scaler, self._scale_group
+        owned = [each for each in table.owned.values() if each.shard.is_in_grad()]
         problem = problem or table.find_problem(owned)
         term = None
         if not problem and (order or self._sharding.may_overflow):
@@ -208,7 +199,6 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         if order is None:
             for unshard_cache in self._unshard_caches_of(owned):
                 unshard_cache.begin_writing()
-        scale_group = self._scale_group
         mine = StepReport(
             settings,
             scaler.has_scaled,
@@ -223,7 +213,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         terms = [report.term for report in reports if report.term is not None]
         if 0 < len(terms) < len(reports):  # A rank without a batch has not seen a scaled loss yet.
             self._sharding.may_overflow = True
-            return self._prepare(call, settings, order)
+            return self._prepare(call, settings, order, None)
 
         self._sharding.gradient_factors = 0.0
         self._stored.clear()
@@ -269,7 +259,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         self._table.layout.update([each.shard for each in owned], step_some)
         for each in owned:
             each.has_state = True
-        self._local.end_step()
+        self._local.buffer = None
         failure = repr(errors[0])[:400] if errors else None
         failures = writes.end_writing(reducer, self._unshard_caches_of(owned), "step()", failure)
         # The handler for a lack of memory in backward would go on as if the step were void.
@@ -300,7 +290,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 "A sharded optimizer's state_dict() holds only this rank's slices. Keep one for "
                 "every rank, or call bucketred.save(path, model, optimizer) on every rank."
             )
-        info = state_dicts.shard_info(self.param_groups, self._table, self._scaler)
+        info = state_dicts.shard_info(self.param_groups, self._table, self._scaler.saved_state())
         watched = state_dicts.WatchedDict(info, self._stored)
         return {**super().state_dict(), state_dicts.KEY: watched}
 
@@ -316,7 +306,11 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             problem = str(error)
         problem = problem or self._table.find_problem(self._table.owned.values())
         self._reducer.agree("load_state_dict()", problem=problem)
-        state_dicts.load_options(state_dict, self.param_groups, self._scaler)
+        # In place, because the original optimizer's schedulers hold the same groups.
+        for group, options in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            group.update(copy.deepcopy({key: options[key] for key in options if key != "params"}))
+        if state_dicts.KEY in state_dict:
+            self._scaler.restore(state_dict[state_dicts.KEY]["scaler"])
         self._load_states(states)
         compat.after_loading(self)
 
@@ -343,6 +337,12 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 counts_on_device = bool(group.get("fused") or group.get("capturable"))
                 self.state[parameter] = each.place_state(state, counts_on_device)
         self._is_half_stepped = False
+
+
+def kind_of(optimizer: optim.Optimizer) -> str:
+    """The name of the user's class."""
+    own = optimizer._original if isinstance(optimizer, ShardedOptimizer) else optimizer
+    return type(own).__name__
 
 
 def _as_number(value: Any) -> float:

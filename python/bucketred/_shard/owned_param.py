@@ -1,15 +1,17 @@
-"""One parameter, as this rank's optimizer steps it. See [Note: state layouts]."""
+"""The parameters as this rank's optimizer steps them. See [Note: state layouts]."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from bucketred import _C
+from bucketred._reducer.reducer import Reducer
 from bucketred._shard.layout import Region, StateLayout, pinned_copy
 from bucketred._shard.unshard.compare import form_of
 
-_HALVES = (torch.float16, torch.bfloat16)
+Groups = list[dict[str, Any]]  # An optimizer's `param_groups`.
 
 
 class OwnedState(NamedTuple):
@@ -75,16 +77,13 @@ class OwnedParam:
 
     def place_state(self, state: dict[str, Any], counts_on_device: bool) -> dict[str, Any]:
         """Beside the master. Only fused and capturable optimizers keep their step count there."""
-
-        def place(key: str, value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
-                return value
-            if value.dim() > 0:
-                return self._like_master(value)
-            is_on_host = key in ("step", "mu_product") and not counts_on_device
-            return value.to("cpu" if is_on_host else self.device)
-
-        return {key: place(key, value) for key, value in state.items()}
+        placed = dict(state)
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor):
+                is_on_host = key in ("step", "mu_product") and not counts_on_device
+                device = "cpu" if is_on_host else self.device
+                placed[key] = self._like_master(value) if value.dim() else value.to(device)
+        return placed
 
     def load_master(self, values: torch.Tensor | None) -> None:
         self.master = self._like_master(values) if self._has_master and values is not None else None
@@ -114,7 +113,7 @@ class OwnedParam:
             return
         if self.is_offloaded:
             weights = pinned_copy(weights, weights.dtype)
-        if master.is_cpu and weights.dtype in _HALVES:
+        if master.is_cpu and weights.dtype in (torch.float16, torch.bfloat16):
             _C.follow(master, weights)
         else:
             is_kept = master.to(weights.dtype) == weights
@@ -140,6 +139,60 @@ class OwnedParam:
 
     def end_step(self, stepped: torch.Tensor) -> None:
         self._layout.write_weights(self.shard, stepped, stepped is self.master)
+
+
+class ParamTable:
+    """Matches an optimizer's groups with the shards of its model. Either may change between steps.
+    Only the user's thread calls it, never collectively."""
+
+    def __init__(self, reducer: Reducer, layout: StateLayout, offloads: bool) -> None:
+        self.reducer, self.layout, self._offloads = reducer, layout, offloads
+        # Those of one type and device are together, in an order that is the same on all ranks.
+        self.owned: dict[nn.Parameter, OwnedParam] = {}
+        self.unsharded: list[nn.Parameter] = []  # In a group, and not among the shards.
+        self._absent: dict[nn.Parameter, OwnedParam] = {}  # Those that once were, and may return.
+        self._seen: object = None
+
+    def refresh(self, groups: Groups) -> bool:
+        """Returns whether anything has changed."""
+        now = self.reducer.rosters, [list(map(id, group["params"])) for group in groups]
+        if now == self._seen:
+            return False
+        numbers = {p: number for number, group in enumerate(groups) for p in group["params"]}
+        known = self._absent | self.owned
+        kinds: dict[object, list[OwnedParam]] = {}
+        for shard in self.reducer.shards():
+            if (parameter := shard.parameter) in numbers:
+                each = known.get(parameter) or OwnedParam(shard, self.layout, self._offloads)
+                each.refresh(shard, numbers[parameter])
+                kinds.setdefault((parameter.dtype, parameter.device), []).append(each)
+        self.owned = {each.parameter: each for kind in kinds.values() for each in kind}
+        self.unsharded = [parameter for parameter in numbers if parameter not in self.owned]
+        self._absent = {p: known[p] for p in self.unsharded if p in known}
+        self._seen = now
+        return True
+
+    def find_problem(self, needed: Iterable[OwnedParam]) -> str | None:
+        """A change that sharding cannot follow."""
+        for each in needed:
+            if each.change:
+                return (
+                    f"{self.name_of(each.parameter)} {each.change}, and its optimizer state is "
+                    "sharded for what it was. Undo that, or put a new Parameter in its place and "
+                    "pass it to add_param_group(), or shard the module again with a new optimizer."
+                )
+        for parameter in self.unsharded:
+            if parameter.grad is not None:
+                return (
+                    f"the optimizer has a parameter of shape {list(parameter.shape)} with a "
+                    "gradient that the model does not shard. Register it in the module, or take it "
+                    "out of the optimizer."
+                )
+        return None
+
+    def name_of(self, parameter: nn.Parameter) -> str:
+        named = self.reducer.parameters().items()
+        return next((name for name, each in named if each is parameter), "a parameter")
 
 
 def _name(trait: object) -> str:

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-from collections.abc import Iterable
 
 from torch.optim import Optimizer
 
@@ -16,7 +15,7 @@ _STEPS_TO_START = 10  # A job may waste this many before its first update.
 _STEPS_TO_RECOVER = 100  # Later, it may skip this many in a row for gradients that are not finite.
 _BATCHES_TO_SKIP = 2  # Scripts skip one with a leaf as the loss, which also hides a lost graph.
 
-_updates = 0
+updates = 0  # How many steps of this process's optimizers have had gradients.
 
 
 class Activity(enum.IntEnum):
@@ -28,11 +27,6 @@ class Activity(enum.IntEnum):
     CLEARED = 3  # An engine's only gradient came from another's loss, and has been cleared.
     LEAF_LOSS = 4  # An engine was given a loss that requires a gradient and has no graph.
     CONSTANT_LOSS = 5  # An engine was given one that does not even require it.
-
-
-def updates() -> int:
-    """How many steps of this process's optimizers have had gradients."""
-    return _updates
 
 
 class Progress:
@@ -57,7 +51,7 @@ class Progress:
             passes = forwards + self._reducer.stats()["rounds"]
             if passes != self._passes:
                 self.note(Activity.SOME)
-            if self._updates not in (None, _updates):
+            if self._updates not in (None, updates):
                 self.note(Activity.STEPPED_ANOTHER)
             self._passes = passes
         return self._activity
@@ -77,10 +71,9 @@ class Progress:
                 "or train in bf16."
             )
 
-    def end_empty_step(self, activities: Iterable[int]) -> None:
-        """No rank has a gradient. `activities` are theirs, in their order."""
-        by_rank = list(activities)
-        self._activity, self._updates = Activity.NONE, _updates
+    def end_empty_step(self, by_rank: list[int]) -> None:
+        """No rank has a gradient. `by_rank` has each one's `activity`."""
+        self._activity, self._updates = Activity.NONE, updates
         self._is_part_of_job |= Activity.STEPPED_ANOTHER in by_rank
         may_skip = self._has_trained or self._wasted < _BATCHES_TO_SKIP
         refused = Activity.CONSTANT_LOSS if may_skip else Activity.LEAF_LOSS
@@ -107,7 +100,7 @@ class Progress:
 @functools.cache
 def _count_updates() -> None:
     def count(optimizer: Optimizer, has_closure: bool) -> None:
-        global _updates
-        _updates += any(p.grad is not None for p in optimizer_steps.parameters_of(optimizer))
+        global updates
+        updates += any(p.grad is not None for p in optimizer_steps.parameters_of(optimizer))
 
     optimizer_steps.after_step.append(count)

@@ -16,7 +16,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -35,13 +34,12 @@ from bucketred._shard.sharded_grad import ShardedGradient
 from bucketred._shard.state import ShardState
 
 
-@dataclass
-class OtherBackward:
+class OtherBackward(NamedTuple):
     """A backward that has reached an engine, and was not called through that engine."""
 
     own: list[_C.Shard]  # This engine's that had a gradient when it ended.
     shared: list[_C.Shard]  # Those of all the engines that it has reached in this way.
-    updates: int  # `progress.updates()` at that time.
+    updates: int  # `progress.updates` at that time.
 
 
 class _Carried(NamedTuple):
@@ -125,36 +123,30 @@ class _Scale(torch.autograd.Function):
         return gradient * ctx.factor, None
 
 
-@dataclass
 class _Graph:
-    leaves: dict[Any, torch.Tensor] = field(default_factory=dict)  # By accumulator.
-    scales: list[Any] = field(default_factory=list)  # The nodes of `_Scale`.
-    may_nest: bool = False  # It has a Python function, such as a reentrant checkpoint.
+    """What a backward from these roots will run."""
 
-    @staticmethod
-    def behind(roots: Sequence[Any]) -> "_Graph":
-        graph, waiting = _Graph(), [compat.node_of(root) for root in roots]
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self.leaves: dict[Any, torch.Tensor] = {}  # By accumulator.
+        self.scales: list[Any] = []  # The nodes of `_Scale`.
+        self.may_nest = False  # It has a Python function, such as a reentrant checkpoint.
+        waiting = [compat.node_of(root) for root in roots]
         seen = {None, *waiting}
         accumulator, scale = compat.ACCUMULATOR, compat.node_class_of(_Scale)
         while waiting:
             if (node := waiting.pop()) is None:
                 continue
             if type(node) is accumulator:
-                graph.leaves[node] = node.variable
+                self.leaves[node] = node.variable
                 continue
             if type(node) is scale:
-                graph.scales.append(node)
+                self.scales.append(node)
             elif isinstance(node, BackwardCFunction):
-                graph.may_nest = True
+                self.may_nest = True
             for following, _ in node.next_functions:
                 if following not in seen:
                     seen.add(following)
                     waiting.append(following)
-        return graph
-
-    def has_inputs(self) -> bool:
-        kinds = set(map(type, self.leaves.values()))
-        return not all(issubclass(kind, nn.Parameter) for kind in kinds)
 
 
 class _Backward:
@@ -165,10 +157,10 @@ class _Backward:
         self.scale, self._divisor = 1.0, caller.micro_batches if caller else 0
         self.cleanup = contextlib.ExitStack()
         self._scale_groups = scale_groups
-        self._owners = {id(p): r for r in scale_groups for p in r.reducer.parameters().values()}
+        self._owners = {id(p): g for g in scale_groups for p in g.reducer.parameters().values()}
         # A sharded optimizer can start to use its scale only while it holds nothing.
-        unscaled = (r for r in scale_groups if not r.is_scaled and not r.micro_batches)
-        self._may_start = {r for r in unscaled if not r.gradients()}
+        unscaled = (g for g in scale_groups if not g.is_scaled and not g.micro_batches)
+        self._may_start = {g for g in unscaled if not g.gradients()}
         self._source: ScaleGroup | None = None  # Whose scale it carries.
         self._is_scaled_by_user = False
         self._plain_inputs: Container[Any] = ()  # Accumulators whose user knows of no scale.
@@ -206,7 +198,7 @@ class _Backward:
         for leaf, carried in list(_inputs.items()):
             if leaf.grad is not None and any(compat.are_aliases(leaf.grad, x) for x in given):
                 return carried
-        continued = (r.carried for r in self._scale_groups if _seems_to_continue(r, graph, given))
+        continued = (g.carried for g in self._scale_groups if _seems_to_continue(g, graph, given))
         return next(continued, _Carried())
 
     def _carried(self) -> _Carried:
@@ -218,11 +210,11 @@ class _Backward:
         loss also trains parameters that need no scale, and would only suffer its overflows."""
         trained = (x for x in graph.leaves.values() if _is_trained(x))
         owners = {self._owners.get(id(leaf)) for leaf in trained}
-        scaled = [r for r in self._scale_groups if r.is_scaled and r.reducer.module.training]
+        scaled = [g for g in self._scale_groups if g.is_scaled and g.reducer.module.training]
         if owners.difference(scaled) or not (owners or graph.may_nest):
             return None
-        reached = [r for r in scaled if r in owners] or scaled
-        return min(reached, key=lambda r: r.scale, default=None)
+        reached = [g for g in scaled if g in owners] or scaled
+        return min(reached, key=lambda g: g.scale, default=None)
 
     def _note_input_gradients(self, source: ScaleGroup, graph: _Graph) -> None:
         has_inputs = any(x in _inputs and x.numel() > 1 for x in graph.leaves.values())
@@ -273,7 +265,7 @@ class _Backward:
             if engine.micro_batches:
                 shards = engine.reducer.shards() if engine.sharding.stage else ()
                 shared += (own := [shard for shard in shards if shard.is_in_grad()])
-                engine.other_backward = OtherBackward(own, shared, progress.updates())
+                engine.other_backward = OtherBackward(own, shared, progress.updates)
 
 
 def _is_trained(leaf: torch.Tensor) -> bool:
@@ -354,13 +346,14 @@ def _run(run: Callable[[Sequence[Any]], Any], roots: Sequence[Any], seeds: Seque
     thread = threading.get_ident()
     if _compat.is_backward_running():  # On a GPU, this is a thread of autograd's.
         if outer := _running.get(thread) or next(reversed(_running.values()), None):
-            outer.prepare(_Graph.behind(roots))
+            outer.prepare(_Graph(roots))
         return run(seeds)
-    scale_groups, caller = [r for r in _scale_groups if r.reducer.is_open], _callers.get(thread)
-    if not any(r.is_scaled or r.micro_batches > (r is caller) for r in scale_groups):
+    scale_groups, caller = [g for g in _scale_groups if g.reducer.is_open], _callers.get(thread)
+    if not any(g.is_scaled or g.micro_batches > (g is caller) for g in scale_groups):
         return run(seeds)  # At most an engine's own backward, with nothing to divide by.
-    graph = _Graph.behind(roots)
-    if caller and scale_groups == [caller] and not caller.is_scaled and not graph.has_inputs():
+    graph = _Graph(roots)
+    has_inputs = not all(issubclass(k, nn.Parameter) for k in set(map(type, graph.leaves.values())))
+    if caller and scale_groups == [caller] and not caller.is_scaled and not has_inputs:
         caller.reached_params = None
         return run(seeds)  # It is divided already, and no later backward can go on from it.
     backward = _running[thread] = _Backward(scale_groups, caller)

@@ -1,20 +1,39 @@
 """What sharding keeps for one wrapper."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 
 from bucketred import _C
+from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.listener import Listener
 from bucketred._reducer.reducer import Reducer, open_reducers
 from bucketred._shard.sharded_grad import ShardedGradient, nan_for
 from bucketred._shard.unshard import meta_init
-from bucketred._shard.unshard.unsharder import Unsharder
 
-_states: "weakref.WeakValueDictionary[object, ShardState]" = weakref.WeakValueDictionary()
+# A state at stage 3 is entered once its slices have their values.
+states_by_cache: "weakref.WeakValueDictionary[object, ShardState]" = weakref.WeakValueDictionary()
+
+
+class Unsharder(NamedTuple):
+    """What gathers a wrapper's parameters at stage 3."""
+
+    cache: _C.UnshardCache
+    group: ReducerGroup
+    is_ordered: bool  # Its backend needs all ranks to gather in one order.
+    unit_bytes: list[int]
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "units": len(self.unit_bytes),
+            "largest_unit_bytes": max(self.unit_bytes, default=0),
+            **self.cache.counts(),
+            "waited_turns": _C.ordered_waits(self.group.native) if self.is_ordered else 0,
+        }
 
 
 class ShardState(Listener):
@@ -56,13 +75,13 @@ class ShardState(Listener):
         stored = (parameter.dtype for parameter in self.reducer.module.parameters())
         return torch.float16 in {self.reducer.route.wire, computed, *stored}
 
-    def register(self) -> None:
-        """For `state_of`, once the slices have their values."""
-        assert self.unsharder is not None
-        _states[self.unsharder.unshard_cache] = self
-
-    def serving(self) -> AbstractContextManager[None]:
-        return self.unsharder.serving() if self.unsharder else nullcontext()
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.unsharder and self.unsharder.is_ordered:
+                _C.begin_serving(self.unsharder.group.native)
+                stack.callback(_C.end_serving, self.unsharder.group.native)
+            yield
 
     def check_filled(self) -> None:
         if self.unfilled:
@@ -71,10 +90,10 @@ class ShardState(Listener):
 
 def state_of(storage: _C.ShardedStorage | None) -> ShardState | None:
     """Of the wrapper that has sharded a parameter, while that lives."""
-    return _states.get(storage.unshard_cache) if storage else None
+    return states_by_cache.get(storage.unshard_cache) if storage else None
 
 
 def stage3_reducers() -> list[Reducer]:
     """The open ones, the oldest first."""
-    states = set(_states.values())
+    states = set(states_by_cache.values())
     return [each for each in open_reducers() if each.listeners.get(ShardState) in states]

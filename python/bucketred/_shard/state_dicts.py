@@ -8,14 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from bucketred._shard.owned_param import OwnedState
-from bucketred._shard.param_table import ParamTable
-from bucketred._shard.scaler import Scaler
+from bucketred._shard.owned_param import Groups, OwnedState, ParamTable
 
 KEY = "bucketred"  # A dict without it is an ordinary optimizer's.
 _FORMAT = 1
-
-Groups = list[dict[str, Any]]
 
 
 class WatchedDict(dict[str, Any]):
@@ -47,7 +43,7 @@ def _rank_and_size(table: ParamTable) -> list[int]:
     return [table.reducer.process_group.rank(), table.reducer.process_group.size()]
 
 
-def shard_info(groups: Groups, table: ParamTable, scaler: Scaler) -> dict[str, Any]:
+def shard_info(groups: Groups, table: ParamTable, scaler: dict[str, Any]) -> dict[str, Any]:
     """What one rank's dict has beyond torch's, under `KEY`."""
     owned = {n: table.owned[p] for n, p in enumerate(_members(groups)) if p in table.owned}
     return {
@@ -55,7 +51,7 @@ def shard_info(groups: Groups, table: ParamTable, scaler: Scaler) -> dict[str, A
         "place": _rank_and_size(table),
         "slices": {n: [each.region.start, each.region.stop] for n, each in owned.items()},
         "masters": {n: each.master for n, each in owned.items() if each.master is not None},
-        "scaler": scaler.saved_state(),
+        "scaler": scaler,
     }
 
 
@@ -109,11 +105,3 @@ def parse(saved: Any, groups: Groups, table: ParamTable) -> dict[nn.Parameter, O
         master, state = copy.deepcopy((info["masters"].get(number), states[parameter]))
         result[parameter] = OwnedState(each.region, master, state)
     return result
-
-
-def load_options(saved: Mapping[str, Any], groups: Groups, scaler: Scaler) -> None:
-    """In place, because the original optimizer's schedulers hold the same groups."""
-    for group, options in zip(groups, saved["param_groups"], strict=True):
-        group.update(copy.deepcopy({key: options[key] for key in options if key != "params"}))
-    if KEY in saved:
-        scaler.restore(saved[KEY]["scaler"])

@@ -14,14 +14,8 @@ from bucketred import _C
 from bucketred._errors import Error
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard.state import ShardState
-from bucketred._shard.unshard import (
-    compare,
-    meta_init,
-    selection,
-    sharded_param,
-    state_dict,
-    writes,
-)
+from bucketred._shard.unshard import compare, selection, sharded_param, state_dict, writes
+from bucketred._shard.unshard.meta_init import nan_like
 
 Named = dict[str, nn.Parameter]
 
@@ -39,14 +33,14 @@ class GatheredParam:
         if self.storage is None:
             self._backup = self._data.clone()
         elif edit and self.storage.is_uninitialized:
-            sharded_param.make_plain(parameter, meta_init.nan_like(parameter, parameter.device))
+            sharded_param.make_plain(parameter, nan_like(parameter, parameter.device))
         else:
-            if edit:
-                state_dict.refresh_entries(parameter)
+            if edit and (whole := state_dict.copies.get(id(parameter))):
+                whole.refresh()  # The edit may resize the parameter, and so detach its entries.
             sharded_param.make_plain(parameter, sharded_param.copy_of(parameter))
         self._checksum = None if edit else compare.checksum(parameter)
         if self.storage:
-            state_dict.begin_gathering(parameter)
+            state_dict.gathered.add(id(parameter))
         if edit:
             _edited[id(parameter)] += 1
 
@@ -80,7 +74,9 @@ class GatheredParam:
         if self.storage:
             if not self.stays_whole:
                 sharded_param.make_sharded(parameter, self._data)
-            state_dict.end_gathering(parameter, values if self.is_stored else None)
+            state_dict.gathered.discard(id(parameter))
+            if whole := state_dict.copies.get(id(parameter)):
+                whole.end_gathering(values if self.is_stored else None)
         elif not (self.stays_whole or self.is_stored):
             parameter.data = self._data
             parameter.data.copy_(self._backup)
@@ -180,11 +176,11 @@ def _commit(
     mine = f"{len(named)} parameters from {first} ({zlib.crc32(forms.encode()):x})"
     mine += f" of rank {source}" if source else ""
     storages = [sharded_param.stored_at(each.storage) for each in params if each.storage]
-    unshard_caches = {storage.unshard_cache for storage in storages if storage.unshard_cache}
+    caches = {storage.unshard_cache for storage in storages if storage.unshard_cache}
     # `writing` may run a round, which gives rank 0's values to parameters that are new to it.
     sent = {p: p.detach().clone() if source else p for _, p in named if _is_plain(p)}
     only = storages if reducer.settings.stage else None
-    with writes.writing(reducer, unshard_caches, call, mine, problem, only=only):
+    with writes.writing(reducer, caches, call, mine, problem, only=only):
         if reducer.settings.stage:
             for parameter, values in sent.items():
                 reducer.broadcast(values, source)

@@ -25,7 +25,7 @@ _installed: "weakref.WeakKeyDictionary[nn.Module, list[Any]]" = weakref.WeakKeyD
 def install(reducer: Reducer, is_ordered: bool) -> None:
     """Replaces the hooks of an earlier `shard`. They keep the module's reducer alive."""
     module, group = reducer.module, reducer.group
-    state_dicts = _StateDictHooks(module)
+    after_saving = functools.partial(_after_saving, weakref.ref(module))
     forwards = _forwards.setdefault(group, _ForwardHooks(group.native)) if is_ordered else None
 
     def before_state_dict(_: nn.Module, prefix: str, keep_vars: bool) -> None:
@@ -41,18 +41,18 @@ def install(reducer: Reducer, is_ordered: bool) -> None:
             handle.remove()
         handles = _installed[layer] = []
         if layer is module or _has_sharded(layer.parameters(recurse=False)):
-            handles.append(compat.add_state_dict_hook(layer, _Hook(state_dicts.after_saving)))
+            handles.append(compat.add_state_dict_hook(layer, _Hook(after_saving)))
         if isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks on its forward.
             continue
         if handles:
-            hook = _Hook(state_dicts.before_loading)
-            handles.append(layer.register_load_state_dict_pre_hook(hook))
+            handles.append(layer.register_load_state_dict_pre_hook(_Hook(_before_loading)))
         if layer is module:
             handles.append(layer.register_state_dict_pre_hook(_Hook(before_state_dict)))
             handles.append(layer.register_forward_pre_hook(_Hook(before_forward)))
         is_container = layer is module or any(True for _ in layer.children())
         if forwards and is_container and _has_sharded(layer.parameters()):
-            handles += forwards.watch(layer)
+            handles.append(layer.register_forward_pre_hook(_Hook(forwards.begin), prepend=True))
+            handles.append(layer.register_forward_hook(_Hook(forwards.end), always_call=True))
 
 
 def _has_sharded(parameters: Iterable[nn.Parameter]) -> bool:
@@ -73,50 +73,38 @@ class _Hook:
         return functools.partial, (logging.getLogger().log, logging.NOTSET, "")
 
 
-class _StateDictHooks:
+def _after_saving(
+    root: weakref.ref[nn.Module], layer: nn.Module, state: dict[str, Any], prefix: str, _: Any
+) -> None:
     """See [Note: state dict entries]."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self._root = weakref.ref(root)
-
-    def after_saving(self, layer: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-        gathered = {
-            parameter.untyped_storage().data_ptr(): parameter
-            for parameter in layer.parameters(recurse=False)
-            if state_dict.is_gathered(parameter)
-            and not is_loading()
-            and _fills_its_memory(parameter)
-        }
-        for key in list(itertools.takewhile(lambda k: k.startswith(prefix), reversed(state)))[::-1]:
-            value, parameter = state[key], None
-            if type(value) is ShardedTensor:  # With keep_vars, it is the parameter itself.
-                parameter = parameter_of(value)
-                if parameter is None or value.is_conj():
-                    state[key] = copy_of(value, "cpu")
-                    continue
-            elif gathered and type(value) is torch.Tensor and value.layout == torch.strided:
-                parameter = gathered.get(value.untyped_storage().data_ptr())
-            if parameter is None:
+    gathered = {}  # Those that fill their memory, by its address.
+    for p in () if is_loading() else layer.parameters(recurse=False):
+        is_gathered = id(p) in state_dict.gathered
+        if is_gathered and p.is_contiguous() and p.untyped_storage().nbytes() == p.nbytes:
+            gathered[p.untyped_storage().data_ptr()] = p
+    for key in list(itertools.takewhile(lambda k: k.startswith(prefix), reversed(state)))[::-1]:
+        value, parameter = state[key], None
+        if type(value) is ShardedTensor:  # With keep_vars, it is the parameter itself.
+            parameter = parameter_of(value)
+            if parameter is None or value.is_conj():
+                state[key] = copy_of(value, "cpu")
                 continue
-            if is_loading():
-                state[key] = parameter
-            else:
-                whole = state_dict.WholeCopy.of(parameter, self._root())
-                state[key] = whole.entry_like(value)
-
-    @staticmethod
-    def before_loading(
-        layer: nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any
-    ) -> None:
-        """An entry that became the parameter would follow the one that it has replaced."""
-        if compat.loads_by_assigning(options):
-            for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
-                if isinstance(entry := state.get(prefix + name), state_dict.StateDictEntry):
-                    state[prefix + name] = copy_of(entry, parameter.device)
+        elif gathered and type(value) is torch.Tensor and value.layout == torch.strided:
+            parameter = gathered.get(value.untyped_storage().data_ptr())
+        if parameter is not None and is_loading():
+            state[key] = parameter
+        elif parameter is not None:
+            state[key] = state_dict.WholeCopy.of(parameter, root()).entry_like(value)
 
 
-def _fills_its_memory(parameter: nn.Parameter) -> bool:
-    return parameter.is_contiguous() and parameter.untyped_storage().nbytes() == parameter.nbytes
+def _before_loading(
+    layer: nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any
+) -> None:
+    """An entry that became the parameter would follow the one that it has replaced."""
+    if compat.loads_by_assigning(options):
+        for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
+            if isinstance(entry := state.get(prefix + name), state_dict.StateDictEntry):
+                state[prefix + name] = copy_of(entry, parameter.device)
 
 
 class _ForwardHooks:
@@ -127,14 +115,8 @@ class _ForwardHooks:
         self._outermost: list[nn.Module] = []  # More than once, if it calls itself.
         self._needs_peers = False  # Not inside `gathered()`, where it needs no other rank.
 
-    def watch(self, layer: nn.Module) -> list[Any]:
-        return [
-            layer.register_forward_pre_hook(_Hook(self._begin), prepend=True),
-            layer.register_forward_hook(_Hook(self._end), always_call=True),
-        ]
-
     @_compat.not_compiled
-    def _begin(self, layer: nn.Module, *_: Any) -> None:
+    def begin(self, layer: nn.Module, *_: Any) -> None:
         if self._outermost:
             self._outermost += [layer] if self._outermost[0] is layer else []
         elif not _compat.is_backward_running():
@@ -144,7 +126,7 @@ class _ForwardHooks:
                 _C.begin_ordered_forward(self._group)
 
     @_compat.not_compiled
-    def _end(self, layer: nn.Module, *_: Any) -> None:
+    def end(self, layer: nn.Module, *_: Any) -> None:
         if self._outermost and self._outermost[0] is layer:
             self._outermost.pop()
             if not self._outermost and self._needs_peers:

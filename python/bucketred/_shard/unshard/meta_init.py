@@ -41,9 +41,7 @@ def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
 def check_filled(module: nn.Module, watched: dict[str, Placeholder]) -> None:
     """Empties `watched`, or raises."""
     tensors = tensors_of(module)
-    if left := [
-        name for name in tensors if name in watched and watched[name].is_unset(tensors[name])
-    ]:
+    if left := [n for n, each in tensors.items() if n in watched and watched[n].is_unset(each)]:
         more = f", like {len(left) - 1} more" if len(left) > 1 else ""
         raise Error(
             f"{left[0]} was made on the meta device, and has no values yet{more}. Fill the model "

@@ -1,28 +1,41 @@
-"""Shards a module's parameters, with no rank holding more than it did before."""
+"""Groups a module's parameters into units and shards them, while no rank's memory grows."""
 
+import atexit
+import collections
+import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from bucketred import _C, _compat
-from bucketred._comm.agreement import agree, name_values
+from bucketred._comm import shared_memory
+from bucketred._comm.agreement import agree
+from bucketred._comm.communicators import Communicators
 from bucketred._comm.mesh import backends_of
 from bucketred._errors import MismatchError
 from bucketred._reducer.group import ReducerGroup
+from bucketred._reducer.inner_shards import find_shards
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard.casting import Casts
 from bucketred._shard.owned_param import OwnedParam
-from bucketred._shard.state import ShardState
-from bucketred._shard.unshard import hooks, meta_init, sharded_param, units, writes
-from bucketred._shard.unshard.unsharder import Unsharder
+from bucketred._shard.state import ShardState, Unsharder, states_by_cache
+from bucketred._shard.unshard import hooks, meta_init, selection, sharded_param, writes
+from bucketred._util import forks
 
+T = TypeVar("T")
+Unit = list[nn.Parameter]
+
+_PATIENCE = timedelta(seconds=60)  # For a read on an ordered back end that no other rank serves.
+_PATIENCE_AT_EXIT = timedelta(seconds=5)
 _CALL = "bucketred.shard(...)"
+_SMALL = 1 << 14  # In elements. Gathering fewer costs more in latency than it saves in memory.
 _MOVABLE = (torch.Tensor, nn.Parameter, sharded_param.ShardedParameter)
 
 
@@ -62,7 +75,7 @@ def _resolve(device: Any, name: str) -> torch.device:
 
 class Partitioner:
     """`shard` calls `compare`, `swap_tensors`, `open` and `fill`, on the user's thread. Until
-    `fill`, `undo` puts all back."""
+    `fill`, `undo` puts all back. `cap` is a unit's size in bytes."""
 
     def __init__(
         self, module: nn.Module, stage3: Stage3Options, cap: int, casts: Casts, device: torch.device
@@ -70,19 +83,15 @@ class Partitioner:
         self._module, self._stage3, self._cap = module, stage3, cap
         self._casts, self._device = casts, device
         self._names = {parameter: name for name, parameter in module.named_parameters()}
-        chosen = units.choose(module, cap, stage3.units, stage3.keep_whole)
-        self._units = [
-            [parameter for parameter in unit if casts.type_for(parameter) == dtype]
-            for unit in chosen
-            for dtype in dict.fromkeys(map(casts.type_for, unit))
-        ]
-        self._numbers = {p: number for number, unit in enumerate(self._units) for p in unit}
+        self._ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
+        self._units = self._choose_units()
+        # Each parameter to shard, with the name of the first in its unit.
+        self._sharded = {p: self._names[unit[0]] for unit in self._units for p in unit}
         self._sources: dict[torch.Tensor, torch.Tensor] = {}
         # Kept alive for `undo` of casts.
         self._old_storages = list(map(_C.sharded_storage, self._names))
         self._unfilled: set[str] = set()
         self._buffer: torch.Tensor | None = None
-        self._ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
         self._moves_all = stage3.device is not None or all(p.is_meta for p in self._names)
         for name, tensor in meta_init.tensors_of(module).items():
             if type(tensor) not in _MOVABLE and self._device_of(tensor) != tensor.device:
@@ -92,32 +101,50 @@ class Partitioner:
                 )
         meta_init.init_transient_buffers(module, device)
 
+    def _choose_units(self) -> list[Unit]:
+        """A parameter is in one at most."""
+        module, cap = self._module, self._cap
+        named = list(selection.select(module, self._stage3.units, "units").values())
+        kept = selection.select(module, self._stage3.keep_whole, "keep_whole")
+        apart = set(selection.parameters_in(kept).values())
+        apart.update(each.parameter for each in find_shards(module, self._ignored))
+        for layer in module.modules():
+            renormalises = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm
+            if renormalises or isinstance(layer, nn.RNNBase):  # cuDNN wants one block of memory.
+                apart.update(layer.parameters(recurse=False))
+        free = {p for p, n in self._names.items() if n not in self._ignored and _can_be_sharded(p)}
+        free -= apart
+        free -= _small(free, cap)
+
+        # The innermost of two given modules takes what they share.
+        order = {layer: -place for place, layer in enumerate(module.modules())}
+        named.sort(key=lambda each: order[each] if isinstance(each, nn.Module) else -len(order))
+        given = (each.parameters() if isinstance(each, nn.Module) else [each] for each in named)
+        units: list[Unit] = []
+        for group in itertools.chain(given, _split(module, free, cap)):
+            kinds: dict[object, Unit] = {}
+            for p in filter(free.__contains__, group):
+                kinds.setdefault((p.dtype, p.device, self._casts.type_for(p)), []).append(p)
+                free.remove(p)
+            units += kinds.values()
+        return units
+
     def compare(self, group: ReducerGroup) -> None:
-        named = self._names.items()
-        mine = {name: self._describe(p) for p, name in named if name not in self._ignored}
+        places = {p: f"gathered with {first}" for p, first in self._sharded.items()}
+        named = ((name, p) for p, name in self._names.items() if name not in self._ignored)
+        mine = {name: (_describe(p), places.get(p, "whole")) for name, p in named}
         digest = hashlib.sha256(json.dumps(mine).encode()).hexdigest()
         if len(set(agree(group.native, _CALL, digest).values())) == 1:
             return
-        answers = agree(group.native, _CALL, mine)
-        names = {name: None for rank in sorted(answers) for name in answers[rank]}
-        # Forms first: where one differs, other parameters are in other units too.
-        for trait, name in itertools.product((0, 1), names):
-            found = [answers[rank].get(name, ["missing"] * 2)[trait] for rank in sorted(answers)]
-            if len(set(found)) > 1:
-                raise MismatchError(
-                    f"{name} is {name_values(found)}. Build the same model on every rank, and pass "
-                    "the same units and keep_whole."
-                )
+        names = dict.fromkeys(itertools.chain(*agree(group.native, _CALL, list(mine)).values()))
+        advice = "Build the same model on every rank, and pass the same units and keep_whole."
+        for trait in (0, 1):  # Forms first: where one differs, others are in other units too.
+            same = {name: mine[name][trait] if name in mine else "missing" for name in names}
+            agree(group.native, _CALL, same=same, advice=advice)
         raise MismatchError(
             "The ranks have registered their parameters in different orders. Build the same model "
             "on every rank."
         )
-
-    def _describe(self, parameter: nn.Parameter) -> tuple[str, str]:
-        place = "whole"
-        if parameter in self._numbers:
-            place = f"gathered with {self._names[self._units[self._numbers[parameter]][0]]}"
-        return f"{parameter.dtype} of shape {list(parameter.shape)}", place
 
     def _device_of(self, tensor: torch.Tensor) -> torch.device:
         return self._device if tensor.is_meta or self._moves_all else tensor.device
@@ -127,14 +154,14 @@ class Partitioner:
             storage, place = _C.sharded_storage(tensor), self._device_of(tensor)
             if tensor.is_meta or (storage and storage.is_uninitialized):
                 self._unfilled.add(name)
-            if tensor in self._numbers:
+            if tensor in self._sharded:
                 dtype = self._casts.type_for(tensor)
                 self._swap(tensor, _C.make_sharded_tensor(name, tensor.shape, dtype, place))
             elif name in self._unfilled:
                 self._swap(tensor, meta_init.nan_like(tensor, place))
             elif storage or place != tensor.device:
                 self._swap(tensor, sharded_param.copy_of(tensor, place))
-        if self._numbers and not any(self._old_storages):
+        if self._sharded and not any(self._old_storages):
             self._detach_old_state_dicts()
         for layer in self._module.modules():
             if isinstance(layer, nn.RNNBase):
@@ -161,9 +188,29 @@ class Partitioner:
             _put(*self._sources.popitem())
 
     def open(self, reducer: Reducer, transport: str) -> None:
-        offloads = self._stage3.offload_parameters
-        unsharder = Unsharder(reducer, self._units, self._cap, transport, offloads)
-        reducer.listener(ShardState).unsharder = unsharder
+        """Collective. Chooses the gather backend, and allocates the slices."""
+        group, mesh, cap = reducer.group, reducer.group.mesh, self._cap
+        units, offloads = self._units, self._stage3.offload_parameters
+        is_ordered, signal = group.native.is_ordered(reducer.number), group.abort_signal
+        shards = {shard.parameter: shard for shard in reducer.shards()}
+        members = [[shards[parameter] for parameter in unit] for unit in units]
+        is_on_host = offloads or all(unit[0].is_cpu for unit in units)
+        may_share = is_on_host and not is_ordered and group.uses_shared_memory(transport)
+        if may_share and (memory := shared_memory.connect(transport, group.native, mesh, signal)):
+            cache = _allocate(reducer, _C.UnshardCache.shared, members, mesh.rank, cap, memory)
+        elif is_ordered:
+            own = _allocate(reducer, _C.Unit.with_shares, members, mesh.rank, offloads)
+            wait = min(_PATIENCE, mesh.timeout / 2)
+            cache = _C.UnshardCache.ordered(members, own, cap, group.native, reducer.number, wait)
+        else:
+            own = _allocate(reducer, _C.Unit.with_shares, members, mesh.rank, offloads)
+            axis = mesh.axis("weights")
+            peers = Communicators(axis, host_is_in_background=True, abort_signal=signal)
+            _serve_until_all_are_done()
+            cache = _C.UnshardCache.served(members, own, cap, peers)
+        forks.never_destroy_in_child(cache)
+        sizes = [sum(parameter.nbytes for parameter in unit) for unit in units]
+        reducer.listener(ShardState).unsharder = Unsharder(cache, group, is_ordered, sizes)
 
     def fill(self, reducer: Reducer, syncs: bool, owned: Mapping[nn.Parameter, OwnedParam]) -> None:
         """Rank 0's values win if it `syncs`, or any rank has none."""
@@ -176,16 +223,14 @@ class Partitioner:
         tensors = meta_init.tensors_of(self._module)
         _fill_whole(reducer, {name: tensors.get(name) for name in sorted(partly_filled)})
         state.unfilled = {n: meta_init.Placeholder(tensors[n]) for n in unfilled & tensors.keys()}
-        for parameter in sorted(self._numbers, key=self._names.__getitem__):
+        for parameter in sorted(self._sharded, key=self._names.__getitem__):
             name, source = self._names[parameter], self._sources.pop(parameter)
             if name in unfilled:
                 continue
             is_sent = syncs or name in partly_filled
             # On NCCL, rank 0's read of a sharded source needs the others to read it too.
-            is_overwritten = (
-                is_sent and reducer.group.mesh.rank != 0 and not _C.sharded_storage(source)
-            )
-            if is_overwritten or name in self._unfilled:
+            is_receiver = is_sent and reducer.group.mesh.rank != 0
+            if (is_receiver and not _C.sharded_storage(source)) or name in self._unfilled:
                 values = self._buffer_for(source, parameter.device)
             else:
                 values = _values_of(source, parameter.device)
@@ -198,8 +243,8 @@ class Partitioner:
                 each.seed_master(values[each.region.start : each.region.stop])
         self._sources.clear()
         self._buffer = None
-        writes.end_writing(reducer, {unsharder.unshard_cache}, _CALL)
-        state.register()
+        writes.end_writing(reducer, {unsharder.cache}, _CALL)
+        states_by_cache[unsharder.cache] = state
         hooks.install(reducer, unsharder.is_ordered)
 
     def _buffer_for(self, source: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -212,6 +257,27 @@ class Partitioner:
         return self._buffer[:size].view(source.dtype)
 
 
+def _allocate(reducer: Reducer, make: Callable[..., T], *arguments: Any) -> T:
+    """Raises on all ranks if one has no room."""
+    problem = None
+    try:
+        made = make(*arguments)
+    except RuntimeError as error:
+        problem = f"there is no room for the slices of the weights: {error}"
+    reducer.agree(_CALL, problem=problem)
+    return made
+
+
+@functools.cache
+def _serve_until_all_are_done() -> None:
+    """A script may well end with one rank saving the model."""
+    atexit.register(_C.finish_serving, _PATIENCE_AT_EXIT)
+
+
+def _describe(tensor: torch.Tensor | None) -> str:
+    return "missing" if tensor is None else f"{tensor.dtype} of shape {list(tensor.shape)}"
+
+
 def _values_of(source: torch.Tensor, device: torch.device) -> torch.Tensor:
     is_read_only = _C.sharded_storage(source) or source.is_inference()
     whole = sharded_param.copy_of(source, device) if is_read_only else source.to(device)
@@ -220,10 +286,7 @@ def _values_of(source: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def _fill_whole(reducer: Reducer, tensors: Mapping[str, torch.Tensor | None]) -> None:
     """From rank 0. The wrapper may have been told to leave buffers alone, and not checked them."""
-    forms = {
-        name: "missing" if each is None else f"{each.dtype} of shape {list(each.shape)}"
-        for name, each in tensors.items()
-    }
+    forms = {name: _describe(each) for name, each in tensors.items()}
     agree(reducer.group.native, _CALL, same=forms, advice="Build it alike on every rank.")
     for tensor in tensors.values():
         if tensor is not None and not _C.sharded_storage(tensor):
@@ -243,3 +306,41 @@ def _put(tensor: Any, data: torch.Tensor) -> None:
         _C.replace_data(tensor, data)
     if type(gradient) is torch.Tensor and not is_alike and not (gradient.is_meta or data.is_meta):
         tensor.grad = gradient.to(data.device, tensor.grad_dtype or data.dtype)
+
+
+def _can_be_sharded(p: nn.Parameter) -> bool:
+    """A parameter of another class, such as a quantised one, is read by native code."""
+    is_plain = type(p) in (nn.Parameter, sharded_param.ShardedParameter)
+    is_dense = is_plain and p.layout == torch.strided
+    return is_dense and (p.is_floating_point() or p.is_complex()) and p.numel() > 0
+
+
+def _small(parameters: set[nn.Parameter], cap: int) -> set[nn.Parameter]:
+    """From the smallest up, while together they are within a cap or a hundredth of the model."""
+    sizes: collections.Counter[int] = collections.Counter()
+    for parameter in parameters:
+        sizes[parameter.numel()] += parameter.nbytes
+    room, most = max(cap, sizes.total() // 100), 0
+    for numel in sorted(sizes):
+        room -= sizes[numel]
+        if room < 0 or numel >= min(_SMALL, cap // 16):
+            break
+        most = numel
+    return {parameter for parameter in parameters if parameter.numel() <= most}
+
+
+def _split(layer: nn.Module, free: set[nn.Parameter], cap: int) -> Iterator[Unit]:
+    """The largest submodules that fit the cap. Those with a list are split whatever their size,
+    since ranks choose among a list's members. `free` shrinks as units are taken."""
+    parameters = [parameter for parameter in layer.parameters() if parameter in free]
+    has_list = any(isinstance(each, selection.LISTS) for each in layer.modules())
+    if sum(parameter.nbytes for parameter in parameters) <= cap and not has_list:
+        yield parameters
+        return
+    own = [parameter for parameter in layer.parameters(recurse=False) if parameter in free]
+    if isinstance(layer, selection.LISTS) or sum(parameter.nbytes for parameter in own) > cap:
+        large = [parameter for parameter in own if parameter.nbytes > cap // 16]
+        yield from ([parameter] for parameter in large)
+    yield own
+    for child in layer.children():
+        yield from _split(child, free, cap)

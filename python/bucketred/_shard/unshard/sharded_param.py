@@ -90,10 +90,7 @@ class ShardedTensor(torch.Tensor):
         return copy_of(self).requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        if id(self) not in memo:
-            memo[id(self)] = self._whole()
-        whole: torch.Tensor = memo[id(self)]
-        return whole
+        return self._whole()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._whole().__reduce_ex__(protocol)
@@ -174,7 +171,7 @@ def parameter_of(sharded: torch.Tensor) -> nn.Parameter | None:
 
 def _cast(sharded: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     with torch.inference_mode(False):
-        cast: torch.Tensor = _as_sharded(_C.make_sharded_cast(sharded, dtype))
+        cast = _as_sharded(_C.make_sharded_cast(sharded, dtype))
     storage, before = _C.sharded_storage(cast), _C.sharded_storage(sharded)
     assert storage is not None and before is not None
     storage.is_uninitialized = False
@@ -230,8 +227,7 @@ def cast_lazily(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     if not tensor.permute(order).is_contiguous():
         return _C.gather(tensor).to(dtype)
-    cast: torch.Tensor = _as_sharded(_C.make_sharded_cast(tensor, dtype))
-    return cast
+    return _as_sharded(_C.make_sharded_cast(tensor, dtype))
 
 
 @functools.cache
@@ -263,7 +259,7 @@ def _view(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return list(map(_as_sharded, views)) if isinstance(views, list) else _as_sharded(views)
 
 
-def _as_sharded(view: Any) -> Any:
+def _as_sharded(view: torch.Tensor) -> torch.Tensor:
     if not isinstance(view, ShardedTensor):
         view.__class__ = ShardedTensor
         _C.set_dispatching(view, True)
@@ -322,17 +318,13 @@ def _copy(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _read(operation, args, kwargs)
     if not _are_the_same(target, source) and not is_loading():
         parameter = parameter_of(target)
-        if parameter is None or not _is_all_of(target, parameter):
+        form = target.dtype, target.numel(), target.is_contiguous()
+        if parameter is None or form != (parameter.dtype, parameter.numel(), True):
             _refuse_write(target, "copy_ to a part of it")
         # A state dict's entry may have to gather, which must not happen during the write.
         is_ordinary = type(source) in (torch.Tensor, nn.Parameter)
         assign(parameter, (source if is_ordinary else source.clone()).expand(target.shape))
     return target
-
-
-def _is_all_of(view: torch.Tensor, parameter: nn.Parameter) -> bool:
-    is_alike = (view.dtype, view.numel()) == (parameter.dtype, parameter.numel())
-    return is_alike and view.is_contiguous()
 
 
 def _are_the_same(sharded: torch.Tensor, other: torch.Tensor) -> bool:

@@ -27,9 +27,9 @@ from bucketred._shard.unshard import compare, sharded_param, writes
 
 _REPLACE_MEMORY = {"set_", "resize_", "resize_as_"}
 
-# By the id of the parameter.
-_latest: "weakref.WeakValueDictionary[int, WholeCopy]" = weakref.WeakValueDictionary()
-_gathered: set[int] = set()  # The ids of sharded parameters that are ordinary ones for now.
+# The latest of each parameter, by its id.
+copies: "weakref.WeakValueDictionary[int, WholeCopy]" = weakref.WeakValueDictionary()
+gathered: set[int] = set()  # The ids of sharded parameters that are ordinary ones for now.
 
 
 class WholeCopy:
@@ -44,26 +44,24 @@ class WholeCopy:
         self.memory = parameter.detach()
         if _C.sharded_storage(parameter):
             self.memory = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
-        self.is_offloaded = self.memory.device != parameter.device
-        self.device = parameter.device
+        self.device, self.is_offloaded = parameter.device, self.memory.device != parameter.device
 
     @staticmethod
     @torch.inference_mode(False)
     def of(parameter: nn.Parameter, root: nn.Module | None) -> "WholeCopy":
         """Tied weights share one. It always reads, since on NCCL that serves the other ranks."""
         compat.before_setting_data(_check_new_data)
-        whole = _latest.get(id(parameter))
+        whole = copies.get(id(parameter))
         if whole is None or not whole._is_reusable():
-            whole = _latest[id(parameter)] = WholeCopy(parameter, root)
+            whole = copies[id(parameter)] = WholeCopy(parameter, root)
         whole.invalidate()
         whole.refresh()
         return whole
 
     def _is_reusable(self) -> bool:
-        is_in_place = (
-            self.memory.is_cpu if _C.sharded_storage(self._parameter) else self._is_parameter()
-        )
-        return self._has_same_form() and is_in_place
+        if _C.sharded_storage(self._parameter):
+            return self._has_same_form() and self.memory.is_cpu
+        return self._is_parameter()
 
     def _has_same_form(self) -> bool:
         """As in torch, an entry stays behind when its parameter is cast, moved or resized."""
@@ -110,6 +108,7 @@ class WholeCopy:
         self.refresh()
 
     def end_gathering(self, stored: torch.Tensor | None) -> None:
+        """`stored` is the gathered memory, if the slices are known to have its values."""
         versions = self._present_versions()
         if stored is not None and self.memory.is_set_to(stored):
             self._versions = versions
@@ -125,10 +124,8 @@ class WholeCopy:
             if not _C.sharded_storage(self._parameter):
                 self._parameter.detach().copy_(self.memory)
                 return
-            span = range(
-                min((each.start for each in spans), default=0),
-                max((each.stop for each in spans), default=0),
-            )
+            start = min((each.start for each in spans), default=0)
+            span = range(start, max((each.stop for each in spans), default=0))
             if sharded_param.assign(self._parameter, self.memory, span):
                 self._versions = self._present_versions()
 
@@ -144,27 +141,6 @@ class WholeCopy:
         entry = self.memory.new_empty(0, dtype=view.dtype)
         entry.set_(self.memory.untyped_storage(), view.storage_offset(), view.shape, view.stride())
         return _as_entry(entry, self)
-
-
-def is_gathered(parameter: nn.Parameter) -> bool:
-    return id(parameter) in _gathered
-
-
-def refresh_entries(parameter: nn.Parameter) -> None:
-    """Call it before an edit, which may resize the parameter and so detach its entries."""
-    if whole := _latest.get(id(parameter)):
-        whole.refresh()
-
-
-def begin_gathering(parameter: nn.Parameter) -> None:
-    _gathered.add(id(parameter))
-
-
-def end_gathering(parameter: nn.Parameter, stored: torch.Tensor | None) -> None:
-    """`stored` is the gathered memory, if the slices are known to have its values."""
-    _gathered.discard(id(parameter))
-    if whole := _latest.get(id(parameter)):
-        whole.end_gathering(stored)
 
 
 def _on_values(name: str) -> Any:

@@ -14,15 +14,16 @@ from bucketred._reducer.reducer import Reducer
 from bucketred._shard.state import ShardState, state_of
 from bucketred._shard.unshard import compare
 
-_versions: "weakref.WeakKeyDictionary[_C.UnshardCache | _C.ShardedStorage, Version]" = (
-    weakref.WeakKeyDictionary()
-)
+Caches = set[_C.UnshardCache]
+Storages = Collection[_C.ShardedStorage]
+
+_versions: "weakref.WeakKeyDictionary[object, Version]" = weakref.WeakKeyDictionary()
 
 _WRITE = "A write to a sharded parameter"
 _FEW = 512  # With up to so many parameters, an empty round costs no more than a write's `agree`.
 
 
-def unshard_caches_of(tensors: Iterable[torch.Tensor]) -> set[_C.UnshardCache]:
+def unshard_caches_of(tensors: Iterable[torch.Tensor]) -> Caches:
     storages = map(_C.sharded_storage, tensors)
     return {each.unshard_cache for each in storages if each and each.unshard_cache}
 
@@ -41,22 +42,26 @@ def versions_of(storage: _C.ShardedStorage) -> list[Version]:
 @contextlib.contextmanager
 def writing(
     reducer: Reducer,
-    unshard_caches: set[_C.UnshardCache],
+    caches: Caches,
     call: str,
     mine: Any = None,
     problem: str | None = None,
     *,
-    only: Collection[_C.ShardedStorage] | None = None,
+    only: Storages | None = None,
 ) -> Iterator[None]:
     """Collective. It raises on all ranks, before anything is written, if their `mine` differs.
 
     A write that names the `only` storages that it changes takes no time for the rest of the model.
     """
-    if only is None or _needs_assembly(reducer):
+    # `assemble` serves the ranks that have more micro-batches, but takes time for every parameter.
+    # So in a large model, of many writes with no round between them, only the first calls it.
+    group, state = reducer.group, reducer.listener(ShardState)
+    is_first = only is None or state.rounds_at_write != group.native.rounds_run()
+    if is_first or len(reducer.tensors.replicated) <= _FEW or group.join_sync.is_open:
         reducer.assemble()
-        reducer.listener(ShardState).rounds_at_write = reducer.group.native.rounds_run()
-    for unshard_cache in unshard_caches:
-        unshard_cache.begin_writing()
+        state.rounds_at_write = group.native.rounds_run()
+    for cache in caches:
+        cache.begin_writing()
     by_rank = reducer.agree(call, mine, problem)
     if any(each != by_rank[0] for each in by_rank):
         raise MismatchError(
@@ -66,32 +71,19 @@ def writing(
     try:
         yield
     finally:
-        end_writing(reducer, unshard_caches, call, only=only)
-
-
-def _needs_assembly(reducer: Reducer) -> bool:
-    """`assemble` serves the ranks that have more micro-batches, but takes time for every parameter.
-    So in a large model, of many writes with no round between them, only the first calls it."""
-    group = reducer.group
-    follows_a_write = reducer.listener(ShardState).rounds_at_write == group.native.rounds_run()
-    return not follows_a_write or len(reducer.tensors.replicated) <= _FEW or group.join_sync.is_open
+        end_writing(reducer, caches, call, only=only)
 
 
 def end_writing(
-    reducer: Reducer,
-    unshard_caches: set[_C.UnshardCache],
-    call: str,
-    mine: Any = None,
-    *,
-    only: Collection[_C.ShardedStorage] | None = None,
+    reducer: Reducer, caches: Caches, call: str, mine: Any = None, only: Storages | None = None
 ) -> list[Any]:
     """Collective. Lets the ranks read again, and returns each one's `mine`."""
-    for unshard_cache in unshard_caches:
-        unshard_cache.end_writing()
+    for cache in caches:
+        cache.end_writing()
     by_rank = reducer.agree(call, mine)
-    for unshard_cache in unshard_caches:
-        unshard_cache.forget()
-    for each in unshard_caches if only is None else only:
+    for cache in caches:
+        cache.forget()
+    for each in caches if only is None else only:
         for whole in list(_versions.pop(each).copies) if each in _versions else ():
             whole.refresh()
     return by_rank

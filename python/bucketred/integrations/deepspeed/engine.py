@@ -178,7 +178,7 @@ class DeepSpeedEngine(EngineCheckpoints):
         keeps = self._config.stage > 1 or (self._config.stage == 1 and self._is_round_due())
         other, self._scale_group.other_backward = self._scale_group.other_backward, None
         if keeps and other and not all(shard.is_in_grad() for shard in other.own):
-            if other.updates != progress.updates():  # It was meant for the one that has stepped.
+            if other.updates != progress.updates:  # It was meant for the one that has stepped.
                 self._progress.note(Activity.CLEARED)
             else:
                 for shard in other.shared:  # This step's round would drop the other engines'.

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from bucketred._checkpoint import folder, history, loading, saving
+from bucketred._checkpoint import folder, history, save_load
 from bucketred._checkpoint.ranks import Ranks
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
@@ -67,7 +67,7 @@ class EngineCheckpoints(DDP):
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
         ranks, root = _begin(self, "save_checkpoint()", save_dir, name)
         with serialize.allowing(_CLIENT_TYPES):
-            saving.save(
+            save_load.save(
                 root / name, self, self.optimizer, record, omit_frozen=exclude_frozen_parameters
             )
         if save_latest:
@@ -93,7 +93,7 @@ class EngineCheckpoints(DDP):
         check = functools.partial(_record_in, needs_schedule=schedules)
         with serialize.allowing(_CLIENT_TYPES):
             record = check(
-                loading.load_checked(path, self, optimizer, check, strict=load_module_strict)
+                save_load.load_checked(path, self, optimizer, check, strict=load_module_strict)
             )
         self._restart_step()
         if record and not load_module_only:
@@ -141,7 +141,7 @@ class EngineCheckpoints(DDP):
         file = ranks.run(lambda: folder.as_path(save_dir) / save_filename)
         if self._config.stage == 3 and not self.zero_gather_16bit_weights_on_model_save():
             path = file.with_name(f"{file.name}.sharded")
-            saving.save(path, self, None, None, omit_frozen=exclude_frozen_parameters)
+            save_load.save(path, self, None, None, omit_frozen=exclude_frozen_parameters)
             warnings.warn(
                 "stage3_gather_16bit_weights_on_model_save is off, so the weights are saved in "
                 f"slices. For one file, run python -m bucketred.export {path} model.safetensors.",
