@@ -171,7 +171,7 @@ void play_round(Planner& planner, Forecast& forecast, std::span<const Agreed> al
     section.set(Section::Mark::packed, index);
   }
   ledger.exchange(channel);
-  CHECK(section.negotiation() >= 0 && section.negotiation() < 64 && section.is_used(0));
+  CHECK(section.turn() >= 0 && section.turn() < 64 && section.is_used(0));
   forecast.learn();
   if (planner.review(section, forecast.last_arrivals(), channel)) forecast.adopt(planner.plan());
   check_is_sound(planner.plan(), all);
@@ -186,7 +186,7 @@ bool feed_ledgers(const std::string& bytes) {
   return true;
 }
 
-bool feed_turn(const std::string& bytes) {
+bool feed_negotiation(const std::string& bytes) {
   Noise noise(bytes);
   const size_t count = noise.next() % 200, units = noise.next() % 200;
   Requests requests(count, /*in_backward=*/true, /*is_careful=*/false);
@@ -240,7 +240,7 @@ const Decoder kAll[] = {
     {"descriptors", feed_descriptors, sample_descriptors},
     {"all_gather_bytes", feed_poll, sample_polls},
     {"ledger", feed_ledgers, sample_words},
-    {"negotiation", feed_turn, sample_words},
+    {"negotiation", feed_negotiation, sample_words},
     {"tape", feed_tape, sample_tapes},
 };
 

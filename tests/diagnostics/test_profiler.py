@@ -39,7 +39,7 @@ def test_a_round_that_settles_shows_it():
     assert ranges_of(lambda: twins.step(late))["bucketred::settle"] == 1
 
 
-def test_a_sharded_step_shows_the_buckets_of_the_couriers_thread_too():
+def test_a_sharded_step_shows_the_buckets_of_the_queues_thread_too():
     twins = sharded_chain(2)
     twins.steps(1)
     ranges = ranges_of(twins.run)
