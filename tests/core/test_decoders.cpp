@@ -57,7 +57,9 @@ TEST(a_garbled_poll_is_refused_or_keeps_this_ranks_answer) {
 }
 TEST(garbled_habits_are_left_unused_or_give_a_sound_plan) { check_some_are_refused("tape"); }
 TEST(any_ledgers_give_a_sound_plan) { CHECK_EQ(feed_garbled("ledger", 300), 300); }
-TEST(any_turn_asks_only_for_parameters_that_exist) { CHECK_EQ(feed_garbled("turn", 2000), 2000); }
+TEST(any_negotiation_asks_only_for_parameters_that_exist) {
+  CHECK_EQ(feed_garbled("negotiation", 2000), 2000);
+}
 
 std::string refusal_of(const std::function<void()>& body) {
   try {
