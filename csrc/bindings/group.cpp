@@ -191,13 +191,13 @@ void bind_group(py::module_& module) {
     const Group::Locked locked = group.lock();
     if (Reducer* reducer = locked->find(id)) reducer->slot_table().anticipate(place, parameters);
   });
-  def("set_rider", [](Group& group, WrapperId id, Section::Rider rider) {
+  def("set_payload", [](Group& group, WrapperId id, Section::Payload payload) {
     const Group::Locked locked = group.lock();
-    if (Reducer* reducer = locked->find(id)) reducer->rider = rider;
+    if (Reducer* reducer = locked->find(id)) reducer->payload = payload;
   });
-  def("merged_rider", [](Group& group, WrapperId id) {
+  def("merged_payload", [](Group& group, WrapperId id) {
     const Group::Locked locked = group.lock();
-    return locked->find(id) ? locked->find(id)->merged_rider : Section::Rider{};
+    return locked->find(id) ? locked->find(id)->merged_payload : Section::Payload{};
   });
 
   // For a ReplicateEngine. Under any other, a checkpoint has no history.

@@ -67,27 +67,27 @@ void bind_waits(py::module_& module) {
 
 void bind_status(py::module_& module) {
   using namespace monitor;
-  using Phase = RankStatus::Phase;
+  using Activity = RankStatus::Activity;
   using Snapshot = RankStatus::Snapshot;
-  py::enum_<Phase>(module, "Phase")
-      .value("outside", Phase::outside)
-      .value("forward", Phase::forward)
-      .value("after_forward", Phase::after_forward)
-      .value("backward", Phase::backward)
-      .value("after_backward", Phase::after_backward)
-      .value("round", Phase::round)
-      .value("assembly", Phase::assembly)
-      .value("boundary", Phase::boundary)
-      .value("call", Phase::call)
-      .value("comm_hook", Phase::comm_hook);
+  py::enum_<Activity>(module, "RankActivity")
+      .value("outside", Activity::outside)
+      .value("forward", Activity::forward)
+      .value("after_forward", Activity::after_forward)
+      .value("backward", Activity::backward)
+      .value("after_backward", Activity::after_backward)
+      .value("round", Activity::round)
+      .value("assembly", Activity::assembly)
+      .value("boundary", Activity::boundary)
+      .value("call", Activity::call)
+      .value("comm_hook", Activity::comm_hook);
 
   py::class_<Snapshot>(module, "StatusSnapshot")
-      .def_readonly("phase", &Snapshot::phase)
+      .def_readonly("activity", &Snapshot::activity)
       .def_readonly("rounds", &Snapshot::rounds)
       .def_readonly("buckets", &Snapshot::buckets)
       .def_readonly("skipped_before", &Snapshot::skipped_before)
       .def_readonly("dropped", &Snapshot::dropped)
-      .def_readonly("phase_ms", &Snapshot::phase_ms)
+      .def_readonly("activity_ms", &Snapshot::activity_ms)
       .def_readonly("wait_ms", &Snapshot::wait_ms)
       .def_readonly("other_wait_ms", &Snapshot::other_wait_ms)
       .def_property_readonly("is_in_round", &Snapshot::is_in_round);
@@ -183,9 +183,9 @@ void bind_monitor(py::module_& module) {
       .def_property_readonly("rank_status", &AbortSignal::rank_status)
       .def("interrupt", &AbortSignal::interrupt, WithoutGil())
       .def_property_readonly("is_interrupted", &AbortSignal::is_interrupted)
-      .def("trip", &AbortSignal::trip, WithoutGil())
-      .def_property_readonly("is_tripped", &AbortSignal::is_tripped)
-      .def("blame", &AbortSignal::blame, WithoutGil())
+      .def("abort", &AbortSignal::abort, WithoutGil())
+      .def_property_readonly("is_aborted", &AbortSignal::is_aborted)
+      .def("describe_loss", &AbortSignal::describe_loss, WithoutGil())
       .def("check", &AbortSignal::check);
 
   bind_peer_monitor(module);

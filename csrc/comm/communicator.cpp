@@ -66,7 +66,7 @@ auto Communicator::call(const Action& action) {
     abort_signal_->check_not_interrupted();
     const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
     const std::string said = from_torch ? from_torch->what_without_backtrace() : error.what();
-    std::string message = abort_signal_->blame();
+    std::string message = abort_signal_->describe_loss();
     if (purpose_ != Purpose::point_to_point) abort_signal_->give_up();
     const bool is_named = !message.empty();
     if (!is_named) message = kSomeRank;
@@ -114,9 +114,9 @@ class Communicator::Collective {
     future->addCallback([ended](c10::ivalue::Future&) { ended->release(); }, /*uses_future=*/false);
     const AbortSignal::Hook hook(*communicator_->abort_signal_, [&] { ended->release(); });
     monitor::Wait wait(communicator_->abort_signal_, [&] { ended->release(); });
-    while (!future->completed() && !communicator_->abort_signal_->is_tripped()) {
+    while (!future->completed() && !communicator_->abort_signal_->is_aborted()) {
       ended->acquire();
-      wait.heed();
+      wait.run_signal_handler();
     }
     communicator_->abort_signal_->check_not_interrupted();
     if (!future->completed()) communicator_->abort_signal_->check();
@@ -160,7 +160,7 @@ Work Communicator::transfer(TorchWork work) {
       monitor::Wait wait(abort_signal_, [&] { work->abort(); });
       // An abort ends one wait, and leaves the transfer as it is.
       while (!(hook.came_too_late() ? work->wait(1ms) : work->wait())) {
-        wait.heed();
+        wait.run_signal_handler();
         abort_signal_->check();
       }
     });

@@ -34,7 +34,7 @@ Work ElasticTransport::launch(c10::function_ref<Work()> collective) {
     return collective();
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::peer_lost) throw;
-    now_.abort_signal->trip(error.what());
+    now_.abort_signal->abort(error.what());
     return Work([error] { throw error; });
   }
 }

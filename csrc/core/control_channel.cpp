@@ -19,7 +19,7 @@ uint64_t digest(std::string_view text) {
 [[noreturn]] void refuse_length(int rank) {
   throw Error(Error::Kind::usage,
               "With the message of rank " + std::to_string(rank) + ", the ranks have more than " +
-                  std::to_string(limits::kPollBytes) +
+                  std::to_string(limits::kGatheredBytes) +
                   " bytes to tell each other at once, which is bucketred's limit. Wrap the module "
                   "in parts, and check that all ranks run the same version of bucketred.");
 }
@@ -102,7 +102,7 @@ std::vector<Answer> all_gather_bytes(ControlChannel& channel, Topic topic,
   for (int rank = 0; rank < channel.size(); ++rank) {
     auto [place, is_new] = known.try_emplace({digest_of(rank), length_of(rank)}, answers.size());
     if (is_new) {
-      if (length_of(rank) > limits::kPollBytes - total) refuse_length(channel.label(rank));
+      if (length_of(rank) > limits::kGatheredBytes - total) refuse_length(channel.label(rank));
       answers.emplace_back();
       total += length_of(rank);
     }

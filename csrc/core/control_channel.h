@@ -41,7 +41,7 @@ class ControlChannel {
   // ranks differ in topic or length, all throw a mismatch, or else that they are out of step.
   void all_reduce_or(Topic topic, std::span<uint64_t> words);
 
-  // The same without a header, for `exchange` to build on. Lengths up to kFrameWords may differ
+  // The OR without a header, which `all_reduce_or` builds on. Lengths up to kFrameWords may differ
   // between ranks, and what lies beyond the shortest is then undefined.
   virtual void raw_or(std::span<uint64_t> words) = 0;
 
@@ -56,7 +56,7 @@ class ControlChannel {
   std::vector<uint64_t> frame_;
 };
 
-// One of the distinct answers to a poll, and the ranks that gave it, in ascending order.
+// A distinct answer in `all_gather_bytes`, and the ranks that gave it, in ascending order.
 struct Answer {
   std::string text;
   std::vector<int> ranks;
@@ -68,7 +68,7 @@ struct Answer {
 std::vector<Answer> all_gather_bytes(ControlChannel& channel, Topic topic,
                                      const std::string& answer);
 
-// The same, for messages: each rank is given by its label.
+// As `all_gather_bytes`, but each rank is given by its label, for messages to the user.
 std::vector<Answer> all_gather_bytes_by_label(ControlChannel& channel, Topic topic,
                                               const std::string& answer);
 

@@ -56,7 +56,7 @@ class Reader {
     for (int64_t& value : values) number(value);
   }
 
-  // Of things that take a byte each at least.
+  // A number of items, each of which takes at least one of the bytes that are left.
   uint64_t next_length() {
     const uint64_t length = next();
     require(length <= bytes_.size() - position_);
@@ -137,7 +137,7 @@ void visit(Archive& archive, D& descriptor) {
   archive.number(descriptor.trainable);
   archive.number(descriptor.lazy);
   archive.number(descriptor.fresh);
-  archive.number(descriptor.aside);
+  archive.number(descriptor.unbucketed);
 }
 
 }  // namespace

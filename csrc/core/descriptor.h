@@ -37,9 +37,9 @@ struct Descriptor {
   // Ranks may differ in these.
   std::vector<int64_t> order;  // Element order: its dimensions from slowest to fastest.
   bool trainable = false;
-  bool lazy = false;   // It has no shape or value yet.
-  bool fresh = false;  // It has yet to take its value from another rank.
-  bool aside = false;  // Its gradient must stay out of buckets.
+  bool lazy = false;        // It has no shape or value yet.
+  bool fresh = false;       // It has yet to take its value from another rank.
+  bool unbucketed = false;  // Its gradient must stay out of buckets.
 
   int64_t numel() const;
   int64_t bytes() const { return numel() * wire_bytes; }

@@ -5,7 +5,7 @@
 
 namespace bucketred {
 
-// All that the reducer throws. The bindings turn each kind into its Python class.
+// The one exception that the reducer throws. The bindings turn each kind into its Python class.
 class Error : public std::runtime_error {
  public:
   enum class Kind {

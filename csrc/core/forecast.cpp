@@ -7,7 +7,7 @@
 namespace bucketred {
 namespace {
 
-constexpr uint32_t kRoundsOfDoubt = 64;
+constexpr uint32_t kRoundsOfDistrust = 64;
 
 // Arrivals must be this many buckets beyond a horizon to count as past it.
 constexpr int32_t kWellPast = 2;
@@ -42,8 +42,8 @@ void Forecast::begin_round() {
   frontier_ = first_waiting_ = 0;
 }
 
-void Forecast::survey(const std::function<Prospect(Index)>& prospect) {
-  if (!experienced_) return;
+void Forecast::start_guessing(const std::function<Expectation(Index)>& expectation_of) {
+  if (!has_history_) return;
   for (Bucket& bucket : buckets_) {
     if (bucket.stage == Stage::ready) bucket.stage = Stage::waiting;
     bucket.awaits_direct = bucket.awaits_nested = 0;
@@ -51,11 +51,11 @@ void Forecast::survey(const std::function<Prospect(Index)>& prospect) {
   for (Index index = 0; index < parameters_.size(); ++index) {
     Parameter& p = parameters_[index];
     if (p.bucket == Plan::kOutside) continue;
-    const Prospect outlook = prospect(index);
-    const bool may_be_new = !p.known && has_nested_ && outlook == Prospect::unlisted;
-    p.awaits_direct = outlook == Prospect::direct && !p.arrived_directly;
+    const Expectation expectation = expectation_of(index);
+    const bool may_be_new = !p.known && has_nested_ && expectation == Expectation::unlisted;
+    p.awaits_direct = expectation == Expectation::direct && !p.arrived_directly;
     p.awaits_nested =
-        outlook != Prospect::none && (p.nested < p.expected || p.doubt > 0 || may_be_new);
+        expectation != Expectation::none && (p.nested < p.expected || p.distrust > 0 || may_be_new);
     buckets_[p.bucket].awaits_direct += p.awaits_direct;
     buckets_[p.bucket].awaits_nested += p.awaits_nested;
   }
@@ -79,7 +79,7 @@ bool Forecast::arrive(Index index, bool nested) {
     p.awaits_direct = false;
     --buckets_[p.bucket].awaits_direct;
   }
-  if (p.awaits_nested && p.known && p.doubt == 0 && p.nested >= p.expected) {
+  if (p.awaits_nested && p.known && p.distrust == 0 && p.nested >= p.expected) {
     p.awaits_nested = false;
     --buckets_[p.bucket].awaits_nested;
   }
@@ -138,24 +138,24 @@ void Forecast::learn() {
   for (Parameter& p : parameters_) {
     if (!p.arrived_directly && p.nested == 0) continue;
     if (p.known && p.nested != p.expected) {
-      p.doubt = kRoundsOfDoubt;
-    } else if (p.doubt > 0) {
-      --p.doubt;
+      p.distrust = kRoundsOfDistrust;
+    } else if (p.distrust > 0) {
+      --p.distrust;
     }
-    p.known = experienced_ = true;
+    p.known = has_history_ = true;
     p.expected = p.nested;
     has_nested_ |= p.nested > 0;
   }
   widen_horizons();
 }
 
-void Forecast::pass_through(Tape& tape) {
-  for (Parameter& p : parameters_) tape(p.known, p.expected, p.doubt);
+void Forecast::serialize(Archive& archive) {
+  for (Parameter& p : parameters_) archive(p.known, p.expected, p.distrust);
   for (Bucket& bucket : buckets_) {
-    tape(bucket.horizon);
-    tape.require(bucket.horizon < std::ssize(buckets_));
+    archive(bucket.horizon);
+    archive.require(bucket.horizon < std::ssize(buckets_));
   }
-  tape(experienced_, has_nested_);
+  archive(has_history_, has_nested_);
 }
 
 void Forecast::widen_horizons() {

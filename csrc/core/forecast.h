@@ -4,13 +4,13 @@
 #include <functional>
 #include <vector>
 
+#include "core/archive.h"
 #include "core/plan.h"
-#include "core/tape.h"
 
 namespace bucketred {
 
 // One rank's guess at when each bucket has had its last arrival. A wrong guess costs bandwidth or
-// overlap, never correctness, so ranks need not agree on it.
+// overlap, never correctness, so ranks need not agree on it. It is used under the group's lock.
 //
 // [Note: direct and nested arrivals]
 // A *direct* arrival comes from the outermost backward, whose list of nodes tells exactly whether
@@ -20,7 +20,7 @@ namespace bucketred {
 // furthest bucket that had ever been reached when one of its own members arrived.
 class Forecast {
  public:
-  enum class Prospect {
+  enum class Expectation {
     direct,    // The outermost backward will run the parameter's accumulator.
     unlisted,  // It will not, but an inner one might.
     none,      // The parameter is frozen or gone.
@@ -35,7 +35,7 @@ class Forecast {
 
   // Starts guessing, once the outermost backward is known. No bucket is ready before that, nor in
   // a rank's first round.
-  void survey(const std::function<Prospect(Index)>& prospect);
+  void start_guessing(const std::function<Expectation(Index)>& expectation_of);
 
   // Returns whether the parameter has arrived before in this round.
   bool arrive(Index index, bool nested);
@@ -58,8 +58,8 @@ class Forecast {
   // Learns from a round that completed.
   void learn();
 
-  // What it has learned, under the same plan. Between rounds.
-  void pass_through(Tape& tape);
+  // Saves or loads what it has learned, under the same plan. Only between rounds.
+  void serialize(Archive& archive);
 
  private:
   struct Parameter {
@@ -67,7 +67,7 @@ class Forecast {
     int64_t numel = 0;
     bool known = false;     // It has arrived in an earlier round.
     uint32_t expected = 0;  // Its nested arrivals in the last such round.
-    uint32_t doubt = 0;     // The rounds for which that count must hold to be trusted again.
+    uint32_t distrust = 0;  // The rounds for which that count must hold to be trusted again.
     uint32_t nested = 0;
     bool arrived_directly = false;
     bool awaits_direct = false;
@@ -89,7 +89,7 @@ class Forecast {
 
   std::vector<Parameter> parameters_;
   std::vector<Bucket> buckets_;
-  bool experienced_ = false;
+  bool has_history_ = false;
   bool has_nested_ = false;
 
   std::vector<Index> log_;

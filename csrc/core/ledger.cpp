@@ -12,16 +12,18 @@ bool Section::any(Mark mark) const {
   return false;
 }
 
-void Section::set_turn(size_t turn) { words_[1] |= uint64_t{1} << std::min<size_t>(turn, 63); }
+void Section::set_finish_order(size_t order) {
+  words_[1] |= uint64_t{1} << std::min<size_t>(order, 63);
+}
 
-int Section::turn() const { return static_cast<int>(std::bit_width(words_[1] >> 1)); }
+int Section::finish_order() const { return static_cast<int>(std::bit_width(words_[1] >> 1)); }
 
-void Section::set_rider(const Rider& rider) { std::ranges::copy(rider, &words_[kRider]); }
+void Section::set_payload(const Payload& payload) { std::ranges::copy(payload, &words_[kPayload]); }
 
-Section::Rider Section::rider() const {
-  Rider rider;
-  std::copy_n(&words_[kRider], rider.size(), rider.begin());
-  return rider;
+Section::Payload Section::payload() const {
+  Payload payload;
+  std::copy_n(&words_[kPayload], payload.size(), payload.begin());
+  return payload;
 }
 
 Ledger::Ledger(std::span<const size_t> sizes) : starts_{1} {

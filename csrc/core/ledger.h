@@ -16,14 +16,14 @@ class Section {
  public:
   enum class Flag {
     touched,             // The round reduces this wrapper.
-    absent,              // The rank did not know that, so its marks are missing.
+    absent,              // The rank did not know that it is touched, so its marks are missing.
     closed,              // The wrapper was deleted.
     changed,             // Its descriptors are no longer those that the roster was drawn from.
-    parameters_changed,  // ... and a parameter's is among them, so the plan is void.
+    parameters_changed,  // A parameter's descriptor has changed, so the plan is void.
     disordered,          // Gradients arrived far from plan order.
-    watched,             // A backward of the rank's has begun the round for it.
-    news,                // It has seen what no census has told. See [Note: news].
-    census,              // ... and one is to follow.
+    has_backward,        // A backward on this rank has begun the round for it.
+    news,                // The rank has seen what no RankBreakdown has told. See [Note: news].
+    breakdown,           // A RankBreakdown is to follow.
     timed,               // The ranks are to compare their Waits.
     allocates,           // Putting the means in place takes memory, so a MemoryCheck follows.
   };
@@ -33,7 +33,7 @@ class Section {
     dense,   // A dense gradient is left over: it came late, or is outside the plan.
     sparse,  // A sparse one is.
 
-    // For the Journal, under any policy.
+    // For the Journal, under any engine.
     given,     // It has a gradient that is new.
     lacked,    // It is trainable, and has none.
     repeated,  // It arrived several times.
@@ -55,17 +55,17 @@ class Section {
   }
 
   // How many other wrappers had their last arrival before this one's. Merges to the maximum.
-  void set_turn(size_t turn);
-  int turn() const;
+  void set_finish_order(size_t order);
+  int finish_order() const;
 
-  // Words that the wrapper's owner sends along, and that mean nothing to the reducer.
-  using Rider = std::array<uint64_t, 4>;
-  void set_rider(const Rider& rider);
-  Rider rider() const;
+  // Words that Python sends along, and that mean nothing to the reducer. They merge by OR too.
+  using Payload = std::array<uint64_t, 4>;
+  void set_payload(const Payload& payload);
+  Payload payload() const;
 
  private:
   friend class Ledger;
-  static constexpr size_t kRider = 2, kHeader = kRider + std::tuple_size_v<Rider>, kMarks = 7;
+  static constexpr size_t kPayload = 2, kHeader = kPayload + std::tuple_size_v<Payload>, kMarks = 7;
 
   explicit Section(std::span<uint64_t> words) : words_(words) {}
 
@@ -77,13 +77,13 @@ class Section {
 };
 
 // The record that ranks exchange at the end of a round: seven bits a parameter and a few flags.
-// It merges by OR, so its size does not grow with the number of ranks.
+// It merges by OR, so its size does not grow with the number of ranks. One thread uses it.
 class Ledger {
  public:
   enum class Flag {
-    failed,        // Backward raised, or the user voided the step.
-    crowded,       // Another communicator was used during backward.
-    accumulating,  // These four are the rank's Progress.
+    failed,               // Backward raised, or the user voided the step.
+    saw_foreign_ordered,  // Another ordered communicator was used during backward.
+    accumulating,         // These four are the rank's Progress.
     final,
     apart,
     between,
@@ -91,7 +91,7 @@ class Ledger {
 
     // See [Note: notices].
     in_backward,  // A rank has yet to write its ledger, so the exchange must be repeated.
-    launching,    // ... and it launches the next wrapper of the LaunchOrder.
+    launching,    // Such a rank launches the next wrapper of the LaunchOrder.
   };
 
   // Takes the number of parameters of each wrapper.

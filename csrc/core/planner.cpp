@@ -8,10 +8,10 @@ namespace {
 
 constexpr int kUsesToEnter = 2;
 constexpr int kLatesToMove = 3;
-constexpr uint32_t kMaxPatience = 1 << 20;
+constexpr uint32_t kMaxIdleLimit = 1 << 20;
 constexpr uint64_t kMaxPause = 256;
 
-bool can_enter(const Agreed& parameter) { return !parameter.lazy && !parameter.aside; }
+bool can_enter(const Agreed& parameter) { return !parameter.lazy && !parameter.unbucketed; }
 
 // The arrivals of the rank that saw most of the model. Ranks that took different branches have no
 // common clock, so a blend of their orders would be worse than any one of them.
@@ -31,14 +31,14 @@ std::vector<Index> fullest_order(std::span<const Index> arrivals, size_t paramet
 }  // namespace
 
 Planner::Planner(std::vector<Agreed> parameters, Caps caps)
-    : parameters_(std::move(parameters)), caps_(std::move(caps)), habits_(parameters_.size()) {
+    : parameters_(std::move(parameters)), caps_(std::move(caps)), usage_(parameters_.size()) {
   for (auto index = static_cast<Index>(parameters_.size()); index-- > 0;) {
     order_.push_back(index);
     if (parameters_[index].trainable && can_enter(parameters_[index])) {
-      habits_[index].place = Place::early;
+      usage_[index].region = Region::early;
     }
   }
-  plan_ = draw();
+  plan_ = build_plan();
 }
 
 bool Planner::review(const Section& section, std::span<const Index> arrivals,
@@ -48,76 +48,76 @@ bool Planner::review(const Section& section, std::span<const Index> arrivals,
 
   using Kind = PlanCause::Kind;
   causes_.clear();
-  for (Index index = 0; index < habits_.size(); ++index) {
-    Habit& habit = habits_[index];
-    const Place place = wanted_place(index);
-    if (place == habit.place) continue;
-    if (place == Place::outside) {
-      habit.patience = std::min(2 * habit.patience, kMaxPatience);
-      habit.used = 0;
+  for (Index index = 0; index < usage_.size(); ++index) {
+    Usage& usage = usage_[index];
+    const Region region = wanted_region(index);
+    if (region == usage.region) continue;
+    if (region == Region::outside) {
+      usage.idle_limit = std::min(2 * usage.idle_limit, kMaxIdleLimit);
+      usage.used = 0;
     }
-    habit.place = place;
-    const Kind entered = place == Place::early ? Kind::used : Kind::late;
-    blame(causes_, place == Place::outside ? Kind::idle : entered, parameters_[index].name);
+    usage.region = region;
+    const Kind entered = region == Region::early ? Kind::used : Kind::late;
+    add_cause(causes_, region == Region::outside ? Kind::idle : entered, parameters_[index].name);
   }
-  const bool disordered = disordered_rounds_ >= disorder_patience_;
+  const bool disordered = disordered_rounds_ >= disorder_limit_;
   if (disordered) causes_.push_back({Kind::disorder});
   if (!order_observed_) causes_.push_back({Kind::order});
   if (causes_.empty()) return false;
 
-  if (disordered) disorder_patience_ *= 2;
+  if (disordered) disorder_limit_ *= 2;
   disordered_rounds_ = 0;
   rounds_since_plan_ = 0;
   pause_ = std::min(2 * pause_, kMaxPause);
   order_observed_ |= adopt_order(arrivals, channel);
-  Plan next = draw();
+  Plan next = build_plan();
   if (next == plan_) return false;
   plan_ = std::move(next);
   return true;
 }
 
-void Planner::pass_through(Tape& tape) {
-  tape.expect(std::ssize(caps_));
-  for (int64_t cap : caps_) tape.expect(cap);
-  tape.expect(std::ssize(parameters_));
+void Planner::serialize(Archive& archive) {
+  archive.expect(std::ssize(caps_));
+  for (int64_t cap : caps_) archive.expect(cap);
+  archive.expect(std::ssize(parameters_));
   std::vector<bool> is_listed(parameters_.size());
   for (Index index = 0; index < parameters_.size(); ++index) {
-    tape.expect(parameters_[index].numel());
-    tape.expect(can_enter(parameters_[index]) ? parameters_[index].wire_type : -1);
-    Habit& habit = habits_[index];
+    archive.expect(parameters_[index].numel());
+    archive.expect(can_enter(parameters_[index]) ? parameters_[index].wire_type : -1);
+    Usage& usage = usage_[index];
     Index& next = order_[index];
-    tape(habit.place, habit.used, habit.late, habit.idle, habit.patience, next);
-    const bool is_in = habit.place == Place::early || habit.place == Place::at_end;
-    tape.require(is_in ? can_enter(parameters_[index]) : habit.place == Place::outside);
-    tape.require(next < is_listed.size() && !is_listed[next]);
-    if (tape.is_spoiled()) return;
+    archive(usage.region, usage.used, usage.late, usage.idle, usage.idle_limit, next);
+    const bool is_in = usage.region == Region::early || usage.region == Region::at_end;
+    archive.require(is_in ? can_enter(parameters_[index]) : usage.region == Region::outside);
+    archive.require(next < is_listed.size() && !is_listed[next]);
+    if (archive.has_failed()) return;
     is_listed[next] = true;
   }
-  tape(order_observed_, disordered_rounds_, disorder_patience_, rounds_since_plan_, pause_);
-  plan_ = draw();
+  archive(order_observed_, disordered_rounds_, disorder_limit_, rounds_since_plan_, pause_);
+  plan_ = build_plan();
 }
 
 void Planner::observe(const Section& section) {
-  for (Index index = 0; index < habits_.size(); ++index) {
-    Habit& habit = habits_[index];
+  for (Index index = 0; index < usage_.size(); ++index) {
+    Usage& usage = usage_[index];
     const bool left_over = section.has(Section::Mark::dense, index);
     const bool used = left_over || section.has(Section::Mark::packed, index);
-    habit.used = static_cast<uint16_t>(habit.used << 1 | used);
-    habit.late =
-        static_cast<uint16_t>(habit.late << 1 | (left_over && habit.place == Place::early));
-    habit.idle = used ? 0 : std::min(habit.idle + 1, kMaxPatience);
+    usage.used = static_cast<uint16_t>(usage.used << 1 | used);
+    usage.late =
+        static_cast<uint16_t>(usage.late << 1 | (left_over && usage.region == Region::early));
+    usage.idle = used ? 0 : std::min(usage.idle + 1, kMaxIdleLimit);
   }
   disordered_rounds_ = section.has(Section::Flag::disordered) ? disordered_rounds_ + 1 : 0;
 }
 
-Planner::Place Planner::wanted_place(Index index) const {
-  const Habit& habit = habits_[index];
-  if (habit.place == Place::outside) {
-    const bool awake = std::popcount(habit.used) >= kUsesToEnter;
-    return awake && can_enter(parameters_[index]) ? Place::early : Place::outside;
+Planner::Region Planner::wanted_region(Index index) const {
+  const Usage& usage = usage_[index];
+  if (usage.region == Region::outside) {
+    const bool awake = std::popcount(usage.used) >= kUsesToEnter;
+    return awake && can_enter(parameters_[index]) ? Region::early : Region::outside;
   }
-  if (habit.idle >= habit.patience) return Place::outside;
-  return std::popcount(habit.late) >= kLatesToMove ? Place::at_end : habit.place;
+  if (usage.idle >= usage.idle_limit) return Region::outside;
+  return std::popcount(usage.late) >= kLatesToMove ? Region::at_end : usage.region;
 }
 
 // A parameter that did not arrive stays right behind the one that it followed before.
@@ -134,11 +134,11 @@ bool Planner::adopt_order(std::span<const Index> arrivals, ControlChannel& chann
   return !seen.empty();
 }
 
-Plan Planner::draw() const {
+Plan Planner::build_plan() const {
   std::vector<Index> early, late;
   for (Index index : order_) {
-    if (habits_[index].place == Place::early) early.push_back(index);
-    if (habits_[index].place == Place::at_end) late.push_back(index);
+    if (usage_[index].region == Region::early) early.push_back(index);
+    if (usage_[index].region == Region::at_end) late.push_back(index);
   }
   return make_plan(parameters_, early, late, caps_);
 }

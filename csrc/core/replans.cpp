@@ -6,7 +6,7 @@
 
 namespace bucketred {
 
-void blame(PlanCauses& causes, PlanCause::Kind kind, const std::string& name) {
+void add_cause(PlanCauses& causes, PlanCause::Kind kind, const std::string& name) {
   auto cause = std::ranges::find(causes, kind, &PlanCause::kind);
   if (cause == causes.end()) cause = causes.insert(cause, PlanCause{kind});
   if (cause->names.size() < PlanCause::kMostNames) cause->names.push_back(name);
@@ -21,15 +21,16 @@ PlanCauses compare_rosters(std::span<const Agreed> before, std::span<const Agree
     const auto found = left.extract(now.name);
     const Agreed* old = found ? found.mapped() : nullptr;
     if (!old) {
-      blame(causes, PlanCause::Kind::added, now.name);
+      add_cause(causes, PlanCause::Kind::added, now.name);
     } else if (now.route != old->route && now.dtype == old->dtype) {
-      blame(causes, PlanCause::Kind::route, now.name);
-    } else if (now.fresh || !now.fits(*old) || now.order != old->order || now.aside != old->aside) {
-      blame(causes, PlanCause::Kind::changed, now.name);
+      add_cause(causes, PlanCause::Kind::route, now.name);
+    } else if (now.fresh || !now.fits(*old) || now.order != old->order ||
+               now.unbucketed != old->unbucketed) {
+      add_cause(causes, PlanCause::Kind::changed, now.name);
     }
   }
   for (const Agreed& old : before) {
-    if (left.contains(old.name)) blame(causes, PlanCause::Kind::removed, old.name);
+    if (left.contains(old.name)) add_cause(causes, PlanCause::Kind::removed, old.name);
   }
   // A roster does not show all that one rank may change, such as its strides.
   if (causes.empty()) causes.push_back({PlanCause::Kind::changed});

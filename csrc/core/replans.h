@@ -35,7 +35,7 @@ struct PlanCause {
 using PlanCauses = std::vector<PlanCause>;
 
 // Adds a parameter to the cause of this kind, which is made if need be.
-void blame(PlanCauses& causes, PlanCause::Kind kind, const std::string& name);
+void add_cause(PlanCauses& causes, PlanCause::Kind kind, const std::string& name);
 
 // What calls for a new plan when one roster follows another.
 PlanCauses compare_rosters(std::span<const Agreed> before, std::span<const Agreed> after);
@@ -46,7 +46,7 @@ struct Replan {
   PlanCauses causes;
 };
 
-// The last re-plans of one wrapper.
+// The last re-plans of one wrapper. It is used under the group's lock.
 class Replans {
  public:
   static constexpr size_t kRecent = 32;

@@ -88,7 +88,7 @@ Agreed combine(const Views& views, const std::vector<Answer>& answers) {
   for (const Descriptor* view : views) {
     agreed.trainable |= view->trainable;
     agreed.fresh |= view->fresh;
-    agreed.aside |= view->aside;
+    agreed.unbucketed |= view->unbucketed;
     if (view->role == Role::cache) agreed.role = Role::cache;
   }
   return agreed;
@@ -114,10 +114,11 @@ class Table {
 
 }  // namespace
 
-Roster agree(const std::vector<Answer>& answers) {
+Roster make_roster(const std::vector<Answer>& answers) {
   std::vector<std::vector<Descriptor>> lists;
-  for (const Answer& answer : answers)
+  for (const Answer& answer : answers) {
     lists.push_back(decode(answer.text, name_sorted(answer.ranks)));
+  }
   Table parameters(answers.size()), buffers(answers.size());
   for (size_t answer = 0; answer < lists.size(); ++answer) {
     for (const Descriptor& descriptor : lists[answer]) {

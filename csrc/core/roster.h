@@ -21,8 +21,8 @@ struct Roster {
   std::vector<std::string> uneven;  // Buffers that differ between ranks: caches, to be left alone.
 };
 
-// Draws up the roster from a poll of encoded descriptors. Where parameters differ it throws, with
+// Builds the roster from all ranks' encoded descriptors. Where parameters differ it throws, with
 // the same message on every rank.
-Roster agree(const std::vector<Answer>& answers);
+Roster make_roster(const std::vector<Answer>& answers);
 
 }  // namespace bucketred

@@ -5,7 +5,7 @@
 namespace bucketred {
 namespace {
 
-// An optimizer spends more on a tensor of this many elements for being one than for its size.
+// Up to this many elements, an optimizer's fixed cost for a tensor outweighs that of its size.
 constexpr int64_t kNarrowestSlice = 512;
 
 // Keeps slices and runs aligned for vector instructions, in any type.

@@ -11,8 +11,7 @@ namespace bucketred {
 // Sharding cuts each parameter on its own, so no optimizer state moves when parameters are
 // added, unfrozen or idle. A *slice* is a run of a parameter's elements in row-major order,
 // whatever its strides. Slice 0 belongs to rank `first`, and the others to the ranks that follow,
-// round the group. A small parameter has fewer slices than there are ranks, and the other ranks
-// hold none.
+// round the group. A small parameter has fewer slices than ranks, and the other ranks hold none.
 struct ShardSpec {
   int64_t numel = 0;
   int64_t width = 1;  // Of each slice but the last.

@@ -11,7 +11,7 @@
 
 namespace bucketred {
 
-// A thread that runs tasks in the order in which they were posted. A task must not throw.
+// A thread that runs tasks in the order in which any thread posts them. A task must not throw.
 class Worker {
  public:
   Worker() : thread_([queue = queue_] { serve(*queue); }) {}
@@ -36,9 +36,9 @@ class Worker {
     queue_->changed.wait(lock, [&] { return queue_->tasks.empty(); });
   }
 
-  bool becomes_idle(std::chrono::seconds patience) {
+  bool becomes_idle(std::chrono::seconds timeout) {
     std::unique_lock lock(queue_->mutex);
-    return queue_->changed.wait_for(lock, patience, [&] { return queue_->tasks.empty(); });
+    return queue_->changed.wait_for(lock, timeout, [&] { return queue_->tasks.empty(); });
   }
 
  private:

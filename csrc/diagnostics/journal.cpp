@@ -80,7 +80,7 @@ void Journal::report(std::vector<Observation> observations, Section section) {
     has_news |= add_observation(ever, seen);
   }
   section.set(Section::Flag::news, has_news);
-  section.set(Section::Flag::census, has_news && credit_ >= kRoundsPerBreakdown);
+  section.set(Section::Flag::breakdown, has_news && credit_ >= kRoundsPerBreakdown);
 }
 
 void Journal::review(const Section& section, bool is_final, int64_t round,
@@ -92,8 +92,9 @@ void Journal::review(const Section& section, bool is_final, int64_t round,
     count(records_[index], section, index, is_final);
   }
   if (is_final && pause_left_ > 0) --pause_left_;
-  if (section.has(Section::Flag::census)) take_breakdown(channel);
-  if (section.has(Section::Flag::census) || !section.has(Section::Flag::news)) ranks_as_of_ = round;
+  if (section.has(Section::Flag::breakdown)) take_breakdown(channel);
+  if (section.has(Section::Flag::breakdown) || !section.has(Section::Flag::news))
+    ranks_as_of_ = round;
   credit_ = std::min(credit_ + 1, kBreakdownsAtOnce * kRoundsPerBreakdown);
 }
 

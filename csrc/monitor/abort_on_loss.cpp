@@ -110,7 +110,7 @@ void AbortOnLoss::begin_exchange() {
   abort_if_due({});
 }
 
-std::string AbortOnLoss::blame() {
+std::string AbortOnLoss::describe_loss() {
   std::unique_lock lock(mutex_);
   recorded_.wait_for(lock, kReportDelay, [&] { return loss_ || has_left_; });
   if (!loss_ || (loss_->rank == rank_ && loss_->cause == Cause::failed)) return "";
@@ -134,7 +134,7 @@ void AbortOnLoss::give_up() {
   const Loss first = loss_.value_or(Loss{Cause::failed, rank_});
   lock.unlock();
   record({std::max(first.cause, Cause::failed), first.rank, 0, first.dropped});
-  trip(first.describe());
+  abort(first.describe());
 }
 
 void AbortOnLoss::handle(const Message& event) {
@@ -161,13 +161,13 @@ void AbortOnLoss::record(const Loss& loss) {
 
 bool AbortOnLoss::abort_if_due(Seconds elapsed) {
   std::unique_lock lock(mutex_);
-  if (!loss_ || is_tripped()) return false;
+  if (!loss_ || is_aborted()) return false;
   const bool is_orderly = loss_->cause == Cause::left;
   if (!is_orderly) since_loss_ += elapsed;
   if (is_orderly ? exchanges_ <= loss_->exchanges : since_loss_ < kGrace) return !is_orderly;
   const std::string reason = loss_->describe();
   lock.unlock();
-  trip(reason);
+  abort(reason);
   return false;
 }
 

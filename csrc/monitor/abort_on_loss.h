@@ -23,7 +23,7 @@ class AbortOnLoss final : public AbortSignal {
   void watch(const std::vector<std::string>& addresses);
 
   void begin_exchange() override;
-  std::string blame() override;
+  std::string describe_loss() override;
   std::string advice() override;
   void give_up() override;
 

@@ -8,7 +8,7 @@ AbortSignal::Hook::Hook(AbortSignal& abort_signal, std::function<void()> action)
     : abort_signal_(abort_signal) {
   const std::lock_guard lock(abort_signal.mutex_);
   entry_ = abort_signal.actions_.insert(abort_signal.actions_.end(), std::move(action));
-  came_too_late_ = abort_signal.is_tripped_;
+  came_too_late_ = abort_signal.is_aborted_;
 }
 
 AbortSignal::Hook::~Hook() {
@@ -16,11 +16,11 @@ AbortSignal::Hook::~Hook() {
   abort_signal_.actions_.erase(entry_);
 }
 
-void AbortSignal::trip(const std::string& reason) {
+void AbortSignal::abort(const std::string& reason) {
   const std::lock_guard lock(mutex_);
-  if (is_tripped_) return;
+  if (is_aborted_) return;
   reason_ = reason;
-  is_tripped_ = true;
+  is_aborted_ = true;
   for (const auto& action : actions_) action();
 }
 
@@ -43,7 +43,7 @@ void AbortSignal::check_not_interrupted() const {
 
 void AbortSignal::check() const {
   check_not_interrupted();
-  if (is_tripped_) throw Error(Error::Kind::peer_lost, reason_);
+  if (is_aborted_) throw Error(Error::Kind::peer_lost, reason_);
 }
 
 }  // namespace bucketred

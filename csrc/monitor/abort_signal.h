@@ -40,8 +40,8 @@ class AbortSignal {
   // Of the group that these communicators serve.
   const std::shared_ptr<monitor::RankStatus>& rank_status() const { return rank_status_; }
 
-  void trip(const std::string& reason);
-  bool is_tripped() const { return is_tripped_; }
+  void abort(const std::string& reason);
+  bool is_aborted() const { return is_aborted_; }
   const std::string& reason() const { return reason_; }  // Once it has fired.
 
   // Throws a PeerLost if it has fired.
@@ -51,13 +51,13 @@ class AbortSignal {
   virtual void begin_exchange() {}
 
   // The back end has failed. Returns a sentence that names the lost rank, or nothing.
-  virtual std::string blame() { return is_tripped() ? reason() : ""; }
+  virtual std::string describe_loss() { return is_aborted() ? reason() : ""; }
 
   // For the end of a PeerLost, since the ranks may have drifted apart. It begins with a space.
   virtual std::string advice();
 
   // This rank will finish no more collectives, so nobody should wait for it.
-  virtual void give_up() { trip("This rank has left its group."); }
+  virtual void give_up() { abort("This rank has left its group."); }
 
   // Gives up because of Ctrl-C.
   void interrupt();
@@ -69,7 +69,7 @@ class AbortSignal {
   std::mutex mutex_;
   std::list<std::function<void()>> actions_;
   std::string reason_;
-  std::atomic<bool> is_tripped_ = false, is_interrupted_ = false;
+  std::atomic<bool> is_aborted_ = false, is_interrupted_ = false;
 };
 
 }  // namespace bucketred

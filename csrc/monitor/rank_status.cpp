@@ -4,28 +4,28 @@
 
 namespace bucketred::monitor {
 
-void RankStatus::go(Phase phase) {
-  phase_ = phase;
+void RankStatus::enter(Activity activity) {
+  activity_ = activity;
   since_ = Clock::now();
 }
 
 void RankStatus::begin_forward() {
-  if (!is_at_work()) go(Phase::forward);
+  if (!is_busy()) enter(Activity::forward);
 }
 
 void RankStatus::end_forward(bool has_gradients) {
-  if (!is_at_work()) go(has_gradients ? Phase::after_forward : Phase::outside);
+  if (!is_busy()) enter(has_gradients ? Activity::after_forward : Activity::outside);
 }
 
-void RankStatus::come_to_rest() {
+void RankStatus::become_idle() {
   buckets_ = 0;
-  go(Phase::outside);
+  enter(Activity::outside);
 }
 
 void RankStatus::note_hooked_bucket(bool is_first, bool is_last) {
   if (is_first) buckets_ = 0;
   if (is_last) note_round();
-  go(is_last ? Phase::after_hook : Phase::backward);
+  enter(is_last ? Activity::after_hook : Activity::backward);
 }
 
 void RankStatus::note_dropped(uint64_t forwards, bool is_a_step) {
@@ -40,15 +40,16 @@ RankStatus::Snapshot RankStatus::snapshot() const {
     return time / std::chrono::milliseconds(1);
   };
   const Wait::Longest longest = Wait::longest(*this);
-  Phase phase = phase_;
-  const bool is_unfinished = phase == Phase::after_hook && longest.here.count() > 0;
-  if (phase == Phase::after_hook) phase = is_unfinished ? Phase::after_backward : Phase::outside;
-  return {.phase = phase,
+  Activity activity = activity_;
+  const bool is_unfinished = activity == Activity::after_hook && longest.here.count() > 0;
+  if (is_unfinished) activity = Activity::after_backward;
+  if (activity == Activity::after_hook) activity = Activity::outside;
+  return {.activity = activity,
           .rounds = rounds_ - is_unfinished,
           .buckets = buckets_,
           .skipped_before = skipped_before_,
           .dropped = dropped_,  // Read after the rounds, so that it covers them.
-          .phase_ms = ms(Clock::now() - since_.load()),
+          .activity_ms = ms(Clock::now() - since_.load()),
           .wait_ms = ms(longest.here),
           .other_wait_ms = ms(longest.elsewhere)};
 }

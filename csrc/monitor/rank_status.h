@@ -13,7 +13,7 @@ using Seconds = std::chrono::duration<double>;
 // rank that asks, so it needs neither the GIL nor the group's lock. Any thread may use it.
 class RankStatus {
  public:
-  enum class Phase : uint64_t {
+  enum class Activity : uint64_t {
     outside,
     forward,
     after_forward,
@@ -29,21 +29,23 @@ class RankStatus {
 
   // It travels between ranks as it lies in memory.
   struct Snapshot {
-    Phase phase;  // Never after_hook.
+    Activity activity;  // Never after_hook.
     uint64_t rounds, buckets, skipped_before, dropped;
-    int64_t phase_ms;                // Since the phase began.
+    int64_t activity_ms;             // Since the activity began.
     int64_t wait_ms, other_wait_ms;  // The longest Wait under way in this group, and in any other.
 
-    bool is_in_round() const { return phase >= Phase::backward && phase <= Phase::round; }
+    bool is_in_round() const {
+      return activity >= Activity::backward && activity <= Activity::round;
+    }
   };
 
   Snapshot snapshot() const;
 
-  void go(Phase phase);
-  bool is_at_work() const { return phase_ >= Phase::backward; }
-  void come_to_rest();
+  void enter(Activity activity);
+  bool is_busy() const { return activity_ >= Activity::backward; }
+  void become_idle();
 
-  // A forward that backward repeats, for activation checkpointing, leaves the phase as it is.
+  // A forward that backward repeats, for activation checkpointing, leaves the activity as it is.
   void begin_forward();
   void end_forward(bool has_gradients);
 
@@ -59,7 +61,7 @@ class RankStatus {
   uint64_t dropped() const { return dropped_; }
 
  private:
-  std::atomic<Phase> phase_ = Phase::outside;
+  std::atomic<Activity> activity_ = Activity::outside;
   std::atomic<Clock::time_point> since_ = Clock::now();
   std::atomic<uint64_t> rounds_ = 0, buckets_ = 0, dropped_ = 0;
   std::atomic<uint64_t> skipped_before_ = 0;  // The last round before which it skipped a step.

@@ -24,7 +24,7 @@ std::optional<StatusReply> read_reply(Connection& connection, bool is_ready) {
   }
   const auto packet = connection.peek<StatusPacket>();
   if (!packet) return std::nullopt;
-  if (packet->snapshot.phase > RankStatus::Phase::comm_hook) return NoReply::unreachable;
+  if (packet->snapshot.activity > RankStatus::Activity::comm_hook) return NoReply::unreachable;
   return packet->snapshot;
 }
 

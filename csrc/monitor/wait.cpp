@@ -71,8 +71,8 @@ class WaitRegistry {
     }
     AbortSignals overdue;
     // The main thread is woken first, so that its caller sees no PeerLost.
-    if (!pending_for_others_ || now < *pending_for_others_ + (of_main ? 2 : 1) * kInterruptGrace)
-      return overdue;
+    const auto grace = (of_main ? 2 : 1) * kInterruptGrace;
+    if (!pending_for_others_ || now < *pending_for_others_ + grace) return overdue;
     for (const Wait* wait : waits) {
       if (wait->since_ <= latest_) overdue.push_back(wait->abort_signal_);
     }
@@ -98,7 +98,7 @@ Wait::~Wait() {
   std::erase(registry.waits, this);
 }
 
-void Wait::heed() {
+void Wait::run_signal_handler() {
   if (is_woken_.exchange(false) && interrupts::run_default_handler()) abort_signal_->interrupt();
 }
 

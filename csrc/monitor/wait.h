@@ -12,13 +12,13 @@ namespace bucketred::monitor {
 // report a stall, and end the wait at Ctrl-C: see [Note: Ctrl-C].
 class Wait {
  public:
-  // The watchdog's thread calls `wake` to have the waiter call `heed`. It must be quick.
+  // The watchdog's thread calls `wake`, which must be quick, to have `run_signal_handler` called.
   explicit Wait(std::shared_ptr<AbortSignal> abort_signal, std::function<void()> wake = nullptr);
   Wait(const Wait&) = delete;
   ~Wait();
 
   // If it was woken for SIGINT, runs Python's default handler, and aborts if that raises.
-  void heed();
+  void run_signal_handler();
 
   // Of the waits under way: in the group of `rank_status`, and in any other.
   struct Longest {

@@ -77,7 +77,7 @@ void Group::run_collective(const Locked&, c10::function_ref<void()> action) {
 void Group::while_busy(c10::function_ref<void()> action) {
   check_not_forked();
   state_.phase = Phase::busy;
-  if (!state_.rank_status->is_at_work()) state_.rank_status->go(Activity::call);
+  if (!state_.rank_status->is_busy()) state_.rank_status->enter(Activity::call);
   const auto done = c10::make_scope_exit([&] { become_idle(); });
   const c10::InferenceMode normal_tensors(false);
   const c10::NoGradGuard no_grad;
@@ -233,7 +233,7 @@ void Group::become_idle() {
   state_.scheduler().become_idle();
   admission_ = Admission::due;
   state_.join_status = {};
-  state_.rank_status->come_to_rest();
+  state_.rank_status->become_idle();
   if (state_.phase != Phase::broken) state_.phase = Phase::idle;
   close_pending();
 }

@@ -80,7 +80,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
  private:
   using Phase = GroupState::Phase;
-  using Activity = monitor::RankStatus::Phase;
+  using Activity = monitor::RankStatus::Activity;
 
   // Whether the round may begin: the ranks have a quorum and, inside `join()`, have agreed on it.
   enum class Admission { due, under_way, passed, refused };

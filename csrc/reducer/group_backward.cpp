@@ -94,7 +94,7 @@ void Group::follow_backward(const Task& task) {
         }));
     self_ = shared_from_this();
     state_.phase = Phase::in_backward;
-    state_.rank_status->go(Activity::backward);
+    state_.rank_status->enter(Activity::backward);
   }
   backward_->follow(task);
   round_thread_.store(std::this_thread::get_id(), std::memory_order_relaxed);

@@ -87,10 +87,10 @@ Round::Outcome Group::run_round(std::optional<Failure> failure, Progress progres
   const bool trains = progress < Progress::apart;
   Round::Outcome outcome{.least = progress};
   auto not_run = c10::make_scope_exit([&] { become_idle(); });
-  state_.rank_status->go(backward_                       ? Activity::after_backward
-                         : progress == Progress::final   ? Activity::round
-                         : progress == Progress::between ? Activity::boundary
-                                                         : Activity::assembly);
+  state_.rank_status->enter(backward_                       ? Activity::after_backward
+                            : progress == Progress::final   ? Activity::round
+                            : progress == Progress::between ? Activity::boundary
+                                                            : Activity::assembly);
   if (!admit_round(trains)) return outcome;
   not_run.release();
   ++rounds_run_;
@@ -118,7 +118,7 @@ void Group::after_round(const Round::Outcome& outcome) {
   const bool is_void = outcome.voided != Voided::no;
   if (!is_void) {
     state_.phase = Phase::busy;  // So that no wrapper is closed meanwhile.
-    state_.rank_status->go(Activity::comm_hook);
+    state_.rank_status->enter(Activity::comm_hook);
     const auto done = c10::make_scope_exit([&] { become_idle(); });
     const c10::InferenceMode normal_tensors(false);
     const c10::NoGradGuard no_grad;

@@ -105,7 +105,7 @@ class Reducer {
 
   // What this rank adds to the wrapper's part of every ledger, and the OR of all ranks' in the
   // last.
-  Section::Rider rider = {}, merged_rider = {};
+  Section::Payload payload = {}, merged_payload = {};
 
  private:
   using Clock = std::chrono::steady_clock;

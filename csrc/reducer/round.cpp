@@ -41,11 +41,11 @@ Round::Outcome Round::run() {
 
   Ledger ledger = exchange_ledger();
   const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began;
-  for (auto& [id, each] : group_.reducers) each->merged_rider = section_of(ledger, id).rider();
+  for (auto& [id, each] : group_.reducers) each->merged_payload = section_of(ledger, id).payload();
   Outcome outcome{.least = ledger.has(Ledger::Flag::accumulating) ? Progress::accumulating
                            : ledger.has(Ledger::Flag::final)      ? Progress::final
                                                                   : Progress::stepping,
-                  .saw_foreign_ordered = ledger.has(Ledger::Flag::crowded),
+                  .saw_foreign_ordered = ledger.has(Ledger::Flag::saw_foreign_ordered),
                   .join_requested = ledger.has(Ledger::Flag::join_requested)};
   check_in_one_call(ledger, outcome.least);
   outcome.touched = resolve_order(ledger);
@@ -82,14 +82,14 @@ Ledger Round::write_ledger() {
     Section section = section_of(ledger, id);
     section.set(Flag::closed, each->is_closed());
     section.set(each->part.in_round ? Flag::touched : Flag::absent);
-    section.set(Flag::watched, each->part.has_backward);
-    section.set_rider(each->rider);
+    section.set(Flag::has_backward, each->part.has_backward);
+    section.set_payload(each->payload);
     if (!each->part.in_round) continue;
-    section.set_turn(std::ranges::count_if(group_.reducers, [&](const auto& other) {
+    section.set_finish_order(std::ranges::count_if(group_.reducers, [&](const auto& other) {
       return other.second->part.in_round && other.second->last_event < each->last_event;
     }));
   }
-  ledger.set(Ledger::Flag::crowded, saw_foreign_ordered_);
+  ledger.set(Ledger::Flag::saw_foreign_ordered, saw_foreign_ordered_);
   ledger.set(Ledger::Flag::accumulating, progress_ == Progress::accumulating);
   ledger.set(Ledger::Flag::final, progress_ == Progress::final);
   ledger.set(Ledger::Flag::apart, progress_ == Progress::apart);
@@ -160,7 +160,7 @@ std::vector<WrapperId> Round::resolve_order(Ledger& ledger) {
   }
   if (touched.empty()) return {};  // An optimizer's step is no part of the order's patterns.
   std::ranges::stable_sort(touched, {},
-                           [&](WrapperId id) { return section_of(ledger, id).turn(); });
+                           [&](WrapperId id) { return section_of(ledger, id).finish_order(); });
   return group_.launch_order.resolve(touched);
 }
 
@@ -171,7 +171,7 @@ void Round::complete(Ledger& ledger, double seconds_waited, Outcome& outcome) {
     for (WrapperId id : outcome.touched) reducer(id).keep_originals();
     for (; next != outcome.touched.end(); ++next) {
       const Section section = section_of(ledger, *next);
-      reducer(*next).has_run_backward |= section.has(Flag::watched);
+      reducer(*next).has_run_backward |= section.has(Flag::has_backward);
       if (!section.has(Flag::closed)) {
         reducer(*next).complete(section, outcome.least != Progress::accumulating, seconds_waited);
       } else if (section.any(Section::Mark::packed)) {

@@ -73,12 +73,12 @@ bool Slot::inspect(const Route& route) {
   const at::ScalarType type = tensor.scalar_type();
   const at::ScalarType gradient = is_parameter() ? gradient_type() : type;
   // Two wrappers cannot both take a gradient, so each settles it in turn: a mean of means.
-  const bool aside = expects_sparse || !strided || (grad_hook && grad_hook->is_shared(tensor));
+  const bool unbucketed = expects_sparse || !strided || (grad_hook && grad_hook->is_shared(tensor));
   if (inspected_ && kernels::are_same(sizes, inspected_->sizes) &&
       kernels::are_same(strides, inspected_->strides) && type == inspected_->type &&
       gradient == inspected_->gradient_type && tensor.device() == inspected_->device &&
-      layout == inspected_->layout && aside == inspected_->aside && lazy == inspected_->lazy &&
-      (route == inspected_->route || !is_parameter())) {
+      layout == inspected_->layout && unbucketed == inspected_->unbucketed &&
+      lazy == inspected_->lazy && (route == inspected_->route || !is_parameter())) {
     return false;
   }
 
@@ -91,7 +91,7 @@ bool Slot::inspect(const Route& route) {
                          gradient,
                          tensor.device(),
                          layout,
-                         aside,
+                         unbucketed,
                          lazy,
                          route};
   descriptor.shape = sizes.vec();
@@ -107,13 +107,13 @@ bool Slot::inspect(const Route& route) {
   }
   descriptor.order = element_order(tensor);
   descriptor.lazy = lazy;
-  descriptor.aside = aside;
+  descriptor.unbucketed = unbucketed;
   return true;
 }
 
 bool Slot::can_pack() const {
   const at::Tensor& gradient = grad();
-  return gradient.defined() && inspected_ && !inspected_->aside &&
+  return gradient.defined() && inspected_ && !inspected_->unbucketed &&
          gradient.layout() == at::kStrided &&
          kernels::are_same(gradient.sizes(), inspected_->sizes);
 }

@@ -127,7 +127,7 @@ class Slot final : public autograd::GradHook::Listener {
     at::ScalarType type, gradient_type;
     c10::Device device;
     c10::Layout layout;
-    bool aside, lazy;
+    bool unbucketed, lazy;
     Route route;
   };
   std::optional<Inspected> inspected_;

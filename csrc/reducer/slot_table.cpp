@@ -155,7 +155,7 @@ Roster SlotTable::negotiate(ControlChannel& channel) {
     descriptors.push_back(slot->descriptor);
     descriptors.back().lazy |= slot->is_parameter() && slot->lacks_value;
   }
-  Roster roster = agree(
+  Roster roster = make_roster(
       all_gather_bytes_by_label(channel, {"the comparison of parameters"}, encode(descriptors)));
   std::unordered_map<int, int> by_label;
   for (int rank = 0; rank < channel.size(); ++rank) by_label[channel.label(rank)] = rank;

@@ -28,20 +28,20 @@ BucketPlan without_padding(BucketPlan plan) {
 
 void HookBuckets::lay_out() {
   const std::vector<Agreed>& parameters = context_.slot_table.roster().parameters;
-  std::vector<Index> dense, aside;
+  std::vector<Index> dense, unbucketed;
   for (auto index = static_cast<Index>(parameters.size()); index-- > 0;) {
     const Agreed& agreed = parameters[index];
     if (agreed.lazy || !(agreed.trainable || is_used_[index] || members_.contains(agreed.name))) {
       continue;
     }
     members_.insert(agreed.name);
-    (agreed.aside ? aside : dense).push_back(index);
+    (agreed.unbucketed ? unbucketed : dense).push_back(index);
   }
   layouts_.clear();
   for (BucketPlan& plan : make_plan(parameters, dense, {}, context_.options.caps).buckets) {
     layouts_.push_back({without_padding(std::move(plan)), false});
   }
-  for (Index index : aside) {
+  for (Index index : unbucketed) {
     const int64_t numel = parameters[index].numel();
     layouts_.push_back({{{{index, 0, numel}}, numel}, true});
   }

@@ -8,12 +8,12 @@ namespace bucketred {
 
 using Mark = Section::Mark;
 
-// Raise it when a planner or a forecast passes other fields. Older tapes are then left unused.
-constexpr int64_t kTapeFormat = 1;
+// Raise it when a planner or a forecast passes other fields. Older archives are then left unused.
+constexpr int64_t kArchiveFormat = 1;
 
 void ReplicateEngine::rebuild() {
   std::vector<Agreed> parameters = slot_table_.roster().parameters;
-  for (Agreed& parameter : parameters) parameter.aside |= slot_table_.route().hooked;
+  for (Agreed& parameter : parameters) parameter.unbucketed |= slot_table_.route().hooked;
   planner_.emplace(std::move(parameters), context_.options.caps);
   forecast_.emplace(planner_->plan());
   adopt_plan();
@@ -39,22 +39,23 @@ void ReplicateEngine::count_buckets() {
 }
 
 std::vector<int64_t> ReplicateEngine::save_history() {
-  Tape tape;
-  tape.expect(kTapeFormat);
-  planner_->pass_through(tape);
-  forecast_->pass_through(tape);
-  return tape.numbers();
+  Archive archive;
+  archive.expect(kArchiveFormat);
+  planner_->serialize(archive);
+  forecast_->serialize(archive);
+  return archive.numbers();
 }
 
 void ReplicateEngine::load_history(std::vector<int64_t> history) {
-  Tape tape(std::move(history));
-  tape.expect(kTapeFormat);
+  Archive archive(std::move(history));
+  archive.expect(kArchiveFormat);
   Planner planner = *planner_;
-  planner.pass_through(tape);
-  const uint64_t digest = tape.digest();  // Each rank has its own tape, and all need one plan.
+  planner.serialize(archive);
+  const uint64_t digest =
+      archive.digest();  // Each rank has its own archive, and all need one plan.
   Forecast forecast(planner.plan());
-  forecast.pass_through(tape);
-  uint64_t words[] = {tape.is_spoiled(), digest, ~digest};
+  forecast.serialize(archive);
+  uint64_t words[] = {archive.has_failed(), digest, ~digest};
   context_.transport.channel().all_reduce_or({"the loading of a checkpoint's plan"}, words);
   if (words[0] || words[1] != ~words[2]) return;
   const bool is_new = planner.plan() != planner_->plan();
@@ -74,23 +75,23 @@ bool ReplicateEngine::on_gradient(Slot& slot, const Arrival& arrival) {
   if (slot.index) {
     context_.counts.repeated_arrivals += forecast_->arrive(*slot.index, arrival.is_nested);
   }
-  if (!has_surveyed_) {
+  if (!is_guessing_) {
     const std::optional<autograd::Task> outermost = arrival.round->outermost();
     if (!outermost) return false;
-    has_surveyed_ = true;
-    survey(*outermost);
+    is_guessing_ = true;
+    start_guessing(*outermost);
   }
   return pack_ready(slot);
 }
 
 // Tells the forecast which parameters autograd's graph will reach.
-void ReplicateEngine::survey(const autograd::Task& outermost) {
-  forecast_->survey([&](Index index) {
+void ReplicateEngine::start_guessing(const autograd::Task& outermost) {
+  forecast_->start_guessing([&](Index index) {
     prefetch_beyond(slot_table_.parameters(), index);
     const Slot* slot = slot_table_.parameter(index);
-    if (!slot || !slot->tensor.requires_grad()) return Forecast::Prospect::none;
-    return outermost.will_accumulate(slot->tensor) ? Forecast::Prospect::direct
-                                                   : Forecast::Prospect::unlisted;
+    if (!slot || !slot->tensor.requires_grad()) return Forecast::Expectation::none;
+    return outermost.will_accumulate(slot->tensor) ? Forecast::Expectation::direct
+                                                   : Forecast::Expectation::unlisted;
   });
 }
 
@@ -234,7 +235,7 @@ void ReplicateEngine::end_round() {
     bucket.end_round();
     if (context_.options.lazy_buckets) bucket.release();
   }
-  has_surveyed_ = false;
+  is_guessing_ = false;
   launched_ = 0;
 }
 

@@ -15,7 +15,7 @@ class ReplicateEngine final : public Engine {
   ReplicateEngine(const EngineContext& context, CommHook comm_hook)
       : context_(context), slot_table_(context.slot_table), comm_hook_(std::move(comm_hook)) {}
 
-  // What the planner and the forecast have learned, for a checkpoint. See Tape.
+  // What the planner and the forecast have learned, for a checkpoint. See Archive.
   std::vector<int64_t> save_history();
 
   // Collective. It does nothing unless every rank's numbers fit.
@@ -36,7 +36,7 @@ class ReplicateEngine final : public Engine {
   size_t size() const { return slot_table_.roster().parameters.size(); }
   void adopt_plan(const PlanCauses& causes = {});
   void count_buckets();
-  void survey(const autograd::Task& outermost);
+  void start_guessing(const autograd::Task& outermost);
   bool pack_ready(const Slot& arrived);
   void check_gradients();
   void mark_gradients(Section section) const;
@@ -53,7 +53,7 @@ class ReplicateEngine final : public Engine {
   uint64_t hooked_roster_ = 0;  // The version for which those were laid out.
 
   // In this round.
-  bool has_surveyed_ = false;
+  bool is_guessing_ = false;
   size_t launched_ = 0;
 };
 

@@ -14,9 +14,9 @@ at::Tensor UnshardCache::whole(size_t unit) {
     const bool has_gradients = c10::GradMode::is_enabled();
     const c10::InferenceMode normal_tensors(false);
     const c10::AutoGradMode as_it_was(has_gradients);  // The scheduler goes by it.
-    const Succession::Stop stop{unit, autograd::Task::current().has_value()};
+    const AccessOrder::Access access{unit, autograd::Task::current().has_value()};
     try {
-      if (std::exchange(current_, stop) != stop) move_to(stop);
+      if (std::exchange(current_, access) != access) move_to(access);
       backend_->before_read(unit);
       CachedUnit& entry = entries_.front();
       if (entry.pending) entry.whole = std::exchange(entry.pending, nullptr)->get();
@@ -32,15 +32,15 @@ at::Tensor UnshardCache::whole(size_t unit) {
   return whole;
 }
 
-void UnshardCache::move_to(Succession::Stop stop) {
-  succession_.note(stop);
+void UnshardCache::move_to(AccessOrder::Access access) {
+  access_order_.note(access);
   const std::vector<size_t> next = expected();
-  make_room(stop.unit, next);
-  if (find(stop.unit) == entries_.end()) {
-    start(stop.unit);
+  make_room(access.unit, next);
+  if (find(access.unit) == entries_.end()) {
+    start(access.unit);
     ++counts_.unforeseen_gathers;
   }
-  entries_.splice(entries_.begin(), entries_, find(stop.unit));
+  entries_.splice(entries_.begin(), entries_, find(access.unit));
   for (size_t unit : next) {
     if (find(unit) == entries_.end()) start(unit);
   }
@@ -51,9 +51,9 @@ std::vector<size_t> UnshardCache::expected() const {
   std::vector<size_t> next;
   if (backend_->prefetch() == GatherBackend::Prefetch::none) return next;
   bool may_exceed = backend_->prefetch() == GatherBackend::Prefetch::beyond_cap;
-  Succession::Cursor cursor = succession_.now();
+  AccessOrder::Cursor cursor = access_order_.now();
   for (int64_t bytes = 0; next.size() < kMost;) {
-    const std::optional<size_t> unit = succession_.next(cursor);
+    const std::optional<size_t> unit = access_order_.next(cursor);
     if (!unit) break;
     bytes += units()[*unit].bytes();
     if (bytes > cap_ && !next.empty() && !std::exchange(may_exceed, false)) break;
@@ -85,7 +85,7 @@ void UnshardCache::start(size_t unit) {
 
 void UnshardCache::forget() {
   backend_->run_locked([&] {
-    succession_.note_end();
+    access_order_.note_end();
     current_.reset();
     counts_.wasted_gathers += std::ranges::count_if(
         entries_, [](const CachedUnit& entry) { return entry.pending != nullptr; });

@@ -3,7 +3,7 @@
 #include <list>
 
 #include "comm/streams.h"
-#include "core/succession.h"
+#include "core/access_order.h"
 #include "shard/gather_backend.h"
 
 namespace bucketred {
@@ -22,7 +22,7 @@ class UnshardCache {
   };
 
   UnshardCache(std::unique_ptr<GatherBackend> backend, int64_t cap)
-      : backend_(std::move(backend)), cap_(cap), succession_(units().size()) {}
+      : backend_(std::move(backend)), cap_(cap), access_order_(units().size()) {}
 
   const Units& units() const { return backend_->units(); }
 
@@ -44,7 +44,7 @@ class UnshardCache {
     Streams streams = {};
   };
 
-  void move_to(Succession::Stop stop);
+  void move_to(AccessOrder::Access access);
   std::vector<size_t> expected() const;
   void make_room(size_t unit, const std::vector<size_t>& expected);
   std::list<CachedUnit>::iterator find(size_t unit);
@@ -53,8 +53,8 @@ class UnshardCache {
 
   const std::unique_ptr<GatherBackend> backend_;
   const int64_t cap_;
-  Succession succession_;
-  std::optional<Succession::Stop> current_;
+  AccessOrder access_order_;
+  std::optional<AccessOrder::Access> current_;
   std::list<CachedUnit> entries_;  // The one read last comes first.
   Counts counts_;
 };

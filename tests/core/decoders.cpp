@@ -28,7 +28,7 @@ class Noise : public ControlChannel {
   bool is_spent() const { return rest_.empty(); }
 
   void raw_or(std::span<uint64_t> words) override {
-    CHECK(words.size_bytes() <= limits::kPollBytes);
+    CHECK(words.size_bytes() <= limits::kGatheredBytes);
     for (uint64_t& word : without_header(words)) word |= next();
   }
 
@@ -64,7 +64,7 @@ void check_is_sound(const Plan& plan, std::span<const Agreed> parameters) {
     int64_t end = 0;
     for (const Member& member : bucket.members) {
       const Agreed& agreed = parameters[member.index];
-      CHECK(!is_placed[member.index] && !agreed.lazy && !agreed.aside);
+      CHECK(!is_placed[member.index] && !agreed.lazy && !agreed.unbucketed);
       CHECK(member.offset >= end && member.numel >= 0 && member.numel == agreed.numel());
       is_placed[member.index] = true;
       end = member.offset + member.numel;
@@ -87,7 +87,7 @@ bool feed_descriptors(const std::string& bytes) {
   const Answer theirs{bytes, {0, 2}}, ours{encode(small_module()), {1}};
   for (const std::vector<Answer>& answers : {std::vector{theirs}, std::vector{theirs, ours}}) {
     is_accepted([&] {
-      const Roster roster = agree(answers);
+      const Roster roster = make_roster(answers);
       check_is_sound(Planner(roster.parameters, {64}).plan(), roster.parameters);
       ShardPlanner cutter(3);
       for (const Agreed& agreed : roster.parameters) {
@@ -116,7 +116,7 @@ bool feed_poll(const std::string& bytes) {
   Noise lengths(bytes);
   for (int word = 0; word < 6; ++word) {
     const uint64_t length = lengths.next();
-    if (word % 2 && length > 1 << 16 && length <= limits::kPollBytes) return false;
+    if (word % 2 && length > 1 << 16 && length <= limits::kGatheredBytes) return false;
   }
   Noise noise(bytes);
   return is_accepted([&] {
@@ -154,7 +154,7 @@ std::vector<std::string> sample_polls() {
 
 std::vector<Agreed> mixed_parameters(size_t count) {
   std::vector<Agreed> all = parameters(count);
-  all[1].aside = all[2].lazy = true;
+  all[1].unbucketed = all[2].lazy = true;
   all[3].trainable = false;
   return all;
 }
@@ -162,7 +162,7 @@ std::vector<Agreed> mixed_parameters(size_t count) {
 void play_round(Planner& planner, Forecast& forecast, std::span<const Agreed> all,
                 ControlChannel& channel) {
   forecast.begin_round();
-  forecast.survey([](Index) { return Forecast::Prospect::unlisted; });
+  forecast.start_guessing([](Index) { return Forecast::Expectation::unlisted; });
   const size_t sizes[] = {1, all.size()};
   Ledger ledger(sizes);
   Section section = ledger.section(1);
@@ -171,7 +171,7 @@ void play_round(Planner& planner, Forecast& forecast, std::span<const Agreed> al
     section.set(Section::Mark::packed, index);
   }
   ledger.exchange(channel);
-  CHECK(section.turn() >= 0 && section.turn() < 64 && section.is_used(0));
+  CHECK(section.finish_order() >= 0 && section.finish_order() < 64 && section.is_used(0));
   forecast.learn();
   if (planner.review(section, forecast.last_arrivals(), channel)) forecast.adopt(planner.plan());
   check_is_sound(planner.plan(), all);
@@ -208,32 +208,32 @@ std::vector<std::string> sample_words() {
   return {as_bytes(words)};
 }
 
-bool feed_tape(const std::string& bytes) {
+bool feed_archive(const std::string& bytes) {
   static const std::vector<Agreed> all = mixed_parameters(6);
   std::vector<int64_t> numbers;
   for (Noise noise(bytes); !noise.is_spent();) numbers.push_back(noise.next());
-  Tape tape(numbers);
+  Archive archive(numbers);
   Planner planner(all, {20});
-  planner.pass_through(tape);
+  planner.serialize(archive);
   Forecast forecast(planner.plan());
-  forecast.pass_through(tape);
-  if (tape.is_spoiled()) return false;
+  forecast.serialize(archive);
+  if (archive.has_failed()) return false;
   check_is_sound(planner.plan(), all);
   LoneChannel channel;
   for (int round = 0; round < 2; ++round) play_round(planner, forecast, all, channel);
   return true;
 }
 
-std::vector<std::string> sample_tapes() {
+std::vector<std::string> sample_archives() {
   const std::vector<Agreed> all = mixed_parameters(6);
   Planner planner(all, {20});
   Forecast forecast(planner.plan());
   LoneChannel channel;
   play_round(planner, forecast, all, channel);
-  Tape tape;
-  planner.pass_through(tape);
-  forecast.pass_through(tape);
-  return {as_bytes(tape.numbers())};
+  Archive archive;
+  planner.serialize(archive);
+  forecast.serialize(archive);
+  return {as_bytes(archive.numbers())};
 }
 
 const Decoder kAll[] = {
@@ -241,7 +241,7 @@ const Decoder kAll[] = {
     {"all_gather_bytes", feed_poll, sample_polls},
     {"ledger", feed_ledgers, sample_words},
     {"negotiation", feed_negotiation, sample_words},
-    {"tape", feed_tape, sample_tapes},
+    {"archive", feed_archive, sample_archives},
 };
 
 }  // namespace decoders

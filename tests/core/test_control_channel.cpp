@@ -86,7 +86,7 @@ std::vector<Descriptor> varied_descriptors() {
   all[4].wire_type = -1;
   all[4].lazy = true;
   all[5].fresh = true;
-  all[6].aside = true;
+  all[6].unbucketed = true;
   return all;
 }
 
@@ -139,10 +139,10 @@ TEST(a_scalar_has_one_element_and_an_empty_tensor_none) {
 }
 
 int count_bits(Ledger& ledger, const std::vector<size_t>& sizes) {
-  int count = ledger.has(Ledger::Flag::failed) + ledger.has(Ledger::Flag::crowded);
+  int count = ledger.has(Ledger::Flag::failed) + ledger.has(Ledger::Flag::saw_foreign_ordered);
   for (size_t number = 0; number < sizes.size(); ++number) {
     const Section section = ledger.section(number);
-    count += section.turn();
+    count += section.finish_order();
     for (Flag flag : kFlags) count += section.has(flag);
     for (Mark mark : kMarks) {
       for (Index index = 0; index < sizes[number]; ++index) count += section.has(mark, index);
@@ -183,7 +183,7 @@ TEST(every_flag_in_the_ledger_has_a_bit_of_its_own_and_stays_set) {
     CHECK_EQ(count_bits(ledger, sizes), ++count);
   };
   raise(ledger, Ledger::Flag::failed);
-  raise(ledger, Ledger::Flag::crowded);
+  raise(ledger, Ledger::Flag::saw_foreign_ordered);
   for (Section section : {ledger.section(0), ledger.section(1)}) {
     for (Flag flag : kFlags) raise(section, flag);
   }
@@ -228,28 +228,28 @@ TEST(a_call_that_meets_a_ledger_of_any_length_leaves_all_ranks_out_of_step) {
   }
 }
 
-TEST(riders_merge_by_or_and_leave_the_marks_alone) {
+TEST(payloads_merge_by_or_and_leave_the_marks_alone) {
   run_ranks(3, [](ControlChannel& channel) {
     const size_t sizes[] = {70, 3};
     Ledger ledger(sizes);
-    ledger.section(0).set_rider({uint64_t{1} << channel.rank(), 0, 5, ~uint64_t{0}});
+    ledger.section(0).set_payload({uint64_t{1} << channel.rank(), 0, 5, ~uint64_t{0}});
     ledger.exchange(channel);
-    CHECK(ledger.section(0).rider() == (Section::Rider{7, 0, 5, ~uint64_t{0}}));
-    CHECK(ledger.section(1).rider() == Section::Rider{});
+    CHECK(ledger.section(0).payload() == (Section::Payload{7, 0, 5, ~uint64_t{0}}));
+    CHECK(ledger.section(1).payload() == Section::Payload{});
     CHECK(!ledger.section(0).any(Section::Mark::packed));
   });
 }
 
-TEST(turns_merge_to_their_maximum_and_stop_at_63) {
+TEST(finish_orders_merge_to_their_maximum_and_stop_at_63) {
   run_ranks(3, [](ControlChannel& channel) {
     Ledger ledger(std::vector<size_t>(3, 1));
-    ledger.section(0).set_turn(0);
-    ledger.section(1).set_turn(channel.rank());
-    ledger.section(2).set_turn(500 * channel.rank());
+    ledger.section(0).set_finish_order(0);
+    ledger.section(1).set_finish_order(channel.rank());
+    ledger.section(2).set_finish_order(500 * channel.rank());
     ledger.exchange(channel);
-    CHECK_EQ(ledger.section(0).turn(), 0);
-    CHECK_EQ(ledger.section(1).turn(), 2);
-    CHECK_EQ(ledger.section(2).turn(), 63);
+    CHECK_EQ(ledger.section(0).finish_order(), 0);
+    CHECK_EQ(ledger.section(1).finish_order(), 2);
+    CHECK_EQ(ledger.section(2).finish_order(), 63);
   });
 }
 

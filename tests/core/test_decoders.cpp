@@ -55,7 +55,7 @@ TEST(garbled_descriptors_are_refused_or_give_a_sound_plan) {
 TEST(a_garbled_poll_is_refused_or_keeps_this_ranks_answer) {
   check_some_are_refused("all_gather_bytes");
 }
-TEST(garbled_habits_are_left_unused_or_give_a_sound_plan) { check_some_are_refused("tape"); }
+TEST(garbled_habits_are_left_unused_or_give_a_sound_plan) { check_some_are_refused("archive"); }
 TEST(any_ledgers_give_a_sound_plan) { CHECK_EQ(feed_garbled("ledger", 300), 300); }
 TEST(any_negotiation_asks_only_for_parameters_that_exist) {
   CHECK_EQ(feed_garbled("negotiation", 2000), 2000);
@@ -72,7 +72,7 @@ std::string refusal_of(const std::function<void()>& body) {
 }
 
 std::string refusal_of(const std::vector<Descriptor>& module) {
-  return refusal_of([&] { agree({{encode(module), {1, 2}}}); });
+  return refusal_of([&] { make_roster({{encode(module), {1, 2}}}); });
 }
 
 TEST(a_name_may_be_as_long_as_its_limit_and_no_longer) {
@@ -128,7 +128,7 @@ TEST(a_poll_may_carry_as_many_bytes_as_its_limit_and_no_more) {
       if (words.size() > kFrameWords) throw words.size_bytes() + 8 * (kFrameWords - kHeaderWords);
       if (words.size() == kHeaderWords + 4) words.back() = length;
     }
-    uint64_t length = limits::kPollBytes - 4;
+    uint64_t length = limits::kGatheredBytes - 4;
   } claim;
   size_t carried = 0;
   try {
@@ -136,8 +136,8 @@ TEST(a_poll_may_carry_as_many_bytes_as_its_limit_and_no_more) {
   } catch (size_t bytes) {
     carried = bytes;
   }
-  CHECK_EQ(carried, limits::kPollBytes);
-  for (uint64_t length : {limits::kPollBytes - 3, ~uint64_t{0}}) {
+  CHECK_EQ(carried, limits::kGatheredBytes);
+  for (uint64_t length : {limits::kGatheredBytes - 3, ~uint64_t{0}}) {
     claim.length = length;
     CHECK(refusal_of([&] {
             all_gather_bytes(claim, {"a test"}, "mine");

@@ -7,7 +7,7 @@
 namespace bucketred::testing {
 namespace {
 
-using Prospect = Forecast::Prospect;
+using Expectation = Forecast::Expectation;
 
 // Parameters in index order, `width` to a bucket.
 Plan in_order(size_t count, int64_t width = 1) {
@@ -22,10 +22,10 @@ std::string play(Forecast& forecast, const std::string& script, const std::strin
     for (int32_t number : std::exchange(forecast.ready(), {})) story += std::to_string(number);
   };
   forecast.begin_round();
-  forecast.survey([&](Index index) {
+  forecast.start_guessing([&](Index index) {
     const auto letter = static_cast<char>('a' + index);
-    if (frozen.find(letter) != std::string::npos) return Prospect::none;
-    return script.find(letter) != std::string::npos ? Prospect::direct : Prospect::unlisted;
+    if (frozen.find(letter) != std::string::npos) return Expectation::none;
+    return script.find(letter) != std::string::npos ? Expectation::direct : Expectation::unlisted;
   });
   note_ready();
   for (char letter : script) {
@@ -121,14 +121,15 @@ TEST(buckets_at_the_end_and_parameters_outside_the_plan_are_never_ready) {
   CHECK(forecast.is_final(0) && !forecast.is_final(1) && !forecast.is_final(2));
 }
 
-TEST(arrivals_before_the_survey_count_but_make_nothing_ready) {
+TEST(arrivals_before_guessing_starts_count_but_make_nothing_ready) {
   Forecast forecast = after(in_order(3), "AAbc");
   forecast.begin_round();
   CHECK(!forecast.arrive(0, true));
   CHECK(forecast.arrive(0, true));
   CHECK(!forecast.arrive(1, false));
   CHECK(forecast.ready().empty() && !forecast.is_final(0));
-  forecast.survey([](Index index) { return index == 0 ? Prospect::unlisted : Prospect::direct; });
+  forecast.start_guessing(
+      [](Index index) { return index == 0 ? Expectation::unlisted : Expectation::direct; });
   CHECK_EQ(forecast.ready(), {0, 1});
   CHECK(forecast.is_final(0) && forecast.is_final(1) && !forecast.is_final(2));
 }
@@ -136,7 +137,7 @@ TEST(arrivals_before_the_survey_count_but_make_nothing_ready) {
 TEST(a_round_that_was_voided_teaches_nothing) {
   Forecast forecast = after(in_order(2), "AAb");
   forecast.begin_round();
-  forecast.survey([](Index) { return Prospect::none; });
+  forecast.start_guessing([](Index) { return Expectation::none; });
   forecast.arrive(0, true);
   CHECK_EQ(play(forecast, "AAb"), "AA0b1");
 }

@@ -1,5 +1,5 @@
+#include "core/access_order.h"
 #include "core/negotiation.h"
-#include "core/succession.h"
 #include "support.h"
 
 namespace bucketred::testing {
@@ -8,36 +8,36 @@ namespace {
 using Units = std::vector<size_t>;
 using Barrier = Negotiation::Barrier;
 
-void step(Succession& succession, const Units& forward, const Units& backward = {}) {
-  for (size_t unit : forward) succession.note({unit, false});
-  for (size_t unit : backward) succession.note({unit, true});
-  succession.note_end();
+void step(AccessOrder& order, const Units& forward, const Units& backward = {}) {
+  for (size_t unit : forward) order.note({unit, false});
+  for (size_t unit : backward) order.note({unit, true});
+  order.note_end();
 }
 
-Units foreseen(const Succession& succession) {
+Units foreseen(const AccessOrder& order) {
   Units units;
-  Succession::Cursor cursor = succession.now();
-  while (const auto unit = succession.next(cursor)) units.push_back(*unit);
+  AccessOrder::Cursor cursor = order.now();
+  while (const auto unit = order.next(cursor)) units.push_back(*unit);
   return units;
 }
 
 TEST(a_step_that_was_seen_once_is_foreseen_to_its_end_and_no_further) {
-  Succession succession(3);
-  CHECK(foreseen(succession).empty());
-  step(succession, {0, 1, 2}, {2, 1, 0});
-  CHECK(foreseen(succession) == Units({0, 1, 2, 2, 1, 0}));
-  succession.note({0, false});
-  succession.note({1, false});
-  CHECK(foreseen(succession) == Units({2, 2, 1, 0}));
+  AccessOrder order(3);
+  CHECK(foreseen(order).empty());
+  step(order, {0, 1, 2}, {2, 1, 0});
+  CHECK(foreseen(order) == Units({0, 1, 2, 2, 1, 0}));
+  order.note({0, false});
+  order.note({1, false});
+  CHECK(foreseen(order) == Units({2, 2, 1, 0}));
 }
 
 TEST(nothing_is_foreseen_behind_a_router_until_it_repeats_itself) {
-  Succession succession(4);
-  step(succession, {0, 1, 3});
-  step(succession, {0, 2, 3});
-  CHECK(foreseen(succession) == Units({0}));
-  step(succession, {0, 2, 3});
-  CHECK(foreseen(succession) == Units({0, 2, 3}));
+  AccessOrder order(4);
+  step(order, {0, 1, 3});
+  step(order, {0, 2, 3});
+  CHECK(foreseen(order) == Units({0}));
+  step(order, {0, 2, 3});
+  CHECK(foreseen(order) == Units({0, 2, 3}));
 }
 
 TEST(a_negotiation_gives_all_ranks_the_union_and_the_least_barrier) {

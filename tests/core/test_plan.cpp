@@ -147,11 +147,11 @@ class Trainer {
   Planner planner_;
 };
 
-TEST(the_first_plan_reverses_registration_and_omits_frozen_lazy_and_aside_parameters) {
+TEST(the_first_plan_reverses_registration_and_omits_frozen_lazy_and_unbucketed_parameters) {
   std::vector<Agreed> all = parameters(6);
   all[1].trainable = false;
   all[2].lazy = true;
-  all[4].aside = true;
+  all[4].unbucketed = true;
   CHECK_EQ(Trainer(all).order(), {5, 3, 0});
 }
 
@@ -227,7 +227,7 @@ TEST(a_parameter_that_woke_must_idle_twice_as_long_to_leave_again) {
 TEST(an_unfrozen_parameter_enters_the_plan_but_one_set_aside_never_does) {
   std::vector<Agreed> all = parameters(3);
   all[0].trainable = false;
-  all[1].aside = true;
+  all[1].unbucketed = true;
   Trainer trainer(all);
   trainer.run(20, {{2, 1, 0}});
   CHECK_EQ(trainer.order(), {2, 0});

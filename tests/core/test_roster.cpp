@@ -16,7 +16,7 @@ Roster agree_on(const std::vector<Module>& modules) {
     if (answer == answers.end()) answer = answers.insert(answer, {text, {}});
     answer->ranks.push_back(rank);
   }
-  return agree(answers);
+  return make_roster(answers);
 }
 
 std::string complaint(const std::vector<Module>& modules) {
@@ -123,7 +123,7 @@ TEST(a_parameter_that_some_ranks_lack_is_a_mismatch) {
 
 TEST(a_flag_is_set_in_the_roster_if_any_rank_set_it) {
   const Descriptor plain = with(sized(2), &Descriptor::trainable, false);
-  for (auto flag : {&Descriptor::trainable, &Descriptor::fresh, &Descriptor::aside}) {
+  for (auto flag : {&Descriptor::trainable, &Descriptor::fresh, &Descriptor::unbucketed}) {
     const Descriptor flagged = with(plain, flag, true);
     CHECK(agree_on({{plain}, {flagged}, {plain}}).parameters.at(0) == flagged);
     CHECK(agree_on({{flagged}, {plain}}).parameters.at(0) == flagged);

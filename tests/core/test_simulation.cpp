@@ -117,7 +117,8 @@ class Network {
 class Rank {
  public:
   Rank(ControlChannel& channel, Network& network) : channel_(channel), network_(network) {
-    roster_ = agree(all_gather_bytes(channel, {"a test"}, encode(describe_module()))).parameters;
+    roster_ =
+        make_roster(all_gather_bytes(channel, {"a test"}, encode(describe_module()))).parameters;
     for (WrapperId id : first(kWrappers)) {
       const Planner planner(roster_, {16, 48});
       wrappers_.push_back({planner, Forecast(planner.plan()), {}});
@@ -139,7 +140,8 @@ class Rank {
     ledger.exchange(channel_);
     std::vector<WrapperId> touched = first(kWrappers);
     std::erase_if(touched, [&](WrapperId id) { return !ledger.section(id).has(Flag::touched); });
-    std::ranges::stable_sort(touched, {}, [&](WrapperId id) { return ledger.section(id).turn(); });
+    std::ranges::stable_sort(touched, {},
+                             [&](WrapperId id) { return ledger.section(id).finish_order(); });
     const std::vector<WrapperId> order = schedule_.resolve(touched);
     for (WrapperId id : order) {
       network_.absences += !wrappers_[id].round.turn;
@@ -185,11 +187,11 @@ class Rank {
       wrapper.forecast.arrive(arrival.index, arrival.nested);
       if (!wrapper.round.turn) {
         wrapper.round.turn = turns++;
-        wrapper.forecast.survey([&](Index index) {
+        wrapper.forecast.start_guessing([&](Index index) {
           const bool listed = std::ranges::any_of(arrivals, [&](const Arrival& other) {
             return other.wrapper == arrival.wrapper && other.index == index && !other.nested;
           });
-          return listed ? Forecast::Prospect::direct : Forecast::Prospect::unlisted;
+          return listed ? Forecast::Expectation::direct : Forecast::Expectation::unlisted;
         });
       }
       for (int32_t number : std::exchange(wrapper.forecast.ready(), {})) pack(wrapper, number);
@@ -246,7 +248,7 @@ class Rank {
     }
     if (!wrapper.round.turn) return;
     section.set(Flag::touched);
-    section.set_turn(*wrapper.round.turn);
+    section.set_finish_order(*wrapper.round.turn);
     section.set(Flag::disordered, wrapper.forecast.disordered());
     for (Index index = 0; index < kParameters; ++index) {
       if (wrapper.round.taken[index] != 0) section.set(Mark::packed, index);
@@ -315,8 +317,9 @@ TEST(on_1024_ranks_a_mismatch_on_a_few_gives_all_the_same_message) {
     if (rank == 7 || rank == 8 || rank == 1023) module[3].shape = {9};
     if (rank == 500) module.pop_back();
     if (rank % 3 == 0) module[0].trainable = false;
-    messages[rank] =
-        mismatch_of([&] { agree(all_gather_bytes(channel, {"a test"}, encode(module))); }).value();
+    messages[rank] = mismatch_of([&] {
+                       make_roster(all_gather_bytes(channel, {"a test"}, encode(module)));
+                     }).value();
     CHECK_EQ(all_gather_bytes(channel, {"a test"}, "still in step").size(), 1);
   });
   CHECK_EQ(std::ranges::count(messages, messages[0]), kRanks);

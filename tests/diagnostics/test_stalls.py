@@ -293,7 +293,7 @@ def test_a_question_without_the_secret_and_an_answer_that_is_none_tell_nothing()
         answers = _C.query_status(addresses, 8)
         thread.join()
     assert answers == {0: _C.NoReply.gone, 1: _C.NoReply.unreachable, 2: _C.NoReply.unreachable}
-    assert _C.query_status({0: peer_monitor.address}, 7)[0].phase == _C.Phase.outside
+    assert _C.query_status({0: peer_monitor.address}, 7)[0].activity == _C.RankActivity.outside
 
 
 def test_a_process_that_exits_while_a_daemon_thread_asks_a_frozen_rank_ends_cleanly():

@@ -65,13 +65,13 @@ TEST(all_ranks_abort_when_one_leaves_or_gives_up_while_hooks_come_and_go) {
     side_by_side(2 * kSize, [&](int number) {
       AbortOnLoss& rule = *rules[number / 2];
       if (number / 2 == 3) return gives_up ? rule.give_up() : rule.leave();
-      while (!rule.is_tripped()) {
+      while (!rule.is_aborted()) {
         int calls = 0;
         const AbortSignal::Hook hook(rule, [&] { ++calls; });
         rule.begin_exchange();
         std::this_thread::sleep_for(1ms);
       }
-      CHECK(rule.reason().starts_with("Rank 3 ") && rule.blame().starts_with("Rank 3 "));
+      CHECK(rule.reason().starts_with("Rank 3 ") && rule.describe_loss().starts_with("Rank 3 "));
     });
     side_by_side(kSize, [&](int rank) { rules[rank].reset(); });
   }
@@ -84,8 +84,9 @@ TEST(an_abort_signal_that_many_fire_has_one_reason_and_calls_a_hook_once) {
     const AbortSignal::Hook hook(abort_signal, [&] { ++calls; });
     std::string reasons[4];
     side_by_side(4, [&](int number) {
-      if (number >= 2) abort_signal.trip("A reason too long to lie in the string: " + show(number));
-      while (!abort_signal.is_tripped()) std::this_thread::yield();
+      if (number >= 2)
+        abort_signal.abort("A reason too long to lie in the string: " + show(number));
+      while (!abort_signal.is_aborted()) std::this_thread::yield();
       reasons[number] = abort_signal.reason();
     });
     CHECK(calls == 1 && std::ranges::count(reasons, reasons[0]) == 4);

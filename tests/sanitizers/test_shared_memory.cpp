@@ -134,7 +134,7 @@ TEST(more_launches_than_the_ring_holds_land_with_a_helper_beside_the_ledger) {
 }
 
 TEST(waiters_hear_of_a_rank_that_leaves_or_dies_and_of_the_abort_signal) {
-  for (const std::string word : {"has left", "has died", "tripped"}) {
+  for (const std::string word : {"has left", "has died", "aborted"}) {
     on_ranks(3, [&](Rank& rank) {
       uint64_t words[] = {0};
       rank.raw_or(words);
@@ -151,8 +151,8 @@ TEST(waiters_hear_of_a_rank_that_leaves_or_dies_and_of_the_abort_signal) {
       };
       Worker helper, monitor_thread;
       helper.post([&] { expect_loss([&] { rank.queue.wait(ticket); }); });
-      if (word == "tripped")
-        monitor_thread.post([&] { rank.abort_signal->trip("It has tripped."); });
+      if (word == "aborted")
+        monitor_thread.post([&] { rank.abort_signal->abort("It has aborted."); });
       expect_loss([&] { rank.raw_or(words); });
     });
   }

@@ -36,13 +36,13 @@ TEST(a_signal_ends_the_main_threads_wait_while_others_come_and_go_and_are_looked
     Wait wait(abort_signal, [&] { is_woken = true; });
     raise(SIGINT);
     while (!is_woken) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    wait.heed();
+    wait.run_signal_handler();
   }
   is_over = true;
   watchdog.join();
   bystander.join();
   signal(SIGINT, SIG_DFL);
-  CHECK(abort_signal->is_tripped() && abort_signal->is_interrupted());
+  CHECK(abort_signal->is_aborted() && abort_signal->is_interrupted());
 }
 
 }  // namespace bucketred::testing::waiting

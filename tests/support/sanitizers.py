@@ -130,7 +130,7 @@ def _is_within(report, library):
 
 def check_decoders(args):
     program = build("fuzz", "fuzz", f"-DCMAKE_CXX_COMPILER={args.clang}")
-    for name in ["descriptors", "poll", "ledger", "negotiation", "tape"]:
+    for name in ["descriptors", "all_gather_bytes", "ledger", "negotiation", "archive"]:
         _fuzz(name, [program], args.seconds, "-malloc_limit_mb=64", DECODER=name)
 
 

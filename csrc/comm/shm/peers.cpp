@@ -74,7 +74,7 @@ void Peers::await(const std::function<Progress()>& step,
       continue;
     }
     if (!wait) wait.emplace(abort_signal_, [this] { wake_all(); });
-    wait->heed();
+    wait->run_signal_handler();
     abort_signal_->check_not_interrupted();
     if (now - checked >= kPollInterval) {
       checked = now;
@@ -83,7 +83,7 @@ void Peers::await(const std::function<Progress()>& step,
       }
     }
     // A rank may end as soon as it has done its part, so look once more.
-    if (shared_.loss != 0 || abort_signal_->is_tripped()) {
+    if (shared_.loss != 0 || abort_signal_->is_aborted()) {
       if ((progress = step()) != Progress::none) continue;
       throw Error(Error::Kind::peer_lost, explain());
     }
@@ -110,7 +110,7 @@ Peers::Progress Peers::sleep(const std::function<Progress()>& step) {
     const Sleeper sleeper{shared_.sleepers};
     if (const Progress progress = step(); progress != Progress::none) return progress;
     const timespec interval{0, std::chrono::nanoseconds(kPollInterval).count()};
-    if (shared_.loss == 0 && !abort_signal_->is_tripped()) {
+    if (shared_.loss == 0 && !abort_signal_->is_aborted()) {
       syscall(SYS_futex, &shared_.futex, FUTEX_WAIT, seen, &interval, nullptr, 0);
     }
   }
@@ -142,7 +142,7 @@ std::string Peers::explain() const {
   const auto cause = static_cast<Cause>(loss & ((1 << kCauseBits) - 1));
   // A rank that leaves may only have been the first to hear of another.
   if (loss == 0 || cause == Cause::left) {
-    if (const std::string first = abort_signal_->blame(); !first.empty())
+    if (const std::string first = abort_signal_->describe_loss(); !first.empty())
       return first + abort_signal_->advice();
   }
   const std::string advice = abort_signal_->advice();

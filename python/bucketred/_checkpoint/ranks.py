@@ -12,7 +12,7 @@ from bucketred._comm.agreement import agree
 from bucketred._ddp.wrapper import DDP
 from bucketred._elastic.catch_up import CatchUp
 from bucketred._errors import Error, PeerLost
-from bucketred._reducer.reducer import keeping_riders
+from bucketred._reducer.reducer import keeping_payloads
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Ranks:
         self._group, self._call = reducer.group, call
         try:
             # As a round begins, so a rank that is in one gets a clear error.
-            with keeping_riders(self._group):
+            with keeping_payloads(self._group):
                 CatchUp.of(self._group).run_outside_step(self._group, reducer.assemble)
             reducer.agree(call)
         except PeerLost as error:

@@ -121,11 +121,11 @@ def _close_nccl(
     """
     assert nccl.aborter is not None
     try:
-        if os.getpid() == process and not abort_signal.is_tripped:
+        if os.getpid() == process and not abort_signal.is_aborted:
             with contextlib.suppress(RuntimeError):  # After a device error, CUDA is unusable.
                 done = torch.cuda.current_stream(device).record_event()
                 deadline = time.monotonic() + _DRAIN_SECONDS
-                while not (abort_signal.is_tripped or done.query()) and time.monotonic() < deadline:
+                while not (abort_signal.is_aborted or done.query()) and time.monotonic() < deadline:
                     time.sleep(0.001)
             let_nccl_flush(nccl.group, abort_signal)
     finally:
@@ -133,5 +133,5 @@ def _close_nccl(
 
 
 def let_nccl_flush(group: dist.ProcessGroup, abort_signal: _C.AbortSignal) -> None:
-    if group.size() > 1 and not abort_signal.is_tripped:
+    if group.size() > 1 and not abort_signal.is_aborted:
         time.sleep(_FLUSH_SECONDS)

@@ -1,7 +1,7 @@
 """`check_drift`: raises on every rank once the ranks' weights have drifted apart.
 
 [Note: drift check]
-1. A rank asks for a sample in its rider, the words that it adds to each ledger. All ranks then
+1. A rank asks for a sample in its payload, the words that it adds to each ledger. All ranks then
    sample their weights just after the next optimizer's step. They ask for every step at first and
    after a gap, and otherwise ever more rarely.
 2. The next ledger carries each sample's digest and its complement, so their OR shows whether all
@@ -15,7 +15,7 @@ Where no step shows, as with a compiled one or an update by hand, the first samp
 next forward begins. Noise may be in the weights by then, so such a gap must keep its direction.
 
 A sample on a GPU is copied without a wait, and the ranks put off each stage until all have theirs.
-Whether they exchange depends on the merged rider alone, so they cannot disagree on it.
+Whether they exchange depends on the merged payload alone, so they cannot disagree on it.
 """
 
 import contextlib
@@ -36,10 +36,10 @@ from bucketred._reducer.listener import Listener
 from bucketred._reducer.optimizer_steps import clock, parameters_of, steps_of
 from bucketred._reducer.reducer import Reducer, clear_all_gradients
 
-# The rider's flags. Each says that some rank...
+# The payload's flags. Each says that some rank...
 _ASKS = 1  # wants the next step sampled,
 _AWAITS_STEP = 2  # has been asked, and has not stepped since,
-_HAS_DIGEST = 4  # has put its sample's digest in the rider,
+_HAS_DIGEST = 4  # has put its sample's digest in the payload,
 _IS_COPYING = 8  # has a sample on its way from a GPU,
 _HAS_ROUND_SAMPLE = 16  # has sampled again, because the digests differed,
 _IS_ON_GPU = 32  # has weights on a GPU.
@@ -74,7 +74,7 @@ class DriftCheck(Listener):
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Seen to hold some.
         self._gaps = Gaps()
         self._rounds = self._due = 0  # The count so far, and that at which to ask for a sample.
-        self._flags = 0  # Those in this rank's rider.
+        self._flags = 0  # Those in this rank's payload.
         self._is_asked = False  # Whether the next step is to be sampled.
         self._step_sample: Sample | None = None
         self._is_at_forward = False  # No step showed, so `_step_sample` was taken at a forward.
@@ -154,7 +154,7 @@ class DriftCheck(Listener):
                     self._written_in_forward.add(name)
             self._versions = {}
             if self._flags & _IS_COPYING and not is_capturing():
-                self._update_rider(reducer)
+                self._update_payload(reducer)
 
     def on_values_synced(self, reducer: Reducer) -> None:
         if self._can_sample(reducer):
@@ -185,12 +185,12 @@ class DriftCheck(Listener):
         self._round_at, self._has_used_no_sync = next(clock), False
         if is_void:  # Some ranks may have stepped without the others, who now catch up.
             return self._restart(reducer)
-        digests, complements, flags, _ = reducer.rider()
+        digests, complements, flags, _ = reducer.payload()
         if not flags:
             if self._rounds >= self._due:
-                self._update_rider(reducer)
+                self._update_payload(reducer)
         elif flags & _IS_COPYING:
-            self._update_rider(reducer)
+            self._update_payload(reducer)
         elif flags & _HAS_ROUND_SAMPLE:
             self._compare(reducer, flags)
         elif not flags & _HAS_DIGEST:
@@ -205,14 +205,14 @@ class DriftCheck(Listener):
             self._round_sample = self._take() or Sample([])
             with contextlib.suppress(torch.OutOfMemoryError):
                 self._hook_copy = None if self._hook_sum is None else Sample([self._hook_sum])
-            self._update_rider(reducer) if flags & _IS_ON_GPU else self._compare(reducer, flags)
+            self._update_payload(reducer) if flags & _IS_ON_GPU else self._compare(reducer, flags)
 
     # The stages of a sample.
 
     def _take_step_sample(self, reducer: Reducer, is_at_forward: bool) -> None:
         if not (self._round_sample or is_capturing()) and self._can_sample(reducer):
             self._step_sample, self._is_at_forward = self._take(), is_at_forward
-            self._update_rider(reducer)
+            self._update_payload(reducer)
 
     def _take(self) -> Sample | None:
         """Without memory, or with weights that have been moved or freed, it goes without."""
@@ -235,9 +235,9 @@ class DriftCheck(Listener):
         self._is_asked = asks and not _has_joined(reducer)
         self._step_sample = self._round_sample = self._hook_copy = None
         self._has_stepped_locally = self._is_at_forward = False
-        self._update_rider(reducer)
+        self._update_payload(reducer)
 
-    def _update_rider(self, reducer: Reducer) -> None:
+    def _update_payload(self, reducer: Reducer) -> None:
         at_step, at_round, digest, complement = self._step_sample, self._round_sample, 0, 0
         if not all(each.is_ready() for each in (at_step, at_round, self._hook_copy) if each):
             flags = _IS_COPYING
@@ -251,7 +251,7 @@ class DriftCheck(Listener):
         if self._is_early() or (not flags and self._rounds >= self._due):
             flags |= _ASKS
         self._flags = flags and flags | _IS_ON_GPU * self._sampler.is_on_gpu
-        reducer.set_rider((digest, complement, self._flags))
+        reducer.set_payload((digest, complement, self._flags))
 
     def _compare(self, reducer: Reducer, flags: int) -> None:
         """The lowest rank shows its values, so the traffic does not grow with the ranks."""
@@ -274,7 +274,7 @@ class DriftCheck(Listener):
         if len({each["hook"] for each in present}) > 1:
             self._is_on, reducer.ranks_may_differ = False, True
             self._restart(reducer, asks=False)
-            return reducer.set_rider((0, 0, 0))
+            return reducer.set_payload((0, 0, 0))
         if written := {name for each in present for name in each["written"]}:
             self._written_in_forward |= written
             self.on_roster_change(reducer)

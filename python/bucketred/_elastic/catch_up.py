@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 _CALL = "the recovery from abort_step()"
 _HAS_SLICES = "Under an inner FSDP, or with DTensors, each rank has its own slices."
-_ABORT_WORD = 3  # The word of the rider that says that a rank is in `abort_step()`.
+_ABORT_WORD = 3  # The word of the payload that says that a rank is in `abort_step()`.
 _by_group: "weakref.WeakKeyDictionary[ReducerGroup, CatchUp]" = weakref.WeakKeyDictionary()
 
 
@@ -76,12 +76,12 @@ class CatchUp:
             name for name, p in parameters.items() if p.grad is not None and id(p) not in held
         ]
         try:
-            reducer.set_rider([1], _ABORT_WORD)
+            reducer.set_payload([1], _ABORT_WORD)
             reducer.group.abort_step(reducer.number)
         finally:
             self._unapplied = None
             if reducer.is_open:
-                reducer.set_rider([0], _ABORT_WORD)
+                reducer.set_payload([0], _ABORT_WORD)
 
     def run_outside_step(self, group: ReducerGroup, call: Callable[[], T]) -> T:
         """Makes a collective call between two steps, again if a late `abort_step()` met it."""
@@ -110,7 +110,7 @@ class CatchUp:
             self._note_in_sync(group)
         if self._pending:
             self._transfer_if_pending(group)
-        elif is_void and any(each.rider()[_ABORT_WORD] for each in reducers_of(group)):
+        elif is_void and any(each.payload()[_ABORT_WORD] for each in reducers_of(group)):
             self._compare(reducer, counts)
 
     def _note_in_sync(self, group: ReducerGroup) -> None:

@@ -55,7 +55,7 @@ class ElasticCommunicators(Communicators):
             let_nccl_flush(self.for_user.group, self.abort_signal)
 
     def sever(self) -> None:
-        """Ends the user's collectives, and NCCL's kernels. The abort signal must have tripped.
+        """Ends the user's collectives, and NCCL's kernels. The abort signal must have fired.
 
         It does not wait: a bucket that a kernel can still write to stays with its aborter.
         """
@@ -142,7 +142,7 @@ class ElasticCommunicators(Communicators):
                 if self._directory.get(self._presence_key(member.rank)) is None:
                     self._regrouper.voter.suspect(member.token, LATE)
         finally:
-            self.abort_signal.trip("The ranks did not meet before the process group's timeout.")
+            self.abort_signal.abort("The ranks did not meet before the process group's timeout.")
 
 
 class _PollingStore(dist.Store):

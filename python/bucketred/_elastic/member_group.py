@@ -60,7 +60,7 @@ class MemberGroup(dist.ProcessGroup):
         """Ends the generation, so the next round or step connects the members anew."""
         if self._current:
             communicator, _, abort_signal = self._current
-            abort_signal.trip("The member_group was aborted.")
+            abort_signal.abort("The member_group was aborted.")
             _C.sever(communicator.group)
             if communicator.aborter:
                 communicator.aborter.start()

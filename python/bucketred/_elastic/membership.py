@@ -196,7 +196,7 @@ class ElasticMembership(Membership):
     def end_generation(self) -> None:
         """The next transaction then regroups, unless that has happened since the last."""
         if self._communicators:
-            self._communicators.abort_signal.trip("A replacement has asked to join.")
+            self._communicators.abort_signal.abort("A replacement has asked to join.")
 
     def take_change(self) -> tuple[list[int], list[int]]:
         old, new = self._announced, self.settled

@@ -160,7 +160,7 @@ class Regrouper:
         self.monitor.close()
         self.monitor.post(_C.Message(_Kind.goodbye, self.me.token, 0))  # Wakes the thread.
         if self.has_started:
-            self.current.abort_signal.trip("This rank has left its group.")
+            self.current.abort_signal.abort("This rank has left its group.")
             if self._thread is not threading.current_thread():
                 self._thread.join(1)  # The store may never answer it.
 
@@ -182,7 +182,7 @@ class Regrouper:
 
     def _regroup(self) -> None:
         number, began = self.current.generation.number, time.monotonic()
-        self.current.abort_signal.trip("Another rank has asked to regroup.")
+        self.current.abort_signal.abort("Another rank has asked to regroup.")
         self.monitor.broadcast(_C.Message(_Kind.regroup, self.me.token, number))
         self.sever()
 
@@ -229,7 +229,7 @@ class Regrouper:
         for member in generation.members:
             if cause := self._losses.get(member.token):
                 self.voter.suspect(member.token, cause)
-                self.current.abort_signal.trip(f"Rank {member.rank} {CAUSES[cause]}.")
+                self.current.abort_signal.abort(f"Rank {member.rank} {CAUSES[cause]}.")
                 self._sever_at = self._sever_at or time.monotonic() + _GRACE_SECONDS
                 if cause == SILENT:
                     self._ended = max(self._ended, generation.number)

@@ -1,21 +1,21 @@
 """The text of the stall inspector's reports."""
 
 from bucketred import _C
-from bucketred._C import NoReply, Phase, StatusSnapshot
+from bucketred._C import NoReply, RankActivity, StatusSnapshot
 
 Replies = dict[int, StatusSnapshot | NoReply]  # By rank.
 
-_PHASES = {
-    Phase.outside: "outside forward and backward",
-    Phase.forward: "in forward",
-    Phase.after_forward: "between forward and backward",
-    Phase.backward: "in backward",
-    Phase.after_backward: "at the end of backward",
-    Phase.round: "in reduce(), abort_step() or join()",
-    Phase.assembly: "at a sharded step or a checkpoint",
-    Phase.boundary: "between two steps of steps()",
-    Phase.call: "in a collective call (wrapping, a sharded step or a checkpoint)",
-    Phase.comm_hook: "in the comm hook",
+_ACTIVITIES = {
+    RankActivity.outside: "outside forward and backward",
+    RankActivity.forward: "in forward",
+    RankActivity.after_forward: "between forward and backward",
+    RankActivity.backward: "in backward",
+    RankActivity.after_backward: "at the end of backward",
+    RankActivity.round: "in reduce(), abort_step() or join()",
+    RankActivity.assembly: "at a sharded step or a checkpoint",
+    RankActivity.boundary: "between two steps of steps()",
+    RankActivity.call: "in a collective call (wrapping, a sharded step or a checkpoint)",
+    RankActivity.comm_hook: "in the comm hook",
 }
 _NO_REPLIES = {
     NoReply.silent: "no answer, so frozen or cut off",
@@ -92,7 +92,7 @@ def _table(replies: Replies) -> list[str]:
     lines = []
     for (waits, where), ranks in sorted(alike.items(), key=lambda item: item[0][0]):
         durations = [
-            it.phase_ms for rank in ranks if isinstance(it := replies[rank], StatusSnapshot)
+            it.activity_ms for rank in ranks if isinstance(it := replies[rank], StatusSnapshot)
         ]
         since = f", for {_time(min(durations) / 1000)}" if durations and not waits else ""
         lines.append(f"  {_C.name_ranks(ranks)}: {where}{since}")
@@ -102,7 +102,7 @@ def _table(replies: Replies) -> list[str]:
 
 
 def _where(status: StatusSnapshot) -> str:
-    text = ("waiting " if is_waiting(status) else "") + _PHASES[status.phase]
+    text = ("waiting " if is_waiting(status) else "") + _ACTIVITIES[status.activity]
     if status.is_in_round:
         buckets = f"{status.buckets} bucket{'s' * (status.buckets != 1)}"
         text += f", in round {status.rounds + 1}, with {buckets} launched"

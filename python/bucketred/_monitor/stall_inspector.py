@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import torch.distributed as dist
 
 from bucketred import _C
-from bucketred._C import Phase, StatusSnapshot
+from bucketred._C import RankActivity, StatusSnapshot
 from bucketred._monitor import reports, threads, watchdog
 
 _log = logging.getLogger("bucketred")
@@ -98,12 +98,12 @@ class StallInspector(_StallInspector):
     def is_awaited(self) -> bool:
         """Whether one of them has long waited for a ledger, while this rank's group is idle."""
         is_waited_for = any(
-            it.is_in_round or it.phase in (Phase.assembly, Phase.boundary)
+            it.is_in_round or it.activity in (RankActivity.assembly, RankActivity.boundary)
             for it in self._sample_with_equal_rounds()
             if it.wait_ms > _SECONDS_TO_CATCH_UP * 1000
         )
-        phase = self.rank_status.snapshot().phase
-        return is_waited_for and phase in (Phase.outside, Phase.after_forward)
+        activity = self.rank_status.snapshot().activity
+        return is_waited_for and activity in (RankActivity.outside, RankActivity.after_forward)
 
     def _sample(self) -> dict[int, StatusSnapshot]:
         """Asks the few ranks that follow this one, and returns those that reply."""

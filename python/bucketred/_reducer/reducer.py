@@ -234,8 +234,8 @@ class Reducer:
         if previous := reducer_of(self.module):
             previous.give_way()
         self.tensors = ModuleTensors(self.module, self.ignored, sync_buffers, self._syncs_buffers)
-        self._rider = [0, 0, 0, 0]
-        self._saved_rider: tuple[int, list[int]] | None = None  # See `keeping_riders`.
+        self._payload = [0, 0, 0, 0]
+        self._saved_payload: tuple[int, list[int]] | None = None  # See `keeping_payloads`.
         try:
             self.number = group.native.add(self, options, route)
         except Error:  # All ranks have raised it.
@@ -388,18 +388,18 @@ class Reducer:
             return answers
         return {group.mesh.ranks[label]: answer for label, answer in answers.items()}
 
-    def set_rider(self, words: Sequence[int], start: int = 0) -> None:
+    def set_payload(self, words: Sequence[int], start: int = 0) -> None:
         """Sets some of the four unsigned 64-bit words that this rank puts in every ledger. The
         drift check has the first three, and the last says that it is in `abort_step()`."""
-        self._rider[start : start + len(words)] = words
-        self.group.native.set_rider(self.number, self._rider)
+        self._payload[start : start + len(words)] = words
+        self.group.native.set_payload(self.number, self._payload)
 
-    def rider(self) -> list[int]:
+    def payload(self) -> list[int]:
         """The OR of all ranks' words in the latest ledger."""
-        native, saved = self.group.native, self._saved_rider
+        native, saved = self.group.native, self._saved_payload
         if saved and saved[0] == native.rounds_run():
             return saved[1]
-        return native.merged_rider(self.number)
+        return native.merged_payload(self.number)
 
     def habits(self) -> list[int]:
         """What this rank has learned from earlier rounds, for `resume`, which is collective."""
@@ -545,13 +545,13 @@ def close_inside(module: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def keeping_riders(group: ReducerGroup) -> Iterator[None]:
-    """Around a checkpoint's empty round, which overwrites the merged riders. A signal handler may
+def keeping_payloads(group: ReducerGroup) -> Iterator[None]:
+    """Around a checkpoint's empty round, which overwrites the merged payloads. A signal handler may
     save after a round has ended and before this rank has read them."""
-    riders = {reducer: reducer.rider() for reducer in reducers_of(group)}
+    payloads = {reducer: reducer.payload() for reducer in reducers_of(group)}
     yield
-    for reducer, rider in riders.items():
-        reducer._saved_rider = group.native.rounds_run(), rider
+    for reducer, payload in payloads.items():
+        reducer._saved_payload = group.native.rounds_run(), payload
 
 
 def _unregister(key: int, group: ReducerGroup, number: int) -> None:

@@ -92,7 +92,7 @@ def _blame_lost_rank(error: RuntimeError, model: nn.Module) -> None:
         return
     for wrapper in model.modules():
         if isinstance(wrapper, bucketred.DDP) and wrapper._reducer.is_open:
-            if blame := wrapper._reducer.group.abort_signal.blame():
+            if blame := wrapper._reducer.group.abort_signal.describe_loss():
                 raise bucketred.PeerLost(f"{blame} Resume from the last checkpoint.") from error
             return
 

@@ -1,20 +1,20 @@
-#include "core/succession.h"
+#include "core/access_order.h"
 
 namespace bucketred {
 
-void Succession::follow(uint32_t code) {
+void AccessOrder::follow(uint32_t code) {
   if (known_.size() >= most_known_) known_.clear();
   Successor& successor = known_.try_emplace(now_.last_two_, Successor{code, true}).first->second;
   successor = {code, successor.code == code};
   now_.last_two_ = now_.last_two_ << 32 | code;
 }
 
-void Succession::note_end() {
+void AccessOrder::note_end() {
   if (now_.last_two_ != 0) follow(kEnd);
   now_ = {};
 }
 
-std::optional<size_t> Succession::next(Cursor& cursor) const {
+std::optional<size_t> AccessOrder::next(Cursor& cursor) const {
   const auto found = known_.find(cursor.last_two_);
   if (found == known_.end()) return std::nullopt;
   const auto [code, is_trusted] = found->second;
