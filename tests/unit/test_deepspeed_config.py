@@ -10,6 +10,7 @@ import torch
 import bucketred
 from bucketred.integrations.deepspeed import config as configs
 from bucketred.integrations.deepspeed.config import Config
+from bucketred.integrations.deepspeed.package.names import DeepSpeedCPUAdam, FusedAdam
 
 PLAIN = {
     "train_micro_batch_size_per_gpu": 2,
@@ -208,3 +209,24 @@ def test_a_warmup_type_that_deepspeed_takes_for_log_gets_a_notice(kind):
     scheduler = {"type": "WarmupLR", "params": {"warmup_type": kind}}
     with pytest.warns(UserWarning, match=f"warmup_type is '{kind}', which counts as \"log\""):
         Config({**PLAIN, "scheduler": scheduler}).give_notice(trains=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "middle", "last"),
+    [
+        (FusedAdam, (False, 0.25, True), "set_grad_none"),
+        (DeepSpeedCPUAdam, (0.25, True, False), "fp32_optimizer_states"),
+    ],
+)
+def test_deepspeeds_adams_take_its_positional_arguments_and_no_others(kind, middle, last):
+    given = ([torch.nn.Parameter(torch.ones(2))], 0.5, True, (0.1, 0.2), 1e-3, *middle)
+    expected = {"lr": 0.5, "betas": (0.1, 0.2), "eps": 1e-3, "weight_decay": 0.25, "amsgrad": True}
+    optimizer = kind(*given, True)
+    assert type(optimizer) is torch.optim.Adam and expected.items() <= optimizer.defaults.items()
+    assert type(kind(given[0])) is torch.optim.AdamW
+    with pytest.warns(UserWarning, match=f"{last}=False .* has no effect"):
+        kind(*given, False)
+    with pytest.raises(TypeError, match=f"Too many arguments.*{last}"):
+        kind(*given, True, True)
+    with pytest.raises(TypeError, match="multiple values .* 'lr'"):
+        kind(*given, lr=0.1)

@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 import sys
+import warnings
 from typing import Any, NoReturn
 
 import torch
@@ -41,18 +42,28 @@ class ZeroParamStatus(enum.Enum):
 class FusedAdam:
     """Constructing it gives torch's Adam or AdamW."""
 
-    def __new__(cls, params: Any, *args: Any, **more: Any) -> Any:
-        order = ("lr", "bias_correction", "betas", "eps", "adam_w_mode", "weight_decay", "amsgrad")
-        return optimizers.adam(params, **dict(zip(order, args, strict=False)), **more)
+    def __new__(cls, params: Any, *args: Any, **kwargs: Any) -> Any:
+        order = "lr bias_correction betas eps adam_w_mode weight_decay amsgrad set_grad_none"
+        return optimizers.adam(params, **_adam_options(order.split(), args, kwargs))
 
 
 class DeepSpeedCPUAdam:
     """Constructing it gives torch's Adam or AdamW. The config says where it runs."""
 
-    def __new__(cls, model_params: Any, *args: Any, **more: Any) -> Any:
-        order = ("lr", "bias_correction", "betas", "eps", "weight_decay", "amsgrad", "adamw_mode")
-        more.update(zip(order, args, strict=False))
-        return optimizers.adam(model_params, adam_w_mode=more.pop("adamw_mode", True), **more)
+    def __new__(cls, model_params: Any, *args: Any, **kwargs: Any) -> Any:
+        order = "lr bias_correction betas eps weight_decay amsgrad adamw_mode fp32_optimizer_states"
+        options = _adam_options(order.split(), args, kwargs)
+        return optimizers.adam(model_params, adam_w_mode=options.pop("adamw_mode", True), **options)
+
+
+def _adam_options(order: list[str], args: Any, kwargs: Any) -> dict[str, Any]:
+    if len(args) > len(order):
+        raise TypeError(f"Too many arguments. After the parameters come only {', '.join(order)}.")
+    options = dict(**dict(zip(order, args, strict=False)), **kwargs)  # Refuses one given twice.
+    for name in ("set_grad_none", "fp32_optimizer_states"):
+        if not options.get(name, True):
+            warnings.warn(f"{name}=False only tunes DeepSpeed, and has no effect.", stacklevel=3)
+    return options
 
 
 class DeepSpeedConfig:
