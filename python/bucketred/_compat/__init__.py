@@ -634,9 +634,7 @@ def fsdp2_parameters(module: Any) -> list[tuple[torch.Tensor, list[torch.Tensor]
 # Benchmarks
 
 
-def foreach_copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """What the pack kernel is compared with."""
-    torch._foreach_copy_(targets, sources)
+foreach_copy = torch._foreach_copy_  # What the pack kernel is compared with.
 
 
 def delay_stream(cycles: int) -> None:
@@ -674,16 +672,16 @@ def running_steps(of: object = None) -> list[FrameType]:
     return frames
 
 
-def is_in_nested_step() -> bool:
-    """For a step's hook: whether another optimizer's step has called this one."""
-    return len(running_steps()) > 1
+def is_in_nested_step(of: object = None) -> bool:
+    """For a step's hook: whether another step, of one optimizer or of any, has called this one.
+    A subclass's step may call its base class's, and torch runs the hooks around both."""
+    return len(running_steps(of)) > 1
 
 
 def stages_in(scaler: Any) -> dict[int, Any]:
     """How far an enabled gradient scaler is with each optimizer. Only `update()` clears that, and
     it changes the scale too."""
-    stages: dict[int, Any] = getattr(scaler, "_per_optimizer_states", {})
-    return stages
+    return getattr(scaler, "_per_optimizer_states", {})
 
 
 def pipeline_stage_base(module: Any) -> Any:

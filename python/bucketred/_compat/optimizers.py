@@ -97,11 +97,6 @@ def is_in_post_hook(optimizer: Optimizer) -> bool:
     return len(frames) == 1 and "out" in frames[0].f_locals
 
 
-def is_in_inner_step(optimizer: Optimizer) -> bool:
-    """A subclass's step may call its base class's, and torch runs the hooks around both."""
-    return len(_compat.running_steps(optimizer)) > 1
-
-
 # GradScaler
 
 UNSCALE_OPERATOR = "_amp_foreach_non_finite_check_and_unscale_"

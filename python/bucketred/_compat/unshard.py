@@ -2,16 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
-
-def without_dispatch() -> AbstractContextManager[Any]:
-    """Inside, operations go to torch's kernels whatever the class of their tensors."""
-    return torch._C._DisableTorchDispatch()
+# Inside, operations go to torch's kernels whatever the class of their tensors.
+without_dispatch = torch._C._DisableTorchDispatch
 
 
 def name_of(operation: Any) -> str:

@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from bucketred import _compat
 from bucketred._compat import optimizers as compat
 
 StepHook = Callable[[Optimizer, bool], None]  # The flag says whether the step has a closure.
@@ -42,7 +43,7 @@ class Steps:
     _versions_move: bool | None = None  # Not with writes through `.data`. None before a first step.
 
     def begin(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if self.has_stopped(optimizer) and compat.is_in_inner_step(optimizer):
+        if self.has_stopped(optimizer) and _compat.is_in_nested_step(optimizer):
             return
         self._follows_half_step, self.is_unfinished = self.is_half_stepped(optimizer), True
         self.began_at, self.has_closure = next(clock), has_closure
@@ -55,7 +56,7 @@ class Steps:
 
     def end(self, optimizer: Optimizer) -> None:
         self.finished += 1
-        self.is_unfinished = compat.is_in_inner_step(optimizer)
+        self.is_unfinished = _compat.is_in_nested_step(optimizer)
         if not self.is_unfinished:
             self.finished_at = next(clock)
             if not self._versions_move and self._versions is not None:

@@ -93,13 +93,14 @@ def wrapped(method: Any, wrapper: Callable[..., Any]) -> Any:
 
 
 def wrap_method(path: str, wrapper: Callable[..., Any]) -> None:
-    """Replaces "module:Class.method" with its `wrapped` form, once the module is imported."""
+    """Replaces "module:Class.method" with its `wrapped` form, once the module is imported. For
+    "module:function", the first argument takes the place of self."""
     module_name, _, qualified_name = path.partition(":")
-    class_name, name = qualified_name.split(".")
+    class_name, _, name = qualified_name.rpartition(".")
 
     def replace(module: ModuleType) -> None:
-        kind = getattr(module, class_name)
-        setattr(kind, name, wrapped(vars(kind).get(name) or getattr(kind, name), wrapper))
+        owner = getattr(module, class_name) if class_name else module
+        setattr(owner, name, wrapped(vars(owner).get(name) or getattr(owner, name), wrapper))
 
     after_import(module_name, replace)
 

@@ -253,16 +253,9 @@ def _instance_of(
 def _describe(factory: Any) -> Any:
     if factory is None or isinstance(factory, ConstantFactory) or _is_plain_type(factory):
         return factory
-    if _is_constant(factory) and not _lacks_description(product := factory()):
+    if _is_constant(factory) and not _lacks_a_factory(product := factory(), set()):
         return ConstantFactory(product)
     return _MissingFactory()
-
-
-def _lacks_description(value: Any) -> bool:
-    factory = _describe(value.default_factory) if isinstance(value, defaultdict) else None
-    return isinstance(factory, _MissingFactory) or any(
-        _lacks_description(each) for _, each in _entries(value)
-    )
 
 
 def _is_plain_type(value: Any) -> bool:
@@ -312,10 +305,11 @@ def _entries(value: Any) -> Any:
 
 
 def _lacks_a_factory(value: Any, seen: set[int]) -> bool:
+    """Whether it holds a defaultdict whose factory cannot be described, or was not."""
     if id(value) in seen:
         return False
     seen.add(id(value))
-    factory = value.default_factory if isinstance(value, defaultdict) else None
+    factory = _describe(value.default_factory) if isinstance(value, defaultdict) else None
     return isinstance(factory, _MissingFactory) or any(
         _lacks_a_factory(each, seen) for _, each in _entries(value)
     )

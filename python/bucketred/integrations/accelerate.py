@@ -28,13 +28,13 @@ class Accelerator(accelerate.Accelerator):
     clip_grad_norm_ = imports.wrapped(accelerate.Accelerator.clip_grad_norm_, _fsdp.clip_grad_norm_)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        _refuse_other_parallelism(self)
+        self._refuse_other_parallelism()
         return super().prepare(*args, **kwargs)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        _refuse_other_parallelism(self)
+        self._refuse_other_parallelism()
         if isinstance(given := frameworks.uncompiled(model), bucketred.DDP):
             check_suits_framework("Accelerate or Trainer", given._min_ranks)
         if self.distributed_type == DistributedType.DEEPSPEED:
@@ -50,7 +50,7 @@ class Accelerator(accelerate.Accelerator):
             bucketred.attach(given)
             return super().prepare_model(model, device_placement, evaluation_mode=True)
 
-        prepared = _wrap(self, _place_and_autocast(self, model, device_placement))
+        prepared = self._wrap_in_ddp(self._place_and_autocast(model, device_placement))
         if (plugin := self.state.dynamo_plugin).backend != DynamoBackend.NO:
             compiler: Any = compile_regions if plugin.use_regional_compilation else torch.compile
             prepared = compiler(prepared, **plugin.to_kwargs())
@@ -68,52 +68,45 @@ class Accelerator(accelerate.Accelerator):
         super().backward(loss, **kwargs)
         _wrapping.wrap_late(self)
 
-
-def _refuse_other_parallelism(accelerator: Accelerator) -> None:
-    kind = accelerator.distributed_type
-    layout = getattr(accelerator, "parallelism_config", None)
-    if activation.is_active and getattr(accelerator.state, "deepspeed_plugins", None):
-        return
-    if kind != DistributedType.NO and not kind.value.startswith("MULTI_"):
-        setting = f"distributed_type {kind.value}"
-    elif layout and layout.total_size != layout.dp_replicate_size:
-        setting = "a parallelism_config that splits the model or the sequence"
-    else:
-        return
-    raise bucketred.Error(
-        f"Accelerate is set up with {setting}, which does not use DDP, so bucketred would do "
-        "nothing. Remove that setting, or use the framework's own class."
-    )
-
-
-def _place_and_autocast(
-    accelerator: Accelerator, model: nn.Module, device_placement: bool | None
-) -> nn.Module:
-    """All that Accelerate does before it wraps.
-
-    Evaluation mode leaves out only the wrapper. Compiling has to wait too, because Accelerate can
-    unwrap a compiled wrapper and not a wrapper of something compiled.
-    """
-    plugin, was_prepared = accelerator.state.dynamo_plugin, frameworks.is_prepared(model)
-    backend, plugin.backend = plugin.backend, DynamoBackend.NO
-    try:
-        module = accelerate.Accelerator.prepare_model(
-            accelerator, model, device_placement, evaluation_mode=True
+    def _refuse_other_parallelism(self) -> None:
+        kind = self.distributed_type
+        layout = getattr(self, "parallelism_config", None)
+        if activation.is_active and getattr(self.state, "deepspeed_plugins", None):
+            return
+        if kind != DistributedType.NO and not kind.value.startswith("MULTI_"):
+            setting = f"distributed_type {kind.value}"
+        elif layout and layout.total_size != layout.dp_replicate_size:
+            setting = "a parallelism_config that splits the model or the sequence"
+        else:
+            return
+        raise bucketred.Error(
+            f"Accelerate is set up with {setting}, which does not use DDP, so bucketred would do "
+            "nothing. Remove that setting, or use the framework's own class."
         )
-    finally:
-        plugin.backend = backend
-    frameworks.set_prepared(module, was_prepared)
-    return module
 
+    def _place_and_autocast(self, model: nn.Module, device_placement: bool | None) -> nn.Module:
+        """All that Accelerate does before it wraps.
 
-def _wrap(accelerator: Accelerator, module: nn.Module) -> bucketred.DDP:
-    handler, device = accelerator.ddp_handler, accelerator.device
-    options = handler.to_kwargs() if handler else {}
-    check_suits_framework("Accelerate or Trainer", options.get("min_ranks"))
-    # A module that is spread over several devices moves its own inputs.
-    if device.type != "cpu" and {parameter.device for parameter in module.parameters()} == {device}:
-        options["device_ids"] = [device]
-    wrapper = bucketred.DDP(module, **options)
-    if handler:
-        handler.register_comm_hook(wrapper)
-    return wrapper
+        Evaluation mode leaves out only the wrapper. Compiling has to wait too, because Accelerate
+        can unwrap a compiled wrapper and not a wrapper of something compiled.
+        """
+        plugin, was_prepared = self.state.dynamo_plugin, frameworks.is_prepared(model)
+        backend, plugin.backend = plugin.backend, DynamoBackend.NO
+        try:
+            module = super().prepare_model(model, device_placement, evaluation_mode=True)
+        finally:
+            plugin.backend = backend
+        frameworks.set_prepared(module, was_prepared)
+        return module
+
+    def _wrap_in_ddp(self, module: nn.Module) -> bucketred.DDP:
+        handler, device = self.ddp_handler, self.device
+        options = handler.to_kwargs() if handler else {}
+        check_suits_framework("Accelerate or Trainer", options.get("min_ranks"))
+        # A module that is spread over several devices moves its own inputs.
+        if device.type != "cpu" and {p.device for p in module.parameters()} == {device}:
+            options["device_ids"] = [device]
+        wrapper = bucketred.DDP(module, **options)
+        if handler:
+            handler.register_comm_hook(wrapper)
+        return wrapper

@@ -85,22 +85,22 @@ def _parse(text: str, name: str) -> Mapping[str, Any]:
 
 
 class CheckedConfig:
-    """`config` is a copy in DeepSpeed's present spelling. It still has "auto" and unused keys."""
+    """`settings` is a copy in DeepSpeed's present spelling. It still has "auto" and unused keys."""
 
     def __init__(self, source: Any) -> None:
         self.tuning: list[str] = []
         self.notes: list[str] = []
-        self.config = dict(read(source))
-        if isinstance(switch := self.config.get("zero_optimization"), bool):
-            self.config["zero_optimization"] = {"stage": int(switch)}
-        self.config = self._section(self.config, schema.ROOT, "")
-        self._check_offloads(self.config.setdefault("zero_optimization", {}))
-        if self.config.get("optimizer"):
-            is_adam = self._type_of("optimizer").lower() in ("adam", "adamw")
+        given = dict(read(source))
+        if isinstance(switch := given.get("zero_optimization"), bool):
+            given["zero_optimization"] = {"stage": int(switch)}
+        self.settings = self._section(given, schema.ROOT, "")
+        self._check_offloads(self.settings.setdefault("zero_optimization", {}))
+        if optimizer := self.settings.get("optimizer"):
+            is_adam = optimizer.get("type", "").lower() in ("adam", "adamw")
             self._check_params("optimizer", schema.ADAM if is_adam else None)
-        if self.config.get("scheduler"):
-            self._check_params("scheduler", schema.SCHEDULES.get(self._type_of("scheduler")))
-            kind = self.config["scheduler"]["params"].get("warmup_type", AUTO)
+        if scheduler := self.settings.get("scheduler"):
+            self._check_params("scheduler", schema.SCHEDULES.get(scheduler.get("type")))
+            kind = scheduler["params"].get("warmup_type", AUTO)
             if kind not in ("log", "linear", AUTO):
                 self.notes.append(
                     f'scheduler.params.warmup_type is {kind!r}, which counts as "log", as in '
@@ -175,19 +175,16 @@ class CheckedConfig:
                     "host has the memory, or run this job with DeepSpeed."
                 )
 
-    def _type_of(self, key: str) -> str:
-        if "type" not in self.config[key]:
-            raise BadConfig(f"has no {key}.type. Name one, or remove the section.")
-        return str(self.config[key]["type"])
-
     def _check_params(self, key: str, known: Schema | None) -> None:
         """Without a schema, they are for a class of torch's, which checks them."""
-        given = self.config[key].get("params", {})
+        if "type" not in self.settings[key]:
+            raise BadConfig(f"has no {key}.type. Name one, or remove the section.")
+        given = self.settings[key].get("params", {})
         if known is None:
             known = dict.fromkeys(given if isinstance(given, Mapping) else (), schema.anything)
         elif key == "optimizer" and isinstance(given, Mapping) and "max_grad_norm" in given:
             raise BadConfig("has optimizer.params.max_grad_norm. Use gradient_clipping.")
-        self.config[key]["params"] = self._section(given, known, f"{key}.params.")
+        self.settings[key]["params"] = self._section(given, known, f"{key}.params.")
 
 
 def _copy(value: Any) -> Any:
@@ -242,12 +239,11 @@ def _paths(section: Schema, prefix: str = "") -> Iterator[str]:
             yield from _paths(rule, f"{prefix}{key}.")
 
 
-class Config:
+class Config(CheckedConfig):
     """As in DeepSpeed, an "auto" that nobody has filled in means the default, if there is one."""
 
     def __init__(self, source: Any) -> None:
-        self._checked = CheckedConfig(source)
-        self.settings = self._checked.config
+        super().__init__(source)
         self.stage: int = self.get("zero_optimization.stage", 0)
         on_host = [key for key in _OFFLOADS if self.get(f"zero_optimization.{key}.device") == "cpu"]
         self.offloads_parameters = "offload_param" in on_host and self.stage == 3
@@ -306,11 +302,11 @@ class Config:
 
     def give_notice(self, trains: bool) -> None:
         """One warning, of all that this process has not been told yet."""
-        notes = list(self._checked.notes)
+        notes = list(self.notes)
         if trains and "gradient_clipping" not in self.settings:
             notes.append(_NO_CLIPPING_KEY)
         notes = [note for note in notes if note not in _mentioned]
-        tuning = [key for key in self._checked.tuning if key not in _mentioned]
+        tuning = [key for key in self.tuning if key not in _mentioned]
         _mentioned.update(notes, tuning)
         if tuning:
             notes.append(f"These only tune DeepSpeed, and have no effect: {', '.join(tuning)}.")

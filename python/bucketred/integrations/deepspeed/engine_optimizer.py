@@ -74,6 +74,7 @@ class EngineOptimizer(ShardedOptimizer):
     """With the attributes that scripts and Accelerate read from DeepSpeed's."""
 
     overflow = False
+    cur_scale = ShardedOptimizer.loss_scale
     _global_grad_norm = 0.0
     _owner: weakref.ref[DeepSpeedEngine]
 
@@ -84,10 +85,6 @@ class EngineOptimizer(ShardedOptimizer):
     @property
     def loss_scaler(self) -> Any:
         return self._scaler
-
-    @property
-    def cur_scale(self) -> float:
-        return self.loss_scale
 
     @property
     def dynamic_loss_scale(self) -> bool:

@@ -27,7 +27,7 @@ _STATE, _MODELS = "accelerate.state", "transformers.modeling_utils"
 
 
 def adapt() -> None:
-    for name in ("accelerate.utils", "accelerate.accelerator"):
+    for name in ("accelerate.utils", "accelerate.accelerator", "transformers.trainer"):
         after_import(name, add_deepspeed_names)
     wrap_method("accelerate.utils.deepspeed:HfDeepSpeedConfig.__init__", _read_config)
     # Accelerate starts DeepSpeed only on accelerators, and only under a launcher. Otherwise it runs
@@ -39,8 +39,8 @@ def adapt() -> None:
     # by code that writes to more parameters than it gathers. So it is sharded after that.
     for name, context in (("from_pretrained", zero.loading), ("_from_config", zero.building)):
         wrap_method(f"{_MODELS}:PreTrainedModel.{name}", functools.partial(_shard_inside, context))
-    after_import(_MODELS, _track_checkpoint_tensors)
-    after_import("transformers.trainer", _start_any_number_of_times)
+    after_import(_MODELS, zero.track_checkpoint_tensors)
+    wrap_method("transformers.trainer:deepspeed_init", _start_anew)
     wrap_method("peft.peft_model:PeftModel.save_pretrained", _save_adapters_alone)
 
 
@@ -59,7 +59,7 @@ def add_deepspeed_names(module: Any) -> None:
 
 def _read_config(self: Any, stock: Callable[..., Any], config_file_or_dict: Any) -> None:
     """Accelerate reads strict JSON. This also refuses a config before the model is loaded."""
-    settings = CheckedConfig(config_file_or_dict).config
+    settings = CheckedConfig(config_file_or_dict).settings
     # Or a model without a hidden_size would be refused for the sake of sizes that go unused.
     own = settings["zero_optimization"]
     own.update({key: 0 for key in own if ZERO.get(key) is TUNING_ONLY and own[key] == AUTO})
@@ -103,42 +103,24 @@ def _shard_inside(context: Any, kind: Any, stock: Any, /, *args: Any, **kwargs: 
         return stock(*args, **kwargs)
 
 
-def _track_checkpoint_tensors(module: Any) -> None:
-    read = module.load_state_dict
-
-    @functools.wraps(read)
-    def load_state_dict(*args: Any, **kwargs: Any) -> Any:
-        zero.track_checkpoint(state := read(*args, **kwargs))
-        return state
-
-    module.load_state_dict = load_state_dict
-
-
-def _start_any_number_of_times(module: Any) -> None:
+def _start_anew(trainer: Any, stock: Any, num_training_steps: int, inference: bool = False) -> Any:
     """So that `evaluate` may come first at any stage, and `train` twice. Each start fills in the
     config's "auto" for its own number of steps, and gets an engine of its own."""
-    add_deepspeed_names(module)
-    start = module.deepspeed_init
-
-    @functools.wraps(start)
-    def deepspeed_init(trainer: Any, num_training_steps: int, inference: bool = False) -> Any:
-        hf_config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
-        settings = hf_config.config
-        written = {key: settings[key] for key in ("optimizer", "scheduler") if key in settings}
-        sections, mismatches = vars(hf_config).setdefault(
-            "_as_written", (copy.deepcopy(written), list(hf_config.mismatches))
-        )
-        settings.update(copy.deepcopy(sections))
-        hf_config.mismatches = list(mismatches)
-        trainer.model_wrapped = trainer.model
-        if not inference:
-            return start(trainer, num_training_steps=num_training_steps)
-        for key in sections:
-            del settings[key]
-        hf_config.trainer_config_finalize(trainer.args, trainer.model, num_training_steps)
-        return None, None
-
-    module.deepspeed_init = deepspeed_init
+    hf_config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
+    settings = hf_config.config
+    written = {key: settings[key] for key in ("optimizer", "scheduler") if key in settings}
+    sections, mismatches = vars(hf_config).setdefault(
+        "_as_written", (copy.deepcopy(written), list(hf_config.mismatches))
+    )
+    settings.update(copy.deepcopy(sections))
+    hf_config.mismatches = list(mismatches)
+    trainer.model_wrapped = trainer.model
+    if not inference:
+        return stock(num_training_steps=num_training_steps)
+    for key in sections:
+        del settings[key]
+    hf_config.trainer_config_finalize(trainer.args, trainer.model, num_training_steps)
+    return None, None
 
 
 def _save_adapters_alone(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -47,14 +47,7 @@ class _Scope:
         self.trimmer = MemoryTrimmer()
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
-    def take_roots(self) -> list[nn.Module]:
-        if len(self._roots()) > 1:
-            gc.collect()  # Or the ranks might differ in the discarded modules that they still see.
-        roots = self._roots()
-        self.modules.clear()
-        return roots
-
-    def _roots(self) -> list[nn.Module]:
+    def roots(self) -> list[nn.Module]:
         modules = list(self.modules.values())
         children = {id(child) for module in modules for child in module.children()}
         return [module for module in modules if id(module) not in children]
@@ -88,7 +81,11 @@ def building() -> Iterator[None]:
         scope.depth -= 1
     if scope.depth == 0 and (init := scope.init) is not None:
         scope.init = None
-        for root in scope.take_roots():
+        if len(scope.roots()) > 1:
+            gc.collect()  # Or the ranks might differ in the discarded modules that they still see.
+        roots = scope.roots()
+        scope.modules.clear()
+        for root in roots:
             if not isinstance(root, DDP):  # Or `initialize` was called inside.
                 init.shard(root)
 
@@ -115,10 +112,18 @@ def loading() -> Iterator[None]:
         _scopes.pop()
 
 
-def track_checkpoint(state: dict[str, Any]) -> None:
-    """For each file that the loader has opened."""
-    if sharded_param.is_loading():
-        _scopes[-1].trimmer.track(state)
+def track_checkpoint_tensors(loader: Any) -> None:
+    """Tells the trimmer of each file that this module of transformers opens."""
+    read = loader.load_state_dict
+
+    @functools.wraps(read)
+    def load_state_dict(*args: Any, **kwargs: Any) -> Any:
+        state = read(*args, **kwargs)
+        if sharded_param.is_loading():
+            _scopes[-1].trimmer.track(state)
+        return state
+
+    loader.load_state_dict = load_state_dict
 
 
 class Init(contextlib.ContextDecorator):
