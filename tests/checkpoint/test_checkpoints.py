@@ -22,6 +22,7 @@ from support.checkpoints import (
     shared_path,
 )
 from support.models import SMALL_BUCKETS, Chain, reentrant, train
+from support.sharded import owned_states
 
 pytestmark = pytest.mark.also_on_card
 
@@ -384,7 +385,7 @@ def test_saving_weights_that_are_swapped_in_for_a_while_leaves_the_run_as_it_was
         saving.save(path)
     saving.module.load_state_dict(own)
     masters = [
-        [part.master for part in run.train(range(2, 4)).optimizer._owned_states().values()]
+        [part.master for part in owned_states(run.train(range(2, 4)).optimizer).values()]
         for run in (saving, straight)
     ]
     assert_same(*masters)

@@ -104,6 +104,24 @@ def test_a_schedule_passes_through_an_engine_that_has_none_until_that_one_steps(
     assert last.global_steps == 3
 
 
+@pytest.mark.ranks(2, device="cpu")
+@pytest.mark.parametrize("key", ["rows", "mu"])
+def test_state_of_another_shape_is_not_sharded_even_under_the_name_of_a_counter(key):
+    def build(stage):
+        return Run(
+            stage,
+            build=lambda: nn.Linear(2, 2),
+            optimizer=lambda m: torch.optim.SGD(m.parameters()),
+        )
+
+    plain, sharded = build(0), build(1)
+    plain.optimizer.state[plain.module.weight][key] = torch.ones(3)
+    with shared_path() as path:
+        plain.save(path)
+        with pytest.raises(bucketred.Error, match="state for weight is not elementwise"):
+            sharded.load(path)
+
+
 @pytest.mark.ranks(2)
 def test_an_engines_scale_survives_conversions_that_do_not_use_it():
     def adamw(module):

@@ -18,6 +18,7 @@ from support.sharded import (
     all_stages,
     assert_unchanged,
     assorted,
+    owned_states,
     sgd,
     sharded_chain,
     weights_of,
@@ -100,7 +101,7 @@ def test_a_cast_leaves_quantised_parameters_and_buffers_alone():
     kept = [module.bits.dtype, module.eight.dtype, module.frequencies.dtype]
     assert kept == [torch.float32, torch.float8_e4m3fn, torch.float32]
     assert module[2].weight.dtype == torch.bfloat16
-    assert optimizer._owned_states()[module[2].weight].master is None
+    assert owned_states(optimizer)[module[2].weight].master is None
 
 
 @pytest.mark.ranks(3, transports=("auto", "c10d"))
@@ -140,7 +141,7 @@ def test_weights_that_the_user_writes_between_steps_win_over_the_masters(dtype, 
 def test_offloaded_masters_and_moments_are_pinned_in_host_memory():
     twins = ShardedTwins(assorted(), 2, adamw, dtype=torch.bfloat16, offload_optimizer=True)
     twins.steps(2, linearly)
-    part = twins.optimizer._owned_states()[twins.module.wide]
+    part = owned_states(twins.optimizer)[twins.module.wide]
     assert part.master.is_pinned() and part.state["exp_avg"].is_pinned()
 
 

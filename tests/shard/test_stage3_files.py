@@ -14,7 +14,7 @@ from bucketred.bench._run import recording
 from support import world
 from support.checkpoints import on_first, shared_folder
 from support.models import Bag, Chain, batch, linear, train
-from support.sharded import ShardedTwins, adamw, sharded_chain, weights_of
+from support.sharded import ShardedTwins, adamw, owned_states, sharded_chain, weights_of
 from support.stage3 import llama, on_every_gather_backend, shard, sharded_names, tokens
 
 save_file = pytest.importorskip("safetensors.torch").save_file
@@ -136,7 +136,7 @@ def test_a_pretrained_model_in_several_files_fills_a_meta_model_and_its_masters(
         on_first(lambda: whole.save_pretrained(folder, max_shard_size="4KB"))
         assert len(list(folder.glob("*.safetensors"))) > 2
         assert bucketred.load_safetensors(folder, model, optimizer) == ([], [])
-    part = optimizer._owned_states()[module.lm_head.weight]
+    part = owned_states(optimizer)[module.lm_head.weight]
     if part.region.start < part.region.stop:
         expected = whole.lm_head.weight.flatten()[part.region.start : part.region.stop]
         assert torch.equal(part.master.cpu(), expected)

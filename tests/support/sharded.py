@@ -2,11 +2,13 @@
 
 import copy
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import bucketred
+from bucketred._shard.layout import Region
 from support import world
 from support.models import SMALL_BUCKETS, Bag, Chain, randn, train
 from support.oracle import Plain, assert_same_on_all_ranks, exact
@@ -28,6 +30,17 @@ def assorted(dtype=torch.float32):
     """Parameters that are cut for all ranks, for some and for one, evenly and not."""
     shapes = {"wide": (67, 45), "pair": (700,), "small": (3, 5), "scalar": (), "empty": (0, 4)}
     return Bag(**{name: randn(*shape, dtype=dtype) for name, shape in shapes.items()})
+
+
+def owned_states(optimizer):
+    """Collective. For each parameter, the region, master and state that a checkpoint would get."""
+    owned = optimizer._prepare_checkpoint()
+    empty = SimpleNamespace(region=Region(), master=None, state={})
+    states = dict.fromkeys(optimizer._table.unsharded, empty)
+    for parameter, each in owned.items():
+        master, state = each.master_with_edits(), optimizer.state.get(parameter, {})
+        states[parameter] = SimpleNamespace(region=each.region, master=master, state=state)
+    return states
 
 
 class Oracle:
@@ -122,7 +135,7 @@ class ShardedTwins:
 
     def whole(self, name, key):
         """The optimizer's state of this key for the parameter, or its "master", from all ranks."""
-        part = self.optimizer._owned_states()[self.module.get_parameter(name)]
+        part = owned_states(self.optimizer)[self.module.get_parameter(name)]
         mine = part.master if key == "master" else part.state.get(key)
         by_rank = world.gather(
             (part.region.start, part.region.stop, mine if mine is None else mine.cpu())

@@ -20,9 +20,9 @@ from bucketred._checkpoint.weights import Weights, check_form, some
 from bucketred._compat import checkpoint as compat
 from bucketred._compat.optimizers import unhooked_copy
 from bucketred._errors import Error
-from bucketred._shard.layout import COUNTERS, Region
+from bucketred._shard.layout import COUNTERS
 from bucketred._shard.optimizer import ShardedOptimizer, kind_of
-from bucketred._shard.owned_param import OwnedState
+from bucketred._shard.owned_param import OwnedParam, OwnedState
 from bucketred._util.serialize import encode
 
 # These say how this process runs the optimizer, and so stay as they are.
@@ -269,44 +269,44 @@ class _Sharded(OptimizerState):
     _unused = ("loose", "custom")
 
     def collect(self) -> None:
-        states, named = self.optimizer._owned_states(), self._parameters.items()
-        self._states = {name: states[p] for name, p in named if states[p].region.numel}
+        owned, named = self.optimizer._prepare_checkpoint(), self._parameters.items()
+        self._owned = {name: owned[p] for name, p in named if p in owned and owned[p].region.numel}
 
     def _describe_state(self, items: Items) -> dict[str, Any]:
-        for name, (region, master, state) in self._states.items():
-            parameter = self._parameters[name]
-            dense = {key: value for key, value in state.items() if is_dense(value)}
-            elementwise = [key for key in dense if region.is_elementwise(key, dense[key])]
+        for name, each in self._owned.items():
+            region, state = each.region, self.optimizer.state.get(each.parameter, {})
+            dense = (key for key in state if is_dense(state[key]))
+            elementwise = [key for key in dense if region.is_elementwise(key, state[key])]
             tensors = {state_key(name, key): state[key] for key in elementwise}
-            if master is not None:
+            if (master := each.master_with_edits()) is not None:
                 tensors[master_key(name)] = master
             for key, tensor in tensors.items():
                 flat = tensor.detach().reshape(-1)
-                items.sharded[key] = TensorSlice(flat, region.start, parameter.shape)
+                items.sharded[key] = TensorSlice(flat, region.start, each.parameter.shape)
             if region.start == 0:
-                dtype, what = self.optimizer._table.owned[parameter].dtype, _STATE.format(name)
-                items.sharded[record_key(name)] = encode(_record(state, elementwise, dtype), what)
+                record = _record(state, elementwise, each.dtype)
+                items.sharded[record_key(name)] = encode(record, _STATE.format(name))
         scaler = self.optimizer._scaler
         has_scale = self.optimizer._sharding.may_overflow or scaler.restored
-        return {"scaler": scaler.saved_state() if has_scale else None}
+        return {"scaler": scaler.state_dict() if has_scale else None}
 
     def _read_state(self, readers: dict[str, Reader], records: dict[str, Any]) -> None:
         self._loaded: dict[Any, OwnedState] = {}
-        for name, (region, _, _) in self._states.items():
-            parameter, reader, state = self._parameters[name], readers[name], {}
-            extent = parameter.shape, region.start, region.stop
+        for name, each in self._owned.items():
+            region, reader, state = each.region, readers[name], {}
+            extent = each.parameter.shape, region.start, region.stop
             if record := records.get(name):
-                state = {k: _cut(k, v, name, parameter, region) for k, v in record["rest"].items()}
+                state = {key: _cut(value, name, each) for key, value in record["rest"].items()}
                 for key in record["elementwise"]:
                     state[key] = region.view(reader.elements(state_key(name, key), *extent))
             key = self._master_key(reader, name)
             master = region.view(reader.elements(key, *extent)).float() if key else None
-            self._loaded[parameter] = OwnedState(region, master, state)
+            self._loaded[each.parameter] = master, state
 
     def _master_key(self, reader: Reader, name: str) -> str | None:
         """Without a stored master, weights of another dtype are the best that there is."""
         parameter, source = self._parameters[name], reader.contents["weights"].get(name)
-        if source is None or not self.optimizer._table.owned[parameter].is_narrow:
+        if source is None or not self._owned[name].is_narrow:
             return None
         if master_key(source) in reader:
             return master_key(source)
@@ -317,17 +317,16 @@ class _Sharded(OptimizerState):
     def _replace_state(self) -> None:
         self.optimizer._load_states(self._loaded)
         if self._saved["scaler"] is not None:
-            self.optimizer._scaler.restore(self._saved["scaler"])
+            self.optimizer._scaler.load_state_dict(self._saved["scaler"])
 
 
-def _cut(key: str, value: Any, name: str, parameter: torch.Tensor, region: Region) -> Any:
+def _cut(value: Any, name: str, owned: OwnedParam) -> Any:
     """A record holds a tensor of some size if it is sparse, or does not follow the elements."""
-    if not isinstance(value, torch.Tensor) or value.dim() == 0:
+    if not isinstance(value, torch.Tensor) or value.dim() == 0 or owned.region.shape is not None:
         return value
-    try:
-        return region.cut(key, value, parameter.shape)
-    except ValueError:
+    if value.shape != owned.parameter.shape:
         raise Error(
             f"The checkpoint's state for {name} is not elementwise, so it cannot be sharded. Load "
             "it into a bucketred.DDP with an ordinary optimizer."
-        ) from None
+        )
+    return value.to_dense().flatten()[owned.region.start : owned.region.stop].clone()

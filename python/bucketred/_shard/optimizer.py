@@ -18,7 +18,7 @@ from bucketred._reducer.listener import Listener
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard import norms, state_dicts
 from bucketred._shard.agreement import StepReport, compare_step, compare_uses
-from bucketred._shard.layout import FlatLayout, Region
+from bucketred._shard.layout import FlatLayout
 from bucketred._shard.local_optimizer import LocalOptimizer
 from bucketred._shard.owned_param import OwnedParam, OwnedState, ParamTable
 from bucketred._shard.progress import Progress
@@ -177,9 +177,9 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             self._sharding.may_overflow |= self._sharding.has_fp16()
         return self._table.owned
 
-    def _assemble(self) -> None:
+    def _assemble(self) -> dict[nn.Parameter, OwnedParam]:
         self._reducer.connected().assemble()
-        self._refresh()
+        return self._refresh()
 
     def _prepare(
         self, call: str, settings: dict[str, float], order: float | None, problem: Problem
@@ -290,7 +290,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 "A sharded optimizer's state_dict() holds only this rank's slices. Keep one for "
                 "every rank, or call bucketred.save(path, model, optimizer) on every rank."
             )
-        info = state_dicts.shard_info(self.param_groups, self._table, self._scaler.saved_state())
+        info = state_dicts.shard_info(self.param_groups, self._table, self._scaler.state_dict())
         watched = state_dicts.WatchedDict(info, self._stored)
         return {**super().state_dict(), state_dicts.KEY: watched}
 
@@ -310,26 +310,21 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         for group, options in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update(copy.deepcopy({key: options[key] for key in options if key != "params"}))
         if state_dicts.KEY in state_dict:
-            self._scaler.restore(state_dict[state_dicts.KEY]["scaler"])
+            self._scaler.load_state_dict(state_dict[state_dicts.KEY]["scaler"])
         self._load_states(states)
         compat.after_loading(self)
 
-    def _owned_states(self) -> dict[nn.Parameter, OwnedState]:
-        """Collective. The tensors may be the live ones."""
-        self._assemble()
-        table = self._table
-        self._reducer.agree("a checkpoint", problem=table.find_problem(table.owned.values()))
-        states = dict.fromkeys(table.unsharded, OwnedState(Region(), None, {}))
-        for parameter, each in table.owned.items():
-            state = self.state.get(parameter, {})
-            states[parameter] = OwnedState(each.region, each.master_with_edits(), state)
-        return states
+    def _prepare_checkpoint(self) -> dict[nn.Parameter, OwnedParam]:
+        """Collective."""
+        owned = self._assemble()
+        self._reducer.agree("a checkpoint", problem=self._table.find_problem(owned.values()))
+        return owned
 
     def _load_states(self, states: dict[nn.Parameter, OwnedState]) -> None:
         """In place of all state and masters. It may keep the tensors that it is given."""
         self.state.clear()
         for parameter, each in self._table.owned.items():
-            _, master, state = states.get(parameter, (None, None, {}))
+            master, state = states.get(parameter, (None, {}))
             each.load_master(master)
             each.has_state = bool(state) or each.master is not None
             if state and each.region.numel:

@@ -1,25 +1,19 @@
 """The parameters as this rank's optimizer steps them. See [Note: state layouts]."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from bucketred import _C
 from bucketred._reducer.reducer import Reducer
-from bucketred._shard.layout import Region, StateLayout, pinned_copy
+from bucketred._shard.layout import StateLayout, pinned_copy
 from bucketred._shard.unshard.compare import form_of
 
 Groups = list[dict[str, Any]]  # An optimizer's `param_groups`.
-
-
-class OwnedState(NamedTuple):
-    """What an optimizer gives to a checkpoint or a state dict for one parameter, and takes."""
-
-    region: Region  # A rank keeps no state for an empty one.
-    master: torch.Tensor | None  # Only for narrow weights, and only once it has been needed.
-    state: dict[str, Any]
+# What an optimizer loads for a region: its master, if one was stored, and its entry of `state`.
+OwnedState = tuple[torch.Tensor | None, dict[str, Any]]
 
 
 class OwnedParam:

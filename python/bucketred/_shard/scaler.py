@@ -40,15 +40,9 @@ class Scaler:
             self.scale, self._good_steps = max(self.scale, min(self.scale * 2, _LARGEST)), 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": self.scale, "good_steps": self._good_steps}
+        """With what only another kind of scaler uses, such as an engine's hysteresis."""
+        return {**self.restored, "scale": self.scale, "good_steps": self._good_steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scale, self._good_steps = float(state["scale"]), int(state["good_steps"])
-
-    def saved_state(self) -> dict[str, Any]:
-        """With what only another kind of scaler uses, such as an engine's hysteresis."""
-        return {**self.restored, **self.state_dict()}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.load_state_dict(state)
         self.restored = dict(state)

@@ -57,7 +57,7 @@ def shard_info(groups: Groups, table: ParamTable, scaler: dict[str, Any]) -> dic
 
 def cut_whole(states: Mapping[Any, Any], table: ParamTable) -> dict[nn.Parameter, OwnedState]:
     """From the `state` of an ordinary optimizer."""
-    result = {}
+    result: dict[nn.Parameter, OwnedState] = {}
     for parameter, each in table.owned.items():
         entries = states.get(parameter, {}).items()
         try:
@@ -67,7 +67,7 @@ def cut_whole(states: Mapping[Any, Any], table: ParamTable) -> dict[nn.Parameter
                 f"the optimizer's state does not fit {table.name_of(parameter)}: {error}. Use "
                 "the state of an elementwise optimizer for this model."
             ) from None
-        result[parameter] = OwnedState(each.region, None, state)
+        result[parameter] = None, state
     return result
 
 
@@ -102,6 +102,5 @@ def parse(saved: Any, groups: Groups, table: ParamTable) -> dict[nn.Parameter, O
         if list(info["slices"].get(number, bounds)) != bounds:
             name = table.name_of(parameter)
             raise ValueError(f"this state has another slice of {name}. {advice}")
-        master, state = copy.deepcopy((info["masters"].get(number), states[parameter]))
-        result[parameter] = OwnedState(each.region, master, state)
+        result[parameter] = copy.deepcopy((info["masters"].get(number), states[parameter]))
     return result

@@ -166,6 +166,7 @@ class StateDictEntry(torch.Tensor):
     untyped_storage = _on_values("untyped_storage")
     tolist = _on_values("tolist")
     __dlpack__ = _on_values("__dlpack__")
+    __format__ = _on_values("__format__")
 
     def _values(self) -> torch.Tensor:
         """An ordinary tensor in the same memory."""
@@ -189,9 +190,6 @@ class StateDictEntry(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._ordinary())
-
-    def __format__(self, spec: str) -> str:
-        return format(self._values(), spec)
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self._values().numpy(force=force)

@@ -65,6 +65,7 @@ class HysteresisScaler(Scaler):
         return {**super().state_dict(), "hysteresis": self._left}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.restored = dict(state)
         if self.dynamic:
             super().load_state_dict(state)
             self._left = int(state.get("hysteresis", self._hysteresis))
