@@ -6,7 +6,7 @@ import threading
 from bucketred._elastic.communicators import ElasticCommunicators, _PollingStore
 from bucketred._elastic.directory import Directory
 from bucketred._elastic.membership import ElasticMembership
-from bucketred._elastic.transfer.state import MailWire
+from bucketred._elastic.transfer.state import HostChannel
 
 # A model reaches these by calling `reach`.
 IN_MODEL = ["forward", "bucket", "ledger"]
@@ -19,7 +19,7 @@ _BEFORE = {
     "connecting": (_PollingStore, "set"),
     "connected_in_part": (_PollingStore, "get"),
     "user_group": (ElasticCommunicators, "_construct_for_user"),
-    "hand_over": (MailWire, "send"),
+    "hand_over": (HostChannel, "send"),
 }
 IN_ROUND = [*IN_MODEL, "vote", "commit"]
 IN_REGROUP = ["note", "proposal", "connecting", "connected_in_part", "user_group"]

@@ -252,15 +252,15 @@ def transfer(
     rank, ranks = _rank_in(group), [source, *behind]
     if not behind or rank not in ranks:
         return
-    from bucketred._elastic.transfer.state import MailWire, TrainingState  # On first use.
+    from bucketred._elastic.transfer.state import HostChannel, TrainingState  # On first use.
 
     communicators, peers = group.membership.connect_among("catch-up", ranks)
     with contextlib.ExitStack() as stack:
         for reducer in reducers:
             stack.enter_context(reducer.uncast())
         state = TrainingState([reducer.tensors for reducer in reducers], with_modules=with_modules)
-        wire = MailWire(communicators)
-        state.send(wire, peers[1:]) if rank == source else state.receive(wire, peers[0])
+        channel = HostChannel(communicators)
+        state.send(channel, peers[1:]) if rank == source else state.receive(channel, peers[0])
 
 
 def _rank_in(group: ReducerGroup) -> int:

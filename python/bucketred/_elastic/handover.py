@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from bucketred._elastic.communicators import ElasticCommunicators
 from bucketred._elastic.records import Generation
-from bucketred._elastic.transfer.state import MailWire, TrainingState, send_problem
+from bucketred._elastic.transfer.state import HostChannel, TrainingState, send_problem
 
 
 @dataclass
@@ -18,8 +18,8 @@ class Handover:
         source = min(set(range(len(generation.members))) - set(newcomers))
         if isinstance(self.state, Exception):
             if communicators.mesh.rank == source:
-                send_problem(MailWire(communicators), newcomers, self.state)
+                send_problem(HostChannel(communicators), newcomers, self.state)
         elif communicators.mesh.rank == source:
-            self.state.send(MailWire(communicators), newcomers, self.step)
+            self.state.send(HostChannel(communicators), newcomers, self.step)
         elif communicators.mesh.rank in newcomers:
-            self.step = self.state.receive(MailWire(communicators), source)
+            self.step = self.state.receive(HostChannel(communicators), source)

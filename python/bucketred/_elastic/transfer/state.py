@@ -26,27 +26,27 @@ PLAIN = "Keep to tensors, NumPy arrays, numbers, strings, lists, tuples, sets an
 _SAME_SCRIPT = "Start it as the others were started, with the model as it is by now."
 
 
-class Wire(Protocol):
+class Channel(Protocol):
     """Moves contiguous CPU tensors that are not empty. Each call returns when it is done."""
 
     def send(self, tensor: torch.Tensor, targets: Sequence[int]) -> None: ...
     def receive(self, tensor: torch.Tensor, source: int) -> None: ...
 
 
-class MailWire:
+class HostChannel:
     """Between ranks of these communicators, by their ranks there, through the host."""
 
-    _TAG = 1  # The channel has 0.
+    _TAG = 1  # The control channel has 0.
 
     def __init__(self, communicators: Communicators) -> None:
-        self._mail = _C.PointToPoint(communicators)
+        self._peers = _C.PointToPoint(communicators)
 
     def send(self, tensor: torch.Tensor, targets: Sequence[int]) -> None:
-        for work in [self._mail.send(tensor, target, self._TAG) for target in targets]:
+        for work in [self._peers.send(tensor, target, self._TAG) for target in targets]:
             work.wait()
 
     def receive(self, tensor: torch.Tensor, source: int) -> None:
-        self._mail.receive(tensor, source, self._TAG).wait()
+        self._peers.receive(tensor, source, self._TAG).wait()
 
 
 class TrainingState:
@@ -95,22 +95,22 @@ class TrainingState:
             if packed["problem"]:
                 raise TypeError(packed["problem"])
 
-    def send(self, wire: Wire, targets: Sequence[int], extra: Any = None) -> None:
+    def send(self, channel: Channel, targets: Sequence[int], extra: Any = None) -> None:
         """If the state cannot be read, it is the receivers that raise."""
         tensors: list[torch.Tensor] = []
         try:
             manifest = self._pack(tensors) | {"extra": extra}
         except Exception as error:
-            return send_problem(wire, targets, error)
-        _send(wire, targets, manifest, tensors)
+            return send_problem(channel, targets, error)
+        _send(channel, targets, manifest, tensors)
 
-    def receive(self, wire: Wire, source: int) -> Any:
+    def receive(self, channel: Channel, source: int) -> Any:
         """Returns the source's `extra`. A `MismatchError` comes before anything has changed."""
 
         def take(dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
             tensor = torch.empty(shape, dtype=dtype, device="cpu")
             if tensor.numel():
-                wire.receive(tensor, source)
+                channel.receive(tensor, source)
             return tensor
 
         text = take(torch.uint8, [int(take(torch.int64, [1]))])
@@ -252,13 +252,13 @@ class TrainingState:
             ) from error
 
 
-def send_problem(wire: Wire, targets: Sequence[int], error: Exception) -> None:
+def send_problem(channel: Channel, targets: Sequence[int], error: Exception) -> None:
     """Sends an error in place of a state, for the receivers to raise."""
-    _send(wire, targets, {"problem": f"{type(error).__name__}: {error}"}, [])
+    _send(channel, targets, {"problem": f"{type(error).__name__}: {error}"}, [])
 
 
 def _send(
-    wire: Wire, targets: Sequence[int], manifest: dict[str, Any], tensors: list[torch.Tensor]
+    channel: Channel, targets: Sequence[int], manifest: dict[str, Any], tensors: list[torch.Tensor]
 ) -> None:
     # A wrapper of an optimizer shows the tensors of the one inside it. Each travels once.
     distinct = {_identity(each): each for each in tensors}
@@ -269,7 +269,7 @@ def _send(
     header = torch.tensor([len(text)], device="cpu"), torch.frombuffer(text, dtype=torch.uint8)
     for tensor in (*header, *distinct.values()):
         if tensor.numel():
-            wire.send(tensor.cpu().resolve_conj().resolve_neg().contiguous(), targets)
+            channel.send(tensor.cpu().resolve_conj().resolve_neg().contiguous(), targets)
 
 
 def _state_of(given: Any) -> Any:
