@@ -13,15 +13,17 @@ _loader.load()
 
 with _loader.blaming_an_untested_torch():
     from bucketred import _compat
+    from bucketred._comm.identity import is_replacement as _is_replacement
+    from bucketred._compat import elastic as _elastic_compat
     from bucketred._ddp import stock_shards as _stock_shards
     from bucketred._ddp.attach import attach
     from bucketred._ddp.stock_hook import HookState, allreduce_hook
     from bucketred._ddp.wrapper import DDP
-    from bucketred._elastic import rule as _rule
     from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
 
     _compat.wrap_stock_broadcast(_stock_shards.sparing_shards)
-    _rule.prepare_replacement()
+    if _is_replacement():  # Its script has yet to make the default group.
+        _elastic_compat.connect_nccl_lazily()
     if "_BUCKETRED_CRASHES" in os.environ:  # `bucketred run` has started this process.
         importlib.import_module("bucketred._cli.launch.crashes").record_for_agent()
 

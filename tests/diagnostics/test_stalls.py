@@ -16,7 +16,7 @@ import torch.distributed as dist
 import bucketred
 from bucketred import _C
 from bucketred._comm.membership import MembershipRule
-from bucketred._monitor import stall_inspector
+from bucketred._monitor.peer_monitor import StallInspector
 from bucketred._reducer.group import ReducerGroup
 from support import commands, world
 from support.losses import meet_without, pids
@@ -229,7 +229,7 @@ def skips_on_all_ranks(model):
 @pytest.mark.ranks(3, least=2)
 def test_ranks_that_keep_in_step_log_nothing():
     model = bucketred.DDP(Chain(), bucket_cap_mb=SMALL_BUCKETS)
-    guard = model._reducer.group._stall_inspector
+    guard = model._reducer.group.stall_inspector
     programs = [evaluates, accumulates, has_several_forwards, looks_after_its_forward, reduces]
     with Log() as log:
         for program in [*programs, aborts, skips_on_all_ranks]:
@@ -253,7 +253,7 @@ def test_a_step_that_all_ranks_skip_is_no_drift_though_one_has_evaluated_before(
     with Log() as log:
         skips_on_all_ranks(job.model)
         world.gather(None)
-        watch = ReducerGroup.existing(group, MembershipRule())._stall_inspector
+        watch = ReducerGroup.existing(group, MembershipRule()).stall_inspector
         own = watch.rank_status.snapshot()
         assert own.skipped_before == 6
         assert watch._describe_skip(own) is None and not log.drain()
@@ -264,10 +264,7 @@ def test_in_a_crowd_only_the_lowest_ranks_ask_all_others():
     waiter, idler = (_C.PeerMonitor(7, rank, None) for rank in range(2))
     addresses = dict.fromkeys(range(200), waiter.address) | {150: idler.address}
     with Log() as log, _C.Wait(_C.AbortSignal(waiter.rank_status)):
-        guards = [
-            stall_inspector.StallInspector(waiter.rank_status, rank, 7, float("inf"))
-            for rank in (3, 90)
-        ]
+        guards = [StallInspector(waiter.rank_status, rank, 7, float("inf")) for rank in (3, 90)]
         for guard, parts in zip(
             guards,
             [("Rank 150 has not come", "ranks 0-149, 151-199: waiting"), ("So does rank 0",)],

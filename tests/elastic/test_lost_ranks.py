@@ -10,6 +10,7 @@ import shutil
 import signal
 import tempfile
 import time
+import weakref
 
 import pytest
 import torch
@@ -534,3 +535,14 @@ def test_buckets_still_overlap_after_a_loss():
     dist.all_reduce(torch.zeros(1, device=world.device()), group=twins.model.member_group)
     lose([0], twins)
     assert twins.steps(5)["early_launches"] > 0
+
+
+@pytest.mark.ranks(2, exact=True)
+def test_a_loop_of_steps_does_not_keep_a_deleted_wrappers_module_alive():
+    model, other = (bucketred.DDP(Chain(), min_ranks=1) for _ in range(2))
+    module, loop = weakref.ref(other.module), model.steps(2)
+    assert next(loop) == 0
+    del other
+    train(model)
+    gc.collect()
+    assert module() is None and list(loop) == [1]

@@ -2,18 +2,13 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from bucketred import _C
 from bucketred._errors import Error, MismatchError, StepAborted
 
 Problem = str | Exception | None
-
-
-class ControlChannel(Protocol):
-    """A native group, or a native transport."""
-
-    def all_gather_bytes(self, call: str, mine: str, /) -> list[tuple[str, list[int]]]: ...
+ControlChannel = _C.Group | _C.Transport
 
 
 def agree(

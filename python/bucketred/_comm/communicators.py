@@ -6,6 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -51,13 +52,13 @@ class Communicators:
                     secret, rank, rank, mesh.peer_timeout, mesh.stall_seconds
                 )
             abort_signal = rule = _C.AbortOnLoss(self.monitor)
-            mesh.store.set(_key_of(mesh, rank), self.monitor.address)
+            keys = [f"{mesh.name}/peer_monitor/{each}" for each in range(len(mesh.ranks))]
+            mesh.store.set(keys[rank], self.monitor.address)
         self.abort_signal: _C.AbortSignal = abort_signal
         with _starting_batch_threads() if host_is_in_background else contextlib.nullcontext():
             self.host = self._construct("gloo", torch.device("cpu"), "host").group
         if rule:  # All have given their address by now. In a stall, the store may be frozen.
-            given = mesh.store.multi_get([_key_of(mesh, rank) for rank in range(len(mesh.ranks))])
-            addresses = [each.decode() for each in given]
+            addresses = [each.decode() for each in mesh.store.multi_get(keys)]
             self.monitor.stall_inspector.addresses = dict(enumerate(addresses))
             weakref.finalize(self, rule.leave).atexit = False
             rule.watch(addresses)
@@ -70,16 +71,12 @@ class Communicators:
         return made
 
     def _construct(self, backend: str, device: torch.device, purpose: str) -> Communicator:
-        def construct() -> Communicator:
-            card = device if device.index is not None else None
-            return self.mesh.new_communicator(purpose, {device.type: backend}, card)
-
-        try:  # Only Gloo's constructor waits for the others.
-            made = (
-                threads.run_interruptibly(construct, self.abort_signal)
-                if backend == "gloo"
-                else construct()
-            )
+        card = device if device.index is not None else None
+        construct = partial(self.mesh.new_communicator, purpose, {device.type: backend}, card)
+        try:
+            if backend == "gloo":  # Only its constructor waits for the others.
+                return threads.run_interruptibly(construct, self.abort_signal)
+            made = construct()
         except Error:
             raise
         except RuntimeError as error:
@@ -91,10 +88,6 @@ class Communicators:
         if made.aborter:
             weakref.finalize(self, _close_nccl, made, device, self.abort_signal, os.getpid())
         return made
-
-
-def _key_of(mesh: Mesh, rank: int) -> str:
-    return f"{mesh.name}/peer_monitor/{rank}"
 
 
 @contextlib.contextmanager

@@ -10,16 +10,8 @@ from bucketred._comm.mesh import backends_of
 _last_batch: object = None
 
 
-def foreign_collectives() -> int:
-    """Moves whenever the user launches a collective on a back end that keeps them in order."""
-    return _count_collectives(but_on="gloo")
-
-
-def all_collectives() -> int:
-    return _count_collectives(but_on=None)
-
-
-def _count_collectives(but_on: str | None) -> int:
+def foreign_collectives(but_on: str | None = "gloo") -> int:
+    """Moves at each collective of the user's, by default only on back ends that order them."""
     try:
         return sum(
             _compat.collectives_launched(group, device_type)
@@ -29,6 +21,10 @@ def _count_collectives(but_on: str | None) -> int:
         )
     except RuntimeError:
         return time.monotonic_ns()  # A back end that does not count may be in use at any time.
+
+
+def all_collectives() -> int:
+    return foreign_collectives(but_on=None)
 
 
 def place_in_batch(group_name: str) -> int:

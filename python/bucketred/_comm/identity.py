@@ -12,10 +12,7 @@ from collections.abc import Sequence
 JOB_VARIABLE = "BUCKETRED_JOB_ID"
 REPLACEMENT_VARIABLE = "BUCKETRED_REPLACEMENT"
 STORE_VARIABLE = "BUCKETRED_STORE"
-
 HOW_TO_SET = f"--job-id, or {JOB_VARIABLE} under another launcher"
-
-_NO_RENDEZVOUS_ID = "none"  # torchrun's default.
 
 
 def of_command(script: str, arguments: Sequence[str], rendezvous_id: str) -> str:
@@ -30,7 +27,7 @@ def given() -> str | None:
 
 def of_this_process() -> str:
     script, *arguments = sys.argv or [""]
-    rendezvous_id = os.environ.get("TORCHELASTIC_RUN_ID", _NO_RENDEZVOUS_ID)
+    rendezvous_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")  # torchrun's default.
     return given() or of_command(script, arguments, rendezvous_id)
 
 
@@ -46,9 +43,8 @@ def split_address(address: str, name: str = STORE_VARIABLE) -> tuple[str, int]:
 
 
 def digest_of(text: str) -> int:
-    return int.from_bytes(
-        hashlib.sha256(text.encode(errors="backslashreplace")).digest()[:7], "little"
-    )
+    digest = hashlib.sha256(text.encode(errors="backslashreplace")).digest()
+    return int.from_bytes(digest[:7], "little")
 
 
 def scope(job_id: str) -> str:

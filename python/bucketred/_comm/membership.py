@@ -14,7 +14,7 @@ from bucketred._comm.communicators import Communicators
 from bucketred._comm.identity import digest_of
 from bucketred._comm.mesh import Mesh
 from bucketred._errors import Error
-from bucketred._monitor.stall_inspector import StallInspector
+from bucketred._monitor.peer_monitor import StallInspector
 
 # Process groups of the user's that have lost a rank, and have no wrapper that went on.
 broken_groups: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
@@ -25,6 +25,9 @@ class Membership:
     rank is a `PeerLost` on all others. The user's thread and autograd's call it, never at once."""
 
     survives_loss = False
+    generation = 0  # Moves whenever the members have regrouped.
+    is_replacement = False  # This process has taken the place of a lost one.
+    is_outside = False  # It is a replacement that has yet to get its weights.
 
     def __init__(self, group: dist.ProcessGroup, mesh: Mesh) -> None:
         self.mesh, self._group = mesh, weakref.ref(group)
@@ -38,26 +41,6 @@ class Membership:
         self.abort_signal = communicators.abort_signal
         self.stall_inspector = communicators.monitor.stall_inspector
         return _C.Group(communicators)
-
-    @property
-    def generation(self) -> int:
-        """Moves whenever the members have regrouped."""
-        return 0
-
-    @property
-    def is_outside(self) -> bool:
-        """Whether this is a replacement that has yet to get its weights."""
-        return False
-
-    @property
-    def is_replacement(self) -> bool:
-        """Whether this process has taken the place of a lost one."""
-        return False
-
-    @property
-    def has_intact_group(self) -> bool:
-        """Whether the members can run collectives on the user's process group."""
-        return True
 
     @property
     def ranks(self) -> list[int]:
@@ -123,13 +106,14 @@ class MembershipRule:
 
     peer_timeout: float | None = None
     min_ranks: int | None = None
+    transport: str = ""  # Set if the membership has one for all its wrappers.
 
     def settings(self) -> dict[str, object]:
         """What all ranks must have alike, by the name that an error gives it."""
         return {"min_ranks": self.min_ranks, "peer_timeout": self.peer_timeout}
 
     def digest(self) -> int:
-        return digest_of(repr(self.settings()))
+        return digest_of(repr((self.settings(), self.transport)))
 
     def check_module(self, module: nn.Module, ignored: set[str]) -> None:
         """Raises if the module cannot be trained under this rule."""

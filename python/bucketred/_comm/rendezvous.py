@@ -18,7 +18,7 @@ from bucketred._comm.mesh import INTERFACE_VARIABLE, LOOPBACK_INTERFACE, Mesh, b
 from bucketred._errors import Error, PeerLost
 from bucketred._monitor import threads
 from bucketred._monitor.options import stall_seconds_or_never
-from bucketred._monitor.stall_inspector import MeetingStallInspector
+from bucketred._monitor.peer_monitor import MeetingStallInspector
 
 _LONGEST_TEXT = 320
 
@@ -27,7 +27,7 @@ def gather_numbers(
     group: dist.ProcessGroup,
     device: torch.device,
     mine: list[int],
-    stall_seconds: float | None = None,
+    stall_seconds: object = None,
     check: Callable[[], None] = lambda: None,
 ) -> list[list[int]]:
     """For each of the numbers, every rank's. It uses the user's group, on the host if that can.
@@ -40,17 +40,14 @@ def gather_numbers(
     elif device.type not in backends:
         device = torch.device(next(iter(backends)))
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-    store, size = _compat.group_store(group), group.size()
-    stall_inspector = MeetingStallInspector(
-        store, group.rank(), size, stall_seconds_or_never(stall_seconds)
-    )
+    stall_inspector = MeetingStallInspector(group, stall_seconds_or_never(stall_seconds))
 
     def gather() -> list[list[int]]:
         if stream is not None:  # This thread has no device yet.
             torch.cuda.set_device(stream.device)
             torch.cuda.set_stream(stream)
         sent = torch.tensor(mine, device=device)
-        gathered = [torch.empty_like(sent) for _ in range(size)]
+        gathered = [torch.empty_like(sent) for _ in range(group.size())]
         with stall_inspector.present():
             dist.all_gather(gathered, sent, group=group)
             return torch.stack(gathered).t().tolist()
@@ -69,7 +66,7 @@ def gather_numbers(
 
 
 def gather_texts(
-    group: dist.ProcessGroup, device: torch.device, mine: str, stall_seconds: float | None = None
+    group: dist.ProcessGroup, device: torch.device, mine: str, stall_seconds: object = None
 ) -> list[str]:
     """Every rank's short text."""
     data = mine.encode()[:_LONGEST_TEXT].ljust(_LONGEST_TEXT, b"\0")
@@ -88,7 +85,7 @@ def meet(
     device: torch.device,
     token: int = 0,
     digest: int = 0,
-    stall_seconds: float | None = None,
+    stall_seconds: object = None,
     check: Callable[[], None] = lambda: None,
 ) -> Meeting:
     """Collective. Also finds out whether all ranks have brought the same token, and digest.

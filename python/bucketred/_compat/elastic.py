@@ -10,8 +10,6 @@ from torch.distributed import distributed_c10d as c10d
 
 from bucketred import _compat
 
-_TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
-
 # What torch's C++ calls on a process group that is written in Python.
 GETTERS_OF_A_GROUP: dict[str, Callable[[Any], object]] = {
     "getRank": lambda group: group.rank(),
@@ -53,7 +51,7 @@ def register(group: dist.ProcessGroup, ranks: list[int], store: dist.Store, on_c
 
 
 def unregister(group: dist.ProcessGroup) -> None:
-    for table in _TABLES:
+    for table in ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag"):
         getattr(c10d._world, table).pop(group, None)
 
 
@@ -62,17 +60,14 @@ def connect_nccl_lazily() -> None:
     a replacement did so long ago."""
     for name in _compat.NCCL_BACKENDS:
         if plugin := _compat.backend_plugin(name):
-            lazy = plugin._replace(creator_fn=_lazily(plugin.creator_fn))
+            lazy = plugin._replace(creator_fn=functools.partial(_create_lazily, plugin.creator_fn))
             dist.Backend._plugins[name.upper()] = lazy if plugin.extended_api else plugin
 
 
-def _lazily(create: Any) -> Any:
-    def create_lazily(common: Any, options: Any) -> Any:
-        if options is None and dist.is_nccl_available():
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = common.timeout
-        if hasattr(options, "lazy_init"):
-            options.lazy_init = True
-        return create(common, options)
-
-    return create_lazily
+def _create_lazily(create: Any, common: Any, options: Any) -> Any:
+    if options is None and dist.is_nccl_available():
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = common.timeout
+    if hasattr(options, "lazy_init"):
+        options.lazy_init = True
+    return create(common, options)

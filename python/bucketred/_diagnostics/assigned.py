@@ -74,7 +74,8 @@ class StoreBarrier:
         deadline, sleep = time.monotonic() + _TIMEOUT_SECONDS / 2**self._misses, 1e-4
         while not (is_left_behind or store.check([outcome]) or time.monotonic() > deadline):
             time.sleep(sleep := min(2 * sleep, _LONGEST_SLEEP))
-            is_left_behind = sleep == _LONGEST_SLEEP and group.is_awaited_in_a_round()
+            if sleep == _LONGEST_SLEEP and group.stall_inspector:
+                is_left_behind = group.stall_inspector.is_awaited_in_a_round()
         return store.compare_set(outcome, "", "not all") == b"all", is_left_behind
 
     def compare_in_store(self, reducer: Reducer, step: Step, kind: str, stepped: Named) -> None:

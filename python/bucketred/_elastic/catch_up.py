@@ -11,11 +11,16 @@ By the time that call's void round reaches the others, they have stepped, which 
    state of optimizers and schedulers, from one that has stepped.
 """
 
+import ast
 import contextlib
 import gc
+import linecache
 import sys
+import threading
+import traceback
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
@@ -24,7 +29,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from bucketred import _C, _compat
 from bucketred._comm.agreement import agree
 from bucketred._diagnostics.digests import digests_of
-from bucketred._elastic import loop_position
 from bucketred._errors import Error, MismatchError, PeerLost, StepAborted
 from bucketred._reducer import optimizer_steps
 from bucketred._reducer.group import ReducerGroup
@@ -32,6 +36,7 @@ from bucketred._reducer.optimizer_steps import Steps, parameters_of
 from bucketred._reducer.reducer import Reducer, reducers_of
 
 T = TypeVar("T")
+_CallStack = list[tuple[str, int]]  # Functions and their lines, from the outermost.
 
 _CALL = "the recovery from abort_step()"
 _HAS_SLICES = "Under an inner FSDP, or with DTensors, each rank has its own slices."
@@ -144,15 +149,14 @@ class CatchUp:
         answers = agree(group.native, _CALL, mine)
         reports = {rank: _RankReport(*each) for rank, each in answers.items() if each}
         others = [each for each in reports.values() if not each.has_aborted]
-        others_will_retry = bool(others) and all(each.is_outside_step for each in others)
-        self._must_retry = others_will_retry
+        self._must_retry = bool(others) and all(each.is_outside_step for each in others)
         sources, behind = self._choose_sources(group, reports)
-        late = [] if others_will_retry or is_in_join else _late_after_a_whole_step(group, reports)
+        late = [] if self._must_retry or is_in_join else _late_after_a_whole_step(group, reports)
         sources, behind = [rank for rank in sources if rank not in late], sorted({*behind, *late})
         if not behind:
             return
         self._pending = sources, behind, reports[sources[0]].is_half_stepped
-        if others_will_retry:
+        if self._must_retry:
             return
         if is_in_join or not (late or any(reports[rank].is_in_next_step for rank in sources)):
             self._transfer_if_pending(group)
@@ -235,10 +239,57 @@ def _late_after_a_whole_step(group: ReducerGroup, reports: dict[int, _RankReport
     if not unsure:
         return []
     rank, error = _rank_in(group), sys.exc_info()[1]
-    stack = loop_position.script_stack() if rank == others[0] else None
+    stack = _script_stack() if rank == others[0] else None
     theirs = agree(group.native, _CALL, stack).get(others[0])
-    is_late = rank in unsure and theirs and error and loop_position.has_moved_on(theirs, error)
+    is_late = rank in unsure and theirs and error and _has_moved_on(theirs, error)
     return [rank for rank, each in agree(group.native, _CALL, bool(is_late)).items() if each]
+
+
+def _script_stack() -> _CallStack:
+    """On a GPU, autograd's thread calls it, while the script's thread waits in `backward()`."""
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = [*traceback.walk_stack(sys._getframe()), *traceback.walk_stack(main)]
+    return [(_name_of(frame), line) for frame, line in reversed(frames)]
+
+
+def _has_moved_on(other: _CallStack, error: BaseException) -> bool:
+    """Whether the rank with that stack is already in the loop's next iteration.
+
+    When a step is complete, its logging and the next step's loading leave the same state behind.
+    But if this rank has failed at a later line of the loop's body, the other has moved on. False
+    where it cannot tell: without the source, or with a loop inside the `try`.
+    """
+    failed = list(traceback.walk_tb(error.__traceback__))
+    names = [name for name, _ in other]
+    if not failed or _name_of(failed[0][0]) not in names:
+        return False
+    theirs = other[names.index(_name_of(failed[0][0])) :]
+    for (frame, line), (name, their_line) in zip(failed, theirs, strict=False):
+        if name != _name_of(frame) or _may_loop(frame, [line, their_line]):
+            return False
+        if line != their_line:
+            return line > their_line
+    return False
+
+
+def _name_of(frame: FrameType) -> str:
+    """Another host may keep the file in another folder."""
+    return f"{frame.f_code.co_name}:{frame.f_code.co_firstlineno}"
+
+
+def _may_loop(frame: FrameType, lines: list[int]) -> bool:
+    """Whether a loop around these lines is closer to them than any `try` or function."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except (SyntaxError, ValueError):  # It has been edited since.
+        return True
+    around = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.For | ast.While | ast.Try | ast.FunctionDef)
+        if all(node.lineno <= line <= (node.end_lineno or 0) for line in lines)
+    ]
+    return not around or isinstance(around[-1], ast.For | ast.While)
 
 
 def transfer(

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -24,21 +25,22 @@ _SECONDS_TO_ABORT = 2.0
 
 
 class ElasticCommunicators(Communicators):
-    """Making one is collective. A member that has not come within `patience` is suspected.
+    """Making one is collective. A member that has not come within `timeout` is suspected.
 
     The regrouper calls `sever`, and the thread that holds the native group's lock the rest.
     """
 
     are_for_transactions = True
 
-    def __init__(self, mesh: Mesh, current: Current, regrouper: Regrouper, patience: float) -> None:
+    def __init__(self, mesh: Mesh, current: Current, regrouper: Regrouper, timeout: float) -> None:
         self._current, self._directory, self._regrouper = current, regrouper.directory, regrouper
-        self._patience = patience
+        self._timeout = timeout
+        self._presence = f"{mesh.name}/here"  # Each member that has come has a key under it.
         self._aborters: list[_C.Aborter] = []
         self._severing = threading.Lock()
         self._is_severed = False
         super().__init__(mesh, abort_signal=current.abort_signal)
-        self._patience = mesh.timeout.total_seconds()
+        self._timeout = mesh.timeout.total_seconds()
         self.for_user = self._in_thread(self._construct_for_user)
         self._adopt(self.for_user.aborter)
         if mesh.rank == 0 and current.generation.number > 0:
@@ -66,7 +68,7 @@ class ElasticCommunicators(Communicators):
             for aborter in self._aborters:
                 aborter.start()
 
-    def give_aborts_a_moment(self) -> None:
+    def await_aborts(self) -> None:
         """Waits briefly for NCCL's aborts, so that their memory is free for the next generation."""
         deadline = time.monotonic() + _SECONDS_TO_ABORT
         for aborter in self._aborters:
@@ -86,13 +88,11 @@ class ElasticCommunicators(Communicators):
         )
         self._adopt(made.aborter)
         if made.aborter:
-            self._connect(made.aborter, device)
-            if self.for_user.aborter:  # Or no abort would reach it while it connects for the user.
-                self._connect(self.for_user.aborter, self.for_user.group.bound_device_id or device)
+            self._in_thread(partial(made.aborter.connect, device, self.abort_signal))
+            if theirs := self.for_user.aborter:  # Or no abort would reach it while it connects.
+                device = self.for_user.group.bound_device_id or device
+                self._in_thread(partial(theirs.connect, device, self.abort_signal))
         return made
-
-    def _connect(self, aborter: _C.Aborter, device: torch.device) -> None:
-        self._in_thread(lambda: aborter.connect(device, self.abort_signal))
 
     def _construct_for_user(self) -> Communicator:
         backends = {"cpu": "gloo", "cuda": self.mesh.backends.get("cuda", "gloo")}
@@ -103,18 +103,15 @@ class ElasticCommunicators(Communicators):
 
     def _store(self, backend: str, name: str) -> dist.Store:
         if backend == "gloo":
-            self._directory.put(self._presence_key(self.mesh.global_rank), b"here")
+            self._directory.put(f"{self._presence}/{self.mesh.global_rank}", b"here")
             return _PollingStore(self._directory, name, self.abort_signal.check)
         own = cast(Any, self._directory.store).clone()  # NCCL waits in it.
         own.set_timeout(self.mesh.timeout)
         return dist.PrefixStore(name, own)
 
-    def _presence_key(self, rank: int) -> str:
-        return f"{self.mesh.name}/here/{rank}"
-
     def _in_thread(self, action: Callable[[], T]) -> T:
         """Runs the action on a thread, which is abandoned if the generation ends first."""
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
 
         def check() -> None:
             nonlocal deadline
@@ -139,7 +136,7 @@ class ElasticCommunicators(Communicators):
     def _suspect_absent(self) -> None:
         try:
             for member in self._current.generation.members:
-                if self._directory.get(self._presence_key(member.rank)) is None:
+                if self._directory.get(f"{self._presence}/{member.rank}") is None:
                     self._regrouper.voter.suspect(member.token, LATE)
         finally:
             self.abort_signal.abort("The ranks did not meet before the process group's timeout.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import threading
 import time
 from collections.abc import Container, Iterator
@@ -18,15 +17,16 @@ from bucketred._elastic.protocol import BLANK
 from bucketred._elastic.records import Generation, Member
 from bucketred._errors import Error
 
+# Names the directory of a scope. That name is random, so no two runs share a key.
+_ENTRY_KEY = "{}/directory"
 _NEWEST_KEY = "bucketred/newest"  # The id of the last job to begin, for a refusal's message.
 _MEMBERS_TO_ASK = 16  # They are asked whether their job still runs.
 
 _ABSENT = "no such key"  # For a missing key, compare-and-set returns what was expected.
 _LONGEST_POLL_GAP = 2.0  # Seconds.
-_CONNECT_TIMEOUT = timedelta(seconds=60)
 
 
-def connect(address: str, timeout: timedelta = _CONNECT_TIMEOUT) -> dist.Store:
+def connect(address: str, timeout: timedelta = timedelta(seconds=60)) -> dist.Store:
     host, port = split_address(address)
     try:
         return dist.TCPStore(host, port, is_master=False, timeout=timeout)
@@ -37,9 +37,9 @@ def connect(address: str, timeout: timedelta = _CONNECT_TIMEOUT) -> dist.Store:
         ) from error
 
 
-def open_store(of_group: dist.Store) -> dist.Store:
+def open_store(address: str, of_group: dist.Store) -> dist.Store:
     """A connection of its own, since a wait on the user's would hold up every other call."""
-    if address := os.environ.get(STORE_VARIABLE, "").strip():
+    if address:
         return connect(address)
     while isinstance(of_group, dist.PrefixStore):
         of_group = of_group.underlying_store
@@ -52,24 +52,18 @@ def open_store(of_group: dist.Store) -> dist.Store:
         ) from error
 
 
-def _entry_of(scope: str) -> str:
-    """The key that names the directory. That name is random, so no two runs share a key."""
-    return f"{scope}/directory"
-
-
 class Directory:
     """The `Board` of the protocol. No call waits for another rank, and any thread may make one."""
 
     def __init__(self, store: dist.Store, name: str) -> None:
         self.store, self.name = store, name
         self._calls: dict[int, float] = {}  # When each thread's began.
-        self._polled = time.monotonic()
-        self._resumed = 0.0
+        self._polled, self._resumed = time.monotonic(), 0.0
 
     @staticmethod
     def find(store: dist.Store, job_id: str) -> "Directory | None":
         """That of all ranks of that job, if they have wrapped a module with `min_ranks`."""
-        key = _entry_of(identity.scope(job_id))
+        key = _ENTRY_KEY.format(identity.scope(job_id))
         return Directory(store, store.get(key).decode()) if store.check([key]) else None
 
     @staticmethod
@@ -90,7 +84,7 @@ class Directory:
         """
         self.store.set(self._key("scopes"), json.dumps(scopes))
         ended = {self.name}
-        for key in map(_entry_of, scopes):
+        for key in map(_ENTRY_KEY.format, scopes):
             holder = ""
             while (holder := self.store.compare_set(key, holder, self.name).decode()) != self.name:
                 if not (holder in own or holder in ended) and self._is_running(holder):
@@ -110,9 +104,9 @@ class Directory:
 
     def invite_replacements(self, spans_all: bool) -> None:
         self.store.set(self._key("invites"), json.dumps(True))
-        if spans_all:  # A wrapper with other terms may have been made since.
+        if spans_all:  # A wrapper with another rule may have been made since.
             for scope in json.loads(self.store.get(self._key("scopes"))):
-                self.store.set(_entry_of(scope), self.name)
+                self.store.set(_ENTRY_KEY.format(scope), self.name)
 
     def invites_replacements(self) -> bool:
         """Whether the ranks have begun a loop over `steps()`."""
@@ -140,9 +134,8 @@ class Directory:
         with self._calling():
             self.store.compare_set(self._key("generation"), expected.decode(), generation.decode())
 
-    # The back ends of a generation meet under a prefix of its own.
-
     def prefix(self, generation: int) -> str:
+        """The back ends of that generation meet under it, with `put` and `get`."""
         return self._key("meeting", generation)
 
     def put(self, key: str, value: bytes) -> None:

@@ -1,7 +1,6 @@
 """The membership of a job with `min_ranks`, which goes on without lost ranks."""
 
 import atexit
-import contextlib
 import dataclasses
 import logging
 import os
@@ -20,7 +19,7 @@ from bucketred._elastic import records
 from bucketred._elastic.communicators import ElasticCommunicators
 from bucketred._elastic.directory import Directory, open_store
 from bucketred._elastic.member_group import MemberGroup, in_no_group
-from bucketred._elastic.records import Generation
+from bucketred._elastic.records import GONE, Generation
 from bucketred._elastic.regrouper import CAUSES, Regrouper, StoreLost
 from bucketred._elastic.rule import MinRanksRule, refusal
 from bucketred._errors import Error, PeerLost
@@ -34,8 +33,6 @@ _directories: set[str] = set()  # The names of all that this process has been in
 
 # Regroups in a row that neither lose a rank nor get a transaction through.
 _MOST_FUTILE_REGROUPS = 5
-
-HandOver = Callable[[ElasticCommunicators, Generation], None]
 
 
 class ElasticMembership(Membership):
@@ -51,16 +48,12 @@ class ElasticMembership(Membership):
     ) -> None:
         super().__init__(group, mesh)
         self._rule, self.directory = rule, directory
-        self._peer_timeout, self._timeout = rule.peer_timeout, mesh.timeout.total_seconds()
-        with mesh.listening():
-            self.regrouper = Regrouper(
-                directory, mesh.global_rank, self._peer_timeout, self._timeout, mesh.stall_seconds
-            )
-        self.hand_over: HandOver | None = None  # Between two steps.
+        self.regrouper = Regrouper(directory, mesh, rule.peer_timeout)
+        self.stall_inspector = self.regrouper.monitor.stall_inspector
+        # Gives replacements their state. It is set only between two steps.
+        self.hand_over: Callable[[ElasticCommunicators, Generation], None] | None = None
         self._member_group = MemberGroup()
         self.loops = 0  # Calls of `steps()`.
-        self.settled: Generation  # That of the last transaction.
-        self._announced: Generation  # That of the last `take_change`.
         self._in_use: Generation | None = None  # That of the last `connect`.
         self._communicators: ElasticCommunicators | None = None
         self._waited = 0.0  # Seconds in the transaction that has failed.
@@ -69,102 +62,23 @@ class ElasticMembership(Membership):
         _open.add(self)
         _directories.add(directory.name)
 
-    @staticmethod
-    def create(
-        group: dist.ProcessGroup, device: torch.device, mesh: Mesh, rule: MinRanksRule
-    ) -> "ElasticMembership":
-        """Collective over the user's group."""
-        job_id, self = identity.of_this_process(), None
-
-        def gather(mine: str | Exception) -> list[str]:
-            problem = mine if isinstance(mine, Exception) else None
-            texts = gather_texts(
-                group, device, f"!{mine}" if problem else str(mine), mesh.stall_seconds
-            )
-            for rank, text in zip(mesh.ranks, texts, strict=True):
-                if text.startswith("!"):
-                    if self:
-                        self.close()
-                    said = problem if problem and rank == mesh.global_rank else text[1:]
-                    raise Error(f"bucketred.DDP(...) failed on rank {rank}: {said}") from problem
-            return texts
-
-        mine: str | Exception
-        try:
-            if others := set(mesh.backends.values()) - {"gloo", *_compat.NCCL_BACKENDS}:
-                raise refusal(f"the {others.pop()} back end", "only gloo and nccl can be aborted")
-            self = ElasticMembership(
-                group, mesh, rule, Directory(open_store(mesh.store), mesh.name)
-            )
-            mine = f"{identity.scope(job_id)} {records.encode(self.regrouper.me).decode()}"
-        except RuntimeError as error:
-            mine = error
-        scopes, texts = zip(*(text.split(" ", 1) for text in gather(mine)), strict=True)
-        assert self is not None
-        members = [records.decode_member(text.encode()) for text in texts]
-        first = Generation(0, rule.min_ranks, sorted(members, key=lambda member: member.rank))
-        try:
-            if mesh.rank == 0:
-                self.directory.create(first)
-                if len(members) == dist.get_world_size():
-                    self.directory.publish(job_id, sorted(set(scopes)), _directories)
-        except RuntimeError as error:
-            mine = error
-        gather(mine)
-        self.settled = self._announced = first
-        self.regrouper.start(first)
-        return self
-
-    @staticmethod
-    def of_replacement(group: dist.ProcessGroup, rule: MinRanksRule) -> "ElasticMembership":
-        """It works alone until the regrouper's `await_admission`."""
-        mesh = Mesh.of(group, "", stall_seconds_or_never())
-        store, job_id = open_store(mesh.store), identity.of_this_process()
-        directory = Directory.find(store, job_id)
-        if directory is None and (other := Directory.newest_job_id(store)):
-            raise Error(
-                f"This process is a replacement with the job id {job_id}, and the store knows only "
-                f"other jobs, the newest with the id {other}. By default an id follows from the "
-                "script, its arguments and the rendezvous id. Start it as the lost worker was "
-                f"started, on its own job's store, or give the id with {identity.HOW_TO_SET}."
-            )
-        if directory is None or len(mesh.ranks) < dist.get_world_size():
-            raise Error(
-                "This process is a replacement, and the store knows of no job that it could join. "
-                "That takes a running bucketred.DDP with min_ranks, on a group of all ranks."
-            )
-        generation = directory.generation()
-        hosts = {member.address.partition(" ")[0] for member in generation.members}
-        if hosts == {LOOPBACK_ADDRESS} and not os.environ.get(INTERFACE_VARIABLE):
-            mesh = dataclasses.replace(mesh, interface=LOOPBACK_INTERFACE)
-        self = ElasticMembership(group, mesh, rule, directory)
-        self.settled = self._announced = generation
-        return self
-
     def open(self) -> _C.Group:
-        self.stall_inspector = self.regrouper.monitor.stall_inspector
         return _C.Group.elastic(self)
 
-    @property
-    def is_outside(self) -> bool:
-        return self.regrouper.me.token not in self.settled.tokens
+    def begin_in(self, generation: Generation) -> None:
+        self._announced = generation  # That of the last `take_change`.
+        self._settle(generation)
 
-    @property
-    def is_replacement(self) -> bool:
-        member = self.settled.member(self.mesh.global_rank)
-        return member is not None and member.since >= 0
-
-    @property
-    def has_intact_group(self) -> bool:
-        return self.generation == 0 and not identity.is_replacement()
-
-    @property
-    def generation(self) -> int:
-        return self.settled.number
+    def _settle(self, generation: Generation) -> None:
+        """Records the generation of the last transaction."""
+        self._settled, self.generation = generation, generation.number
+        holder = generation.member(self.mesh.global_rank)
+        self.is_replacement = holder is not None and holder.since >= 0
+        self.is_outside = self.regrouper.me.token not in generation.tokens
 
     @property
     def ranks(self) -> list[int]:
-        return self.settled.ranks
+        return self._settled.ranks
 
     @property
     def member_group(self) -> dist.ProcessGroup:
@@ -189,30 +103,23 @@ class ElasticMembership(Membership):
             raise in_no_group()
         return self._communicators, [self._communicators.mesh.ranks.index(each) for each in labels]
 
-    def invite_replacements(self) -> None:
-        with contextlib.suppress(RuntimeError):  # A store that is lost matters at the next loss.
-            self.directory.invite_replacements(len(self.mesh.ranks) == dist.get_world_size())
-
     def end_generation(self) -> None:
         """The next transaction then regroups, unless that has happened since the last."""
         if self._communicators:
             self._communicators.abort_signal.abort("A replacement has asked to join.")
 
     def take_change(self) -> tuple[list[int], list[int]]:
-        old, new = self._announced, self.settled
+        old, new = self._announced, self._settled
         if old is new:
             return [], []
         self._announced = new
         lost = [member.rank for member in old.members if member.token not in new.tokens]
         joined = [member.rank for member in new.members if member.token not in old.tokens]
         if (lost or joined) and new.goes_on and new.ranks[0] == self.regrouper.me.rank:
-            news = [
-                f"Rank {rank} {CAUSES[new.lost.get(str(rank), records.GONE)]}." for rank in lost
-            ]
+            news = [f"Rank {rank} {CAUSES[new.lost.get(str(rank), GONE)]}." for rank in lost]
             news += [f"A replacement for rank {rank} has joined." for rank in joined]
-            _log.warning(
-                "bucketred: %s Going on with %s.", " ".join(news), _C.name_ranks(new.ranks)
-            )
+            news += [f"Going on with {_C.name_ranks(new.ranks)}."]
+            _log.warning("bucketred: %s", " ".join(news))
         return lost, joined
 
     # For the native side.
@@ -221,16 +128,15 @@ class ElasticMembership(Membership):
         if not self.regrouper.has_started:
             return None
         if old := self._retire():
-            old.give_aborts_a_moment()
+            old.await_aborts()
             del old
         current = self.regrouper.current
         self._in_use = generation = current.generation
         current.abort_signal.check()
-        mesh = dataclasses.replace(
-            self.mesh, name=self.directory.prefix(generation.number), ranks=generation.ranks
-        )
-        patience = max(self._timeout - self._waited, self._peer_timeout)
-        self._communicators = made = ElasticCommunicators(mesh, current, self.regrouper, patience)
+        name = self.directory.prefix(generation.number)
+        mesh = dataclasses.replace(self.mesh, name=name, ranks=generation.ranks)
+        timeout = max(mesh.timeout.total_seconds() - self._waited, self._rule.peer_timeout)
+        self._communicators = made = ElasticCommunicators(mesh, current, self.regrouper, timeout)
         self.regrouper.sever = made.sever
         self._member_group.follow(made.for_user, mesh, made.abort_signal)
         if generation.newcomers:
@@ -243,15 +149,16 @@ class ElasticMembership(Membership):
         return made, memory
 
     def hold(self) -> None:
-        if not self.regrouper.has_started:
-            return
-        if self._in_use is None or not self.regrouper.voter.hold(self._in_use.number):
+        regrouper, in_use = self.regrouper, self._in_use
+        if regrouper.has_started and not (in_use and regrouper.voter.hold(in_use.number)):
             raise PeerLost("The generation is over.")
 
     def commit(self) -> None:
         if self._in_use is not None:
             self.regrouper.voter.commit()
-            self.settled, self._waited, self._futile = self._in_use, 0, 0
+            self._waited = self._futile = 0
+            if self._in_use is not self._settled:
+                self._settle(self._in_use)
 
     def recover(self, reason: str, seconds_waited: float) -> tuple[bool, str]:
         """Returns whether the transaction stands, and what to say if too few ranks are left."""
@@ -276,7 +183,8 @@ class ElasticMembership(Membership):
         stands = voter.stands()
         if new.goes_on:
             return stands, ""
-        self.settled = self.settled if stands or self.is_outside else new
+        if not (stands or self.is_outside):
+            self._settle(new)
         return stands, (
             f"{_name_losses(new.lost)} That leaves {_C.name_ranks(new.ranks)}, and min_ranks is "
             f"{new.min_ranks}. Weights and optimizer are intact: save them, and start again."
@@ -288,7 +196,8 @@ class ElasticMembership(Membership):
             if self._communicators:
                 self._communicators.flush()
             self.regrouper.close()
-            if (group := self._group()) and self._in_use and self._in_use.has_lost_a_founder:
+            has_lost_a_rank = self._in_use and (self._in_use.lost or self._in_use.admitted)
+            if has_lost_a_rank and (group := self._group()):
                 broken_groups.add(group)
             self._retire()
             threads.await_all()
@@ -299,6 +208,74 @@ class ElasticMembership(Membership):
             old.sever()
             self._member_group.unfollow()
         return old
+
+
+def create(
+    group: dist.ProcessGroup, device: torch.device, mesh: Mesh, rule: MinRanksRule
+) -> ElasticMembership:
+    """Collective over the user's group."""
+    job_id, made, mine = identity.of_this_process(), None, ""
+    problem: Exception | None = None
+
+    def gather() -> list[str]:
+        texts = gather_texts(group, device, f"!{problem}" if problem else mine, mesh.stall_seconds)
+        for rank, text in zip(mesh.ranks, texts, strict=True):
+            if text.startswith("!"):
+                if made:
+                    made.close()
+                said = problem if problem and rank == mesh.global_rank else text[1:]
+                raise Error(f"bucketred.DDP(...) failed on rank {rank}: {said}") from problem
+        return texts
+
+    try:
+        if others := set(mesh.backends.values()) - {"gloo", *_compat.NCCL_BACKENDS}:
+            raise refusal(f"the {others.pop()} back end", "only gloo and nccl can be aborted")
+        directory = Directory(open_store(rule.store, mesh.store), mesh.name)
+        made = ElasticMembership(group, mesh, rule, directory)
+        mine = f"{identity.scope(job_id)} {records.encode(made.regrouper.me).decode()}"
+    except RuntimeError as error:
+        problem = error
+    scopes, texts = zip(*(text.split(" ", 1) for text in gather()), strict=True)
+    assert made is not None
+    members = [records.decode_member(text.encode()) for text in texts]
+    first = Generation(0, rule.min_ranks, sorted(members, key=lambda member: member.rank))
+    try:
+        if mesh.rank == 0:
+            directory.create(first)
+            if len(members) == dist.get_world_size():
+                directory.publish(job_id, sorted(set(scopes)), _directories)
+    except RuntimeError as error:
+        problem = error
+    gather()
+    made.begin_in(first)
+    made.regrouper.start(first)
+    return made
+
+
+def of_replacement(group: dist.ProcessGroup, rule: MinRanksRule) -> ElasticMembership:
+    """It works alone until the regrouper's `await_admission`."""
+    mesh = Mesh.of(group, "", stall_seconds_or_never())
+    store, job_id = open_store(rule.store, mesh.store), identity.of_this_process()
+    directory = Directory.find(store, job_id)
+    if directory is None and (other := Directory.newest_job_id(store)):
+        raise Error(
+            f"This process is a replacement with the job id {job_id}, and the store knows only "
+            f"other jobs, the newest with the id {other}. By default an id follows from the "
+            "script, its arguments and the rendezvous id. Start it as the lost worker was "
+            f"started, on its own job's store, or give the id with {identity.HOW_TO_SET}."
+        )
+    if directory is None or len(mesh.ranks) < dist.get_world_size():
+        raise Error(
+            "This process is a replacement, and the store knows of no job that it could join. "
+            "That takes a running bucketred.DDP with min_ranks, on a group of all ranks."
+        )
+    generation = directory.generation()
+    hosts = {member.address.partition(" ")[0] for member in generation.members}
+    if hosts == {LOOPBACK_ADDRESS} and not os.environ.get(INTERFACE_VARIABLE):
+        mesh = dataclasses.replace(mesh, interface=LOOPBACK_INTERFACE)
+    made = ElasticMembership(group, mesh, rule, directory)
+    made.begin_in(generation)
+    return made
 
 
 def has_joined() -> bool:

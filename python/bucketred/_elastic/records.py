@@ -54,10 +54,6 @@ class Generation:
         return len(self.newcomers) < len(self.members)
 
     @property
-    def has_lost_a_founder(self) -> bool:
-        return bool(self.lost or self.admitted)
-
-    @property
     def goes_on(self) -> bool:
         return self.has_weights and len(self.members) >= self.min_ranks
 

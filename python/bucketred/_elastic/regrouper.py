@@ -1,5 +1,6 @@
 """What a loss means under `min_ranks`: the ranks that are left agree on the next generation."""
 
+import math
 import secrets
 import threading
 import time
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from bucketred import _C
 from bucketred._comm.identity import digest_of
+from bucketred._comm.mesh import Mesh
 from bucketred._elastic.directory import Directory
 from bucketred._elastic.protocol import Voter
 from bucketred._elastic.records import GONE, LATE, SILENT, Generation, Member
@@ -57,24 +59,23 @@ class Regrouper:
     voter: Voter
     current: Current
 
-    def __init__(
-        self, directory: Directory, rank: int, peer_timeout: float, timeout: float, stall: float
-    ) -> None:
-        """`timeout` is the process group's, and `stall` the seconds until a wait is reported."""
+    def __init__(self, directory: Directory, mesh: Mesh, peer_timeout: float) -> None:
         self.directory, self._peer_timeout = directory, peer_timeout
-        token = secrets.randbits(62)
-        self.monitor = PeerMonitor(digest_of(directory.name), rank, token, peer_timeout, stall)
-        self.monitor.check_listening()
+        secret, rank, token = digest_of(directory.name), mesh.global_rank, secrets.randbits(62)
+        with mesh.listening():
+            self.monitor = PeerMonitor(secret, rank, token, peer_timeout, mesh.stall_seconds)
+            self.monitor.check_listening()
         self.me = Member(rank, token, self.monitor.address)
         self.sever: Callable[[], None] = lambda: None  # Ends the waits that no abort signal does.
         # How long a regroup waits for a suspect to answer, by the cause of the suspicion.
-        self._suspect_timeouts = {GONE: 0.15, SILENT: min(peer_timeout / 2, 3), LATE: timeout}
+        self._suspect_timeouts = {GONE: 0.15, SILENT: min(peer_timeout / 2, 3)}
+        self._suspect_timeouts[LATE] = mesh.timeout.total_seconds()
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="bucketred-regrouper", daemon=True)
         self._losses: dict[int, str] = {}  # By token.
-        self._join_requests: set[int] = set()
+        self.join_requests: set[int] = set()  # Tokens. To forget them, replace it whole.
         self._ended = -1  # The newest generation that some member has declared ended.
-        self._sever_at: float | None = None
+        self._sever_at = math.inf
         self._failure: Exception | None = None
         self._is_closing = False
 
@@ -115,11 +116,8 @@ class Regrouper:
         self.start(generation)
 
     def is_join_requested(self) -> bool:
-        """Whether a replacement has asked to join since `clear_join_requests`, and is not in."""
-        return bool(self._join_requests - set(self.current.generation.admitted.values()))
-
-    def clear_join_requests(self) -> None:
-        self._join_requests = set()
+        """Whether a replacement has asked to join, and is not in."""
+        return bool(self.join_requests - set(self.current.generation.admitted.values()))
 
     def await_next(self, number: int) -> Current:
         """Ends that generation, and returns a newer one."""
@@ -169,12 +167,10 @@ class Regrouper:
             while not (self._is_closing or self.voter.is_out):
                 if self._ended >= self.current.generation.number:
                     self._regroup()
-                elif self._sever_at is None:
-                    self._handle_events(_IDLE_SECONDS)
                 elif (left := self._sever_at - time.monotonic()) > 0:
-                    self._handle_events(left)
+                    self._handle_events(min(left, _IDLE_SECONDS))
                 else:
-                    self._sever_at = None
+                    self._sever_at = math.inf
                     self.sever()
         except Exception as error:
             self._failure = error.with_traceback(None)
@@ -196,7 +192,7 @@ class Regrouper:
         self._enter(self.voter.generation)
 
     def _enter(self, generation: Generation) -> None:
-        self._sever_at = None
+        self._sever_at = math.inf
         self._losses = {t: cause for t, cause in self._losses.items() if t in generation.tokens}
         self._watch(generation)
         with self._changed:
@@ -205,11 +201,9 @@ class Regrouper:
             self._changed.notify_all()
 
     def _watch(self, generation: Generation) -> None:
-        others = [member for member in generation.members if member.token != self.me.token]
-        self.monitor.watch({member.token: member.address for member in others})
-        self.monitor.stall_inspector.addresses = {
-            member.rank: member.address for member in generation.members
-        }
+        members = generation.members
+        self.monitor.watch({m.token: m.address for m in members if m.token != self.me.token})
+        self.monitor.stall_inspector.addresses = {m.rank: m.address for m in members}
 
     def _handle_events(self, seconds: float) -> None:
         for message in self.monitor.take_events(float(seconds)):
@@ -220,7 +214,7 @@ class Regrouper:
             elif message.kind == _Kind.regroup:
                 self._ended = max(self._ended, message.value)
             elif message.kind == _Kind.join_request:
-                self._join_requests.add(message.token)
+                self.join_requests.add(message.token)
 
     def _act_on_losses(self) -> None:
         """A rank that is gone may have finished the job, so the regroup waits for the next round.
@@ -230,7 +224,7 @@ class Regrouper:
             if cause := self._losses.get(member.token):
                 self.voter.suspect(member.token, cause)
                 self.current.abort_signal.abort(f"Rank {member.rank} {CAUSES[cause]}.")
-                self._sever_at = self._sever_at or time.monotonic() + _GRACE_SECONDS
+                self._sever_at = min(self._sever_at, time.monotonic() + _GRACE_SECONDS)
                 if cause == SILENT:
                     self._ended = max(self._ended, generation.number)
 

@@ -11,10 +11,9 @@ import torch.distributed as dist
 from torch import nn
 
 from bucketred._comm import shared_memory
-from bucketred._comm.identity import STORE_VARIABLE, digest_of, is_replacement, split_address
+from bucketred._comm.identity import STORE_VARIABLE, split_address
 from bucketred._comm.membership import Membership, MembershipRule
 from bucketred._comm.mesh import Mesh
-from bucketred._compat import elastic as compat
 from bucketred._errors import Error
 from bucketred._reducer.inner_shards import find_shards
 
@@ -28,14 +27,10 @@ class MinRanksRule(MembershipRule):
 
     peer_timeout: float = _DEFAULT_TIMEOUT
     min_ranks: int = 1
-    transport: str = "auto"  # A generation has one for all its wrappers.
     store: str = ""  # Its address, which may differ between hosts.
 
     def settings(self) -> dict[str, object]:
         return super().settings() | {f"Whether {STORE_VARIABLE} is set": bool(self.store)}
-
-    def digest(self) -> int:
-        return digest_of(repr((self.settings(), self.transport)))
 
     def check_module(self, module: nn.Module, ignored: set[str]) -> None:
         if shards := find_shards(module, ignored):
@@ -49,14 +44,14 @@ class MinRanksRule(MembershipRule):
                 )
 
     def start(self, group: dist.ProcessGroup, device: torch.device, mesh: Mesh) -> Membership:
-        from bucketred._elastic.membership import ElasticMembership
+        from bucketred._elastic import membership
 
-        return ElasticMembership.create(group, device, mesh, self)
+        return membership.create(group, device, mesh, self)
 
     def start_as_replacement(self, group: dist.ProcessGroup) -> Membership:
-        from bucketred._elastic.membership import ElasticMembership
+        from bucketred._elastic import membership
 
-        return ElasticMembership.of_replacement(group, self)
+        return membership.of_replacement(group, self)
 
 
 def rule_of(min_ranks: Any, peer_timeout: Any, transport: str, size: int) -> MembershipRule:
@@ -82,12 +77,6 @@ def rule_of(min_ranks: Any, peer_timeout: Any, transport: str, size: int) -> Mem
         split_address(store)
     timeout = peer_timeout or _DEFAULT_TIMEOUT
     return MinRanksRule(timeout, int(min_ranks), shared_memory.resolve(transport), store)
-
-
-def prepare_replacement() -> None:
-    """Before its script makes the default group."""
-    if is_replacement():
-        compat.connect_nccl_lazily()
 
 
 def refusal(what: str, why: str) -> Error:

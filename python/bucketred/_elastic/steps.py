@@ -1,21 +1,26 @@
 """The loop of `DDP.steps`, between whose steps replacements join."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch.distributed as dist
+
 from bucketred._comm.agreement import agree
 from bucketred._elastic.catch_up import CatchUp
-from bucketred._elastic.handover import Handover
+from bucketred._elastic.communicators import ElasticCommunicators
 from bucketred._elastic.listener import announce_ranks
 from bucketred._elastic.membership import ElasticMembership
+from bucketred._elastic.records import Generation
 from bucketred._elastic.transfer.script import ScriptBaseline
-from bucketred._elastic.transfer.state import PLAIN, TrainingState
+from bucketred._elastic.transfer.state import HostChannel, TrainingState, send_problem
 from bucketred._reducer import optimizer_steps
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.reducer import Reducer, reducers_of
+from bucketred._reducer.tensors import ModuleTensors
 
 _CALL = "steps()"
 _ADMISSION = "the admission of a replacement in steps()"
@@ -23,32 +28,32 @@ _ADMISSION = "the admission of a replacement in steps()"
 
 def steps(reducer: Reducer, start: Any, stop: Any, carried: Mapping[str, Any]) -> Iterator[int]:
     group = reducer.connected().group
-    if not isinstance(membership := group.membership, ElasticMembership):
-        start, stop = _check_arguments(start, stop, carried)
-        return itertools.count(start) if stop is None else iter(range(start, stop))
+    membership = group.membership
     try:
-        start, stop = _check_arguments(start, stop, carried)
-        _check_can_send(group, carried)
+        start, stop = _whole(start, "start"), None if stop is None else _whole(stop, "stop")
+        for name, value in carried.items():
+            has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+            if not (has_state or isinstance(value, dict)):
+                raise TypeError(
+                    f"{name} is a {type(value).__name__}. Give steps() objects with state_dict() "
+                    "and load_state_dict(), such as an optimizer, or dicts."
+                )
+        if membership.survives_loss:  # What a replacement would meet later is raised now.
+            TrainingState(_tensors_of(group), carried, among=carried.values()).check()
     except TypeError as error:
-        agree(group.native, _CALL, problem=error)
+        if membership.survives_loss:
+            agree(group.native, _CALL, problem=error)
+        raise
+    if not isinstance(membership, ElasticMembership):
+        return itertools.count(start) if stop is None else iter(range(start, stop))
     same = {"start": start, "stop": stop, "What steps() carries": sorted(carried)}
     agree(group.native, _CALL, same=same)
     membership.loops += 1
     if membership.ranks[0] == membership.mesh.global_rank:
-        membership.invite_replacements()
+        with contextlib.suppress(RuntimeError):  # A store that is lost matters at the next loss.
+            spans_all = len(membership.mesh.ranks) == dist.get_world_size()
+            membership.directory.invite_replacements(spans_all)
     return _Loop(group, membership, carried).run(start, stop)
-
-
-def _check_arguments(start: Any, stop: Any, carried: Mapping[str, Any]) -> tuple[int, int | None]:
-    bounds = _whole(start, "start"), None if stop is None else _whole(stop, "stop")
-    for name, value in carried.items():
-        has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-        if not (has_state or isinstance(value, dict)):
-            raise TypeError(
-                f"{name} is a {type(value).__name__}. Give steps() objects with state_dict() and "
-                "load_state_dict(), such as an optimizer, or dicts."
-            )
-    return bounds
 
 
 def _whole(value: Any, name: str) -> int:
@@ -58,13 +63,28 @@ def _whole(value: Any, name: str) -> int:
         raise TypeError(f"{name} is {value!r}. Give steps() a whole number.") from None
 
 
-def _check_can_send(group: ReducerGroup, carried: Mapping[str, Any]) -> None:
-    """Raises now what a replacement would meet later. It looks only at what is carried."""
-    wrappers = [reducer.tensors for reducer in reducers_of(group)]
-    try:
-        TrainingState(wrappers, carried, among=carried.values()).check()
-    except TypeError as error:
-        raise TypeError(f"{error}, which cannot be sent to a replacement. {PLAIN}") from None
+def _tensors_of(group: ReducerGroup) -> list[ModuleTensors]:
+    return [reducer.tensors for reducer in reducers_of(group)]
+
+
+@dataclass
+class _Handover:
+    """Gives replacements all that training has changed, from the lowest rank that has it."""
+
+    state: TrainingState | Exception  # Why a member could not find it, which must not end the job.
+    step: int
+
+    def run(self, communicators: ElasticCommunicators, generation: Generation) -> None:
+        """A replacement that does not fit raises, and the others go on without it."""
+        newcomers = [generation.members.index(member) for member in generation.newcomers]
+        source = min(set(range(len(generation.members))) - set(newcomers))
+        if isinstance(self.state, Exception):
+            if communicators.mesh.rank == source:
+                send_problem(HostChannel(communicators), newcomers, self.state)
+        elif communicators.mesh.rank == source:
+            self.state.send(HostChannel(communicators), newcomers, self.step)
+        elif communicators.mesh.rank in newcomers:
+            self.step = self.state.receive(HostChannel(communicators), source)
 
 
 @dataclass
@@ -79,19 +99,16 @@ class _Loop:
         # How things stand as the loop begins. An optimizer that steps no more after this is
         # retired, and a replacement need not have it.
         self._counts = [(s, s.finished) for s in optimizer_steps.all_steps() if s.finished]
-        wrappers = [reducer.tensors for reducer in reducers_of(self.group)]
-        self._baseline = ScriptBaseline(wrappers, self.carried)
-        if self.membership.is_outside:
+        self._baseline = ScriptBaseline(_tensors_of(self.group), self.carried)
+        if has_just_joined := self.membership.is_outside:
             self.membership.regrouper.await_admission()
-            step = self._hand_over(Handover(self._state(), step))
-        elif stop is None or step < stop:
-            self._admit_replacements(step)
+            step = self._hand_over(_Handover(self._state(), step))
         while stop is None or step < stop:
+            if not has_just_joined:
+                self._admit_replacements(step)
             announce_ranks(self.group)
             yield step
-            step += 1
-            if stop is None or step < stop:
-                self._admit_replacements(step)
+            step, has_just_joined = step + 1, False
 
     def _admit_replacements(self, step: int) -> None:
         """Collective, between two steps. It does more only if some rank has a join request."""
@@ -103,11 +120,11 @@ class _Loop:
         # Gradients that differ between the ranks are no state that a peer could give.
         if any(agree(native, _ADMISSION, native.is_accumulating()).values()):
             return
-        regrouper.clear_join_requests()
+        regrouper.join_requests = set()
         try:
-            handover = Handover(self._state(), step)
+            handover = _Handover(self._state(), step)
         except Exception as error:
-            handover = Handover(error, step)
+            handover = _Handover(error, step)
         # A regroup admits replacements only if every member is ready for them. So all say that, a
         # transaction tells each that all have, and only then do they end the generation.
         regrouper.voter.welcomes = regrouper.voter.committed + 1
@@ -116,7 +133,7 @@ class _Loop:
         self.membership.end_generation()
         self._hand_over(handover)
 
-    def _hand_over(self, handover: Handover) -> int:
+    def _hand_over(self, handover: _Handover) -> int:
         """Runs the transaction that connects the new generation. Returns the members' step."""
         self.membership.hand_over = handover.run
         try:
@@ -135,7 +152,7 @@ class _Loop:
         for reducer in reducers:
             shared = reducer.shared_settings.items()
             setup |= {f"{name} of wrapper {reducer.number}": value for name, value in shared}
-        wrappers = [reducer.tensors for reducer in reducers]
+        wrappers = _tensors_of(self.group)
         retired = [each.optimizer() for each, count in self._counts if each.finished == count]
         return TrainingState(
             wrappers, carried, setup, retired=retired, for_newcomer=True, baseline=self._baseline

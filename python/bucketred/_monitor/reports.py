@@ -38,8 +38,7 @@ def is_waiting(reply: StatusSnapshot | NoReply) -> bool:
 
 
 def stall(rank: int, own: StatusSnapshot, replies: Replies) -> str:
-    absent = {other: reply for other, reply in replies.items() if not is_waiting(reply)}
-    absent.pop(rank, None)
+    absent = {other: it for other, it in replies.items() if other != rank and not is_waiting(it)}
     lines = [f"{_opening(rank, own)} {_name_absent(sorted(absent))}", *_table(replies)]
     if drift := _drift(own, absent):
         lines.append(f"{drift} {_FIXES}")
@@ -52,12 +51,10 @@ def stall_among_many(rank: int, own: StatusSnapshot, first: int) -> str:
     return f"{_opening(rank, own)} So does rank {first}, whose log says where each rank is."
 
 
-def stall_at_start(rank: int, seconds: float, absent: list[int] | None) -> str:
+def stall_at_start(rank: int, own: StatusSnapshot, absent: list[int] | None) -> str:
     who = "The store does not say who has come." if absent is None else _name_absent(absent)
-    return (
-        f"bucketred: Rank {rank} has waited {_time(seconds)} for the ranks of its process group to "
-        f"meet. {who} Every rank must wrap the same modules, in the same order.\n{_GOES_ON}"
-    )
+    opening = _opening(rank, own, "the ranks of its process group to meet")
+    return f"{opening} {who} Every rank must wrap the same modules, in the same order.\n{_GOES_ON}"
 
 
 def skipped_step(rank: int, round_number: int, behind: list[int]) -> str:
@@ -69,8 +66,8 @@ def skipped_step(rank: int, round_number: int, behind: list[int]) -> str:
     )
 
 
-def _opening(rank: int, own: StatusSnapshot) -> str:
-    return f"bucketred: Rank {rank} has waited {_time(own.wait_ms / 1000)} for other ranks."
+def _opening(rank: int, own: StatusSnapshot, what: str = "other ranks") -> str:
+    return f"bucketred: Rank {rank} has waited {_time(own.wait_ms)} for {what}."
 
 
 def _name_absent(ranks: list[int]) -> str:
@@ -91,10 +88,9 @@ def _table(replies: Replies) -> list[str]:
         alike.setdefault((is_waiting(reply), where), []).append(rank)
     lines = []
     for (waits, where), ranks in sorted(alike.items(), key=lambda item: item[0][0]):
-        durations = [
-            it.activity_ms for rank in ranks if isinstance(it := replies[rank], StatusSnapshot)
-        ]
-        since = f", for {_time(min(durations) / 1000)}" if durations and not waits else ""
+        statuses = [it for rank in ranks if isinstance(it := replies[rank], StatusSnapshot)]
+        durations = [status.activity_ms for status in statuses]
+        since = f", for {_time(min(durations))}" if durations and not waits else ""
         lines.append(f"  {_C.name_ranks(ranks)}: {where}{since}")
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES - 1 :] = [f"  and ranks in {len(lines) - _MOST_LINES + 1} more places"]
@@ -129,5 +125,5 @@ def _drift(own: StatusSnapshot, absent: Replies) -> str:
     return ""
 
 
-def _time(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+def _time(ms: int) -> str:
+    return f"{ms / 1000:.1f} s" if ms < 10_000 else f"{ms / 1000:.0f} s"

@@ -15,7 +15,7 @@ _SECONDS_TO_END = 0.2  # For a thread that has been told to.
 _POLL_SECONDS = 0.005
 
 _running: set[threading.Thread] = set()
-_waiting: list[threading.Thread] = []  # Those inside `waiting`.
+waiting_in_python: list[threading.Thread] = []  # Those inside `waiting`.
 
 
 def start(
@@ -40,17 +40,12 @@ def start(
 @contextlib.contextmanager
 def waiting(abort_signal: _C.AbortSignal) -> Iterator[None]:
     """Around a wait for other ranks that is written in Python."""
-    _waiting.append(threading.current_thread())
+    waiting_in_python.append(threading.current_thread())
     try:
         with _C.Wait(abort_signal):
             yield
     finally:
-        _waiting.remove(threading.current_thread())
-
-
-def is_main_waiting_in_python() -> bool:
-    """If so, signal handlers run without our help."""
-    return threading.main_thread() in _waiting
+        waiting_in_python.remove(threading.current_thread())
 
 
 def run_interruptibly(

@@ -29,6 +29,7 @@ class _Watchdog:
         self._signal_times: list[float] = []
 
     def add(self, check: Check) -> None:
+        """Takes a bound method, and holds its object weakly."""
         checks, key = self._checks, object()
         checks[key] = weakref.WeakMethod(check, lambda _: checks.pop(key, None))
         with self._starting:
@@ -62,7 +63,7 @@ class _Watchdog:
     def _should_end(self, waits: list[_C.AbortSignal]) -> bool:
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             return True
-        if threads.is_main_waiting_in_python():
+        if threading.main_thread() in threads.waiting_in_python:  # Signal handlers run there.
             return False
         now = time.monotonic()
         waited = max(each.rank_status.snapshot().wait_ms for each in waits) / 1000
@@ -77,17 +78,6 @@ class _Watchdog:
 
 
 _watchdog = _Watchdog()
-
-
-def add(check: Check) -> None:
-    """Takes a bound method, and holds its object weakly."""
-    _watchdog.add(check)
-
-
-def _reset_in_child() -> None:
-    global _watchdog
-    _watchdog = _Watchdog()
-
-
-atexit.register(lambda: _watchdog.stop())
-os.register_at_fork(after_in_child=_reset_in_child)
+add = _watchdog.add
+atexit.register(_watchdog.stop)
+os.register_at_fork(after_in_child=lambda: _Watchdog.__init__(_watchdog))  # It has no thread.

@@ -3,7 +3,6 @@
 import sys
 import time
 import weakref
-from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -14,7 +13,6 @@ from bucketred._comm.identity import digest_of, is_replacement
 from bucketred._comm.membership import Membership, MembershipRule, Solo, broken_groups
 from bucketred._comm.rendezvous import Meeting, meet
 from bucketred._errors import Error, MismatchError
-from bucketred._monitor.options import stall_seconds_or_never
 from bucketred._reducer.join_sync import JoinSync
 from bucketred._util import forks
 
@@ -35,9 +33,9 @@ class ReducerGroup:
         self.native = membership.open()
         self.membership, self.mesh = membership, membership.mesh
         self.abort_signal = membership.abort_signal
-        self._stall_inspector = membership.stall_inspector
-        if self._stall_inspector:
-            self._stall_inspector.rank_status.follow(self.native)
+        self.stall_inspector = membership.stall_inspector  # None only if it is solo.
+        if self.stall_inspector:
+            self.stall_inspector.rank_status.follow(self.native)
         self.join_sync = JoinSync(self.native)
         self.latest_forward = object()  # A new object at each forward.
         forks.never_destroy_in_child(self)
@@ -64,8 +62,8 @@ class ReducerGroup:
         old, key = ReducerGroup.existing(process_group, rule), _key(process_group, rule)
         if old and (old.is_inherited or old.native.is_broken()):
             old = None
-        if old and not old.membership.has_intact_group:
-            return old
+        if old and old.membership.survives_loss and (old.membership.generation or is_replacement()):
+            return old  # The user's group has lost a rank, so the ranks cannot meet on it.
         if is_replacement():
             # It can join only one membership. The rule of all ranks refuses it.
             has_one = any(each.membership.survives_loss for each in _shared.values())
@@ -78,7 +76,7 @@ class ReducerGroup:
             )
         else:
             token = digest_of(old.mesh.name) if old else 0
-            met = _meet(process_group, device, token, rule, stall_seconds_or_never(stall_seconds))
+            met = _meet(process_group, device, token, rule.digest(), stall_seconds)
             if not met.has_one_digest:
                 return ReducerGroup(Membership(process_group, met.mesh))
             if old and met.has_one_token:
@@ -94,24 +92,9 @@ class ReducerGroup:
     def uses_shared_memory(self, transport: str) -> bool:
         return self.membership.uses_shared_memory(self.native, transport)
 
-    def report_stalls_after(self, seconds: float) -> None:
-        """The newest wrapper decides for all."""
-        if self._stall_inspector:
-            self._stall_inspector.set_stall_seconds(seconds)
-
-    def is_awaited_in_a_round(self) -> bool:
-        return bool(self._stall_inspector and self._stall_inspector.is_awaited_in_a_round())
-
-    def is_awaited(self) -> bool:
-        return bool(self._stall_inspector and self._stall_inspector.is_awaited())
-
     def begin_forward(self, wrapper: int, trains: bool = False) -> bool:
         self.latest_forward = object()
         return self.native.begin_forward(wrapper, trains)
-
-    def end_forward(self, has_gradients: bool) -> None:
-        if self._stall_inspector:
-            self._stall_inspector.rank_status.end_forward(has_gradients)
 
     def abort_step(self, wrapper: int) -> None:
         """Voids the step, unless the error being handled has done so already.
@@ -119,7 +102,11 @@ class ReducerGroup:
         A step can fail before its forward, right after a voided one. Only the error tells the two
         apart, and it also tells a second handler of one error from a second error.
         """
-        errors, step = list(_errors_being_handled()), self.latest_forward
+        errors: list[BaseException] = []  # The one being handled, and those behind it.
+        step, error = self.latest_forward, sys.exc_info()[1]
+        while error is not None and id(error) not in map(id, errors):
+            errors.append(error)
+            error = error.__cause__ or error.__context__
         if any(id(step) in vars(error).get("_bucketred_steps", {}) for error in errors):
             return
         voided = self.native.take_voided()
@@ -138,11 +125,7 @@ class _Awaited(Exception):
 
 
 def _meet(
-    process_group: dist.ProcessGroup,
-    device: torch.device,
-    token: int,
-    rule: MembershipRule,
-    stall_seconds: float,
+    group: dist.ProcessGroup, device: torch.device, token: int, digest: int, stall_seconds: object
 ) -> Meeting:
     """A collective on the user's group cannot tell that the other ranks are in another call. So a
     rank that waits there asks whether they wait for it on our channel, and if so goes there."""
@@ -151,27 +134,20 @@ def _meet(
     def check() -> None:
         nonlocal due
         if time.monotonic() > due:
-            for key, group in list(_shared.items()):
-                if key[0] is process_group and not group.is_inherited and group.is_awaited():
-                    raise _Awaited(group)
+            for key, each in list(_shared.items()):
+                is_ours = key[0] is group and not each.is_inherited
+                if is_ours and each.stall_inspector and each.stall_inspector.is_awaited():
+                    raise _Awaited(each)
             due = time.monotonic() + _SECONDS_BETWEEN_LOOKS
 
     try:
-        return meet(process_group, device, token, rule.digest(), stall_seconds, check)
+        return meet(group, device, token, digest, stall_seconds, check)
     except _Awaited as awaited:
-        group = awaited.args[0]
-    agree(group.native, "bucketred.DDP(...) or shard(...) for another model")
+        other = awaited.args[0]
+    agree(other.native, "bucketred.DDP(...) or shard(...) for another model")
     raise MismatchError("Only some ranks have wrapped this model. Wrap it on every rank.")
 
 
 def _key(process_group: dist.ProcessGroup, rule: MembershipRule) -> _Key:
     """A process group may change its ranks: a `member_group` does, and one that is reconfigured."""
     return process_group, process_group.size(), _compat.configuration_of(process_group), rule
-
-
-def _errors_being_handled() -> Iterator[BaseException]:
-    error, seen = sys.exc_info()[1], set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__

@@ -159,7 +159,8 @@ class Reducer:
             rule.check_module(self.module, self.ignored)
         except (Error, ValueError) as error:
             agree(group.native, CALL, problem=error)
-        group.report_stalls_after(stall_seconds)
+        if group.stall_inspector:  # The newest wrapper decides for all.
+            group.stall_inspector.set_stall_seconds(stall_seconds)
         agree(group.native, CALL, same=shared)
         if not rule.min_ranks:
             for_slices = self._options(sync_values or sync_shards, protect_kept_gradients=True)
@@ -349,8 +350,8 @@ class Reducer:
 
     def end_forward(self, output: Any) -> None:
         has_gradients = torch.is_grad_enabled()
-        if self._group:
-            self._group.end_forward(has_gradients)
+        if self._group and self._group.stall_inspector:
+            self._group.stall_inspector.rank_status.end_forward(has_gradients)
         self.emit(Listener.on_forward_end)
         for tensor in tensors_in(output) if has_gradients else ():
             self.output_hooks.add(tensor)

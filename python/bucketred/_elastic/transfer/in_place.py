@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from bucketred._elastic.transfer.modules import laid_out_like
-
 
 class Identities:
     """Records which container or tensor is at each path inside a value, and keeps none alive.
@@ -132,6 +130,14 @@ class InPlaceLoader:
             return new
         is_alike = new.shape == parameter.shape
         return laid_out_like(parameter, new) if is_alike else new.to(parameter.device)
+
+
+def laid_out_like(parameter: torch.Tensor, value: torch.Tensor | None) -> torch.Tensor | None:
+    if value is None or torch.strided != value.layout or torch.strided != parameter.layout:
+        return value
+    if (value.stride(), value.device) == (parameter.stride(), parameter.device):
+        return value
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def is_dense(value: Any) -> bool:

@@ -26,8 +26,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from bucketred import _compat
-from bucketred._elastic.transfer.in_place import InPlaceLoader
-from bucketred._elastic.transfer.modules import laid_out_like
+from bucketred._elastic.transfer.in_place import InPlaceLoader, laid_out_like
 from bucketred._elastic.transfer.search import PER_PROCESS, StateHolder, attributes_of
 
 _KEEP = "bucketred: keep your own"
@@ -56,11 +55,6 @@ def read(holder: StateHolder, names: Mapping[int, str], others: Container[int]) 
             own = getattr(value, "state", {})
             state["state"] = _read(own, names, takes_any="state_dict" not in state)
     return state
-
-
-def is_stateless(holder: StateHolder) -> bool:
-    value = holder.value
-    return isinstance(value, Optimizer) and not any(getattr(value, "state", {}).values())
 
 
 def _has_own_state_dict(value: Any) -> bool:
@@ -136,10 +130,9 @@ def _read_items(items: Mapping[str, Any], names: Mapping[int, str]) -> dict[str,
 
 def as_data(value: Any, names: Mapping[int, str]) -> Any:
     """What `_read` gives, or None if it is no data."""
-    try:
+    with contextlib.suppress(_NotData, RecursionError):
         return _read(value, names)
-    except (_NotData, RecursionError):
-        return None
+    return None
 
 
 def _read(value: Any, names: Mapping[int, str], takes_any: bool = False) -> Any:

@@ -7,8 +7,12 @@ loop begins. A replacement takes only those that the loop has changed, or that b
 
 import contextlib
 import functools
+import inspect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,11 +23,15 @@ from torch.optim.swa_utils import AveragedModel
 
 from bucketred._elastic.transfer import optimizers
 from bucketred._elastic.transfer.in_place import Identities, InPlaceLoader, is_dense, storage_of
-from bucketred._elastic.transfer.search import PER_PROCESS, parameters_by_name
-from bucketred._elastic.transfer.variables import Path, Variables, is_a, members_of, set_member
+from bucketred._elastic.transfer.search import PER_PROCESS, attributes_of, parameters_by_name
 from bucketred._errors import MismatchError
 from bucketred._reducer.tensors import ModuleTensors
 
+Path = tuple[str | int, ...]  # A variable, and then attributes, keys and indices.
+
+_DEPTH = 5
+_OPAQUE = (types.ModuleType, type, torch.Tensor, Optimizer)
+_MOST_ITEMS = 64  # A longer list or dict is data.
 _MOST_PATHS = 32  # To one object.
 _SAMPLE = 16  # Elements of each tensor.
 
@@ -40,12 +48,11 @@ class ScriptBaseline:
         self.averages: list[list[Path]] = []  # The paths to each AveragedModel.
         state = ScriptState(wrappers, self)
         for value, paths in state.copies:
-            self.ids |= dict.fromkeys(paths, id(value))
             if not state.equals_the_weights(value):
                 self.samples |= dict.fromkeys(paths, _sample_of(value))
             if is_a(value, AveragedModel):
                 self.averages.append(paths)
-        for value, paths in state.holders:
+        for value, paths in (*state.copies, *state.holders):
             self.ids |= dict.fromkeys(paths, id(value))
         # Of every object, since it may come to hold a copy only later.
         self.numbers = {id(each): _numbers_in(each) for each in state.reached}
@@ -72,7 +79,9 @@ class ScriptState:
             return id(value) in copies
 
         def is_holder(value: Any) -> bool:
-            members = _with_their_items(members_of(value).values())
+            members = list(members_of(value).values())
+            for container in [each for each in members if type(each) in (dict, list, tuple)]:
+                members += members_of(container).values()
             return any(id(m) in copies or is_a(m, (Optimizer, LRScheduler)) for m in members)
 
         self.reached = self._variables.walk(is_copy)
@@ -105,9 +114,7 @@ class ScriptState:
         """Compares a sample of its largest tensor, which may be in another precision."""
         largest = max(_tensors_in(value), key=torch.numel)
         alike = (weight for weight in self._weights if weight.shape == largest.shape)
-        return any(
-            torch.allclose(_subsample(largest), _subsample(each), rtol=0.01) for each in alike
-        )
+        return any(torch.allclose(_subsample(largest), _subsample(w), rtol=0.01) for w in alike)
 
     def read(self) -> dict[str, Any]:
         copies, numbers = [], []
@@ -148,8 +155,12 @@ class ScriptState:
                 numbers = _numbers_in(own)
                 for name, (before, now) in changes.items():
                     # One that began differently on each rank, as an offset does, is the rank's own.
-                    if numbers.get(name) == before:
-                        _set_number(own, name, now)
+                    if numbers.get(name) != before:
+                        continue
+                    if is_dense(old := members_of(own)[name]):
+                        old.detach().fill_(now)
+                    else:
+                        set_member(own, name, now)
 
     def _counterpart(self, paths: list[Path]) -> Iterator[tuple[Path, Any, Any]]:
         """The first of these paths that exists here, if any, with its value and its holder."""
@@ -157,11 +168,126 @@ class ScriptState:
         return itertools.islice(found, 1)
 
 
-def _with_their_items(values: Any) -> Iterator[Any]:
-    for value in values:
-        yield value
-        if type(value) in (dict, list, tuple):
-            yield from members_of(value).values()
+class Variables:
+    """The variables of all functions on this thread's stack and of their modules, and what they
+    reach, under paths that every process shares."""
+
+    def __init__(self) -> None:
+        self._roots: dict[Any, Any] = {}
+        self._holders: dict[int, list[tuple[Any, Any]]] = defaultdict(list)
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if _is_ours(frame.f_globals.get("__name__")):
+                continue
+            scopes = {frame.f_globals.get("__name__"): frame.f_globals}
+            if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+                scopes[f"{frame.f_code.co_name}()"] = dict(snapshot := frame.f_locals)
+                # Before Python 3.13 it would keep old values alive. But `locals()` returns that
+                # same dict, so the script may hold it, beside the frame, this name and the call.
+                if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
+                    snapshot.clear()
+            for scope, names in scopes.items():
+                for name, value in list(names.items()):
+                    self._roots.setdefault(f"{name} in {scope}", value)
+
+    def walk(self, is_leaf: Callable[[Any], bool]) -> list[Any]:
+        """Each object once. It does not look inside those for which `is_leaf` holds."""
+        reached: dict[int, Any] = {}
+        level = [(None, self._roots)]
+        for _ in range(_DEPTH):
+            holders, level = level, []
+            for holder, members in holders:
+                for name, value in members.items():
+                    if value is None or type(value) in (str, bytes, int, float, bool):
+                        continue
+                    self._holders[id(value)].append((holder, name))
+                    if id(value) not in reached:
+                        reached[id(value)] = value
+                        if not is_leaf(value):
+                            level.append((value, members_of(value)))
+        return list(reached.values())
+
+    def paths_to(self, value: Any, depth: int = _DEPTH) -> Iterator[Path]:
+        """Call `walk` first."""
+        for holder, name in self._holders[id(value)] if depth else ():
+            if holder is None:
+                yield (name,)
+            else:
+                yield from ((*path, name) for path in self.paths_to(holder, depth - 1))
+
+    def find(self, path: Path) -> tuple[Any, Any] | None:
+        """The value and its holder, which is None for a variable."""
+        value = holder = None
+        for number, name in enumerate(path):
+            members = members_of(value) if number else self._roots
+            if name not in members:
+                return None
+            value, holder = members[name], value
+        return value, holder
+
+
+def is_a(value: Any, kind: Any) -> bool:
+    """`isinstance` would ask a proxy for its class, which may run any code."""
+    return issubclass(type(value), kind)
+
+
+def members_of(value: Any) -> dict[Any, Any]:
+    """Its items, attributes or closure variables, by name."""
+    try:
+        return _members_of(value)
+    except Exception:  # It is a proxy, or another thread is changing it.
+        return {}
+
+
+def _members_of(value: Any) -> dict[Any, Any]:
+    if is_a(value, dict | list | tuple):
+        if len(value) > _MOST_ITEMS:
+            return {}
+        items = dict.items(value) if is_a(value, dict) else enumerate(value)
+        return {key: each for key, each in items if type(key) in (str, int)}
+    if is_a(value, types.FunctionType):
+        members = {}
+        for name, cell in _cells_of(value).items():
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                members[name] = cell.cell_contents
+        return members
+    if is_a(value, types.MethodType):
+        return {"__self__": value.__self__}
+    if is_a(value, _OPAQUE):
+        return {}
+    members = {} if _is_ours(type(value).__module__) else attributes_of(value) | _in_slots(value)
+    if is_a(value, nn.Module):
+        for name in ("_parameters", "_buffers", "_modules"):
+            members.pop(name, None)
+        members |= attributes_of(value).get("_modules", {})
+    return members
+
+
+def set_member(holder: Any, name: Any, value: Any) -> None:
+    if is_a(holder, types.FunctionType):
+        _cells_of(holder)[name].cell_contents = value
+    elif is_a(holder, dict | list):
+        holder[name] = value
+    elif not is_a(holder, tuple):
+        object.__setattr__(holder, name, value)
+
+
+def _in_slots(value: Any) -> dict[str, Any]:
+    members = {}
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if type(slot) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):  # It has no value yet.
+                    members[name] = slot.__get__(value)
+    return members
+
+
+def _cells_of(function: Any) -> dict[str, types.CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def _is_ours(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] == "bucketred"
 
 
 def _as_plain(data: Any) -> Any:
@@ -235,10 +361,3 @@ def _numbers_in(holder: Any) -> dict[str, Any]:
         if type(each) in (int, float, bool) or (_has_values(each) and each.dim() == 0)
         if name != "training" and not PER_PROCESS.search(str(name))
     }
-
-
-def _set_number(holder: Any, name: str, number: Any) -> None:
-    if is_dense(old := members_of(holder)[name]):
-        old.detach().fill_(number)
-    else:
-        set_member(holder, name, number)

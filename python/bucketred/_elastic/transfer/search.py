@@ -1,4 +1,4 @@
-"""Finds the objects whose state decides how the wrappers' weights move.
+"""Finds the objects whose state decides how the weights move, and pairs them across processes.
 
 They are looked for among all live objects, at the moment of a transfer. So it does not matter
 whether they were made before bucketred was imported or have ever stepped, and a step pays nothing.
@@ -7,6 +7,7 @@ whether they were made before bucketred was imported or have ever stepped, and a
 import functools
 import gc
 import inspect
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, SequentialLR
 
 from bucketred._elastic.transfer.in_place import is_dense
+from bucketred._errors import MismatchError
 from bucketred._reducer.optimizer_steps import parameters_of
 from bucketred._reducer.tensors import ModuleTensors
 
@@ -28,6 +30,14 @@ from bucketred._reducer.tensors import ModuleTensors
 PER_PROCESS = re.compile(r"rank$|device|(^|_)(pid|gpu)$|is_(main|master)|verbose")
 
 _FROZEN_BY_PYTHON = 2000  # Some releases start with a few hundred frozen objects of their own.
+_CHAINS = (SequentialLR, ChainedScheduler)
+_MAKE_ALIKE = (
+    "Make all optimizers, schedulers and gradient scalers before the loop, alike in every process, "
+    "and delete those that are no longer used."
+)
+
+Packed = dict[str, Any]  # A `StateHolder` of the source's, with its serialised state.
+Pairs = list[tuple["StateHolder", Packed]]
 
 
 @dataclass
@@ -46,6 +56,10 @@ class StateHolder:
     is_related: bool = True  # Whether it is known to move the wrappers' weights.
     is_required: bool = True  # Whether it is known to need a counterpart.
 
+    @property
+    def is_optimizer(self) -> bool:
+        return isinstance(self.value, Optimizer)
+
 
 def parameters_by_name(wrappers: Sequence[ModuleTensors]) -> dict[str, torch.Tensor]:
     return {
@@ -61,8 +75,8 @@ def search(
     """It looks among all live objects, unless told otherwise. That collects garbage, which may
     close a wrapper, so call it outside the native group's lock."""
     live = _live_objects() if among is None else among
-    by_role: dict[str | None, list[Any]] = defaultdict(list)
-    roles: dict[int, str | None] = {}  # By the class's id, since a class may have no hash.
+    by_role: dict[type | None, list[Any]] = defaultdict(list)
+    roles: dict[int, type | None] = {}  # By the class's id, since a class may have no hash.
     for each in {id(each): each for each in live}.values():
         if (kind := id(type(each))) not in roles:
             roles[kind] = _role_of(type(each))
@@ -70,19 +84,19 @@ def search(
             by_role[roles[kind]].append(each)
     parameters = parameters_by_name(wrappers)
     names = {id(parameter): name for name, parameter in parameters.items()}
-    of_modules = (attributes_of(each).get("_parameters", {}) for each in by_role["module"])
+    of_modules = (attributes_of(each).get("_parameters", {}) for each in by_role[nn.Module])
     in_modules = {id(parameter) for each in of_modules for parameter in each.values()}
     given_as = {id(value): name for name, value in given.items()}
 
-    optimizers = list(filter(_is_complete, by_role["optimizer"]))
+    optimizers = list(filter(_is_complete, by_role[Optimizer]))
     updated = {id(tensor) for each in optimizers for tensor in parameters_of(each)}
     # No optimizer holds these, so they may take their values from master copies.
     idle = {name: p for name, p in parameters.items() if p.requires_grad and id(p) not in updated}
     found = {id(each): _describe_optimizer(each, idle, names, in_modules) for each in optimizers}
     for key in found.keys() & given_as.keys():
         found[key].is_related = True
-    _add_drivers(found, [*by_role["scheduler"], *by_role["driver"]], given_as)
-    for scaler in by_role["scaler"]:
+    _add_drivers(found, [*by_role[LRScheduler], *by_role[object]], given_as)
+    for scaler in by_role[GradScaler]:
         if getattr(scaler, "_enabled", False):
             title = f"the gradient scaler {type(scaler).__name__}"
             found[id(scaler)] = StateHolder(scaler, title, title)
@@ -90,16 +104,13 @@ def search(
     for key in found.keys() & given_as.keys():
         each = found[key]
         each.title += f" that steps() has as {given_as[key]}"
-        each.key = repr([given_as[key], each.key if _is_optimizer(each.value) else ""])
+        each.key = repr([given_as[key], each.key if each.is_optimizer else ""])
         each.is_related = each.is_required = True
     # The state of a chain of schedulers covers its links.
-    chains = [each.value for each in found.values() if _is_chain(each.value)]
+    chains = [each.value for each in found.values() if isinstance(each.value, _CHAINS)]
     links = {id(link) for chain in chains for _, link in _members(chain)} - given_as.keys()
-    return [
-        each
-        for key, each in found.items()
-        if key not in links or not isinstance(each.value, LRScheduler)
-    ]
+    links = {key for key in links & found.keys() if isinstance(found[key].value, LRScheduler)}
+    return [each for key, each in found.items() if key not in links]
 
 
 def _live_objects() -> list[Any]:
@@ -114,19 +125,15 @@ def _live_objects() -> list[Any]:
     return live
 
 
-def _role_of(kind: type) -> str | None:
-    """It asks the class, since the attributes of a proxy or a lazy module may run any code."""
+def _role_of(kind: type) -> type | None:
+    """Its base among torch's, or `object` for any other class with a step method. It asks the
+    class, since the attributes of a proxy or a lazy module may run any code."""
     bases = kind.__mro__
-    for base, role in [
-        (Optimizer, "optimizer"),
-        (LRScheduler, "scheduler"),
-        (GradScaler, "scaler"),
-        (nn.Module, "module"),
-    ]:
+    for base in (Optimizer, LRScheduler, GradScaler, nn.Module):
         if base in bases:
-            return role
+            return base
     methods = (name for base in bases for name, v in vars(base).items() if inspect.isfunction(v))
-    return "driver" if any(str(name).startswith("step") for name in methods) else None
+    return object if any(str(name).startswith("step") for name in methods) else None
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -146,14 +153,6 @@ def _members(holder: Any) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}[{k}]", each) for k, each in items if type(k) is str)
         else:
             yield name, value
-
-
-def _is_optimizer(value: Any) -> bool:
-    return isinstance(value, Optimizer)
-
-
-def _is_chain(value: Any) -> bool:
-    return isinstance(value, SequentialLR | ChainedScheduler)
 
 
 def _is_complete(optimizer: Any) -> bool:
@@ -227,38 +226,32 @@ def _add_drivers(
 ) -> None:
     """Schedulers and wrappers of any class: what has a step method and holds an optimizer, or holds
     such an object. What holds a module too is a trainer, whose state may be its rank's own."""
-    waiting = [
-        each
-        for each in candidates
-        if isinstance(each, LRScheduler)
-        or not any(issubclass(type(member), nn.Module) for _, member in _members(each))
-        if not isinstance(each, LRScheduler) or "optimizer" in attributes_of(each)
-    ]
-    while True:
-        drivers = {
-            id(each): _describe_driver(each, held)
-            for each in waiting
-            if (held := [found[id(member)] for _, member in _members(each) if id(member) in found])
-        }
-        if not drivers:
-            break
+
+    def held_by(value: Any) -> list[StateHolder]:
+        return [found[id(member)] for _, member in _members(value) if id(member) in found]
+
+    def may_drive(value: Any) -> bool:
+        if isinstance(value, LRScheduler):
+            return "optimizer" in attributes_of(value)
+        return not any(issubclass(type(member), nn.Module) for _, member in _members(value))
+
+    waiting = list(filter(may_drive, candidates))
+    while drivers := {id(v): _describe_driver(v, held) for v in waiting if (held := held_by(v))}:
         found |= drivers
         waiting = [each for each in waiting if id(each) not in drivers]
     # A wrapper that was given, or that is over the weights, makes those inside it related too.
     for each in found.values():
-        if id(each.value) in given_as or (each.is_related and _is_optimizer(each.value)):
-            for _, member in _members(each.value):
-                if id(member) in found:
-                    inner = found[id(member)]
-                    inner.is_related = True
-                    if _is_optimizer(each.value):
-                        inner.has_masters |= not inner.names.keys() & each.names.keys()
+        if id(each.value) in given_as or (each.is_related and each.is_optimizer):
+            for inner in held_by(each.value):
+                inner.is_related = True
+                if each.is_optimizer:
+                    inner.has_masters |= not inner.names.keys() & each.names.keys()
     for each in found.values():
         each.is_related |= any(found[id(inner)].is_related for inner in each.optimizers)
 
 
 def _describe_driver(value: Any, held: list[StateHolder]) -> StateHolder:
-    held.sort(key=lambda each: not _is_optimizer(each.value))
+    held.sort(key=lambda each: not each.is_optimizer)
     kind, is_scheduler = type(value).__qualname__, isinstance(value, LRScheduler)
     return StateHolder(
         value,
@@ -276,7 +269,7 @@ def _functions_in(scheduler: Any) -> list[str]:
     """Functions are not sent, so a scheduler that calls different ones is no counterpart."""
     texts = []
     for _, each in _members(scheduler):
-        if isinstance(each, LRScheduler) and _is_chain(scheduler):
+        if isinstance(each, LRScheduler) and isinstance(scheduler, _CHAINS):
             texts += [type(each).__qualname__, *_functions_in(each)]
         if isinstance(each, functools.partial):
             texts.append(_numbers_in({**dict(enumerate(each.args)), **each.keywords}))
@@ -307,9 +300,52 @@ def _add_tiebreaks(found: dict[int, StateHolder], given: Mapping[str, Any]) -> N
                 attributes[id(member)].append(f"{name}.{attribute}")
     for key, each in found.items():
         arguments = set(inspect.signature(type(each.value).__init__).parameters)
-        settings = {
-            name: value
-            for name, value in attributes_of(each.value).items()
-            if name.lstrip("_") in arguments - {"last_epoch", "init_scale"}
-        }
+        arguments -= {"last_epoch", "init_scale"}
+        own = attributes_of(each.value)
+        settings = {name: value for name, value in own.items() if name.lstrip("_") in arguments}
         each.tiebreak += f" {_numbers_in(settings)} {sorted(attributes[key])}"
+
+
+def match(ours: Sequence[StateHolder], theirs: Sequence[Packed], here: str) -> Pairs:
+    """Raises unless each that matters has exactly one counterpart. `here` names this process."""
+    pairs: Pairs = []
+    mine, yours = list(ours), list(theirs)
+
+    def pair_by(*fields: str) -> None:
+        sides: dict[object, tuple[list[StateHolder], list[Packed]]] = defaultdict(lambda: ([], []))
+        for holder in mine:
+            sides[operator.attrgetter(*fields)(holder)][0].append(holder)
+        for packed in yours:
+            sides[operator.itemgetter(*fields)(packed)][1].append(packed)
+        mine.clear()
+        yours.clear()
+        for left, right in sides.values():
+            # Among equal states, any pairing is right.
+            if len(left) == len(right) and all(e["state"] == right[0]["state"] for e in right):
+                pairs.extend(zip(left, right, strict=True))
+            else:
+                mine.extend(left)
+                yours.extend(right)
+
+    # Each pass drops those that need no counterpart, which may leave the rest unambiguous.
+    pair_by("key", "tiebreak")
+    yours[:] = [packed for packed in yours if not packed["is_retired"]]
+    pair_by("key")
+    mine[:] = [holder for holder in mine if holder.is_related]
+    pair_by("key")
+
+    # A process without any optimizer makes its own in the loop, which is right if it has no state.
+    makes_its_own = not any(holder.optimizers and holder.is_related for holder in ours)
+    for packed in yours:
+        if any(holder.key == packed["key"] for holder in mine):
+            raise MismatchError(
+                f"There is more than one like {packed['title']}, and nothing tells which is which "
+                f"on {here}. Pass each to steps() under a name of its own, or delete those that "
+                "are no longer used."
+            )
+        if packed["is_required"] and not (makes_its_own and packed["is_stateless"]):
+            raise MismatchError(f"The job has {packed['title']}, and {here} has not. {_MAKE_ALIKE}")
+    for holder in mine:
+        if holder.is_required:
+            raise MismatchError(f"The job lacks {holder.title}, which {here} has. {_MAKE_ALIKE}")
+    return pairs

@@ -7,45 +7,40 @@ changes anything, so its refusal never leaves the source waiting.
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from bucketred import _C
+from bucketred import _C, _compat
 from bucketred._comm.communicators import Communicators
-from bucketred._elastic.transfer import modules, optimizers, search
-from bucketred._elastic.transfer.in_place import InPlaceLoader
-from bucketred._elastic.transfer.matching import Packed, Pairs, match
+from bucketred._elastic.transfer import optimizers, search
+from bucketred._elastic.transfer.in_place import InPlaceLoader, laid_out_like
 from bucketred._elastic.transfer.script import ScriptBaseline, ScriptState
-from bucketred._elastic.transfer.search import StateHolder
+from bucketred._elastic.transfer.search import Packed, Pairs, StateHolder
 from bucketred._errors import Error, MismatchError
 from bucketred._reducer.tensors import ModuleTensors
 from bucketred._util import serialize
 
-PLAIN = "Keep to tensors, NumPy arrays, numbers, strings, lists, tuples, sets and dicts."
+_PLAIN = "Keep to tensors, NumPy arrays, numbers, strings, lists, tuples, sets and dicts."
 _SAME_SCRIPT = "Start it as the others were started, with the model as it is by now."
 
 
-class Channel(Protocol):
-    """Moves contiguous CPU tensors that are not empty. Each call returns when it is done."""
-
-    def send(self, tensor: torch.Tensor, targets: Sequence[int]) -> None: ...
-    def receive(self, tensor: torch.Tensor, source: int) -> None: ...
-
-
 class HostChannel:
-    """Between ranks of these communicators, by their ranks there, through the host."""
+    """Moves contiguous CPU tensors that are not empty between ranks of these communicators, by
+    their ranks there. Each call returns when it is done."""
 
     _TAG = 1  # The control channel has 0.
 
     def __init__(self, communicators: Communicators) -> None:
         self._peers = _C.PointToPoint(communicators)
 
-    def send(self, tensor: torch.Tensor, targets: Sequence[int]) -> None:
+    def send(self, tensor: Tensor, targets: Sequence[int]) -> None:
         for work in [self._peers.send(tensor, target, self._TAG) for target in targets]:
             work.wait()
 
-    def receive(self, tensor: torch.Tensor, source: int) -> None:
+    def receive(self, tensor: Tensor, source: int) -> None:
         self._peers.receive(tensor, source, self._TAG).wait()
 
 
@@ -91,23 +86,26 @@ class TrainingState:
 
     def check(self) -> None:
         """Raises a TypeError for what could not be sent."""
-        for packed in self._pack([])["holders"]:
-            if packed["problem"]:
-                raise TypeError(packed["problem"])
+        try:
+            problems = [packed["problem"] for packed in self._pack([])["holders"]]
+        except TypeError as error:
+            problems = [str(error)]
+        if problem := next(filter(None, problems), None):
+            raise TypeError(f"{problem}, which cannot be sent to a replacement. {_PLAIN}")
 
-    def send(self, channel: Channel, targets: Sequence[int], extra: Any = None) -> None:
+    def send(self, channel: HostChannel, targets: Sequence[int], extra: Any = None) -> None:
         """If the state cannot be read, it is the receivers that raise."""
-        tensors: list[torch.Tensor] = []
+        tensors: list[Tensor] = []
         try:
             manifest = self._pack(tensors) | {"extra": extra}
         except Exception as error:
             return send_problem(channel, targets, error)
         _send(channel, targets, manifest, tensors)
 
-    def receive(self, channel: Channel, source: int) -> Any:
+    def receive(self, channel: HostChannel, source: int) -> Any:
         """Returns the source's `extra`. A `MismatchError` comes before anything has changed."""
 
-        def take(dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+        def take(dtype: torch.dtype, shape: list[int]) -> Tensor:
             tensor = torch.empty(shape, dtype=dtype, device="cpu")
             if tensor.numel():
                 channel.receive(tensor, source)
@@ -126,12 +124,12 @@ class TrainingState:
         self._unpack(manifest, pairs, tensors)
         return manifest["extra"]
 
-    def _pack(self, tensors: list[torch.Tensor]) -> dict[str, Any]:
+    def _pack(self, tensors: list[Tensor]) -> dict[str, Any]:
         return {
             "setup": {name: _as_text(value) for name, value in self._setup.items()},
-            "signatures": [modules.signatures_of(wrapper) for wrapper in self._wrappers],
+            "signatures": [_signatures_of(wrapper) for wrapper in self._wrappers],
             "modules": [
-                serialize.pack(modules.read(wrapper, self._for_newcomer), tensors, "The module")
+                serialize.pack(_read_module(wrapper, self._for_newcomer), tensors, "The module")
                 for wrapper in self._sent_wrappers
             ],
             "given": {
@@ -144,8 +142,8 @@ class TrainingState:
             and serialize.pack(self._script.read(), tensors, "The script's state"),
         }
 
-    def _pack_holder(self, holder: StateHolder, tensors: list[torch.Tensor]) -> Packed:
-        optimizer_ids = set(map(id, holder.optimizers))
+    def _pack_holder(self, holder: StateHolder, tensors: list[Tensor]) -> Packed:
+        value, optimizer_ids = holder.value, set(map(id, holder.optimizers))
         state, problem, count = None, None, len(tensors)
         try:
             state = serialize.pack(self._own_state(holder), tensors, "its state")
@@ -160,27 +158,27 @@ class TrainingState:
             "problem": problem,
             "has_masters": holder.has_masters,
             "is_required": holder.is_required or holder.has_masters,
-            "is_stateless": optimizers.is_stateless(holder),
+            "is_stateless": holder.is_optimizer and not any(getattr(value, "state", {}).values()),
             "is_retired": bool(optimizer_ids) and optimizer_ids <= self._retired,
         }
 
     def _check_fit(self, manifest: dict[str, Any]) -> Pairs:
         if problem := manifest.get("problem"):
-            raise Error(f"The job could not give {self._here} its state: {problem}. {PLAIN}")
+            raise Error(f"The job could not give {self._here} its state: {problem}. {_PLAIN}")
         for name, value in self._setup.items():
             self._check_same(name, _as_text(value), manifest["setup"].get(name))
         for wrapper, theirs in zip(self._wrappers, manifest["signatures"], strict=True):
-            ours = modules.signatures_of(wrapper)
+            ours = _signatures_of(wrapper)
             for name in sorted((ours.keys() | theirs.keys()) - wrapper.ignored):
                 signatures = ours.get(name, "absent"), theirs.get(name, "absent")
                 if "absent" in signatures or None not in signatures:
                     self._check_same(name, *signatures)
-        pairs = match(self._holders, manifest["holders"], self._here)
+        pairs = search.match(self._holders, manifest["holders"], self._here)
         for _, packed in pairs:
             if packed["problem"]:
                 raise Error(
                     f"The job could not give {self._here} its state. {packed['problem']}. Give "
-                    f"that class a state_dict() and a load_state_dict() for plain data. {PLAIN}"
+                    f"that class a state_dict() and a load_state_dict() for plain data. {_PLAIN}"
                 )
         return pairs
 
@@ -199,9 +197,9 @@ class TrainingState:
 
         for wrapper, data in zip(self._sent_wrappers, manifest["modules"], strict=True):
             with self._loading("the module"):
-                own = partial(modules.read, wrapper, for_newcomer=True)
-                modules.write(wrapper, unpack(data, "The module", own))
-        weights = [tensor for each in self._wrappers for _, tensor in modules.tensors_of(each)]
+                own = partial(_read_module, wrapper, for_newcomer=True)
+                _write_module(wrapper, unpack(data, "The module", own))
+        weights = [t for wrapper in self._wrappers for t in _tensors_of(wrapper).values()]
         for name, each in self._given.items():
             with self._loading(name):
                 state = unpack(manifest["given"][name], name, partial(_state_of, each))
@@ -252,18 +250,22 @@ class TrainingState:
             ) from error
 
 
-def send_problem(channel: Channel, targets: Sequence[int], error: Exception) -> None:
+def send_problem(channel: HostChannel, targets: Sequence[int], error: Exception) -> None:
     """Sends an error in place of a state, for the receivers to raise."""
     _send(channel, targets, {"problem": f"{type(error).__name__}: {error}"}, [])
 
 
 def _send(
-    channel: Channel, targets: Sequence[int], manifest: dict[str, Any], tensors: list[torch.Tensor]
+    channel: HostChannel, targets: Sequence[int], manifest: dict[str, Any], tensors: list[Tensor]
 ) -> None:
     # A wrapper of an optimizer shows the tensors of the one inside it. Each travels once.
-    distinct = {_identity(each): each for each in tensors}
+    identities = [
+        (t.device, t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg())
+        for t in tensors
+    ]
+    distinct = dict(zip(identities, tensors, strict=True))
     numbers = {identity: number for number, identity in enumerate(distinct)}
-    manifest["numbers"] = [numbers[_identity(each)] for each in tensors]
+    manifest["numbers"] = [numbers[identity] for identity in identities]
     manifest["tensors"] = [(each.dtype, list(each.shape)) for each in distinct.values()]
     text = bytearray(serialize.pack(manifest, [], "The manifest"))
     header = torch.tensor([len(text)], device="cpu"), torch.frombuffer(text, dtype=torch.uint8)
@@ -280,6 +282,66 @@ def _as_text(value: object) -> str:
     return str(list(value) if isinstance(value, tuple) else value)
 
 
-def _identity(tensor: torch.Tensor) -> object:
-    form = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-    return tensor.device, tensor.data_ptr(), form
+def _signatures_of(wrapper: ModuleTensors) -> dict[str, str | None]:
+    """The dtype, shape and device of each parameter, as text. None for a lazy one."""
+    named = wrapper.module.named_parameters()
+    return {name: _signature_of(each) for name, each in named if name not in wrapper.ignored}
+
+
+def _read_module(wrapper: ModuleTensors, for_newcomer: bool) -> dict[str, Any]:
+    """Its parameters, gradients, buffers and extra state. A rank that has trained needs only the
+    parameters' values."""
+    parameters = {n: p for n, p in wrapper.module.named_parameters() if n not in wrapper.ignored}
+    tensors = _tensors_of(wrapper) if for_newcomer else parameters
+    with_extra_state = _with_extra_state(wrapper) if for_newcomer else {}
+    return {
+        "values": {name: each.detach() for name, each in tensors.items() if not is_lazy(each)},
+        "trainable": {name: each.requires_grad for name, each in parameters.items()},
+        "gradients": {name: each.grad for name, each in parameters.items() if for_newcomer},
+        "extra": {name: each.get_extra_state() for name, each in with_extra_state.items()},
+    }
+
+
+def _write_module(wrapper: ModuleTensors, state: dict[str, Any]) -> None:
+    own = _tensors_of(wrapper)
+    for name, value in state["values"].items():
+        tensor = own.get(name)
+        if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
+            tensor.materialize(value.shape)
+        if tensor is not None and _signature_of(tensor) == _signature_of(value):
+            tensor.detach().copy_(value)
+        else:
+            _replace_buffer(wrapper.module, name, value)
+        if name in state["trainable"]:
+            own[name].requires_grad_(state["trainable"][name])
+        if name in state["gradients"]:
+            own[name].grad = laid_out_like(own[name], state["gradients"][name])
+    for name, module in _with_extra_state(wrapper).items():
+        if name in state["extra"]:
+            module.set_extra_state(state["extra"][name])
+
+
+def _tensors_of(wrapper: ModuleTensors) -> dict[str, Tensor]:
+    named = [*wrapper.module.named_parameters(), *wrapper.module.named_buffers()]
+    return {name: tensor for name, tensor in named if name not in wrapper.ignored}
+
+
+def _with_extra_state(wrapper: ModuleTensors) -> dict[str, nn.Module]:
+    modules, default = wrapper.module.named_modules(), nn.Module.get_extra_state
+    return {name: each for name, each in modules if type(each).get_extra_state is not default}
+
+
+def _signature_of(tensor: Tensor) -> str | None:
+    if is_lazy(tensor):
+        return None
+    return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device.type}"
+
+
+def _replace_buffer(root: nn.Module, name: str, value: Tensor) -> None:
+    """One that is not persistent, and has another shape here, is a cache."""
+    path, _, key = name.rpartition(".")
+    module = dict(root.named_modules()).get(path)
+    if module is None or key not in _compat.own_buffers(module):
+        return
+    if _compat.is_persistent(module, key):
+        setattr(module, key, value)
