@@ -111,8 +111,8 @@ $(VENV)/.has-%: $(VENV)/.ready pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
 
-# The last transformers 4 and an Accelerate of its time, for tests/frameworks/test_transformers4.py to put first
-# on the path. With their dependencies, pip would fetch another torch.
+# The last transformers 4 and an Accelerate of its time, for tests/frameworks/test_transformers4.py
+# to put first on the path. With their dependencies, pip would fetch another torch.
 $(VENV)/transformers4/.installed: | $(VENV)/.ready
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
 		transformers==4.57.6 accelerate==1.10.1 huggingface_hub==0.36.2 tokenizers==0.22.2

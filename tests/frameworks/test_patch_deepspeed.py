@@ -2,10 +2,12 @@
 
 import os
 import re
+from pathlib import Path
 
 import pytest
 import torch
 
+import bucketred
 from support.commands import path_with, python
 from support.engines import PEERS
 
@@ -55,6 +57,26 @@ def test_a_loop_is_taken_over_whether_or_not_deepspeed_is_installed(deepspeed, t
     assert f"weight 0.75 1\nits own {deepspeed == 'installed'}\n" in result.stdout
     assert result.stderr.count(f"{IN_USE} 3") == result.stderr.count("bucketred: ") == 1
     assert ("CUDA_HOME" in result.stderr) == (deepspeed == "broken")
+
+
+def test_a_script_finds_deepspeed_when_bucketred_lies_behind_a_symbolic_link(tmp_path):
+    (tmp_path / "link").symlink_to(Path(bucketred.__file__).parents[1])
+    text = "import torch, deepspeed; print(deepspeed.__spec__.origin)"
+    result = run(tmp_path, text, PYTHONPATH=path_with(tmp_path / "link"))
+    assert result.stdout == "bucketred\n", result.stderr
+
+
+def test_the_trainers_deepspeed_init_takes_its_arguments_by_name(tmp_path):
+    text = """
+from unittest.mock import MagicMock
+import deepspeed
+from transformers.trainer import deepspeed_init
+trainer = MagicMock()
+trainer.accelerator.state.deepspeed_plugin.hf_ds_config.config = {}
+print(deepspeed_init(trainer=trainer, num_training_steps=1, inference=True))
+"""
+    result = run(tmp_path, text)
+    assert result.stdout == "(None, None)\n", result.stderr
 
 
 @pytest.mark.parametrize(

@@ -93,13 +93,11 @@ def wrapped(method: Any, wrapper: Callable[..., Any]) -> Any:
 
 
 def wrap_method(path: str, wrapper: Callable[..., Any]) -> None:
-    """Replaces "module:Class.method" with its `wrapped` form, once the module is imported. For
-    "module:function", the first argument takes the place of self."""
-    module_name, _, qualified_name = path.partition(":")
-    class_name, _, name = qualified_name.rpartition(".")
+    """Replaces "module:Class.method" with its `wrapped` form, once the module is imported."""
+    module_name, class_name, name = path.replace(":", ".").rsplit(".", 2)
 
     def replace(module: ModuleType) -> None:
-        owner = getattr(module, class_name) if class_name else module
+        owner = getattr(module, class_name)
         setattr(owner, name, wrapped(vars(owner).get(name) or getattr(owner, name), wrapper))
 
     after_import(module_name, replace)

@@ -29,7 +29,8 @@ from bucketred.integrations.deepspeed.config import BadConfig, CheckedConfig, re
 from bucketred.integrations.deepspeed.package import adapters, names
 
 _NAME = "deepspeed"
-_OURS = str(Path(__file__).parents[3])
+# sitecustomize.py loads the finder by its resolved path, which differs behind a symbolic link.
+_OURS = (str(Path(__file__).parents[3]), finder.__code__.co_filename)
 _STANDARD = os.path.dirname(os.__file__)
 
 is_active = _is_under_patch = False

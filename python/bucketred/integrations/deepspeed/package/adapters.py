@@ -40,7 +40,7 @@ def adapt() -> None:
     for name, context in (("from_pretrained", zero.loading), ("_from_config", zero.building)):
         wrap_method(f"{_MODELS}:PreTrainedModel.{name}", functools.partial(_shard_inside, context))
     after_import(_MODELS, zero.track_checkpoint_tensors)
-    wrap_method("transformers.trainer:deepspeed_init", _start_anew)
+    after_import("transformers.trainer", _allow_restarts)
     wrap_method("peft.peft_model:PeftModel.save_pretrained", _save_adapters_alone)
 
 
@@ -103,7 +103,12 @@ def _shard_inside(context: Any, kind: Any, stock: Any, /, *args: Any, **kwargs: 
         return stock(*args, **kwargs)
 
 
-def _start_anew(trainer: Any, stock: Any, num_training_steps: int, inference: bool = False) -> Any:
+def _allow_restarts(module: Any) -> None:
+    stock = module.deepspeed_init
+    module.deepspeed_init = functools.wraps(stock)(functools.partial(_start_anew, stock))
+
+
+def _start_anew(stock: Any, trainer: Any, num_training_steps: int, inference: bool = False) -> Any:
     """So that `evaluate` may come first at any stage, and `train` twice. Each start fills in the
     config's "auto" for its own number of steps, and gets an engine of its own."""
     hf_config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
@@ -116,7 +121,7 @@ def _start_anew(trainer: Any, stock: Any, num_training_steps: int, inference: bo
     hf_config.mismatches = list(mismatches)
     trainer.model_wrapped = trainer.model
     if not inference:
-        return stock(num_training_steps=num_training_steps)
+        return stock(trainer, num_training_steps=num_training_steps)
     for key in sections:
         del settings[key]
     hf_config.trainer_config_finalize(trainer.args, trainer.model, num_training_steps)
