@@ -33,9 +33,9 @@ class _Job:
                 if isinstance(handler.__self__, DriftCheck):
                     handlers[index] = functools.partial(self._timed, handler)
 
-    def _timed(self, call: Callable[..., None], *arguments: Any) -> None:
+    def _timed(self, call: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         began = time.thread_time()
-        call(*arguments)
+        call(*args, **kwargs)
         self.inside += time.thread_time() - began
 
     def step(self, number: int) -> None:

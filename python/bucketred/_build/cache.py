@@ -17,7 +17,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-SILENCE_SECONDS = 20.0  # After which the holder of a lock counts as dead.
+SILENCE_SECONDS = 20.0  # A lock's holder counts as dead once it has been silent for this long.
 _POLL_SECONDS = 0.2
 
 

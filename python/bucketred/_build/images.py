@@ -141,7 +141,7 @@ def cards_present() -> list[int]:
 class Images:
     files: dict[Target, Path]  # The better image first.
     missing: dict[Target, str]  # Each with its cause and fix.
-    asked: str | None  # The list of architectures, if it chose them.
+    asked: str | None  # TORCH_CUDA_ARCH_LIST, if that chose the targets.
 
     def why_none_for(self, card: int) -> str | None:
         if any(target.runs_on(card) for target in self.files):
@@ -191,10 +191,10 @@ def obtain(
 
 
 def _wanted_by(cuda: str, cards: list[int], cubins: list[Target]) -> list[Target]:
-    bare = [card for card in cards if not any(cubin.runs_on(card) for cubin in cubins)]
-    nvrtc = Nvrtc.find(cuda) if bare else None
+    uncovered = [card for card in cards if not any(cubin.runs_on(card) for cubin in cubins)]
+    nvrtc = Nvrtc.find(cuda) if uncovered else None
     known = nvrtc.capabilities() if nvrtc else []
-    return list(dict.fromkeys(best_for(card, known) for card in bare))
+    return list(dict.fromkeys(best_for(card, known) for card in uncovered))
 
 
 def _compile(cuda: str, targets: list[Target], folder: Path, werror: bool) -> dict[Target, str]:

@@ -61,10 +61,8 @@ def blaming_an_untested_torch() -> Iterator[None]:
         yield
     except Exception as error:
         target = _torch()
-        is_other_package = isinstance(error, ModuleNotFoundError) and not (
-            error.name or ""
-        ).startswith("torch")
-        if not target.is_untested or is_other_package:
+        missing = str(error.name) if isinstance(error, ModuleNotFoundError) else "torch"
+        if not (target.is_untested and missing.startswith("torch")):
             raise
         raise extension.BuildError(
             f"bucketred did not load with torch {target.version}. {target.advice('')}\n"

@@ -1,5 +1,6 @@
 """NVRTC, which every CUDA build of torch brings. Run as a script, this file compiles one image."""
 
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -15,7 +16,7 @@ class CompileError(Exception):
 class Nvrtc:
     def __init__(self, path: str) -> None:
         self.path = path
-        if os.path.isabs(path):  # It opens this one by name, and may not look beside itself.
+        if os.path.isabs(path):  # NVRTC opens its builtins by name, not always in its own folder.
             for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*"):
                 ctypes.CDLL(str(builtins))
         self._library = ctypes.CDLL(path)
@@ -29,10 +30,8 @@ class Nvrtc:
         in_pip = [folder / "lib" / name for folder in pip_folders(cuda, "cuda_nvrtc")]
         others = [folder / lib / name for folder in toolkit_folders() for lib in ("lib64", "lib")]
         for path in (*filter(os.path.exists, in_pip), name, *filter(os.path.exists, others)):
-            try:
+            with contextlib.suppress(OSError):
                 return Nvrtc(str(path))
-            except OSError:
-                continue
         return None
 
     @property

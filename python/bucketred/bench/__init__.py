@@ -1,1 +1,1 @@
-"""`python -m bucketred.bench`. The command and its files are public, and no name in here is."""
+"""`python -m bucketred.bench`. Only the command and the files that it writes are public."""

@@ -83,8 +83,8 @@ def _floor(most_floats: int) -> _Reference | None:
     descriptor = _C.Segment.create(size) if rank == 0 else -1
     try:
         with open(gather(f"/proc/{os.getpid()}/fd/{descriptor}")[0], "r+b") as file:
-            is_it = "memfd:bucketred" in os.readlink(file.name)
-            memory = mmap.mmap(file.fileno(), length) if is_it else None
+            is_segment = "memfd:bucketred" in os.readlink(file.name)
+            memory = mmap.mmap(file.fileno(), length) if is_segment else None
     except OSError:
         memory = None
     is_shared = all(gather(memory is not None))

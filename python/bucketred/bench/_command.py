@@ -101,13 +101,13 @@ def _describe_machine(run: Run) -> dict[str, object]:
     """The hardware and the versions that the figures belong to, on this rank. Collective."""
     device, has_nccl = run.device, dist.get_backend() == "nccl"
     processor = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    probe = bucketred.DDP(torch.nn.Linear(1, 1).to(device))
+    wrapper = bucketred.DDP(torch.nn.Linear(1, 1).to(device))
     return {
         "date": datetime.date.today().isoformat(),
         "ranks": dist.get_world_size(),
         "hosts": len(set(gather(socket.gethostname()))),
         "backend": str(dist.get_backend()),
-        "shared_memory": probe.stats()["shared_memory"],
+        "shared_memory": wrapper.stats()["shared_memory"],
         "gpu": run.card_name,
         "cuda_kernels": _C.is_fused(device) if device.type == "cuda" else None,
         "cpu": processor[1] if processor else platform.machine(),

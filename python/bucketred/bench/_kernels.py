@@ -69,12 +69,12 @@ def _row(run: Run, mib: float, types: str, count: int) -> Row:
         sets.append(_copies(source, torch.empty(numel, dtype=wire, device=run.device), count))
 
     def timer(name: str) -> Callable[[int], float]:
-        turns = itertools.cycle([copies[name] for copies in sets])
+        cycle = itertools.cycle([copies[name] for copies in sets])
 
         def seconds(_: int) -> float:
             if run.device.type == "cuda":  # A launch takes about as long as a kernel.
                 _compat.delay_stream(_LEAD_CYCLES)
-            return run.seconds_each(lambda: next(turns)(), _BUCKETS)
+            return run.seconds_each(lambda: next(cycle)(), _BUCKETS)
 
         return seconds
 

@@ -31,7 +31,7 @@ def require(is_right: bool, what: str) -> None:
 
 
 class Moment:
-    """Now: on a GPU, when the device gets here."""
+    """A point in time. On a GPU, it is when the current stream reaches this point."""
 
     def __init__(self, device: torch.device) -> None:
         self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None

@@ -15,7 +15,7 @@ from bucketred.bench._report import Row, Spread, Table
 from bucketred.bench._run import MIB, Moment, Run, gather, recording, require
 from bucketred.bench._training import BARE, Training, Wrap, bare, step, workloads, wrong_ones
 
-_WORDS = {
+_FLAG_LABELS = {
     "gradient_as_bucket_view": "views",
     "batched_grad_copy": "batched",
     "find_unused_parameters": "find unused",
@@ -28,7 +28,9 @@ def _stock(workload: Workload) -> dict[str, Wrap]:
     if "batched_grad_copy" in inspect.signature(DistributedDataParallel).parameters:
         settings.append({**settings[1], "batched_grad_copy": True})
     settings.append({"gradient_as_bucket_view": True, "static_graph": True})
-    labelled = {", ".join(["stock", *(_WORDS[flag] for flag in each)]): each for each in settings}
+    labelled = {
+        ", ".join(["stock", *(_FLAG_LABELS[flag] for flag in each)]): each for each in settings
+    }
     return {label: partial(DistributedDataParallel, **flags) for label, flags in labelled.items()}
 
 

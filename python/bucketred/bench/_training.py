@@ -61,8 +61,8 @@ class Training:
 
     def module(self) -> nn.Module:
         """A new one. No step changes the weights, so all share their memory."""
-        twins = {id(each): nn.Parameter(each.detach()) for each in self._original.parameters()}
-        return copy.deepcopy(self._original, twins)
+        aliases = {id(each): nn.Parameter(each.detach()) for each in self._original.parameters()}
+        return copy.deepcopy(self._original, aliases)
 
     def failure(self, wrap: Wrap) -> str | None:
         """The error that a stock wrapper raises on any rank. Each tries on a group of its own,

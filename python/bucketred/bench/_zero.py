@@ -23,7 +23,7 @@ from bucketred.bench._run import MIB, Run, gather, recording, require
 from bucketred.bench._training import WARM_UP, Training, generator_for, time_steps, workloads
 
 _ADAM = {"lr": 1e-5, "eps": 1e-6, "weight_decay": 0.01}
-_TORCHS, _FSDP2 = "ZeroRedundancyOptimizer", "FSDP2"
+_TORCH_ZERO, _FSDP2 = "ZeroRedundancyOptimizer", "FSDP2"
 _EXPERTS = 64
 PHASES = ("First step", "Accumulation", "Idle experts", "Ranks diverge")
 
@@ -52,7 +52,7 @@ def _ours(module: nn.Module, adam: dict[str, Any], stage: int, **options: Any) -
     return _ordinary(module, *bucketred.shard(module, optimizer, stage, **options))
 
 
-def _torchs(module: nn.Module, adam: dict[str, Any], workload: Workload) -> _Trainer:
+def _torch_zero(module: nn.Module, adam: dict[str, Any], workload: Workload) -> _Trainer:
     """With the two settings that spare it copies."""
     from torch.distributed.optim import ZeroRedundancyOptimizer  # It takes seconds to import.
 
@@ -77,7 +77,7 @@ def _fsdp2(module: nn.Module, adam: dict[str, Any]) -> _Trainer:
     return trainer
 
 
-def _deepspeeds(module: nn.Module, adam: dict[str, Any], stage: int) -> _Trainer:
+def _deepspeed(module: nn.Module, adam: dict[str, Any], stage: int) -> _Trainer:
     weight = next(module.parameters())
     os.environ.setdefault("DS_ACCELERATOR", weight.device.type)
     try:
@@ -115,17 +115,17 @@ def _in_lock_step(module: nn.Module, adam: dict[str, Any], make: _Maker) -> _Tra
 
 
 def _contenders(run: Run, workload: Workload, stages: tuple[int, ...]) -> dict[str, _Maker]:
-    # Where ranks differ, or a gradient arrives twice, peers abort, hang or train wrongly.
+    # Where ranks differ, or a gradient arrives twice, the others abort, hang or train wrongly.
     is_regular = not workload.stock_needs
     makers: dict[str, _Maker] = {}
     suits_peers = is_regular or (3 in stages and workload.build is Experts)
     if 3 not in stages or not is_regular:
-        makers[_TORCHS] = partial(_torchs, workload=workload)
+        makers[_TORCH_ZERO] = partial(_torch_zero, workload=workload)
     if 3 in stages and suits_peers:
         makers[_FSDP2] = partial(_in_lock_step, make=_fsdp2)
     for stage in stages:
         if run.deepspeed and suits_peers:
-            theirs = partial(_deepspeeds, stage=stage)
+            theirs = partial(_deepspeed, stage=stage)
             makers[f"DeepSpeed {stage}"] = partial(_in_lock_step, make=theirs)
         makers[f"bucketred {stage}"] = partial(_ours, stage=stage)
         if run.device.type == "cpu":
@@ -186,7 +186,7 @@ def _table(run: Run, workload: Workload, stages: tuple[int, ...], is_fused: bool
         row: Row = {"Trainer": label, "Step, ms": Spread.of(times[label], 1e3)}
         if label.startswith("bucketred"):
             stage = label.split()[1][0]
-            peers = {_TORCHS: "torch's", _FSDP2: _FSDP2, f"DeepSpeed {stage}": "DeepSpeed's"}
+            peers = {_TORCH_ZERO: "torch's", _FSDP2: _FSDP2, f"DeepSpeed {stage}": "DeepSpeed's"}
             for peer, heading in peers.items():
                 if peer in times:
                     row[f"Times as fast as {heading}"] = Spread.of_ratios(times[peer], times[label])

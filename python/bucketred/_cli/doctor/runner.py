@@ -31,7 +31,7 @@ self_test.run(**arguments)
 """
 
 # What a launcher has set is about other ranks, and other hosts.
-_OF_A_JOB = re.compile(
+_JOB_VARIABLES = re.compile(
     r"(GROUP_|ROLE_|LOCAL_)?(RANK|WORLD_SIZE)|(MASTER|TORCHELASTIC|SLURM|OMPI|PMI|PMIX)_.*"
     r"|NCCL_COMM_ID|NCCL_SOCKET_FAMILY|TORCH_GLOO_LAZY_INIT|_?BUCKETRED_(?!CACHE).*"
 )
@@ -88,7 +88,7 @@ def _follow(
         return None
     if "failure" in first:
         report.fact("extension", "does not load")
-        if first["kind"] in ("BuildError", "MissingTool"):  # Each has its fix in its last words.
+        if first["kind"] in ("BuildError", "MissingTool"):  # Their messages end with the fix.
             report.problem(first["failure"], "Do as that says, and run the doctor again.")
         else:
             what = f"Importing bucketred raised {first['kind']}: {first['failure']}"
@@ -123,8 +123,8 @@ def describe_exit(code: int | None) -> str:
 
 @contextlib.contextmanager
 def _started(arguments: object, log: IO[str], seconds: float) -> Iterator["subprocess.Popen[str]"]:
-    """At the deadline or on leaving, it ends with all that it has started."""
-    kept = {name: value for name, value in os.environ.items() if not _OF_A_JOB.fullmatch(name)}
+    """Yields the process. Its whole process group is killed at the deadline, or on leaving."""
+    kept = {key: value for key, value in os.environ.items() if not _JOB_VARIABLES.fullmatch(key)}
     paths = [str(path) for path in sys.path]
     process = subprocess.Popen(
         [sys.executable, "-c", _PROGRAM, json.dumps([paths, arguments])],

@@ -97,8 +97,8 @@ def _output_of(folder: Path, rank: int) -> str:
 
 
 def _serve(case: Case, rank: int, folder: Path, timeout: float, pipe: Connection) -> None:
-    """It stays until it is ended: its death would look like the cause to the other rank."""
-    signal.alarm(math.ceil(timeout) + 10)  # In case nobody is left to do that.
+    """Runs one rank, and then waits to be killed: the other would take its exit for the cause."""
+    signal.alarm(math.ceil(timeout) + 10)  # In case the parent has died.
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)

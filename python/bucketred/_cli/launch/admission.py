@@ -122,7 +122,7 @@ def claim(table: HostTable, address: str, node: int | None, workers: int) -> Hos
     """Waits for a place: that node's, or any. None if no job is running, so one is to begin."""
     if not _is_running(table):
         return None
-    looks = 0
+    polls = 0
     while True:
         for lost in _lost_hosts(table, address, node, workers):
             # Two agents that want one place must not write the same text.
@@ -130,13 +130,13 @@ def claim(table: HostTable, address: str, node: int | None, workers: int) -> Hos
             mine = HostRecord(lost.place, "", Status.IDLE, beat=beat, errors=lost.errors)
             if table.swap(lost, mine):
                 return mine
-        if looks == round(SHORT_TIMEOUT_SECONDS / _POLL_SECONDS):
+        if polls == round(SHORT_TIMEOUT_SECONDS / _POLL_SECONDS):
             say(
                 "The job is running. This host waits until it has gone on without all workers of "
                 f"{'a lost host' if node is None else f'node {node}'}, in a loop over steps(). "
                 "If it is meant to begin another job, give that its own --job-id."
             )
-        looks += 1
+        polls += 1
         time.sleep(_POLL_SECONDS)
 
 

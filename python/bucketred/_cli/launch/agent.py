@@ -387,7 +387,7 @@ class Agent(LocalElasticAgent):
             super()._exit_barrier()
 
     def _shutdown(self, *arguments: Any, **options: Any) -> None:  # 2.11 has no `timeout`.
-        """For good, or for a restart."""
+        """torch calls it at the end, and also before a restart."""
         super()._shutdown(*arguments, **options)
         if self._reporter:
             self._reporter.leave()

@@ -28,13 +28,13 @@ _LONGEST_HEADLINE = 300
 _SIGNAL_BASE = 128  # A shell exits with this plus the signal that has ended its command.
 
 # A device's libraries raise plain RuntimeErrors too.
-_OF_DEVICE = re.compile(
+_DEVICE_ERROR = re.compile(
     r"\b(CUDA|HIP|NCCL|cuDNN)( driver| runtime)? error|\b(CUBLAS|CUDNN)_STATUS_|\bECC error"
     r"|CUDA unknown error|No CUDA GPUs are available"
 )
-_PROGRAMS_FAULT = re.compile(r"out of memory|ALLOC_FAILED|device-side assert|(?i:\binvalid[ _])")
+_CAUSED_BY_SCRIPT = re.compile(r"out of memory|ALLOC_FAILED|device-side assert|(?i:\binvalid[ _])")
 
-# What Gloo tells a collective of the user's own at a loss.
+# What Gloo raises in the script's own collective when a peer is lost.
 _CUT_OFF = re.compile(r"Connection (closed|reset) by peer|pair closure|gloo.*Broken pipe")
 
 
@@ -141,9 +141,9 @@ def _describe(error: BaseException) -> tuple[object, ...]:
 def _is_excused(error: BaseException) -> bool:
     text = _text_of(error).partition("\n")[0]  # The rest is the same advice for every CUDA error.
     is_from_device = isinstance(error, torch.AcceleratorError) or (
-        isinstance(error, RuntimeError) and _OF_DEVICE.search(text) is not None
+        isinstance(error, RuntimeError) and _DEVICE_ERROR.search(text) is not None
     )
-    return isinstance(error, PeerLost) or (is_from_device and not _PROGRAMS_FAULT.search(text))
+    return isinstance(error, PeerLost) or (is_from_device and not _CAUSED_BY_SCRIPT.search(text))
 
 
 def _is_refusal(error: BaseException) -> bool:

@@ -108,6 +108,7 @@ class HostTable:
 
     def __init__(self, store: dist.Store, job_id: str) -> None:
         self.store, self.job_id = store, job_id
+        # By node: the record last read, when it changed, and whether it was ever seen to change.
         self._last: dict[int, tuple[HostRecord, float, bool]] = {}
 
     def job(self) -> Job | None:
