@@ -103,18 +103,16 @@ void Aborter::abort() {
   // A call that takes longer is connecting to a rank that is gone, and only an abort ends it.
   if (calls_.try_lock_for(std::chrono::seconds(1))) calls_.unlock();
   is_aborting_thread = true;
-  bool has_worked = true;
+  std::vector<TorchWork> unused;
   try {
     backend_->abort();
+    const std::lock_guard lock(mutex_);
+    has_stopped_ = true;
+    unused.swap(kept_);
   } catch (const std::exception& error) {
     LOG(WARNING) << "bucketred could not abort an NCCL communicator: " << error.what();
-    has_worked = false;
     leak();
   }
-  std::unique_lock lock(mutex_);
-  has_stopped_ = has_worked;
-  std::vector<TorchWork> unused = has_worked ? std::exchange(kept_, {}) : std::vector<TorchWork>();
-  lock.unlock();
   NcclThreads::instance().free_unless_exiting(std::move(unused));
   aborted_.set_value();
 }
@@ -153,24 +151,20 @@ void Aborter::wait_on_host(c10d::Work& work, const AbortSignal& abort_signal) {
   }
 }
 
-void Aborter::run_first_collective(c10::Device device, const AbortSignal& abort_signal) {
-  const c10::DeviceGuard guard(device);
-  std::vector<at::Tensor> one{at::zeros({1}, at::TensorOptions(device))};
-  const TorchWork work = (lock_for_call(), backend_->allreduce(one));
-  try {
-    wait_on_host(*work, abort_signal);
-  } catch (const std::exception&) {
-    keep(work);
-    throw;
-  }
-}
-
 void Aborter::connect(c10::Device device, const std::shared_ptr<AbortSignal>& abort_signal) {
   TORCH_CHECK(waits_on_host(), "Only a back end with blocking waits is connected ahead.");
-  const auto task =
-      std::make_shared<std::packaged_task<void()>>([self = self_.lock(), device, abort_signal] {
-        self->run_first_collective(device, *abort_signal);
-      });
+  const auto first_collective = [this, alive = self_.lock(), device, abort_signal] {
+    const c10::DeviceGuard guard(device);
+    std::vector<at::Tensor> one{at::zeros({1}, at::TensorOptions(device))};
+    const TorchWork work = (lock_for_call(), backend_->allreduce(one));
+    try {
+      wait_on_host(*work, *abort_signal);
+    } catch (const std::exception&) {
+      keep(work);
+      throw;
+    }
+  };
+  const auto task = std::make_shared<std::packaged_task<void()>>(first_collective);
   std::future<void> done = task->get_future();
   NcclThreads::instance().start([task] { (*task)(); });
   while (done.wait_for(std::chrono::milliseconds(5)) != std::future_status::ready) {

@@ -65,7 +65,6 @@ class Aborter {
 
   void abort();
   void leak() { std::ignore = new std::shared_ptr<Aborter>(self_); }
-  void run_first_collective(c10::Device device, const AbortSignal& abort_signal);
 
   std::weak_ptr<Aborter> self_;  // A reference from here does not put the abort off.
   const c10::intrusive_ptr<c10d::Backend> backend_;

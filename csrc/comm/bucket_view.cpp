@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/record_stream_ops.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/library.h>
 
 #include <mutex>
@@ -17,11 +16,9 @@ namespace {
 
 // What a bucket view's storage owns.
 struct ViewContext {
-  explicit ViewContext(c10::Storage memory) : memory(std::move(memory)) {}
-
   const c10::Storage memory;
-  std::mutex mutex;
-  std::vector<c10::Stream> recorded;
+  std::mutex mutex = {};
+  std::vector<c10::Stream> recorded = {};
 };
 
 void delete_context(void* context) { delete static_cast<ViewContext*>(context); }
@@ -46,25 +43,23 @@ void record_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream str
   if (!std::ranges::count(context->recorded, stream)) context->recorded.push_back(stream);
 }
 
-void intercept_record_stream() {
-  // Never destroyed: gradients may outlive all else.
-  [[maybe_unused]] static const torch::Library* library =
-      &(new torch::Library(torch::Library::IMPL, "aten", kBeforeDevice, __FILE__, __LINE__))
-           ->impl("record_stream", TORCH_FN(record_stream));
-}
-
 }  // namespace
 
 BucketView::BucketView(const at::Tensor& memory, const Member& member)
     : memory_(memory.storage()),
       start_(static_cast<char*>(memory.data_ptr()) + member.offset * memory.element_size()),
       bytes_(member.numel * memory.element_size()) {
-  if (!memory.is_cpu()) intercept_record_stream();
+  if (!memory.is_cpu()) {
+    // Registered once, and never destroyed: gradients may outlive all else.
+    [[maybe_unused]] static const torch::Library* library =
+        &(new torch::Library(torch::Library::IMPL, "aten", kBeforeDevice, __FILE__, __LINE__))
+             ->impl("record_stream", TORCH_FN(record_stream));
+  }
   renew();
 }
 
 void BucketView::renew() {
-  at::DataPtr data(start_, new ViewContext(memory_), delete_context, memory_.device());
+  at::DataPtr data(start_, new ViewContext{memory_}, delete_context, memory_.device());
   storage_ = c10::Storage(c10::Storage::use_byte_size_t(), bytes_, std::move(data),
                           memory_.allocator(), memory_.resizable());
 }
@@ -84,21 +79,17 @@ bool BucketView::holds(const at::Tensor& tensor) const {
 }
 
 bool BucketView::is_in_use() {
-  if (!is_view_storage(storage_))
-    renew();  // `share_memory_()` or `resize_()` has moved it elsewhere.
+  if (!is_view_storage(storage_)) renew();  // `share_memory_()` or `resize_()` has moved it.
   if (last_.defined() && (!holds(last_) || last_.requires_grad())) last_.reset();
   if (last_.defined() && !autograd::is_only_reference(last_)) return true;
   if (autograd::count_references(storage_) > (last_.defined() ? 2u : 1u)) return true;
-  if (memory_.device_type() != at::kCPU) await_recorded_streams();
-  return false;
-}
-
-void BucketView::await_recorded_streams() const {
+  if (memory_.device_type() == at::kCPU) return false;
   ViewContext& context = *context_of(storage_);
   const std::lock_guard lock(context.mutex);
   for (const c10::Stream stream : std::exchange(context.recorded, {})) {
     Streams::wait_for(stream, memory_.device());
   }
+  return false;
 }
 
 void BucketView::prefetch_tensor() const {

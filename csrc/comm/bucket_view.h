@@ -47,9 +47,7 @@ class BucketView {
 
  private:
   bool can_reuse_for(const at::Tensor& like) const;
-
   void renew();
-  void await_recorded_streams() const;
 
   c10::Storage memory_;
   void* start_;

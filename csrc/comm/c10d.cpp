@@ -12,39 +12,8 @@
 namespace bucketred {
 namespace {
 
-constexpr int kTag = 0;
-
 at::Tensor as_real(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
-}
-
-// A list of shares would cost NCCL a copy of them all. Torch 2.13 has renamed the flat collectives.
-template <typename Group>
-auto scatter_flat(Group& group, at::Tensor mine, at::Tensor all) {
-  if constexpr (requires { group.reduce_scatter_single(mine, all); }) {
-    return group.reduce_scatter_single(mine, all);
-  } else {
-    return group._reduce_scatter_base(mine, all);
-  }
-}
-
-template <typename Group>
-auto gather_flat(Group& group, at::Tensor all, at::Tensor mine) {
-  if constexpr (requires { group.all_gather_single(all, mine); }) {
-    return group.all_gather_single(all, mine);
-  } else {
-    return group._allgather_base(all, mine);
-  }
-}
-
-template <typename Group>
-auto all_to_all_flat(Group& group, at::Tensor output, at::Tensor input,
-                     std::vector<int64_t> output_sizes, std::vector<int64_t> input_sizes) {
-  if constexpr (requires { group.all_to_all_single(output, input, output_sizes, input_sizes); }) {
-    return group.all_to_all_single(output, input, output_sizes, input_sizes);
-  } else {
-    return group.alltoall_base(output, input, output_sizes, input_sizes);
-  }
 }
 
 std::vector<int64_t> bytes_of(const std::vector<at::Tensor>& parts) {
@@ -53,62 +22,23 @@ std::vector<int64_t> bytes_of(const std::vector<at::Tensor>& parts) {
   return bytes;
 }
 
-class C10dChannel final : public ControlChannel {
+// Torch 2.13 has renamed the flat collectives, so each is called by the name that it has.
+class C10dTransport final : public Transport, private ControlChannel {
  public:
-  C10dChannel(std::shared_ptr<Communicator> communicator, AbortSignal& abort_signal)
-      : communicator_(std::move(communicator)), abort_signal_(abort_signal) {}
+  explicit C10dTransport(C10dGroups groups)
+      : groups_(std::move(groups)), host_(communicator_of(std::move(groups_.host))) {}
 
-  int rank() const override { return communicator_->rank(); }
-  int size() const override { return communicator_->size(); }
-
-  // A ledger's cost is all in latency, and Gloo's collectives are rings, with a hop or two for each
-  // rank. Here each hop doubles the number of ranks whose words a rank has. Those that reach it
-  // twice do no harm to an OR, so the size need not be a power of two.
-  void raw_or(std::span<uint64_t> words) override {
-    const int rank = communicator_->rank(), size = communicator_->size();
-    if (size == 1) return;
-    abort_signal_.begin_exchange();
-    // Copies, because a transfer that failed may still use its tensor.
-    const at::Tensor sent = at::empty({std::ssize(words)}, at::kLong);
-    // Gloo lets a message be shorter than its buffer, and aborts the process if it is longer.
-    const at::Tensor received =
-        at::empty({std::max<int64_t>(std::ssize(words), kFrameWords)}, at::kLong);
-    for (int distance = 1; distance < size; distance *= 2) {
-      std::memcpy(sent.data_ptr(), words.data(), words.size_bytes());
-      Work hop = communicator_->receive(received, (rank + size - distance) % size, kTag);
-      hop.append(communicator_->send(sent, (rank + distance) % size, kTag));
-      hop.wait();
-      const auto* theirs = static_cast<const uint64_t*>(received.const_data_ptr());
-      for (uint64_t& word : words) word |= *theirs++;
-    }
-  }
-
- private:
-  const std::shared_ptr<Communicator> communicator_;
-  AbortSignal& abort_signal_;
-};
-
-class C10dTransport final : public Transport {
- public:
-  explicit C10dTransport(C10dGroups communicators)
-      : connect_(std::move(communicators.connect)),
-        abort_signal_(std::move(communicators.abort_signal)),
-        is_for_transactions_(communicators.are_for_transactions),
-        channel_(std::make_shared<Communicator>(std::move(communicators.host), abort_signal_,
-                                                Communicator::Purpose::rounds),
-                 *abort_signal_) {}
-
-  ControlChannel& channel() override { return channel_; }
-  void abort() override { abort_signal_->give_up(); }
+  ControlChannel& channel() override { return *this; }
+  void abort() override { groups_.abort_signal->give_up(); }
   bool is_ordered(c10::Device device) override { return connection(device).is_ordered; }
 
   // Gloo's own all-reduce serves unless a sum must be able to end at any moment.
   bool has_fused_sum(c10::Device device) const override {
-    return device.is_cpu() && is_for_transactions_;
+    return device.is_cpu() && groups_.are_for_transactions;
   }
 
   Work all_reduce(const at::Tensor& tensor, const SumOptions& options) override {
-    abort_signal_->rank_status()->note_bucket();
+    groups_.abort_signal->rank_status()->note_bucket();
     if (has_fused_sum(tensor.device())) {
       if (!pairwise_sums_) pairwise_sums_.emplace(connection(at::kCPU).communicator);
       return pairwise_sums_->launch(tensor, options);
@@ -119,13 +49,19 @@ class C10dTransport final : public Transport {
   }
 
   Work reduce_scatter(const at::Tensor& all, const at::Tensor& mine) override {
-    abort_signal_->rank_status()->note_bucket();
+    groups_.abort_signal->rank_status()->note_bucket();
     if (mine.numel() == 0) return {};
-    const auto collective = [&](c10d::ProcessGroup& group) {
-      std::vector<at::Tensor> outputs{as_real(mine)};
-      if (is_nccl(mine)) return scatter_flat(group, outputs[0], as_real(all));
-      std::vector<std::vector<at::Tensor>> inputs{as_real(all).chunk(size())};
-      return group.reduce_scatter(outputs, inputs);
+    const auto collective = [&](auto& group) {
+      at::Tensor output = as_real(mine), input = as_real(all);
+      if (!is_nccl(mine)) {  // A list of shares would cost NCCL a copy of them all.
+        std::vector<at::Tensor> outputs{output};
+        std::vector<std::vector<at::Tensor>> inputs{input.chunk(size())};
+        return group.reduce_scatter(outputs, inputs);
+      } else if constexpr (requires { group.reduce_scatter_single(output, input); }) {
+        return group.reduce_scatter_single(output, input);
+      } else {
+        return group._reduce_scatter_base(output, input);
+      }
     };
     return launch(mine, collective, /*has_future=*/false);
   }
@@ -133,11 +69,17 @@ class C10dTransport final : public Transport {
   // Here and below, moving bytes spares the back end from knowing every dtype.
   Work all_gather(const at::Tensor& mine, const at::Tensor& all) override {
     if (mine.numel() == 0) return {};
-    return launch(mine, [&](c10d::ProcessGroup& group) {
-      std::vector<at::Tensor> inputs{mine.view(at::kByte)};
-      if (is_nccl(mine)) return gather_flat(group, all.view(at::kByte), inputs[0]);
-      std::vector<std::vector<at::Tensor>> outputs{all.view(at::kByte).chunk(size())};
-      return group.allgather(outputs, inputs);
+    return launch(mine, [&](auto& group) {
+      at::Tensor output = all.view(at::kByte), input = mine.view(at::kByte);
+      if (!is_nccl(mine)) {
+        std::vector<at::Tensor> inputs{input};
+        std::vector<std::vector<at::Tensor>> outputs{output.chunk(size())};
+        return group.allgather(outputs, inputs);
+      } else if constexpr (requires { group.all_gather_single(output, input); }) {
+        return group.all_gather_single(output, input);
+      } else {
+        return group._allgather_base(output, input);
+      }
     });
   }
 
@@ -145,9 +87,7 @@ class C10dTransport final : public Transport {
     if (tensor.numel() == 0) return {};
     return launch(tensor, [&](c10d::ProcessGroup& group) {
       std::vector<at::Tensor> tensors{tensor.view(at::kByte)};
-      c10d::BroadcastOptions options;
-      options.rootRank = source;
-      return group.broadcast(tensors, options);
+      return group.broadcast(tensors, {.rootRank = source});
     });
   }
 
@@ -161,9 +101,14 @@ class C10dTransport final : public Transport {
           begin_in_pairs(), [&](int other) { return std::vector{sent[other]}; },
           [&](int other) { return std::vector{received[other]}; });
     }
-    return launch(input, [&](c10d::ProcessGroup& group) {
-      return all_to_all_flat(group, output.view(at::kByte), input.view(at::kByte),
-                             bytes_of(received), bytes_of(sent));
+    return launch(input, [&](auto& group) {
+      at::Tensor to = output.view(at::kByte), from = input.view(at::kByte);
+      std::vector<int64_t> to_sizes = bytes_of(received), from_sizes = bytes_of(sent);
+      if constexpr (requires { group.all_to_all_single(to, from, to_sizes, from_sizes); }) {
+        return group.all_to_all_single(to, from, to_sizes, from_sizes);
+      } else {
+        return group.alltoall_base(to, from, to_sizes, from_sizes);
+      }
     });
   }
 
@@ -186,6 +131,37 @@ class C10dTransport final : public Transport {
     bool is_ordered;
   };
 
+  int rank() const override { return host_->rank(); }
+  int size() const override { return host_->size(); }
+
+  // A ledger's cost is all in latency, and Gloo's collectives are rings, with a hop or two for each
+  // rank. Here each hop doubles the number of ranks whose words a rank has. Those that reach it
+  // twice do no harm to an OR, so the size need not be a power of two.
+  void raw_or(std::span<uint64_t> words) override {
+    const int rank = host_->rank(), size = host_->size();
+    if (size == 1) return;
+    groups_.abort_signal->begin_exchange();
+    // Copies, because a transfer that failed may still use its tensor.
+    const at::Tensor sent = at::empty({std::ssize(words)}, at::kLong);
+    // Gloo lets a message be shorter than its buffer, and aborts the process if it is longer.
+    const at::Tensor received =
+        at::empty({std::max<int64_t>(std::ssize(words), kFrameWords)}, at::kLong);
+    for (int distance = 1; distance < size; distance *= 2) {
+      std::memcpy(sent.data_ptr(), words.data(), words.size_bytes());
+      Work hop = host_->receive(received, (rank + size - distance) % size, /*tag=*/0);
+      hop.append(host_->send(sent, (rank + distance) % size, /*tag=*/0));
+      hop.wait();
+      const auto* theirs = static_cast<const uint64_t*>(received.const_data_ptr());
+      for (uint64_t& word : words) word |= *theirs++;
+    }
+  }
+
+  std::shared_ptr<Communicator> communicator_of(c10::intrusive_ptr<c10d::ProcessGroup> group,
+                                                std::shared_ptr<Aborter> aborter = nullptr) const {
+    return std::make_shared<Communicator>(std::move(group), groups_.abort_signal,
+                                          Communicator::Purpose::rounds, std::move(aborter));
+  }
+
   const Connection& connection(c10::Device device) {
     for (const Connection& known : connections_) {
       const bool is_of_its_type = known.device.type() == device.type();
@@ -193,9 +169,8 @@ class C10dTransport final : public Transport {
         return known;
       }
     }
-    auto [group, is_ordered, aborter] = connect_(device);
-    const auto communicator = std::make_shared<Communicator>(
-        std::move(group), abort_signal_, Communicator::Purpose::rounds, std::move(aborter));
+    auto [group, is_ordered, aborter] = groups_.connect(device);
+    const auto communicator = communicator_of(std::move(group), std::move(aborter));
     return connections_.emplace_back(Connection{device, communicator, is_ordered});
   }
 
@@ -204,7 +179,7 @@ class C10dTransport final : public Transport {
   bool goes_in_pairs(c10::Device device) { return device.is_cpu() && !is_ordered(device); }
 
   Communicator& begin_in_pairs() {
-    abort_signal_->rank_status()->note_bucket();
+    groups_.abort_signal->rank_status()->note_bucket();
     return *connection(at::kCPU).communicator;
   }
 
@@ -217,19 +192,16 @@ class C10dTransport final : public Transport {
     return communicator.launch(collective, has_future);
   }
 
-  // First, so that it goes last: it keeps the owners of the communicators alive.
-  std::function<DeviceGroup(c10::Device)> connect_;
-  const std::shared_ptr<AbortSignal> abort_signal_;
-  const bool is_for_transactions_;
-  C10dChannel channel_;
+  C10dGroups groups_;  // First, so that it goes last: `connect` keeps the groups' owners alive.
+  const std::shared_ptr<Communicator> host_;
   std::list<Connection> connections_;
   std::optional<pairwise::AllReduce> pairwise_sums_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> make_c10d_transport(C10dGroups communicators) {
-  return std::make_unique<C10dTransport>(std::move(communicators));
+std::unique_ptr<Transport> make_c10d_transport(C10dGroups groups) {
+  return std::make_unique<C10dTransport>(std::move(groups));
 }
 
 }  // namespace bucketred

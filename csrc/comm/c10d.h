@@ -1,17 +1,9 @@
 #pragma once
 
-#include <functional>
-
+#include "comm/communicator.h"
 #include "comm/transport.h"
-#include "monitor/abort_signal.h"
-
-namespace c10d {
-class ProcessGroup;
-}
 
 namespace bucketred {
-
-class Aborter;
 
 // A process group that only the reducer uses.
 struct DeviceGroup {

@@ -15,17 +15,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr char kSomeRank[] =
-    "A rank has died, or did not reach this round before the process group's timeout.";
-
 constexpr char kWeightsLost[] =
     " Its slice of these weights has gone with it. If some ranks go on reading a sharded model "
     "after others are done, end the script with torch.distributed.barrier().";
 
-c10::intrusive_ptr<c10d::Backend> gloo_of(c10d::ProcessGroup& group) {
-  if (group.getBackendType() != c10d::ProcessGroup::GLOO) return {};
-  return group.getDefaultBackend();
-}
+constexpr auto kGloo = c10d::ProcessGroup::GLOO;
 
 void close_sockets(c10d::Backend& gloo) {
   constexpr int kUnusedTag = 0x7b000000;
@@ -43,7 +37,7 @@ void close_sockets(c10d::Backend& gloo) {
 }  // namespace
 
 void sever(c10d::ProcessGroup& group) {
-  if (const auto gloo = gloo_of(group)) return close_sockets(*gloo);
+  if (group.getBackendType() == kGloo) return close_sockets(*group.getDefaultBackend());
   for (const c10::Device device : group.getDeviceTypes()) {
     if (!device.is_cpu()) continue;
     const auto beside = group.getBackend(device.type());
@@ -67,26 +61,23 @@ auto Communicator::call(const Action& action) {
     const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
     const std::string said = from_torch ? from_torch->what_without_backtrace() : error.what();
     std::string message = abort_signal_->describe_loss();
-    if (purpose_ != Purpose::point_to_point) abort_signal_->give_up();
-    const bool is_named = !message.empty();
-    if (!is_named) message = kSomeRank;
-    message += purpose_ == Purpose::point_to_point ? kWeightsLost : abort_signal_->advice();
-    throw Error(Error::Kind::peer_lost,
-                is_named ? message : message + " The back end said: " + said);
+    if (purpose_ == Purpose::rounds) abort_signal_->give_up();
+    const std::string detail = message.empty() ? " The back end said: " + said : "";
+    if (message.empty()) {
+      message = "A rank has died, or did not reach this round before the process group's timeout.";
+    }
+    message += purpose_ == Purpose::rounds ? abort_signal_->advice() : kWeightsLost;
+    throw Error(Error::Kind::peer_lost, message + detail);
   }
 }
 
-class Communicator::Collective {
- public:
-  Collective(std::shared_ptr<Communicator> communicator, TorchWork work, bool has_future)
-      : communicator_(std::move(communicator)), work_(std::move(work)), has_future_(has_future) {}
-
+struct Communicator::Collective {
   // Whoever drops a group waits for its collectives, so that is left to a thread.
   ~Collective() {
-    if (has_finished_) return;
-    if (communicator_->aborter_) communicator_->aborter_->keep(std::move(work_));
-    if (!communicator_->gloo_ || work_->isCompleted()) return;
-    std::thread([gloo = communicator_->gloo_, work = std::move(work_)] {
+    if (has_finished) return;
+    if (communicator->aborter_) communicator->aborter_->keep(std::move(work));
+    if (!work || !communicator->gloo_ || work->isCompleted()) return;
+    std::thread([gloo = communicator->gloo_, work = std::move(work)] {
       try {
         work->wait();
       } catch (const std::exception&) {
@@ -94,44 +85,29 @@ class Communicator::Collective {
     }).detach();
   }
 
-  void wait() {
-    communicator_->call([&] {
-      if (communicator_->gloo_ && has_future_ && !work_->isCompleted()) await_future();
-      const monitor::Wait wait(communicator_->abort_signal_);
-      Aborter* const aborter = communicator_->aborter_.get();
-      if (aborter && aborter->waits_on_host()) {
-        return aborter->wait_on_host(*work_, *communicator_->abort_signal_);
-      }
-      work_->wait();
-    });
-    has_finished_ = true;
-  }
-
- private:
-  void await_future() {
-    const auto future = work_->getFuture();
-    const auto ended = std::make_shared<std::counting_semaphore<>>(0);
-    future->addCallback([ended](c10::ivalue::Future&) { ended->release(); }, /*uses_future=*/false);
-    const AbortSignal::Hook hook(*communicator_->abort_signal_, [&] { ended->release(); });
-    monitor::Wait wait(communicator_->abort_signal_, [&] { ended->release(); });
-    while (!future->completed() && !communicator_->abort_signal_->is_aborted()) {
-      ended->acquire();
-      wait.run_signal_handler();
-    }
-    communicator_->abort_signal_->check_not_interrupted();
-    if (!future->completed()) communicator_->abort_signal_->check();
-  }
-
-  const std::shared_ptr<Communicator> communicator_;
-  TorchWork work_;
-  const bool has_future_;
-  bool has_finished_ = false;
+  const std::shared_ptr<Communicator> communicator;
+  TorchWork work;
+  bool has_finished = false;
 };
+
+void Communicator::await_future(c10d::Work& work) {
+  const auto future = work.getFuture();
+  const auto ended = std::make_shared<std::counting_semaphore<>>(0);
+  future->addCallback([ended](c10::ivalue::Future&) { ended->release(); }, /*uses_future=*/false);
+  const AbortSignal::Hook hook(*abort_signal_, [&] { ended->release(); });
+  monitor::Wait wait(abort_signal_, [&] { ended->release(); });
+  while (!future->completed() && !abort_signal_->is_aborted()) {
+    ended->acquire();
+    wait.run_signal_handler();
+  }
+  abort_signal_->check_not_interrupted();
+  if (!future->completed()) abort_signal_->check();
+}
 
 Communicator::Communicator(c10::intrusive_ptr<c10d::ProcessGroup> group,
                            std::shared_ptr<AbortSignal> abort_signal, Purpose purpose,
                            std::shared_ptr<Aborter> aborter)
-    : gloo_(gloo_of(*group)),
+    : gloo_(group->getBackendType() == kGloo ? group->getDefaultBackend() : nullptr),
       abort_signal_(std::move(abort_signal)),
       aborter_(std::move(aborter)),
       purpose_(purpose),
@@ -148,9 +124,17 @@ Work Communicator::launch(c10::function_ref<TorchWork(c10d::ProcessGroup&)> coll
     const auto held = aborter_ ? aborter_->lock_for_call() : std::unique_lock<std::timed_mutex>();
     return collective(*group_);
   });
-  const auto launched =
-      std::make_shared<Collective>(shared_from_this(), std::move(work), has_future);
-  return Work([launched] { launched->wait(); });
+  const std::shared_ptr<Collective> launched(new Collective{shared_from_this(), std::move(work)});
+  return Work([this, launched, has_future] {
+    call([&, &work = *launched->work] {
+      if (gloo_ && has_future && !work.isCompleted()) await_future(work);
+      const monitor::Wait wait(abort_signal_);
+      if (aborter_ && aborter_->waits_on_host())
+        return aborter_->wait_on_host(work, *abort_signal_);
+      work.wait();
+    });
+    launched->has_finished = true;
+  });
 }
 
 Work Communicator::transfer(TorchWork work) {

@@ -4,7 +4,6 @@
 
 #include "comm/aborter.h"
 #include "comm/work.h"
-#include "monitor/abort_signal.h"
 
 namespace bucketred {
 
@@ -43,8 +42,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   int receive_from_any(const at::Tensor& message, int tag);
 
  private:
-  class Collective;
+  struct Collective;
 
+  void await_future(c10d::Work& work);
   Work transfer(TorchWork work);
 
   template <typename Action>

@@ -2,7 +2,10 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <thread>
+
 #include "comm/transport.h"
+#include "core/error.h"
 #include "monitor/abort_signal.h"
 
 namespace bucketred {
@@ -21,13 +24,24 @@ class ElasticTransport final : public Transport, private ControlChannel {
  public:
   ElasticTransport() { drop(); }
 
-  void follow(Generation generation);
+  void follow(Generation generation) {
+    now_ = std::move(generation);
+    restart();
+  }
 
   // Lets go of the generation. Nothing may be in flight, or ever be waited for.
-  void drop();
+  void drop() {
+    if (now_.transport) {
+      abort();
+      if (auto memory = inner().retire()) retired_.push_back(std::move(memory));
+    }
+    now_ = {make_solo_transport(), std::make_shared<AbortSignal>(), {0}};
+  }
 
   // Has a thread free the memory of dropped generations, which nobody needs to wait for.
-  void clean_up();
+  void clean_up() {
+    if (!retired_.empty()) std::thread([gone = std::exchange(retired_, {})] {}).detach();
+  }
 
   // Throws a PeerLost if the generation is over.
   void check() const { now_.abort_signal->check(); }
@@ -41,7 +55,11 @@ class ElasticTransport final : public Transport, private ControlChannel {
     return inner().allocate(numel, type, device);
   }
   bool can_use(const at::Tensor& tensor) const override { return inner().can_use(tensor); }
-  bool can_reuse_retired_memory() const override;
+
+  // Over c10d, dropping a generation has closed its sockets.
+  bool can_reuse_retired_memory() const override {
+    return std::ranges::none_of(retired_, &RetiredMemory::can_be_written);
+  }
 
   Work all_reduce(const at::Tensor& tensor, const SumOptions& options) override {
     return launch([&] { return inner().all_reduce(tensor, options); });
@@ -67,7 +85,17 @@ class ElasticTransport final : public Transport, private ControlChannel {
   void raw_or(std::span<uint64_t> words) override { inner().channel().raw_or(words); }
 
   Transport& inner() const { return *now_.transport; }
-  Work launch(c10::function_ref<Work()> collective);
+
+  Work launch(c10::function_ref<Work()> collective) {
+    try {
+      check();
+      return collective();
+    } catch (const Error& error) {
+      if (error.kind() != Error::Kind::peer_lost) throw;
+      now_.abort_signal->abort(error.what());
+      return Work([error] { throw error; });
+    }
+  }
 
   Generation now_;
   std::vector<std::shared_ptr<RetiredMemory>> retired_;

@@ -16,7 +16,6 @@ constexpr c10::DispatchKey kKey = c10::DispatchKey::BackendSelect;
 
 std::atomic<Listener> current_listener = nullptr;
 std::atomic<uint64_t> unnumbered = 0;
-thread_local bool is_own = false;
 
 // That of the first tensor. Lists may be empty, as a gather's outputs are on most ranks.
 std::optional<c10::DeviceType> device_type_in(c10::ArrayRef<c10::IValue> values) {
@@ -28,7 +27,8 @@ std::optional<c10::DeviceType> device_type_in(c10::ArrayRef<c10::IValue> values)
   return std::nullopt;
 }
 
-void tell_listener(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
+void tell_listener(const c10::FunctionSchema& schema, const torch::jit::Stack& stack) {
+  const auto arguments = torch::jit::last(stack, schema.arguments().size());
   const auto argument = [&](const char* name) {
     const std::optional<int> index = schema.argumentIndexWithName(name);
     return index ? &arguments[*index] : nullptr;
@@ -48,22 +48,8 @@ void tell_listener(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue>
 
 void before_launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    torch::jit::Stack* stack) {
-  const c10::FunctionSchema& schema = op.schema();
-  if (!is_own) tell_listener(schema, torch::jit::last(*stack, schema.arguments().size()));
+  if (OwnLaunches::depth == 0) tell_listener(op.schema(), *stack);
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
-}
-
-void register_kernels() {
-  // Never destroyed: threads may still launch while the process exits.
-  auto* library = new torch::Library(torch::Library::IMPL, "c10d", kKey, __FILE__, __LINE__);
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    if (!name.name.starts_with("c10d::")) continue;
-    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
-    if (!op || !op->schema().argumentIndexWithName("process_group")) continue;
-    library->impl(c10::toString(name).c_str(),
-                  torch::CppFunction::makeFromBoxedFunction<before_launch>());
-  }
 }
 
 }  // namespace
@@ -71,7 +57,18 @@ void register_kernels() {
 void listen(Listener listener) {
   current_listener = listener;
   static std::once_flag once;
-  std::call_once(once, register_kernels);
+  std::call_once(once, [] {
+    // Never destroyed: threads may still launch while the process exits.
+    auto* library = new torch::Library(torch::Library::IMPL, "c10d", kKey, __FILE__, __LINE__);
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+      if (!name.name.starts_with("c10d::")) continue;
+      const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+      if (!op || !op->schema().argumentIndexWithName("process_group")) continue;
+      library->impl(c10::toString(name).c_str(),
+                    torch::CppFunction::makeFromBoxedFunction<before_launch>());
+    }
+  });
 }
 
 void announce(const Collective& collective) {
@@ -80,8 +77,5 @@ void announce(const Collective& collective) {
 }
 
 uint64_t count_unnumbered() { return unnumbered; }
-
-OwnLaunches::OwnLaunches() : was_own_(std::exchange(is_own, true)) {}
-OwnLaunches::~OwnLaunches() { is_own = was_own_; }
 
 }  // namespace bucketred::foreign

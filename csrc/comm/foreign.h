@@ -37,14 +37,10 @@ void announce(const Collective& collective);
 uint64_t count_unnumbered();
 
 // While one lives, what this thread launches is the reducer's own.
-class OwnLaunches {
- public:
-  OwnLaunches();
-  ~OwnLaunches();
-  OwnLaunches(const OwnLaunches&) = delete;
-
- private:
-  const bool was_own_;
+struct OwnLaunches {
+  OwnLaunches() { ++depth; }
+  ~OwnLaunches() { --depth; }
+  static inline thread_local int depth = 0;
 };
 
 }  // namespace bucketred::foreign

@@ -8,19 +8,6 @@
 #include "comm/streams.h"
 
 namespace bucketred {
-namespace {
-
-// An expanded tensor cannot be written as a whole, but its one real row can.
-void copy_into_expanded(at::Tensor target, at::Tensor value) {
-  for (int64_t dim = 0; dim < target.dim(); ++dim) {
-    if (target.stride(dim) != 0 || target.size(dim) < 2) continue;
-    target = target.narrow(dim, 0, 1);
-    value = value.narrow(dim, 0, 1);
-  }
-  target.copy_(value);
-}
-
-}  // namespace
 
 at::IntArrayRef Packer::row_major(int64_t dims) {
   static constexpr auto kAscending = [] {
@@ -116,14 +103,20 @@ void Packer::copy_out(const Inspector& inspect) const {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   std::vector<at::Tensor> places, tensors;
   for (size_t number = 0; number < pieces_.size(); ++number) {
-    const at::Tensor &tensor = *pieces_[number].tensor, place = place_of(pieces_[number]);
+    at::Tensor tensor = *pieces_[number].tensor, place = place_of(pieces_[number]);
     if (inspect) inspect(number, place);
     if (kernels::is_plain(tensor) && tensor.is_non_overlapping_and_dense()) {
       places.push_back(place);
       tensors.push_back(tensor.variable_data());  // On a card, the copy would bump its version.
-    } else {
-      copy_into_expanded(tensor, place);
+      continue;
     }
+    // An expanded tensor cannot be written as a whole, but its one real row can.
+    for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+      if (tensor.stride(dim) != 0 || tensor.size(dim) < 2) continue;
+      tensor = tensor.narrow(dim, 0, 1);
+      place = place.narrow(dim, 0, 1);
+    }
+    tensor.copy_(place);
   }
   if (!tensors.empty()) at::_foreach_copy_(tensors, places);
 }

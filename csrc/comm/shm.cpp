@@ -1,6 +1,5 @@
 #include "comm/shm.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
 
@@ -38,13 +37,12 @@ void free_block(void* context) {
 at::Tensor tensor_on(BlockPtr block, int64_t numel, at::ScalarType type) {
   report_to_profiler(*block, 1);
   void* start = block->start;
-  at::DataPtr data(start, new BlockPtr(std::move(block)), free_block, at::kCPU);
-  at::Tensor tensor = at::detail::empty_cpu({0}, type);
-  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(
-      c10::Storage(c10::Storage::use_byte_size_t(), numel * c10::elementSize(type), std::move(data),
-                   c10::GetCPUAllocator(), /*resizable=*/true));
-  tensor.unsafeGetTensorImpl()->set_sizes_contiguous({numel});
-  return tensor;
+  return at::for_blob(start, {numel})
+      .context(new BlockPtr(std::move(block)), free_block)
+      .options(at::TensorOptions(at::kCPU).dtype(type))
+      .resizeable_storage()
+      .allocator(c10::GetCPUAllocator())
+      .make_tensor();
 }
 
 // Marks the chunks that lie within `zeros`, and writes zeros to the rest of it.
@@ -63,27 +61,24 @@ void leave_out(Call& call, const at::Tensor& tensor, const Extent& zeros) {
   }
 }
 
-class ShmMemory final : public RetiredMemory {
- public:
-  ShmMemory(std::shared_ptr<shm::Segment> segment, std::shared_ptr<shm::Heap> heap)
-      : segment_(std::move(segment)), heap_(std::move(heap)) {}
+struct ShmMemory final : RetiredMemory {
+  explicit ShmMemory(std::shared_ptr<shm::Segment> segment) : segment(std::move(segment)) {}
 
   ~ShmMemory() override {
-    if (segment_->is_inherited()) return;
-    heap_->close();
-    segment_->leave();
+    if (segment->is_inherited()) return;
+    heap->close();
+    segment->leave();
   }
 
   bool can_be_written() const override {
-    for (int rank = 0; rank < segment_->size(); ++rank) {
-      if (rank != segment_->rank() && segment_->is_present(rank)) return true;
+    for (int rank = 0; rank < segment->size(); ++rank) {
+      if (rank != segment->rank() && segment->is_present(rank)) return true;
     }
     return false;
   }
 
- private:
-  const std::shared_ptr<shm::Segment> segment_;
-  const std::shared_ptr<shm::Heap> heap_;
+  const std::shared_ptr<shm::Segment> segment;
+  const std::shared_ptr<shm::Heap> heap = std::make_shared<shm::Heap>(segment);
 };
 
 class ShmTransport final : public Transport, private ControlChannel {
@@ -92,12 +87,8 @@ class ShmTransport final : public Transport, private ControlChannel {
       : devices_(std::move(devices)),
         segment_(std::move(memory.segment)),
         has_spare_cores_(memory.has_spare_cores),
-        heap_(std::make_shared<shm::Heap>(segment_)),
-        memory_(std::make_shared<ShmMemory>(segment_, heap_)),
         rank_status_(memory.abort_signal->rank_status()),
-        peers_(*segment_, memory.timeout, std::move(memory.abort_signal)),
-        or_exchange_(*segment_, peers_),
-        queue_(std::make_shared<shm::Queue>(*segment_, peers_)) {}
+        peers_(*segment_, memory.timeout, std::move(memory.abort_signal)) {}
 
   ~ShmTransport() override {
     if (segment_->is_inherited()) {
@@ -118,7 +109,7 @@ class ShmTransport final : public Transport, private ControlChannel {
       return devices_->allocate(numel, type, device);
     }
     try {
-      return tensor_on(heap_->allocate(numel * c10::elementSize(type)), numel, type);
+      return tensor_on(memory_->heap->allocate(numel * c10::elementSize(type)), numel, type);
     } catch (const std::system_error& error) {
       C10_THROW_ERROR(OutOfMemoryError, c10::str("bucketred failed at ", error.what(), "."));
     }
@@ -217,7 +208,7 @@ class ShmTransport final : public Transport, private ControlChannel {
   void raw_or(std::span<uint64_t> words) override {
     or_exchange_.raw_or(words, [this] { return queue_->work(); });
     mapped_by_peers_.reset();
-    if (++exchanges_ % kExchangesPerSweep == 0) heap_->sweep();
+    if (++exchanges_ % kExchangesPerSweep == 0) memory_->heap->sweep();
   }
 
   // Waits for all ranks, and returns the tensor that each has passed. This is a use of the channel,
@@ -237,7 +228,7 @@ class ShmTransport final : public Transport, private ControlChannel {
 
   const BlockPtr* block_of(const at::Tensor& tensor) const {
     const auto* block = tensor.storage().data_ptr().cast_context<BlockPtr>(free_block);
-    return block && (*block)->heap == heap_ ? block : nullptr;
+    return block && (*block)->heap == memory_->heap ? block : nullptr;
   }
 
   shm::Address address_of(const at::Tensor& tensor) const {
@@ -261,7 +252,16 @@ class ShmTransport final : public Transport, private ControlChannel {
         queue_->launch(call, {*block_of(input), *block_of(output), std::move(table)});
     const bool is_large = std::max(input.nbytes(), output.nbytes()) >= kLargeBytes;
     // The other ranks may wait for a call that is not posted yet, whatever this one does next.
-    if ((is_large && has_spare_cores_) || !queue_->is_posted(number)) help_with(number);
+    if ((is_large && has_spare_cores_) || !queue_->is_posted(number)) {
+      if (!helper_) helper_ = std::make_unique<Worker>();
+      helper_->post([this, number] {
+        try {
+          queue_->wait(number);
+        } catch (const std::exception&) {
+          peers_.leave(/*is_midway=*/true);  // Whoever waits for the work finds it so.
+        }
+      });
+    }
     return Work([weak = std::weak_ptr(queue_), number, is_large] {
       const std::shared_ptr<shm::Queue> queue = weak.lock();
       if (!queue) throw Error(Error::Kind::peer_lost, "This rank has left its group.");
@@ -269,26 +269,14 @@ class ShmTransport final : public Transport, private ControlChannel {
     });
   }
 
-  void help_with(shm::Queue::Sequence number) {
-    if (!helper_) helper_ = std::make_unique<Worker>();
-    helper_->post([this, number] {
-      try {
-        queue_->wait(number);
-      } catch (const std::exception&) {
-        peers_.leave(/*is_midway=*/true);  // Whoever waits for the work finds it so.
-      }
-    });
-  }
-
   const std::shared_ptr<Transport> devices_;
   const std::shared_ptr<shm::Segment> segment_;
   const bool has_spare_cores_;
-  const std::shared_ptr<shm::Heap> heap_;
-  const std::shared_ptr<RetiredMemory> memory_;
+  const std::shared_ptr<ShmMemory> memory_ = std::make_shared<ShmMemory>(segment_);
   const std::shared_ptr<monitor::RankStatus> rank_status_;
   shm::Peers peers_;
-  shm::OrExchange or_exchange_;
-  const std::shared_ptr<shm::Queue> queue_;
+  shm::OrExchange or_exchange_{*segment_, peers_};
+  const std::shared_ptr<shm::Queue> queue_ = std::make_shared<shm::Queue>(*segment_, peers_);
   BlockPtr mapped_by_peers_;  // They may read it until they come to the next exchange.
   uint64_t exchanges_ = 0;
   std::unique_ptr<Worker> helper_;

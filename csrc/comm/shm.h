@@ -1,7 +1,5 @@
 #pragma once
 
-#include <chrono>
-
 #include "comm/shm/segment.h"
 #include "comm/transport.h"
 #include "monitor/abort_signal.h"

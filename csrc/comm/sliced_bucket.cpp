@@ -9,19 +9,6 @@ char* address_in(const at::Tensor& tensor, int64_t element) {
   return static_cast<char*>(tensor.data_ptr()) + element * tensor.element_size();
 }
 
-// In the order of the ranks, so that every transport gives the same bits.
-void sum_run(const ReduceScatterBucket& bucket, const Run& run, void* target) {
-  std::vector<kernels::Addend> addends;
-  for (const at::Tensor& share : bucket.addends) {
-    addends.push_back({address_in(share, run.offset), bucket.scaling.during});
-  }
-  if (bucket.is_skipped(run)) {
-    addends[run.rank].values = address_in(bucket.wholes[run.member], run.start);
-  }
-  kernels::sum(kernels::type_of(bucket.buffer).value(), addends, {&target, 1},
-               run.numel * bucket.buffer.element_size());
-}
-
 }  // namespace
 
 Packer SlicedBucket::packer(const at::Tensor& memory, const RunFilter& is_chosen) const {
@@ -73,8 +60,14 @@ void ReduceScatterBucket::unpack(c10::function_ref<Slice(size_t)> slice_of) cons
     const int64_t start = run.start - slice.start;
     if (!addends.empty()) {
       const bool is_final = !slice.adds && slice.tensor.scalar_type() == wire && scaling.after == 1;
-      sum_run(*this, run,
-              is_final ? address_in(slice.tensor, start) : address_in(sums, run.offset));
+      void* target = is_final ? address_in(slice.tensor, start) : address_in(sums, run.offset);
+      std::vector<kernels::Addend> values;  // By rank, so that every transport gives the same bits.
+      for (const at::Tensor& each : addends) {
+        values.push_back({address_in(each, run.offset), scaling.during});
+      }
+      if (is_skipped(run)) values[rank].values = address_in(wholes[run.member], run.start);
+      kernels::sum(kernels::type_of(buffer).value(), values, {&target, 1},
+                   run.numel * buffer.element_size());
       if (is_final) continue;
     }
     (slice.adds ? added : overwritten).add_run(slice.tensor, start, {run.offset, run.numel});

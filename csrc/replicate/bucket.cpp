@@ -53,10 +53,6 @@ Bucket::Bucket(BucketPlan plan, int number, const EngineContext& context)
   }
 }
 
-Slot* Bucket::slot_of(size_t member) const {
-  return context_.slot_table.parameter(plan_.members[member].index);
-}
-
 void Bucket::add_to(Packer& packer, size_t member, const at::Tensor& tensor) const {
   const Extent place{plan_.members[member].offset, plan_.members[member].numel};
   packer.add(tensor, place, orders_[member], slot_of(member));
@@ -113,19 +109,6 @@ bool Bucket::note_kept_gradients() {
   return any;
 }
 
-// A hook, or accumulation under create_graph, may have put another tensor in `.grad` since the
-// bucket began to fill.
-bool Bucket::note_replaced_gradients() {
-  bool any = false;
-  for (size_t member : waiting_) {
-    BucketView& view = views_[member];
-    if (!view.is_local || is_accumulating(member) || !view.is_in_use()) continue;
-    if (Slot* slot = slot_of(member)) slot->note_kept(view.storage());
-    any = true;
-  }
-  return any;
-}
-
 void Bucket::release() {
   views_.clear();
   memory_.reset();
@@ -149,8 +132,18 @@ void Bucket::allocate() {
   memory_ = std::move(memory);
 }
 
-// The gradients that it has taken stay where they are, and get a copy of the mean.
-void Bucket::move_to_fresh_memory() {
+// A hook, or accumulation under create_graph, may have put another tensor in `.grad` since the
+// bucket began to fill, and kept the old one. The bucket then moves to fresh memory. The gradients
+// that it has taken stay where they are, and get a copy of the mean.
+void Bucket::move_if_gradients_replaced() {
+  bool any = false;
+  for (size_t member : waiting_) {
+    BucketView& view = views_[member];
+    if (!view.is_local || is_accumulating(member) || !view.is_in_use()) continue;
+    if (Slot* slot = slot_of(member)) slot->note_kept(view.storage());
+    any = true;
+  }
+  if (!any) return;
   const at::Tensor packed = memory_;
   allocate();
   Streams::use(packed);
@@ -220,7 +213,7 @@ void Bucket::pack_offered() {
   const autograd::Marker marker("bucketred::pack bucket", number_);
   context_.streams.join(device_);
   if (state_ == State::empty && (!has_memory() || note_kept_gradients())) allocate();
-  if (state_ == State::filling && note_replaced_gradients()) move_to_fresh_memory();
+  if (state_ == State::filling) move_if_gradients_replaced();
   state_ = State::filling;
   const Scaling scales = scaling();
   const bool may_skip_zeros = context_.transport.has_fused_sum(device_);
@@ -288,9 +281,10 @@ void Bucket::end_round() {
   waiting_numel_ = 0;
 }
 
-// With the padding that follows each, so that adjacent members make one extent.
-std::vector<Extent> Bucket::zeros() const {
-  std::vector<Extent> zeros;
+void Bucket::launch() {
+  const autograd::Marker marker("bucketred::launch bucket", number_);
+  context_.streams.join(device_);
+  std::vector<Extent> zeros;  // With the padding after each, so that adjacent ones make one extent.
   const std::vector<Member>& members = plan_.members;
   for (size_t member = 0; member < members.size(); ++member) {
     if (!is_absent_[member]) continue;
@@ -298,13 +292,7 @@ std::vector<Extent> Bucket::zeros() const {
     const int64_t end = member + 1 < members.size() ? members[member + 1].offset : plan_.numel;
     zeros.back().numel = end - zeros.back().offset;
   }
-  return zeros;
-}
-
-void Bucket::launch() {
-  const autograd::Marker marker("bucketred::launch bucket", number_);
-  context_.streams.join(device_);
-  work_ = context_.transport.all_reduce(memory_, {scaling().during, zeros(), input_});
+  work_ = context_.transport.all_reduce(memory_, {scaling().during, std::move(zeros), input_});
   state_ = State::in_flight;
 }
 

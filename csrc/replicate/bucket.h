@@ -54,7 +54,9 @@ class Bucket {
  private:
   enum class State { empty, filling, packed, in_flight, summed };
 
-  Slot* slot_of(size_t member) const;
+  Slot* slot_of(size_t member) const {
+    return context_.slot_table.parameter(plan_.members[member].index);
+  }
   Scaling scaling() const { return context_.scaling(type_, device_); }
   void add_to(Packer& packer, size_t member, const at::Tensor& tensor) const;
   bool fits_view(size_t member, const at::Tensor& like) const;
@@ -62,11 +64,9 @@ class Bucket {
   bool can_move_in(size_t member) const;
   bool is_accumulating(size_t member) const;
   bool note_kept_gradients();
-  bool note_replaced_gradients();
   at::Tensor new_memory() const;
   void allocate();
-  void move_to_fresh_memory();
-  std::vector<Extent> zeros() const;
+  void move_if_gradients_replaced();
   void pack_offered();
   std::vector<size_t> copy_originals();
   void keep_original(size_t member);

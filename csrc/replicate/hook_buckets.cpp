@@ -16,14 +16,6 @@ void add_row_major(Packer& packer, const Member& member, const Slot& slot) {
              &slot);
 }
 
-BucketPlan without_padding(BucketPlan plan) {
-  plan.numel = 0;
-  for (Member& member : plan.members) {
-    member.offset = std::exchange(plan.numel, plan.numel + member.numel);
-  }
-  return plan;
-}
-
 }  // namespace
 
 void HookBuckets::lay_out() {
@@ -39,7 +31,9 @@ void HookBuckets::lay_out() {
   }
   layouts_.clear();
   for (BucketPlan& plan : make_plan(parameters, dense, {}, context_.options.caps).buckets) {
-    layouts_.push_back({without_padding(std::move(plan)), false});
+    int64_t end = 0;
+    for (Member& member : plan.members) member.offset = std::exchange(end, end + member.numel);
+    layouts_.push_back({{std::move(plan.members), end}, false});
   }
   for (Index index : unbucketed) {
     const int64_t numel = parameters[index].numel();
@@ -80,7 +74,9 @@ void HookBuckets::agree_on_sparsity() {
   }
 }
 
-void HookBuckets::pack(const Section& section, Counts& counts) {
+void HookBuckets::pack(const Section& section) {
+  const uint64_t version = context_.slot_table.roster_version();
+  if (std::exchange(roster_version_, version) != version) is_current_ = false;
   const std::vector<Agreed>& parameters = context_.slot_table.roster().parameters;
   is_used_.resize(parameters.size());
   for (Index index = 0; index < parameters.size(); ++index) {
@@ -97,25 +93,16 @@ void HookBuckets::pack(const Section& section, Counts& counts) {
     for (const Layout& layout : layouts_) {
       const at::Tensor& buffer = packed_.emplace_back(pack_one(layout)).buffer;
       bytes_ += (buffer.is_sparse() ? buffer._values() : buffer).nbytes();
-      if (!buffer.is_sparse()) reserve_gradients(layout);
+      if (buffer.is_sparse()) continue;
+      // After the hook it would be too late to tell the other ranks that there is no memory.
+      for (const Member& member : layout.plan.members) {
+        const Slot& slot = slot_of(member);
+        if (!is_used_[member.index] || Slot::can_receive(slot.grad())) continue;
+        reserved_[member.index] = slot.new_gradient();
+      }
     }
   });
-  counts.bytes_sent += bytes_;
-}
-
-// After the hook it would be too late to tell the other ranks that there is no memory for them.
-void HookBuckets::reserve_gradients(const Layout& layout) {
-  for (const Member& member : layout.plan.members) {
-    const Slot& slot = slot_of(member);
-    if (is_used_[member.index] && !Slot::can_receive(slot.grad())) {
-      reserved_[member.index] = slot.new_gradient();
-    }
-  }
-}
-
-void HookBuckets::discard() {
-  packed_.clear();
-  reserved_.clear();
+  context_.counts.bytes_sent += bytes_;
 }
 
 // The memory is the hook's to keep or resize, so it is new in every round.

@@ -32,16 +32,16 @@ class HookBuckets {
  public:
   explicit HookBuckets(const EngineContext& context) : context_(context) {}
 
-  // Call it when the roster has changed.
-  void invalidate() { is_current_ = false; }
-
   // Copies this rank's gradients, undivided. Collective.
-  void pack(const Section& section, Counts& counts);
+  void pack(const Section& section);
 
   // Runs the hook on what was packed, and puts its results into `.grad` where some rank had one.
   void run(const CommHook& hook);
 
-  void discard();
+  void discard() {
+    packed_.clear();
+    reserved_.clear();
+  }
 
   // Of the last round.
   int64_t count() const { return std::ssize(layouts_); }
@@ -58,11 +58,11 @@ class HookBuckets {
   void lay_out();
   void agree_on_sparsity();
   HookBucket pack_one(const Layout& layout) const;
-  void reserve_gradients(const Layout& layout);
   void unpack(const Layout& layout, const at::Tensor& result) const;
 
   const EngineContext& context_;
-  bool is_current_ = false;
+  uint64_t roster_version_ = 0;
+  bool is_current_ = false;  // Whether `layouts_` has a place for each gradient of that roster.
   std::vector<Layout> layouts_;
   std::unordered_set<std::string> members_;
   std::string signature_;

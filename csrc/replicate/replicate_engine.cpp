@@ -2,8 +2,6 @@
 
 #include <unordered_set>
 
-#include "replicate/settle.h"
-
 namespace bucketred {
 
 using Mark = Section::Mark;
@@ -51,8 +49,7 @@ void ReplicateEngine::load_history(std::vector<int64_t> history) {
   archive.expect(kArchiveFormat);
   Planner planner = *planner_;
   planner.serialize(archive);
-  const uint64_t digest =
-      archive.digest();  // Each rank has its own archive, and all need one plan.
+  const uint64_t digest = archive.digest();  // Each rank has its own, and all need one plan.
   Forecast forecast(planner.plan());
   forecast.serialize(archive);
   uint64_t words[] = {archive.has_failed(), digest, ~digest};
@@ -79,20 +76,16 @@ bool ReplicateEngine::on_gradient(Slot& slot, const Arrival& arrival) {
     const std::optional<autograd::Task> outermost = arrival.round->outermost();
     if (!outermost) return false;
     is_guessing_ = true;
-    start_guessing(*outermost);
+    // Tells the forecast which parameters autograd's graph will reach.
+    forecast_->start_guessing([&](Index index) {
+      prefetch_beyond(slot_table_.parameters(), index);
+      const Slot* each = slot_table_.parameter(index);
+      if (!each || !each->tensor.requires_grad()) return Forecast::Expectation::none;
+      return outermost->will_accumulate(each->tensor) ? Forecast::Expectation::direct
+                                                      : Forecast::Expectation::unlisted;
+    });
   }
   return pack_ready(slot);
-}
-
-// Tells the forecast which parameters autograd's graph will reach.
-void ReplicateEngine::start_guessing(const autograd::Task& outermost) {
-  forecast_->start_guessing([&](Index index) {
-    prefetch_beyond(slot_table_.parameters(), index);
-    const Slot* slot = slot_table_.parameter(index);
-    if (!slot || !slot->tensor.requires_grad()) return Forecast::Expectation::none;
-    return outermost.will_accumulate(slot->tensor) ? Forecast::Expectation::direct
-                                                   : Forecast::Expectation::unlisted;
-  });
 }
 
 // Packs what the forecast calls final, and returns whether that completed a bucket. It keeps to the
@@ -218,15 +211,6 @@ void ReplicateEngine::settle(const Section& section) {
     forecast_->adopt(planner_->plan());
     adopt_plan(planner_->causes());
   }
-}
-
-void ReplicateEngine::reduce_leftovers(const Section& section) {
-  if (!slot_table_.route().hooked) return bucketred::settle(section, context_, context_.counts);
-  const uint64_t roster = slot_table_.roster_version();
-  if (std::exchange(hooked_roster_, roster) != roster) hook_buckets_.invalidate();
-  hook_buckets_.pack(section, context_.counts);
-  count_buckets();
-  context_.after_round = [this] { hook_buckets_.run(comm_hook_); };
 }
 
 void ReplicateEngine::end_round() {

@@ -36,11 +36,10 @@ class ReplicateEngine final : public Engine {
   size_t size() const { return slot_table_.roster().parameters.size(); }
   void adopt_plan(const PlanCauses& causes = {});
   void count_buckets();
-  void start_guessing(const autograd::Task& outermost);
   bool pack_ready(const Slot& arrived);
   void check_gradients();
   void mark_gradients(Section section) const;
-  void reduce_leftovers(const Section& section);
+  void reduce_leftovers(const Section& section);  // In settle.cpp.
 
   const EngineContext& context_;
   const SlotTable& slot_table_;
@@ -50,7 +49,6 @@ class ReplicateEngine final : public Engine {
   std::optional<Forecast> forecast_;
   std::vector<Bucket> buckets_;
   HookBuckets hook_buckets_{context_};
-  uint64_t hooked_roster_ = 0;  // The version for which those were laid out.
 
   // In this round.
   bool is_guessing_ = false;

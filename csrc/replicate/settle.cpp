@@ -1,7 +1,7 @@
-#include "replicate/settle.h"
-
+// Reduces what the buckets did not: residuals, gradients outside the plan, and sparse gradients.
 #include "autograd/marker.h"
 #include "reducer/sparse.h"
+#include "replicate/replicate_engine.h"
 
 namespace bucketred {
 namespace {
@@ -10,8 +10,7 @@ using Mark = Section::Mark;
 
 // Parameters whose gradient is sparse on every rank that has one. Returns those that have no sparse
 // sum after all.
-std::vector<Index> settle_sparse(const std::vector<Index>& indices, const EngineContext& context,
-                                 Counts& counts) {
+std::vector<Index> settle_sparse(const std::vector<Index>& indices, const EngineContext& context) {
   std::vector<SparseInput> inputs;
   for (Index index : indices) {
     const Slot& slot = *context.slot_table.parameter(index);
@@ -19,8 +18,9 @@ std::vector<Index> settle_sparse(const std::vector<Index>& indices, const Engine
     context.memory.attempt([&] { context.nonfinite.inspect_sparse(slot); });
     inputs.push_back({slot.grad(), slot.descriptor.shape, slot.exact_type(), slot.tensor.device()});
   }
-  const std::vector<at::Tensor> means = sum_sparse(
-      inputs, 1.0 / context.divisor(), context.transport, context.memory, counts.bytes_sent);
+  const std::vector<at::Tensor> means =
+      sum_sparse(inputs, 1.0 / context.divisor(), context.transport, context.memory,
+                 context.counts.bytes_sent);
   std::vector<Index> rest;
   for (size_t i = 0; i < indices.size(); ++i) {
     if (means[i].defined()) {
@@ -101,21 +101,29 @@ int64_t settle_dense(const std::vector<Index>& indices, kernels::Mode mode,
 
 }  // namespace
 
-void settle(const Section& section, const EngineContext& context, Counts& counts) {
+// `.grad` of a parameter marked `packed` must hold the mean of what was packed. Collective, and
+// without a comm hook free if the section asks for nothing.
+void ReplicateEngine::reduce_leftovers(const Section& section) {
+  if (slot_table_.route().hooked) {  // All gradients are leftovers. See [Note: comm hooks].
+    hook_buckets_.pack(section);
+    count_buckets();
+    context_.after_round = [this] { hook_buckets_.run(comm_hook_); };
+    return;
+  }
   if (!section.any(Mark::dense) && !section.any(Mark::sparse)) return;
   const autograd::Marker marker("bucketred::settle");
   std::vector<Index> residuals, whole, sparse;
-  for (Index index = 0; index < context.slot_table.roster().parameters.size(); ++index) {
+  for (Index index = 0; index < size(); ++index) {
     const bool is_dense = section.has(Mark::dense, index);
     if (!is_dense && !section.has(Mark::sparse, index)) continue;
     (section.has(Mark::packed, index) ? residuals : is_dense ? whole : sparse).push_back(index);
   }
   if (!sparse.empty()) {
-    for (Index index : settle_sparse(sparse, context, counts)) whole.push_back(index);
+    for (Index index : settle_sparse(sparse, context_)) whole.push_back(index);
   }
-  const int64_t resent = settle_dense(residuals, kernels::Mode::add, context);
-  counts.bytes_resent += resent;
-  counts.bytes_sent += resent + settle_dense(whole, kernels::Mode::unpack, context);
+  const int64_t resent = settle_dense(residuals, kernels::Mode::add, context_);
+  context_.counts.bytes_resent += resent;
+  context_.counts.bytes_sent += resent + settle_dense(whole, kernels::Mode::unpack, context_);
 }
 
 }  // namespace bucketred

@@ -5,9 +5,17 @@
 
 #include "comm/transport.h"
 #include "core/worker.h"
-#include "replicate/stock_bucket.h"
 
 namespace bucketred {
+
+// What a stock DDP hands to its comm hook.
+struct StockBucket {
+  at::Tensor buffer;
+  std::vector<at::Tensor> parameters;
+  size_t index;
+  bool is_last;
+  bool is_uncounted;  // This rank has joined, and the mean is over those that have not.
+};
 
 // Averages the buckets of a stock DDP, as its comm hook. A bucket takes three steps:
 //
@@ -24,10 +32,9 @@ class StockHook {
   // Receives the mean, on the stream that made it, or an error. Any thread may call it.
   using Done = std::function<void(const at::Tensor&, const std::exception_ptr&)>;
 
-  StockHook(std::unique_ptr<Transport> transport, std::optional<at::ScalarType> wire);
-
-  // It waits for the buckets that were submitted, so the caller must not hold the GIL.
-  ~StockHook();
+  // Its destructor waits for the buckets that were submitted, and must not run under the GIL.
+  StockHook(std::unique_ptr<Transport> transport, std::optional<at::ScalarType> wire)
+      : transport_(std::move(transport)), wire_(wire) {}
 
   // One thread at a time may call it.
   void submit(StockBucket bucket, Done done);
@@ -57,8 +64,8 @@ class StockHook {
   // this object if one of its own tasks destroys it.
   const std::shared_ptr<std::timed_mutex> reporting_ = std::make_shared<std::timed_mutex>();
 
-  Worker finisher_,
-      launcher_;  // Last, so that they end first, and the launcher before the finisher.
+  // Last, so that they end first, and the launcher before the finisher.
+  Worker finisher_, launcher_;
 };
 
 }  // namespace bucketred

@@ -25,7 +25,7 @@ THREAD_TESTS = sorted(
 
 # Each counter, once it is raised with no memory order, must be missed by a test of this name.
 _WEAKENINGS = [
-    ("comm/shm/or_exchange.cpp", "shared_.frames_written", "ranks_merge_words"),
+    ("comm/shm/or_exchange.h", "shared_.frames_written", "ranks_merge_words"),
     ("comm/shm/queue.cpp", "slot_of(posted_).posted", "each_kind_of_collective"),
     ("comm/shm/queue.cpp", "slot.done", "each_kind_of_collective"),
 ]

@@ -1,5 +1,6 @@
 #include "comm/shm/peers.h"
 
+#include <c10/util/ScopeExit.h>
 #include <linux/futex.h>
 #include <sched.h>
 #include <sys/syscall.h>
@@ -100,14 +101,10 @@ void Peers::await(const std::function<Progress()>& step,
 }
 
 Peers::Progress Peers::sleep(const std::function<Progress()>& step) {
-  struct Sleeper {
-    ~Sleeper() { --count; }
-    std::atomic<uint32_t>& count;
-  };
   const uint32_t seen = shared_.futex;
   ++shared_.sleepers;
   {
-    const Sleeper sleeper{shared_.sleepers};
+    const auto woken = c10::make_scope_exit([&] { --shared_.sleepers; });
     if (const Progress progress = step(); progress != Progress::none) return progress;
     const timespec interval{0, std::chrono::nanoseconds(kPollInterval).count()};
     if (shared_.loss == 0 && !abort_signal_->is_aborted()) {
@@ -141,20 +138,15 @@ std::string Peers::explain() const {
   const std::string who = rank < segment_.size() ? "Rank " + std::to_string(rank) : "A rank";
   const auto cause = static_cast<Cause>(loss & ((1 << kCauseBits) - 1));
   // A rank that leaves may only have been the first to hear of another.
-  if (loss == 0 || cause == Cause::left) {
-    if (const std::string first = abort_signal_->describe_loss(); !first.empty())
-      return first + abort_signal_->advice();
-  }
+  const std::string first = loss == 0 || cause == Cause::left ? abort_signal_->describe_loss() : "";
   const std::string advice = abort_signal_->advice();
-  switch (cause) {
-    case Cause::died:
-      return who + " has died, or ended before this round." + advice;
-    case Cause::left:
-      return who + " has left the group: it has ended, met an error, or deleted its wrapper." +
-             advice;
-    default:
-      return who + " did not reach this round before the process group's timeout." + advice;
+  if (!first.empty()) return first + advice;
+  if (cause == Cause::died) return who + " has died, or ended before this round." + advice;
+  if (cause == Cause::left) {
+    return who + " has left the group: it has ended, met an error, or deleted its wrapper." +
+           advice;
   }
+  return who + " did not reach this round before the process group's timeout." + advice;
 }
 
 }  // namespace bucketred::shm

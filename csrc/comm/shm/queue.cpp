@@ -1,10 +1,94 @@
 #include "comm/shm/queue.h"
 
+#include <c10/util/SmallVector.h>
+
 #include <algorithm>
+#include <cstring>
+
+#include "core/error.h"
+#include "kernels/sum.h"
 
 namespace bucketred::shm {
+namespace {
 
 using Progress = Peers::Progress;
+using Kind = Call::Kind;
+using Targets = c10::SmallVector<void*, 16>;
+
+Targets outputs_at(Segment& segment, std::span<const Call> calls, uint64_t offset) {
+  Targets targets;
+  for (const Call& call : calls) targets.push_back(segment.at(call.output + offset));
+  return targets;
+}
+
+void sum(Segment& segment, std::span<const Call> calls, uint64_t chunk, uint64_t offset,
+         uint64_t bytes, const Targets& targets) {
+  c10::SmallVector<kernels::Addend, 16> addends;
+  for (const Call& call : calls) {
+    if (!call.zero_chunks[chunk]) addends.push_back({segment.at(call.input + offset), call.scale});
+  }
+  if (!addends.empty()) kernels::sum(calls.front().type, addends, targets, bytes);
+}
+
+void copy(const void* source, uint64_t bytes, const Targets& targets) {
+  for (void* target : targets) {
+    if (target != source) std::memcpy(target, source, bytes);
+  }
+}
+
+// A difference would be a fault of ours, which must not become a write out of bounds.
+void check_in_step(bool are_alike) {
+  if (are_alike) return;
+  throw Error(Error::Kind::peer_lost,
+              "The ranks are out of step: they have launched different collectives. Check that all "
+              "run the same version of bucketred.");
+}
+
+// Carries out one chunk of a collective for all ranks, given the call of each: it reads their
+// inputs and writes their outputs. A sum takes the ranks in order, so its bits do not depend on who
+// works it out, or when.
+void run_chunk(Segment& segment, std::span<const Call> calls, uint64_t chunk) {
+  const Call& first = calls.front();
+  const auto shape = [](const Call& c) { return std::tuple(c.kind, c.type, c.source, c.bytes); };
+  for (const Call& call : calls) check_in_step(shape(call) == shape(first));
+  uint64_t offset = chunk * first.chunk_bytes();
+  const uint64_t end = std::min(first.bytes, offset + first.chunk_bytes());
+  if (first.kind == Kind::all_reduce) {
+    return sum(segment, calls, chunk, offset, end - offset, outputs_at(segment, calls, offset));
+  }
+  if (first.kind == Kind::broadcast) {
+    return copy(segment.at(calls[first.source].input + offset), end - offset,
+                outputs_at(segment, calls, offset));
+  }
+  if (first.kind == Kind::all_to_all) {
+    const auto table_of = [&](size_t rank) {
+      return reinterpret_cast<const Call::Part*>(segment.at(calls[rank].input));
+    };
+    for (uint64_t pair = offset / Call::kChunkUnit; pair < end / Call::kChunkUnit; ++pair) {
+      const size_t sender = pair % calls.size(), receiver = pair / calls.size();
+      const Call::Part from = table_of(sender)[receiver];
+      const Call::Part to = table_of(receiver)[calls.size() + sender];
+      check_in_step(from.bytes == to.bytes);
+      if (to.bytes > 0) copy(segment.at(from.address), to.bytes, {segment.at(to.address)});
+    }
+    return;
+  }
+
+  // The larger tensor has a share for each rank, and a chunk may span several.
+  const uint64_t share = first.bytes / calls.size();
+  while (offset < end) {
+    const Call& owner = calls[offset / share];
+    const uint64_t within = offset % share, bytes = std::min(end - offset, share - within);
+    if (first.kind == Kind::reduce_scatter) {
+      sum(segment, calls, chunk, offset, bytes, {segment.at(owner.output + within)});
+    } else {
+      copy(segment.at(owner.input + within), bytes, outputs_at(segment, calls, offset));
+    }
+    offset += bytes;
+  }
+}
+
+}  // namespace
 
 Queue::Queue(Segment& segment, Peers& peers)
     : segment_(segment), peers_(peers), size_(segment.size()) {
@@ -23,17 +107,6 @@ Queue::Sequence Queue::launch(const Call& call, Memory memory) {
   launched_.push_back({call, std::move(memory), chunks, chunks_[number % kSlots] += chunks});
   retire_and_post();
   return number;
-}
-
-bool Queue::is_posted(Sequence number) {
-  const std::lock_guard lock(mutex_);
-  return number < posted_;
-}
-
-bool Queue::is_empty() {
-  const std::lock_guard lock(mutex_);
-  retire_and_post();
-  return launched_.empty();
 }
 
 void Queue::retire_and_post() {
@@ -88,11 +161,6 @@ std::optional<uint64_t> Queue::claim(Sequence number, uint64_t chunks) {
     }
   }
   return std::nullopt;
-}
-
-void Queue::wait(Sequence number) {
-  peers_.await([this, number] { return step(number); },
-               [this, number](int rank) { return posts_[rank].value <= number; });
 }
 
 }  // namespace bucketred::shm

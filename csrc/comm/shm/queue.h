@@ -1,13 +1,48 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <deque>
+#include <span>
 
-#include "comm/shm/collective.h"
 #include "comm/shm/heap.h"
 #include "comm/shm/peers.h"
+#include "kernels/job.h"
 
 namespace bucketred::shm {
+
+// One rank's call of a collective, as it shows it to the others.
+struct alignas(64) Call {
+  static constexpr size_t kMaxChunks = 512;
+  static constexpr uint64_t kChunkUnit = 64 << 10;
+
+  enum class Kind : uint8_t { all_reduce, reduce_scatter, all_gather, broadcast, all_to_all };
+
+  // An all-to-all's `input` is a table of these: what the rank sends to each rank, and then where
+  // it receives from each. Its `bytes` are one kChunkUnit for each pair of ranks.
+  struct Part {
+    Address address;
+    uint64_t bytes;
+  };
+
+  // The same on all ranks.
+  Kind kind;
+  kernels::Type type;  // Of a reduction.
+  int32_t source;      // Of a broadcast.
+  uint64_t bytes;      // Of the larger tensor.
+
+  Address input, output;
+  double scale = 1;
+  std::bitset<kMaxChunks> zero_chunks = {};  // Those of its input that count as zeros.
+
+  // Its units of work: small enough that the ranks share it evenly, and large enough to be worth
+  // claiming.
+  uint64_t chunk_bytes() const {
+    constexpr uint64_t kStep = kChunkUnit * kMaxChunks;
+    return kChunkUnit * std::max<uint64_t>(1, (bytes + kStep - 1) / kStep);
+  }
+  uint64_t chunks() const { return (bytes + chunk_bytes() - 1) / chunk_bytes(); }
+};
 
 // The collectives in flight. Any thread may use it, and several may wait at once.
 //
@@ -33,15 +68,26 @@ class Queue {
 
   // It keeps `memory` until the collective is complete.
   Sequence launch(const Call& call, Memory memory);
-  bool is_posted(Sequence number);
+
+  bool is_posted(Sequence number) {
+    const std::lock_guard lock(mutex_);
+    return number < posted_;
+  }
 
   // Returns when this collective and all earlier ones are complete.
-  void wait(Sequence number);
+  void wait(Sequence number) {
+    peers_.await([this, number] { return step(number); },
+                 [this, number](int rank) { return posts_[rank].value <= number; });
+  }
 
   // Does one chunk, if there is one to claim.
   Peers::Progress work() { return step(kNever); }
 
-  bool is_empty();
+  bool is_empty() {
+    const std::lock_guard lock(mutex_);
+    retire_and_post();
+    return launched_.empty();
+  }
 
  private:
   static constexpr size_t kSlots = 256;
@@ -68,7 +114,6 @@ class Queue {
     return {calls_ + number % kSlots * size_, size_};
   }
   uint64_t posts_up_to(Sequence number) const { return (number / kSlots + 1) * size_; }
-
   Counter& cursor_of(Sequence number, size_t rank) const {
     return cursors_[number % kSlots * size_ + rank];
   }

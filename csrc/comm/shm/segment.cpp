@@ -25,16 +25,16 @@ constexpr int kPopulateWritable = 23;
   throw std::system_error(code, std::generic_category(), what);
 }
 
+[[noreturn]] void close_and_fail(int descriptor, const char* what, int code = errno) {
+  close(descriptor);
+  fail(what, code);
+}
+
 // A rank is present while it holds a record lock on the byte of its number. Unlike a socket or a
 // pipe, such a lock is not inherited by a data loader's workers, and unlike a process id it means
 // the same in every namespace.
 struct flock presence_of(int rank) {
-  struct flock lock = {};
-  lock.l_type = F_WRLCK;
-  lock.l_whence = SEEK_SET;
-  lock.l_start = rank;
-  lock.l_len = 1;
-  return lock;
+  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1, .l_pid = 0};
 }
 
 }  // namespace
@@ -50,9 +50,7 @@ int Segment::create(int size) {
   if (descriptor < 0) fail("memfd_create");
   if (fchmod(descriptor, S_IRUSR | S_IWUSR) != 0 || ftruncate(descriptor, bytes) != 0 ||
       fcntl(descriptor, kAddSeals, kSealSize) != 0) {
-    const int code = errno;
-    close(descriptor);
-    fail("sizing the segment", code);
+    close_and_fail(descriptor, "sizing the segment");
   }
   return descriptor;
 }
@@ -61,9 +59,7 @@ Segment::Segment(int descriptor, int rank, int size)
     : descriptor_(descriptor), rank_(rank), size_(size), windows_((1 + size) * kWindowsInRegion) {
   struct flock lock = presence_of(rank);
   if (fcntl(descriptor, F_SETFD, FD_CLOEXEC) != 0 || fcntl(descriptor, F_SETLK, &lock) != 0) {
-    const int code = errno;
-    close(descriptor);
-    fail("locking the segment", code);
+    close_and_fail(descriptor, "locking the segment");
   }
   watch_forks(this, true);
 }
@@ -72,11 +68,6 @@ Segment::~Segment() {
   watch_forks(this, false);
   for (size_t window = 0; window < windows_.size(); ++window) unmap(window);
   close(descriptor_);
-}
-
-size_t Segment::page_bytes() {
-  static const auto bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  return bytes;
 }
 
 std::byte* Segment::control(Control part, size_t bytes) {
@@ -146,14 +137,12 @@ void Segment::end_presence() {
 void Segment::watch_forks(Segment* segment, bool is_watched) {
   static std::mutex mutex;
   static auto& watched = *new std::set<Segment*>;  // Tensors may outlive static destructors.
-  static const int installed = pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); },
-                                              [] {
-                                                for (Segment* each : watched) {
-                                                  each->become_inherited();
-                                                }
-                                                mutex.unlock();
-                                              });
-  static_cast<void>(installed);
+  const auto in_child = [] {
+    for (Segment* each : watched) each->become_inherited();
+    mutex.unlock();
+  };
+  [[maybe_unused]] static const int installed =
+      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, in_child);
   const std::lock_guard lock(mutex);
   is_watched ? void(watched.insert(segment)) : void(watched.erase(segment));
 }

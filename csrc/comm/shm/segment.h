@@ -46,7 +46,6 @@ class Segment {
   static Address window_of(int rank, int number) { return start_of(1 + rank, number); }
   Address own_window(int number) const { return window_of(rank_, number); }
   static size_t window_bytes(int number) { return size_t{64} << 20 << number; }
-  static size_t page_bytes();
 
   std::byte* at(Address address) {
     std::byte* window = windows_[address >> kWindowBits].load(std::memory_order_acquire);
