@@ -59,11 +59,19 @@ def test_a_loop_is_taken_over_whether_or_not_deepspeed_is_installed(deepspeed, t
     assert ("CUDA_HOME" in result.stderr) == (deepspeed == "broken")
 
 
-def test_a_script_finds_deepspeed_when_bucketred_lies_behind_a_symbolic_link(tmp_path):
+def test_only_an_import_without_a_fallback_finds_deepspeed_behind_a_symbolic_link(tmp_path):
     (tmp_path / "link").symlink_to(Path(bucketred.__file__).parents[1])
-    text = "import torch, deepspeed; print(deepspeed.__spec__.origin)"
+    text = """
+import torch
+try:
+    import deepspeed
+except ImportError:
+    print("none")
+import deepspeed
+print(deepspeed.__spec__.origin)
+"""
     result = run(tmp_path, text, PYTHONPATH=path_with(tmp_path / "link"))
-    assert result.stdout == "bucketred\n", result.stderr
+    assert result.stdout == "none\nbucketred\n", result.stderr
 
 
 def test_the_trainers_deepspeed_init_takes_its_arguments_by_name(tmp_path):
