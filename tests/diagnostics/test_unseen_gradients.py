@@ -554,3 +554,21 @@ def test_harmless_suspects_of_one_kind_do_not_hide_a_single_step_of_another():
         steps(60, lambda model: (train(model), EDITS[2](model)), model, optimizer)
     with warns(LOCAL):
         steps(1, local, model, optimizer)
+
+
+class RunsItsOwnBackward(optim.Optimizer):
+    """Its step takes the model, and no closure."""
+
+    def step(self, model):
+        model.zero_grad()
+        train(model)
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+
+
+@pytest.mark.ranks(2)
+def test_a_step_that_runs_its_own_round_is_not_taken_for_a_second_step():
+    model = bucketred.DDP(Chain(), check_drift=False)
+    optimizer = RunsItsOwnBackward(model.parameters(), {})
+    with warns():
+        for _ in range(4):
+            optimizer.step(model)

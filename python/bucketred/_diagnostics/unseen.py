@@ -49,7 +49,7 @@ _IN_A_HOOK = (
     "returned, or use torch's _apply_optimizer_in_backward, whose steps bucketred runs on the mean."
 )
 
-# A parameter, its gradient, and the version of that.
+# A parameter, its gradient, and that gradient's version.
 _Watched = tuple[torch.Tensor, "weakref.ref[torch.Tensor] | None", int]
 
 
@@ -92,7 +92,7 @@ class UnseenGradients(Listener):
         self._named: list[tuple[str, torch.Tensor]] = []
         self._parameters: list[torch.Tensor] = []
         self._watched: dict[int, _Watched] = {}
-        # Of their gradients, as `no_sync()` began. None unless it has been open since the round.
+        # Of the watched gradients, as `no_sync()` began. None if it was not used since the round.
         self._versions: dict[int, int] | None = None
         self._records: dict[int, _Record] = {}
         self._after_no_sync: dict[int, _Watched] = {}  # As the last `no_sync()` ended.
@@ -162,8 +162,10 @@ class UnseenGradients(Listener):
         if not (self._is_on and reducer.is_connected) or self._is_in_comm_hook:
             return
         record, watched, steps = self._record_of(optimizer), self._watched, steps_of(optimizer)
-        stepped_at = steps.previous_at if is_over else steps.finished_at
-        follows_round = self._rounds > 0 and stepped_at < self._round_at
+        checked_at = steps.previous_at if is_over else steps.finished_at
+        if not steps.has_closure:  # The latest step was checked as it began, and may hold a round.
+            checked_at = min(checked_at, steps.began_at)
+        follows_round = self._rounds > 0 and checked_at < self._round_at
         replaced = []
         for key in watched if len(watched) < len(record.ids) else record.ids:
             if key not in watched or key not in record.ids:
@@ -221,7 +223,7 @@ class UnseenGradients(Listener):
     def _check_assigned(
         self, reducer: Reducer, record: _Record, replaced: list[torch.Tensor], follows_round: bool
     ) -> None:
-        """Collective if all ranks are here. With no round, a change in place is as suspect."""
+        """Collective if all ranks are here. Without a round before it, any gradient is suspect."""
         if not (stepped := self._stepped(record)):
             return
         suspects = replaced if follows_round else stepped.values()
@@ -296,7 +298,7 @@ class UnseenGradients(Listener):
 
 
 def _window(parameters: list[torch.Tensor], rounds: int) -> list[torch.Tensor]:
-    """Those to watch after so many rounds of one roster. Most mistakes are there from the start."""
+    """The parameters to watch, by the roster's age. All at first, as most mistakes show early."""
     size = 32 if rounds < 64 else 8
     if rounds < 2 or len(parameters) <= size:
         return parameters
@@ -316,7 +318,7 @@ def _watch(parameters: Iterable[torch.Tensor]) -> dict[int, _Watched]:
 
 
 def _first_with_gradient(parameters: Iterable[torch.Tensor]) -> torch.Tensor | None:
-    """Zeros are the same on all ranks."""
+    """A gradient of zeros does not count, since it is the same on all ranks."""
     for parameter in parameters:
         gradient = parameter.grad
         if gradient is not None and gradient.is_sparse:
