@@ -30,7 +30,7 @@ class WrapperJoinHook(JoinHook):
         self._is_inside = False
         self._our_hooks: list[WrapperJoinHook] = []  # For the leader, which is one of them.
         self._is_leader = self._was_void = self._steps_when_joined = False
-        self._writes = 0  # To the weights, as the context began.
+        self._writes = 0  # The sum of the weights' versions, as the context began.
         self._saved_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
         context: Any = _compat.join_under_construction()
         if context is not None and not isinstance(context, _ReportingJoin):
@@ -76,7 +76,7 @@ class WrapperJoinHook(JoinHook):
                 self._saved_gradients = [(p, _copied_out_of_bucket(p.grad)) for p in parameters]
             try:
                 group.native.serve(join_status)
-            except StepAborted:  # That is for the ranks that had a step.
+            except StepAborted:  # Only the ranks that are still training raise it.
                 self._was_void = True
 
     def post_hook(self, is_last_joiner: bool) -> None:
@@ -110,7 +110,7 @@ class WrapperJoinHook(JoinHook):
             transfer(reducer.group, source, behind, reducers, with_modules=False)
         except PeerLost:
             raise
-        except Error:  # Its optimizers are others. The drift check says whether that matters.
+        except Error:  # The optimizers do not match. The drift check says whether that matters.
             pass
 
     def _entered(self) -> Reducer:
@@ -119,7 +119,7 @@ class WrapperJoinHook(JoinHook):
         return self._reducer
 
     def _leave(self) -> None:
-        """The means were for a sharded optimizer's hook. The user's loop never saw them."""
+        """Restores a joined rank's gradients: the means since were only for ZeRO's join hook."""
         for parameter, gradient in self._saved_gradients or []:
             parameter.grad = gradient
         self._is_inside, self._saved_gradients, self._our_hooks = False, None, []

@@ -69,7 +69,7 @@ def _close(natives: list[_C.StockHook], state: "weakref.ref[HookState]") -> None
 
 
 def disconnect(state: object) -> None:
-    """For a state that its wrapper calls no more. Another's bucket would connect it anew."""
+    """Frees its communicators. If another wrapper shares the state, that one reconnects it."""
     if isinstance(state, HookState):
         state._native.clear()
 

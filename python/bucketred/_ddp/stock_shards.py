@@ -20,7 +20,7 @@ from bucketred._comm.rendezvous import gather_numbers
 from bucketred._errors import Error
 from bucketred._reducer.inner_shards import Shard, find_shards
 
-_spared = WeakIdKeyDictionary()  # Such slices, with their names.
+_spared = WeakIdKeyDictionary()  # The parameters that a broadcast has skipped, with their names.
 
 
 def sparing_shards(broadcast: Callable[..., None]) -> Callable[..., None]:

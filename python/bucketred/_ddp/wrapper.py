@@ -220,7 +220,7 @@ class DDP(DistributedDataParallel):
         )
         self._caster = precision.Caster(self.module, settings.ignored, self.mixed_precision)
         reducer = Reducer(self.module, self.process_group, settings, self._caster.uncast)
-        # Those that only take notes come first, then those that exchange and so may raise.
+        # The listeners that only record come first, then those that communicate and so may raise.
         reducer.subscribe(
             Trained(self.module),
             ManualFinalization(self._require_manual_backward_finalization),
@@ -488,7 +488,7 @@ class DDP(DistributedDataParallel):
                 "A sharded model cannot change its ranks, because each holds a part of the "
                 "optimizer's state. Save a checkpoint, shard again, and load it."
             )
-        if isinstance(new_process_group, dist.ProcessGroup):  # Or this rank is not in it.
+        if isinstance(new_process_group, dist.ProcessGroup):  # Otherwise this rank is not in it.
             self.process_group = new_process_group
             self._reducer = self._make_reducer()
             self._reducer.wait_for_first_round()

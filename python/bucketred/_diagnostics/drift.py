@@ -112,7 +112,7 @@ class DriftCheck(Listener):
         return self._is_on and is_open and not reducer.group.is_inherited
 
     def on_roster_change(self, reducer: Reducer) -> None:
-        """A table with `max_norm` rescales the rows that this rank has looked up."""
+        """Leaves out embeddings with `max_norm`, which rescale the rows that this rank reads."""
         if not self._is_on:
             return
         tables = (nn.Embedding, nn.EmbeddingBag)
@@ -170,7 +170,7 @@ class DriftCheck(Listener):
             return
         if any(id(p) in self._ids for p in parameters_of(optimizer)):
             self._optimizers.add(optimizer)
-        elif self._optimizers:  # Otherwise it may hold the user's own copies, such as masters.
+        elif self._optimizers:  # Until one is known, it may hold copies of them, such as masters.
             return
         self._rounds_to_wait = _LONGEST_WAIT
         if is_repeated or (self._has_used_no_sync and not self._rounds):
@@ -215,7 +215,7 @@ class DriftCheck(Listener):
             self._update_payload(reducer)
 
     def _take(self) -> Sample | None:
-        """Without memory, or with weights that have been moved or freed, it goes without."""
+        """None if memory is short, or if the weights have been moved or freed."""
         with contextlib.suppress(RuntimeError):
             return self._sampler.take()
         return None
@@ -254,10 +254,10 @@ class DriftCheck(Listener):
         reducer.set_payload((digest, complement, self._flags))
 
     def _compare(self, reducer: Reducer, flags: int) -> None:
-        """The lowest rank shows its values, so the traffic does not grow with the ranks."""
+        """Only the lowest rank sends its values, so the traffic does not grow with the ranks."""
         rank = reducer.group.mesh.global_rank
         at_step, at_round = self._step_sample, self._round_sample
-        # A script's own count of steps lags on a rank that once joined. This join's end mends that.
+        # A script's step count lags on a rank that joined before. The end of this join resyncs it.
         may_lag = self.has_left_ranks_behind and reducer.group.join_sync.is_open
         is_ready = at_round and all(c.is_ready() for c in (at_round, self._hook_copy) if c)
         mine = None
@@ -308,7 +308,7 @@ class DriftCheck(Listener):
 
 def _error_of(verdicts: list[Any], lowest: int) -> MismatchError:
     rank, count, widest = verdicts[0]
-    named = [f"{name} is {gap:.2g} apart and has moved by {way:.2g}" for name, gap, way in widest]
+    named = [f"{name} is {gap:.2g} apart and has moved by {by:.2g}" for name, gap, by in widest]
     if count > len(widest):
         named.append(f"and {count - len(widest)} more differ")
     return MismatchError(

@@ -31,7 +31,7 @@ _CAUSES = (
     "weights and optimizer state."
 )
 
-# Those in which some wrapper has had the option.
+# The groups in which some wrapper has had the option.
 _checked_groups: "weakref.WeakSet[ReducerGroup]" = weakref.WeakSet()
 
 
@@ -40,9 +40,9 @@ class ReplicaCheck(Listener):
 
     def __init__(self, every: int | None) -> None:
         self._every = every
-        self._rounds = 0  # Completed, when it last looked.
+        self._rounds = 0  # The completed rounds, at the last `_has_new_round`.
         self._steps = 0  # Since the last check.
-        self._deferred: Exception | None = None  # A comm hook's.
+        self._deferred: Exception | None = None  # A comm hook's error, to raise after the checks.
 
     def shared_settings(self) -> dict[str, object]:
         return {"check_replicas_every": self._every}

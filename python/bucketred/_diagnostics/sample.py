@@ -8,7 +8,7 @@ up to a unit in the last place in each step, and by another on each rank. That i
 the bound grows with the root of the rounds since the ranks' samples last had the same bits.
 
 Movement: the optimizer's own arithmetic may round differently on each rank. So a gap must also be a
-part of the way that the tensor has moved since its gap was last within rounding.
+part of the distance that the tensor has moved since its gap was last within rounding.
 
 Weights near zero: where weight decay is all that an adaptive optimizer sees, as in a bias before a
 norm, the weight jumps around zero, and a rounding error grows to the size of a step. So once ranks
@@ -75,7 +75,7 @@ class Sampler:
         self._named = sorted(item for item in parameters.items() if _can_read(item[1]))
         self._tensors = [tensor for _, tensor in self._named]
         self._count = min(max(_IN_ALL // max(len(parameters), 1), _FEWEST), _MOST)
-        self._sizes: list[int] | None = None  # When it planned. A frozen tensor has none.
+        self._sizes: list[int] | None = None  # As of the last `_plan`. A frozen tensor counts as 0.
         self.layout: Layout = []
         self._groups: list[_Group] = []
         self.is_on_gpu = any(tensor.is_cuda for tensor in self._tensors)
@@ -143,8 +143,8 @@ class Gaps:
 
     def __init__(self) -> None:
         self._previous: Sample | None = None
-        self._difference: tuple[Layout, torch.Tensor] | None = None  # From the other rank's, then.
-        self._history: dict[str, tuple[float, float]] = {}  # The largest scale, and the way moved.
+        self._difference: tuple[Layout, torch.Tensor] | None = None  # To the other rank, last time.
+        self._history: dict[str, tuple[float, float]] = {}  # Largest scale, and distance moved.
         self._stride = 0.0  # The most that a tensor has lately moved between two samples.
         self._differs_by_rounding = False
         self.equal_at = 0  # The last round in which the ranks were known to have the same bits.
@@ -164,13 +164,13 @@ class Gaps:
         tolerance: float,
         may_be_noise: bool,
     ) -> dict[str, tuple[float, float]] | None:
-        """The gap and the way moved, of each tensor whose gap is too wide at all these moments.
+        """The gap and distance moved of each tensor whose gap is too wide at all these moments.
         None if they show nothing new.
 
         Args:
             moments: This rank's sample and the other's packed one. Either may be missing.
             rounds: Those in which rounding errors may have added up.
-            tolerance: The part of the way moved that a gap may reach.
+            tolerance: The part of the distance moved that a gap may reach.
             may_be_noise: Whether none of the moments is just after a step.
         """
         pairs = [(a, _unpack(b)) for a, b in moments if a and a.layout and b and b[0]]
@@ -214,7 +214,7 @@ class Gaps:
         self._history.update(zip(names, kept, strict=True))
         self._previous, self._difference = sample, (layout, difference)
         found = zip(names, gap.tolist(), moved.tolist(), is_wide.tolist(), strict=True)
-        return {name: (width, way) for name, width, way, counts in found if counts}
+        return {name: (width, distance) for name, width, distance, wide in found if wide}
 
 
 class _PerTensor:

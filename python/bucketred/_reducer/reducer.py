@@ -67,8 +67,8 @@ class Reducer:
 
     [Note: copies]
     One rank alone may copy or load a wrapper, for an average of the weights or to evaluate. So a
-    copy begins on a group of its own with no other rank. That tells it when a backward has been a
-    round for it. Only then does it connect, and run that round again with the others.
+    copy begins on a group of its own with no other rank. The first round of that group shows that
+    the copy is being trained. Only then does it connect, and run that round again with the others.
 
     Args:
         uncast: Gives a context in which the module holds its own parameters, and not their casts.
@@ -208,7 +208,7 @@ class Reducer:
     def _options(
         self, sync_values: bool, protect_kept_gradients: bool, is_main: bool = False
     ) -> MakeOptions:
-        """What has changed while it waited is new, and takes rank 0's value as in any round."""
+        """A parameter replaced while the copy waited takes rank 0's value, as new ones do."""
         settings, copied = self.settings, self._copied
         changed = self._identities().items() - copied.items() if copied else ()
         return functools.partial(
@@ -489,7 +489,7 @@ class Reducer:
         if event == _C.Event.values_synced:
             return self.emit(Listener.on_values_synced)
         is_void = event == _C.Event.round_voided
-        self._check_not_reconfigured()  # The module may have been called around its wrapper.
+        self._check_not_reconfigured()  # The module may have been called without its wrapper.
         self.emit(Listener.on_round_end, is_void)
         if is_void:
             return
@@ -538,7 +538,7 @@ def clear_all_gradients(group: ReducerGroup) -> None:
 
 
 def close_inside(module: nn.Module) -> None:
-    """Those of its submodules would reduce too, such as that of a base which PEFT has wrapped."""
+    """Closes the reducers of its submodules, such as a PEFT base's, which would reduce too."""
     parts = {id(part) for part in module.modules() if part is not module}
     for reducer in open_reducers():
         if id(reducer.module) in parts:
@@ -572,8 +572,8 @@ def _install_global_hooks() -> None:
 
 
 def _on_registration(parent: nn.Module, name: str, child: Any) -> None:
-    """A round finds new parameters by itself, but something has to start it. With adapters added to
-    a frozen module that is then called around its wrapper, only they can."""
+    """Hooks new parameters at once. A round would find them, but a frozen module that is called
+    without its wrapper starts no round unless its new adapters have gradient hooks."""
     if child is None or torch.compiler.is_compiling():
         return
     for reducer in open_reducers():

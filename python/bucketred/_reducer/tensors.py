@@ -48,8 +48,8 @@ class ModuleTensors:
         self.module, self.ignored = module, ignored
         self._buffers_at_start, self._buffers_in_rounds = buffers_at_start, buffers_in_rounds
         self.by_name: dict[str, torch.Tensor] = {}
-        self.replicated: dict[str, torch.Tensor] = {}  # The parameters that are no slices.
-        self.has_slices = False  # Of FSDP or DTensors.
+        self.replicated: dict[str, torch.Tensor] = {}  # The parameters that are not sharded.
+        self.has_slices = False  # Whether FSDP or DTensors shard some of them.
         self._lazy: list[torch.Tensor] = []
         self._module_ids: set[int] = set()
         self._names: dict[int, str] = {}  # Of the tensors, by their ids.
@@ -152,8 +152,8 @@ _OPAQUE = (str, bytes, int, float, type(None), type, ModuleType, FunctionType, n
 
 
 def tensors_in(output: Any) -> Iterator[torch.Tensor]:
-    """Of a forward's result. Each once, and no parameter: that has a gradient hook already,
-    and outlives this forward."""
+    """Each tensor of a forward's result, once. Parameters are left out: they have a gradient hook
+    already, and outlive this forward."""
     return _search(output, set(), _MAX_DEPTH)
 
 

@@ -15,7 +15,7 @@ from bucketred._reducer.reducer import Reducer, open_reducers
 from bucketred._shard.sharded_grad import ShardedGradient, nan_for
 from bucketred._shard.unshard import meta_init
 
-# A state at stage 3 is entered once its slices have their values.
+# A state at stage 3 is added here once its slices have their values.
 states_by_cache: "weakref.WeakValueDictionary[object, ShardState]" = weakref.WeakValueDictionary()
 
 
@@ -45,13 +45,13 @@ class ShardState(Listener):
         self.stage = reducer.settings.stage
         self.may_overflow = False  # A sharded optimizer has met fp16, or scaled a loss.
         self.has_engine = False  # It is the wrapper that `initialize` returns.
-        self.gradient_factors = 0.0  # Of what the user has multiplied sharded gradients by.
+        self.gradient_factors = 0.0  # Sums `factor - 1` over each scaling of a sharded gradient.
         self.training_forwards = 0  # Those with gradients enabled.
-        self.after_void: list[weakref.WeakMethod[Callable[[], None]]] = []  # To restart counts.
+        self.after_void: list[weakref.WeakMethod[Callable[[], None]]] = []  # Reset step counters.
         self.unsharder: Unsharder | None = None  # At stage 3.
         self.unfilled: dict[str, meta_init.Placeholder] = {}  # From the meta device.
         self.awaits_engine = False  # It was sharded as it was made, and will be again.
-        self.rounds_at_write: int | None = None  # When a write to the weights last assembled.
+        self.rounds_at_write: int | None = None  # The round count when a write last assembled.
         self.gatherings: list[bool] = []  # For each open `gathered()`, whether it edits.
         reducer.make_sharded_grad = functools.partial(ShardedGradient.of, state=weakref.proxy(self))
 
