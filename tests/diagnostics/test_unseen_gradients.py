@@ -557,18 +557,20 @@ def test_harmless_suspects_of_one_kind_do_not_hide_a_single_step_of_another():
 
 
 class RunsItsOwnBackward(optim.Optimizer):
-    """Its step takes the model, and no closure."""
+    def __init__(self, model):
+        super().__init__(model.parameters(), {})
+        self.model = model
 
-    def step(self, model):
-        model.zero_grad()
-        train(model)
-        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+    def step(self):
+        self.zero_grad()
+        train(self.model)
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1e-3)
 
 
 @pytest.mark.ranks(2)
 def test_a_step_that_runs_its_own_round_is_not_taken_for_a_second_step():
     model = bucketred.DDP(Chain(), check_drift=False)
-    optimizer = RunsItsOwnBackward(model.parameters(), {})
+    optimizer = RunsItsOwnBackward(model)
     with warns():
         for _ in range(4):
-            optimizer.step(model)
+            optimizer.step()
