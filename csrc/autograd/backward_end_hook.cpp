@@ -9,6 +9,7 @@
 namespace bucketred::autograd {
 namespace {
 
+using torch::autograd::variable_list;
 using Hooks = std::vector<std::shared_ptr<BackwardEndHook>>;
 
 void follow_current_task(const Hooks& hooks) {
@@ -21,8 +22,7 @@ void follow_current_task(const Hooks& hooks) {
 struct Climb final : torch::autograd::FunctionPostHook {
   explicit Climb(Hooks hooks) : hooks(std::move(hooks)) {}
 
-  torch::autograd::variable_list operator()(const torch::autograd::variable_list& outputs,
-                                            const torch::autograd::variable_list&) override {
+  variable_list operator()(const variable_list& outputs, const variable_list&) override {
     follow_current_task(std::exchange(hooks, {}));
     return outputs;
   }
@@ -44,8 +44,8 @@ class BackwardEndHook::SharedCallback : public std::enable_shared_from_this<Shar
 
   static void join(const Task& task, std::shared_ptr<BackwardEndHook> hook) {
     std::shared_ptr<SharedCallback> callback;
-    const std::lock_guard lock(registry().mutex);
-    std::weak_ptr<SharedCallback>& known = registry().callbacks[task.id()];
+    const std::lock_guard lock(registry_.mutex);
+    std::weak_ptr<SharedCallback>& known = registry_.callbacks[task.id()];
     if (!(callback = known.lock())) {
       known = callback = std::make_shared<SharedCallback>(task);
       callback->queue();
@@ -74,18 +74,15 @@ class BackwardEndHook::SharedCallback : public std::enable_shared_from_this<Shar
   };
 
   // Never destroyed: engine threads outlive static destructors.
-  static Registry& registry() {
-    static auto* instance = new Registry;
-    return *instance;
-  }
+  static inline Registry& registry_ = *new Registry;
 
   void queue() {
     Task::queue_callback([self = shared_from_this()] { self->call(); });
   }
 
   Hooks take_hooks() {
-    const std::lock_guard lock(registry().mutex);
-    registry().callbacks.erase(id_);
+    const std::lock_guard lock(registry_.mutex);
+    registry_.callbacks.erase(id_);
     // A hook that has reached the outermost task has no more use for inner ones.
     std::erase_if(hooks_, [&](const auto& hook) { return !outermost_ && hook->is_on_outermost_; });
     return hooks_;

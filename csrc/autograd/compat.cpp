@@ -32,38 +32,23 @@ Node* address_in(const Weak& weak) {
 
 // The engine has no hook for "the next node", but it reports each one to the profilers' observers.
 // Their list has a lock of its own, and may change while other threads run.
-class NodeObserver {
- public:
-  using Test = std::function<bool(const Task&)>;
-
-  // Never destroyed: engine threads outlive static destructors.
-  static NodeObserver& instance() {
-    static auto* observer = new NodeObserver;
-    return *observer;
-  }
-
-  void add(Test test) {
-    const std::lock_guard lock(mutex_);
-    if (tests_.empty()) handle_ = at::addGlobalCallback(at::RecordFunctionCallback(on_start));
-    tests_.push_back(std::move(test));
-  }
-
- private:
-  static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction&) {
-    if (const std::optional<Task> task = Task::current()) instance().offer(*task);
-    return nullptr;
-  }
-
-  void offer(const Task& task) {
-    const std::lock_guard lock(mutex_);
-    const size_t passed = std::erase_if(tests_, [&](const Test& test) { return test(task); });
-    if (passed > 0 && tests_.empty()) at::removeCallback(handle_);
-  }
-
-  std::mutex mutex_;
-  std::vector<Test> tests_;
-  at::CallbackHandle handle_ = 0;
+struct NodeObserver {
+  std::mutex mutex;
+  std::vector<std::function<bool(const Task&)>> tests;
+  at::CallbackHandle handle = 0;
 };
+
+// Never destroyed: engine threads outlive static destructors.
+NodeObserver& observer = *new NodeObserver;
+
+std::unique_ptr<at::ObserverContext> on_node_start(const at::RecordFunction&) {
+  const std::optional<Task> task = Task::current();
+  if (!task) return nullptr;
+  const std::lock_guard lock(observer.mutex);
+  const size_t passed = std::erase_if(observer.tests, [&](auto& test) { return test(*task); });
+  if (passed > 0 && observer.tests.empty()) at::removeCallback(observer.handle);
+  return nullptr;
+}
 
 }  // namespace
 
@@ -169,7 +154,11 @@ std::function<std::string()> Task::error_reader() const {
 }
 
 void Task::before_nodes_until(std::function<bool(const Task&)> test) {
-  NodeObserver::instance().add(std::move(test));
+  const std::lock_guard lock(observer.mutex);
+  if (observer.tests.empty()) {
+    observer.handle = at::addGlobalCallback(at::RecordFunctionCallback(on_node_start));
+  }
+  observer.tests.push_back(std::move(test));
 }
 
 void Task::queue_callback(std::function<void()> callback) {

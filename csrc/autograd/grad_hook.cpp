@@ -16,9 +16,6 @@ using torch::autograd::variable_list;
 namespace impl = torch::autograd::impl;
 
 struct GradHook::State {
-  State(at::Tensor parameter, bool claims, std::weak_ptr<Listener> listener)
-      : parameter(std::move(parameter)), claims(claims), listener(std::move(listener)) {}
-
   at::Tensor parameter;
   bool claims;
   std::weak_ptr<Listener> listener;
@@ -36,10 +33,7 @@ struct Cleared {
 };
 
 // Never destroyed: its tensors must not be freed after the interpreter.
-Cleared& cleared() {
-  static auto* instance = new Cleared;
-  return *instance;
-}
+Cleared& cleared = *new Cleared;
 
 struct AfterAccumulate final : torch::autograd::FunctionPostHook {
   explicit AfterAccumulate(std::shared_ptr<GradHook::State> state) : state(std::move(state)) {}
@@ -66,20 +60,20 @@ struct BeforeAccumulate final : torch::autograd::FunctionPreHook {
   std::shared_ptr<GradHook::State> state;
 };
 
-template <typename Hook, typename Hooks>
-bool has_hook(const Hooks& hooks, const std::shared_ptr<GradHook::State>& state) {
-  return std::ranges::any_of(hooks, [&](const auto& hook) {
-    const auto* ours = dynamic_cast<const Hook*>(hook.get());
-    return ours && ours->state == state;
-  });
-}
+// Null unless `hook` is a Hook.
+template <typename Hook>
+constexpr auto state_of = [](const auto& hook) -> const GradHook::State* {
+  const auto* ours = dynamic_cast<const Hook*>(hook.get());
+  return ours ? ours->state.get() : nullptr;
+};
 
 // An accumulator outlives a step if the user keeps the loss, so it may have the hooks already.
 void hook_accumulator(Node& accumulator, const std::shared_ptr<GradHook::State>& state) {
-  if (!has_hook<AfterAccumulate>(accumulator.post_hooks(), state)) {
+  if (!std::ranges::count(accumulator.post_hooks(), state.get(), state_of<AfterAccumulate>)) {
     accumulator.add_post_hook(std::make_unique<AfterAccumulate>(state));
   }
-  if (state->calls_before && !has_hook<BeforeAccumulate>(accumulator.pre_hooks(), state)) {
+  if (state->calls_before &&
+      !std::ranges::count(accumulator.pre_hooks(), state.get(), state_of<BeforeAccumulate>)) {
     accumulator.add_pre_hook(std::make_unique<BeforeAccumulate>(state));
   }
 }
@@ -93,9 +87,9 @@ struct TensorPreHook final : torch::autograd::FunctionPreHook {
       state->held = impl::gradient_edge(state->parameter);
       hook_accumulator(*state->held.function, state);
     }
-    const std::lock_guard lock(cleared().mutex);
-    cleared().grad_hooks.push_back(state);
-    if (cleared().grad_hooks.size() == 1 && cleared().ask_for_repair) cleared().ask_for_repair();
+    const std::lock_guard lock(cleared.mutex);
+    cleared.grad_hooks.push_back(state);
+    if (cleared.grad_hooks.size() == 1 && cleared.ask_for_repair) cleared.ask_for_repair();
   }
 
   // This also runs for torch.autograd.grad, which then skips the accumulator and its post hooks.
@@ -113,11 +107,6 @@ void hook_tensor(const std::shared_ptr<GradHook::State>& state) {
   impl::hooks(state->parameter).push_back(std::make_unique<TensorPreHook>(state));
 }
 
-const GradHook::State* state_of(const std::unique_ptr<torch::autograd::FunctionPreHook>& hook) {
-  const auto* ours = dynamic_cast<const TensorPreHook*>(hook.get());
-  return ours ? ours->state.get() : nullptr;
-}
-
 }  // namespace
 
 GradHook::GradHook(at::Tensor parameter, bool claims, std::weak_ptr<Listener> listener)
@@ -131,7 +120,7 @@ GradHook::GradHook(at::Tensor parameter, bool claims, std::weak_ptr<Listener> li
 GradHook::~GradHook() {
   state_->active = false;
   std::erase_if(impl::hooks(state_->parameter),
-                [&](const auto& hook) { return state_of(hook) == state_.get(); });
+                [&](const auto& hook) { return state_of<TensorPreHook>(hook) == state_.get(); });
   state_->held = {};
   state_->parameter.reset();
 }
@@ -139,8 +128,8 @@ GradHook::~GradHook() {
 void GradHook::enable_before_accumulate() { state_->calls_before = true; }
 
 void GradHook::repair_all() {
-  std::unique_lock lock(cleared().mutex);
-  const auto grad_hooks = std::exchange(cleared().grad_hooks, {});
+  std::unique_lock lock(cleared.mutex);
+  const auto grad_hooks = std::exchange(cleared.grad_hooks, {});
   lock.unlock();
   for (const auto& state : grad_hooks) {
     if (!state->active) continue;
@@ -149,7 +138,7 @@ void GradHook::repair_all() {
   }
 }
 
-void GradHook::on_cleared(void (*ask_for_repair)()) { cleared().ask_for_repair = ask_for_repair; }
+void GradHook::on_cleared(void (*ask_for_repair)()) { cleared.ask_for_repair = ask_for_repair; }
 
 void GradHook::prefetch_autograd() const { prefetch(meta_, sizeof(torch::autograd::AutogradMeta)); }
 
@@ -163,7 +152,7 @@ bool GradHook::is_shared(const at::Tensor& parameter) const {
     return other && other != state_.get() && other->claims;
   };
   const auto& hooks = impl::hooks(parameter);
-  return hooks.size() > 1 && std::ranges::any_of(hooks, claims_too, state_of);
+  return hooks.size() > 1 && std::ranges::any_of(hooks, claims_too, state_of<TensorPreHook>);
 }
 
 }  // namespace bucketred::autograd

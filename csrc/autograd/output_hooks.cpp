@@ -1,38 +1,33 @@
+#include "autograd/output_hooks.h"
+
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <ranges>
 
-#include "autograd/output_hooks.h"
-
 namespace bucketred::autograd {
 
-class OutputHooks::Hook final : public torch::autograd::FunctionPreHook {
- public:
-  Hook(std::shared_ptr<OutputHooks> outputs, Node* node)
-      : outputs_(std::move(outputs)),
-        forward_(outputs_->no_sync ? Forward::local : Forward::synced) {
-    const std::lock_guard lock(outputs_->mutex_);
-    outputs_->live_.try_emplace(this, node, forward_);
-    outputs_->local_ += forward_ == Forward::local;
+struct OutputHooks::Hook final : torch::autograd::FunctionPreHook {
+  Hook(std::shared_ptr<OutputHooks> owner, Node* node)
+      : outputs(std::move(owner)), forward(outputs->no_sync ? Forward::local : Forward::synced) {
+    const std::lock_guard lock(outputs->mutex_);
+    outputs->live_.try_emplace(this, node, forward);
+    outputs->local_ += forward == Forward::local;
   }
 
   ~Hook() override {
-    const std::lock_guard lock(outputs_->mutex_);
-    outputs_->live_.erase(this);
-    outputs_->local_ -= forward_ == Forward::local;
+    const std::lock_guard lock(outputs->mutex_);
+    outputs->live_.erase(this);
+    outputs->local_ -= forward == Forward::local;
   }
 
   torch::autograd::variable_list operator()(const torch::autograd::variable_list& grads) override {
-    outputs_->listener_(forward_);
+    outputs->listener_(forward);
     return grads;
   }
 
-  bool belongs_to(const OutputHooks* outputs) const { return outputs == outputs_.get(); }
-
- private:
-  std::shared_ptr<OutputHooks> outputs_;
-  Forward forward_;
+  std::shared_ptr<OutputHooks> outputs;
+  Forward forward;
 };
 
 void OutputHooks::add(const at::Tensor& output) {
@@ -44,7 +39,7 @@ void OutputHooks::add(const at::Tensor& output) {
     auto& hooks = torch::autograd::impl::hooks(output);
     std::erase_if(hooks, [&](const auto& other) {
       const auto* ours = dynamic_cast<const Hook*>(other.get());
-      return ours && ours->belongs_to(this);
+      return ours && ours->outputs.get() == this;
     });
     hooks.push_back(std::make_unique<Hook>(shared_from_this(), nullptr));
     return;

@@ -38,7 +38,7 @@ class OutputHooks : public std::enable_shared_from_this<OutputHooks> {
   std::optional<Forward> find(const Task& task) const;
 
  private:
-  class Hook;
+  struct Hook;
 
   std::function<void(Forward)> listener_;
   mutable std::mutex mutex_;

@@ -5,8 +5,7 @@
 #include "bindings/python.h"
 #include "comm/communicator.h"
 #include "monitor/abort_on_loss.h"
-#include "monitor/interrupts.h"
-#include "monitor/status_query.h"
+#include "monitor/peer_monitor.h"
 #include "monitor/wait.h"
 
 namespace bucketred {

@@ -5,7 +5,7 @@
 #include "comm/elastic_transport.h"
 #include "comm/packer.h"
 #include "diagnostics/floor.h"
-#include "kernels/cuda_devices.h"
+#include "kernels/cuda_module.h"
 #include "kernels/pack.h"
 #include "kernels/sum.h"
 

@@ -29,15 +29,27 @@ class AccessOrder {
 
   explicit AccessOrder(size_t units) : most_known_(64 * units + 1024) {}
 
-  void note(Access access) { follow(code_of(access)); }
+  void note(Access access) {
+    follow(static_cast<uint32_t>(2 * (access.unit + 1) + access.in_backward));
+  }
 
   // The weights are about to change, so nothing may be fetched across this point.
-  void note_end();
+  void note_end() {
+    if (now_.last_two_ != 0) follow(kEnd);
+    now_ = {};
+  }
 
   Cursor now() const { return now_; }
 
   // The unit that is expected after `cursor`, which moves on to it.
-  std::optional<size_t> next(Cursor& cursor) const;
+  std::optional<size_t> next(Cursor& cursor) const {
+    const auto found = known_.find(cursor.last_two_);
+    if (found == known_.end()) return std::nullopt;
+    const auto [code, is_trusted] = found->second;
+    if (!is_trusted || code == kEnd) return std::nullopt;
+    cursor.last_two_ = cursor.last_two_ << 32 | code;
+    return code / 2 - 1;
+  }
 
  private:
   static constexpr uint32_t kEnd = 0;
@@ -47,11 +59,12 @@ class AccessOrder {
     bool is_trusted;
   };
 
-  static uint32_t code_of(Access access) {
-    return static_cast<uint32_t>(2 * (access.unit + 1) + access.in_backward);
+  void follow(uint32_t code) {
+    if (known_.size() >= most_known_) known_.clear();
+    Successor& successor = known_.try_emplace(now_.last_two_, Successor{code, true}).first->second;
+    successor = {code, successor.code == code};
+    now_.last_two_ = now_.last_two_ << 32 | code;
   }
-
-  void follow(uint32_t code);
 
   const size_t most_known_;
   std::unordered_map<uint64_t, Successor> known_;

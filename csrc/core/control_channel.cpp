@@ -9,13 +9,6 @@
 namespace bucketred {
 namespace {
 
-// FNV-1a. std::hash may differ between the standard libraries of two hosts.
-uint64_t digest(std::string_view text) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
-  return hash;
-}
-
 [[noreturn]] void refuse_length(int rank) {
   throw Error(Error::Kind::usage,
               "With the message of rank " + std::to_string(rank) + ", the ranks have more than " +
@@ -58,7 +51,7 @@ std::string name_calls(const std::vector<Answer>& answers) {
 void ControlChannel::all_reduce_or(Topic topic, std::span<uint64_t> words) {
   if (words.empty()) return;
   const uint32_t number = exchanges_++;
-  const uint64_t name = digest(topic.name), place = uint64_t{number} << 32 ^ words.size();
+  const uint64_t name = digest_text(topic.name), place = uint64_t{number} << 32 ^ words.size();
   const std::span<uint64_t> first = words.first(std::min(words.size(), kFrameWords - kHeaderWords));
   frame_.assign({name, ~name, place, ~place});
   frame_.insert(frame_.end(), first.begin(), first.end());
@@ -90,7 +83,7 @@ void ControlChannel::refuse(Topic topic, size_t length, uint32_t number) {
 std::vector<Answer> all_gather_bytes(ControlChannel& channel, Topic topic,
                                      const std::string& answer) {
   std::vector<uint64_t> summaries(2 * channel.size());
-  summaries[2 * channel.rank()] = digest(answer);
+  summaries[2 * channel.rank()] = digest_text(answer);
   summaries[2 * channel.rank() + 1] = answer.size();
   channel.all_reduce_or(topic, summaries);
   const auto digest_of = [&](int rank) { return summaries[2 * rank]; };
@@ -125,7 +118,7 @@ std::vector<Answer> all_gather_bytes(ControlChannel& channel, Topic topic,
   for (Answer& each : answers) {
     const int first = each.ranks.front();
     each.text.assign(cursor, length_of(first));
-    if (digest(each.text) != digest_of(first)) refuse_text(channel.label(first));
+    if (digest_text(each.text) != digest_of(first)) refuse_text(channel.label(first));
     cursor += length_of(first);
   }
   return answers;

@@ -8,6 +8,13 @@
 
 namespace bucketred {
 
+// FNV-1a. std::hash may differ between the standard libraries of two hosts.
+inline uint64_t digest_text(std::string_view text) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
+  return hash;
+}
+
 // What an exchange is for, in words that fit "The ranks are in different calls: ... on rank 3".
 struct Topic {
   std::string_view name;

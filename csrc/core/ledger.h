@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -49,19 +51,31 @@ class Section {
 
   void set(Mark mark, Index index) { words_[word(mark, index)] |= uint64_t{1} << index % 64; }
   bool has(Mark mark, Index index) const { return words_[word(mark, index)] >> index % 64 & 1; }
-  bool any(Mark mark) const;
+
+  bool any(Mark mark) const {
+    for (size_t at = word(mark, 0); at < words_.size(); at += kMarks) {
+      if (words_[at] != 0) return true;
+    }
+    return false;
+  }
+
   bool is_used(Index index) const {
     return has(Mark::packed, index) || has(Mark::dense, index) || has(Mark::sparse, index);
   }
 
   // How many other wrappers had their last arrival before this one's. Merges to the maximum.
-  void set_finish_order(size_t order);
-  int finish_order() const;
+  void set_finish_order(size_t order) { words_[1] |= uint64_t{1} << std::min<size_t>(order, 63); }
+  int finish_order() const { return static_cast<int>(std::bit_width(words_[1] >> 1)); }
 
   // Words that Python sends along, and that mean nothing to the reducer. They merge by OR too.
   using Payload = std::array<uint64_t, 4>;
-  void set_payload(const Payload& payload);
-  Payload payload() const;
+  void set_payload(const Payload& payload) { std::ranges::copy(payload, &words_[kPayload]); }
+
+  Payload payload() const {
+    Payload payload;
+    std::copy_n(&words_[kPayload], payload.size(), payload.begin());
+    return payload;
+  }
 
  private:
   friend class Ledger;
@@ -95,12 +109,19 @@ class Ledger {
   };
 
   // Takes the number of parameters of each wrapper.
-  explicit Ledger(std::span<const size_t> sizes);
+  explicit Ledger(std::span<const size_t> sizes) : starts_{1} {
+    for (size_t size : sizes) {
+      starts_.push_back(starts_.back() + Section::kHeader + (size + 63) / 64 * Section::kMarks);
+    }
+    words_.resize(starts_.back());
+  }
 
   void set(Flag flag, bool value = true) { words_[0] |= uint64_t{value} << static_cast<int>(flag); }
   bool has(Flag flag) const { return words_[0] >> static_cast<int>(flag) & 1; }
 
-  Section section(size_t number);
+  Section section(size_t number) {
+    return Section({words_.data() + starts_[number], words_.data() + starts_[number + 1]});
+  }
 
   void exchange(ControlChannel& channel) {
     channel.all_reduce_or({"a round of gradients (backward, reduce() or the like)"}, words_);

@@ -27,13 +27,36 @@ class Notices {
   size_t count() const { return count_; }
 
   // `empty` is a ledger of this round in which nothing is set.
-  void post(ControlChannel& channel, Ledger empty);
+  void post(ControlChannel& channel, Ledger empty) {
+    empty.set(Ledger::Flag::in_backward);
+    empty.set(Ledger::Flag::launching);
+    if (!worker_) worker_ = std::make_unique<Worker>();
+    worker_->post([this, &channel, notice = std::move(empty)]() mutable {
+      try {
+        if (!error_) notice.exchange(channel);
+      } catch (...) {
+        error_ = std::current_exception();
+      }
+    });
+    ++count_;
+  }
 
   // Exchanges `ledger` after all that was posted. Returns whether it has met a notice.
-  bool exchange(ControlChannel& channel, Ledger& ledger);
+  bool exchange(ControlChannel& channel, Ledger& ledger) {
+    if (worker_) worker_->wait_until_idle();
+    if (error_) std::rethrow_exception(error_);
+    ledger.exchange(channel);
+    const bool has_met_one = ledger.has(Ledger::Flag::launching);
+    count_ += has_met_one;
+    return has_met_one;
+  }
 
   // Waits for what was posted, which must have been matched or have failed, and forgets it.
-  void reset();
+  void reset() {
+    if (worker_) worker_->wait_until_idle();
+    error_ = nullptr;
+    count_ = 0;
+  }
 
  private:
   size_t count_ = 0;

@@ -1,7 +1,6 @@
 #include "core/roster.h"
 
 #include <algorithm>
-#include <map>
 #include <unordered_map>
 
 #include "core/error.h"
@@ -30,21 +29,12 @@ const Trait kTraits[] = {
 };
 
 std::string name_sorted(std::vector<int> ranks) {
-  std::sort(ranks.begin(), ranks.end());
+  std::ranges::sort(ranks);
   return name_ranks(ranks);
 }
 
 void append(std::vector<int>& ranks, const Answer& answer) {
   ranks.insert(ranks.end(), answer.ranks.begin(), answer.ranks.end());
-}
-
-std::string explain_absence(const std::string& name, const Views& views,
-                            const std::vector<Answer>& answers) {
-  std::vector<int> with, without;
-  for (size_t i = 0; i < views.size(); ++i) append(views[i] ? with : without, answers[i]);
-  if (without.empty()) return "";
-  return name + " is a parameter on " + name_sorted(with) + " but not on " + name_sorted(without) +
-         ". Add or remove it on every rank before the next forward.";
 }
 
 std::string explain_difference(const std::string& name, const Views& views,
@@ -77,8 +67,11 @@ std::string explain(const std::string& name, const Views& views,
   const Descriptor* first = views.front();
   const auto fits = [&](const Descriptor* view) { return view && view->fits(*first); };
   if (first && std::ranges::all_of(views, fits)) return "";
-  std::string absence = explain_absence(name, views, answers);
-  return absence.empty() ? explain_difference(name, views, answers) : absence;
+  std::vector<int> with, without;
+  for (size_t i = 0; i < views.size(); ++i) append(views[i] ? with : without, answers[i]);
+  if (without.empty()) return explain_difference(name, views, answers);
+  return name + " is a parameter on " + name_sorted(with) + " but not on " + name_sorted(without) +
+         ". Add or remove it on every rank before the next forward.";
 }
 
 Agreed combine(const Views& views, const std::vector<Answer>& answers) {
@@ -95,21 +88,9 @@ Agreed combine(const Views& views, const std::vector<Answer>& answers) {
 }
 
 // The descriptors of all answers by name, in order of first appearance.
-class Table {
- public:
-  explicit Table(size_t answers) : answers_(answers) {}
-
-  void add(size_t answer, const Descriptor& descriptor) {
-    auto [place, is_new] = places_.try_emplace(descriptor.name, rows.size());
-    if (is_new) rows.emplace_back(descriptor.name, Views(answers_));
-    rows[place->second].second[answer] = &descriptor;
-  }
-
+struct Table {
   std::vector<std::pair<std::string, Views>> rows;
-
- private:
-  size_t answers_;
-  std::unordered_map<std::string, size_t> places_;
+  std::unordered_map<std::string, size_t> places;
 };
 
 }  // namespace
@@ -119,11 +100,14 @@ Roster make_roster(const std::vector<Answer>& answers) {
   for (const Answer& answer : answers) {
     lists.push_back(decode(answer.text, name_sorted(answer.ranks)));
   }
-  Table parameters(answers.size()), buffers(answers.size());
+  Table parameters, buffers;
   for (size_t answer = 0; answer < lists.size(); ++answer) {
     for (const Descriptor& descriptor : lists[answer]) {
       if (descriptor.role == Role::sharded) continue;
-      (descriptor.role == Role::parameter ? parameters : buffers).add(answer, descriptor);
+      Table& table = descriptor.role == Role::parameter ? parameters : buffers;
+      const auto [place, is_new] = table.places.try_emplace(descriptor.name, table.rows.size());
+      if (is_new) table.rows.emplace_back(descriptor.name, Views(answers.size()));
+      table.rows[place->second].second[answer] = &descriptor;
     }
   }
 

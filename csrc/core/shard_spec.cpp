@@ -1,7 +1,5 @@
 #include "core/shard_spec.h"
 
-#include <algorithm>
-
 namespace bucketred {
 namespace {
 
@@ -14,12 +12,6 @@ constexpr int64_t kStep = 16;
 int64_t round_up(int64_t numel) { return (numel + kStep - 1) / kStep * kStep; }
 
 }  // namespace
-
-int64_t ShardSpec::start(int rank) const {
-  return std::min(numel, (rank - first + ranks) % ranks * width);
-}
-
-int64_t ShardSpec::stop(int rank) const { return std::min(numel, start(rank) + width); }
 
 ShardSpec ShardPlanner::cut(int64_t numel) {
   return cut(numel, static_cast<int>(std::ranges::min_element(loads_) - loads_.begin()));

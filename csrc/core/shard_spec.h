@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -18,8 +19,8 @@ struct ShardSpec {
   int first = 0;
   int ranks = 1;
 
-  int64_t start(int rank) const;
-  int64_t stop(int rank) const;
+  int64_t start(int rank) const { return std::min(numel, (rank - first + ranks) % ranks * width); }
+  int64_t stop(int rank) const { return std::min(numel, start(rank) + width); }
 
   bool operator==(const ShardSpec&) const = default;
 };

@@ -63,7 +63,7 @@ void Journal::start_over() {
   overdue_.clear();
   is_adopted_ = false;
   has_news_ = true;
-  credit_ = kBreakdownsAtOnce * kRoundsPerBreakdown;
+  credit_ = kMostCredit;
 }
 
 void Journal::report(std::vector<Observation> observations, Section section) {
@@ -92,10 +92,17 @@ void Journal::review(const Section& section, bool is_final, int64_t round,
     count(records_[index], section, index, is_final);
   }
   if (is_final && pause_left_ > 0) --pause_left_;
-  if (section.has(Section::Flag::breakdown)) take_breakdown(channel);
-  if (section.has(Section::Flag::breakdown) || !section.has(Section::Flag::news))
-    ranks_as_of_ = round;
-  credit_ = std::min(credit_ + 1, kBreakdownsAtOnce * kRoundsPerBreakdown);
+  const bool has_breakdown = section.has(Section::Flag::breakdown);
+  if (has_breakdown) {
+    std::vector<RankBreakdown::Row> mine;
+    for (const Record& record : records_) mine.push_back(row_of(record.ever));
+    breakdown_ = RankBreakdown(mine, channel);
+    for (Index index = 0; index < records_.size(); ++index) records_[index].position = index;
+    has_news_ = false;
+    credit_ = std::max(0, credit_ - kRoundsPerBreakdown);
+  }
+  if (has_breakdown || !section.has(Section::Flag::news)) ranks_as_of_ = round;
+  credit_ = std::min(credit_ + 1, kMostCredit);
 }
 
 // A round in which a parameter is frozen neither counts nor ends a streak: GANs freeze in turns.
@@ -116,22 +123,13 @@ void Journal::count(Record& record, const Section& section, Index index, bool is
   }
 }
 
-void Journal::take_breakdown(ControlChannel& channel) {
-  std::vector<RankBreakdown::Row> mine;
-  for (const Record& record : records_) mine.push_back(row_of(record.ever));
-  breakdown_ = RankBreakdown(mine, channel);
-  for (Index index = 0; index < records_.size(); ++index) records_[index].position = index;
-  has_news_ = false;
-  credit_ = std::max(0, credit_ - kRoundsPerBreakdown);
-}
-
 std::optional<std::string> Journal::take_warning() {
   std::erase_if(overdue_, [&](Index index) { return records_[index].is_warned_of; });
   if (overdue_.empty() || pause_left_ > 0) return std::nullopt;
   for (Index index : overdue_) records_[index].is_warned_of = true;
   pause_left_ = pause_;
   pause_ *= 2;
-  return describe_idle(overdue_) + " A rarely used expert needs no fix: this is said only once.";
+  return describe_overdue() + " A rarely used expert needs no fix: this is said only once.";
 }
 
 void Journal::enforce(const Section& section, ControlChannel& channel) {
@@ -140,16 +138,16 @@ void Journal::enforce(const Section& section, ControlChannel& channel) {
     throw Error(Error::Kind::usage, describe_repeats(section, channel) + kStrictEnding);
   }
   if (overdue_.empty()) return;
-  const std::string text = describe_idle(overdue_);
+  const std::string text = describe_overdue();
   for (Index index : overdue_) records_[index].streak = 0;
   throw Error(Error::Kind::usage,
               text + " Without strict=True, this is a warning." + kStrictEnding);
 }
 
-std::string Journal::describe_idle(std::span<const Index> idle) const {
+std::string Journal::describe_overdue() const {
   std::vector<std::string> names;
-  int64_t rounds = records_[idle.front()].streak;
-  for (Index index : idle) {
+  int64_t rounds = records_[overdue_.front()].streak;
+  for (Index index : overdue_) {
     names.push_back(names_[index]);
     rounds = std::min(rounds, records_[index].streak);
   }
@@ -164,15 +162,12 @@ std::string Journal::describe_idle(std::span<const Index> idle) const {
 std::string Journal::describe_repeats(const Section& section, ControlChannel& channel) const {
   std::vector<Index> shown;
   std::vector<RankBreakdown::Row> mine;
-  size_t others = 0;
+  size_t repeated = 0;
   for (Index index = 0; index < records_.size(); ++index) {
     if (!section.has(Section::Mark::repeated, index)) continue;
-    if (shown.size() == kRepeatsShown) {
-      ++others;
-    } else {
-      shown.push_back(index);
-      mine.push_back(row_of(observations_[index]));
-    }
+    if (++repeated > kRepeatsShown) continue;
+    shown.push_back(index);
+    mine.push_back(row_of(observations_[index]));
   }
   const RankBreakdown breakdown(mine, channel);
   std::string text = "A gradient arrived more than once in this backward, for ";
@@ -181,7 +176,7 @@ std::string Journal::describe_repeats(const Section& section, ControlChannel& ch
     text += (at > 0 ? "; " : "") + names_[shown[at]] + " on " +
             (ranks ? name_ranks(*ranks) : "some ranks");
   }
-  if (others > 0) text += "; and " + std::to_string(others) + " more";
+  if (repeated > shown.size()) text += "; and " + std::to_string(repeated - shown.size()) + " more";
   return text +
          ". That happens when a parameter is used in two reentrant checkpoints, or in one and "
          "outside it. Pass use_reentrant=False to checkpoint(), or leave out strict=True: the mean "
@@ -200,8 +195,7 @@ std::vector<Finding> Journal::findings() const {
     const auto add = [&](Habit habit, RankBreakdown::Who ranks, int64_t rounds) {
       if (rounds == 0) return;
       const int arrivals = record.position ? breakdown_.most_arrivals(*record.position) : 0;
-      // The ledger knows that somebody had the habit: since the breakdown, or on a rank that is
-      // lost.
+      // The ledger knows that some rank had the habit: since the breakdown, or one that is lost.
       found[{habit, ranks == RankBreakdown::kNobody ? RankBreakdown::kSome : ranks}].push_back(
           {names_[index], rounds, record.seen, std::max(arrivals, record.repeated > 0 ? 2 : 0)});
     };

@@ -82,6 +82,8 @@ class Journal {
   int64_t ranks_as_of() const { return ranks_as_of_; }
 
  private:
+  static constexpr int kMostCredit = kBreakdownsAtOnce * kRoundsPerBreakdown;
+
   struct Record {
     // From merged ledgers, in rounds.
     int64_t seen = 0, given = 0, lacked = 0, repeated = 0, late = 0;
@@ -95,8 +97,7 @@ class Journal {
   };
 
   void count(Record& record, const Section& section, Index index, bool is_final);
-  void take_breakdown(ControlChannel& channel);
-  std::string describe_idle(std::span<const Index> idle) const;
+  std::string describe_overdue() const;
   std::string describe_repeats(const Section& section, ControlChannel& channel) const;
 
   std::vector<std::string> names_;
@@ -108,8 +109,7 @@ class Journal {
 
   RankBreakdown breakdown_;
   bool has_news_ = true;
-  int credit_ =
-      kBreakdownsAtOnce * kRoundsPerBreakdown;  // A round earns one, and a breakdown spends many.
+  int credit_ = kMostCredit;  // A round earns one, and a breakdown spends many.
   int64_t ranks_as_of_ = 0;
 
   // The pause between two warnings doubles, so experts that fall idle one by one share a few.

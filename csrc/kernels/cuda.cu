@@ -1,5 +1,5 @@
 // The kernels' entry points. NVRTC compiles this file apart from the extension: see
-// python/bucketred/_cuda. cuda_module.cpp finds each kernel by its name.
+// python/bucketred/_build/images.py. cuda_module.cpp finds each kernel by its name.
 #ifdef __CUDACC_RTC__
 #include "kernels/nvrtc_prelude.h"
 #endif

@@ -1,9 +1,10 @@
-#include "kernels/cuda_devices.h"
-
+// The process's compiled CUDA kernels, and the devices that have loaded them.
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <map>
 #include <mutex>
+
+#include "kernels/cuda_module.h"
 
 namespace bucketred::kernels {
 namespace {
@@ -16,27 +17,23 @@ struct CudaDevices {
 };
 
 // Never destroyed, since other threads may still launch while the process exits.
-CudaDevices& cuda_devices() {
-  static auto* devices = new CudaDevices;
-  return *devices;
-}
+CudaDevices& devices = *new CudaDevices;
 
 }  // namespace
 
 void set_cuda_images(std::vector<CudaImage> images) {
-  const std::lock_guard lock(cuda_devices().mutex);
-  cuda_devices().images = std::move(images);
+  const std::lock_guard lock(devices.mutex);
+  devices.images = std::move(images);
 }
 
 std::string cuda_failure(int device) {
-  const std::lock_guard lock(cuda_devices().mutex);
-  return cuda_devices().failures[device];
+  const std::lock_guard lock(devices.mutex);
+  return devices.failures[device];
 }
 
 #ifdef BUCKETRED_CUDA
 bool cuda_kernels_run_on(int device) {
   if (device < 0) device = c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice().index();
-  CudaDevices& devices = cuda_devices();
   const std::lock_guard lock(devices.mutex);
   try {
     devices.modules.try_emplace(device, devices.images, device);
@@ -48,8 +45,8 @@ bool cuda_kernels_run_on(int device) {
 }
 
 void run_on_cuda(const Job& job, int device) {
-  std::unique_lock lock(cuda_devices().mutex);
-  const CudaModule& module = cuda_devices().modules.at(device);
+  std::unique_lock lock(devices.mutex);
+  const CudaModule& module = devices.modules.at(device);
   lock.unlock();
   const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);
   const c10::Stream stream = cuda.getStream({c10::kCUDA, static_cast<c10::DeviceIndex>(device)});

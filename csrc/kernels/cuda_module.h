@@ -31,4 +31,10 @@ class CudaModule {
   void* functions_[3][4][4] = {};  // By mode, tensor type and bucket type.
 };
 
+// At import, which does not start CUDA. Each device takes the first image that fits it.
+void set_cuda_images(std::vector<CudaImage> images);
+
+// Why the kernels did not load on the device. Empty if they did, or if nothing has tried.
+std::string cuda_failure(int device);
+
 }  // namespace bucketred::kernels

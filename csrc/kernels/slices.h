@@ -1,5 +1,4 @@
-// Passes of an optimizer's step over a contiguous slice on the CPU, where ATen's would take
-// several.
+// Single passes of an optimizer's step over a contiguous CPU slice, where ATen would take several.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -39,11 +39,6 @@ LiveRules& live_rules() {
 
 }  // namespace
 
-AbortOnLoss::Loss AbortOnLoss::Loss::decode(const Message& message) {
-  return {static_cast<Cause>(message.detail % (1 << kCauseBits)), message.token, message.value,
-          message.detail >> kCauseBits};
-}
-
 Message AbortOnLoss::Loss::encode(Message::Kind kind) const {
   return {kind, static_cast<uint32_t>(cause) | dropped << kCauseBits, rank, exchanges};
 }
@@ -140,7 +135,10 @@ void AbortOnLoss::give_up() {
 void AbortOnLoss::handle(const Message& event) {
   using enum Message::Kind;
   if (event.kind == goodbye) departed_.insert(event.token);
-  if (event.kind == goodbye || event.kind == loss_report) return record(Loss::decode(event));
+  if (event.kind == goodbye || event.kind == loss_report) {
+    const auto cause = static_cast<Cause>(event.detail % (1 << kCauseBits));
+    return record({cause, event.token, event.value, event.detail >> kCauseBits});
+  }
   // A peer that has refused may only be out of this rank's reach.
   if (event.kind == peer_refused || departed_.contains(event.token)) return;
   record({event.kind == peer_silent ? Cause::silent : Cause::died, event.token});

@@ -42,7 +42,6 @@ class AbortOnLoss final : public AbortSignal {
     uint64_t exchanges = 0;
     uint32_t dropped = 0;
 
-    static Loss decode(const Message& message);
     Message encode(Message::Kind kind) const;
     std::string describe() const;
   };

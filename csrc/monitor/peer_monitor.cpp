@@ -14,6 +14,31 @@ using Kind = Message::Kind;
 
 constexpr Seconds kTick(0.02);
 constexpr Seconds kHelloTimeout(60);
+constexpr std::chrono::seconds kQueryTimeout(2);
+
+struct StatusPacket {
+  Message header;  // Its detail is the size of the snapshot.
+  RankStatus::Snapshot snapshot;
+};
+
+// Nothing while the reply is incomplete. Heartbeats and broadcasts may come ahead of it.
+std::optional<StatusReply> read_reply(Connection& connection, bool is_ready) {
+  if (const int error = connection.advance(is_ready)) {
+    return is_reset(error) ? NoReply::gone : NoReply::unreachable;
+  }
+  std::optional<Message> header;
+  while ((header = connection.peek<Message>()) && header->kind < Kind::status) {
+    connection.pop(sizeof(Message));
+  }
+  if (!header) return std::nullopt;
+  if (header->kind != Kind::status || header->detail != sizeof(RankStatus::Snapshot)) {
+    return NoReply::unreachable;
+  }
+  const auto packet = connection.peek<StatusPacket>();
+  if (!packet) return std::nullopt;
+  if (packet->snapshot.activity > RankStatus::Activity::comm_hook) return NoReply::unreachable;
+  return packet->snapshot;
+}
 
 }  // namespace
 
@@ -93,24 +118,21 @@ void PeerMonitor::close() {
 
 void PeerMonitor::wake() const { eventfd_write(wakeup_.get(), 1); }
 
-std::optional<Seconds> PeerMonitor::heartbeat_interval() const {
-  if (!timeout_) return std::nullopt;
-  return std::clamp(*timeout_ / 8, Seconds(0.005), Seconds(1));
-}
-
 void PeerMonitor::run() {
   sigset_t all;
   sigfillset(&all);
   for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);  // For faulthandler.
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
 
+  std::optional<Seconds> heartbeat_interval;
+  if (timeout_) heartbeat_interval = std::clamp(*timeout_ / 8, Seconds(0.005), Seconds(1));
   bool is_ticking = false, can_accept = true;
   Clock::time_point last_pass = Clock::now(), last_heartbeat;
   std::unique_lock lock(mutex_);
   while (!is_closing_) {
     std::vector<pollfd> polled{{wakeup_.get(), POLLIN, 0},
                                {can_accept ? listener_.get() : -1, POLLIN, 0}};
-    std::optional<Seconds> sleep = heartbeat_interval();
+    std::optional<Seconds> sleep = heartbeat_interval;
     const auto shorten = [&](Seconds most) { sleep = std::min(sleep.value_or(most), most); };
     for (const Peer& peer : peers_) {
       polled.push_back(peer.connection.poll_entry());
@@ -128,7 +150,7 @@ void PeerMonitor::run() {
     eventfd_t wakeups;
     eventfd_read(wakeup_.get(), &wakeups);
     can_accept = accept_callers();
-    const bool sends_heartbeats = timeout_ && now - last_heartbeat >= *heartbeat_interval() / 2;
+    const bool sends_heartbeats = timeout_ && now - last_heartbeat >= *heartbeat_interval / 2;
     if (sends_heartbeats) last_heartbeat = now;
 
     // Only this thread removes peers, so those that it polled still come first.
@@ -176,7 +198,7 @@ bool PeerMonitor::accept_callers() {
 void PeerMonitor::read_messages(Peer& peer) {
   std::optional<Message> message;
   while (!peer.is_closed && (message = peer.connection.peek<Message>())) {
-    peer.connection.pop_message();
+    peer.connection.pop(sizeof(Message));
     peer.silence = {};
     if (!peer.token && message->kind == Kind::status_query && message->value == secret_) {
       const Message header{Kind::status, sizeof(RankStatus::Snapshot)};
@@ -195,6 +217,32 @@ void PeerMonitor::lose(Peer& peer, int error, Events& losses) {
   const bool is_refused = !peer.connection.is_connected() && error != ETIMEDOUT;
   const Kind kind = is_reset(error) ? Kind::peer_closed : Kind::peer_silent;
   losses.push_back({is_refused ? Kind::peer_refused : kind, 0, *peer.token});
+}
+
+std::map<int, StatusReply> query_status(const std::map<int, std::string>& addresses,
+                                        uint64_t secret) {
+  const Clock::time_point deadline = Clock::now() + kQueryTimeout;
+  std::map<int, StatusReply> replies;
+  std::map<int, Connection> pending;
+  for (const auto& [rank, address] : addresses) {
+    replies[rank] = NoReply::silent;
+    pending.try_emplace(rank, Socket::connect(address), /*is_connected=*/false);
+    pending.at(rank).send(Message{.kind = Kind::status_query, .value = secret});
+  }
+  std::vector<pollfd> polled(pending.size());  // The first pass finds those without a socket.
+  for (;;) {
+    auto entry = polled.begin();
+    for (auto each = pending.begin(); each != pending.end(); ++entry) {
+      const std::optional<StatusReply> reply = read_reply(each->second, entry->revents != 0);
+      if (reply) replies[each->first] = *reply;
+      each = reply ? pending.erase(each) : std::next(each);
+    }
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
+    if (pending.empty() || left.count() <= 0) return replies;
+    polled.clear();
+    for (const auto& [rank, connection] : pending) polled.push_back(connection.poll_entry());
+    poll(polled.data(), polled.size(), static_cast<int>(left.count()));
+  }
 }
 
 }  // namespace bucketred::monitor

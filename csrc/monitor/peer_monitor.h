@@ -8,11 +8,40 @@
 #include <mutex>
 #include <set>
 #include <thread>
+#include <variant>
 #include <vector>
 
-#include "monitor/connection.h"
+#include "monitor/rank_status.h"
+#include "monitor/socket.h"
 
 namespace bucketred::monitor {
+
+// The wire format of peer monitors.
+struct Message {
+  enum class Kind : uint32_t {
+    hello,  // The first on a connection. `value` is the job's secret.
+    heartbeat,
+
+    // For the membership rules: two for AbortOnLoss, and two for regrouping.
+    goodbye,
+    loss_report,
+    regroup,  // `value` is the number of the generation that is over.
+    join_request,
+
+    status_query = 0x100,  // In place of a hello, from a caller that only wants a StatusPacket.
+    status,
+
+    // Never sent: a monitor reports with these that it has lost the peer of `token`.
+    peer_closed,
+    peer_refused,  // It was never reached.
+    peer_silent,
+  };
+
+  Kind kind;
+  uint32_t detail = 0;
+  uint64_t token = 0;  // Identifies a process: its rank, or with min_ranks a random number.
+  uint64_t value = 0;
+};
 
 // Reports lost peers and their messages, beside the data path, and answers `query_status`. The
 // membership rule says whom it watches and what a loss means: AbortOnLoss where all ranks are
@@ -68,7 +97,6 @@ class PeerMonitor {
   };
 
   void run();
-  std::optional<Seconds> heartbeat_interval() const;
   bool accept_callers();
   void read_messages(Peer& peer);
   static void lose(Peer& peer, int error, Events& losses);
@@ -91,5 +119,13 @@ class PeerMonitor {
   std::once_flag closed_;
   std::unique_ptr<std::thread> thread_;
 };
+
+enum class NoReply { silent, gone, unreachable };
+using StatusReply = std::variant<NoReply, RankStatus::Snapshot>;
+
+// Asks the peer monitors at these addresses, by rank, for their rank's status. All are asked at
+// once, so frozen ranks cost one timeout between them. Any thread of any process may call it.
+std::map<int, StatusReply> query_status(const std::map<int, std::string>& addresses,
+                                        uint64_t secret);
 
 }  // namespace bucketred::monitor

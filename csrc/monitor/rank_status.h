@@ -11,6 +11,7 @@ using Seconds = std::chrono::duration<double>;
 
 // What this rank is doing, as far as one group can tell. The peer monitor's thread gives it to any
 // rank that asks, so it needs neither the GIL nor the group's lock. Any thread may use it.
+// The methods that read the waits or wake the watchdog are in wait.cpp.
 class RankStatus {
  public:
   enum class Activity : uint64_t {
@@ -41,19 +42,36 @@ class RankStatus {
 
   Snapshot snapshot() const;
 
-  void enter(Activity activity);
+  void enter(Activity activity) {
+    activity_ = activity;
+    since_ = Clock::now();
+  }
+
   bool is_busy() const { return activity_ >= Activity::backward; }
-  void become_idle();
+
+  void become_idle() {
+    buckets_ = 0;
+    enter(Activity::outside);
+  }
 
   // A forward that backward repeats, for activation checkpointing, leaves the activity as it is.
-  void begin_forward();
-  void end_forward(bool has_gradients);
+  void begin_forward() {
+    if (!is_busy()) enter(Activity::forward);
+  }
+
+  void end_forward(bool has_gradients) {
+    if (!is_busy()) enter(has_gradients ? Activity::after_forward : Activity::outside);
+  }
 
   void note_bucket() { buckets_.fetch_add(1, std::memory_order_relaxed); }
   void note_round() { ++rounds_; }
 
   // A stock DDP shows its comm hook nothing but buckets.
-  void note_hooked_bucket(bool is_first, bool is_last);
+  void note_hooked_bucket(bool is_first, bool is_last) {
+    if (is_first) buckets_ = 0;
+    if (is_last) note_round();
+    enter(is_last ? Activity::after_hook : Activity::backward);
+  }
 
   // Counts training forwards that no backward followed, ahead of `note_round`. If they amount to a
   // skipped step, the stall inspector is woken to compare with the other ranks.

@@ -10,12 +10,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <cerrno>
 #include <cstdlib>
-#include <cstring>
 #include <mutex>
 #include <set>
-#include <utility>
 #include <vector>
 
 namespace bucketred::monitor {
@@ -48,6 +45,7 @@ struct Endpoint {
   socklen_t bytes;
 
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
+  int make_socket() const { return socket(storage.ss_family, SOCK_STREAM | kSocketFlags, 0); }
 };
 
 Endpoint endpoint_of(const sockaddr* address) {
@@ -99,38 +97,32 @@ void disable_nagle(const Socket& socket) {
 template <typename Open>
 Socket Socket::open(const Open& make) {
   const std::lock_guard lock(open_descriptors().mutex);
-  Socket socket;
-  socket.descriptor_ = make();
-  if (!socket) socket.error_ = errno;
-  if (socket) open_descriptors().all.insert(socket.descriptor_);
-  return socket;
+  const int descriptor = make();
+  if (descriptor < 0) return Socket(-1, errno);
+  open_descriptors().all.insert(descriptor);
+  return Socket(descriptor, 0);
 }
 
 Socket Socket::listen() {
-  Socket failed;
-  failed.error_ = EADDRNOTAVAIL;
+  int error = EADDRNOTAVAIL;
   for (const Endpoint& endpoint : own_endpoints()) {
-    Socket socket =
-        open([&] { return ::socket(endpoint.storage.ss_family, SOCK_STREAM | kSocketFlags, 0); });
+    Socket socket = open([&] { return endpoint.make_socket(); });
     if (socket && bind(socket.get(), endpoint.get(), endpoint.bytes) == 0 &&
         ::listen(socket.get(), SOMAXCONN) == 0) {
       return socket;
     }
-    failed.error_ = socket ? errno : socket.error_;
+    error = socket ? errno : socket.error_;
   }
-  return failed;
+  return Socket(-1, error);
 }
 
 Socket Socket::connect(const std::string& address) {
   const size_t space = address.find(' ');
   std::vector<Endpoint> endpoints;
   append_resolved(address.substr(0, space), address.substr(space + 1), AI_NUMERICHOST, endpoints);
-  Socket socket;
-  socket.error_ = EINVAL;
-  if (endpoints.empty()) return socket;
+  if (endpoints.empty()) return Socket(-1, EINVAL);
   const Endpoint& endpoint = endpoints.front();
-  socket =
-      open([&] { return ::socket(endpoint.storage.ss_family, SOCK_STREAM | kSocketFlags, 0); });
+  Socket socket = open([&] { return endpoint.make_socket(); });
   if (!socket) return socket;
   disable_nagle(socket);
   if (::connect(socket.get(), endpoint.get(), endpoint.bytes) != 0 && errno != EINPROGRESS) {
@@ -142,8 +134,6 @@ Socket Socket::connect(const std::string& address) {
 Socket Socket::event() {
   return open([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); });
 }
-
-Socket::Socket(Socket&& other) noexcept { *this = std::move(other); }
 
 Socket& Socket::operator=(Socket&& other) noexcept {
   std::swap(descriptor_, other.descriptor_);
@@ -177,6 +167,28 @@ int Socket::error() const {
   socklen_t bytes = sizeof(code);
   if (code == 0) getsockopt(descriptor_, SOL_SOCKET, SO_ERROR, &code, &bytes);
   return code;
+}
+
+int Connection::advance(bool is_ready) {
+  if (!is_connected_ && (is_ready || !socket_)) {
+    if (const int error = socket_.error()) return error;
+    is_connected_ = true;
+  }
+  if (is_ready) {
+    char bytes[4096];
+    const ssize_t count = recv(socket_.get(), bytes, sizeof(bytes), 0);
+    if (count == 0) return ECONNRESET;
+    if (count < 0 && errno != EAGAIN && errno != EINTR) return errno;
+    if (count > 0) inbox_.append(bytes, count);
+  }
+  flush();
+  return 0;
+}
+
+void Connection::flush() {
+  if (!is_connected_ || outbox_.empty()) return;
+  const ssize_t count = ::send(socket_.get(), outbox_.data(), outbox_.size(), MSG_NOSIGNAL);
+  if (count > 0) outbox_.erase(0, count);
 }
 
 }  // namespace bucketred::monitor

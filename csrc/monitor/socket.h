@@ -1,6 +1,12 @@
 #pragma once
 
+#include <poll.h>
+
+#include <cerrno>
+#include <cstring>
+#include <optional>
 #include <string>
+#include <utility>
 
 namespace bucketred::monitor {
 
@@ -20,7 +26,7 @@ class Socket {
   static Socket event();
 
   Socket() = default;
-  Socket(Socket&& other) noexcept;
+  Socket(Socket&& other) noexcept { *this = std::move(other); }
   Socket& operator=(Socket&& other) noexcept;
   ~Socket();
 
@@ -36,11 +42,62 @@ class Socket {
   int error() const;
 
  private:
+  Socket(int descriptor, int error) : descriptor_(descriptor), error_(error) {}
+
   template <typename Open>
   static Socket open(const Open& make);
 
   int descriptor_ = -1;
   int error_ = 0;
 };
+
+// Buffers packets of a fixed size, so that it never blocks. One thread at a time may use it.
+class Connection {
+ public:
+  Connection(Socket socket, bool is_connected)
+      : socket_(std::move(socket)), is_connected_(is_connected) {}
+
+  bool is_connected() const { return is_connected_; }
+  bool has_unsent() const { return !outbox_.empty(); }
+
+  pollfd poll_entry() const {
+    return {socket_.get(), static_cast<short>(has_unsent() ? POLLIN | POLLOUT : POLLIN), 0};
+  }
+
+  // Finishes connecting, reads if poll() found it ready, and writes. Returns an errno, or 0.
+  int advance(bool is_ready);
+
+  // The packet is dropped if the peer has long read nothing. A failure shows in `advance`.
+  template <typename Packet>
+  void send(const Packet& packet) {
+    if (outbox_.size() >= kLongestOutbox) return;
+    outbox_.append(reinterpret_cast<const char*>(&packet), sizeof(packet));
+    flush();
+  }
+
+  // The next packet, if all of it has been read.
+  template <typename Packet>
+  std::optional<Packet> peek() const {
+    if (inbox_.size() < sizeof(Packet)) return std::nullopt;
+    Packet packet;
+    std::memcpy(&packet, inbox_.data(), sizeof(packet));
+    return packet;
+  }
+  void pop(size_t bytes) { inbox_.erase(0, bytes); }
+
+ private:
+  static constexpr size_t kLongestOutbox = 1 << 16;
+
+  void flush();
+
+  Socket socket_;
+  bool is_connected_;
+  std::string outbox_, inbox_;
+};
+
+// Whether this errno says that the peer's host is there, and its socket is not.
+inline bool is_reset(int error) {
+  return error == ECONNRESET || error == ECONNREFUSED || error == EPIPE;
+}
 
 }  // namespace bucketred::monitor

@@ -8,7 +8,7 @@
 
 #include <thread>
 
-#include "monitor/interrupts.h"
+#include "monitor/wait.h"
 
 namespace bucketred {
 

@@ -4,7 +4,6 @@
 #include <condition_variable>
 
 #include "comm/streams.h"
-#include "core/allowance.h"
 #include "core/requests.h"
 #include "core/worker.h"
 #include "shard/backlog.h"

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "core/allowance.h"
 #include "core/requests.h"
 #include "core/shard_spec.h"
 #include "support.h"

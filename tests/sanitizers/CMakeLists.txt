@@ -18,7 +18,7 @@ find_package(Threads REQUIRED)
 file(GLOB threaded CONFIGURE_DEPENDS ${csrc}/monitor/*.cpp ${csrc}/comm/shm/*.cpp
   ${PROJECT_SOURCE_DIR}/test_*.cpp)
 add_executable(threads ${threaded} one_process.cpp ${core_tests}/main.cpp
-  ${csrc}/core/control_channel.cpp ${csrc}/core/ranges.cpp)
+  ${csrc}/core/control_channel.cpp)
 set_target_properties(threads PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(threads SYSTEM PRIVATE ${BUCKETRED_TORCH_DIR}/include)
 target_compile_options(threads PRIVATE -fsanitize=thread)

@@ -2,7 +2,7 @@
 
 #include "check.h"
 #include "monitor/abort_on_loss.h"
-#include "monitor/status_query.h"
+#include "monitor/peer_monitor.h"
 
 namespace bucketred::testing::watching {
 

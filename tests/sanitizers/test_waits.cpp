@@ -3,7 +3,6 @@
 #include <thread>
 
 #include "check.h"
-#include "monitor/interrupts.h"
 #include "monitor/wait.h"
 
 namespace bucketred::testing::waiting {
