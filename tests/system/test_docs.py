@@ -173,6 +173,19 @@ def test_each_file_that_the_architecture_says_to_start_at_is_in_its_folder():
             assert any((ROOT / folder / file).exists() for folder in manual.code_in(folders)), file
 
 
+def test_each_class_and_method_that_the_architecture_names_exists():
+    page, source = manual.read("docs/architecture.md"), product()
+    spans = manual.code_in(manual.prose_of("docs/architecture.md"))
+    found = [re.fullmatch(r"([A-Z][a-z]\w+|DDP)(?:(?:::|\.)(\w+))?", span) for span in spans]
+    named = {match.groups() for match in found if match and match[1] != "None"}
+    named |= {(name, None) for name in re.findall(r"[├└]─ ([A-Z]\w+)", page)}
+    assert len(named) > 40
+    for owner, member in named:
+        assert re.search(rf"\b(class|struct) {owner}\b", source), owner
+        definition = rf"{owner}::{member}\(|def {member}\(|[\w>&] {member}[(;]"
+        assert not member or re.search(definition, source), (owner, member)
+
+
 def test_the_public_names_and_variables_are_all_in_the_manual():
     stock = dir(DistributedDataParallel)
     methods = [name for name in vars(bucketred.DDP) if name[0] != "_" and name not in stock]
