@@ -25,10 +25,10 @@ WrapperId add_wrapper(Group& group, const py::object& callee, const WrapperOptio
   const MakeShardedGrad make_grad = wrap_make_grad(callee);
   const auto equip = [&](Reducer& reducer, GroupState& state) {
     const EngineContext& context = reducer.context();
-    if (options.stage == 0) {
-      reducer.set_engine(std::make_unique<ReplicateEngine>(context, comm_hook));
-    } else {
+    if (context.options.placement.sharded_over) {
       reducer.set_engine(std::make_unique<ShardEngine>(context, state, options.stage, make_grad));
+    } else {
+      reducer.set_engine(std::make_unique<ReplicateEngine>(context, comm_hook));
     }
     reducer.subscribe(std::make_unique<Recorder>(context, options.strict));
     reducer.subscribe(std::make_unique<DroppedForwards>(state));
@@ -82,10 +82,12 @@ void bind_values(py::module_& module) {
       .def(py::init([](Caps caps, bool overlap, bool shared_memory, bool sync, bool protect,
                        std::unordered_set<std::string> fresh, int stage, bool strict,
                        bool find_nonfinite, bool lazy) {
-             return WrapperOptions{{caps, overlap, shared_memory, sync, protect, fresh, lazy},
-                                   stage,
-                                   strict,
-                                   find_nonfinite};
+             const Placement placement = stage ? Placement::sharded() : Placement::replicated();
+             return WrapperOptions{
+                 {placement, caps, overlap, shared_memory, sync, protect, fresh, lazy},
+                 stage,
+                 strict,
+                 find_nonfinite};
            }),
            "caps"_a, "overlap"_a, "shared_memory"_a, "sync_at_start"_a, "protect_kept_gradients"_a,
            "fresh"_a, "stage"_a = 0, "strict"_a = false, "find_nonfinite"_a = false,
@@ -107,19 +109,19 @@ void bind_values(py::module_& module) {
 void bind_group(py::module_& module) {
   bind_values(module);
   py::class_<Group, std::shared_ptr<Group>> type(module, "Group");
-  type.def(py::init([](const py::object& communicators) {
-    return std::make_shared<Group>(wrap_transport(communicators), std::make_unique<Membership>(),
-                                   python_process());
+  type.def(py::init([](const py::object& communicators, const py::object& connect_axis) {
+    return std::make_shared<Group>(wrap_mesh(communicators, connect_axis),
+                                   std::make_unique<Membership>(), python_process());
   }));
   // When its round ends it hands its wrapper over to another group, which must be idle by then.
   type.def_static("solo", [] {
-    return std::make_shared<Group>(make_solo_transport(), std::make_unique<Membership>(),
+    return std::make_shared<Group>(Mesh(make_solo_transport()), std::make_unique<Membership>(),
                                    python_process(), /*ends_last=*/true);
   });
   type.def_static("elastic", [](const py::object& protocol) {
     const auto transport = std::make_shared<ElasticTransport>();
     auto membership = std::make_unique<ElasticMembership>(wrap_membership(protocol), transport);
-    return std::make_shared<Group>(transport, std::move(membership), python_process());
+    return std::make_shared<Group>(Mesh(transport), std::move(membership), python_process());
   });
   type.def("add", &add_wrapper);
   type.def("rounds_run", &Group::rounds_run);
@@ -156,9 +158,7 @@ void bind_group(py::module_& module) {
   });
   def("share_memory", [](Group& group, SharedMemory memory) {
     const Group::Locked locked = group.lock_idle("bucketred.DDP(...)");
-    group.run_collective(locked, [&] {
-      locked->shared_memory = make_shm_transport(std::move(memory), locked->transport);
-    });
+    group.run_collective(locked, [&] { locked->mesh.share_memory(std::move(memory)); });
   });
 
   // For one wrapper.

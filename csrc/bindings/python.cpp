@@ -87,6 +87,16 @@ class WeakCaller {
   std::shared_ptr<py::object> weak_;
 };
 
+std::vector<NamedTensor> to_named_tensors(const py::object& items) {
+  std::vector<NamedTensor> named;
+  for (const py::handle item : items) {
+    auto [name, role, tensor, lazy, sparse] =
+        item.cast<std::tuple<std::string, Role, std::optional<at::Tensor>, bool, bool>>();
+    named.push_back({std::move(name), role, tensor.value_or(at::Tensor()), lazy, sparse});
+  }
+  return named;
+}
+
 class PythonModule final : public ModuleCallbacks {
  public:
   explicit PythonModule(const py::object& reducer) : call_(reducer) {}
@@ -95,14 +105,31 @@ class PythonModule final : public ModuleCallbacks {
     const py::gil_scoped_acquire gil;
     const py::object found = call_("scan");
     if (found.is_none()) return std::nullopt;
-    Listing listing{{}, found.attr("communicates").cast<bool>()};
-    for (const py::handle item : found.attr("entries")) {
-      auto [name, role, tensor, lazy, sparse] =
-          item.cast<std::tuple<std::string, Role, std::optional<at::Tensor>, bool, bool>>();
-      listing.entries.push_back(
-          {std::move(name), role, tensor.value_or(at::Tensor()), lazy, sparse});
+    return Listing{to_named_tensors(found.attr("entries")),
+                   found.attr("communicates").cast<bool>()};
+  }
+
+  std::vector<NamedTensor> list_slices() override {
+    const py::gil_scoped_acquire gil;
+    const py::object found = call_("list_slices");
+    return found.is_none() ? std::vector<NamedTensor>() : to_named_tensors(found);
+  }
+
+  std::vector<at::Tensor> slice_gradients(const std::vector<std::string>& names) override {
+    const py::gil_scoped_acquire gil;
+    std::vector<at::Tensor> gradients;
+    if (const py::object found = call_("slice_gradients", names); !found.is_none()) {
+      for (const py::handle each : found) {
+        gradients.push_back(each.is_none() ? at::Tensor() : each.cast<at::Tensor>());
+      }
     }
-    return listing;
+    gradients.resize(names.size());
+    return gradients;
+  }
+
+  void set_slice_gradients(const std::map<std::string, at::Tensor>& by_name) override {
+    const py::gil_scoped_acquire gil;
+    call_("set_slice_gradients", by_name);
   }
 
   void materialize(const std::string& name, const std::vector<int64_t>& shape) override {
@@ -202,7 +229,7 @@ class PythonMembership final : public MembershipCallbacks {
           found.cast<std::pair<py::object, std::optional<SharedMemory>>>();
       return {wrap_transport(communicators, memory),
               communicators.attr("abort_signal").cast<std::shared_ptr<AbortSignal>>(),
-              communicators.attr("site").attr("ranks").cast<std::vector<int>>()};
+              communicators.attr("mesh").attr("ranks").cast<std::vector<int>>()};
     });
   }
 
@@ -301,6 +328,17 @@ std::unique_ptr<Transport> wrap_transport(const py::object& communicators,
       {communicators.attr("host").cast<GroupPtr>(), connect,
        communicators.attr("abort_signal").cast<std::shared_ptr<AbortSignal>>(),
        communicators.attr("are_for_transactions").cast<bool>()});
+}
+
+Mesh wrap_mesh(const py::object& communicators, const py::object& connect_axis) {
+  const auto connect = [held = hold_object(connect_axis)](const Axis& axis, bool shared_memory) {
+    return with_peers([&] {
+      using Parts = std::pair<py::object, std::optional<SharedMemory>>;
+      const auto [made, memory] = (*held)(axis, shared_memory).cast<Parts>();
+      return wrap_transport(made, memory);
+    });
+  };
+  return Mesh(wrap_transport(communicators), connect);
 }
 
 std::shared_ptr<Communicator> wrap_point_to_point(const py::object& communicators) {

@@ -24,9 +24,10 @@ MakeShardedGrad wrap_make_grad(const py::object& reducer);
 
 ProcessCallbacks& python_process();
 
-// `communicators` is a bucketred._communicators.Communicators.
+// `communicators` is a bucketred._comm.communicators.Communicators.
 std::unique_ptr<Transport> wrap_transport(const py::object& communicators,
                                           std::optional<SharedMemory> memory = std::nullopt);
+Mesh wrap_mesh(const py::object& communicators, const py::object& connect_axis);
 std::shared_ptr<Communicator> wrap_point_to_point(const py::object& communicators);
 
 // `membership` is a bucketred._elastic.membership.Membership, which is closed with the result.

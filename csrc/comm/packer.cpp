@@ -46,6 +46,14 @@ void Packer::add_zeros(Extent place) {
   if (place.numel > 0) push({nullptr, place.offset, place.numel, {}}, nullptr);
 }
 
+void Packer::add_padding(const BucketPlan& plan) {
+  int64_t end = 0;
+  for (const Member& member : plan.members) {
+    add_zeros({end, member.offset - end});
+    end = member.offset + member.numel;
+  }
+}
+
 void Packer::clear() {
   pieces_.clear();
   owners_.clear();

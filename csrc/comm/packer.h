@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "comm/transport.h"
+#include "core/plan.h"
 #include "kernels/pack.h"
 
 namespace bucketred {
@@ -60,6 +61,7 @@ class Packer {
   void add_run(const at::Tensor& tensor, int64_t start, Extent place, const void* owner = nullptr);
 
   void add_zeros(Extent place);
+  void add_padding(const BucketPlan& plan);  // Or its gaps would carry garbage into a sum.
   void clear();
 
   // Each is one pass over all that has been added, and scales and casts on the way.

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -36,6 +37,14 @@ class ModuleCallbacks {
 
   // Gives a lazy tensor the shape that another rank has found for it.
   virtual void materialize(const std::string& name, const std::vector<int64_t>& shape) = 0;
+
+  // The slices that inner wrappers keep on this rank, as plain tensors. Ranks that hold the same
+  // slice give it the same name. Call it outside forward and backward.
+  virtual std::vector<NamedTensor> list_slices() = 0;
+
+  // For slices of the last list. Undefined where there is none. It may run the user's collectives.
+  virtual std::vector<at::Tensor> slice_gradients(const std::vector<std::string>& names) = 0;
+  virtual void set_slice_gradients(const std::map<std::string, at::Tensor>& by_name) = 0;
 
   // Sets every `.grad` to None, also those that the reducer leaves alone.
   virtual void clear_gradients() = 0;

@@ -30,7 +30,9 @@ struct EngineContext {
   // Runs once the round has completed for good. It may call the user's code, and raise.
   std::function<void()>& after_round;
 
-  int divisor() const { return join_status.divisor.value_or(transport.size()); }
+  int divisor() const {
+    return options.placement.divisor.value_or(join_status.divisor.value_or(transport.size()));
+  }
 
   Scaling scaling(at::ScalarType wire, c10::Device device) const {
     const bool is_cast = slot_table.route().wire.has_value();

@@ -17,12 +17,12 @@ using autograd::OutputHooks;
 
 static std::atomic<uint64_t> groups_made = 0;
 
-Group::Group(std::shared_ptr<Transport> transport, std::unique_ptr<Membership> membership,
-             ProcessCallbacks& process, bool ends_last)
+Group::Group(Mesh mesh, std::unique_ptr<Membership> membership, ProcessCallbacks& process,
+             bool ends_last)
     : ends_last_(ends_last),
       number_(groups_made++ | uint64_t{ends_last} << 63),
       process_id_(getpid()),
-      state_(std::move(transport), std::move(membership), process) {}
+      state_(std::move(mesh), std::move(membership), process) {}
 
 // With CUDA, a failed backward may be torn down on the device's thread, racing the user's handler.
 Group::Locked Group::await_abort() {
@@ -130,7 +130,6 @@ WrapperId Group::add(std::unique_ptr<ModuleCallbacks> callbacks, Options options
   users_thread_ = std::this_thread::get_id();
   const WrapperId id = state_.next_id++;
   const std::weak_ptr<Group> weak = weak_from_this();
-  TORCH_CHECK(state_.shared_memory || !options.shared_memory, "The group has no shared memory.");
   auto reducer = std::make_unique<Reducer>(state_, std::move(callbacks), std::move(options),
                                            [weak, id](Slot& slot, const at::Tensor& incoming) {
                                              if (const auto group = weak.lock())
@@ -243,7 +242,7 @@ void Group::break_off(const std::string& reason) {
   if (state_.phase == Phase::broken) return;
   state_.phase = Phase::busy;
   why_broken_ = reason;
-  state_.transport->abort();
+  state_.mesh.abort();
   monitor::interrupts::run_handlers();  // Or one might raise in the Python that the rest calls.
   state_.notices.reset();
   state_.scheduler().break_off();
@@ -251,8 +250,7 @@ void Group::break_off(const std::string& reason) {
     reducer->clear_gradients();
     reducer->engine().release(Engine::Release::transport);
   }
-  state_.shared_memory.reset();
-  state_.transport.reset();
+  state_.mesh.close();
   state_.membership = std::make_unique<Membership>();  // An elastic one leaves its protocol.
   state_.phase = Phase::broken;
   become_idle();

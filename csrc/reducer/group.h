@@ -22,8 +22,8 @@ class Group : public std::enable_shared_from_this<Group> {
   };
 
   // The groups of one backward end their rounds in order of construction, but for `ends_last`.
-  Group(std::shared_ptr<Transport> transport, std::unique_ptr<Membership> membership,
-        ProcessCallbacks& process, bool ends_last = false);
+  Group(Mesh mesh, std::unique_ptr<Membership> membership, ProcessCallbacks& process,
+        bool ends_last = false);
 
   // Collective. `equip` gives the new reducer its engine and its observers.
   WrapperId add(std::unique_ptr<ModuleCallbacks> callbacks, Options options, Route route,

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "comm/mesh.h"
 #include "core/launch_order.h"
 #include "core/notices.h"
 #include "monitor/rank_status.h"
@@ -21,15 +22,10 @@ enum class Voided {
 struct GroupState {
   enum class Phase { idle, in_backward, busy, broken };
 
-  GroupState(std::shared_ptr<Transport> transport, std::unique_ptr<Membership> membership,
-             ProcessCallbacks& process)
-      : process(process), transport(std::move(transport)), membership(std::move(membership)) {}
+  GroupState(Mesh mesh, std::unique_ptr<Membership> membership, ProcessCallbacks& process)
+      : process(process), mesh(std::move(mesh)), membership(std::move(membership)) {}
 
-  // The transport whose channel carries the ledger.
-  const std::shared_ptr<Transport>& control() const {
-    return shared_memory ? shared_memory : transport;
-  }
-  ControlChannel& channel() const { return control()->channel(); }
+  ControlChannel& channel() const { return mesh.control()->channel(); }
 
   // Null if the wrapper is closed, or has left the group because another rank closed it.
   Reducer* find(WrapperId id) const;
@@ -63,8 +59,7 @@ struct GroupState {
   }
 
   ProcessCallbacks& process;
-  std::shared_ptr<Transport> transport;
-  std::shared_ptr<Transport> shared_memory;  // For the wrappers that ask for it. It may be null.
+  Mesh mesh;
 
  private:
   // The members' order is the reverse of that in which they can be destroyed.

@@ -6,11 +6,13 @@
 #include <string>
 #include <unordered_set>
 
+#include "core/placement.h"
 #include "core/plan.h"
 
 namespace bucketred {
 
 struct Options {
+  Placement placement;  // Of all parameters but an inner wrapper's slices.
   Caps caps;
   bool overlap;
   bool shared_memory;  // Its group must have been given that transport.

@@ -39,7 +39,7 @@ Reducer::Reducer(GroupState& group, std::unique_ptr<ModuleCallbacks> callbacks, 
                  Slot::OnArrival on_arrival)
     : options_(std::move(options)),
       process_(group.process),
-      transport_(options_.shared_memory ? *group.shared_memory : *group.transport),
+      transport_(group.mesh.transport(options_.placement.reduced_over(), options_.shared_memory)),
       slot_table_(std::move(callbacks), std::move(on_arrival)),
       context_{slot_table_,       options_,
                transport_,        streams_,
@@ -47,7 +47,8 @@ Reducer::Reducer(GroupState& group, std::unique_ptr<ModuleCallbacks> callbacks, 
                group.join_status, group.membership->survives_loss() ? &originals_ : nullptr,
                record_.counts,    backward_ended_,
                observers_,        warnings_,
-               after_round_} {}
+               after_round_},
+      slices_(context_, group.mesh) {}
 
 void Reducer::start() {
   slot_table_.refresh();
@@ -55,12 +56,14 @@ void Reducer::start() {
     slot->descriptor.fresh = options_.fresh.contains(slot->name());
   }
   adopt(slot_table_.negotiate(channel()));
+  slices_.place(/*is_start=*/true);
   rebuild();
   if (options_.sync_at_start) {
     sync(tensors_of(slot_table_, std::nullopt));
   } else {
     sync_new_values();
   }
+  slices_.sync_values();
   memory_.check("Free some, and wrap the module again.");
   slot_table_.mark_synced();
 }
@@ -69,7 +72,11 @@ void Reducer::sync_values(int source) {
   slot_table_.refresh();
   uint64_t changed[] = {slot_table_.changed(), slot_table_.parameters_changed()};
   channel().all_reduce_or({"the sync of weights and buffers"}, changed);
-  if (changed[0]) adopt(slot_table_.negotiate(channel()));
+  if (changed[0]) {
+    slices_.place(/*is_start=*/false);
+    adopt(slot_table_.negotiate(channel()));
+    slices_.sync_values();
+  }
   if (changed[1]) replan_for_roster();
   std::vector<ValueSync::Item> items = tensors_of(slot_table_, source);
   // A tensor that `source` has just been given a shape for has no value there.
@@ -191,7 +198,7 @@ void Reducer::report(Section section) {
   engine_->report(section);
   for (const auto& observer : observers_) observer->before_ledger(section, part.has_backward);
   slot_table_.refresh_buffers();
-  section.set(Flag::changed, slot_table_.changed());
+  section.set(Flag::changed, slices_.refresh() || slot_table_.changed());
   section.set(Flag::parameters_changed, slot_table_.parameters_changed());
   buffers_.reset();
   if (slot_table_.changed() || is_closed()) return;
@@ -212,6 +219,7 @@ void Reducer::complete(const Section& section, bool is_final, double seconds_wai
   owes_buffers_ = !is_final && !slot_table_.roster().buffers.empty();
   if (section.has(Flag::changed)) {
     buffers_.reset();
+    slices_.place(/*is_start=*/false);
     Roster roster = slot_table_.negotiate(channel());
     engine_->hand_back(section);  // While the old roster says whose gradients the buckets hold.
     adopt(std::move(roster));
@@ -228,6 +236,8 @@ void Reducer::complete(const Section& section, bool is_final, double seconds_wai
     sync_new_values();
     replan_for_roster();
   }
+  slices_.reduce();
+  if (section.has(Flag::changed)) slices_.sync_values();
   if (section.has(Flag::changed) || section.has(Flag::allocates)) {
     memory_.agree(channel());
   }
@@ -280,6 +290,7 @@ void Reducer::end_round(bool aborted) {
     slot->arrivals = 0;
     if (!slot->had_arrived && slot->is_parameter()) slot->note_unarrived_gradient();
   }
+  slices_.end_round();
   streams_.end_round();
   nonfinite_.end_round();
   buffers_.reset();

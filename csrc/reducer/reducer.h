@@ -1,6 +1,7 @@
 #pragma once
 
 #include "reducer/engine.h"
+#include "reducer/inner_slices.h"
 #include "reducer/participation.h"
 #include "reducer/values.h"
 
@@ -144,6 +145,7 @@ class Reducer {
 
   Observers observers_;
   const EngineContext context_;
+  InnerSlices slices_;
   std::unique_ptr<Engine> engine_;
 };
 

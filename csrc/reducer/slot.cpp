@@ -111,6 +111,14 @@ bool Slot::inspect(const Route& route) {
   return true;
 }
 
+void Slot::number_device(std::vector<c10::Device>& seen) {
+  const c10::Device device = tensor.device();
+  auto known = std::ranges::find(seen, device);
+  if (known == seen.end()) known = seen.insert(known, device);
+  descriptor.device_slot = static_cast<int32_t>(
+      std::ranges::count(seen.begin(), known, device.type(), &c10::Device::type));
+}
+
 bool Slot::can_pack() const {
   const at::Tensor& gradient = grad();
   return gradient.defined() && inspected_ && !inspected_->unbucketed &&

@@ -44,6 +44,9 @@ class Slot final : public autograd::GradHook::Listener {
   // GANs toggle it in every step, and the plan follows use anyway.
   bool inspect(const Route& route);
 
+  // Sets the descriptor's `device_slot`. `seen` has the devices of the slots before this one.
+  void number_device(std::vector<c10::Device>& seen);
+
   at::Tensor& grad() const { return *grad_; }  // Of a parameter only.
 
   at::ScalarType gradient_type() const;

@@ -125,11 +125,7 @@ void SlotTable::match_roster() {
   for (const auto& slot : slots_) {
     slot->index.reset();
     if (slot->descriptor.role == Role::sharded) continue;
-    const c10::Device device = slot->tensor.device();
-    auto known = std::ranges::find(devices, device);
-    if (known == devices.end()) known = devices.insert(known, device);
-    slot->descriptor.device_slot = static_cast<int32_t>(
-        std::ranges::count(devices.begin(), known, device.type(), &c10::Device::type));
+    slot->number_device(devices);
     (slot->is_parameter() ? parameters : buffers).emplace(slot->name(), slot.get());
   }
 

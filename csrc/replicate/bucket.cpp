@@ -31,14 +31,6 @@ std::unordered_set<const c10::StorageImpl*> storages_of_gradients(const SlotTabl
 
 }  // namespace
 
-void add_padding(const BucketPlan& plan, Packer& packer) {
-  int64_t end = 0;
-  for (const Member& member : plan.members) {
-    packer.add_zeros({end, member.offset - end});
-    end = member.offset + member.numel;
-  }
-}
-
 Bucket::Bucket(BucketPlan plan, int number, const EngineContext& context)
     : plan_(std::move(plan)),
       number_(number),
@@ -117,7 +109,7 @@ void Bucket::release() {
 
 at::Tensor Bucket::new_memory() const {
   Packer packer(context_.transport.allocate(plan_.numel, type_, device_));
-  add_padding(plan_, packer);
+  packer.add_padding(plan_);
   packer.pack();
   return packer.buffer();
 }

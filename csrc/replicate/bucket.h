@@ -89,7 +89,4 @@ class Bucket {
   int64_t waiting_numel_ = 0;
 };
 
-// Zeros for the gaps between a bucket's members, which would otherwise carry garbage into the sum.
-void add_padding(const BucketPlan& plan, Packer& packer);
-
 }  // namespace bucketred

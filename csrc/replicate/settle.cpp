@@ -51,7 +51,7 @@ Packer pack_leftovers(const BucketPlan& plan, kernels::Mode mode, const EngineCo
   context.streams.join(device);
   Packer packer(context.transport.allocate(plan.numel, type, device), context.scaling(type, device),
                 context.nonfinite.flag_sink());
-  add_padding(plan, packer);
+  packer.add_padding(plan);
   for (const Member& member : plan.members) {
     add_gradient(packer, slot_table.parameter(member.index)->leftover(), member, slot_table);
   }

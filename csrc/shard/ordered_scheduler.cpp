@@ -227,7 +227,7 @@ void OrderedScheduler::post(Barrier barrier, bool runs_ahead) {
     }
   }
   const auto exchange = std::make_shared<std::packaged_task<Negotiation()>>(
-      [negotiation = std::move(negotiation), control = group_.control()]() mutable {
+      [negotiation = std::move(negotiation), control = group_.mesh.control()]() mutable {
         negotiation.exchange(control->channel());
         return std::move(negotiation);
       });

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import os
 from unittest import mock
 
@@ -12,8 +13,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel, distributed
 
 import bucketred
+import simulated_card
 from support import world
-from support.models import WIDTH, batch, linear, loss_of, randn
+from support.models import WIDTH, Boom, batch, bomb, linear, loss_of, randn
 from support.oracle import assert_close, assert_same_on_all_ranks, exact
 
 pytestmark = pytest.mark.also_on_card
@@ -229,3 +231,95 @@ def test_a_dtensor_over_pairs_is_averaged_with_its_replicas(wrapper_on):
     across = mesh_of(2, 2).get_group("copies")
     replicas = dist.get_process_group_ranks(across)
     check_dtensor(mesh_of(2, 2)["slices"], replicas, across if wrapper_on == "copies" else None)
+
+
+def over_pairs(**options):
+    """Ranks 0 and 2 hold one slice, and ranks 1 and 3 the other."""
+    torch.manual_seed(world.rank())
+    return bucketred.DDP(Sliced(mesh_of(2, 2)["slices"]), **options)
+
+
+def check_a_step(model):
+    model.zero_grad()
+    model(x := randn(WIDTH)).backward()
+    by_rank = world.gather(exact(x))
+    assert_close("slices", local(model.module.slices.grad), by_rank[world.rank() % 2 :: 2])
+
+
+def slices_of(mine):
+    from torch.distributed.tensor import DTensor, Shard
+
+    return nn.Parameter(DTensor.from_local(mine, mesh_of(2, 2)["slices"], [Shard(0)]))
+
+
+@pytest.mark.ranks(4, exact=True)
+def test_without_init_sync_replicas_of_a_slice_keep_their_values():
+    model = over_pairs(init_sync=False)
+    check_a_step(model)
+    assert (local(model.module.slices) == world.rank()).all()
+
+
+@pytest.mark.ranks(4, exact=True)
+def test_a_new_slice_takes_its_lowest_replicas_value_and_one_of_another_shape_raises_on_all_ranks():
+    model = over_pairs()
+    check_a_step(model)
+    model.module.extra = slices_of(randn(3 + world.is_last()))
+    with pytest.raises(bucketred.MismatchError, match=r"extra .* \[3\] on rank 1 and \[4\] on r"):
+        model(randn(WIDTH)).backward()
+    model.module.extra = slices_of(torch.full((3,), float(world.rank()), device=world.device()))
+    check_a_step(model)
+    assert (local(model.module.extra) == world.rank() % 2).all()
+    assert model.module.extra.grad is None
+
+
+@pytest.mark.ranks(4, exact=True)
+def test_a_backward_that_raises_on_one_rank_clears_the_slices_of_all():
+    model = over_pairs()
+    check_a_step(model)
+    x = randn(WIDTH).requires_grad_()
+    with pytest.raises(Boom if world.is_last() else bucketred.StepAborted):
+        model(bomb(None, x) if world.is_last() else x).backward()
+    assert model.module.slices.grad is None
+    check_a_step(model)
+
+
+@pytest.mark.ranks(4, exact=True)
+def test_replicas_that_have_joined_give_zeros_for_their_slices():
+    model, x = over_pairs(), torch.ones(WIDTH, device=world.device())
+    with model.join():
+        for step in range(2 if world.rank() < 2 else 1):
+            model.zero_grad()
+            model(x).backward()
+            assert (local(model.module.slices.grad) == (0.5 if step else 1)).all()
+
+
+@pytest.mark.ranks(4, exact=True)
+def test_replicas_of_many_slices_of_several_types_and_layouts_are_averaged():
+    module, rank = Sliced(mesh_of(2, 2)["slices"]), float(world.rank())
+    values = [randn(0), randn(5).double(), randn(7, 3).t(), *(randn(300) for _ in range(5))]
+    module.more = nn.ParameterList(map(slices_of, values))
+    model = bucketred.DDP(module, bucket_cap_mb=0.001)
+    # The gradient of a sum is expanded, so no mean can be written to it.
+    (model(randn(WIDTH)) + sum(each.to_local().sum() * rank for each in module.more)).backward()
+    for each in module.more:
+        assert (local(each.grad) == world.rank() % 2 + 1).all()
+
+
+@pytest.mark.ranks(4, exact=True, transports=("card",))
+def test_a_lack_of_memory_for_a_slices_mean_voids_the_step_on_all_ranks():
+    model = over_pairs()
+    check_a_step(model)
+    for number in itertools.count(1):
+        model.zero_grad()
+        loss, error = model(randn(WIDTH), with_slices=not world.is_last()), None
+        simulated_card.fail_allocation(number * world.is_last())
+        try:
+            loss.backward()
+        except (torch.OutOfMemoryError, bucketred.StepAborted) as raised:
+            error = type(raised)
+            model.abort_step()
+        if world.gather(simulated_card.fail_allocation(0) > 0)[-1]:
+            break
+        assert all(world.gather(error)) and model.module.slices.grad is None
+    assert number > 3
+    check_a_step(model)

@@ -1,6 +1,7 @@
 """Which ranks take part. Here all are required, and `_elastic` has the rule for `min_ranks`."""
 
 import dataclasses
+import functools
 import weakref
 from typing import cast
 
@@ -40,7 +41,8 @@ class Membership:
         communicators = Communicators(self.mesh)
         self.abort_signal = communicators.abort_signal
         self.stall_inspector = communicators.monitor.stall_inspector
-        return _C.Group(communicators)
+        connect_axis = functools.partial(_connect_axis, self.mesh, self.abort_signal)
+        return _C.Group(communicators, connect_axis)
 
     @property
     def ranks(self) -> list[int]:
@@ -85,6 +87,14 @@ class Membership:
         """Collective over only these ranks. Returns what joins them, and their ranks in it."""
         axis = self.mesh.axis(purpose, labels)
         return Communicators(axis, abort_signal=self.abort_signal), list(range(len(labels)))
+
+
+def _connect_axis(
+    mesh: Mesh, abort_signal: _C.AbortSignal, members: list[int], shares_memory: bool
+) -> tuple[Communicators, _C.SharedMemory | None]:
+    """For the native mesh, under its group's lock. Collective over the members."""
+    made = Communicators(mesh.axis("replicas", members), abort_signal=abort_signal)
+    return made, shared_memory.connect_through(made, "auto") if shares_memory else None
 
 
 class Solo(Membership):

@@ -69,13 +69,6 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def holder_of(parameters: Mapping[str, nn.Parameter]) -> nn.Module:
-    """A module with these parameters. `register_parameter` refuses names with dots."""
-    holder = nn.Module()
-    holder._parameters.update(parameters)
-    return holder
-
-
 def uncompiled(module: nn.Module) -> nn.Module:
     """What `torch.compile` was given."""
     is_compiled = _is_a(module, "torch._dynamo", "OptimizedModule")
@@ -601,7 +594,7 @@ def is_dtensor(tensor: object) -> bool:
     return _is_a(tensor, "torch.distributed.tensor", "DTensor")
 
 
-def flat_fsdp_place(module: Any) -> list[int] | None:
+def flat_fsdp_coordinate(module: Any) -> list[int] | None:
     """For a FairScale or torch FSDP wrapper, this rank's number in each group that it uses."""
     if _is_a(module, "fairscale.nn.data_parallel", "FullyShardedDataParallel"):
         return [module.rank]

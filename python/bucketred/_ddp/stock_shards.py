@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from bucketred import _compat
 from bucketred._comm.rendezvous import gather_numbers
 from bucketred._errors import Error
-from bucketred._reducer.inner_shards import Shard, find_shards
+from bucketred._reducer.inner_shards import InnerShard, find_shards
 
 _spared = WeakIdKeyDictionary()  # The parameters that a broadcast has skipped, with their names.
 
@@ -51,12 +51,14 @@ def sparing_shards(broadcast: Callable[..., None]) -> Callable[..., None]:
     return sparing
 
 
-def _distinct(module: nn.Module, group: dist.ProcessGroup, ignored: Collection[str]) -> list[Shard]:
+def _distinct(
+    module: nn.Module, group: dist.ProcessGroup, ignored: Collection[str]
+) -> list[InnerShard]:
     """The shards of which the group's ranks hold different slices. Collective if there are any."""
     shards = find_shards(module, _compat.ignored_names(ignored))
     names = {id(p): name for name, p in module.named_parameters()} if shards else {}
     shards = [shard for shard in shards if names.get(id(shard.parameter)) not in ignored]
-    places = [zlib.crc32(shard.place.encode()) for shard in shards]
+    places = [zlib.crc32(shard.coordinate.encode()) for shard in shards]
     by_shard = gather_numbers(group, shards[0].parameter.device, places) if shards else []
     return [shard for shard, held in zip(shards, by_shard, strict=True) if len(set(held)) > 1]
 

@@ -46,11 +46,6 @@ class ElasticCommunicators(Communicators):
         if mesh.rank == 0 and current.generation.number > 0:
             self._in_thread(lambda: self._directory.sweep(current.generation.number))
 
-    @property
-    def site(self) -> Mesh:
-        """The native side reads the ranks here."""
-        return self.mesh
-
     def flush(self) -> None:
         """Lets the user's last collective finish. Ours have, since a vote has followed each."""
         if self.for_user.aborter:

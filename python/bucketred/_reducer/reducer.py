@@ -24,9 +24,9 @@ from bucketred._errors import Error, StepAborted
 from bucketred._monitor.options import resolve_stall_seconds
 from bucketred._reducer import optimizer_steps
 from bucketred._reducer.group import ReducerGroup
+from bucketred._reducer.inner_shards import InnerShard, find_shards
 from bucketred._reducer.listener import EVENTS, Listener
-from bucketred._reducer.replicas import MakeOptions, ShardReplicas
-from bucketred._reducer.tensors import Listing, ModuleTensors, first_device, tensors_in
+from bucketred._reducer.tensors import Listing, ModuleTensors, NamedTensor, first_device, tensors_in
 
 L = TypeVar("L", bound=Listener)
 P = ParamSpec("P")
@@ -101,7 +101,7 @@ class Reducer:
         self._group: ReducerGroup | None = None  # While it is open.
         self._syncs_buffers = self._has_run = False
         self._configuration: str | None = None  # That of the process group when it connected.
-        self._shards: ShardReplicas | None = None
+        self._slices: dict[str, InnerShard] = {}  # By label, as of `list_slices`.
         self._stepped_in_backward: list[nn.Parameter] = []
         self._copied: dict[str, _Identity] | None = None  # The parameters when it began to wait.
 
@@ -162,15 +162,8 @@ class Reducer:
         if group.stall_inspector:  # The newest wrapper decides for all.
             group.stall_inspector.set_stall_seconds(stall_seconds)
         agree(group.native, CALL, same=shared)
-        if not rule.min_ranks:
-            for_slices = self._options(sync_values or sync_shards, protect_kept_gradients=True)
-            make = functools.partial(_for_slices, self.process_group, self.settings, for_slices)
-            self._shards = ShardReplicas(self.module, self.ignored, group, transport, make)
-        protects = self.settings.protect_kept_gradients
-        options = self._options(sync_values, protects, is_main=True)
-        self._register(
-            group, options(group.uses_shared_memory(transport)), self.route, sync_buffers
-        )
+        options = self._options(group, transport, sync_values, sync_values or sync_shards)
+        self._register(group, options, self.route, sync_buffers)
         self.shared_settings = shared | {"The comm hook's type": str(self.route.wire)}
         self.is_connected, self._copied = True, None
         if not rule.min_ranks:
@@ -179,10 +172,10 @@ class Reducer:
 
     def wait_for_first_round(self) -> None:
         """See [Note: copies]."""
-        self.is_connected, self._shards = False, None
+        self.is_connected = False
         self._copied = self._copied or self._identities()
-        options = self._options(False, self.settings.protect_kept_gradients)
-        self._register(ReducerGroup(Solo(self.process_group)), options(False))
+        group = ReducerGroup(Solo(self.process_group))
+        self._register(group, self._options(group))
 
     def connected(self) -> "Reducer":
         """Collective if it is not connected yet."""
@@ -206,21 +199,28 @@ class Reducer:
         return {name: (WeakIdRef(p), None if is_lazy(p) else p.shape) for name, p in named}
 
     def _options(
-        self, sync_values: bool, protect_kept_gradients: bool, is_main: bool = False
-    ) -> MakeOptions:
-        """A parameter replaced while the copy waited takes rank 0's value, as new ones do."""
+        self,
+        group: ReducerGroup,
+        transport: str = "c10d",
+        sync_values: bool = False,
+        sync_shards: bool = False,
+    ) -> _C.Options:
+        """Collective. A parameter replaced while a copy waited takes rank 0's value, as new ones
+        do. In a group of its own a copy only waits for a round: it neither shards nor reports."""
         settings, copied = self.settings, self._copied
         changed = self._identities().items() - copied.items() if copied else ()
-        return functools.partial(
-            _C.Options,
+        fresh = {name for name, _ in changed}
+        shards = find_shards(self.module, self.ignored) if sync_shards or fresh else []
+        return _C.Options(
             settings.caps,
             settings.overlap,
+            group.uses_shared_memory(transport),
             sync_at_start=sync_values,
-            protect_kept_gradients=protect_kept_gradients,
-            fresh={name for name, _ in changed},
-            stage=settings.stage if is_main else 0,
-            strict=is_main and settings.strict,
-            find_nonfinite=is_main and settings.find_nonfinite,
+            protect_kept_gradients=settings.protect_kept_gradients,
+            fresh=fresh | {each.label for each in shards if sync_shards or each.name in fresh},
+            stage=0 if group.is_solo else settings.stage,
+            strict=settings.strict and not group.is_solo,
+            find_nonfinite=settings.find_nonfinite and not group.is_solo,
             lazy_buckets=settings.lazy_buckets,
         )
 
@@ -435,6 +435,20 @@ class Reducer:
         with self.uncast():
             return self.tensors.scan()
 
+    def list_slices(self) -> list[NamedTensor]:
+        with self.uncast():
+            self._slices = {each.label: each for each in find_shards(self.module, self.ignored)}
+            return [NamedTensor(k, _C.Role.parameter, v.local()) for k, v in self._slices.items()]
+
+    def slice_gradients(self, labels: list[str]) -> list[torch.Tensor | None]:
+        with self.uncast():
+            return [self._slices[label].local_gradient() for label in labels]
+
+    def set_slice_gradients(self, by_label: dict[str, torch.Tensor]) -> None:
+        with self.uncast():
+            for label, gradient in by_label.items():
+                self._slices[label].set_gradient(gradient)
+
     def materialize(self, name: str, shape: list[int]) -> None:
         """Gives a lazy tensor the shape that another rank has found for it."""
         lazy: Any = self.tensors.by_name[name]
@@ -472,8 +486,6 @@ class Reducer:
         with self.uncast():
             if roster_changed:
                 self.rosters += 1
-                if self._shards:
-                    self._shards.regroup()
             if self.is_connected:
                 self._emit_outcome(event, roster_changed)
             elif event == _C.Event.round_completed:  # See [Note: copies].
@@ -493,29 +505,12 @@ class Reducer:
         self.emit(Listener.on_round_end, is_void)
         if is_void:
             return
-        if self._shards:
-            self._shards.reduce()
         while self.futures:
             self.futures.pop().wait()
         for parameter in self._stepped_in_backward:
             if parameter.grad is not None:
                 _compat.step_in_backward(parameter)
                 parameter.grad = None
-
-
-def _for_slices(
-    process_group: dist.ProcessGroup,
-    settings: Settings,
-    options: MakeOptions,
-    holder: nn.Module,
-    group: ReducerGroup,
-    uses_shared_memory: bool,
-) -> Reducer:
-    """A reducer with no listeners, for `ShardReplicas`."""
-    reducer = Reducer(holder, process_group, dataclasses.replace(settings, ignored=set()))
-    reducer._register(group, options(uses_shared_memory))
-    reducer.is_connected = True
-    return reducer
 
 
 def open_reducers() -> list[Reducer]:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from bucketred import _C, _compat
-from bucketred._reducer.inner_shards import Node, walk
+from bucketred._reducer.inner_shards import ModuleNode, walk
 
 
 class NamedTensor(NamedTuple):
@@ -84,7 +84,7 @@ class ModuleTensors:
         self.has_slices = bool(sharded) or any(map(_compat.is_localized, self.by_name.values()))
         return Listing(entries, communicates=self.has_slices or has_sync_norm)
 
-    def _parameters(self, nodes: list[Node], seen: set[int]) -> Iterator[NamedTensor]:
+    def _parameters(self, nodes: list[ModuleNode], seen: set[int]) -> Iterator[NamedTensor]:
         for node in nodes:
             for key, tensor in _parameters_of(node.module).items():
                 name = node.prefix + key
@@ -100,7 +100,7 @@ class ModuleTensors:
                 sparse = node.is_sparse_table and key == "weight"
                 yield NamedTensor(name, role, tensor, is_lazy(tensor), sparse)
 
-    def _buffers(self, nodes: list[Node], seen: set[int]) -> Iterator[NamedTensor]:
+    def _buffers(self, nodes: list[ModuleNode], seen: set[int]) -> Iterator[NamedTensor]:
         for node in nodes:
             for key, tensor in _compat.own_buffers(node.module).items():
                 name = node.prefix + key
@@ -114,7 +114,7 @@ class ModuleTensors:
                 elif self._buffers_at_start:
                     yield NamedTensor(name, _C.Role.cache, tensor, is_lazy(tensor))
 
-    def _watch(self, nodes: list[Node]) -> None:
+    def _watch(self, nodes: list[ModuleNode]) -> None:
         self._snapshot, self._watched, snapshot = None, [], _C.Snapshot()
         for node in nodes:
             attributes = vars(node.module)

@@ -48,7 +48,7 @@ def clip_grad_norm_(
 
 def _clip(reducer: Reducer, given: list[Any], limit: float, order: float) -> torch.Tensor:
     """Collective. Ranks in the same place hold the same slice, which counts once."""
-    places = {shard.parameter: shard.place for shard in find_shards(reducer.module, set())}
+    places = {shard.parameter: shard.coordinate for shard in find_shards(reducer.module, set())}
     held: dict[str, list[torch.Tensor]] = {}
     for parameter in given:
         if parameter.grad is not None:
