@@ -1,15 +1,11 @@
 // `_C.Group`. This is where a wrapper gets its engine and its observers.
-#include <pybind11/functional.h>
-
-#include "bindings/python.h"
+#include "bindings/callbacks.h"
 #include "diagnostics/dropped_forwards.h"
 #include "diagnostics/nonfinite.h"
 #include "replicate/replicate_engine.h"
 
 namespace bucketred {
 namespace {
-
-using namespace py::literals;
 
 // Python's `Options`.
 struct WrapperOptions {
@@ -18,80 +14,52 @@ struct WrapperOptions {
   bool strict, find_nonfinite;
 };
 
+WrapperOptions make_options(Caps caps, bool overlap, bool shared_memory, bool sync, bool protect,
+                            std::unordered_set<std::string> fresh, int stage, bool strict,
+                            bool find_nonfinite, bool lazy) {
+  const Placement placement = stage ? Placement::sharded() : Placement::replicated();
+  const Options options{placement, caps, overlap, shared_memory, sync, protect, fresh, lazy};
+  return {options, stage, strict, find_nonfinite};
+}
+
 WrapperId add_wrapper(Group& group, const py::object& callee, const WrapperOptions& options,
                       Route route) {
-  std::unique_ptr<ModuleCallbacks> callbacks = wrap_module(callee);
-  const CommHook comm_hook = wrap_comm_hook(callee);
-  const MakeShardedGrad make_grad = wrap_make_grad(callee);
+  const WeakObject weak(callee);
+  const auto make_grad = [weak](const at::Tensor& parameter, std::shared_ptr<Shard> shard) {
+    return weak.call<at::Tensor>("make_sharded_grad", parameter, shard);
+  };
   const auto equip = [&](Reducer& reducer, GroupState& state) {
     const EngineContext& context = reducer.context();
     if (context.options.placement.sharded_over) {
       reducer.set_engine(std::make_unique<ShardEngine>(context, state, options.stage, make_grad));
     } else {
-      reducer.set_engine(std::make_unique<ReplicateEngine>(context, comm_hook));
+      reducer.set_engine(std::make_unique<ReplicateEngine>(context, wrap_comm_hook(weak)));
     }
     reducer.subscribe(std::make_unique<Recorder>(context, options.strict));
     reducer.subscribe(std::make_unique<DroppedForwards>(state));
     if (options.find_nonfinite) reducer.subscribe(std::make_unique<NonfiniteSearch>(context));
   };
   const py::gil_scoped_release release;
-  return group.add(std::move(callbacks), options.reducer, route, equip);
-}
-
-// It also answers for a wrapper that is closed, until that has left the group.
-Stats stats_of(Group& group, WrapperId id, bool detail) {
-  const py::gil_scoped_release release;
-  const Group::Locked locked = group.await_abort();
-  const auto found = locked->reducers.find(id);
-  if (found == locked->reducers.end()) return {};
-  const Reducer& reducer = *found->second;
-  return dynamic_cast<Recorder&>(*reducer.observers().front()).stats(reducer.engine(), detail);
+  return group.add(std::make_unique<PythonModule>(weak), options.reducer, route, equip);
 }
 
 void bind_values(py::module_& module) {
-  py::enum_<Role>(module, "Role")
-      .value("parameter", Role::parameter)
-      .value("buffer", Role::buffer)
-      .value("cache", Role::cache)
-      .value("sharded", Role::sharded);
-
-  py::enum_<Voided>(module, "Voided")
-      .value("no", Voided::no)
-      .value("here", Voided::here)
-      .value("announced", Voided::announced);
-
-  py::enum_<ModuleCallbacks::Event>(module, "Event")
-      .value("values_synced", ModuleCallbacks::Event::values_synced)
-      .value("round_completed", ModuleCallbacks::Event::round_completed)
-      .value("round_voided", ModuleCallbacks::Event::round_voided);
-
-  py::enum_<Failure::Cause>(module, "Cause")
-      .value("backward", Failure::Cause::backward)
-      .value("user", Failure::Cause::user)
-      .value("waiting", Failure::Cause::waiting);
+  BIND_ENUM(module, "Role", Role, parameter, buffer, cache, sharded);
+  BIND_ENUM(module, "Voided", Voided, no, here, announced);
+  BIND_ENUM(module, "Event", ModuleCallbacks::Event, values_synced, round_completed, round_voided);
+  BIND_ENUM(module, "Cause", Failure::Cause, backward, user, waiting);
 
   py::class_<Route>(module, "Route")
       .def(py::init<std::optional<at::ScalarType>, bool>(), "wire"_a, "hooked"_a)
-      .def_readonly("wire", &Route::wire)
-      .def_readonly("hooked", &Route::hooked);
+      .def_readonly("wire", &Route::wire);
 
   py::class_<JoinStatus>(module, "JoinStatus")
       .def(py::init<std::optional<int>, std::optional<int>>(), "divisor"_a, "buffer_source"_a);
 
   py::class_<WrapperOptions>(module, "Options")
-      .def(py::init([](Caps caps, bool overlap, bool shared_memory, bool sync, bool protect,
-                       std::unordered_set<std::string> fresh, int stage, bool strict,
-                       bool find_nonfinite, bool lazy) {
-             const Placement placement = stage ? Placement::sharded() : Placement::replicated();
-             return WrapperOptions{
-                 {placement, caps, overlap, shared_memory, sync, protect, fresh, lazy},
-                 stage,
-                 strict,
-                 find_nonfinite};
-           }),
-           "caps"_a, "overlap"_a, "shared_memory"_a, "sync_at_start"_a, "protect_kept_gradients"_a,
-           "fresh"_a, "stage"_a = 0, "strict"_a = false, "find_nonfinite"_a = false,
-           "lazy_buckets"_a = false);
+      .def(py::init(&make_options), "caps"_a, "overlap"_a, "shared_memory"_a, "sync_at_start"_a,
+           "protect_kept_gradients"_a, "fresh"_a, "stage"_a, "strict"_a, "find_nonfinite"_a,
+           "lazy_buckets"_a);
 
   using autograd::OutputHooks;
   py::class_<OutputHooks, std::shared_ptr<OutputHooks>>(module, "OutputHooks")
@@ -111,25 +79,28 @@ void bind_group(py::module_& module) {
   py::class_<Group, std::shared_ptr<Group>> type(module, "Group");
   type.def(py::init([](const py::object& communicators, const py::object& connect_axis) {
     return std::make_shared<Group>(wrap_mesh(communicators, connect_axis),
-                                   std::make_unique<Membership>(), python_process());
+                                   std::make_unique<Membership>(), PythonProcess::instance());
   }));
   // When its round ends it hands its wrapper over to another group, which must be idle by then.
   type.def_static("solo", [] {
     return std::make_shared<Group>(Mesh(make_solo_transport()), std::make_unique<Membership>(),
-                                   python_process(), /*ends_last=*/true);
+                                   PythonProcess::instance(), /*ends_last=*/true);
   });
   type.def_static("elastic", [](const py::object& protocol) {
     const auto transport = std::make_shared<ElasticTransport>();
-    auto membership = std::make_unique<ElasticMembership>(wrap_membership(protocol), transport);
-    return std::make_shared<Group>(Mesh(transport), std::move(membership), python_process());
+    auto membership = std::make_unique<ElasticMembership>(
+        std::make_unique<PythonMembership>(protocol), transport);
+    return std::make_shared<Group>(Mesh(transport), std::move(membership),
+                                   PythonProcess::instance());
   });
   type.def("add", &add_wrapper);
   type.def("rounds_run", &Group::rounds_run);
-  type.def("stats", [](Group& group, WrapperId id, bool detail) {
-    return stats_to_dict(stats_of(group, id, detail), detail);
-  });
+  type.def("stats", &stats_of);
   type.def("set_join_sync", [](Group& group, const py::object& caller) {
-    auto join_sync = caller.is_none() ? nullptr : wrap_join_sync(caller);
+    std::function<JoinStatus()> join_sync;
+    if (!caller.is_none()) {
+      join_sync = [weak = WeakObject(caller)] { return weak.call<JoinStatus>("before_round"); };
+    }
     const py::gil_scoped_release release;
     const Group::Locked locked = group.lock();
     if (join_sync) locked->scheduler().check_can_join();
@@ -146,9 +117,7 @@ void bind_group(py::module_& module) {
   def("meet_for_step", &Group::meet_for_step);
   def("pass_boundary", &Group::pass_boundary);
   def("serve", &Group::serve);
-  def("all_gather_bytes", [](Group& group, const std::string& call, const std::string& mine) {
-    return to_pairs(group.all_gather_bytes(call, mine));
-  });
+  def("all_gather_bytes", &Group::all_gather_bytes);
   def("await_abort", [](Group& group) { group.await_abort(); });
   def("take_voided",
       [](Group& group) { return std::exchange(group.await_abort()->voided, Voided::no); });
@@ -215,14 +184,10 @@ void bind_group(py::module_& module) {
   });
 
   // For a ShardEngine.
-  def("update", &ShardEngine::step);
+  def("update", &update_weights);
+  def("broadcast", &broadcast_weights);
   def("shards", [](Group& group, WrapperId id) {
     return ShardEngine::param_group(group.lock().state, id).shards;
-  });
-  def("broadcast", [](Group& group, WrapperId id, const at::Tensor& flat, int source) {
-    const Group::Locked locked = group.lock_idle("Writing sharded weights");
-    const ParamGroup& param_group = ShardEngine::param_group(locked.state, id);
-    group.run_collective(locked, [&] { broadcast_weights(flat, source, param_group); });
   });
 }
 

@@ -1,4 +1,3 @@
-#include "bindings/python.h"
 #include "bindings/snapshot.h"
 #include "core/names.h"
 #include "kernels/pack.h"
@@ -6,15 +5,6 @@
 
 namespace bucketred {
 namespace {
-
-void bind_helpers(py::module_& module) {
-  module.def("name_ranks", [](const std::vector<int>& ranks) { return name_ranks(ranks); });
-  module.def("name_parameters",
-             [](const std::vector<std::string>& names) { return name_parameters(names); });
-  module.def("is_bucket_view", [](const at::Tensor& tensor) {
-    return kernels::is_plain(tensor) && BucketView::is_view_storage(tensor.storage());
-  });
-}
 
 void bind_shard(py::module_& module) {
   py::class_<Shard, std::shared_ptr<Shard>>(module, "Shard")
@@ -33,14 +23,11 @@ void bind_shard(py::module_& module) {
       .def("gradient_in", &Shard::gradient_in)
       .def("edit", &Shard::edit);
 
-  module.def(
-      "sums_of_squares",
-      [](const std::vector<at::Tensor>& slices) {
-        std::vector<double> sums;
-        for (const at::Tensor& slice : slices) sums.push_back(kernels::sum_of_squares(slice));
-        return sums;
-      },
-      WithoutGil());
+  def_without_gil(module, "sums_of_squares", [](const std::vector<at::Tensor>& slices) {
+    std::vector<double> sums;
+    for (const at::Tensor& slice : slices) sums.push_back(kernels::sum_of_squares(slice));
+    return sums;
+  });
   module.def("follow", &kernels::follow);
 }
 
@@ -58,12 +45,17 @@ void bind_stock_hook(py::module_& module) {
       .def("finish_or_abandon", &StockHook::finish_or_abandon, WithoutGil());
 }
 
-void bind_snapshot(py::module_& module) {
+void bind_helpers(py::module_& module) {
+  module.def("name_ranks", [](const std::vector<int>& ranks) { return name_ranks(ranks); });
+  module.def("name_parameters",
+             [](const std::vector<std::string>& names) { return name_parameters(names); });
+  module.def("is_bucket_view", [](const at::Tensor& tensor) {
+    return kernels::is_plain(tensor) && BucketView::is_view_storage(tensor.storage());
+  });
   py::class_<Snapshot>(module, "Snapshot")
       .def(py::init<>())
-      .def("add_dict", [](Snapshot& self, const py::dict& dict) { self.add_dict(dict.ptr()); })
-      .def("add_item", [](Snapshot& self, const py::dict& dict,
-                          const py::str& key) { self.add_item(dict.ptr(), key.ptr()); })
+      .def("add_dict", &Snapshot::add_dict)
+      .def("add_item", &Snapshot::add_item)
       .def("is_current", &Snapshot::is_current);
 }
 
@@ -80,12 +72,11 @@ PYBIND11_MODULE(_C, module) {
   });
   // Python runs a pending call between two instructions, so right after `register_hook`.
   bucketred::autograd::GradHook::on_cleared([] {
-    Py_AddPendingCall(
-        [](void*) {
-          bucketred::autograd::GradHook::repair_all();
-          return 0;
-        },
-        nullptr);
+    const auto repair = [](void*) {
+      bucketred::autograd::GradHook::repair_all();
+      return 0;
+    };
+    Py_AddPendingCall(repair, nullptr);
   });
   bucketred::bind_helpers(module);
   bucketred::bind_monitor(module);
@@ -94,6 +85,5 @@ PYBIND11_MODULE(_C, module) {
   bucketred::bind_group(module);
   bucketred::bind_unshard_cache(module);
   bucketred::bind_stock_hook(module);
-  bucketred::bind_snapshot(module);
   bucketred::bind_kernels(module);
 }

@@ -1,9 +1,6 @@
-#include <pybind11/chrono.h>
-#include <pybind11/stl.h>
 #include <signal.h>
 
 #include "bindings/python.h"
-#include "comm/communicator.h"
 #include "monitor/abort_on_loss.h"
 #include "monitor/peer_monitor.h"
 #include "monitor/wait.h"
@@ -66,19 +63,9 @@ void bind_waits(py::module_& module) {
 
 void bind_status(py::module_& module) {
   using namespace monitor;
-  using Activity = RankStatus::Activity;
   using Snapshot = RankStatus::Snapshot;
-  py::enum_<Activity>(module, "RankActivity")
-      .value("outside", Activity::outside)
-      .value("forward", Activity::forward)
-      .value("after_forward", Activity::after_forward)
-      .value("backward", Activity::backward)
-      .value("after_backward", Activity::after_backward)
-      .value("round", Activity::round)
-      .value("assembly", Activity::assembly)
-      .value("boundary", Activity::boundary)
-      .value("call", Activity::call)
-      .value("comm_hook", Activity::comm_hook);
+  BIND_ENUM(module, "RankActivity", RankStatus::Activity, outside, forward, after_forward, backward,
+            after_backward, round, assembly, boundary, call, comm_hook);
 
   py::class_<Snapshot>(module, "StatusSnapshot")
       .def_readonly("activity", &Snapshot::activity)
@@ -91,19 +78,16 @@ void bind_status(py::module_& module) {
       .def_readonly("other_wait_ms", &Snapshot::other_wait_ms)
       .def_property_readonly("is_in_round", &Snapshot::is_in_round);
 
+  const auto follow = [](std::shared_ptr<RankStatus> self, Group& group) {
+    group.lock()->rank_status = self;
+  };
   py::class_<RankStatus, std::shared_ptr<RankStatus>>(module, "RankStatus")
-      .def(
-          "follow",
-          [](std::shared_ptr<RankStatus> self, Group& group) { group.lock()->rank_status = self; },
-          WithoutGil())
+      .def("follow", follow, WithoutGil())
       .def("end_forward", &RankStatus::end_forward)
       .def("note_hooked_bucket", &RankStatus::note_hooked_bucket)
       .def("snapshot", &RankStatus::snapshot);
 
-  py::enum_<NoReply>(module, "NoReply")
-      .value("silent", NoReply::silent)
-      .value("gone", NoReply::gone)
-      .value("unreachable", NoReply::unreachable);
+  BIND_ENUM(module, "NoReply", NoReply, silent, gone, unreachable);
 
   // A report's daemon thread may return while the interpreter exits. Python then unwinds it as it
   // takes the GIL, which inside a guard's destructor would abort the process.
@@ -123,18 +107,13 @@ void bind_status(py::module_& module) {
 
 void bind_peer_monitor(py::module_& module) {
   using namespace monitor;
-  using Kind = Message::Kind;
-  py::enum_<Kind>(module, "MessageKind")
-      .value("goodbye", Kind::goodbye)
-      .value("regroup", Kind::regroup)
-      .value("join_request", Kind::join_request)
-      .value("peer_closed", Kind::peer_closed)
-      .value("peer_refused", Kind::peer_refused)
-      .value("peer_silent", Kind::peer_silent);
+  BIND_ENUM(module, "MessageKind", Message::Kind, goodbye, regroup, join_request, peer_closed,
+            peer_refused, peer_silent);
 
   py::class_<Message>(module, "Message")
-      .def(py::init(
-          [](Kind kind, uint64_t token, uint64_t value) { return Message{kind, 0, token, value}; }))
+      .def(py::init([](Message::Kind kind, uint64_t token, uint64_t value) {
+        return Message{kind, 0, token, value};
+      }))
       .def_readonly("kind", &Message::kind)
       .def_readonly("token", &Message::token)
       .def_readonly("value", &Message::value);
@@ -156,26 +135,12 @@ void bind_peer_monitor(py::module_& module) {
       .def("leave", &AbortOnLoss::leave, WithoutGil());
 }
 
-void bind_aborter(py::module_& module) {
-  py::class_<Aborter, std::shared_ptr<Aborter>>(module, "Aborter")
-      .def(py::init([](const c10::intrusive_ptr<c10d::ProcessGroup>& group,
-                       std::optional<Aborter::Seconds> host_timeout) {
-        return Aborter::create(group->getBackend(c10::kCUDA), host_timeout);
-      }))
-      .def("start", &Aborter::start)
-      .def("wait", &Aborter::wait, WithoutGil())
-      .def("connect", &Aborter::connect, WithoutGil())
-      .def("share_with_user", &Aborter::share_with_user)
-      .def_static("note_python_exits", &Aborter::note_python_exits, WithoutGil());
-}
-
 }  // namespace
 
 void bind_monitor(py::module_& module) {
   using namespace monitor;
   bind_status(module);
   bind_waits(module);
-  bind_aborter(module);
   py::class_<AbortSignal, std::shared_ptr<AbortSignal>>(module, "AbortSignal")
       .def(py::init<>())
       .def(py::init<std::shared_ptr<RankStatus>>())
@@ -188,9 +153,17 @@ void bind_monitor(py::module_& module) {
       .def("check", &AbortSignal::check);
 
   bind_peer_monitor(module);
-  module.def(
-      "sever", [](const c10::intrusive_ptr<c10d::ProcessGroup>& group) { sever(*group); },
-      WithoutGil());
+
+  py::class_<Aborter, std::shared_ptr<Aborter>>(module, "Aborter")
+      .def(py::init([](const GroupPtr& group, std::optional<Aborter::Seconds> host_timeout) {
+        return Aborter::create(group->getBackend(c10::kCUDA), host_timeout);
+      }))
+      .def("start", &Aborter::start)
+      .def("wait", &Aborter::wait, WithoutGil())
+      .def("connect", &Aborter::connect, WithoutGil())
+      .def("share_with_user", &Aborter::share_with_user)
+      .def_static("note_python_exits", &Aborter::note_python_exits, WithoutGil());
+  def_without_gil(module, "sever", [](const GroupPtr& group) { sever(*group); });
 }
 
 }  // namespace bucketred

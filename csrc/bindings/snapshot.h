@@ -1,9 +1,6 @@
 #pragma once
 
-#include <Python.h>
-
-#include <vector>
-
+#include "bindings/python.h"
 #include "core/prefetch.h"
 
 namespace bucketred {
@@ -14,15 +11,17 @@ namespace bucketred {
 class Snapshot {
  public:
   // Watches all items of a dict.
-  void add_dict(PyObject* dict) {
+  void add_dict(const py::dict& watched) {
+    PyObject* dict = watched.ptr();
     dicts_.push_back({dict, version_of(dict), items_.size(), PyDict_GET_SIZE(dict)});
     Item item;
     for (Py_ssize_t at = 0; read(dict, at, item);) items_.push_back(item);
   }
 
   // Watches one item of a dict.
-  void add_item(PyObject* dict, PyObject* key) {
-    Single single{dict, version_of(dict), {key, PyDict_GetItem(dict, key)}, 0};
+  void add_item(const py::dict& watched, const py::str& key) {
+    PyObject* dict = watched.ptr();
+    Single single{dict, version_of(dict), {key.ptr(), PyDict_GetItem(dict, key.ptr())}, 0};
     Item item;
     for (Py_ssize_t at = 0; read(dict, at, item) && item != single.item;) single.position = at;
     singles_.push_back(single);

@@ -3,8 +3,6 @@
 namespace bucketred {
 namespace {
 
-using namespace py::literals;
-
 // In the order of their enums.
 constexpr const char* kHabitNames[] = {"repeated", "late", "never", "sometimes", "unused"};
 constexpr const char* kCauseNames[] = {"order", "disorder", "idle",      "used",
@@ -58,9 +56,20 @@ py::list to_dicts(const Items& items) {
   return list;
 }
 
+// It also answers for a wrapper that is closed, until that has left the group.
+Stats read_stats(Group& group, WrapperId id, bool detail) {
+  const py::gil_scoped_release release;
+  const Group::Locked locked = group.await_abort();
+  const auto found = locked->reducers.find(id);
+  if (found == locked->reducers.end()) return {};
+  const Reducer& reducer = *found->second;
+  return dynamic_cast<Recorder&>(*reducer.observers().front()).stats(reducer.engine(), detail);
+}
+
 }  // namespace
 
-py::dict stats_to_dict(const Stats& stats, bool detail) {
+py::dict stats_of(Group& group, WrapperId id, bool detail) {
+  const Stats stats = read_stats(group, id, detail);
   py::dict dict("rounds"_a = stats.rounds, "aborted_rounds"_a = stats.aborted_rounds,
                 "plans"_a = stats.engine.plans, "buckets"_a = stats.engine.buckets,
                 "bucket_bytes"_a = stats.engine.bucket_bytes,

@@ -1,5 +1,4 @@
-#include <pybind11/chrono.h>
-
+// Stage 3.
 #include "autograd/compat.h"
 #include "bindings/python.h"
 #include "shard/ordered_gather.h"
@@ -44,62 +43,30 @@ std::shared_ptr<UnshardCache> make_cache(const Members& members,
   return cache;
 }
 
-auto on_scheduler(void (OrderedScheduler::*call)()) {
-  return [call](Group& group) { with_ordered_scheduler(group, std::mem_fn(call)); };
+auto make_shared_cache(const Members& members, int rank, int64_t cap, SharedMemory memory) {
+  return make_cache(members, make_shared_gather_backend(make_units(members, rank), memory), cap);
 }
 
-void bind_sharded_tensors(py::module_& module) {
-  py::class_<ShardedStorage, std::shared_ptr<ShardedStorage>>(module, "ShardedStorage")
-      .def_readonly("name", &ShardedStorage::name)
-      .def_readwrite("is_uninitialized", &ShardedStorage::is_uninitialized)
-      .def_readonly("unshard_cache", &ShardedStorage::unshard_cache)
-      .def("start",
-           [](const ShardedStorage& storage) {
-             return storage.cut().start(storage.unshard_cache->units()[storage.unit].rank);
-           })
-      .def("slice", &ShardedStorage::slice);
+auto make_served_cache(const Members& members, Units units, int64_t cap, const py::object& peers) {
+  auto backend = make_served_gather_backend(std::move(units), wrap_point_to_point(peers));
+  return make_cache(members, std::move(backend), cap);
+}
 
-  module.def("sharded_storage", &sharded_storage);
-  module.def("sharded_param_storage", &sharded_param_storage);
-  module.def("make_sharded_tensor", [](std::string name, const std::vector<int64_t>& sizes,
-                                       at::ScalarType type, c10::Device device) {
-    return make_sharded_tensor(std::move(name), sizes, type, device);
-  });
-  module.def("gather", &gather, WithoutGil());
-  module.def("make_sharded_cast", &make_sharded_cast);
-  module.def("replace_data", &autograd::replace_data);
-  module.def("set_dispatching", &autograd::set_dispatching);
+auto make_ordered_cache(const Members& members, Units units, int64_t cap,
+                        std::shared_ptr<Group> group, WrapperId id,
+                        std::chrono::milliseconds patience) {
+  auto backend = std::make_unique<OrderedGatherBackend>(std::move(units), group, id, patience);
+  return make_cache(members, std::move(backend), cap);
 }
 
 }  // namespace
 
 void bind_unshard_cache(py::module_& module) {
-  using namespace py::literals;
   py::class_<Unit>(module, "Unit").def_static("with_shares", &make_units_with_shares, WithoutGil());
   py::class_<UnshardCache, std::shared_ptr<UnshardCache>>(module, "UnshardCache")
-      .def_static(
-          "shared",
-          [](const Members& members, int rank, int64_t cap, SharedMemory memory) {
-            return make_cache(members,
-                              make_shared_gather_backend(make_units(members, rank), memory), cap);
-          },
-          WithoutGil())
-      .def_static(
-          "served",
-          [](const Members& members, Units units, int64_t cap, const py::object& communicators) {
-            return make_cache(
-                members,
-                make_served_gather_backend(std::move(units), wrap_point_to_point(communicators)),
-                cap);
-          })
-      .def_static(
-          "ordered",
-          [](const Members& members, Units units, int64_t cap, std::shared_ptr<Group> group,
-             WrapperId id, std::chrono::milliseconds timeout) {
-            return make_cache(
-                members, make_ordered_gather_backend(std::move(units), group, id, timeout), cap);
-          },
-          WithoutGil())
+      .def_static("shared", &make_shared_cache, WithoutGil())
+      .def_static("served", &make_served_cache)
+      .def_static("ordered", &make_ordered_cache, WithoutGil())
       .def("begin_writing", &UnshardCache::begin_writing, WithoutGil())
       .def("end_writing", &UnshardCache::end_writing, WithoutGil())
       .def("forget", &UnshardCache::forget, WithoutGil())
@@ -111,20 +78,35 @@ void bind_unshard_cache(py::module_& module) {
                         "unforeseen_gathers"_a = counts.unforeseen_gathers,
                         "wasted_gathers"_a = counts.wasted_gathers);
       });
-  bind_sharded_tensors(module);
 
-  module.def("begin_ordered_forward", on_scheduler(&OrderedScheduler::begin_forward), WithoutGil());
-  module.def("end_ordered_forward", on_scheduler(&OrderedScheduler::end_forward), WithoutGil());
-  module.def("begin_serving", on_scheduler(&OrderedScheduler::begin_serving), WithoutGil());
-  module.def("end_serving", on_scheduler(&OrderedScheduler::end_serving), WithoutGil());
-  module.def(
-      "ordered_waits",
-      [](Group& group) {
-        int64_t waits = 0;
-        with_ordered_scheduler(group, [&](OrderedScheduler& each) { waits = each.waits(); });
-        return waits;
-      },
-      WithoutGil());
+  py::class_<ShardedStorage, std::shared_ptr<ShardedStorage>>(module, "ShardedStorage")
+      .def_readonly("name", &ShardedStorage::name)
+      .def_readwrite("is_uninitialized", &ShardedStorage::is_uninitialized)
+      .def_readonly("unshard_cache", &ShardedStorage::unshard_cache)
+      .def("start", &ShardedStorage::start)
+      .def("slice", &ShardedStorage::slice);
+
+  module.def("sharded_storage", &sharded_storage);
+  module.def("sharded_param_storage", &sharded_param_storage);
+  module.def("make_sharded_tensor", &make_sharded_tensor);
+  module.def("gather", &gather, WithoutGil());
+  module.def("make_sharded_cast", &make_sharded_cast);
+  module.def("replace_data", &autograd::replace_data);
+  module.def("set_dispatching", &autograd::set_dispatching);
+
+  const auto def_ordered = [&](const char* name, void (OrderedScheduler::*call)()) {
+    def_without_gil(module, name,
+                    [call](Group& group) { with_ordered_scheduler(group, std::mem_fn(call)); });
+  };
+  def_ordered("begin_ordered_forward", &OrderedScheduler::begin_forward);
+  def_ordered("end_ordered_forward", &OrderedScheduler::end_forward);
+  def_ordered("begin_serving", &OrderedScheduler::begin_serving);
+  def_ordered("end_serving", &OrderedScheduler::end_serving);
+  def_without_gil(module, "ordered_waits", [](Group& group) {
+    int64_t waits = 0;
+    with_ordered_scheduler(group, [&](OrderedScheduler& each) { waits = each.waits(); });
+    return waits;
+  });
   module.def("finish_serving", &finish_serving, WithoutGil());
 }
 

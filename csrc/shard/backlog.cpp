@@ -48,15 +48,12 @@ void Backlog::add(std::span<ParamGroup* const> param_groups, std::span<const siz
 void Backlog::add_kind(ParamGroup& param_group, const std::vector<Member>& members) {
   std::vector<ShardSpec> cuts;
   for (const Member& member : members) cuts.push_back(member.shard->cut());
-  const Shard& first = *members.front().shard;
-  for (Shares& shares : param_group.lay_out(cuts, first.wire())) {
+  const at::ScalarType wire = members.front().shard->wire();
+  const c10::Device device = members.front().shard->device();
+  FlagSink* sink = param_group.nonfinite.flag_sink();
+  for (Shares& shares : param_group.lay_out(cuts, wire)) {
     const auto theirs = std::span(members).subspan(shares.first_member, shares.members);
-    Scatter scatter{&param_group,
-                    {{std::move(shares)},
-                     first.wire(),
-                     first.device(),
-                     param_group.is_cast,
-                     param_group.nonfinite.flag_sink()}};
+    Scatter scatter{&param_group, {{std::move(shares)}, wire, device, param_group.is_cast, sink}};
     for (const Member& member : theirs) {
       scatter.members.push_back({member.shard, {}, member.adds});
       scatter.bucket.wholes.push_back(member.gradient);
@@ -66,26 +63,25 @@ void Backlog::add_kind(ParamGroup& param_group, const std::vector<Member>& membe
   }
 }
 
-// If it throws no PeerLost, it has sent nothing.
-void Backlog::launch_one(Scatter& scatter, bool is_early) {
-  ParamGroup& param_group = *scatter.param_group;
-  scatter.number = param_group.buckets;
-  const autograd::Marker marker("bucketred::launch bucket", scatter.number);
-  scatter.work = param_group.transport.reduce_scatter_slices(scatter.bucket);
-  ++param_group.buckets;
-  param_group.early_buckets += is_early;
-  param_group.bytes += static_cast<int64_t>(scatter.bucket.buffer.nbytes());
-}
-
 void Backlog::launch(bool is_early) {
   const auto is_on_cpu = [](const Scatter& scatter) { return scatter.bucket.device.is_cpu(); };
   while (!waiting_.empty()) {
     Scatter& next = waiting_.front();
+    ParamGroup& param_group = *next.param_group;
+    next.number = param_group.buckets;
+    // If it throws no PeerLost, it has sent nothing.
+    const auto send = [&] {
+      const autograd::Marker marker("bucketred::launch bucket", next.number);
+      next.work = param_group.transport.reduce_scatter_slices(next.bucket);
+    };
     // Most likely there was no memory for it, and voiding the round has made room.
-    if (!attempt([&] { launch_one(next, is_early); })) {
+    if (!attempt(send)) {
       finish();
-      launch_one(next, is_early);
+      send();
     }
+    ++param_group.buckets;
+    param_group.early_buckets += is_early;
+    param_group.bytes += static_cast<int64_t>(next.bucket.buffer.nbytes());
     in_flight_.splice(in_flight_.end(), waiting_, waiting_.begin());
     finish(is_on_cpu(next) ? 1 : kBucketsOfABatch);
   }

@@ -33,8 +33,6 @@ class Backlog {
   // An error that has voided the round. This rank has kept in step with the others all the same.
   std::exception_ptr take_error() { return std::exchange(error_, nullptr); }
 
-  void reset() { *this = {}; }
-
   // Voids the round if `action` throws anything but a PeerLost, and returns whether it did not.
   bool attempt(c10::function_ref<void()> action);
 
@@ -54,7 +52,6 @@ class Backlog {
   };
 
   void add_kind(ParamGroup& param_group, const std::vector<Member>& members);
-  static void launch_one(Scatter& scatter, bool is_early);
 
   std::list<Scatter> waiting_, in_flight_;  // A transport refers to the bucket that it is sending.
   bool is_void_ = false;

@@ -6,7 +6,6 @@
 #include <mutex>
 
 #include "core/error.h"
-#include "shard/host_buffer_cache.h"
 #include "shard/unit.h"
 
 namespace bucketred {
@@ -27,6 +26,37 @@ class UnshardHandle {
 
   // Waits, and returns the whole unit, ready on the current stream. Call it once.
   virtual at::Tensor get() = 0;
+};
+
+// Host memory for gathered units, used again once no tensor refers to it. Small allocations split
+// the holes that units would leave in malloc's heap, which then grows by dozens of units. It is
+// used under its GatherBackend's lock.
+class HostBufferCache {
+ public:
+  at::Tensor take(const Unit& unit) {
+    constexpr size_t kMost = 16;  // Beyond that, the reader is keeping them.
+    const int64_t bytes = unit.bytes();
+    const auto is_idle = [](const at::Tensor& block) { return block.storage().use_count() == 1; };
+    const auto found = std::ranges::find_if(blocks_, [&](const at::Tensor& block) {
+      return is_idle(block) && bytes <= block.numel() && block.numel() <= 2 * bytes;
+    });
+    at::Tensor block;
+    if (found != blocks_.end()) block = *found;
+    int idle = 0;
+    std::erase_if(blocks_, [&](const at::Tensor& each) {
+      return !each.is_same(block) && is_idle(each) && (!block.defined() || ++idle > 1);
+    });
+    if (!block.defined()) {
+      if (blocks_.size() == kMost) blocks_.erase(blocks_.begin());
+      block = blocks_.emplace_back(at::empty({bytes}, at::kByte));
+    }
+    return block.narrow(0, 0, bytes).view(unit.type);
+  }
+
+  void clear() { blocks_.clear(); }
+
+ private:
+  std::vector<at::Tensor> blocks_;  // Of bytes, in use or not.
 };
 
 // How a rank comes by the other ranks' shares of a model. It owns this rank's.

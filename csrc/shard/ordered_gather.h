@@ -1,17 +1,55 @@
 #pragma once
 
-#include "reducer/group.h"
-#include "shard/ordered_scheduler.h"
+#include "shard/shard_scheduler.h"
 
 namespace bucketred {
 
-// Gathers through the OrderedScheduler of the wrapper's group. Collective.
-std::unique_ptr<GatherBackend> make_ordered_gather_backend(Units units,
-                                                           std::shared_ptr<Group> group,
-                                                           WrapperId wrapper,
-                                                           std::chrono::milliseconds patience);
-
 // Runs `action` under the group's lock. It may be called inside forward or backward.
-void with_ordered_scheduler(Group& group, c10::function_ref<void(OrderedScheduler&)> action);
+inline void with_ordered_scheduler(Group& group,
+                                   c10::function_ref<void(OrderedScheduler&)> action) {
+  group.run_locked([&](GroupState& state) {
+    if (state.phase == GroupState::Phase::busy) {
+      throw Error(Error::Kind::usage,
+                  "On this back end, sharded weights cannot be gathered inside a comm hook. Read "
+                  "them before backward or after it.");
+    }
+    action(state.use_scheduler<ShardScheduler>().ordered());
+  });
+}
+
+// Gathers through the OrderedScheduler of the wrapper's group, under that group's lock.
+class OrderedGatherBackend final : public GatherBackend {
+ public:
+  // Collective.
+  OrderedGatherBackend(Units units, std::shared_ptr<Group> group, WrapperId wrapper,
+                       std::chrono::milliseconds patience)
+      : group_(std::move(group)) {
+    const Group::Locked locked = group_->lock_idle("bucketred.shard(...)");
+    Transport& transport = ShardEngine::param_group(locked.state, wrapper).transport;
+    scheduler_ = &locked->use_scheduler<ShardScheduler>().ordered();
+    group_->run_collective(
+        locked, [&] { table_ = scheduler_->add(std::move(units), transport, patience); });
+  }
+
+  ~OrderedGatherBackend() override { table_->is_open = false; }
+
+  const Units& units() const override { return table_->units; }
+
+  void run_locked(c10::function_ref<void()> action) override {
+    with_ordered_scheduler(*group_, [&](OrderedScheduler&) { action(); });
+  }
+
+  Prefetch prefetch() const override { return Prefetch::beyond_cap; }
+  bool reads_off_stream() const override { return false; }
+  std::unique_ptr<UnshardHandle> start(size_t unit) override {
+    return scheduler_->order(*table_, unit);
+  }
+  void before_read(size_t unit) override { scheduler_->before_read(units()[unit]); }
+
+ private:
+  const std::shared_ptr<Group> group_;
+  OrderedScheduler* scheduler_;
+  std::shared_ptr<OrderedScheduler::UnitTable> table_;
+};
 
 }  // namespace bucketred

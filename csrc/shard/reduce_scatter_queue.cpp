@@ -3,8 +3,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-
-#include <algorithm>
+#include <c10/util/ScopeExit.h>
 
 #include "autograd/marker.h"
 
@@ -25,29 +24,7 @@ bool may_launch(ControlChannel& channel, bool is_paused, uint64_t foreign) {
   return !words[0] && words[1] == ~words[2];
 }
 
-// Makes these the current streams, after all that was done on those before.
-class OnStreams {
- public:
-  OnStreams(const std::vector<c10::Stream>& streams, Streams& order) {
-    for (const c10::Stream& stream : streams) {
-      guards_.emplace_back(stream);
-      order.join(stream.device());
-    }
-  }
-
-  ~OnStreams() {
-    while (!guards_.empty()) guards_.pop_back();
-  }
-
- private:
-  std::deque<c10::StreamGuard> guards_;
-};
-
 }  // namespace
-
-bool ReduceScatterQueue::may_overlap() const {
-  return std::ranges::all_of(param_groups_, &ParamGroup::overlap);
-}
 
 void ReduceScatterQueue::open() {
   if (std::exchange(is_open_, true)) return;
@@ -55,8 +32,8 @@ void ReduceScatterQueue::open() {
     param_group->was_held.clear();
     param_group->was_sent.assign(param_group->shards.size(), false);
     param_group->was_late = param_group->was_sent;
-    param_group->buckets = param_group->early_buckets = param_group->bytes =
-        param_group->bytes_resent = 0;
+    param_group->buckets = param_group->early_buckets = 0;
+    param_group->bytes = param_group->bytes_resent = 0;
     param_group->seconds_held_up = 0;
     for (const auto& shard : param_group->shards) {
       shard->uninstall_grad();
@@ -81,12 +58,11 @@ void ReduceScatterQueue::push(const ParamGroup& param_group, Index index, at::Te
   filling_.bytes += is_new ? static_cast<int64_t>(gradient.nbytes()) : 0;
   add_gradient(filling_.gradients, number, std::move(gradient));
   cap_ = param_group.cap;
-  is_full_ = filling_.bytes >= cap_;
+  filling_.is_full = filling_.bytes >= cap_;
 }
 
 ReduceScatterQueue::Batch ReduceScatterQueue::cut_batch() {
   Batch batch = std::exchange(filling_, {});
-  is_full_ = false;
   for (const ParamGroup* param_group : param_groups_) {
     for (const c10::Device device : param_group->devices) {
       arrivals_.join(device);
@@ -108,7 +84,10 @@ void ReduceScatterQueue::flush(ControlChannel& channel, const Traffic& traffic) 
   const auto began = std::chrono::steady_clock::now();
   wait_for_room(traffic);
   const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began;
-  for (ParamGroup* param_group : param_groups_) param_group->seconds_held_up += waited.count();
+  for (ParamGroup* param_group : param_groups_) {
+    param_group->seconds_held_up += waited.count();
+    param_group->was_held_for_other_group |= traffic.is_held_for_other_group;
+  }
 }
 
 void ReduceScatterQueue::post(ControlChannel& channel, Batch batch) {
@@ -187,7 +166,7 @@ void ReduceScatterQueue::follow_served() {
 Requests ReduceScatterQueue::make_requests(bool in_backward) {
   Requests requests(count_parameters(), in_backward, /*is_careful=*/false);
   if (!is_open_ || (in_backward && !may_overlap())) return requests;
-  const bool cuts = is_full_ || !in_backward;
+  const bool cuts = is_full() || !in_backward;
   Gradients fresh = cuts ? cut_batch().gradients : Gradients();
   if (cuts) follow_served();
   offer(std::move(fresh), cuts && in_backward, requests);
@@ -204,7 +183,15 @@ void ReduceScatterQueue::launch_agreed(const Requests& requests) {
 
 // Returns what the ranks have told each other.
 Requests ReduceScatterQueue::serve(ControlChannel& channel, Batch& batch) {
-  const OnStreams streams(batch.streams, served_);
+  // The batch's streams become current, and follow those on which earlier batches were served.
+  std::deque<c10::StreamGuard> guards;
+  const auto restored_in_reverse = c10::make_scope_exit([&] {
+    while (!guards.empty()) guards.pop_back();
+  });
+  for (const c10::Stream& stream : batch.streams) {
+    guards.emplace_back(stream);
+    served_.join(stream.device());
+  }
   Requests requests(count_parameters(), batch.in_backward, batch.traffic.pace != Pace::free);
   offer(std::exchange(batch.gradients, {}), batch.in_backward, requests);
   if (batch.pauses) requests.pause();
@@ -236,10 +223,6 @@ void ReduceScatterQueue::pause(ControlChannel& channel) {
   is_moving_ = false;
 }
 
-void ReduceScatterQueue::note_held_for_other_group() {
-  for (ParamGroup* param_group : param_groups_) param_group->was_held_for_other_group = true;
-}
-
 std::exception_ptr ReduceScatterQueue::finish(ControlChannel& channel, uint64_t foreign) {
   if (param_groups_.empty()) return nullptr;
   Batch last = cut_batch();
@@ -256,14 +239,13 @@ void ReduceScatterQueue::void_round() {
   open();
   is_void_ = true;
   filling_ = {};
-  is_full_ = false;
 }
 
 void ReduceScatterQueue::reset() {
-  is_open_ = is_void_ = is_full_ = is_moving_ = false;
+  is_open_ = is_void_ = is_moving_ = false;
   filling_ = {};
   held_.clear();
-  backlog_.reset();
+  backlog_ = {};
   arrivals_.clear();
   served_.clear();
   posted_ = done_ = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 
@@ -46,6 +47,7 @@ class ReduceScatterQueue {
     Pace pace = Pace::free;
     bool may_block = false;  // A peer may be waiting for this rank before it enters the round.
     uint64_t foreign = 0;    // The user's collectives since the last round.
+    bool is_held_for_other_group = false;  // That is why the pace is `at_end`. For a warning.
   };
 
   // All ranks must have the same parameter groups, in the same order. Call these between rounds.
@@ -54,7 +56,7 @@ class ReduceScatterQueue {
   bool has_param_groups() const { return !param_groups_.empty(); }
 
   // Whether the options of all of them let gradients leave during backward.
-  bool may_overlap() const;
+  bool may_overlap() const { return std::ranges::all_of(param_groups_, &ParamGroup::overlap); }
 
   // Begins a round, unless it has begun.
   void open();
@@ -66,15 +68,12 @@ class ReduceScatterQueue {
   // Takes a plain, contiguous gradient, which is ready on the current stream.
   void push(const ParamGroup& param_group, Index index, at::Tensor gradient);
 
-  bool is_full() const { return is_full_; }
+  bool is_full() const { return filling_.is_full; }
   void flush(ControlChannel& channel, const Traffic& traffic);
 
   // In the middle of backward, ahead of a collective of the user's: serves the other ranks until
   // each pauses too or has ended its backward. All have then launched the same.
   void pause(ControlChannel& channel);
-
-  // For a warning: whole gradients pile up because another group takes part in this backward.
-  void note_held_for_other_group();
 
   // In place of `announce` and `flush`, for the OrderedScheduler, which exchanges the requests
   // itself. The queue's thread has no part in it.
@@ -98,6 +97,7 @@ class ReduceScatterQueue {
   struct Batch {
     Gradients gradients;
     int64_t bytes = 0;
+    bool is_full = false;
     std::vector<c10::Stream> streams;  // For each device, one on which its gradients are ready.
     Traffic traffic;
     bool in_backward = true;
@@ -118,7 +118,6 @@ class ReduceScatterQueue {
   Streams arrivals_;
   Batch filling_;
   int64_t cap_ = 0;
-  bool is_full_ = false;
   Allowance allowance_;
 
   // The thread's, until `finish` takes over.

@@ -156,7 +156,7 @@ class ServedGatherBackend final : public GatherBackend {
    public:
     // It allocates all before it asks for anything.
     Handle(ServedGatherBackend& backend, const Unit& unit)
-        : backend_(backend), unit_(unit), whole_(backend.host_buffers.take(unit.numel, unit.type)) {
+        : backend_(backend), unit_(unit), whole_(backend.host_buffers.take(unit)) {
       for (const Run& run : unit.shares.runs) {
         if (run.rank == unit.rank || shares_.contains(run.rank)) continue;
         const bool is_staged = separate_runs(unit, run.rank).empty();

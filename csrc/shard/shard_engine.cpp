@@ -34,21 +34,6 @@ ShardEngine::~ShardEngine() {
   queue_.remove(param_group_);
 }
 
-void ShardEngine::step(Group& group, WrapperId id,
-                       const std::vector<std::shared_ptr<Shard>>& shards,
-                       const StepSlices& step_slices) {
-  const Group::Locked locked = group.lock_idle("optimizer.step()");
-  const ParamGroup& param_group = ShardEngine::param_group(locked.state, id);
-  MemoryCheck memory;
-  group.run_collective(locked, [&] { update_weights(shards, param_group, step_slices, memory); });
-  if (!memory.has_failed()) return;
-  locked->clear_gradients();
-  locked->voided = Voided::announced;
-  memory.check(
-      "No weight has changed, and this step's gradients are cleared on every rank: go on with the "
-      "next batch.");
-}
-
 void ShardEngine::rebuild() {
   if (!std::exchange(is_cut_, false)) cut_parameters();
 }

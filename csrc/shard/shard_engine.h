@@ -2,7 +2,6 @@
 
 #include "reducer/group.h"
 #include "shard/reduce_scatter_queue.h"
-#include "shard/weights.h"
 
 namespace bucketred {
 
@@ -25,10 +24,6 @@ class ShardEngine final : public Engine {
   static const ParamGroup& param_group(const GroupState& group, WrapperId id) {
     return dynamic_cast<ShardEngine&>(group.require(id).engine()).param_group_;
   }
-
-  // The optimizer's step, which follows `Group::assemble`. See `update_weights`.
-  static void step(Group& group, WrapperId id, const std::vector<std::shared_ptr<Shard>>& shards,
-                   const StepSlices& step_slices);
 
   // Gives the queue the gradients that are still in `.grad`.
   void enqueue_rest();
@@ -56,5 +51,19 @@ class ShardEngine final : public Engine {
   bool is_cut_ = false;         // `settle` has done the work of the `rebuild` that follows it.
   bool has_warned_of_stall_ = false, has_warned_of_other_group_ = false;
 };
+
+// Updates this rank's slices of the parameters of shards [begin, end), in the parameters' own
+// memory. It must not throw, because the other ranks go on.
+using StepSlices = std::function<void(size_t begin, size_t end)>;
+
+// The optimizer's step, which follows `Group::assemble`. Steps the shards a few at a time, and
+// gives all ranks each one's new slices, in place, while the next few step. At stage 3, a sharded
+// parameter's slices stay where they are. All ranks must pass the same shards, in an order that
+// keeps each type together.
+void update_weights(Group& group, WrapperId id, const std::vector<std::shared_ptr<Shard>>& shards,
+                    const StepSlices& step);
+
+// Gives a flat tensor the values that it has on `source`, half a cap at a time. Collective.
+void broadcast_weights(Group& group, WrapperId id, const at::Tensor& flat, int source);
 
 }  // namespace bucketred

@@ -25,6 +25,7 @@ struct ShardedStorage {
   at::Tensor origin = {};  // For a cast, which has no cache: the tensor that it is a cast of.
 
   const ShardSpec& cut() const { return unshard_cache->units()[unit].cuts[member]; }
+  int64_t start() const { return cut().start(unshard_cache->units()[unit].rank); }
   at::Tensor slice() const { return unshard_cache->units()[unit].slice_of(member); }
 };
 

@@ -14,43 +14,38 @@ namespace {
 
 constexpr size_t kChunkBytes = 1 << 20;
 
-struct CopyTask {
-  shm::Address from;
-  std::byte* to;
-  size_t bytes;
-  bool is_own;
-};
-
 // The copy of one unit. Any thread that has time claims the next chunk.
-class Copy {
- public:
-  Copy(std::shared_ptr<shm::Segment> segment, std::vector<CopyTask> chunks)
-      : segment_(std::move(segment)), chunks_(std::move(chunks)) {}
+struct Copy {
+  struct Chunk {
+    shm::Address from;
+    std::byte* to;
+    size_t bytes;
+    bool is_own;
+  };
 
   void work() {
-    for (size_t number; (number = claimed_++) < chunks_.size(); ++done_) {
-      const CopyTask& chunk = chunks_[number];
+    for (size_t number; (number = claimed++) < chunks.size(); ++done) {
+      const Chunk& chunk = chunks[number];
       if (chunk.is_own) {
-        std::memcpy(chunk.to, segment_->at(chunk.from), chunk.bytes);
-      } else if (const int error = segment_->read(chunk.from, chunk.to, chunk.bytes)) {
-        error_ = error;
+        std::memcpy(chunk.to, segment->at(chunk.from), chunk.bytes);
+      } else if (const int failure = segment->read(chunk.from, chunk.to, chunk.bytes)) {
+        error = failure;
       }
     }
   }
 
   // Nobody claims any more. Returns the error of a chunk, if any, once none is being written.
   int stop() {
-    const size_t claimed = std::min(claimed_.exchange(chunks_.size()), chunks_.size());
-    while (done_ < claimed) std::this_thread::yield();
-    done_ = chunks_.size();
-    return error_;
+    const size_t begun = std::min(claimed.exchange(chunks.size()), chunks.size());
+    while (done < begun) std::this_thread::yield();
+    done = chunks.size();
+    return error;
   }
 
- private:
-  const std::shared_ptr<shm::Segment> segment_;
-  const std::vector<CopyTask> chunks_;
-  std::atomic<size_t> claimed_ = 0, done_ = 0;
-  std::atomic<int> error_ = 0;
+  const std::shared_ptr<shm::Segment> segment;
+  const std::vector<Chunk> chunks;
+  std::atomic<size_t> claimed = 0, done = 0;
+  std::atomic<int> error = 0;
 };
 
 class SharedHandle final : public UnshardHandle {
@@ -109,8 +104,8 @@ class SharedGatherBackend final : public GatherBackend {
   std::unique_ptr<UnshardHandle> start(size_t number) override {
     if (segment_->is_inherited()) refuse_fork_or_exit();  // It takes no part in the barriers.
     const Unit& unit = units_[number];
-    at::Tensor whole = host_buffers.take(unit.numel, unit.type);
-    std::vector<CopyTask> chunks;
+    at::Tensor whole = host_buffers.take(unit);
+    std::vector<Copy::Chunk> chunks;
     for (const Run& run : unit.shares.runs) {
       const shm::Address from = address_of(number, run.rank) + run.offset * unit.width();
       auto* to = static_cast<std::byte*>(whole.data_ptr()) + unit.place_of(run) * unit.width();
@@ -120,7 +115,7 @@ class SharedGatherBackend final : public GatherBackend {
             {from + at, to + at, std::min(kChunkBytes, bytes - at), run.rank == unit.rank});
       }
     }
-    auto copy = std::make_shared<Copy>(segment_, std::move(chunks));
+    std::shared_ptr<Copy> copy(new Copy{segment_, std::move(chunks)});
     if (has_spare_cores_) {
       if (!helper_) helper_ = std::make_unique<Worker>();
       helper_->post([copy] { copy->work(); });

@@ -36,14 +36,9 @@ void UnshardCache::move_to(AccessOrder::Access access) {
   access_order_.note(access);
   const std::vector<size_t> next = expected();
   make_room(access.unit, next);
-  if (find(access.unit) == entries_.end()) {
-    start(access.unit);
-    ++counts_.unforeseen_gathers;
-  }
+  if (start(access.unit)) ++counts_.unforeseen_gathers;
   entries_.splice(entries_.begin(), entries_, find(access.unit));
-  for (size_t unit : next) {
-    if (find(unit) == entries_.end()) start(unit);
-  }
+  for (size_t unit : next) start(unit);
 }
 
 std::vector<size_t> UnshardCache::expected() const {
@@ -73,14 +68,13 @@ void UnshardCache::make_room(size_t unit, const std::vector<size_t>& expected) {
   });
 }
 
-std::list<UnshardCache::CachedUnit>::iterator UnshardCache::find(size_t unit) {
-  return std::ranges::find(entries_, unit, &CachedUnit::unit);
-}
-
-void UnshardCache::start(size_t unit) {
+// Returns false if the unit is here or on its way already.
+bool UnshardCache::start(size_t unit) {
+  if (find(unit) != entries_.end()) return false;
   entries_.push_back({unit, backend_->start(unit)});
   ++counts_.gathers;
   counts_.gathered_bytes += units()[unit].bytes();
+  return true;
 }
 
 void UnshardCache::forget() {
@@ -104,13 +98,11 @@ void UnshardCache::end_writing() {
 }
 
 void UnshardCache::synchronize(bool where_offloaded) {
-  std::vector<c10::Device> devices;
+  std::unordered_set<c10::Device> done;
   for (const Unit& unit : units()) {
     if (unit.device.is_cpu() || (where_offloaded && !unit.share.is_cpu())) continue;
-    if (!std::ranges::count(devices, unit.device)) devices.push_back(unit.device);
-  }
-  for (const c10::Device device : devices) {
-    c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+    if (!done.insert(unit.device).second) continue;
+    c10::impl::VirtualGuardImpl(unit.device.type()).getStream(unit.device).synchronize();
   }
 }
 

@@ -47,8 +47,8 @@ class UnshardCache {
   void move_to(AccessOrder::Access access);
   std::vector<size_t> expected() const;
   void make_room(size_t unit, const std::vector<size_t>& expected);
-  std::list<CachedUnit>::iterator find(size_t unit);
-  void start(size_t unit);
+  auto find(size_t unit) { return std::ranges::find(entries_, unit, &CachedUnit::unit); }
+  bool start(size_t unit);
   void synchronize(bool where_offloaded);
 
   const std::unique_ptr<GatherBackend> backend_;

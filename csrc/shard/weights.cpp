@@ -1,8 +1,9 @@
-#include "shard/weights.h"
-
+// How a sharded wrapper's new weights reach all ranks.
 #include "autograd/marker.h"
 #include "comm/sliced_bucket.h"
 #include "reducer/buffer_pool.h"
+#include "reducer/memory_check.h"
+#include "shard/shard_engine.h"
 #include "shard/sharded_param.h"
 
 namespace bucketred {
@@ -13,23 +14,6 @@ int64_t bytes_to_copy(const at::Tensor& parameter) {
   constexpr int64_t kStep = 64;
   if (kernels::is_plain(parameter) && parameter.is_contiguous()) return 0;
   return (parameter.numel() * parameter.element_size() + kStep - 1) / kStep * kStep;
-}
-
-// The fp32 gradients that one call of the optimizer needs on a rank come to about a cap.
-size_t end_of_chunk(std::span<const std::shared_ptr<Shard>> shards, size_t begin,
-                    const ParamGroup& param_group) {
-  constexpr int64_t kSmallestBytes = 256 << 10;
-  const at::Tensor& first = shards[begin]->parameter();
-  size_t end = begin;
-  for (int64_t numel = 0; end < shards.size(); ++end) {
-    const at::Tensor& next = shards[end]->parameter();
-    if (next.dtype() != first.dtype() || next.device() != first.device()) break;
-    numel += next.numel();
-    if (end > begin &&
-        4 * numel / param_group.transport.size() > std::max(kSmallestBytes, param_group.cap))
-      break;
-  }
-  return end;
 }
 
 // What steps in one call of the optimizer, and how it is then gathered.
@@ -51,19 +35,16 @@ class Update {
  public:
   Update(std::span<const std::shared_ptr<Shard>> shards, const ParamGroup& param_group)
       : shards_(shards), param_group_(param_group) {
-    for (size_t begin = 0; begin < shards.size(); begin = chunks_.back().end) {
-      add_chunk(begin, end_of_chunk(shards, begin, param_group));
-    }
+    for (size_t begin = 0; begin < shards.size(); begin = chunks_.back().end) add_chunk(begin);
   }
 
-  bool needs_memory() const { return !buffers_.is_empty(); }
-
-  void allocate() {
-    buffers_.allocate(param_group_.transport);
-    copies_.allocate(param_group_.transport);
-  }
-
-  void run(const StepSlices& step) {
+  // If `memory` fails, nothing has stepped.
+  void run(const StepSlices& step, MemoryCheck& memory) {
+    memory.attempt([&] {
+      buffers_.allocate(param_group_.transport);
+      copies_.allocate(param_group_.transport);
+    });
+    if (!buffers_.is_empty() && !memory.agree(param_group_.transport.channel())) return;
     Work in_flight;
     for (Chunk& chunk : chunks_) {
       step(chunk.begin, chunk.end);
@@ -89,11 +70,25 @@ class Update {
   }
 
  private:
-  void add_chunk(size_t begin, size_t end) {
-    Chunk& chunk = chunks_.emplace_back(Chunk{begin, end});
+  // The fp32 gradients that one call of the optimizer needs on a rank come to about a cap.
+  size_t end_of_chunk(size_t begin) const {
+    const int64_t most_bytes = std::max<int64_t>(256 << 10, param_group_.cap);
+    const at::Tensor& first = shards_[begin]->parameter();
+    size_t end = begin;
+    for (int64_t numel = 0; end < shards_.size(); ++end) {
+      const at::Tensor& next = shards_[end]->parameter();
+      if (next.dtype() != first.dtype() || next.device() != first.device()) break;
+      numel += next.numel();
+      if (end > begin && 4 * numel / param_group_.transport.size() > most_bytes) break;
+    }
+    return end;
+  }
+
+  void add_chunk(size_t begin) {
+    Chunk& chunk = chunks_.emplace_back(Chunk{begin, end_of_chunk(begin)});
     std::vector<ShardSpec> cuts;
     int64_t copied = 0;
-    for (const auto& shard : shards_.subspan(begin, end - begin)) {
+    for (const auto& shard : shards_.subspan(begin, chunk.end - begin)) {
       if (param_group_.transport.size() == 1 || sharded_storage(shard->parameter())) continue;
       chunk.gathered.push_back(shard->parameter());
       cuts.push_back(shard->cut());
@@ -133,26 +128,39 @@ class Update {
 
 }  // namespace
 
-void update_weights(std::span<const std::shared_ptr<Shard>> shards, const ParamGroup& param_group,
-                    const StepSlices& step, MemoryCheck& memory) {
-  const autograd::Marker marker("bucketred::step and gather");
-  Update update(shards, param_group);
-  memory.attempt([&] { update.allocate(); });
-  if (!update.needs_memory() || memory.agree(param_group.transport.channel())) update.run(step);
+void update_weights(Group& group, WrapperId id, const std::vector<std::shared_ptr<Shard>>& shards,
+                    const StepSlices& step) {
+  const Group::Locked locked = group.lock_idle("optimizer.step()");
+  const ParamGroup& param_group = ShardEngine::param_group(locked.state, id);
+  MemoryCheck memory;
+  group.run_collective(locked, [&] {
+    const autograd::Marker marker("bucketred::step and gather");
+    Update(shards, param_group).run(step, memory);
+  });
+  if (!memory.has_failed()) return;
+  locked->clear_gradients();
+  locked->voided = Voided::announced;
+  memory.check(
+      "No weight has changed, and this step's gradients are cleared on every rank: go on with the "
+      "next batch.");
 }
 
-void broadcast_weights(const at::Tensor& flat, int source, const ParamGroup& param_group) {
+void broadcast_weights(Group& group, WrapperId id, const at::Tensor& flat, int source) {
   constexpr int64_t kSmallestBytes = 1 << 20;
+  const Group::Locked locked = group.lock_idle("Writing sharded weights");
+  const ParamGroup& param_group = ShardEngine::param_group(locked.state, id);
   Transport& transport = param_group.transport;
   const int64_t most = std::max(kSmallestBytes, param_group.cap / 2) / flat.element_size();
-  for (int64_t start = 0; start < flat.numel() && transport.size() > 1; start += most) {
-    const at::Tensor part = flat.slice(0, start, start + most);
-    Packer packer(transport.allocate(part.numel(), flat.scalar_type(), flat.device()));
-    packer.append(part);
-    packer.broadcast(transport, source).wait();
-    if (transport.rank() != source && !flat.is_inference())
-      flat.unsafeGetTensorImpl()->bump_version();
-  }
+  group.run_collective(locked, [&] {
+    for (int64_t start = 0; start < flat.numel() && transport.size() > 1; start += most) {
+      const at::Tensor part = flat.slice(0, start, start + most);
+      Packer packer(transport.allocate(part.numel(), flat.scalar_type(), flat.device()));
+      packer.append(part);
+      packer.broadcast(transport, source).wait();
+      if (transport.rank() != source && !flat.is_inference())
+        flat.unsafeGetTensorImpl()->bump_version();
+    }
+  });
 }
 
 }  // namespace bucketred
