@@ -141,10 +141,10 @@ void bind_group(py::module_& module) {
     constexpr char kCall[] = "register_comm_hook()";
     group.lock_idle(kCall)->require(id, kCall).slot_table().set_route(route);
   });
-  def("sync_values", [](Group& group, WrapperId id, int source) {
+  def("sync_values", [](Group& group, WrapperId id, int source, std::vector<int> slice_sources) {
     const Group::Locked locked = group.lock_idle("join()");
     Reducer& reducer = locked->require(id, "join()");
-    group.run_collective(locked, [&] { reducer.sync_values(source); });
+    group.run_collective(locked, [&] { reducer.sync_values(source, slice_sources); });
     if (locked->find(id)) reducer.notify(ModuleCallbacks::Event::values_synced);
   });
   def("last_arrived", [](Group& group, WrapperId id) {

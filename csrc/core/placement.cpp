@@ -5,9 +5,11 @@
 
 namespace bucketred {
 
-bool ReplicaSet::has_rank(int rank) const {
+std::optional<int> ReplicaSet::position_of(int rank) const {
   const Axis& axis = placement.reduced_over();
-  return axis == kAllRanks || std::ranges::binary_search(axis, rank);
+  if (axis == kAllRanks) return rank;
+  const auto found = std::ranges::find(axis, rank);
+  return found == axis.end() ? std::nullopt : std::optional<int>(found - axis.begin());
 }
 
 std::vector<ReplicaSet> find_replica_sets(const std::vector<Answer>& answers) {

@@ -31,7 +31,8 @@ struct ReplicaSet {
   Placement placement;
   std::vector<Agreed> slices;
 
-  bool has_rank(int rank) const;
+  // The rank's number within the set, if it is in it.
+  std::optional<int> position_of(int rank) const;
 };
 
 // Takes all ranks' encoded descriptors of their slices, in which equal names mean the same slice.

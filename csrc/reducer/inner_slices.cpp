@@ -43,19 +43,22 @@ void InnerSlices::place(bool is_start) {
       all_gather_bytes(channel, {"the search for replicas of FSDP's slices"}, encode(mine)));
   has_any_sets_ = !sets_.empty();
   is_sync_due_ = true;
-  std::erase_if(sets_, [&](const ReplicaSet& set) { return !set.has_rank(channel.rank()); });
+  std::erase_if(sets_, [&](const ReplicaSet& set) { return !set.position_of(channel.rank()); });
 }
 
 Transport& InnerSlices::transport(const ReplicaSet& set) {
   return mesh_.transport(set.placement.reduced_over(), context_.options.shared_memory);
 }
 
-void InnerSlices::sync_values() {
+void InnerSlices::sync_values(std::span<const int> sources) {
   std::list<ValueSync> syncs;
   for (const ReplicaSet& set : sets_) {
+    std::optional<int> source;
+    for (int rank : sources) source = source ? source : set.position_of(rank);
     std::vector<ValueSync::Item> items;
     for (const Agreed& slice : set.slices) {
-      if (slice.fresh) items.push_back({&slots_.at(slice.name), &slice, /*source=*/0});
+      if (!source && !(slice.fresh && is_sync_due_)) continue;
+      items.push_back({&slots_.at(slice.name), &slice, source.value_or(0)});
     }
     Transport& axis = transport(set);
     context_.memory.attempt([&] { syncs.emplace_back(std::move(items), axis, context_.memory); });

@@ -26,8 +26,10 @@ class InnerSlices {
   // Replaces each gradient that any replica has with their mean. Collective.
   void reduce();
 
-  // Follows `place` and any `reduce`. Gives each new slice its lowest replica's value. Collective.
-  void sync_values();
+  // Follows `place` or `refresh`, and any `reduce`. Gives each slice the value of its first replica
+  // in `sources`. Without one there, only new slices take a value: the lowest replica's.
+  // Collective.
+  void sync_values(std::span<const int> sources = {});
 
   // Lets go of the module's memory.
   void end_round() { slots_.clear(); }

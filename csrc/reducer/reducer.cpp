@@ -68,15 +68,16 @@ void Reducer::start() {
   slot_table_.mark_synced();
 }
 
-void Reducer::sync_values(int source) {
+void Reducer::sync_values(int source, std::span<const int> slice_sources) {
   slot_table_.refresh();
-  uint64_t changed[] = {slot_table_.changed(), slot_table_.parameters_changed()};
+  uint64_t changed[] = {slices_.refresh() || slot_table_.changed(),
+                        slot_table_.parameters_changed()};
   channel().all_reduce_or({"the sync of weights and buffers"}, changed);
   if (changed[0]) {
     slices_.place(/*is_start=*/false);
     adopt(slot_table_.negotiate(channel()));
-    slices_.sync_values();
   }
+  slices_.sync_values(slice_sources);
   if (changed[1]) replan_for_roster();
   std::vector<ValueSync::Item> items = tensors_of(slot_table_, source);
   // A tensor that `source` has just been given a shape for has no value there.

@@ -27,7 +27,8 @@ class Reducer {
   void start();
 
   // Gives every rank the parameters and buffers of `source`, between rounds. Collective.
-  void sync_values(int source);
+  // See InnerSlices::sync_values for `slice_sources`.
+  void sync_values(int source, std::span<const int> slice_sources);
 
   // Lets go of the module and its memory. It can still match the collectives of a rank that has
   // not closed its wrapper yet.

@@ -23,8 +23,8 @@ TEST(a_slice_is_replicated_over_the_ranks_that_hold_it) {
   for (const ReplicaSet& set : sets) {
     const std::string& name = set.slices.at(0).name;
     CHECK_EQ(*set.placement.divisor, name == "shared" ? 4 : 2);
-    CHECK_EQ(set.has_rank(2), name != "odd");
-    CHECK_EQ(set.has_rank(3), name != "even");
+    CHECK_EQ(set.position_of(2).has_value(), name != "odd");
+    CHECK_EQ(set.position_of(3).has_value(), name != "even");
   }
 }
 

@@ -294,6 +294,19 @@ def test_replicas_that_have_joined_give_zeros_for_their_slices():
 
 
 @pytest.mark.ranks(4, exact=True)
+@pytest.mark.parametrize("last_pair", [0, 1])
+def test_after_join_each_slice_has_the_value_of_its_replica_that_joined_last(last_pair):
+    model, x = over_pairs(), torch.ones(WIDTH, device=world.device())
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, foreach=False)
+    with model.join():
+        for _ in range(2 if world.rank() // 2 == last_pair else 1):
+            model.zero_grad()
+            model(x).backward()
+            optimizer.step()
+    assert (local(model.module.slices) == world.rank() % 2 - 1 - 0.5).all()
+
+
+@pytest.mark.ranks(4, exact=True)
 def test_replicas_of_many_slices_of_several_types_and_layouts_are_averaged():
     module, rank = Sliced(mesh_of(2, 2)["slices"]), float(world.rank())
     values = [randn(0), randn(5).double(), randn(7, 3).t(), *(randn(300) for _ in range(5))]

@@ -81,11 +81,11 @@ class WrapperJoinHook(JoinHook):
 
     def post_hook(self, is_last_joiner: bool) -> None:
         reducer = self._entered()
-        source = reducer.group.join_sync.last_joiner()
+        source = (newest := reducer.group.join_sync.last_joiners())[0]
         _compat.note_authoritative_rank(self._wrapper, source)
         # A compiled step runs no hooks. The search for optimizers is too slow to make in vain.
         has_stepped = _compat.has_compiled() and self._writes != self._count_writes()
-        reducer.sync_values(source)
+        reducer.sync_values(source, slice_sources=newest)
         if not self._is_leader:
             return
         has_stepped |= any(steps.finished for steps in optimizer_steps.all_steps())

@@ -70,10 +70,10 @@ class JoinSync:
     def answer_as_joined(self) -> _C.JoinStatus | None:
         return self._poll("joined")
 
-    def last_joiner(self) -> int:
-        """The rank whose weights are the newest. Collective, once all have joined."""
+    def last_joiners(self) -> list[int]:
+        """The ranks that joined last, the newest weights first. Collective, once all have joined."""
         forwards = agree(self._native, "the end of join()", self._forwards)
-        return max(self._last_active, key=lambda rank: (forwards[rank], rank))
+        return sorted(self._last_active, key=lambda rank: (forwards[rank], rank), reverse=True)
 
     def _poll(self, intent: str) -> _C.JoinStatus | None:
         """Returns who takes part, if a round is next."""

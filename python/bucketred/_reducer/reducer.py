@@ -423,8 +423,9 @@ class Reducer:
         if not tensor.is_contiguous():
             tensor.data.copy_(values)
 
-    def sync_values(self, source: int) -> None:
-        self.group.native.sync_values(self.number, source)
+    def sync_values(self, source: int, slice_sources: Sequence[int] = ()) -> None:
+        """An inner FSDP's slice takes the value of its first replica in `slice_sources`."""
+        self.group.native.sync_values(self.number, source, list(slice_sources))
 
     def stats(self, detail: bool = False) -> dict[str, Any]:
         return self.group.native.stats(self.number, detail)
