@@ -99,8 +99,8 @@ class Ledger {
     saw_foreign_ordered,  // Another ordered communicator was used during backward.
     accumulating,         // These four are the rank's Progress.
     final,
-    apart,
-    between,
+    checkpointing,
+    between_steps,
     join_requested,  // A replacement waits to be let in.
 
     // See [Note: notices].

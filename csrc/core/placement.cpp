@@ -21,7 +21,7 @@ std::vector<ReplicaSet> find_replica_sets(const std::vector<Answer>& answers) {
       by_name[slice.name].push_back({encode({&slice, 1}), answer.ranks});
     }
   }
-  std::map<Axis, std::vector<Agreed>> by_axis;
+  std::map<Axis, std::vector<RosterEntry>> by_axis;
   for (const auto& [name, described] : by_name) {
     Axis holders;
     for (const Answer& each : described) {

@@ -29,7 +29,7 @@ struct Placement {
 // The slices of an inner wrapper's parameters that the same ranks hold.
 struct ReplicaSet {
   Placement placement;
-  std::vector<Agreed> slices;
+  std::vector<RosterEntry> slices;
 
   // The rank's number within the set, if it is in it.
   std::optional<int> position_of(int rank) const;

@@ -8,8 +8,8 @@
 namespace bucketred {
 namespace {
 
-void append_buckets(Plan& plan, std::span<const Agreed> parameters, std::span<const Index> order,
-                    const Caps& caps, bool at_end) {
+void append_buckets(Plan& plan, std::span<const RosterEntry> parameters,
+                    std::span<const Index> order, const Caps& caps, bool at_end) {
   struct Draft {
     BucketPlan bucket;
     int64_t cap;
@@ -19,7 +19,7 @@ void append_buckets(Plan& plan, std::span<const Agreed> parameters, std::span<co
   std::map<std::tuple<int32_t, std::string_view, int32_t>, size_t> open;
 
   for (size_t position = 0; position < order.size(); ++position) {
-    const Agreed& parameter = parameters[order[position]];
+    const RosterEntry& parameter = parameters[order[position]];
     auto [place, is_new] = open.try_emplace(
         {parameter.wire_type, parameter.device, parameter.device_slot}, drafts.size());
     if (is_new) {
@@ -49,7 +49,7 @@ void append_buckets(Plan& plan, std::span<const Agreed> parameters, std::span<co
 
 }  // namespace
 
-Plan make_plan(std::span<const Agreed> parameters, std::span<const Index> early,
+Plan make_plan(std::span<const RosterEntry> parameters, std::span<const Index> early,
                std::span<const Index> late, const Caps& caps) {
   Plan plan;
   plan.bucket_of.assign(parameters.size(), Plan::kOutside);

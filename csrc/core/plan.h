@@ -44,7 +44,7 @@ struct Plan {
 };
 
 // Puts `early` into buckets in the order given, followed by `late` in buckets of their own.
-Plan make_plan(std::span<const Agreed> parameters, std::span<const Index> early,
+Plan make_plan(std::span<const RosterEntry> parameters, std::span<const Index> early,
                std::span<const Index> late, const Caps& caps);
 
 }  // namespace bucketred

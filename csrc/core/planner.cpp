@@ -11,7 +11,7 @@ constexpr int kLatesToMove = 3;
 constexpr uint32_t kMaxIdleLimit = 1 << 20;
 constexpr uint64_t kMaxPause = 256;
 
-bool can_enter(const Agreed& parameter) { return !parameter.lazy && !parameter.unbucketed; }
+bool can_enter(const RosterEntry& parameter) { return !parameter.lazy && !parameter.unbucketed; }
 
 // The arrivals of the rank that saw most of the model. Ranks that took different branches have no
 // common clock, so a blend of their orders would be worse than any one of them.
@@ -30,7 +30,7 @@ std::vector<Index> fullest_order(std::span<const Index> arrivals, size_t paramet
 
 }  // namespace
 
-Planner::Planner(std::vector<Agreed> parameters, Caps caps)
+Planner::Planner(std::vector<RosterEntry> parameters, Caps caps)
     : parameters_(std::move(parameters)), caps_(std::move(caps)), usage_(parameters_.size()) {
   for (auto index = static_cast<Index>(parameters_.size()); index-- > 0;) {
     order_.push_back(index);

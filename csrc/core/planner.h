@@ -21,7 +21,7 @@ namespace bucketred {
 class Planner {
  public:
   // The first plan guesses that gradients arrive in reverse order of registration.
-  Planner(std::vector<Agreed> parameters, Caps caps);
+  Planner(std::vector<RosterEntry> parameters, Caps caps);
 
   const Plan& plan() const { return plan_; }
 
@@ -52,7 +52,7 @@ class Planner {
   bool adopt_order(std::span<const Index> arrivals, ControlChannel& channel);
   Plan build_plan() const;
 
-  std::vector<Agreed> parameters_;
+  std::vector<RosterEntry> parameters_;
   Caps caps_;
   std::vector<Usage> usage_;
   std::vector<Index> order_;

@@ -46,13 +46,14 @@ inline void add_cause(PlanCauses& causes, PlanCause::Kind kind, const std::strin
 }
 
 // What calls for a new plan when one roster follows another.
-inline PlanCauses compare_rosters(std::span<const Agreed> before, std::span<const Agreed> after) {
-  std::unordered_map<std::string_view, const Agreed*> left;
-  for (const Agreed& old : before) left[old.name] = &old;
+inline PlanCauses compare_rosters(std::span<const RosterEntry> before,
+                                  std::span<const RosterEntry> after) {
+  std::unordered_map<std::string_view, const RosterEntry*> left;
+  for (const RosterEntry& old : before) left[old.name] = &old;
   PlanCauses causes;
-  for (const Agreed& now : after) {
+  for (const RosterEntry& now : after) {
     const auto found = left.extract(now.name);
-    const Agreed* old = found ? found.mapped() : nullptr;
+    const RosterEntry* old = found ? found.mapped() : nullptr;
     if (!old) {
       add_cause(causes, PlanCause::Kind::added, now.name);
     } else if (now.route != old->route && now.dtype == old->dtype) {
@@ -62,7 +63,7 @@ inline PlanCauses compare_rosters(std::span<const Agreed> before, std::span<cons
       add_cause(causes, PlanCause::Kind::changed, now.name);
     }
   }
-  for (const Agreed& old : before) {
+  for (const RosterEntry& old : before) {
     if (left.contains(old.name)) add_cause(causes, PlanCause::Kind::removed, old.name);
   }
   // A roster does not show all that one rank may change, such as its strides.

@@ -74,10 +74,10 @@ std::string explain(const std::string& name, const Views& views,
          ". Add or remove it on every rank before the next forward.";
 }
 
-Agreed combine(const Views& views, const std::vector<Answer>& answers) {
+RosterEntry combine(const Views& views, const std::vector<Answer>& answers) {
   const auto real = std::ranges::find(views, false, &Descriptor::lazy);
   const size_t source = real == views.end() ? 0 : real - views.begin();
-  Agreed agreed{*views[source], answers[source].ranks.front()};
+  RosterEntry agreed{*views[source], answers[source].ranks.front()};
   for (const Descriptor* view : views) {
     agreed.trainable |= view->trainable;
     agreed.fresh |= view->fresh;

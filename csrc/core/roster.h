@@ -10,14 +10,14 @@ namespace bucketred {
 
 // A tensor that all ranks hold. The element order is that of `source`, and each flag is set if any
 // rank set it, except `lazy`, which needs all of them.
-struct Agreed : Descriptor {
+struct RosterEntry : Descriptor {
   int source = 0;  // The lowest rank that has a value for it.
 };
 
 // The tensors of a module as all ranks know them, by qualified name, in rank 0's order.
 struct Roster {
-  std::vector<Agreed> parameters;
-  std::vector<Agreed> buffers;
+  std::vector<RosterEntry> parameters;
+  std::vector<RosterEntry> buffers;
   std::vector<std::string> uneven;  // Buffers that differ between ranks: caches, to be left alone.
 };
 

@@ -39,12 +39,12 @@ RankBreakdown::Row row_of(const Journal::Observation& seen) {
 
 }  // namespace
 
-void Journal::adopt(std::span<const Agreed> parameters) {
+void Journal::adopt(std::span<const RosterEntry> parameters) {
   std::unordered_map<std::string_view, const Record*> known;
   for (Index index = 0; index < names_.size(); ++index) known[names_[index]] = &records_[index];
   std::vector<std::string> names;
   std::vector<Record> records;
-  for (const Agreed& parameter : parameters) {
+  for (const RosterEntry& parameter : parameters) {
     const auto found = known.find(parameter.name);
     names.push_back(parameter.name);
     records.push_back(found == known.end() ? Record() : *found->second);

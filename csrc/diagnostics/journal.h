@@ -57,7 +57,7 @@ class Journal {
   };
 
   // Parameters keep their history for as long as they keep their names.
-  void adopt(std::span<const Agreed> parameters);
+  void adopt(std::span<const RosterEntry> parameters);
 
   // The ranks have changed, and may not have seen the same rounds. Forgets all that they have to
   // agree on, and takes no note of rounds until the next `adopt`.

@@ -63,9 +63,9 @@ class Engine {
   };
 
   enum class Launch {
-    packed,    // The buckets that are packed, as far as plan order allows.
-    all,       // The rest too, with zeros for missing gradients.
-    frugally,  // For a void round, which may lack memory: all, with one new bucket at a time.
+    packed,         // The buckets that are packed, as far as plan order allows.
+    all,            // The rest too, with zeros for missing gradients.
+    one_at_a_time,  // All, for a void round that may lack memory: each new bucket is freed again.
   };
 
   enum class Release {

@@ -34,7 +34,7 @@ void Group::assemble(WrapperId id) {
   }
   const bool serves = reducer.engine().traits().has_collective_step;
   if (serves && reducer.needs_round()) reducer.part.enlist();
-  run_rounds(std::nullopt, serves ? Progress::stepping : Progress::apart);
+  run_rounds(std::nullopt, serves ? Progress::stepping : Progress::checkpointing);
 }
 
 void Group::meet_for_step() {
@@ -44,7 +44,7 @@ void Group::meet_for_step() {
 
 bool Group::pass_boundary(bool join_requested) {
   const Locked locked = lock_idle("steps()");
-  return run_round(std::nullopt, Progress::between, join_requested).join_requested;
+  return run_round(std::nullopt, Progress::between_steps, join_requested).join_requested;
 }
 
 void Group::serve(JoinStatus join_status) {
@@ -84,13 +84,13 @@ void Group::run_rounds(std::optional<Failure> failure, Progress progress) {
 Round::Outcome Group::run_round(std::optional<Failure> failure, Progress progress,
                                 bool join_requested) {
   has_round_ = false;
-  const bool trains = progress < Progress::apart;
+  const bool trains = progress < Progress::checkpointing;
   Round::Outcome outcome{.least = progress};
   auto not_run = c10::make_scope_exit([&] { become_idle(); });
-  state_.rank_status->enter(backward_                       ? Activity::after_backward
-                            : progress == Progress::final   ? Activity::round
-                            : progress == Progress::between ? Activity::boundary
-                                                            : Activity::assembly);
+  state_.rank_status->enter(backward_                             ? Activity::after_backward
+                            : progress == Progress::final         ? Activity::round
+                            : progress == Progress::between_steps ? Activity::boundary
+                                                                  : Activity::assembly);
   if (!admit_round(trains)) return outcome;
   not_run.release();
   ++rounds_run_;

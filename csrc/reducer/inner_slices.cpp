@@ -56,7 +56,7 @@ void InnerSlices::sync_values(std::span<const int> sources) {
     std::optional<int> source;
     for (int rank : sources) source = source ? source : set.position_of(rank);
     std::vector<ValueSync::Item> items;
-    for (const Agreed& slice : set.slices) {
+    for (const RosterEntry& slice : set.slices) {
       if (!source && !(slice.fresh && is_sync_due_)) continue;
       items.push_back({&slots_.at(slice.name), &slice, source.value_or(0)});
     }
@@ -76,7 +76,7 @@ void InnerSlices::sync_values(std::span<const int> sources) {
 // Returns the slices for which any replica has a gradient. Collective over the set.
 std::vector<Index> InnerSlices::collect_gradients(const ReplicaSet& set) {
   std::vector<std::string> names;
-  for (const Agreed& slice : set.slices) names.push_back(slice.name);
+  for (const RosterEntry& slice : set.slices) names.push_back(slice.name);
   const std::vector<at::Tensor> gradients = context_.slot_table.callbacks()->slice_gradients(names);
   std::vector<uint64_t> has_gradient(names.size());
   for (Index index = 0; index < gradients.size(); ++index) {
@@ -152,7 +152,7 @@ void InnerSlices::reduce() {
                     Scaling::of(axis.has_fused_sum(first.tensor.device()), /*is_cast=*/false, type,
                                 *set.placement.divisor));
       for (const Member& member : bucket.members) {
-        const Agreed& slice = set.slices[member.index];
+        const RosterEntry& slice = set.slices[member.index];
         packer.add(slots_.at(slice.name).grad(), {member.offset, member.numel}, slice.order);
       }
       Packer padded = packer;  // Zeros can be packed, but not unpacked.

@@ -15,7 +15,7 @@ double seconds(std::chrono::duration<double> span) { return span.count(); }
 // Without a `source`, each tensor has that of the roster.
 std::vector<ValueSync::Item> buffers_of(const SlotTable& slot_table, std::optional<int> source) {
   std::vector<ValueSync::Item> items;
-  const std::vector<Agreed>& buffers = slot_table.roster().buffers;
+  const std::vector<RosterEntry>& buffers = slot_table.roster().buffers;
   for (size_t number = 0; number < buffers.size(); ++number) {
     items.push_back(
         {&slot_table.buffer(number), &buffers[number], source.value_or(buffers[number].source)});
@@ -25,9 +25,9 @@ std::vector<ValueSync::Item> buffers_of(const SlotTable& slot_table, std::option
 
 std::vector<ValueSync::Item> tensors_of(const SlotTable& slot_table, std::optional<int> source) {
   std::vector<ValueSync::Item> items = buffers_of(slot_table, source);
-  const std::vector<Agreed>& parameters = slot_table.roster().parameters;
+  const std::vector<RosterEntry>& parameters = slot_table.roster().parameters;
   for (Index index = 0; index < parameters.size(); ++index) {
-    const Agreed& agreed = parameters[index];
+    const RosterEntry& agreed = parameters[index];
     items.push_back({slot_table.parameter(index), &agreed, source.value_or(agreed.source)});
   }
   return items;
@@ -254,7 +254,7 @@ void Reducer::sync_new_values() {
   std::vector<ValueSync::Item> items;
   for (Index index = 0; index < size(); ++index) {
     Slot* slot = slot_table_.parameter(index);
-    const Agreed& agreed = slot_table_.roster().parameters[index];
+    const RosterEntry& agreed = slot_table_.roster().parameters[index];
     if (!agreed.fresh) continue;
     items.push_back({slot, &agreed, agreed.source, !slot->lacks_value});
   }
@@ -266,7 +266,7 @@ void Reducer::sync_new_values() {
 
   const auto first = std::ranges::find(differed, 1u);
   if (first == differed.end()) return;
-  const Agreed& example = *items[first - differed.begin()].agreed;
+  const RosterEntry& example = *items[first - differed.begin()].agreed;
   const auto others = std::ranges::count(differed, 1u) - 1;
   warnings_.push_back(
       "The new parameter " + example.name +

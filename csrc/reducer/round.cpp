@@ -27,8 +27,8 @@ void Round::prepare() {
 //    it, and packs the rest of the wrappers that its backward touched. A rank that has failed
 //    clears its gradients, so it sends zeros.
 // 2. The ranks exchange the ledger while those buckets travel. If a rank finds there a wrapper that
-//    its own backward did not touch, it packs that too, and all exchange the ledger again. So they
-//    do if a rank that is still in backward has sent a notice instead.
+//    its own backward did not touch, it packs that too, and all exchange the ledger again. They
+//    also repeat it if a rank that is still in backward has sent a notice in place of its ledger.
 // 3. Each rank launches what is left. By now every rank has launched every bucket of every touched
 //    wrapper, once, in one order, whatever went wrong anywhere.
 // 4. If the ledger shows a failure, all ranks discard the sums. Otherwise each wrapper completes:
@@ -54,7 +54,7 @@ Round::Outcome Round::run() {
   const bool is_void = ledger.has(Ledger::Flag::failed);
   if (is_void) clear_gradients();
   for (WrapperId id : outcome.touched) {
-    reducer(id).engine().launch(is_void ? Launch::frugally : Launch::all);
+    reducer(id).engine().launch(is_void ? Launch::one_at_a_time : Launch::all);
   }
 
   outcome.error = own_error_;
@@ -92,8 +92,8 @@ Ledger Round::write_ledger() {
   ledger.set(Ledger::Flag::saw_foreign_ordered, saw_foreign_ordered_);
   ledger.set(Ledger::Flag::accumulating, progress_ == Progress::accumulating);
   ledger.set(Ledger::Flag::final, progress_ == Progress::final);
-  ledger.set(Ledger::Flag::apart, progress_ == Progress::apart);
-  ledger.set(Ledger::Flag::between, progress_ == Progress::between);
+  ledger.set(Ledger::Flag::checkpointing, progress_ == Progress::checkpointing);
+  ledger.set(Ledger::Flag::between_steps, progress_ == Progress::between_steps);
   ledger.set(Ledger::Flag::join_requested, join_requested_);
   return ledger;
 }
@@ -119,21 +119,23 @@ void Round::report_to(Ledger& ledger, bool launch) {
   // A peer that syncs its device with a bucket in flight cannot reach the ledger until we match it.
   if (failure_ && launch) {
     for (WrapperId id : std::span(group_.launch_order.predicted()).first(announced)) {
-      reducer(id).engine().launch(Launch::frugally);
+      reducer(id).engine().launch(Launch::one_at_a_time);
     }
   }
 }
 
-// A rank that is apart, or between two steps, cannot serve the others' rounds.
+// A rank that saves, loads or is between two steps cannot serve the others' rounds.
 void Round::check_in_one_call(Ledger& ledger, Progress least) {
   const bool trains = least != Progress::stepping;
-  if (ledger.has(Ledger::Flag::apart) + ledger.has(Ledger::Flag::between) + trains < 2) return;
+  if (ledger.has(Ledger::Flag::checkpointing) + ledger.has(Ledger::Flag::between_steps) + trains <
+      2)
+    return;
   ledger.set(Ledger::Flag::failed);
-  if (progress_ == Progress::apart) {
+  if (progress_ == Progress::checkpointing) {
     fail({Failure::Cause::mismatch,
           "a checkpoint was saved or loaded while the others went on training. Call save() and "
           "load() on every rank"});
-  } else if (progress_ == Progress::between && trains) {
+  } else if (progress_ == Progress::between_steps && trains) {
     fail({Failure::Cause::mismatch,
           "steps() has gone on to the next step while the others were in a round. A rank that "
           "runs no backward in a step must call model.reduce() or model.abort_step()"});

@@ -23,9 +23,9 @@ struct Failure {
 enum class Progress {
   accumulating,  // Its backward would be local, but for an engine that reduces always.
   final,
-  stepping,  // It is at a sharded optimizer.
-  apart,     // It is at an unsharded wrapper's checkpoint, and would miss the step if it served.
-  between,   // Likewise, between two steps of `steps()`.
+  stepping,       // It is at a sharded optimizer.
+  checkpointing,  // It saves or loads an unsharded wrapper, and would miss the step if it served.
+  between_steps,  // It is between two steps of `steps()`, and cannot serve either.
 };
 
 // The steps that all ranks take together once backward is over. It runs under the group's lock, on

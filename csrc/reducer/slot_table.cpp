@@ -129,9 +129,9 @@ void SlotTable::match_roster() {
     (slot->is_parameter() ? parameters : buffers).emplace(slot->name(), slot.get());
   }
 
-  const auto match = [](auto& by_name, const std::vector<Agreed>& listed) {
+  const auto match = [](auto& by_name, const std::vector<RosterEntry>& listed) {
     std::vector<Slot*> matched;
-    for (const Agreed& agreed : listed) {
+    for (const RosterEntry& agreed : listed) {
       Slot* slot = by_name[agreed.name];
       matched.push_back(slot && slot->descriptor.fits(agreed) ? slot : nullptr);
     }
@@ -156,7 +156,7 @@ Roster SlotTable::negotiate(ControlChannel& channel) {
   std::unordered_map<int, int> by_label;
   for (int rank = 0; rank < channel.size(); ++rank) by_label[channel.label(rank)] = rank;
   for (auto* listed : {&roster.parameters, &roster.buffers}) {
-    for (Agreed& agreed : *listed) agreed.source = by_label.at(agreed.source);
+    for (RosterEntry& agreed : *listed) agreed.source = by_label.at(agreed.source);
   }
 
   // Another rank's forward has made what is still lazy here.
@@ -165,7 +165,7 @@ Roster SlotTable::negotiate(ControlChannel& channel) {
     if (slot->lazy) lazy.emplace(slot->name(), slot.get());
   }
   for (const auto* listed : {&roster.parameters, &roster.buffers}) {
-    for (const Agreed& agreed : *listed) {
+    for (const RosterEntry& agreed : *listed) {
       const auto found = lazy.find(agreed.name);
       if (agreed.lazy || found == lazy.end()) continue;
       callbacks_->materialize(agreed.name, agreed.shape);

@@ -34,7 +34,7 @@ ValueSync::ValueSync(std::vector<Item> items, Transport& transport, MemoryCheck&
   // Keyed by what all ranks agree on, so that all cut and order the chunks alike.
   std::map<std::tuple<std::string_view, std::string_view, int32_t, int>, Chunk> open;
   for (size_t number = 0; number < items_.size(); ++number) {
-    const Agreed& agreed = *items_[number].agreed;
+    const RosterEntry& agreed = *items_[number].agreed;
     const at::Tensor& tensor = items_[number].slot->tensor;
     if (agreed.lazy || tensor.numel() == 0 || transport.size() == 1) continue;
     if (is_stored_elsewhere(tensor)) continue;

@@ -13,7 +13,7 @@ class ValueSync {
  public:
   struct Item {
     Slot* slot;
-    const Agreed* agreed;
+    const RosterEntry* agreed;
     int source;
     bool compare = false;  // Find out whether this rank's value differed. It syncs the device.
   };

@@ -19,10 +19,10 @@ void add_row_major(Packer& packer, const Member& member, const Slot& slot) {
 }  // namespace
 
 void HookBuckets::lay_out() {
-  const std::vector<Agreed>& parameters = context_.slot_table.roster().parameters;
+  const std::vector<RosterEntry>& parameters = context_.slot_table.roster().parameters;
   std::vector<Index> dense, unbucketed;
   for (auto index = static_cast<Index>(parameters.size()); index-- > 0;) {
-    const Agreed& agreed = parameters[index];
+    const RosterEntry& agreed = parameters[index];
     if (agreed.lazy || !(agreed.trainable || is_used_[index] || members_.contains(agreed.name))) {
       continue;
     }
@@ -43,7 +43,7 @@ void HookBuckets::lay_out() {
   std::string signature;
   for (const Layout& layout : layouts_) {
     for (const Member& member : layout.plan.members) {
-      const Agreed& agreed = parameters[member.index];
+      const RosterEntry& agreed = parameters[member.index];
       signature += agreed.name + name_shape(agreed.shape) + agreed.dtype + agreed.device;
     }
     signature += '\n';
@@ -77,11 +77,11 @@ void HookBuckets::agree_on_sparsity() {
 void HookBuckets::pack(const Section& section) {
   const uint64_t version = context_.slot_table.roster_version();
   if (std::exchange(roster_version_, version) != version) is_current_ = false;
-  const std::vector<Agreed>& parameters = context_.slot_table.roster().parameters;
+  const std::vector<RosterEntry>& parameters = context_.slot_table.roster().parameters;
   is_used_.resize(parameters.size());
   for (Index index = 0; index < parameters.size(); ++index) {
     is_used_[index] = section.is_used(index);
-    const Agreed& agreed = parameters[index];
+    const RosterEntry& agreed = parameters[index];
     if (is_used_[index] && !agreed.trainable) is_current_ &= members_.contains(agreed.name);
   }
   if (!is_current_) lay_out();

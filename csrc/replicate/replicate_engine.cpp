@@ -10,8 +10,8 @@ using Mark = Section::Mark;
 constexpr int64_t kArchiveFormat = 1;
 
 void ReplicateEngine::rebuild() {
-  std::vector<Agreed> parameters = slot_table_.roster().parameters;
-  for (Agreed& parameter : parameters) parameter.unbucketed |= slot_table_.route().hooked;
+  std::vector<RosterEntry> parameters = slot_table_.roster().parameters;
+  for (RosterEntry& parameter : parameters) parameter.unbucketed |= slot_table_.route().hooked;
   planner_.emplace(std::move(parameters), context_.options.caps);
   forecast_.emplace(planner_->plan());
   adopt_plan();
@@ -115,7 +115,7 @@ bool ReplicateEngine::launch(Launch which) {
     ++launched_;
     context_.counts.bytes_sent += bucket.bytes();
     context_.counts.early_launches += !context_.backward_ended;
-    if (which != Launch::frugally || had_memory) continue;
+    if (which != Launch::one_at_a_time || had_memory) continue;
     bucket.wait();
     bucket.release();
   }

@@ -143,7 +143,7 @@ size_t ReduceScatterQueue::count_parameters() const {
   return parameters;
 }
 
-// `is_overdue` is about the gradients that it holds already.
+// With `is_overdue`, the gradients held from earlier batches go now, even if some ranks lack them.
 void ReduceScatterQueue::offer(Gradients fresh, bool is_overdue, Requests& requests) {
   if (is_void_) {
     backlog_.void_round();

@@ -41,7 +41,7 @@ void ShardEngine::rebuild() {
 // A parameter keeps its cut for as long as it keeps its size, since the optimizer's state has that
 // cut. The ranks go by rank 0, so their cuts are the same even if their histories are not.
 void ShardEngine::cut_parameters() {
-  const std::vector<Agreed>& parameters = slot_table_.roster().parameters;
+  const std::vector<RosterEntry>& parameters = slot_table_.roster().parameters;
   Transport& transport = param_group_.transport;
   std::vector<uint64_t> firsts(parameters.size());  // Each plus one, or zero for none.
   for (Index index = 0; transport.rank() == 0 && index < parameters.size(); ++index) {
@@ -58,7 +58,7 @@ void ShardEngine::cut_parameters() {
   std::vector<std::shared_ptr<Shard>> shards;
   param_group_.devices.clear();
   for (Index index = 0; index < parameters.size(); ++index) {
-    const Agreed& agreed = parameters[index];
+    const RosterEntry& agreed = parameters[index];
     Slot& slot = *slot_table_.parameter(index);
     ShardPlanner& planner = agreed.trainable ? trainable : frozen;
     const ShardSpec cut = firsts[index]
@@ -127,7 +127,8 @@ void ShardEngine::enqueue(Slot& slot) {
   if (!kernels::is_plain(gradient) || !gradient.is_contiguous()) {
     gradient = at::empty(gradient.sizes(), gradient.options()).copy_(gradient);
   }
-  // Allocated on this thread, the slice can take the place of an earlier gradient.
+  // Allocates the slice here, and not on the worker, so that it can reuse a freed gradient's
+  // memory.
   shard_of(slot)->gradient();
   queue_.push(param_group_, *slot.index, std::move(gradient));
   is_taken_[*slot.index] = true;

@@ -58,12 +58,12 @@ bool is_accepted(const Body& body) {
   }
 }
 
-void check_is_sound(const Plan& plan, std::span<const Agreed> parameters) {
+void check_is_sound(const Plan& plan, std::span<const RosterEntry> parameters) {
   std::vector<bool> is_placed(parameters.size());
   for (const BucketPlan& bucket : plan.buckets) {
     int64_t end = 0;
     for (const Member& member : bucket.members) {
-      const Agreed& agreed = parameters[member.index];
+      const RosterEntry& agreed = parameters[member.index];
       CHECK(!is_placed[member.index] && !agreed.lazy && !agreed.unbucketed);
       CHECK(member.offset >= end && member.numel >= 0 && member.numel == agreed.numel());
       is_placed[member.index] = true;
@@ -90,7 +90,7 @@ bool feed_descriptors(const std::string& bytes) {
       const Roster roster = make_roster(answers);
       check_is_sound(Planner(roster.parameters, {64}).plan(), roster.parameters);
       ShardPlanner cutter(3);
-      for (const Agreed& agreed : roster.parameters) {
+      for (const RosterEntry& agreed : roster.parameters) {
         const ShardSpec cut = cutter.cut(agreed.numel());
         int64_t held = 0;
         for (int rank = 0; rank < 3; ++rank) held += cut.stop(rank) - cut.start(rank);
@@ -152,14 +152,14 @@ std::vector<std::string> sample_polls() {
   return samples;
 }
 
-std::vector<Agreed> mixed_parameters(size_t count) {
-  std::vector<Agreed> all = parameters(count);
+std::vector<RosterEntry> mixed_parameters(size_t count) {
+  std::vector<RosterEntry> all = parameters(count);
   all[1].unbucketed = all[2].lazy = true;
   all[3].trainable = false;
   return all;
 }
 
-void play_round(Planner& planner, Forecast& forecast, std::span<const Agreed> all,
+void play_round(Planner& planner, Forecast& forecast, std::span<const RosterEntry> all,
                 ControlChannel& channel) {
   forecast.begin_round();
   forecast.start_guessing([](Index) { return Forecast::Expectation::unlisted; });
@@ -179,7 +179,7 @@ void play_round(Planner& planner, Forecast& forecast, std::span<const Agreed> al
 
 // A ledger has no length or index in it, so all bits mean something.
 bool feed_ledgers(const std::string& bytes) {
-  static const std::vector<Agreed> all = mixed_parameters(70);
+  static const std::vector<RosterEntry> all = mixed_parameters(70);
   Planner planner(all, {100});
   Forecast forecast(planner.plan());
   for (Noise noise(bytes); !noise.is_spent();) play_round(planner, forecast, all, noise);
@@ -209,7 +209,7 @@ std::vector<std::string> sample_words() {
 }
 
 bool feed_archive(const std::string& bytes) {
-  static const std::vector<Agreed> all = mixed_parameters(6);
+  static const std::vector<RosterEntry> all = mixed_parameters(6);
   std::vector<int64_t> numbers;
   for (Noise noise(bytes); !noise.is_spent();) numbers.push_back(noise.next());
   Archive archive(numbers);
@@ -225,7 +225,7 @@ bool feed_archive(const std::string& bytes) {
 }
 
 std::vector<std::string> sample_archives() {
-  const std::vector<Agreed> all = mixed_parameters(6);
+  const std::vector<RosterEntry> all = mixed_parameters(6);
   Planner planner(all, {20});
   Forecast forecast(planner.plan());
   LoneChannel channel;

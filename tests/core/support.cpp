@@ -101,8 +101,8 @@ Descriptor parameter(std::string name, std::vector<int64_t> shape) {
   return descriptor;
 }
 
-std::vector<Agreed> parameters(size_t count, int64_t numel) {
-  std::vector<Agreed> all;
+std::vector<RosterEntry> parameters(size_t count, int64_t numel) {
+  std::vector<RosterEntry> all;
   for (Index index : first(count)) all.push_back({parameter(std::to_string(index), {numel})});
   return all;
 }

@@ -59,7 +59,7 @@ Indices first(size_t count);
 Descriptor parameter(std::string name, std::vector<int64_t> shape);
 
 // `count` such parameters of `numel` elements each.
-std::vector<Agreed> parameters(size_t count, int64_t numel = 4);
+std::vector<RosterEntry> parameters(size_t count, int64_t numel = 4);
 
 // The members of each bucket.
 std::vector<Indices> members_of(const Plan& plan);

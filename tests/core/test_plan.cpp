@@ -13,7 +13,7 @@ using Mark = Section::Mark;
 constexpr int64_t kBytes = 16;
 
 TEST(members_start_on_aligned_offsets_with_the_least_padding) {
-  std::vector<Agreed> all = parameters(4);
+  std::vector<RosterEntry> all = parameters(4);
   all[0].shape = {5};
   all[1].shape = {};
   all[2].shape = {0};
@@ -35,7 +35,7 @@ TEST(a_parameter_larger_than_the_cap_is_not_split) {
 }
 
 TEST(types_and_devices_get_their_own_buckets_in_order_of_last_member) {
-  std::vector<Agreed> all = parameters(6);
+  std::vector<RosterEntry> all = parameters(6);
   all[1].wire_type = all[4].wire_type = 5;
   all[2].device = "cuda";
   all[3].device_slot = 1;
@@ -53,8 +53,8 @@ TEST(late_parameters_follow_in_buckets_of_their_own) {
 TEST(any_plan_holds_each_chosen_parameter_once_aligned_and_within_the_cap) {
   Random random(2);
   for (int trial = 0; trial < 300; ++trial) {
-    std::vector<Agreed> all = parameters(random.below(40));
-    for (Agreed& each : all) {
+    std::vector<RosterEntry> all = parameters(random.below(40));
+    for (RosterEntry& each : all) {
       each.shape = {random.below(7), random.below(9)};
       each.wire_type = random.below(4);
       each.wire_bytes = 2 << each.wire_type;
@@ -72,10 +72,10 @@ TEST(any_plan_holds_each_chosen_parameter_once_aligned_and_within_the_cap) {
     size_t count = 0;
     for (int32_t number = 0; number < std::ssize(plan.buckets); ++number) {
       const BucketPlan& bucket = plan.buckets[number];
-      const Agreed& head = all[bucket.members.at(0).index];
+      const RosterEntry& head = all[bucket.members.at(0).index];
       int64_t end = 0;
       for (const Member& member : bucket.members) {
-        const Agreed& each = all[member.index];
+        const RosterEntry& each = all[member.index];
         CHECK(each.wire_type == head.wire_type && each.device_slot == head.device_slot);
         CHECK(member.offset * each.wire_bytes % kAlignment == 0);
         CHECK(member.offset >= end && (member.offset - end) * each.wire_bytes < kAlignment);
@@ -104,7 +104,7 @@ struct Backward {
 // A planner with one parameter to a bucket, and the ledgers that a reducer would show it.
 class Trainer {
  public:
-  explicit Trainer(std::vector<Agreed> all) : planner_(std::move(all), {kBytes}) {}
+  explicit Trainer(std::vector<RosterEntry> all) : planner_(std::move(all), {kBytes}) {}
   explicit Trainer(size_t count) : Trainer(parameters(count)) {}
 
   // Returns how many of these rounds changed the plan.
@@ -148,7 +148,7 @@ class Trainer {
 };
 
 TEST(the_first_plan_reverses_registration_and_omits_frozen_lazy_and_unbucketed_parameters) {
-  std::vector<Agreed> all = parameters(6);
+  std::vector<RosterEntry> all = parameters(6);
   all[1].trainable = false;
   all[2].lazy = true;
   all[4].unbucketed = true;
@@ -225,7 +225,7 @@ TEST(a_parameter_that_woke_must_idle_twice_as_long_to_leave_again) {
 }
 
 TEST(an_unfrozen_parameter_enters_the_plan_but_one_set_aside_never_does) {
-  std::vector<Agreed> all = parameters(3);
+  std::vector<RosterEntry> all = parameters(3);
   all[0].trainable = false;
   all[1].unbucketed = true;
   Trainer trainer(all);

@@ -23,9 +23,9 @@ std::string complaint(const std::vector<Module>& modules) {
   return mismatch_of([&] { agree_on(modules); }).value_or("no error");
 }
 
-std::vector<std::string> names_of(const std::vector<Agreed>& tensors) {
+std::vector<std::string> names_of(const std::vector<RosterEntry>& tensors) {
   std::vector<std::string> names;
-  for (const Agreed& tensor : tensors) names.push_back(tensor.name);
+  for (const RosterEntry& tensor : tensors) names.push_back(tensor.name);
   return names;
 }
 
@@ -132,13 +132,15 @@ TEST(a_flag_is_set_in_the_roster_if_any_rank_set_it) {
 
 TEST(ranks_may_differ_in_element_order_and_rank_0_decides) {
   const Descriptor w = parameter("w", {2, 3});
-  const Agreed agreed = agree_on({{with(w, &Descriptor::order, {1, 0})}, {w}}).parameters.at(0);
+  const RosterEntry agreed =
+      agree_on({{with(w, &Descriptor::order, {1, 0})}, {w}}).parameters.at(0);
   CHECK_EQ(agreed.order, {1, 0});
   CHECK_EQ(agreed.source, 0);
 }
 
 TEST(a_lazy_parameter_comes_from_the_lowest_rank_that_has_made_it) {
-  const Agreed agreed = agree_on({{lazy()}, {lazy()}, {sized(5)}, {sized(5)}}).parameters.at(0);
+  const RosterEntry agreed =
+      agree_on({{lazy()}, {lazy()}, {sized(5)}, {sized(5)}}).parameters.at(0);
   CHECK(!agreed.lazy);
   CHECK_EQ(agreed.shape, {5});
   CHECK_EQ(agreed.source, 2);

@@ -278,7 +278,7 @@ class Rank {
 
   ControlChannel& channel_;
   Network& network_;
-  std::vector<Agreed> roster_;
+  std::vector<RosterEntry> roster_;
   std::vector<Wrapper> wrappers_;
   LaunchOrder schedule_;
   size_t launches_ = 0;

@@ -71,7 +71,7 @@ class JoinSync:
         return self._poll("joined")
 
     def last_joiners(self) -> list[int]:
-        """The ranks that joined last, the newest weights first. Collective, once all have joined."""
+        """The ranks that joined last, newest weights first. Collective, once all have joined."""
         forwards = agree(self._native, "the end of join()", self._forwards)
         return sorted(self._last_active, key=lambda rank: (forwards[rank], rank), reverse=True)
 
