@@ -73,24 +73,33 @@ void InnerSlices::sync_values(std::span<const int> sources) {
   slots_.clear();
 }
 
-// Returns the slices for which any replica has a gradient. Collective over the set.
-std::vector<Index> InnerSlices::collect_gradients(const ReplicaSet& set) {
+// Python may redistribute a DTensor's gradient, which is a collective on the user's mesh, and its
+// peers there may be in other sets. So all ranks ask by name, and before any collective of ours.
+void InnerSlices::fetch_gradients() {
   std::vector<std::string> names;
-  for (const RosterEntry& slice : set.slices) names.push_back(slice.name);
+  for (const ReplicaSet& set : sets_) {
+    for (const RosterEntry& slice : set.slices) names.push_back(slice.name);
+  }
+  std::ranges::sort(names);
   const std::vector<at::Tensor> gradients = context_.slot_table.callbacks()->slice_gradients(names);
-  std::vector<uint64_t> has_gradient(names.size());
-  for (Index index = 0; index < gradients.size(); ++index) {
-    const Slot& slot = slots_.at(names[index]);
-    slot.grad() = gradients[index];
-    if (!slot.grad().defined()) continue;
-    has_gradient[index] = 1;
-    TORCH_CHECK(
-        slot.grad().sizes() == slot.tensor.sizes() && slot.grad().device() == slot.tensor.device(),
-        "The .grad of ", slot.name(), " has another shape or device than the slice.");
+  for (size_t number = 0; number < gradients.size(); ++number) {
+    const Slot& slot = slots_.at(names[number]);
+    const at::Tensor& gradient = slot.grad() = gradients[number];
+    TORCH_CHECK(!gradient.defined() || (gradient.sizes() == slot.tensor.sizes() &&
+                                        gradient.device() == slot.tensor.device()),
+                "The .grad of ", slot.name(), " has another shape or device than the slice.");
+  }
+}
+
+// Returns the slices for which any replica has a gradient. Collective over the set.
+std::vector<Index> InnerSlices::find_used(const ReplicaSet& set) {
+  std::vector<uint64_t> has_gradient;
+  for (const RosterEntry& slice : set.slices) {
+    has_gradient.push_back(slots_.at(slice.name).grad().defined());
   }
   transport(set).channel().all_reduce_or({"a round of gradients of FSDP's slices"}, has_gradient);
   std::vector<Index> used;
-  for (Index index = 0; index < names.size(); ++index) {
+  for (Index index = 0; index < has_gradient.size(); ++index) {
     if (has_gradient[index]) used.push_back(index);
   }
   return used;
@@ -114,6 +123,7 @@ void InnerSlices::make_gradients_writable(const ReplicaSet& set, const std::vect
 // All memory is allocated before the first launch, and two buckets are in flight at most.
 void InnerSlices::reduce() {
   if (!has_any_sets_) return;
+  fetch_gradients();
   struct SetBuckets {
     Plan plan;
     BufferPool pool;
@@ -126,7 +136,7 @@ void InnerSlices::reduce() {
   for (size_t number = 0; number < sets_.size(); ++number) {
     const ReplicaSet& set = sets_[number];
     auto& [plan, pool, blocks] = prepared[number];
-    std::vector<Index> used = collect_gradients(set);
+    std::vector<Index> used = find_used(set);
     context_.memory.attempt([&] { make_gradients_writable(set, used); });
     std::erase_if(used, [&](Index index) { return set.slices[index].numel() == 0; });
     plan = make_plan(set.slices, used, {}, {std::ranges::max(context_.options.caps)});

@@ -37,7 +37,8 @@ class InnerSlices {
  private:
   void list();
   Transport& transport(const ReplicaSet& set);
-  std::vector<Index> collect_gradients(const ReplicaSet& set);
+  void fetch_gradients();
+  std::vector<Index> find_used(const ReplicaSet& set);
   void make_gradients_writable(const ReplicaSet& set, const std::vector<Index>& used);
 
   const EngineContext& context_;

@@ -307,6 +307,23 @@ def test_after_join_each_slice_has_the_value_of_its_replica_that_joined_last(las
 
 
 @pytest.mark.ranks(4, exact=True)
+def test_slices_along_different_axes_whose_gradients_are_partial_are_averaged():
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    mesh, device = mesh_of(2, 2), world.device()
+    module = nn.ParameterDict({"plain": nn.Parameter(randn(WIDTH))})
+    for name, placements in {"a": [Shard(0), Replicate()], "b": [Replicate(), Shard(0)]}.items():
+        module[name] = nn.Parameter(DTensor.from_local(randn(2), mesh, placements))
+    model = bucketred.DDP(module)
+    mine = torch.full((4,), float(world.rank()), device=device)
+    module["a"].grad = DTensor.from_local(mine, mesh, [Partial(), Replicate()])
+    module["b"].grad = DTensor.from_local(mine[:2].clone(), mesh, [Replicate(), Shard(0)])
+    model.reduce()
+    assert (local(module["a"].grad) == ((0 + 2) + (1 + 3)) / 2).all()
+    assert (local(module["b"].grad) == world.rank() % 2 + 1).all()
+
+
+@pytest.mark.ranks(4, exact=True)
 def test_replicas_of_many_slices_of_several_types_and_layouts_are_averaged():
     module, rank = Sliced(mesh_of(2, 2)["slices"]), float(world.rank())
     values = [randn(0), randn(5).double(), randn(7, 3).t(), *(randn(300) for _ in range(5))]

@@ -56,7 +56,9 @@ def gather_numbers(
         return threads.run_interruptibly(gather, stall_inspector.abort_signal, check)
     except BaseException as error:
         if stall_inspector.abort_signal.is_interrupted or not isinstance(error, RuntimeError):
-            _C.sever(group)  # The collective is left behind, and the others must not count on it.
+            # The collective is left behind, and the others must not count on it. A member_group
+            # has its sockets in its `plain` group.
+            _C.sever(getattr(group, "plain", group))
         elif backends[device.type] == "gloo":
             raise PeerLost(
                 "A rank has died, or did not come to meet the others before the process group's "

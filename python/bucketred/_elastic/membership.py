@@ -197,7 +197,9 @@ class ElasticMembership(Membership):
                 self._communicators.flush()
             self.regrouper.close()
             has_lost_a_rank = self._in_use and (self._in_use.lost or self._in_use.admitted)
-            if has_lost_a_rank and (group := self._group()):
+            group = self._group()
+            # Another wrapper's member_group goes on without the lost rank.
+            if has_lost_a_rank and group and not isinstance(group, MemberGroup):
                 broken_groups.add(group)
             self._retire()
             threads.await_all()
