@@ -309,6 +309,18 @@ def test_wrappers_go_on_together_and_new_ones_and_copies_join_them():
     assert_mean(gradients(twin.module), gradients(plain), twin.member_group)
 
 
+@pytest.mark.ranks(3, exact=True, transports=("c10d",), dying=(0,))
+def test_the_members_group_takes_a_new_wrapper_after_one_on_it_has_lost_a_rank():
+    twins = Survivors()
+    group = twins.model.member_group
+    second = Survivors(process_group=group)
+    lose([0], twins)
+    second.step()
+    del second
+    gc.collect()
+    Survivors(process_group=group).step()
+
+
 @pytest.mark.ranks(4, exact=True, transports=("c10d",), dying=(0,))
 def test_the_members_group_serves_the_users_collectives_and_raises_at_a_loss():
     twins = Survivors()
