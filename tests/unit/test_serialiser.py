@@ -73,6 +73,13 @@ def test_any_other_factory_is_borrowed_from_the_receivers_own_value():
         sent(value, like={})
 
 
+def test_a_factory_is_borrowed_for_a_defaultdict_that_refers_to_its_container():
+    value = {"tree": tree()}
+    value["tree"]["parent"] = value
+    back = sent(value, like={"tree": tree()})
+    assert back["tree"]["parent"] is back and back["tree"].default_factory is tree
+
+
 def test_a_factory_with_state_is_never_called_and_cannot_be_stored():
     numbers = itertools.count()
     with pytest.raises(bucketred.Error, match="defaultdict whose factory"):

@@ -253,7 +253,7 @@ def _instance_of(
 def _describe(factory: Any) -> Any:
     if factory is None or isinstance(factory, ConstantFactory) or _is_plain_type(factory):
         return factory
-    if _is_constant(factory) and not _lacks_a_factory(product := factory(), set()):
+    if _is_constant(factory) and not _lacks_a_factory(product := factory(), set(), _describe):
         return ConstantFactory(product)
     return _MissingFactory()
 
@@ -304,12 +304,12 @@ def _entries(value: Any) -> Any:
     return enumerate(value) if isinstance(value, list | tuple | deque) else ()
 
 
-def _lacks_a_factory(value: Any, seen: set[int]) -> bool:
-    """Whether it holds a defaultdict whose factory cannot be described, or was not."""
+def _lacks_a_factory(value: Any, seen: set[int], form: Callable[[Any], Any] = lambda f: f) -> bool:
+    """Whether it holds a defaultdict whose factory, in that `form`, is a `_MissingFactory`."""
     if id(value) in seen:
         return False
     seen.add(id(value))
-    factory = _describe(value.default_factory) if isinstance(value, defaultdict) else None
+    factory = form(value.default_factory) if isinstance(value, defaultdict) else None
     return isinstance(factory, _MissingFactory) or any(
-        _lacks_a_factory(each, seen) for _, each in _entries(value)
+        _lacks_a_factory(each, seen, form) for _, each in _entries(value)
     )
