@@ -37,7 +37,7 @@ finetune: $(VENV)/.has-transformers compiled
 test: $(VENV)/.has-test compiled
 	$(PYTEST) --tier=quick $(ARGS)
 
-test-long: $(VENV)/.has-test $(VENV)/transformers4/.installed $(VENV)/peers/.installed compiled
+test-long: $(VENV)/.has-test $(foreach each,transformers4 peers low-bit,$(VENV)/$(each)/.installed) compiled
 	$(PYTEST) --tier=long $(ARGS)
 
 # What the tests of lost ranks do, at length. The partitions need a network of their own to cut.
@@ -123,6 +123,13 @@ $(VENV)/transformers4/.installed: | $(VENV)/.ready
 $(VENV)/peers/.installed: | $(VENV)/.ready
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
 		deepspeed==0.20.3 einops msgpack py-cpuinfo
+	touch $@
+
+# Other people's optimizers and quantised weights, for their tests to put on the path. transformers and
+# PEFT import whichever of them is installed, which would slow down every other test.
+$(VENV)/low-bit/.installed: | $(VENV)/.ready
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
+		bitsandbytes==0.51.0 torchao==0.18.0 schedulefree==1.4.1
 	touch $@
 
 # torchft, for bench/recovery.py to compare with. Even with its telemetry off it imports OpenTelemetry,

@@ -9,6 +9,7 @@ from torch import nn
 from support import world
 
 PEERS = Path(sys.prefix) / "peers"  # Where `make test-long` installs DeepSpeed.
+LOW_BIT = Path(sys.prefix) / "low-bit"  # And bitsandbytes, torchao and schedulefree.
 WIDTH, HIDDEN = 8, 2100  # Wide enough for stage 3 to shard the weights.
 STAGES = [0, 1, 2, 3]
 
