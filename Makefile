@@ -14,6 +14,8 @@ endif
 LAUNCH := $(ON_CARD) $(BIN)/torchrun --standalone --nproc-per-node 2
 # Two files at a time, since ranks spend much of a test waiting. A file's tests share their ranks.
 PYTEST := $(BIN)/python -m pytest -p support.tiers -n 2 --dist loadfile --no-loadscope-reorder
+# What only the long tier puts on its path.
+FOR_LONG := $(foreach each,transformers4 peers low-bit,$(VENV)/$(each)/.installed)
 CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: demo demo-chaos preference finetune test test-long chaos tsan fuzz soak huge bench bench-recovery lint format cuda-build gpu-check clean
@@ -37,7 +39,7 @@ finetune: $(VENV)/.has-transformers compiled
 test: $(VENV)/.has-test compiled
 	$(PYTEST) --tier=quick $(ARGS)
 
-test-long: $(VENV)/.has-test $(foreach each,transformers4 peers low-bit,$(VENV)/$(each)/.installed) compiled
+test-long: $(VENV)/.has-test $(FOR_LONG) compiled
 	$(PYTEST) --tier=long $(ARGS)
 
 # What the tests of lost ranks do, at length. The partitions need a network of their own to cut.
@@ -95,6 +97,11 @@ endif
 
 clean:
 	rm -rf .venv-* build dist python/*.egg-info
+
+# For .ci/run: enough to compile, and then all that its checks need.
+.PHONY: venv installed
+venv: $(VENV)/.has-demo
+installed: $(VENV)/.has-lint $(VENV)/.has-test $(FOR_LONG) build/newest-torch/.installed
 
 # Once, before any rank starts, so that nobody's timeout runs meanwhile.
 .PHONY: compiled
