@@ -189,6 +189,15 @@ void bind_group(py::module_& module) {
   def("shards", [](Group& group, WrapperId id) {
     return ShardEngine::param_group(group.lock().state, id).shards;
   });
+  // Its collectives are for the callbacks of `update` and `run_collective`.
+  const auto transport_of = [](Group& group, WrapperId id) -> Transport& {
+    return ShardEngine::param_group(group.lock().state, id).transport;
+  };
+  type.def("transport", transport_of, py::return_value_policy::reference, WithoutGil());
+  def("run_collective",
+      [](Group& group, const std::string& call, const std::function<void()>& action) {
+        group.run_collective(group.lock_idle(call.c_str()), action);
+      });
 }
 
 }  // namespace bucketred

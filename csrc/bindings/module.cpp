@@ -11,6 +11,8 @@ void bind_shard(py::module_& module) {
       .def_property_readonly("parameter", &Shard::parameter)
       .def_property_readonly("start", &Shard::start)
       .def_property_readonly("stop", &Shard::stop)
+      .def_property_readonly("first", [](const Shard& shard) { return shard.cut().first; })
+      .def_property_readonly("width", [](const Shard& shard) { return shard.cut().width; })
       .def_readonly("index", &Shard::index)
       .def_readonly("factor", &Shard::factor)
       .def_readwrite("squares", &Shard::squares)

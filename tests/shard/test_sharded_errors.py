@@ -51,17 +51,33 @@ class Normalised(optim.SGD):
         super().step()
 
 
+class Prodigy(SignDescent):
+    pass
+
+
+class Wrapping(SignDescent):
+    def __init__(self, parameters):
+        self.inner = sgd(parameters)
+        super().__init__(self.inner.param_groups)
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    "kind", [optim.Adafactor, optim.Muon, optim.LBFGS, SignDescent, Normalised]
+    "kind, vouch, words",
+    [
+        (optim.LBFGS, "per_tensor", "couples tensors.*bucketred.DDP"),
+        (Prodigy, "elementwise", "couples tensors.*bucketred.DDP"),
+        (optim.SparseAdam, "per_tensor", "needs sparse gradients"),
+        (Wrapping, "per_tensor", "wraps another optimizer"),
+        (SignDescent, None, "needs whole tensors.*per_tensor=True.*bucketred.DDP"),
+        (Normalised, None, "needs whole tensors.*per_tensor=True.*bucketred.DDP"),
+    ],
 )
-def test_an_optimizer_that_may_need_whole_tensors_is_refused_and_left_as_it_was(kind):
+def test_an_optimizer_that_may_get_another_update_is_refused_and_left_as_it_was(kind, vouch, words):
     module = linear(bias=False)
     optimizer = kind(module.parameters())
-    with pytest.raises(
-        bucketred.Error, match=f"{kind.__name__} needs whole tensors.*bucketred.DDP"
-    ):
-        bucketred.shard(module, optimizer, 1, elementwise=kind not in (SignDescent, Normalised))
+    with pytest.raises(bucketred.Error, match=f"{kind.__name__} {words}"):
+        bucketred.shard(module, optimizer, 1, **{vouch: True} if vouch else {})
     train(module)
     assert type(module.weight.grad) is torch.Tensor and "step" not in vars(optimizer)
 
@@ -111,6 +127,8 @@ def test_modules_and_optimizers_that_do_not_belong_together_are_refused():
     aliased = Chain()
     aliased.layers[1].weight.data = aliased.layers[0].weight.data
     refused(aliased, sgd(aliased.parameters()), "layers.0.weight and layers.1.weight are two")
+    pair = linear()
+    refused(pair, [sgd(pair.parameters()), adamw([pair.bias])], "bias is in optimizers 0 and 1")
     twins = sharded_chain(1)
     refused(twins.module, twins.original, "sharded already")
     refused(twins.module, twins.optimizer, "sharded already")

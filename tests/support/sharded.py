@@ -26,6 +26,38 @@ def adamw(parameters, **options):
     return torch.optim.AdamW(parameters, lr=0.01, eps=1e-4, weight_decay=0.1, **options)
 
 
+def muon_and_adamw(parameters, is_matrix=lambda parameter: parameter.dim() == 2):
+    """Muon rounds to bf16, and magnifies a flipped bit. So its gradients must be exact, or fp64."""
+    matrices = [each for each in parameters if is_matrix(each) and each.numel()]
+    others = [each for each in parameters if not (is_matrix(each) and each.numel())]
+    return [torch.optim.Muon(matrices, lr=0.01, weight_decay=0.5), adamw(others)]
+
+
+def adafactor(parameters):
+    return torch.optim.Adafactor([p for p in parameters if p.numel()], lr=0.02, eps=(1e-2, 1e-3))
+
+
+class Several:
+    """The oracle's list of optimizers."""
+
+    def __init__(self, members):
+        self.members = members
+
+    @property
+    def param_groups(self):
+        return [group for each in self.members for group in each.param_groups]
+
+    def add_param_group(self, group):
+        self.members[0 if "ns_steps" in group else -1].add_param_group(group)
+
+    def step(self):
+        for parameter in (p for group in self.param_groups for p in group["params"]):
+            if parameter.grad is not None:  # The strides decide how a product in bf16 rounds.
+                parameter.grad = parameter.grad.contiguous()
+        for each in self.members:
+            each.step()
+
+
 def assorted(dtype=torch.float32):
     """Parameters that are cut for all ranks, for some and for one, evenly and not."""
     shapes = {"wide": (67, 45), "pair": (700,), "small": (3, 5), "scalar": (), "empty": (0, 4)}
@@ -56,6 +88,8 @@ class Oracle:
             if parameter.is_floating_point() and parameter.element_size() == 2:
                 self._masters[parameter] = original.to(torch.float32, copy=True)
         self.optimizer = make_optimizer([self.master_of(each) for each in module.parameters()])
+        if isinstance(self.optimizer, list):
+            self.optimizer = Several(self.optimizer)
 
     def master_of(self, parameter):
         return self._masters.get(parameter, parameter)
@@ -157,6 +191,25 @@ def _first_ranks(module):
 
 def sharded_chain(stage, make_optimizer=sgd, depth=4, **options):
     return ShardedTwins(Chain(depth), stage, make_optimizer, **options)
+
+
+def state_bytes(state):
+    """Of one parameter's entry, with what lies inside quantised tensors."""
+    if isinstance(state, dict):
+        return sum(map(state_bytes, state.values()))
+    if hasattr(state, "__tensor_flatten__"):
+        return sum(state_bytes(getattr(state, name)) for name in state.__tensor_flatten__()[0])
+    return state.nbytes if isinstance(state, torch.Tensor) else 0
+
+
+def assert_balanced(twins):
+    """No rank's state exceeds its share of one process's by more than one tensor's."""
+    plain = twins.oracle.optimizer
+    states = [each.state for each in getattr(plain, "members", [plain])]
+    sizes = [state_bytes(entry) for state in states for entry in state.values()]
+    by_rank = world.gather(state_bytes(twins.optimizer.state))
+    assert sum(by_rank) >= sum(sizes) > 0
+    assert max(by_rank) <= sum(sizes) / world.size() + max(sizes), (by_rank, max(sizes))
 
 
 def weights_of(module):

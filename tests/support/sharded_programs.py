@@ -5,6 +5,7 @@ Ranks share less here: each has its own number of micro-batches, and may go stra
 
 import contextlib
 import dataclasses
+import itertools
 import random
 
 import torch
@@ -22,17 +23,25 @@ from support.programs import (
     restride_on_one_rank,
     toggle_frozen,
 )
-from support.sharded import ShardedTwins
+from support.sharded import ShardedTwins, adafactor, muon_and_adamw
 
 
 def _sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.003, momentum=0.5, weight_decay=0.5)
 
 
+def _muon_and_adamw(parameters):
+    return muon_and_adamw(parameters, lambda p: p.dim() == 2 and p.dtype == torch.float64)
+
+
 def _replace(rng, net, optimizer):
-    block = new_block(rng.choice([3, 40, 150]))
+    block = new_block(rng.choice([3, 40, 150])).to(net.layers[0][0].weight.dtype)
     net.layers[rng.randrange(len(net.layers))] = block
-    optimizer.add_param_group({"params": block.parameters(), "lr": 0.002})
+    parameters = list(block.parameters())
+    if "ns_steps" in optimizer.param_groups[0]:
+        optimizer.add_param_group({"params": parameters[::2], "ns_steps": 3})
+        parameters = parameters[1::2]
+    optimizer.add_param_group({"params": parameters, "lr": 0.002})
 
 
 def _edit(rng, twins):
@@ -55,15 +64,19 @@ def _change(rng, net, optimizer, stage):
 class ShardedRun(Run):
     def __init__(self, seed, stages):
         self._stages = stages
+        kinds = itertools.cycle([_sgd, _muon_and_adamw, adafactor])
+        self._optimizers = itertools.islice(kinds, seed % 3, None)  # Three seeds in a row have all.
         super().__init__(seed)
 
     def _wrap(self):
         net = Net()
         net.layers[0], net.layers[1] = new_block(100), new_block(300)  # These are cut for all.
+        if (make_optimizer := next(self._optimizers)) is not _sgd:
+            net.layers.double()  # They magnify the rounding of a mean.
         return ShardedTwins(
             net,
             self._shared.choice(self._stages),
-            _sgd,
+            make_optimizer,
             bucket_cap_mb=self._shared.choice([0, 500, 5000, 10**6]) / 2**20,
             overlap=self._shared.random() < 0.9,
         )

@@ -23,6 +23,7 @@ LONG = [
     "frameworks/test_transformers4.py",
     "frameworks/test_deepspeed_itself.py",
     "frameworks/test_patch_deepspeed.py",
+    "shard/test_other_optimizers.py",
     # Whole programs, each of which imports torch anew.
     "system/test_bench.py",
     "checkpoint/test_checkpoints_export.py",

@@ -62,6 +62,9 @@ def load_safetensors(
     tensors = {name: v for name, v in weights.values.items() if isinstance(v, torch.Tensor)}
     keys = ranks.run(lambda: {name: (key_of or str)(name) for name in tensors})
     owned = optimizer._refresh() if isinstance(optimizer, ShardedOptimizer) else {}
+    if isinstance(optimizer, ShardedOptimizer):
+        narrow = (each for each in owned.values() if each.is_narrow)
+        optimizer._give_homes((each for each in narrow if each.parameter.requires_grad), _CALL)
     values: dict[torch.Tensor, torch.Tensor] = {}
     masters: dict[OwnedParam, torch.Tensor] = {}
 

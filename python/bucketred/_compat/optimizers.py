@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch.optim import Optimizer
+from torch.utils import _pytree
 
 from bucketred import _compat
 
@@ -41,6 +42,12 @@ def unhooked_step(kind: type[Optimizer]) -> Callable[[Optimizer], object]:
 
 def share_step_hooks(original: Optimizer, successor: Optimizer) -> None:
     vars(successor).update({name: vars(original)[name] for name in _STEP_HOOKS})
+
+
+def run_step_hooks(optimizer: Optimizer, are_pre_hooks: bool) -> None:
+    """Its own, as a step without arguments would."""
+    for hook in list(vars(optimizer)[_STEP_HOOKS[not are_pre_hooks]].values()):
+        hook(optimizer, (optimizer,), {})
 
 
 def before_loading(optimizer: Optimizer, state: Any) -> Any:
@@ -168,3 +175,19 @@ def are_aliases(first: torch.Tensor, second: torch.Tensor) -> bool:
 def foreach_norm(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> Any:
     """One launch for all."""
     return torch._foreach_norm(tensors, order, dtype=dtype)
+
+
+def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """One launch for all."""
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It moves with each write in place, and is read without a sync."""
+    return tensor._version
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Also inside lists, tuples and dicts."""
+    return _pytree.tree_map_only(torch.Tensor, function, value)

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, overload
@@ -27,6 +28,7 @@ from bucketred._shard import casting, local_optimizer
 from bucketred._shard.casting import Casts
 from bucketred._shard.layout import Region
 from bucketred._shard.optimizer import ShardedOptimizer
+from bucketred._shard.traits import Traits, traits_of
 from bucketred._shard.unshard.partitioner import Partitioner, Stage3Options, device_for
 
 _CALL = "bucketred.shard(...)"
@@ -34,6 +36,8 @@ _DTYPES = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 # Smaller ones are slower over Gloo. Larger ones are no faster, and take more memory.
 _CPU_CAP_MB = 8
+
+Optimizers = optim.Optimizer | Sequence[optim.Optimizer]
 
 
 @dataclass(frozen=True)
@@ -46,11 +50,12 @@ class Request:
     offloads_optimizer: bool = False
     loss_scale: float = 1.0
     is_elementwise: bool = False
+    is_per_tensor: bool = False
 
 
 @overload
 def shard(
-    module: nn.Module, optimizer: optim.Optimizer, stage: int = 1, **options: Any
+    module: nn.Module, optimizer: Optimizers, stage: int = 1, **options: Any
 ) -> tuple[DDP, ShardedOptimizer]: ...
 @overload
 def shard(
@@ -58,13 +63,14 @@ def shard(
 ) -> tuple[DDP, None]: ...
 def shard(
     module: nn.Module,
-    optimizer: optim.Optimizer | None = None,
+    optimizer: Optimizers | None = None,
     stage: int = 1,
     *,
     dtype: torch.dtype | None = None,
     offload_optimizer: bool = False,
     initial_loss_scale: float = 2.0**15,
     elementwise: bool = False,
+    per_tensor: bool = False,
     units: Any = None,
     keep_whole: Any = None,
     offload_parameters: bool = False,
@@ -76,13 +82,14 @@ def shard(
     It is collective. Use the two results in place of the two arguments. See docs/sharding.md.
 
     Args:
-        optimizer: May be None at stage 3.
+        optimizer: One, or a list of them over different parameters. May be None at stage 3.
         stage: 1 shards the optimizer's state. 2 also keeps only a shard of the gradients while they
             accumulate, and so reduces in every backward. 3 also shards the parameters.
         dtype: Casts the floating parameters. The fp32 masters start from the values before that.
         offload_optimizer: Keeps the masters and the optimizer's state in host memory.
         initial_loss_scale: Where `optimizer.scale_loss` starts, for fp16.
-        elementwise: Vouches that an optimizer which is not torch's updates each element on its own.
+        elementwise: Vouches that an unknown optimizer updates each element on its own.
+        per_tensor: Vouches that its update of a tensor depends on that tensor alone.
         units: At stage 3, the submodules, or their classes, that are gathered in one piece each.
         keep_whole: At stage 3, the parameters, submodules or classes that are not sharded.
         offload_parameters: At stage 3, keeps the weights' slices in host memory, and the optimizer.
@@ -90,7 +97,8 @@ def shard(
         options: Those of `DDP`.
     """
     stage3 = Stage3Options(units, keep_whole, bool(offload_parameters), device)
-    asked = Request(stage, Casts(dtype), stage3, offload_optimizer, initial_loss_scale, elementwise)
+    vouched = bool(elementwise), bool(per_tensor)
+    asked = Request(stage, Casts(dtype), stage3, offload_optimizer, initial_loss_scale, *vouched)
     model = DDP.__new__(DDP)
     return model, shard_into(model, module, optimizer, asked, options)
 
@@ -101,7 +109,7 @@ shard.__module__ = "bucketred"
 def shard_into(
     model: DDP,
     module: nn.Module,
-    optimizer: optim.Optimizer | None,
+    optimizer: Optimizers | None,
     asked: Request,
     options: dict[str, Any],
 ) -> ShardedOptimizer | None:
@@ -109,6 +117,7 @@ def shard_into(
     stage, casts, stage3 = asked.stage, asked.casts, asked.stage3
     group = arguments.resolve_group(options.get("process_group"), options.get("device_mesh"))
     place, partitioner = first_device(module), None
+    originals, traits = _as_list(optimizer), []
     if stage == 3 and isinstance(module, nn.Module):
         with contextlib.suppress(TypeError, ValueError):  # It is raised below, on all ranks.
             place = device_for(module, group, stage3.device, options.get("device_ids"))
@@ -117,7 +126,7 @@ def shard_into(
         _check_values(stage, casts.dtype, asked.loss_scale, options)
         _check_module(module)
         if optimizer is not None or stage < 3:
-            check_optimizer(optimizer, module, bool(asked.is_elementwise))
+            traits = check_optimizer(optimizer, module, asked.is_elementwise, asked.is_per_tensor)
         if stage < 3:
             for name, value in vars(stage3).items():
                 if value is not None and value is not False:
@@ -136,12 +145,14 @@ def shard_into(
         "stage": stage,
         "dtype": str(casts.dtype),
         "initial_loss_scale": float(asked.loss_scale),
-        "The optimizer's class": type(optimizer).__name__,
+        "The optimizer's class": "+".join(type(each).__name__ for each in originals),
+        "per_tensor": any(each.is_vouched and each.is_whole for each in traits),
         "offload_parameters": stage3.offload_parameters,
     }
     agree(reducer_group.native, _CALL, same=settings)
 
     sharded = None
+    rounded = [p for p in module.parameters() if p.requires_grad and casts.type_for(p) != p.dtype]
     vars(model)["_stage"] = stage
     with torch.inference_mode(False):
         if partitioner:
@@ -155,7 +166,8 @@ def shard_into(
                 partitioner.open(reducer, shared_memory.resolve(model._transport))
             if optimizer is not None:
                 offloads = asked.offloads_optimizer or stage3.offload_parameters
-                sharded = ShardedOptimizer(optimizer, reducer, offloads, float(asked.loss_scale))
+                scale = float(asked.loss_scale)
+                sharded = ShardedOptimizer(originals, traits, reducer, offloads, scale)
         except BaseException:
             if partitioner:  # It leaves the module as it was.
                 if "_reducer" in vars(model):
@@ -163,6 +175,8 @@ def shard_into(
                 partitioner.undo()
             raise
         owned = sharded._table.owned if sharded else {}
+        if sharded and casts.dtype is not None:  # Their masters start from the values before it.
+            sharded._give_homes([owned[p] for p in rounded if p in owned], _CALL)
         if partitioner:
             partitioner.fill(reducer, bool(options.get("init_sync", True)), owned)
     if casts.dtype is not None:
@@ -197,7 +211,7 @@ def _check_module(module: nn.Module) -> None:
     if isinstance(_compat.uncompiled(module), DistributedDataParallel):
         raise Error(
             "The module is wrapped already. Pass its .module: shard() does the wrapping, and takes "
-            "over from the old wrapper. For two optimizers, shard two submodules, one for each."
+            "over from the old wrapper. For two optimizers, pass a list of them."
         )
     for name, parameter in module.named_parameters():
         if is_lazy(parameter):
@@ -209,20 +223,45 @@ def _check_module(module: nn.Module) -> None:
             )
 
 
-def check_optimizer(optimizer: Any, module: nn.Module, is_elementwise: bool) -> None:
-    if not isinstance(optimizer, optim.Optimizer):
-        raise TypeError(
-            f"optimizer is {optimizer!r}. Pass a torch.optim.Optimizer that was made from the "
-            "module's parameters. Only stage 3 can do without."
-        )
-    if isinstance(optimizer, ShardedOptimizer):
-        raise Error("This optimizer has been sharded already. Make a new one.")
-    local_optimizer.check(optimizer, is_elementwise)
+def _as_list(optimizer: Any) -> list[Any]:
+    return list(optimizer) if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
+
+
+def check_optimizer(
+    optimizer: Any, module: nn.Module, is_elementwise: bool, is_per_tensor: bool = False
+) -> list[Traits]:
+    """Takes one, or a list. Returns how each is to be sharded."""
+    originals, traits = _as_list(optimizer), []
+    for each in originals:
+        if not isinstance(each, optim.Optimizer):
+            raise TypeError(
+                f"optimizer is {each!r}. Pass a torch.optim.Optimizer that was made from the "
+                "module's parameters, or a list of them. Only stage 3 can do without."
+            )
+        if isinstance(each, ShardedOptimizer):
+            raise Error("This optimizer has been sharded already. Make a new one.")
+        local_optimizer.check_unclaimed(each)
+        traits.append(traits_of(each, is_elementwise, is_per_tensor))
 
     ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
     apart = ignored | {each.name for each in find_shards(module, ignored)}
     names = {parameter: name for name, parameter in module.named_parameters()}
     _check_apart({p: name for p, name in names.items() if p.requires_grad and name not in apart})
+    owners: dict[nn.Parameter, int] = {}
+    for number, each in enumerate(originals):
+        _check_groups(each, traits[number], names, apart)
+        for parameter in (p for group in each.param_groups for p in group["params"]):
+            if owners.setdefault(parameter, number) != number:
+                raise ValueError(
+                    f"{names[parameter]} is in optimizers {owners[parameter]} and {number} of the "
+                    "list. Give each parameter to one."
+                )
+    return traits
+
+
+def _check_groups(
+    optimizer: optim.Optimizer, traits: Traits, names: dict[nn.Parameter, str], apart: set[str]
+) -> None:
     for number, group in enumerate(optimizer.param_groups):
         if len(set(group["params"])) < len(group["params"]):
             raise ValueError(f"Group {number} has a parameter twice. List each one once.")
@@ -244,12 +283,12 @@ def check_optimizer(optimizer: Any, module: nn.Module, is_elementwise: bool) -> 
                     "optimizer.state.clear(), and each rank will make its own slices."
                 )
             try:
-                for key, value in state.items():
+                for key, value in () if traits.is_whole else state.items():
                     Region().cut(key, value, parameter.shape)
             except ValueError as error:
                 raise Error(
                     f"The optimizer's state for {names[parameter]} cannot be sliced: {error}. Make "
-                    "a new optimizer, of an elementwise kind."
+                    "a new optimizer, or pass per_tensor=True if it needs whole tensors."
                 ) from None
 
 

@@ -416,6 +416,14 @@ class Reducer:
         """Calls `step` for a range of the shards at a time, and gathers the weights."""
         self.group.native.update(self.number, shards, step)
 
+    def transport(self) -> _C.Transport:
+        """A sharded model's. Launch on it only inside `update` or `run_collective`."""
+        return self.group.native.transport(self.number)
+
+    def run_collective(self, call: str, action: Callable[[], None]) -> None:
+        """If `action` raises, this rank leaves its group."""
+        self.group.native.run_collective(call, action)
+
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
         """In place, for a sharded model."""
         values = tensor.data.contiguous()

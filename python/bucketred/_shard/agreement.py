@@ -10,7 +10,12 @@ from bucketred._comm.agreement import Problem, name_values
 from bucketred._errors import MismatchError
 from bucketred._shard.owned_param import Groups, OwnedParam, ParamTable
 
-_OPTIONS = ("lr", "weight_decay", "betas", "eps", "momentum", "maximize")
+_OPTIONS = (
+    *("lr", "weight_decay", "betas", "eps", "momentum", "maximize", "nesterov"),
+    *("ns_steps", "ns_coefficients"),  # Muon's.
+    *("d", "beta2_decay", "beta1", "clip_threshold", "decay_rate"),  # Adafactor's.
+    *("warmup_steps", "train_mode"),  # Those of schedule-free optimizers.
+)
 
 
 class StepReport(NamedTuple):

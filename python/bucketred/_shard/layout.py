@@ -3,17 +3,16 @@
 [Note: state layouts]
 How gradients are cut is the reducer's business (see [Note: slices]), and norms, clipping and loss
 scales work on those slices. Who steps an element is a `StateLayout`'s. The step, offloading, state
-dicts and checkpoints know only its regions, and reach gradients and weights only through it.
+dicts and checkpoints know only its regions, and reach gradients and weights only through it. An
+elementwise optimizer has the `FlatLayout`, and any other the `HomeLayout`: see [Note: homes].
 """
 
 import abc
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from bucketred import _C
-from bucketred._reducer.reducer import Reducer
 
 # Torch's optimizers keep one of each for a whole parameter, which may itself be one number.
 COUNTERS = frozenset({"step", "mu_product", "mu", "eta"})
@@ -43,9 +42,9 @@ class Region(NamedTuple):
 
     def cut(self, key: str, value: Any, shape: torch.Size) -> Any:
         """Its part of an entry of an ordinary optimizer's state, for a parameter of this shape."""
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor) or self.shape is not None:
             return value
-        if self.shape is not None or key in COUNTERS or (value.dim() == 0 and shape):
+        if key in COUNTERS or (value.dim() == 0 and shape):
             return value.detach().clone()
         if value.shape != shape:
             raise ValueError(f"its {key} has shape {list(value.shape)}, not {list(shape)}")
@@ -60,11 +59,9 @@ class StateLayout(abc.ABC):
     def region_of(self, shard: _C.Shard) -> Region:
         """This rank's, which may be empty. Those of all ranks hold each element once."""
 
-    @abc.abstractmethod
-    def update(self, shards: list[_C.Shard], step: Callable[[int, int], None]) -> None:
-        """Collective. Calls `step(begin, end)` for one range of the shards after another, each of
-        one type and device. Before a call, it brings those gradients to the ranks that own their
-        regions. Afterwards, it brings the new weights to the ranks that hold them."""
+    def can_read_weights(self, shard: _C.Shard) -> bool:
+        """Inside `step` it always can."""
+        return True
 
     @abc.abstractmethod
     def read_gradient(
@@ -85,14 +82,8 @@ class StateLayout(abc.ABC):
 class FlatLayout(StateLayout):
     """Each rank owns the elements whose gradient it has, so only the new weights travel."""
 
-    def __init__(self, reducer: Reducer) -> None:
-        self._reducer = reducer
-
     def region_of(self, shard: _C.Shard) -> Region:
         return Region(shard.start, shard.stop)
-
-    def update(self, shards: list[_C.Shard], step: Callable[[int, int], None]) -> None:
-        self._reducer.update(shards, step)
 
     def read_gradient(
         self, shard: _C.Shard, buffer: torch.Tensor, offset: int, scale: float
@@ -107,12 +98,18 @@ class FlatLayout(StateLayout):
         return shard.weights()
 
     def write_weights(self, shard: _C.Shard, stepped: torch.Tensor, is_master: bool) -> None:
-        if not (parameter := shard.parameter).is_contiguous():
-            rows = parameter.data.contiguous()
+        if not has_live_slice(shard):
+            rows = (parameter := shard.parameter).data.contiguous()
             rows.view(-1)[shard.start : shard.stop] = stepped
             parameter.data.copy_(rows)
         elif is_master:
             shard.weights().copy_(stepped, non_blocking=True)
+
+
+def has_live_slice(shard: _C.Shard) -> bool:
+    """Whether `shard.weights()` is the parameter's own memory, and no copy."""
+    parameter = shard.parameter
+    return parameter.is_contiguous() or _C.sharded_storage(parameter) is not None
 
 
 def pinned_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

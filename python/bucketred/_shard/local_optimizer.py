@@ -1,56 +1,40 @@
-"""The user's optimizer, run on the regions that this rank owns."""
+"""One of the user's optimizers, run on the regions that this rank owns."""
 
 import collections
-import itertools
+import contextlib
 import types
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
-from torch import optim
+from torch import nn, optim
 
 from bucketred._compat import optimizers as compat
+from bucketred._compat import other_optimizers
 from bucketred._errors import Error
-from bucketred._shard.owned_param import Groups, OwnedParam
+from bucketred._shard.counters import Counters
+from bucketred._shard.owned_param import OwnedParam
+from bucketred._shard.traits import Traits
 
-# Each element's update depends on that element alone, so a slice steps as it would in the whole.
-_ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
-)
-_NEEDS_WHOLE_TENSORS = (optim.Adafactor, optim.Muon, optim.LBFGS, optim.SparseAdam)
+MODES = ("train", "eval")  # A schedule-free optimizer's methods, which write the weights.
+_REFUSED = ("step", "state_dict", "load_state_dict")
+
+Stepped = dict[OwnedParam, torch.Tensor]
 
 
-def check(optimizer: optim.Optimizer, is_elementwise: bool) -> None:
-    """Raises unless it gives a slice the update that it would give it in the whole tensor."""
-    kind, own_step = type(optimizer), vars(optimizer).get("step")
-    if getattr(own_step, "__name__", "") == _refuse_use.__name__:
+def check_unclaimed(optimizer: optim.Optimizer) -> None:
+    own_step = vars(optimizer).get("step")
+    if getattr(own_step, "__name__", "") == refuse_use.__name__:
         raise Error("This optimizer has been sharded already. Make a new one.")
-    if isinstance(optimizer, _NEEDS_WHOLE_TENSORS):
-        raise Error(
-            f"{kind.__name__} needs whole tensors, and a slice of one would get another update. "
-            "Use it with bucketred.DDP, or shard an elementwise optimizer such as AdamW."
-        )
     if own_step and not compat.is_schedulers_wrapper(own_step):
         raise Error(
             "This optimizer's step has been replaced, and sharding would pass the replacement by. "
             "Shard it first, and wrap the optimizer that shard() returns."
         )
-    if any(group.get("differentiable") for group in optimizer.param_groups):
-        raise Error("Autograd cannot go through a sharded step. Leave out differentiable=True.")
-    if not is_elementwise and not is_known(kind):
-        raise Error(
-            f"bucketred does not know whether {kind.__name__} needs whole tensors. If it updates "
-            "each element on its own, with no norm, trust ratio or factored moment, pass "
-            "elementwise=True. Otherwise use it with bucketred.DDP."
-        )
-
-
-def is_known(kind: type[optim.Optimizer]) -> bool:
-    return compat.unhooked_step(kind) in map(compat.unhooked_step, _ELEMENTWISE)
 
 
 @compat.as_schedulers_wrapper
-def _refuse_use(self: optim.Optimizer, *args: Any, **kwargs: Any) -> NoReturn:
+def refuse_use(*args: Any, **kwargs: Any) -> NoReturn:
     raise Error(
         "This optimizer has been sharded. Use the one that bucketred.shard() returned: "
         "model, optimizer = bucketred.shard(module, optimizer)."
@@ -58,69 +42,124 @@ def _refuse_use(self: optim.Optimizer, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 class LocalOptimizer:
-    """Steps a shallow copy of the original, a bucket at a time, on the user's thread. The step
-    hooks are left to the sharded optimizer, which runs them once for all buckets."""
+    """Calls a method of a shallow copy of the original, for a few regions at a time, on the user's
+    thread. The step hooks are left to the sharded optimizer, which runs them once for all."""
 
-    def __init__(self, original: optim.Optimizer) -> None:
-        self._inner = compat.unhooked_copy(original)
-        self._inner.state = collections.defaultdict(dict)
+    def __init__(self, original: optim.Optimizer, traits: Traits) -> None:
+        self.original, self.traits = original, traits
+        self._inner = self._copy()
         self._step = compat.unhooked_step(type(original))
-        self.buffer: torch.Tensor | None = None  # The caller drops it at the end of a step.
         self._is_adam = self._step is compat.unhooked_step(optim.Adam)
         self._is_adagrad = self._step is compat.unhooked_step(optim.Adagrad)
-        self._is_known = is_known(type(original))
-        original.state = collections.defaultdict(dict)
-        for name in ("step", "state_dict", "load_state_dict"):
-            vars(original)[name] = types.MethodType(_refuse_use, original)
+        # From `begin` on:
+        self._method = "step"
+        self.groups: dict[int, dict[str, Any]] = {}  # By their number among those of all members.
+        self.counters = Counters([])
+        self._places: dict[int, int] = {}  # Each group's among those of the counters.
+        self._overrides: dict[torch.Tensor, dict[str, Any]] = {}
+        self._names: dict[torch.Tensor, str] = {}
+        self._gets_all_groups = False
 
-    def step(
-        self, owned: list[OwnedParam], groups: Groups, states: dict[Any, Any], unscale: float
-    ) -> None:
-        """Steps regions of one type and device. `states` is keyed by parameter."""
-        inner = self._inner
-        work: list[tuple[OwnedParam, torch.Tensor, Any]] = []
-        batches: dict[tuple[int, bool], list[torch.Tensor]] = {}
-        offsets = [0, *itertools.accumulate((each.region.numel + 15) & ~15 for each in owned)]
-        buffer = self._gradient_buffer(offsets.pop(), owned[0])
+    def claim(self) -> None:
+        """The sharded optimizer has taken the state of the original's parameters."""
+        original = self.original
+        loose = {key: value for key, value in original.state.items() if isinstance(key, str)}
+        original.state = collections.defaultdict(dict, loose)  # type: ignore[arg-type]
+        for name in _REFUSED:
+            vars(original)[name] = types.MethodType(refuse_use, original)
+
+    def _copy(self) -> optim.Optimizer:
+        inner = compat.unhooked_copy(self.original)
+        for name in (*_REFUSED, *MODES, "add_param_group"):
+            vars(inner).pop(name, None)
+        inner.state, inner.param_groups = collections.defaultdict(dict), []
+        return inner
+
+    def begin(self, method: str, groups: dict[int, dict[str, Any]]) -> None:
+        """Ahead of the calls of `step` that make up one of this method. It changes nothing."""
+        self._method, self.groups = method, groups
+        self._overrides = other_optimizers.overrides_of(self.original, is_step=True)
+        if self.traits.is_vouched:
+            named = (group for group in groups.values() if "param_names" in group)
+            pairs = (zip(group["params"], group["param_names"], strict=False) for group in named)
+            self._names = {parameter: name for each in pairs for parameter, name in each}
+        if not self.traits.has_counters:
+            return
+        self.counters = Counters([vars(self.original), self.original.state, *groups.values()])
+        self._places = {number: place for place, number in enumerate(groups, 2)}
+        # An unknown optimizer may find a group by its position, or may fail on an empty one.
+        self._gets_all_groups = False
+        with contextlib.suppress(*[Exception] * self.traits.is_vouched):
+            self._call({(number, False): [] for number in groups}, {}, {})
+            self._gets_all_groups = self.traits.is_vouched
+
+    def step(self, stepped: Stepped, states: dict[Any, Any]) -> None:
+        """Takes tensors of one type and device, with gradients. `states` is keyed by parameter."""
+        is_bare = self.traits == Traits(is_whole=False)
+        given = stepped if is_bare else {e: _stand_in(e.parameter, t) for e, t in stepped.items()}
+        batches: dict[tuple[int, bool], list[OwnedParam]] = {}
+        if self._gets_all_groups:
+            batches = {(number, False): [] for number in self.groups}
+        befores = {each: states.get(each.parameter) for each in given}
+        own_states = {given[each]: state for each, state in befores.items() if state}
+        for each, state in befores.items():
+            if self._is_adagrad and not state:  # In torch 2.11, only its constructor makes state.
+                start = self._inner.defaults["initial_accumulator_value"]
+                fused = self.groups[each.group]["fused"]
+                fresh = optim.Adagrad([given[each]], initial_accumulator_value=start, fused=fused)
+                own_states.update(fresh.state)
+            # Fused SGD cannot take a first step and a later one in one call.
+            batches.setdefault((each.group, is_bare and not state), []).append(each)
+        own_states = self._call(batches, given, own_states)
+        for each, tensor in stepped.items():
+            if not is_bare and given[each].data_ptr() != tensor.data_ptr():
+                tensor.copy_(given[each])  # The optimizer has assigned to `.data`.
+            each.end_step(tensor)
+            if (state := own_states.get(given[each])) and state is not befores[each]:
+                is_pinned = each.is_offloaded and not each.is_whole
+                states[each.parameter] = each.place_state(state, False) if is_pinned else state
+
+    def _call(
+        self,
+        batches: dict[tuple[int, bool], list[OwnedParam]],
+        given: Stepped,
+        states: dict[Any, Any],
+    ) -> dict[Any, Any]:
+        """Each batch becomes a group. Returns the states, by the tensors that were given."""
+        has_counters, example = self.traits.has_counters, next(iter(given), None)
+        inner = self._copy() if has_counters else self._inner
+        loose = self.original.state.items() if has_counters or self.traits.is_vouched else ()
+        states.update({key: value for key, value in loose if isinstance(key, str)})
+        inner.state = states = collections.defaultdict(dict, states)
+        for (number, _), owned in batches.items():
+            options = self._options_of(self.groups[number], example)
+            if self._names and "param_names" in self.groups[number]:
+                options["param_names"] = [self._names.get(each.parameter) for each in owned]
+            inner.param_groups.append({**options, "params": [given[each] for each in owned]})
         try:
-            for each, offset in zip(owned, offsets, strict=True):
-                tensor, state = each.begin_step(buffer, offset, unscale), states.get(each.parameter)
-                work.append((each, tensor, state))
-                if state:
-                    inner.state[tensor] = state
-                elif self._is_adagrad:  # In torch 2.11, only its constructor makes state.
-                    start = inner.defaults["initial_accumulator_value"]
-                    fused = groups[each.group]["fused"]
-                    fresh = optim.Adagrad([tensor], initial_accumulator_value=start, fused=fused)
-                    inner.state[tensor] = fresh.state[tensor]
-                # Fused SGD cannot take a first step and a later one in one call.
-                batches.setdefault((each.group, not state), []).append(tensor)
-            inner.param_groups = [
-                {**self._options_of(groups[number], owned[0]), "params": tensors}
-                for (number, _), tensors in batches.items()
-            ]
-            self._step(inner) if self._is_known else self._step_and_check()
-            for each, tensor, before in work:
-                each.end_step(tensor)
-                if (state := inner.state.get(tensor)) and state is not before:
-                    placed = each.place_state(state, False) if each.is_offloaded else state
-                    states[each.parameter] = placed
+            with contextlib.ExitStack() as stack:
+                if self.traits.is_whole:
+                    known = (each for each in given if each.parameter in self._overrides)
+                    overrides = {given[each]: self._overrides[each.parameter] for each in known}
+                    other_optimizers.set_overrides(inner, overrides)
+                if has_counters:
+                    numbers = (self._places[number] for number, _ in batches)
+                    copies = dict(zip(numbers, inner.param_groups, strict=True))
+                    copies |= {0: vars(inner), 1: states}
+                    stack.enter_context(self.counters.watch(copies, is_rehearsal=not given))
+                elif self.traits.is_vouched:
+                    stack.enter_context(_refusing_counters(inner))
+                if self.traits.is_vouched:
+                    stack.enter_context(_known_as_parameters(inner, given))
+                self._step(inner) if self._method == "step" else getattr(inner, self._method)()
+            return states
         finally:
-            for _, tensor, _ in work:
-                tensor.grad = None
             inner.state, inner.param_groups = collections.defaultdict(dict), []
 
-    def _gradient_buffer(self, numel: int, example: OwnedParam) -> torch.Tensor:
-        """For gradients in the masters' type. One buffer serves a whole step: separate ones would
-        leave holes between the first step's moments, which malloc cannot fill."""
-        buffer, kind = self.buffer, (example.dtype, example.device)
-        if buffer is None or len(buffer) < numel or (buffer.dtype, buffer.device) != kind:
-            buffer = self.buffer = None
-            buffer = self.buffer = torch.empty(numel, dtype=example.dtype, device=example.device)
-        return buffer
-
-    def _options_of(self, group: dict[str, Any], example: OwnedParam) -> dict[str, Any]:
+    def _options_of(self, group: dict[str, Any], example: OwnedParam | None) -> dict[str, Any]:
         options = {key: value for key, value in group.items() if key != "param_names"}
+        if example is None:
+            return options
         if example.is_offloaded:
             options = {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in options.items()}
             if "capturable" in options:
@@ -133,16 +172,50 @@ class LocalOptimizer:
                 options["fused"] = True
         return options
 
-    def _step_and_check(self) -> None:
-        """Refuses an optimizer that counts its own steps: that count would grow at every bucket."""
-        places = [vars(self._inner), *self._inner.param_groups]
-        befores = [dict(place) for place in places]
-        self._step(self._inner)
-        for place, before in zip(places, befores, strict=True):
-            for key, value in place.items():
-                if type(value) in (int, float) and value != before.get(key):
-                    raise Error(
-                        f"{type(self._inner).__name__} keeps {key!r} outside the state of its "
-                        "parameters, and a sharded step calls it many times. Use it with "
-                        "bucketred.DDP."
-                    )
+
+def _stand_in(parameter: nn.Parameter, stepped: torch.Tensor) -> torch.Tensor:
+    """Optimizers read marks such as `use_muon` from a parameter, and skip one that is frozen."""
+    stand_in = nn.Parameter(stepped)
+    vars(stand_in).update(vars(parameter))
+    stand_in.grad = stepped.grad
+    return stand_in
+
+
+@contextlib.contextmanager
+def _refusing_counters(inner: optim.Optimizer) -> Iterator[None]:
+    places: list[dict[Any, Any]] = [vars(inner), *inner.param_groups]
+    befores = [dict(place) for place in places]
+    yield
+    for place, before in zip(places, befores, strict=True):
+        for key, value in place.items():
+            if type(value) in (int, float) and value != before.get(key):
+                raise Error(
+                    f"{type(inner).__name__} keeps {key!r} outside the state of its parameters, "
+                    "which elementwise=True rules out. Pass per_tensor=True in its place."
+                )
+
+
+@contextlib.contextmanager
+def _known_as_parameters(inner: optim.Optimizer, given: Stepped) -> Iterator[None]:
+    """Tables that an optimizer keeps by parameter, or by its `id`, serve the stand-ins too."""
+
+    def entries() -> Iterator[tuple[Any, Any, Any]]:
+        for name, table in vars(inner).items():
+            if isinstance(table, dict | set) and table and name != "state":
+                example = next(iter(table))
+                for each, tensor in given.items() if isinstance(example, torch.Tensor) else ():
+                    yield table, each.parameter, tensor
+                for each, tensor in given.items() if type(example) is int else ():
+                    yield table, id(each.parameter), id(tensor)
+
+    for table, real, alias in entries():
+        if real in table:
+            table.update({alias: table[real]} if isinstance(table, dict) else [alias])
+    try:
+        yield
+    finally:
+        for table, real, alias in entries():
+            if alias in table and isinstance(table, dict):
+                table[real] = table.pop(alias)
+            elif alias in table:
+                table ^= {alias} if real in table else {alias, real}

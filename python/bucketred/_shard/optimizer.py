@@ -1,10 +1,12 @@
 """The optimizer that `shard` returns."""
 
 import copy
+import functools
 import math
 import threading
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -13,26 +15,31 @@ from torch import nn, optim
 from bucketred import _C, _compat
 from bucketred._comm.agreement import Problem
 from bucketred._compat import optimizers as compat
+from bucketred._compat import other_optimizers
 from bucketred._errors import Error, MismatchError
 from bucketred._reducer.listener import Listener
 from bucketred._reducer.reducer import Reducer
-from bucketred._shard import norms, state_dicts
+from bucketred._shard import homes, norms, state_dicts
 from bucketred._shard.agreement import StepReport, compare_step, compare_uses
-from bucketred._shard.layout import FlatLayout
-from bucketred._shard.local_optimizer import LocalOptimizer
+from bucketred._shard.home_layout import Exchange
+from bucketred._shard.local_optimizer import MODES, LocalOptimizer, refuse_use
+from bucketred._shard.members import Members
 from bucketred._shard.owned_param import OwnedParam, OwnedState, ParamTable
 from bucketred._shard.progress import Progress
 from bucketred._shard.scaled_backward import ScaleGroup
 from bucketred._shard.scaler import Scaler
 from bucketred._shard.state import ShardState
+from bucketred._shard.traits import Traits
 from bucketred._shard.unshard import writes
 
 
 class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
-    """Each rank keeps the state of its slice of every parameter, and steps that slice.
+    """Each rank keeps the state of a part of the model, and steps that part: a slice of every
+    parameter, or some whole ones if the user's optimizer needs that.
 
-    `param_groups` holds the module's own parameters, and `state` this rank's slices. `step`,
-    `clip_grad_norm_` and `load_state_dict` are collective. Call them from one thread.
+    `param_groups` holds the module's own parameters, and `state` this rank's part. `step`,
+    `clip_grad_norm_` and `load_state_dict` are collective, and so are a schedule-free optimizer's
+    `train` and `eval` when they change its mode. Call them from one thread.
     """
 
     __module__ = "bucketred"
@@ -40,23 +47,74 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
     _is_half_stepped = False  # An update has begun, and has not finished on all ranks.
 
     def __init__(
-        self, original: optim.Optimizer, reducer: Reducer, offloads: bool, loss_scale: float
+        self,
+        originals: Sequence[optim.Optimizer],
+        traits: Sequence[Traits],
+        reducer: Reducer,
+        offloads: bool,
+        loss_scale: float,
     ) -> None:
         super().__init__([{"params": []}], {})
-        # The same objects, for a scheduler that was made for the original.
-        self.param_groups, self.defaults = original.param_groups, original.defaults
-        compat.share_step_hooks(original, self)
-        self._original, self._reducer = original, reducer
-        self._table = ParamTable(reducer, FlatLayout(reducer), offloads)
+        self._originals, self._original, self._reducer = list(originals), originals[0], reducer
+        self._local = local = Members(originals, traits)
+        # The same objects, for a scheduler that was made for an original.
+        self.param_groups, self.defaults = self._original.param_groups, self._original.defaults
+        if len(originals) == 1:
+            compat.share_step_hooks(self._original, self)
+        else:
+            self.param_groups = [group for each in originals for group in each.param_groups]
+            common = set.intersection(*(set(each.defaults) for each in originals))
+            self.defaults = {key: value for key, value in self.defaults.items() if key in common}
+            self.register_step_pre_hook(local.run_pre_hooks)
+            self.register_step_post_hook(local.run_post_hooks)
+        self._table = ParamTable(reducer, local.needs_whole_tensors, offloads)
         self._sharding = reducer.listener(ShardState)
         self._scale_group = ScaleGroup(reducer, Scaler(loss_scale))
         self._progress = Progress(reducer)
         self._activities: list[int] = []  # By rank, as of the last step or clip.
         self._warned: set[str] = set()
         self._stored = threading.Event()  # Set once a `state_dict()` has been pickled.
-        self._refresh()
-        self._load_states(state_dicts.cut_whole(original.state, self._table))
-        self._local = LocalOptimizer(original)
+        self._mode: str | None = None  # The last of `train` and `eval` to be called.
+        self._take_state()
+        for member in local.members:
+            self._claim(member)
+
+    def _take_state(self) -> None:
+        """Collective."""
+        owned = self._refresh()
+        states = {p: each.state[p] for each in self._originals for p in owned if p in each.state}
+        self._give_homes([owned[p] for p, state in states.items() if state], "bucketred.shard(...)")
+        for parameter, state in states.items():
+            if owned[parameter].is_whole and owned[parameter].region.numel:
+                states[parameter] = owned[parameter].cast_state(state, parameter.dtype)
+        self._load_states(state_dicts.cut_whole(states, self._table))
+
+    def _claim(self, member: LocalOptimizer) -> None:
+        """What the user still calls on an original is refused, or comes here."""
+        member.claim()
+        original, reference = member.original, weakref.ref(self)
+
+        def forward(method: Callable[..., None], *bound: Any) -> Callable[..., None]:
+            return lambda *args, **more: method(reference() or refuse_use(), *bound, *args, **more)
+
+        for mode in (mode for mode in MODES if callable(getattr(type(original), mode, None))):
+            vars(self)[mode] = vars(original)[mode] = forward(ShardedOptimizer._set_mode, mode)
+        if len(self._originals) > 1:
+            number = self._local.members.index(member)
+            vars(original)["add_param_group"] = forward(ShardedOptimizer._add_group, number)
+        elif other_optimizers.is_adafactor(original):
+            other_optimizers.lend_schedule(original, self)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Of several optimizers, the group goes to the last that suits its parameters and knows
+        the most of its options. To choose one, call that one's `add_param_group`."""
+        if "_local" in vars(self):
+            self._local.add_group(param_group, self.param_groups, None)
+        else:  # Torch's constructor calls it.
+            super().add_param_group(param_group)
+
+    def _add_group(self, member: int, param_group: dict[str, Any]) -> None:
+        self._local.add_group(param_group, self.param_groups, self._local.members[member])
 
     def __getstate__(self) -> NoReturn:
         raise Error(
@@ -123,13 +181,19 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        compat.note_step_for_schedulers(self._original)
+        for original in self._originals:
+            compat.note_step_for_schedulers(original)
         found_inf, grad_scale = self._grad_scalers_findings()
         settings = {"GradScaler's scale": grad_scale, "GradScaler's overflow": found_inf or 0}
-        problem = None
-        if self._sharding.unsharder and self._sharding.gatherings:
-            problem = "step() is inside model.gathered(). Leave that context first."
-        owned, norm = self._prepare("step()", settings, None, problem)
+        problem = self._problem_with_writing("step()")
+        try:
+            self._local.begin("step", self.param_groups)
+        except Exception as error:  # As a schedule-free optimizer raises outside `train()`.
+            problem = error
+        try:
+            owned, norm = self._prepare("step()", settings, None, problem)
+        finally:
+            del problem  # Its traceback holds this frame.
         self._reducer.emit(Listener.on_sharded_step)
 
         scaler, has_overflowed = self._scaler, not math.isfinite(norm)
@@ -152,6 +216,32 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         else:
             self._progress.end_empty_step(self._activities)
         return loss
+
+    def _problem_with_writing(self, call: str) -> Problem:
+        if self._sharding.unsharder and self._sharding.gatherings:
+            return f"{call} is inside model.gathered(). Leave that context first."
+        return None
+
+    @_compat.not_compiled
+    def _set_mode(self, mode: str) -> None:
+        """`train()` or `eval()`. Trainers call them for each batch, of which ranks may have
+        different numbers, so they are collective only when the mode changes."""
+        members = self._local.begin(mode, self.param_groups)
+        is_unsure = self._mode != mode and any(each.traits.is_vouched for each in members)
+        if not (is_unsure or any(each.counters.rehearsed for each in members)):
+            return
+        call, groups = f"optimizer.{mode}()", self.param_groups
+        owned = list(self._assemble().values())
+        owned = [each for each in owned if self._local.member_of(groups[each.group]) in members]
+        mine = sum(1 << each.index for each in owned if self.state.get(each.parameter))
+        for unshard_cache in self._unshard_caches_of(owned):
+            unshard_cache.begin_writing()
+        problem = self._problem_with_writing(call) or self._table.find_problem(owned)
+        masks = set(self._reducer.agree(call, hex(mine), problem))
+        stepped = functools.reduce(int.__or__, (int(mask, 16) for mask in masks))
+        was_half_stepped = self._is_half_stepped
+        self._update([each for each in owned if stepped >> each.index & 1], call)
+        self._mode, self._is_half_stepped = mode, was_half_stepped
 
     def _warn_of_scale(self, owned: list[OwnedParam], has_overflowed: bool) -> None:
         if self._scaler.is_in_use:
@@ -243,25 +333,78 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         is_whole = self._sharding.unsharder is None
         return set() if is_whole else writes.unshard_caches_of(each.parameter for each in owned)
 
-    def _update(self, owned: list[OwnedParam]) -> None:
-        reducer, unscale = self._reducer, self._scaler.unscale
+    def _give_homes(self, owned: Iterable[OwnedParam], call: str) -> None:
+        """Collective. To those of rank 0's that need one. See [Note: homes]."""
+        if not self._local.has_whole:
+            return
+        table, layout, chosen = self._table, self._table.home_layout, []
+        if layout.rank == 0 and (new := [e for e in owned if e.is_whole and e.home is None]):
+            every = list(table.owned.values())
+            loads = dict(zip(every, self._local.loads_of(every, self.param_groups), strict=True))
+            trained = (each for each in every if each.has_state or each.parameter.requires_grad)
+            sliced = ((each.shard, loads[each]) for each in trained if not each.is_whole)
+            housed = [(each.home, loads[each]) for each in every if each.home is not None]
+            ranks = homes.choose(layout.ranks, sliced, housed, [loads[each] for each in new])
+            chosen = [(each.index, rank) for each, rank in zip(new, ranks, strict=True)]
+        by_index = {each.index: each for each in table.owned.values() if each.is_whole}
+        for index, rank in self._reducer.agree(call, chosen)[0]:
+            if each := by_index.get(index):  # If the groups differ, the step says so.
+                each.move_home(rank)
+
+    @torch.inference_mode(False)
+    def _plan_exchange(self, owned: list[OwnedParam], call: str, steps: bool) -> Exchange:
+        """Collective. If a rank lacks the memory, all raise, and nothing has changed."""
+        if any(each.home is None for each in owned):
+            self._give_homes(owned, call)
+        table, problem = self._table, None
+        try:
+            exchange = Exchange(table.home_layout, [each.shard for each in owned], steps)
+            for part in filter(None, exchange.own_parts() if steps else ()):
+                self._local.reserve([table.owned[shard.parameter] for shard in part])
+        except RuntimeError as error:  # A CPU's allocator raises no OutOfMemoryError.
+            self._local.buffer, reason = None, str(error).partition("\n")[0]
+            problem = f"there is no room for whole tensors: {reason}"
+        lack = torch.OutOfMemoryError(reason) if problem and steps else problem
+        self._reducer.agree(call, problem=lack)
+        return exchange
+
+    def _update(self, owned: list[OwnedParam], call: str = "step()") -> None:
+        """Collective. Runs the method that `Members.begin` was given, and spreads the weights."""
+        reducer, local, table = self._reducer, self._local, self._table
+        unscale = self._scaler.unscale if call == "step()" else None
+        whole = [each for each in owned if each.is_whole]
+        exchange = self._plan_exchange(whole, call, unscale is not None) if whole else None
         errors: list[BaseException] = []
 
-        def step_some(begin: int, end: int) -> None:
-            self._is_half_stepped = True
-            mine = [each for each in owned[begin:end] if each.region.numel]
+        def attempt(action: Callable[[], None]) -> None:
             try:
-                if mine and not errors:
-                    self._local.step(mine, self.param_groups, self.state, unscale)
+                action()
             except BaseException as error:  # The others are gathering, and this rank must too.
                 errors.append(error)
 
-        self._table.layout.update([each.shard for each in owned], step_some)
+        def step_regions(mine: list[OwnedParam]) -> None:
+            if mine and not errors:
+                local.step(mine, self.state, unscale)
+
+        def step_whole(shards: list[_C.Shard]) -> None:
+            step_regions([table.owned[shard.parameter] for shard in shards])
+
+        def step_some(begin: int, end: int) -> None:
+            self._is_half_stepped = True
+            if exchange and begin == 0:
+                exchange.run(step_whole, attempt, writes=True)
+            sliced = (each for each in owned[begin:end] if not each.is_whole)
+            attempt(lambda: step_regions([each for each in sliced if each.region.numel]))
+
+        try:
+            reducer.update([each.shard for each in owned], step_some)
+        finally:
+            local.buffer = exchange = None
         for each in owned:
             each.has_state = True
-        self._local.buffer = None
-        failure = repr(errors[0])[:400] if errors else None
-        failures = writes.end_writing(reducer, self._unshard_caches_of(owned), "step()", failure)
+        mine = repr(errors[0])[:400] if errors else None, local.report(self.state)
+        answers = writes.end_writing(reducer, self._unshard_caches_of(owned), call, mine)
+        failures = [failure for failure, _ in answers]
         # The handler for a lack of memory in backward would go on as if the step were void.
         if errors and not isinstance(errors[0], torch.OutOfMemoryError):
             raise errors.pop()
@@ -273,6 +416,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 "the cause, and load a checkpoint if the run must be exact. Until then, or until "
                 "a step has finished, no checkpoint can be saved."
             )
+        local.end([report for _, report in answers])
         self._is_half_stepped = False
 
     # State.
@@ -318,7 +462,28 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         """Collective."""
         owned = self._assemble()
         self._reducer.agree("a checkpoint", problem=self._table.find_problem(owned.values()))
+        housed = (each for each in owned.values() if each.home is not None and each.is_narrow)
+        if unread := [each for each in housed if _C.sharded_storage(each.parameter)]:
+            self._note_edits(unread)
         return owned
+
+    def _note_edits(self, owned: list[OwnedParam]) -> None:
+        """Collective. Shows the homes the weights, whose edits a checkpoint's masters must have."""
+        call, table, problems = "a checkpoint", self._table, []
+        exchange = self._plan_exchange(owned, call, steps=False)
+
+        def attempt(action: Callable[[], None]) -> None:
+            try:
+                action()
+            except RuntimeError as error:
+                problems.append(f"the masters cannot be compared with the weights: {error}")
+
+        def visit(shards: list[_C.Shard]) -> None:
+            for shard in shards:
+                table.owned[shard.parameter].note_edits()
+
+        self._reducer.run_collective(call, lambda: exchange.run(visit, attempt, writes=False))
+        self._reducer.agree(call, problem=problems[0] if problems else None)
 
     def _load_states(self, states: dict[nn.Parameter, OwnedState]) -> None:
         """In place of all state and masters. It may keep the tensors that it is given."""
@@ -335,9 +500,9 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
 
 
 def kind_of(optimizer: optim.Optimizer) -> str:
-    """The name of the user's class."""
-    own = optimizer._original if isinstance(optimizer, ShardedOptimizer) else optimizer
-    return type(own).__name__
+    """The name of the user's class, or of several."""
+    own = optimizer._originals if isinstance(optimizer, ShardedOptimizer) else [optimizer]
+    return "+".join(type(each).__name__ for each in own)
 
 
 def _as_number(value: Any) -> float:

@@ -1,14 +1,16 @@
 """The parameters as this rank's optimizer steps them. See [Note: state layouts]."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from bucketred import _C
+from bucketred._compat import optimizers as compat
 from bucketred._reducer.reducer import Reducer
-from bucketred._shard.layout import StateLayout, pinned_copy
+from bucketred._shard.home_layout import HomeLayout
+from bucketred._shard.layout import FlatLayout, StateLayout, pinned_copy
 from bucketred._shard.unshard.compare import form_of
 
 Groups = list[dict[str, Any]]  # An optimizer's `param_groups`.
@@ -30,8 +32,27 @@ class OwnedParam:
         self.index, self.group = shard.index, 0  # In the roster, and among the optimizer's groups.
         self.change: str | None = None  # One that it cannot follow, as of the last `refresh`.
         self.master: torch.Tensor | None = None
+        self._edited: torch.Tensor | None = None  # See `note_edits`.
         self.has_state = False  # Some rank has state or a master, which only fits its present form.
         self._note_form()
+
+    @property
+    def is_whole(self) -> bool:
+        return self.region.shape is not None
+
+    @property
+    def home(self) -> int | None:
+        """The rank that steps a whole tensor, once it has needed one."""
+        layout = self._layout
+        return layout.homes.get(self.parameter) if isinstance(layout, HomeLayout) else None
+
+    def move_home(self, rank: int | None) -> None:
+        """On all ranks alike. The master is dropped, and the caller replaces the state."""
+        assert isinstance(self._layout, HomeLayout)
+        self._layout.homes.pop(self.parameter, None)
+        if rank is not None:
+            self._layout.homes[self.parameter] = rank
+        self.region, self.master = self._layout.region_of(self.shard), None
 
     def _note_form(self) -> None:
         self._form = _, dtype, device = form_of(self.parameter)
@@ -45,17 +66,19 @@ class OwnedParam:
         has_host_weights = storage is not None and storage.slice().is_cpu
         self._has_master = self.is_narrow or (self._offloads and not has_host_weights)
 
-    def refresh(self, shard: _C.Shard, group: int) -> None:
+    def refresh(self, shard: _C.Shard, group: int, layout: StateLayout) -> None:
         """Follows a change of the parameter, unless it has state."""
         self.shard, self.index, self.group, self.change = shard, shard.index, group, None
-        form, region = form_of(self.parameter), self._layout.region_of(shard)
+        form, region = form_of(self.parameter), layout.region_of(shard)
         if (form, region) == (self._form, self.region):
             return
         if not self.has_state:
-            self.region = region
+            self.region, self._layout = region, layout
             self._note_form()
             return
         self.change = "has left the model, or been resized, and come back"
+        if layout is not self._layout:
+            self.change = "has moved to another optimizer"
         for old, new in zip(self._form, form, strict=True):
             if old != new:
                 self.change = f"has changed from {_name(old)} to {_name(new)}"
@@ -73,13 +96,29 @@ class OwnedParam:
         """Beside the master. Only fused and capturable optimizers keep their step count there."""
         placed = dict(state)
         for key, value in state.items():
-            if isinstance(value, torch.Tensor):
-                is_on_host = key in ("step", "mu_product") and not counts_on_device
-                device = "cpu" if is_on_host else self.device
-                placed[key] = self._like_master(value) if value.dim() else value.to(device)
+            is_on_host = key in ("step", "mu_product") and not counts_on_device
+            if isinstance(value, torch.Tensor) and not value.dim():
+                placed[key] = value.to("cpu" if is_on_host else self.device)
+            elif self.is_whole:
+                placed[key] = compat.map_tensors(self._beside_master, value)
+            elif isinstance(value, torch.Tensor):
+                placed[key] = self._like_master(value)
         return placed
 
+    def _beside_master(self, tensor: torch.Tensor) -> torch.Tensor:
+        """bitsandbytes' paged state is in managed memory, which torch takes for the host's."""
+        return tensor if getattr(tensor, "is_paged", False) else tensor.to(self.device)
+
+    def cast_state(self, state: dict[str, Any], made_for: torch.dtype) -> dict[str, Any]:
+        """What has taken its type from the tensor that was stepped before gets this one's."""
+
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(self.dtype) if tensor.dtype == made_for and tensor.dim() else tensor
+
+        return state if made_for == self.dtype else dict(compat.map_tensors(cast, state))
+
     def load_master(self, values: torch.Tensor | None) -> None:
+        self._edited = None
         self.master = self._like_master(values) if self._has_master and values is not None else None
 
     def cast(self, dtype: torch.dtype) -> None:
@@ -117,19 +156,32 @@ class OwnedParam:
         """For a checkpoint. The live one stays: the user may put the old weights back."""
         if self.master is None or not self.is_narrow:
             return None
+        if not self._layout.can_read_weights(self.shard):
+            return self.master if self._edited is None else self._edited
         self._merge_edits(merged := self.master.clone())
         return self.master if torch.equal(merged, self.master) else merged
 
-    def begin_step(self, buffer: torch.Tensor, offset: int, unscale: float) -> torch.Tensor:
-        """The tensor to step. Its gradient may be at this offset in `buffer`."""
-        layout, shard = self._layout, self.shard
+    def note_edits(self) -> None:
+        """At stage 3, a home has the weights only while they visit it."""
+        self._edited = None
+        if (merged := self.master_with_edits()) is not self.master:
+            self._edited = merged
+
+    def begin_step(self) -> torch.Tensor:
+        """The tensor to step."""
+        self._edited = None
         if self.master is not None:
             self._merge_edits(self.master)
-        elif self._has_master:
-            self.master = self._like_master(layout.read_weights(shard), copy=True)
-        stepped = layout.read_weights(shard) if self.master is None else self.master
-        stepped.grad = layout.read_gradient(shard, buffer, offset, unscale)
-        return stepped
+            return self.master
+        weights = self._layout.read_weights(self.shard)
+        if self._has_master:
+            self.master = self._like_master(weights, copy=True)
+            return self.master
+        return self._like_master(weights) if self.is_whole and self.is_offloaded else weights
+
+    def read_gradient(self, buffer: torch.Tensor, offset: int, unscale: float) -> torch.Tensor:
+        """It may be at this offset in `buffer`."""
+        return self._layout.read_gradient(self.shard, buffer, offset, unscale)
 
     def end_step(self, stepped: torch.Tensor) -> None:
         self._layout.write_weights(self.shard, stepped, stepped is self.master)
@@ -139,8 +191,12 @@ class ParamTable:
     """Matches an optimizer's groups with the shards of its model. Either may change between steps.
     Only the user's thread calls it, never collectively."""
 
-    def __init__(self, reducer: Reducer, layout: StateLayout, offloads: bool) -> None:
-        self.reducer, self.layout, self._offloads = reducer, layout, offloads
+    def __init__(
+        self, reducer: Reducer, is_whole: Callable[[dict[str, Any]], bool], offloads: bool
+    ) -> None:
+        """`is_whole` says of a group whether its optimizer needs whole tensors."""
+        self.reducer, self._is_whole, self._offloads = reducer, is_whole, offloads
+        self.home_layout, self._flat_layout = HomeLayout(reducer), FlatLayout()
         # Those of one type and device are together, in an order that is the same on all ranks.
         self.owned: dict[nn.Parameter, OwnedParam] = {}
         self.unsharded: list[nn.Parameter] = []  # In a group, and not among the shards.
@@ -153,12 +209,14 @@ class ParamTable:
         if now == self._seen:
             return False
         numbers = {p: number for number, group in enumerate(groups) for p in group["params"]}
+        layouts = [self.home_layout if self._is_whole(g) else self._flat_layout for g in groups]
         known = self._absent | self.owned
         kinds: dict[object, list[OwnedParam]] = {}
         for shard in self.reducer.shards():
             if (parameter := shard.parameter) in numbers:
-                each = known.get(parameter) or OwnedParam(shard, self.layout, self._offloads)
-                each.refresh(shard, numbers[parameter])
+                layout = layouts[numbers[parameter]]
+                each = known.get(parameter) or OwnedParam(shard, layout, self._offloads)
+                each.refresh(shard, numbers[parameter], layout)
                 kinds.setdefault((parameter.dtype, parameter.device), []).append(each)
         self.owned = {each.parameter: each for kind in kinds.values() for each in kind}
         self.unsharded = [parameter for parameter in numbers if parameter not in self.owned]

@@ -77,7 +77,9 @@ def _fsdp2(module: nn.Module, adam: dict[str, Any]) -> _Trainer:
     return trainer
 
 
-def _deepspeed(module: nn.Module, adam: dict[str, Any], stage: int) -> _Trainer:
+def _deepspeed(
+    module: nn.Module, adam: dict[str, Any], stage: int, kind: str = "AdamW"
+) -> _Trainer:
     weight = next(module.parameters())
     os.environ.setdefault("DS_ACCELERATOR", weight.device.type)
     try:
@@ -91,7 +93,7 @@ def _deepspeed(module: nn.Module, adam: dict[str, Any], stage: int) -> _Trainer:
         "steps_per_print": 10**9,
         "gradient_clipping": 0,
         "bf16": {"enabled": weight.dtype == torch.bfloat16},
-        "optimizer": {"type": "AdamW", "params": {**adam, "torch_adam": True}},
+        "optimizer": {"type": kind, "params": {**adam, "torch_adam": True}},
         "zero_optimization": {"stage": stage, "reduce_bucket_size": min(bucket, 500_000_000)},
     }
     parameters = module.parameters()

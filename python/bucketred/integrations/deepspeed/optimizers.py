@@ -11,7 +11,7 @@ from torch import nn, optim
 
 from bucketred._compat import optimizers as compat
 from bucketred._errors import Error
-from bucketred._shard import local_optimizer
+from bucketred._shard import traits
 from bucketred.integrations.deepspeed.config import BadConfig, Config
 from bucketred.integrations.deepspeed.schema import ADAM, TUNING_ONLY
 
@@ -92,7 +92,7 @@ def fuse_on(device: torch.device, optimizer: optim.Optimizer) -> None:
 def may_step_slices(optimizer: optim.Optimizer, config: Config) -> bool:
     """Whether an optimizer that is not torch's may be run on slices, as DeepSpeed would."""
     kind, name = type(optimizer), type(optimizer).__name__
-    if local_optimizer.is_known(kind) or kind.__module__.startswith("torch.optim"):
+    if traits.known(kind) or kind.__module__.startswith("torch.optim"):
         return False
     if _NOT_ELEMENTWISE.search(name) or _needs_whole_tensors(optimizer):
         raise Error(

@@ -1,0 +1,154 @@
+"""What an optimizer changes in a step outside the state of its parameters.
+
+[Note: counters]
+A sharded step calls the user's optimizer once for each batch of tensors: any number of times on a
+rank, or never. A step count in a group or in an attribute must still advance once, and alike on all
+ranks. So each call gets a copy of those places as they were when the step began, and the changes
+are applied when it has ended.
+
+A *rehearsal* comes first: a call whose groups have no tensors. It finds most changes, on all ranks.
+Those that need a tensor are sent to the other ranks. If two calls disagree on one, it depends on
+their tensors, and so the optimizer couples them.
+"""
+
+import contextlib
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from bucketred._compat import optimizers as compat
+
+Place = dict[Any, Any]  # An optimizer's attributes, its `state`, or a group.
+Change = tuple[int, str, Any]  # The number of a place, a key in it, and a value that suits JSON.
+
+_MOST = 64  # Elements or entries. Anything larger is a buffer or a table, which the calls share.
+_PER_CALL = frozenset({"state", "param_groups", "params", "param_names"})
+_MISSING = object()
+
+
+class Counters:
+    """For one step of one optimizer, on the thread that steps it."""
+
+    def __init__(self, places: list[Place]) -> None:
+        self._places = places
+        self.rehearsed: dict[tuple[int, str], Any] = {}
+        self._changes: dict[tuple[int, str], list[Any]] = {}  # Two of a key show a disagreement.
+
+    @contextlib.contextmanager
+    def watch(self, copies: Mapping[int, Place], is_rehearsal: bool) -> Iterator[None]:
+        """Around a call, which works on these shallow copies of some places."""
+        befores = {number: dict(_entries(place)) for number, place in copies.items()}
+        versions = {}
+        for number, before in befores.items():
+            for key, value in before.items():
+                is_private = _is_table(value) and (is_rehearsal or (number, key) in self.rehearsed)
+                if is_private or _is_small_tensor(value):
+                    clone = copies[number][key] = copy.deepcopy(value)
+                    if _is_small_tensor(value) and not value.is_cpu:  # To read it would be a sync.
+                        versions[id(clone)] = clone, compat.version_of(clone)
+        yield
+        for number, place in copies.items():
+            for key, value in _entries(place):
+                before = befores[number].get(key, _MISSING)
+                clone, version = versions.get(id(value), (None, None))
+                if value is not before and (clone is None or compat.version_of(clone) != version):
+                    self._note((number, key), before, value, is_rehearsal)
+
+    def _note(self, name: tuple[int, str], before: Any, value: Any, is_rehearsal: bool) -> None:
+        if is_rehearsal:
+            is_log = isinstance(before, list) and _is_table(value) and len(value) != len(before)
+            is_counter = _is_number(value) or (_is_table(value) and len(value) and not is_log)
+            if is_counter and _describe(before) != _describe(value):
+                self.rehearsed[name] = value
+        elif _is_number(value):
+            described, found = _describe(value), self._changes.get(name, [])
+            expected = [_describe(before), _describe(self.rehearsed.get(name, before)), *found]
+            if len(found) < 2 and not any(_are_close(described, each) for each in expected):
+                self._changes[name] = [*found, described]
+        elif name not in self.rehearsed:  # It is made on first use, and the next call needs it.
+            self._places[name[0]][name[1]] = value
+
+    def changes(self) -> list[Change]:
+        """Those of this rank's calls that the rehearsal has not made."""
+        return [(*name, value) for name, values in self._changes.items() for value in values]
+
+    def apply(self, changes: list[Change]) -> str | None:
+        """Takes those of all ranks. Returns a key on which they disagree, or else applies them."""
+        agreed: dict[tuple[int, str], Any] = {}
+        for number, key, value in changes:
+            if not _are_close(agreed.setdefault((number, key), value), value):
+                return key
+        values = self.rehearsed | {name: _rebuild(value) for name, value in agreed.items()}
+        for (number, key), value in values.items():
+            _assign(self._places[number], key, value)
+        return None
+
+
+def _entries(place: Place) -> list[tuple[str, Any]]:
+    return [(key, place[key]) for key in place if isinstance(key, str) and key not in _PER_CALL]
+
+
+def _is_small_tensor(value: Any) -> bool:
+    is_plain = type(value) is torch.Tensor and value.is_leaf and not value.is_complex()
+    return is_plain and value.numel() <= _MOST
+
+
+def _is_number(value: Any) -> bool:
+    """Or anything else that is as easily sent."""
+    if type(value) is tuple:
+        return all(map(_is_number, value))
+    return value is None or isinstance(value, Real | str) or _is_small_tensor(value)
+
+
+def _is_table(value: Any) -> bool:
+    if type(value) is dict:
+        return len(value) <= _MOST and all(type(k) is str and _is_number(value[k]) for k in value)
+    return type(value) is list and len(value) <= _MOST and all(map(_is_number, value))
+
+
+def _describe(value: Any) -> Any:
+    if _is_small_tensor(value):
+        dtype = str(value.dtype).removeprefix("torch.")
+        return ["tensor", value.tolist(), dtype, value.device.type]
+    if type(value) is tuple and _is_number(value):
+        return ["tuple", *map(_describe, value)]
+    if _is_table(value):
+        entries = value.items() if isinstance(value, dict) else enumerate(value)
+        return ["table", *([key, _describe(each)] for key, each in entries)]
+    if isinstance(value, Real) and not isinstance(value, bool):  # NumPy's do not suit JSON.
+        return int(value) if isinstance(value, Integral) else float(value)
+    return value if _is_number(value) else ["other"]
+
+
+def _rebuild(described: Any) -> Any:
+    if not isinstance(described, list):
+        return described
+    kind, *parts = described
+    if kind == "tuple":
+        return tuple(map(_rebuild, parts))
+    return torch.tensor(parts[0], dtype=getattr(torch, parts[1]), device=parts[2])
+
+
+def _are_close(first: Any, second: Any) -> bool:
+    """Hosts may differ in the last bit of a power."""
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_are_close, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-15) or repr(first) == repr(second)
+    return bool(first == second)
+
+
+def _assign(place: Place, key: str, value: Any) -> None:
+    """In place if it can be: a scheduler or a compiled step may hold the old object."""
+    old = place.get(key)
+    if _is_small_tensor(old) and _is_small_tensor(value):
+        if (old.shape, old.dtype) == (value.shape, value.dtype):
+            value = old.copy_(value)
+    elif type(old) is type(value) is dict:
+        old.update(value)
+        value = old
+    place[key] = value
