@@ -9,7 +9,7 @@ import torch
 
 import bucketred
 from bucketred._shard.local_optimizer import LocalOptimizer
-from bucketred.bench import _command, _kernels, _report, _training, _zero
+from bucketred.bench import _command, _kernels, _muon, _report, _training, _zero
 from bucketred.bench._models import WORKLOADS, SmallTensors, Workload
 from bucketred.bench._report import Spread, Table
 from bucketred.bench._run import Run
@@ -71,6 +71,16 @@ def test_the_sharded_step_is_timed_beside_torchs_and_a_wrong_one_ends_the_run():
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="wrong result"):
         patch.setattr(LocalOptimizer, "step", lambda *_: None)
         _zero._table(run, workload, (1, 2), is_fused=False)
+
+
+@pytest.mark.ranks(2, device="cpu", backend="gloo")
+def test_the_muon_step_is_timed_beside_ddps_and_a_wrong_one_ends_the_run():
+    run = Run(world.device(), [], 2, False, is_small=True)
+    [table] = _muon.measure(run)
+    assert table.rows[-1]["Times as fast as stock DDP"].median > 0 and not table.note
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="wrong result"):
+        patch.setattr(LocalOptimizer, "step", lambda *_: None)
+        next(_muon.measure(run))
 
 
 @pytest.mark.ranks(2, least=2, backend="gloo")

@@ -18,6 +18,7 @@ from bucketred.bench._zero import _deepspeed, _distance, _Trainer
 _STOCK, _OURS = "stock DDP", "bucketred.DDP"
 _RATE, _DECAY, _WARM_UP = 1e-3, 0.01, range(2)
 _STAGES = (1, 2, 3)
+_METHODS = ("standard", "gram")  # DeepSpeed's iterations: that of torch's Muon, and its default.
 
 
 class _Blocks(nn.Module):
@@ -71,7 +72,7 @@ def _contenders(run: Run) -> dict[str, Callable[[nn.Module], _Trainer]]:
         _OURS: partial(_replicated, wrap=bucketred.DDP),
     }
     for stage in _STAGES:
-        for method in ("standard", "gram") if run.deepspeed else ():
+        for method in _METHODS if run.deepspeed else ():
             options = {"lr": _RATE, "weight_decay": _DECAY, "ns_method": method}
             theirs = partial(_deepspeed, adam=options, stage=stage, kind="Muon")
             makers[f"DeepSpeed {stage}, {method}"] = theirs
@@ -107,9 +108,7 @@ def _table(run: Run, workload: Workload) -> Table:
         row: Row = {"Trainer": label, "Step, ms": Spread.of(times[label], 1e3)}
         if label.startswith("bucketred "):
             peers = {_STOCK: _STOCK, _OURS: _OURS}
-            peers |= {
-                f"DeepSpeed {label[-1]}, {m}": f"DeepSpeed's {m}" for m in ("standard", "gram")
-            }
+            peers |= {f"DeepSpeed {label[-1]}, {each}": f"DeepSpeed's {each}" for each in _METHODS}
             for peer, heading in peers.items():
                 if peer in times:
                     row[f"Times as fast as {heading}"] = Spread.of_ratios(times[peer], times[label])
