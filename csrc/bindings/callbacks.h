@@ -44,12 +44,14 @@ class PythonModule final : public ModuleCallbacks {
   }
 
  private:
-  using Entries = std::vector<std::tuple<std::string, Role, std::optional<at::Tensor>, bool, bool>>;
+  using Entries =
+      std::vector<std::tuple<std::string, Role, std::optional<at::Tensor>, bool, bool, bool>>;
 
   static std::vector<NamedTensor> to_named_tensors(Entries entries) {
     std::vector<NamedTensor> named;
-    for (auto& [name, role, tensor, lazy, sparse] : entries) {
-      named.push_back({std::move(name), role, tensor.value_or(at::Tensor()), lazy, sparse});
+    for (auto& [name, role, tensor, lazy, sparse, is_wrapper] : entries) {
+      named.push_back(
+          {std::move(name), role, tensor.value_or(at::Tensor()), lazy, sparse, is_wrapper});
     }
     return named;
   }

@@ -1,4 +1,6 @@
 // Stage 3.
+#include <variant>
+
 #include "autograd/compat.h"
 #include "bindings/python.h"
 #include "shard/ordered_gather.h"
@@ -7,22 +9,38 @@
 namespace bucketred {
 namespace {
 
-// The shards of each unit's parameters.
-using Members = std::vector<std::vector<std::shared_ptr<Shard>>>;
+// A unit has the shards of its parameters, or else tensors that are to be cut in bytes.
+using Shards = std::vector<std::shared_ptr<Shard>>;
+using Tensors = std::vector<at::Tensor>;
+using Members = std::vector<std::variant<Shards, Tensors>>;
 
-Units make_units(const Members& members, int rank) {
+Tensors tensors_of(const Members::value_type& unit) {
+  if (const auto* packed = std::get_if<Tensors>(&unit)) return *packed;
+  Tensors parameters;
+  for (const auto& shard : std::get<Shards>(unit)) parameters.push_back(shard->parameter());
+  return parameters;
+}
+
+Units make_units(const Members& members, int rank, int ranks) {
   Units units;
-  for (const auto& shards : members) {
+  ShardPlanner planner(ranks);
+  for (const auto& unit : members) {
+    const Tensors tensors = tensors_of(unit);
+    const auto* shards = std::get_if<Shards>(&unit);
     std::vector<ShardSpec> cuts;
-    for (const auto& shard : shards) cuts.push_back(shard->cut());
-    const at::Tensor& first = shards.at(0)->parameter();
-    units.emplace_back(std::move(cuts), rank, first.scalar_type(), first.device());
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const auto bytes = static_cast<int64_t>(tensors[i].nbytes());
+      cuts.push_back(shards ? (*shards)[i]->cut() : planner.cut(bytes));
+    }
+    const at::Tensor& first = tensors.at(0);
+    const at::ScalarType type = shards ? first.scalar_type() : at::kByte;
+    units.emplace_back(std::move(cuts), rank, type, first.device());
   }
   return units;
 }
 
-Units make_units_with_shares(const Members& members, int rank, bool is_offloaded) {
-  Units units = make_units(members, rank);
+Units make_units_with_shares(const Members& members, int rank, int ranks, bool is_offloaded) {
+  Units units = make_units(members, rank, ranks);
   for (Unit& unit : units) unit.allocate_share(is_offloaded);
   return units;
 }
@@ -31,9 +49,9 @@ std::shared_ptr<UnshardCache> make_cache(const Members& members,
                                          std::unique_ptr<GatherBackend> backend, int64_t cap) {
   auto cache = std::make_shared<UnshardCache>(std::move(backend), cap);
   for (size_t unit = 0; unit < members.size(); ++unit) {
-    for (size_t member = 0; member < members[unit].size(); ++member) {
-      const std::shared_ptr<ShardedStorage> storage =
-          sharded_storage(members[unit][member]->parameter());
+    const Tensors tensors = tensors_of(members[unit]);
+    for (size_t member = 0; member < tensors.size(); ++member) {
+      const std::shared_ptr<ShardedStorage> storage = sharded_storage(tensors[member]);
       TORCH_CHECK(storage, "Only a sharded parameter can be put in an UnshardCache.");
       storage->unshard_cache = cache;
       storage->unit = unit;
@@ -43,8 +61,10 @@ std::shared_ptr<UnshardCache> make_cache(const Members& members,
   return cache;
 }
 
-auto make_shared_cache(const Members& members, int rank, int64_t cap, SharedMemory memory) {
-  return make_cache(members, make_shared_gather_backend(make_units(members, rank), memory), cap);
+auto make_shared_cache(const Members& members, int rank, int ranks, int64_t cap,
+                       SharedMemory memory) {
+  Units units = make_units(members, rank, ranks);
+  return make_cache(members, make_shared_gather_backend(std::move(units), memory), cap);
 }
 
 auto make_served_cache(const Members& members, Units units, int64_t cap, const py::object& peers) {

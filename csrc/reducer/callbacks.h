@@ -19,7 +19,8 @@ struct NamedTensor {
   Role role;
   at::Tensor tensor;  // May be undefined for `Role::sharded`.
   bool lazy;
-  bool expects_sparse;  // Its module says that its gradient will be sparse.
+  bool expects_sparse;      // Its module says that its gradient will be sparse.
+  bool is_wrapper = false;  // Its values are in other tensors, which are listed as caches.
 };
 
 struct Listing {

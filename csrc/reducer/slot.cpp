@@ -37,6 +37,7 @@ Slot::Slot(NamedTensor entry, std::shared_ptr<const OnArrival> on_arrival)
     : tensor(std::move(entry.tensor)),
       lazy(entry.lazy),
       expects_sparse(entry.expects_sparse),
+      is_wrapper(entry.is_wrapper),
       on_arrival_(std::move(on_arrival)) {
   descriptor.name = std::move(entry.name);
   descriptor.role = entry.role;

@@ -97,6 +97,7 @@ class Slot final : public autograd::GradHook::Listener {
   std::optional<Index> index;  // Its place in the roster, as long as it fits there.
   bool lazy;
   bool expects_sparse;
+  bool is_wrapper;
   bool lacks_value = false;  // Materialised for another rank's sake, and without a value so far.
 
   // Whether a gradient has arrived since the last round, local backwards included, and whether one

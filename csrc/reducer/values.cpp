@@ -38,6 +38,7 @@ ValueSync::ValueSync(std::vector<Item> items, Transport& transport, MemoryCheck&
     const at::Tensor& tensor = items_[number].slot->tensor;
     if (agreed.lazy || tensor.numel() == 0 || transport.size() == 1) continue;
     if (is_stored_elsewhere(tensor)) continue;
+    if (items_[number].slot->is_wrapper && !agreed.trainable) continue;
     if (tensor.layout() != at::kStrided) {
       sparse_.push_back(number);
       continue;

@@ -36,7 +36,7 @@ std::shared_ptr<ShardedStorage> sharded_storage(const at::Tensor& tensor) {
 
 std::shared_ptr<ShardedStorage> sharded_param_storage(const at::Tensor& tensor) {
   const StoragePtr storage = sharded_storage(tensor);
-  const bool is_all = storage && storage->unshard_cache && tensor.numel() == storage->cut().numel &&
+  const bool is_all = storage && storage->unshard_cache && tensor.numel() == storage->numel() &&
                       tensor.is_contiguous();
   return is_all ? storage : nullptr;
 }

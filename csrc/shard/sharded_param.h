@@ -25,8 +25,18 @@ struct ShardedStorage {
   at::Tensor origin = {};  // For a cast, which has no cache: the tensor that it is a cast of.
 
   const ShardSpec& cut() const { return unshard_cache->units()[unit].cuts[member]; }
-  int64_t start() const { return cut().start(unshard_cache->units()[unit].rank); }
-  at::Tensor slice() const { return unshard_cache->units()[unit].slice_of(member); }
+
+  // These count elements of `type`, also in a unit that is cut in bytes.
+  int64_t numel() const { return elements(cut().numel); }
+  int64_t start() const { return elements(cut().start(unshard_cache->units()[unit].rank)); }
+  at::Tensor slice() const {
+    const at::Tensor own = unshard_cache->units()[unit].slice_of(member);
+    return own.scalar_type() == type ? own : own.view(type);
+  }
+  int64_t elements(int64_t of_unit) const {
+    const auto width = static_cast<int64_t>(c10::elementSize(type));
+    return of_unit * unshard_cache->units()[unit].width() / width;
+  }
 };
 
 // Null unless the tensor is sharded.

@@ -11,6 +11,9 @@ namespace bucketred {
 // Parameters of one type and device that are gathered together. The *whole* unit has them end to
 // end. A rank's *share* has its slices of them, cut as their gradients are. Its layout never
 // changes, so any thread may read it.
+//
+// Quantised weights and their scales have no gradients, and make up units of bytes, whatever their
+// types: a layer then takes one gather, and no kernel takes packed bits for floats.
 struct Unit {
   Unit(std::vector<ShardSpec> cuts, int rank, at::ScalarType type, c10::Device device)
       : cuts(std::move(cuts)), rank(rank), type(type), device(device) {

@@ -262,15 +262,19 @@ class Group:
     def reduce(self, wrapper: int, /) -> None: ...
     def abort_step(self, wrapper: int, cause: Cause, /) -> None: ...
 
-_Members = Sequence[Sequence[Shard]]
+_Members = Sequence[Sequence[Shard] | Sequence[Tensor]]
 
 class Unit:
     @staticmethod
-    def with_shares(members: _Members, rank: int, is_offloaded: bool, /) -> list[Unit]: ...
+    def with_shares(
+        members: _Members, rank: int, ranks: int, is_offloaded: bool, /
+    ) -> list[Unit]: ...
 
 class UnshardCache:
     @staticmethod
-    def shared(members: _Members, rank: int, cap: int, memory: SharedMemory, /) -> UnshardCache: ...
+    def shared(
+        members: _Members, rank: int, ranks: int, cap: int, memory: SharedMemory, /
+    ) -> UnshardCache: ...
     @staticmethod
     def served(
         members: _Members, units: list[Unit], cap: int, peers: Communicators, /

@@ -24,6 +24,7 @@ LONG = [
     "frameworks/test_deepspeed_itself.py",
     "frameworks/test_patch_deepspeed.py",
     "shard/test_other_optimizers.py",
+    "shard/test_stage3_quantised.py",
     # Whole programs, each of which imports torch anew.
     "system/test_bench.py",
     "checkpoint/test_checkpoints_export.py",

@@ -15,10 +15,20 @@ from torch.optim import Optimizer
 from bucketred import _C
 from bucketred._checkpoint import folder, limits
 from bucketred._checkpoint.ranks import Ranks
-from bucketred._checkpoint.weights import Weights, check_form, range_of, some, staged, wrapper_of
+from bucketred._checkpoint.weights import (
+    Weights,
+    check_form,
+    offset_in,
+    range_of,
+    some,
+    staged,
+    wrapper_of,
+)
+from bucketred._compat import quantised
 from bucketred._errors import Error
 from bucketred._shard.optimizer import ShardedOptimizer
 from bucketred._shard.owned_param import OwnedParam
+from bucketred._shard.unshard.sharded_param import is_sharded
 
 _CALL = "bucketred.load_safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -59,7 +69,7 @@ def load_safetensors(
     ranks = Ranks(wrapper, _CALL)
     weights = ranks.run(lambda: Weights(wrapper))
     files = ranks.run(lambda: _Files(folder.as_path(path)))
-    tensors = {name: v for name, v in weights.values.items() if isinstance(v, torch.Tensor)}
+    tensors = ranks.run(lambda: _targets(weights, lambda n: (key_of or str)(n) in files.paths))
     keys = ranks.run(lambda: {name: (key_of or str)(name) for name in tensors})
     owned = optimizer._refresh() if isinstance(optimizer, ShardedOptimizer) else {}
     if isinstance(optimizer, ShardedOptimizer):
@@ -94,8 +104,11 @@ def load_safetensors(
                 "the rest. If the model has lost a tie between weights, restore it before you "
                 "shard."
             )
-        for target, name in found.items():
-            check_form(name, target, files.form(keys[name]))
+        for target, name in list(found.items()):
+            if name in weights.quantised.parts and quantised.holds_offset(name):
+                values[target] = offset_in(name, files.whole(keys[found.pop(target)]))
+            else:
+                check_form(name, target, files.form(keys[name]))
         for target, name in found.items():
             keep(target, partial(files.read, keys[name]))
         return Unmatched(missing, extra)
@@ -110,6 +123,16 @@ def load_safetensors(
 
 
 load_safetensors.__module__ = "bucketred"
+
+
+def _targets(weights: Weights, is_in_files: Callable[[str], bool]) -> dict[str, torch.Tensor]:
+    """A wrapper is filled by its parts, unless it is whole and can take what the files have."""
+    tensors = {name: v for name, v in weights.values.items() if isinstance(v, torch.Tensor)}
+    for name, parts in weights.quantised.wrappers.items():
+        if is_sharded(tensors[name]) or not is_in_files(name):
+            del tensors[name]
+            tensors |= {quantised.safetensors_key(name, key): part for key, part in parts.items()}
+    return tensors | weights.quantised.parts
 
 
 def _copy_range(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:

@@ -12,16 +12,18 @@ from torch.nn.parameter import is_lazy
 
 from bucketred import _C, _compat
 from bucketred._checkpoint.items import Items, TensorSlice, is_dense
+from bucketred._checkpoint.quantised import QuantisedWeights, record_of
 from bucketred._checkpoint.reader import Reader
 from bucketred._checkpoint.schema import master_key, weight_key
 from bucketred._compat import checkpoint as compat
+from bucketred._compat import quantised
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
 from bucketred._reducer import inner_shards
 from bucketred._reducer.trained import Trained
 from bucketred._shard.state import ShardState
 from bucketred._shard.unshard import writes
-from bucketred._shard.unshard.sharded_param import ShardedTensor, copy_of
+from bucketred._shard.unshard.sharded_param import ShardedTensor, copy_of, is_sharded
 
 _SAME_MODEL = "Build the model as it was when it was saved."
 
@@ -60,6 +62,7 @@ class Weights:
         self._reducer, self.sharding = wrapper._reducer, wrapper._reducer.listener(ShardState)
         self._live = self._module.state_dict(keep_vars=True)
         self.values = {_plain(key): value for key, value in self._live.items()}
+        self.quantised = QuantisedWeights(self._module, self.values)
         self._replicas = {id(p): p for p in wrapper._reducer.parameters().values()}
         self._names: dict[int, str] = {}  # Of a tied tensor, its first.
         for name, value in (*self.values.items(), *self._module.named_parameters()):
@@ -83,7 +86,7 @@ class Weights:
     def copy(self, *, keep_sharded: bool = False) -> dict[str, Any]:
         tensors = {id(v): v for v in self._live.values() if isinstance(v, torch.Tensor)}
         copies = {
-            key: each if keep_sharded and isinstance(each, ShardedTensor) else copy_of(each, "cpu")
+            key: each if keep_sharded and is_sharded(each) else copy_of(each, "cpu")
             for key, each in tensors.items()
         }
         return self._as_state_dict(
@@ -105,19 +108,21 @@ class Weights:
                 omitted.append(name)
                 continue
             stored[name] = self._names.get(id(value), name)
-            key = weight_key(name)
-            if stored[name] == name and (storage := _storage_of(value)):
-                if len(flat := storage.slice()):
-                    items.sharded[key] = TensorSlice(flat, storage.start(), value.shape)
-            elif stored[name] == name:
-                items.add(key, value, name, is_replica=self.is_replica(value))
-                if isinstance(value, nn.Parameter) and not self.is_replica(value):
-                    unshared.append(name)
+            if stored[name] != name:
+                continue
+            is_replica = self.is_replica(value)
+            if isinstance(value, nn.Parameter) and not (is_replica or _storage_of(value)):
+                unshared.append(name)
+            if name in self.quantised.wrappers and not value.requires_grad:
+                for key, part in self.quantised.wrappers[name].items():
+                    _add(items, f"{name}.{key}", part, is_replica)
+                value = record_of(value)
+            _add(items, name, value, is_replica)
         return {"weights": stored, "omitted": omitted, "unshared": unshared}
 
     def is_frozen(self, name: str) -> bool:
         """A quantised weight may keep its scales under its own name, or be packed in a tuple."""
-        value = self.values.get(name)
+        value = self.values.get(self.quantised.owners.get(name, name))
         for each in (value, self.values.get(name.rpartition(".")[0])):
             if isinstance(each, nn.Parameter):
                 return not each.requires_grad
@@ -165,10 +170,16 @@ class Weights:
         host. For those parameters, and for what is omitted, that has the module's own values."""
         state, by_source = dict(self.values), {}
         self.slices: dict[torch.Tensor, torch.Tensor] = {}
-        for name, source in self._stored(reader).items():
+        stored, owners = self._stored(reader), self.quantised.owners
+        for name, source in stored.items():
             ours = self.values[name]
-            view = self.view_for(ours, reader)
-            if not _storage_of(ours):
+            view = self.view_for(self.values[owners.get(name, name)], reader)
+            if name in owners:
+                if owners[name] in stored:  # The scales go with the bits.
+                    self._read_part(view, source, self.quantised.parts[name])
+            elif name in self.quantised.wrappers and self._read_wrapper(view, source, ours):
+                continue
+            elif not _storage_of(ours):
                 if source not in by_source:
                     by_source[source] = _read(view, source, ours)
                 state[name] = by_source[source]
@@ -178,6 +189,7 @@ class Weights:
         # Only loading can tell if the module takes any other state: modules interpret their extra
         # state themselves, and some resize a buffer to fit.
         own = {id(tensor) for tensor in (*self._module.parameters(), *self._module.buffers())}
+        own.update(id(self.values[name]) for name in owners)
         surely_fits = all(
             id(old) in own and (old is new or (is_dense(new) and new.shape == old.shape))
             for old, new in zip(self._live.values(), state.values(), strict=True)
@@ -185,6 +197,40 @@ class Weights:
         self.backup = None if surely_fits else self.copy(keep_sharded=True)
         # A save that omitted frozen parameters kept these, so the next one must.
         self._kept = reader.contents["weights"] if reader.contents["omitted"] else ()
+
+    def _read_part(self, reader: Reader, name: str, part: torch.Tensor) -> None:
+        key = weight_key(name)
+        if key not in reader or (saved := reader.form(key)) is None:
+            raise Error(f"{name} is not a plain tensor in the checkpoint. {_SAME_MODEL}")
+        if quantised.holds_offset(name):
+            self.slices[part] = offset_in(name, reader.value(key))
+        else:
+            check_form(name, part, saved)
+            self._stage_part(part, reader.elements(key, part.shape, *range_of(part)))
+
+    def _stage_part(self, part: torch.Tensor, flat: torch.Tensor) -> None:
+        self.slices[part] = flat if _storage_of(part) else flat.view(part.shape)
+
+    def _read_wrapper(self, reader: Reader, name: str, ours: torch.Tensor) -> bool:
+        """Returns false if the checkpoint has what only the wrapper's own class can convert."""
+        key = weight_key(name)
+        saved = reader.value(key) if reader.form(key) is None else None
+        is_pickled = quantised.is_wrapper(saved)
+        if not isinstance(saved, dict) and not (is_pickled and is_sharded(ours)):
+            return False
+        if (record := record_of(saved) if is_pickled else saved) != record_of(ours):
+            raise Error(
+                f"{name} is {record!s:.200} in the checkpoint and {record_of(ours)} in the model. "
+                f"{_SAME_MODEL}"
+            )
+        pickled = quantised.parts_of(saved)
+        for key, part in quantised.parts_of(ours).items():
+            if is_pickled:
+                check_form(f"{name}.{key}", part, pickled[key])
+                self._stage_part(part, pickled[key].reshape(-1)[slice(*range_of(part))].clone())
+            else:
+                self._read_part(reader, f"{name}.{key}", part)
+        return True
 
     def finish_loading(self) -> None:
         kept = [p for p in map(self.values.get, self._kept) if isinstance(p, nn.Parameter)]
@@ -205,6 +251,12 @@ class Weights:
                     tensor.copy_(value)
 
     def replace(self, state: dict[str, Any]) -> None:
+        """Without the parts of quantised weights, which are for `write`."""
+        state = copy.copy(state)
+        for key, ours in self._live.items():
+            is_kept = _plain(key) in self.quantised.wrappers and state[key] is ours
+            if is_kept or _plain(key) in self.quantised.owners:
+                del state[key]
         try:
             # The names are checked already. Some modules save keys that they do not load.
             result = self._module.load_state_dict(state, strict=False)
@@ -215,6 +267,20 @@ class Weights:
         for key in getattr(result, "unexpected_keys", ()):
             if isinstance(parameter := self._live.get(key), nn.Parameter):
                 parameter.detach().copy_(state[key])
+
+
+def _add(items: Items, name: str, value: Any, is_replica: bool) -> None:
+    if not (storage := _storage_of(value)):
+        items.add(weight_key(name), value, name, is_replica=is_replica)
+    elif len(flat := storage.slice()):
+        items.sharded[weight_key(name)] = TensorSlice(flat, storage.start(), value.shape)
+
+
+def offset_in(name: str, settings: torch.Tensor) -> torch.Tensor:
+    try:
+        return quantised.offset_in(settings)
+    except (ValueError, KeyError, TypeError):
+        raise Error(f"{name} lacks the offset of nested statistics. {_SAME_MODEL}") from None
 
 
 def range_of(target: torch.Tensor) -> tuple[int, int]:
@@ -243,6 +309,7 @@ def check_form(name: str, ours: torch.Tensor, saved: torch.Tensor | None) -> Non
     if saved is None:
         return
     are_floats = ours.is_floating_point() and saved.is_floating_point()
+    are_floats &= not quantised.is_4bit(ours)  # Its type only holds bits.
     if ours.shape != saved.shape:
         forms = f"shape {list(saved.shape)} in the checkpoint and {list(ours.shape)}"
     elif ours.dtype != saved.dtype and not (are_floats or ours.is_complex() and saved.is_complex()):

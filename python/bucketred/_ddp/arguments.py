@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from bucketred import _C, _compat
+from bucketred import _compat
 from bucketred._errors import Error
 from bucketred._monitor.options import resolve_stall_seconds
+from bucketred._shard.unshard.sharded_param import is_sharded
 
 _MIB = 1 << 20
 _DEFAULT_CAP = 25 * _MIB
@@ -60,7 +61,7 @@ def check_parameters(module: nn.Module, ignored: set[str], stage: int) -> set[to
                 "bucketred.shard() with stage=3."
             )
         is_subclass = type(parameter) is not nn.Parameter and not is_lazy(parameter)
-        if stage < 3 and is_subclass and _C.sharded_storage(parameter) is not None:
+        if stage < 3 and is_subclass and is_sharded(parameter):
             raise Error(
                 f"{name} is sharded at stage 3. Shard it at that stage again, or wrap a "
                 "copy.deepcopy() of the module, which is whole."

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from bucketred import _compat
+from bucketred._compat import quantised
 from bucketred._ddp.copies import named_in_pickles
 from bucketred._reducer.inner_shards import walk
 from bucketred._reducer.tensors import tensors_in
@@ -66,6 +67,7 @@ class Caster:
             for key, tensor in slots.items()
             if tensor is not None and not is_lazy(tensor) and not node.manages(tensor)
             if tensor.is_floating_point() and tensor.dtype != self._dtype
+            if not quantised.is_4bit(tensor)
             if node.prefix + key not in self._ignored
         ]
         return ForwardCasts(self, entries, self._dtype, sparse).swap_in() if entries else None

@@ -19,7 +19,7 @@ from bucketred._errors import Error, MismatchError
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.listener import Listener
 from bucketred._reducer.reducer import Reducer, clear_all_gradients, reducers_of
-from bucketred._shard.unshard.sharded_param import ShardedTensor
+from bucketred._shard.unshard.sharded_param import is_sharded
 
 _CALL = "the check of check_replicas_every"
 _SHOWN = 4
@@ -103,7 +103,7 @@ def _answer(reducer: Reducer) -> dict[str, str] | str | None:
         return None
     try:
         named = reducer.tensors.replicated.items()
-        whole = {name: p for name, p in named if not isinstance(p, ShardedTensor)}
+        whole = {name: p for name, p in named if not is_sharded(p)}
         return digests_of({name: p for name, p in whole.items() if not (is_lazy(p) or p.is_meta)})
     except Exception as error:  # The others are waiting for an answer.
         return f"{type(error).__name__}: {error}".partition("\n")[0][:400]

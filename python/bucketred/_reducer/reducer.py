@@ -427,12 +427,16 @@ class Reducer:
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
         """In place, for a sharded model."""
         values = tensor.data.contiguous()
-        self.group.native.broadcast(self.number, values.view(-1), source)
+        flat = values.view(-1)
+        if flat.is_floating_point() and len(flat) > 1:  # It may be packed bits that look like NaNs.
+            flat = flat.view(torch.uint8)
+        self.group.native.broadcast(self.number, flat, source)
         if not tensor.is_contiguous():
             tensor.data.copy_(values)
 
     def sync_values(self, source: int, slice_sources: Sequence[int] = ()) -> None:
         """An inner FSDP's slice takes the value of its first replica in `slice_sources`."""
+        self.tensors.list_parts_again()
         self.group.native.sync_values(self.number, source, list(slice_sources))
 
     def stats(self, detail: bool = False) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from bucketred import _C, _compat
+from bucketred._compat import quantised
 from bucketred._reducer.inner_shards import ModuleNode, walk
 
 
@@ -18,6 +19,7 @@ class NamedTensor(NamedTuple):
     tensor: torch.Tensor | None
     lazy: bool = False
     expects_sparse: bool = False
+    is_wrapper: bool = False
 
 
 class Listing(NamedTuple):
@@ -53,11 +55,16 @@ class ModuleTensors:
         self._lazy: list[torch.Tensor] = []
         self._module_ids: set[int] = set()
         self._names: dict[int, str] = {}  # Of the tensors, by their ids.
+        self._with_parts: set[int] = set()  # The ids of parameters whose parts have been listed.
         self._snapshot: _C.Snapshot | None = None
         self._watched: list[object] = []  # Keeps alive all that the snapshot points at.
 
     def set_buffers_in_rounds(self, value: bool) -> None:
         self._buffers_in_rounds, self._snapshot = value, None
+
+    def list_parts_again(self) -> None:
+        if self._with_parts:
+            self._with_parts, self._snapshot = set(), None
 
     def scan(self) -> Listing | None:
         """Returns None if nothing has changed."""
@@ -82,6 +89,7 @@ class ModuleTensors:
         self._watch(nodes)
         has_sync_norm = any(isinstance(node.module, nn.SyncBatchNorm) for node in nodes)
         self.has_slices = bool(sharded) or any(map(_compat.is_localized, self.by_name.values()))
+        entries += self._new_parts(nodes, seen)
         return Listing(entries, communicates=self.has_slices or has_sync_norm)
 
     def _parameters(self, nodes: list[ModuleNode], seen: set[int]) -> Iterator[NamedTensor]:
@@ -98,7 +106,22 @@ class ModuleTensors:
                 seen.add(id(tensor))
                 role = _C.Role.sharded if _compat.is_dtensor(tensor) else _C.Role.parameter
                 sparse = node.is_sparse_table and key == "weight"
-                yield NamedTensor(name, role, tensor, is_lazy(tensor), sparse)
+                is_wrapper = quantised.is_wrapper(tensor)
+                yield NamedTensor(name, role, tensor, is_lazy(tensor), sparse, is_wrapper)
+
+    def _new_parts(self, nodes: list[ModuleNode], seen: set[int]) -> Iterator[NamedTensor]:
+        """A quantised weight that takes another rank's bits needs that rank's scales too."""
+        listed, self._with_parts = self._with_parts, set()
+        for node in nodes:
+            for key, tensor in _compat.own_parameters(node.module).items():
+                if not quantised.has_parts(tensor) or node.prefix + key not in self.replicated:
+                    continue
+                self._with_parts.add(id(tensor))
+                parts = {} if id(tensor) in listed else quantised.parts_of(tensor, node.module)
+                for name, part in parts.items():
+                    if id(part) not in seen:
+                        seen.add(id(part))
+                        yield NamedTensor(f"{node.prefix}{key}.{name}", _C.Role.cache, part)
 
     def _buffers(self, nodes: list[ModuleNode], seen: set[int]) -> Iterator[NamedTensor]:
         for node in nodes:

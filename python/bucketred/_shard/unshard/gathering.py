@@ -14,7 +14,7 @@ from bucketred import _C
 from bucketred._errors import Error
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard.state import ShardState
-from bucketred._shard.unshard import compare, selection, sharded_param, state_dict, writes
+from bucketred._shard.unshard import compare, packed, selection, sharded_param, state_dict, writes
 from bucketred._shard.unshard.meta_init import nan_like
 
 Named = dict[str, nn.Parameter]
@@ -23,7 +23,8 @@ _edited: collections.Counter[int] = collections.Counter()  # The open edits, by 
 
 
 class GatheredParam:
-    """A parameter while it is inside the context, and ordinary. Only that thread uses it."""
+    """A parameter or a part of one, while it is inside the context and ordinary. Only that thread
+    uses it."""
 
     def __init__(self, parameter: nn.Parameter, name: str, edit: bool) -> None:
         self.parameter, self.name = parameter, name
@@ -128,12 +129,13 @@ def gather(
             "This is inside a model.gathered() that only reads. Pass edit=True to that too."
         )
     params: list[GatheredParam] = []
+    named = packed.with_parts(named)
     state.gatherings.append(edit)
     try:
         with torch.inference_mode(False), state.serving() if edit else contextlib.nullcontext():
             for name, parameter in named.items() if edit or state.unsharder else ():
                 is_being_edited = not edit and id(parameter) in _edited
-                is_sharded = isinstance(parameter, sharded_param.ShardedParameter)
+                is_sharded = isinstance(parameter, sharded_param.ShardedTensor)
                 if (is_sharded or _is_plain(parameter)) and not is_being_edited:
                     params.append(GatheredParam(parameter, name, edit))
         yield
@@ -145,8 +147,8 @@ def gather(
         raise
     else:
         if source is not None:
-            old = set(named.values())
-            new = [(name, parameter) for name, parameter in find().items() if parameter not in old]
+            old, found = set(named.values()), packed.with_parts(find())
+            new = [(name, parameter) for name, parameter in found.items() if parameter not in old]
             _commit(reducer, [*named.items(), *new], params, source, call, None)
         else:
             for each in params:

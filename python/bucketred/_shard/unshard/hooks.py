@@ -11,12 +11,19 @@ import torch
 from torch import nn
 
 from bucketred import _C, _compat
+from bucketred._compat import quantised
 from bucketred._compat import unshard as compat
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard.state import ShardState
 from bucketred._shard.unshard import state_dict
-from bucketred._shard.unshard.sharded_param import ShardedTensor, copy_of, is_loading, parameter_of
+from bucketred._shard.unshard.sharded_param import (
+    ShardedTensor,
+    copy_of,
+    is_loading,
+    is_sharded,
+    parameter_of,
+)
 
 _forwards: "weakref.WeakKeyDictionary[ReducerGroup, _ForwardHooks]" = weakref.WeakKeyDictionary()
 _installed: "weakref.WeakKeyDictionary[nn.Module, list[Any]]" = weakref.WeakKeyDictionary()
@@ -56,7 +63,7 @@ def install(reducer: Reducer, is_ordered: bool) -> None:
 
 
 def _has_sharded(parameters: Iterable[nn.Parameter]) -> bool:
-    return any(isinstance(parameter, ShardedTensor) for parameter in parameters)
+    return any(map(is_sharded, parameters))
 
 
 class _Hook:
@@ -84,11 +91,16 @@ def _after_saving(
             gathered[p.untyped_storage().data_ptr()] = p
     for key in list(itertools.takewhile(lambda k: k.startswith(prefix), reversed(state)))[::-1]:
         value, parameter = state[key], None
-        if type(value) is ShardedTensor:  # With keep_vars, it is the parameter itself.
+        if type(value) is ShardedTensor:
             parameter = parameter_of(value)
+            if parameter is value:  # With keep_vars, a part of a parameter is there itself too.
+                continue
             if parameter is None or value.is_conj():
                 state[key] = copy_of(value, "cpu")
                 continue
+        elif quantised.is_wrapper(value) and is_sharded(value):
+            if not (isinstance(value, nn.Parameter) or is_loading()):
+                state[key] = state_dict.entry_for_wrapper(value, root())
         elif gathered and type(value) is torch.Tensor and value.layout == torch.strided:
             parameter = gathered.get(value.untyped_storage().data_ptr())
         if parameter is not None and is_loading():
@@ -103,7 +115,9 @@ def _before_loading(
     """An entry that became the parameter would follow the one that it has replaced."""
     if compat.loads_by_assigning(options):
         for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
-            if isinstance(entry := state.get(prefix + name), state_dict.StateDictEntry):
+            entry = state.get(prefix + name)
+            tensors = (entry, *quantised.parts_of(entry).values())
+            if any(isinstance(each, state_dict.StateDictEntry) for each in tensors):
                 state[prefix + name] = copy_of(entry, parameter.device)
 
 

@@ -19,6 +19,7 @@ from bucketred._comm import shared_memory
 from bucketred._comm.agreement import agree
 from bucketred._comm.communicators import Communicators
 from bucketred._comm.mesh import backends_of
+from bucketred._compat import quantised
 from bucketred._errors import MismatchError
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.inner_shards import find_shards
@@ -26,7 +27,8 @@ from bucketred._reducer.reducer import Reducer
 from bucketred._shard.casting import Casts
 from bucketred._shard.owned_param import OwnedParam
 from bucketred._shard.state import ShardState, Unsharder, states_by_cache
-from bucketred._shard.unshard import hooks, meta_init, selection, sharded_param, writes
+from bucketred._shard.unshard import hooks, meta_init, packed, selection, sharded_param, writes
+from bucketred._shard.unshard.whole_params import SMALL, WholeParams, needed_whole
 from bucketred._util import forks
 
 T = TypeVar("T")
@@ -35,8 +37,7 @@ Unit = list[nn.Parameter]
 _PATIENCE = timedelta(seconds=60)  # For a read on an ordered back end that no other rank serves.
 _PATIENCE_AT_EXIT = timedelta(seconds=5)
 _CALL = "bucketred.shard(...)"
-_SMALL = 1 << 14  # In elements. Gathering fewer costs more in latency than it saves in memory.
-_MOVABLE = (torch.Tensor, nn.Parameter, sharded_param.ShardedParameter)
+_MOVABLE = (torch.Tensor, nn.Parameter, sharded_param.ShardedParameter, sharded_param.ShardedTensor)
 
 
 @dataclass(frozen=True)
@@ -84,34 +85,50 @@ class Partitioner:
         self._casts, self._device = casts, device
         self._names = {parameter: name for name, parameter in module.named_parameters()}
         self._ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
+        kept = selection.select(module, stage3.keep_whole, "keep_whole")
+        self._kept = set(selection.parameters_in(kept).values())
+        ignored = {p for p, name in self._names.items() if name in self._ignored}
+        settled = packed.prepare(module, self._kept | ignored)
         self._units = self._choose_units()
-        # Each parameter to shard, with the name of the first in its unit.
-        self._sharded = {p: self._names[unit[0]] for unit in self._units for p in unit}
+        # The parameters and their parts. See [Note: packed parameters].
+        named = {name: p for p, name in self._names.items() if name not in self._ignored}
+        self._names |= {tensor: name for name, tensor in packed.with_parts(named).items()}
+        # Each tensor to shard, with the name of the first parameter in its unit.
+        self._sharded: dict[torch.Tensor, str] = {}
+        self._members: dict[nn.Parameter, list[torch.Tensor]] = {}  # Those of each parameter.
+        for unit in self._units:
+            for p in unit:
+                members = dict.fromkeys(packed.members_of(p).values())
+                self._members[p] = [each for each in members if each not in self._sharded]
+                self._sharded.update(dict.fromkeys(self._members[p], self._names[unit[0]]))
+        self._units = [unit for unit in self._units if any(map(self._members.get, unit))]
+        self._packed = {t for p, its in self._members.items() if packed.is_packed(p) for t in its}
         self._sources: dict[torch.Tensor, torch.Tensor] = {}
         # Kept alive for `undo` of casts.
         self._old_storages = list(map(_C.sharded_storage, self._names))
         self._unfilled: set[str] = set()
         self._buffer: torch.Tensor | None = None
         self._moves_all = stage3.device is not None or all(p.is_meta for p in self._names)
-        for name, tensor in meta_init.tensors_of(module).items():
-            if type(tensor) not in _MOVABLE and self._device_of(tensor) != tensor.device:
+        for name, tensor in self._tensors().items():
+            is_movable = type(tensor) in _MOVABLE or tensor in self._sharded or tensor in settled
+            if not is_movable and self._device_of(tensor) != tensor.device:
                 raise ValueError(
                     f"{name} is a {type(tensor).__name__} on {tensor.device}, which only its own "
                     f"code can move. Put its module on {device} before you shard."
                 )
         meta_init.init_transient_buffers(module, device)
 
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        parts = {name: tensor for tensor, name in self._names.items()}
+        return parts | meta_init.tensors_of(self._module)
+
     def _choose_units(self) -> list[Unit]:
         """A parameter is in one at most."""
         module, cap = self._module, self._cap
         named = list(selection.select(module, self._stage3.units, "units").values())
-        kept = selection.select(module, self._stage3.keep_whole, "keep_whole")
-        apart = set(selection.parameters_in(kept).values())
-        apart.update(each.parameter for each in find_shards(module, self._ignored))
+        apart = self._kept | {each.parameter for each in find_shards(module, self._ignored)}
         for layer in module.modules():
-            renormalises = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm
-            if renormalises or isinstance(layer, nn.RNNBase):  # cuDNN wants one block of memory.
-                apart.update(layer.parameters(recurse=False))
+            apart.update(needed_whole(layer))
         free = {p for p, n in self._names.items() if n not in self._ignored and _can_be_sharded(p)}
         free -= apart
         free -= _small(free, cap)
@@ -124,7 +141,8 @@ class Partitioner:
         for group in itertools.chain(given, _split(module, free, cap)):
             kinds: dict[object, Unit] = {}
             for p in filter(free.__contains__, group):
-                kinds.setdefault((p.dtype, p.device, self._casts.type_for(p)), []).append(p)
+                types = None if packed.is_packed(p) else (p.dtype, self._casts.type_for(p))
+                kinds.setdefault((types, p.device), []).append(p)
                 free.remove(p)
             units += kinds.values()
         return units
@@ -150,12 +168,12 @@ class Partitioner:
         return self._device if tensor.is_meta or self._moves_all else tensor.device
 
     def swap_tensors(self) -> None:
-        for name, tensor in meta_init.tensors_of(self._module).items():
+        for name, tensor in self._tensors().items():
             storage, place = _C.sharded_storage(tensor), self._device_of(tensor)
             if tensor.is_meta or (storage and storage.is_uninitialized):
                 self._unfilled.add(name)
             if tensor in self._sharded:
-                dtype = self._casts.type_for(tensor)
+                dtype = tensor.dtype if tensor in self._packed else self._casts.type_for(tensor)
                 self._swap(tensor, _C.make_sharded_tensor(name, tensor.shape, dtype, place))
             elif name in self._unfilled:
                 self._swap(tensor, meta_init.nan_like(tensor, place))
@@ -193,23 +211,25 @@ class Partitioner:
         units, offloads = self._units, self._stage3.offload_parameters
         is_ordered, signal = group.native.is_ordered(reducer.number), group.abort_signal
         shards = {shard.parameter: shard for shard in reducer.shards()}
-        members = [[shards[parameter] for parameter in unit] for unit in units]
+        tensors = [[each for p in unit for each in self._members[p]] for unit in units]
+        members = [its if its[0] in self._packed else [shards[p] for p in its] for its in tensors]
+        place = mesh.rank, len(mesh.ranks)
         is_on_host = offloads or all(unit[0].is_cpu for unit in units)
         may_share = is_on_host and not is_ordered and group.uses_shared_memory(transport)
         if may_share and (memory := shared_memory.connect(transport, group.native, mesh, signal)):
-            cache = _allocate(reducer, _C.UnshardCache.shared, members, mesh.rank, cap, memory)
+            cache = _allocate(reducer, _C.UnshardCache.shared, members, *place, cap, memory)
         elif is_ordered:
-            own = _allocate(reducer, _C.Unit.with_shares, members, mesh.rank, offloads)
+            own = _allocate(reducer, _C.Unit.with_shares, members, *place, offloads)
             wait = min(_PATIENCE, mesh.timeout / 2)
             cache = _C.UnshardCache.ordered(members, own, cap, group.native, reducer.number, wait)
         else:
-            own = _allocate(reducer, _C.Unit.with_shares, members, mesh.rank, offloads)
+            own = _allocate(reducer, _C.Unit.with_shares, members, *place, offloads)
             axis = mesh.axis("weights")
             peers = Communicators(axis, host_is_in_background=True, abort_signal=signal)
             _serve_until_all_are_done()
             cache = _C.UnshardCache.served(members, own, cap, peers)
         forks.never_destroy_in_child(cache)
-        sizes = [sum(parameter.nbytes for parameter in unit) for unit in units]
+        sizes = [sum(each.nbytes for each in its) for its in tensors]
         reducer.listener(ShardState).unsharder = Unsharder(cache, group, is_ordered, sizes)
 
     def fill(self, reducer: Reducer, syncs: bool, owned: Mapping[nn.Parameter, OwnedParam]) -> None:
@@ -220,7 +240,7 @@ class Partitioner:
         by_rank = reducer.agree(_CALL, sorted(self._unfilled - self._ignored))
         unfilled = set(by_rank[0]) | (self._unfilled & self._ignored)
         partly_filled = set().union(*by_rank) - unfilled
-        tensors = meta_init.tensors_of(self._module)
+        tensors = self._tensors()
         _fill_whole(reducer, {name: tensors.get(name) for name in sorted(partly_filled)})
         state.unfilled = {n: meta_init.Placeholder(tensors[n]) for n in unfilled & tensors.keys()}
         for parameter in sorted(self._sharded, key=self._names.__getitem__):
@@ -246,6 +266,8 @@ class Partitioner:
         writes.end_writing(reducer, {unsharder.cache}, _CALL)
         states_by_cache[unsharder.cache] = state
         hooks.install(reducer, unsharder.is_ordered)
+        reducer.subscribe(WholeParams(self._kept))
+        reducer.listener(WholeParams).warn(reducer)
 
     def _buffer_for(self, source: torch.Tensor, device: torch.device) -> torch.Tensor:
         """One buffer receives all. Sources that were never initialised are resident only once they
@@ -275,7 +297,9 @@ def _serve_until_all_are_done() -> None:
 
 
 def _describe(tensor: torch.Tensor | None) -> str:
-    return "missing" if tensor is None else f"{tensor.dtype} of shape {list(tensor.shape)}"
+    if tensor is None:
+        return "missing"
+    return f"{quantised.format_of(tensor)}{tensor.dtype} of shape {list(tensor.shape)}"
 
 
 def _values_of(source: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -300,16 +324,16 @@ def _put(tensor: Any, data: torch.Tensor) -> None:
         tensor.grad = None
     if _C.sharded_storage(data):
         sharded_param.make_sharded(tensor, data)
-    elif isinstance(tensor, sharded_param.ShardedParameter):
-        sharded_param.make_plain(tensor, data)
     else:
-        _C.replace_data(tensor, data)
+        sharded_param.make_plain(tensor, data)
     if type(gradient) is torch.Tensor and not is_alike and not (gradient.is_meta or data.is_meta):
         tensor.grad = gradient.to(data.device, tensor.grad_dtype or data.dtype)
 
 
 def _can_be_sharded(p: nn.Parameter) -> bool:
-    """A parameter of another class, such as a quantised one, is read by native code."""
+    """Nothing says where a parameter of an unknown class keeps its values."""
+    if packed.is_packed(p):
+        return p.numel() > 0
     is_plain = type(p) in (nn.Parameter, sharded_param.ShardedParameter)
     is_dense = is_plain and p.layout == torch.strided
     return is_dense and (p.is_floating_point() or p.is_complex()) and p.numel() > 0
@@ -319,14 +343,14 @@ def _small(parameters: set[nn.Parameter], cap: int) -> set[nn.Parameter]:
     """From the smallest up, while together they are within a cap or a hundredth of the model."""
     sizes: collections.Counter[int] = collections.Counter()
     for parameter in parameters:
-        sizes[parameter.numel()] += parameter.nbytes
+        sizes[quantised.count_weights(parameter)] += packed.size_of(parameter)
     room, most = max(cap, sizes.total() // 100), 0
     for numel in sorted(sizes):
         room -= sizes[numel]
-        if room < 0 or numel >= min(_SMALL, cap // 16):
+        if room < 0 or numel >= min(SMALL, cap // 16):
             break
         most = numel
-    return {parameter for parameter in parameters if parameter.numel() <= most}
+    return {parameter for parameter in parameters if quantised.count_weights(parameter) <= most}
 
 
 def _split(layer: nn.Module, free: set[nn.Parameter], cap: int) -> Iterator[Unit]:
@@ -334,12 +358,12 @@ def _split(layer: nn.Module, free: set[nn.Parameter], cap: int) -> Iterator[Unit
     since ranks choose among a list's members. `free` shrinks as units are taken."""
     parameters = [parameter for parameter in layer.parameters() if parameter in free]
     has_list = any(isinstance(each, selection.LISTS) for each in layer.modules())
-    if sum(parameter.nbytes for parameter in parameters) <= cap and not has_list:
+    if sum(map(packed.size_of, parameters)) <= cap and not has_list:
         yield parameters
         return
     own = [parameter for parameter in layer.parameters(recurse=False) if parameter in free]
-    if isinstance(layer, selection.LISTS) or sum(parameter.nbytes for parameter in own) > cap:
-        large = [parameter for parameter in own if parameter.nbytes > cap // 16]
+    if isinstance(layer, selection.LISTS) or sum(map(packed.size_of, own)) > cap:
+        large = [parameter for parameter in own if packed.size_of(parameter) > cap // 16]
         yield from ([parameter] for parameter in large)
     yield own
     for child in layer.children():

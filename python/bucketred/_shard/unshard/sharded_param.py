@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from bucketred import _C, _compat
 from bucketred._comm import foreign
+from bucketred._compat import quantised
 from bucketred._compat import unshard as compat
 from bucketred._compat.optimizers import NO_TORCH_FUNCTION
 from bucketred._errors import Error
@@ -39,6 +40,7 @@ _UNDER_DEEPSPEED = (
 _storages: Any = WeakIdKeyDictionary()
 _parameters: "weakref.WeakKeyDictionary[_C.ShardedStorage, WeakIdRef]" = weakref.WeakKeyDictionary()
 _uncast: "weakref.WeakKeyDictionary[_C.ShardedStorage, torch.Tensor]" = weakref.WeakKeyDictionary()
+_aliases: Any = WeakIdKeyDictionary()  # By parameter. See `add_alias`.
 
 _is_loading = contextvars.ContextVar("is_loading", default=False)
 is_loading = _is_loading.get
@@ -74,6 +76,7 @@ class ShardedTensor(torch.Tensor):
     """Whatever leaves the process, or is copied, has whole values and torch's own class."""
 
     __torch_function__ = NO_TORCH_FUNCTION
+    _plain_class: Any = torch.Tensor  # The one that it has while it is not sharded.
 
     @classmethod
     @_compat.not_compiled
@@ -90,9 +93,13 @@ class ShardedTensor(torch.Tensor):
         return copy_of(self).requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if (parameter := _aliased_by(self)) is not None:
+            return copy.deepcopy(parameter, memo).data
         return self._whole()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if (parameter := _aliased_by(self)) is not None:
+            return getattr, (parameter, "data")
         return self._whole().__reduce_ex__(protocol)
 
     def tolist(self) -> Any:
@@ -115,8 +122,11 @@ class ShardedTensor(torch.Tensor):
 class ShardedParameter(ShardedTensor, nn.Parameter):
     """The user's own `Parameter` object, while it is sharded."""
 
+    _plain_class = nn.Parameter
+
     def _whole(self) -> torch.Tensor:
         whole = nn.Parameter(copy_of(self), self.requires_grad)
+        whole.__class__ = self._plain_class
         vars(whole).update(copy.copy(vars(self)))
         return whole
 
@@ -131,7 +141,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
         storage = _C.sharded_storage(self)
         state = state_of(storage and stored_at(storage))
         if not (state and state.awaits_engine):
-            _refuse_write(self, "assigning its .data, which moving or casting a module does too,")
+            refuse_write(self, "assigning its .data, which moving or casting a module does too,")
         value = value if type(value) in (torch.Tensor, nn.Parameter) else copy_of(value)
         is_cast = value.device == self.device and value.is_floating_point()
         if not (is_cast and compare.are_equal(copy_of(self).to(value.dtype), value)):
@@ -140,20 +150,69 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
             make_sharded(self, _cast(self.detach(), value.dtype))
 
 
-def make_sharded(parameter: nn.Parameter, sharded: torch.Tensor) -> None:
-    _C.replace_data(parameter, sharded)
-    parameter.__class__ = ShardedParameter
-    _C.set_dispatching(parameter, True)
+class _ShardedSubclass(ShardedParameter):
+    """For a parameter of a library's own class, whose attributes hold a part of its value."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls._plain_class(*args, **kwargs)
+
+    def __copy__(self) -> torch.Tensor:
+        return self._whole()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        whole = memo[id(self)] = self._whole()
+        vars(whole).update({key: copy.deepcopy(each, memo) for key, each in vars(self).items()})
+        return whole
+
+
+@functools.cache
+def _sharded_class(kind: type) -> type:
+    if issubclass(kind, ShardedTensor):
+        return kind
+    if kind in (torch.Tensor, nn.Parameter):
+        return ShardedTensor if kind is torch.Tensor else ShardedParameter
+    # It keeps the name, by which PEFT and transformers know a quantised weight.
+    return type(kind.__name__, (_ShardedSubclass, kind), {"_plain_class": kind})
+
+
+def make_sharded(parameter: torch.Tensor, sharded: torch.Tensor) -> None:
+    """`parameter` may be a part of one. See [Note: packed parameters]."""
+    for tensor in _with_alias(parameter):
+        _C.replace_data(tensor, sharded)
+        tensor.__class__ = _sharded_class(type(tensor))
+        _C.set_dispatching(tensor, True)
     storage = _storages[parameter] = _C.sharded_storage(sharded)
     assert storage is not None
     _parameters[storage] = WeakIdRef(parameter)
 
 
-def make_plain(parameter: nn.Parameter, values: torch.Tensor) -> None:
-    _C.set_dispatching(parameter, False)
-    parameter.__class__ = nn.Parameter
-    _C.replace_data(parameter, values)
+def make_plain(parameter: torch.Tensor, values: torch.Tensor) -> None:
+    for tensor in _with_alias(parameter):
+        _C.set_dispatching(tensor, False)
+        tensor.__class__ = getattr(tensor, "_plain_class", type(tensor))
+        _C.replace_data(tensor, values)
     _storages.pop(parameter, None)
+
+
+def add_alias(parameter: nn.Parameter, alias: torch.Tensor) -> None:
+    """Its module reads `alias`, a tensor in the same memory, which is now to stay there."""
+    _aliases[parameter] = alias
+
+
+def _with_alias(parameter: torch.Tensor) -> list[torch.Tensor]:
+    return [parameter, _aliases[parameter]] if parameter in _aliases else [parameter]
+
+
+def _aliased_by(tensor: torch.Tensor) -> nn.Parameter | None:
+    parameter = parameter_of(tensor)
+    return parameter if parameter is not None and _aliases.get(parameter) is tensor else None
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """Also for a wrapper whose parts are."""
+    if isinstance(tensor, ShardedTensor):
+        return True
+    return any(isinstance(part, ShardedTensor) for part in quantised.parts_of(tensor).values())
 
 
 def parameter_of(sharded: torch.Tensor) -> nn.Parameter | None:
@@ -217,7 +276,17 @@ def assign(parameter: nn.Parameter, whole: torch.Tensor, span: range | None = No
 def copy_of(tensor: torch.Tensor, device: torch.device | str | None = None) -> torch.Tensor:
     """Without gradients, so that on an ordered back end a rank that is alone gives up."""
     with torch.inference_mode(False), torch.no_grad():
+        if quantised.is_wrapper(tensor):  # Its own `to` may keep its parts, or dequantise it.
+            return map_wrapper(tensor, functools.partial(copy_of, device=device), device)
         return tensor.detach().to(device or tensor.device, copy=True)
+
+
+def map_wrapper(
+    wrapper: torch.Tensor, function: Callable[[Any], Any], device: torch.device | str | None
+) -> torch.Tensor:
+    """`function` puts the parts on `device`, which not every class of wrapper then looks at."""
+    made = quantised.map_parts(wrapper, function)
+    return made if device is None or made.device == torch.device(device) else made.to(device)
 
 
 def cast_lazily(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -268,7 +337,7 @@ def _as_sharded(view: torch.Tensor) -> torch.Tensor:
 
 def _view_in_place(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(args[0], nn.Parameter):
-        _refuse_write(args[0], compat.name_of(operation))
+        refuse_write(args[0], compat.name_of(operation))
     return without_values(operation, args, kwargs)
 
 
@@ -307,7 +376,7 @@ def _write(written: list[tuple[int, str]], operation: Any, args: Any, kwargs: An
             if isinstance(each, ShardedTensor):
                 if is_loading():
                     return target
-                _refuse_write(each, compat.name_of(operation))
+                refuse_write(each, compat.name_of(operation))
     return _read(operation, args, kwargs)
 
 
@@ -320,7 +389,7 @@ def _copy(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         parameter = parameter_of(target)
         form = target.dtype, target.numel(), target.is_contiguous()
         if parameter is None or form != (parameter.dtype, parameter.numel(), True):
-            _refuse_write(target, "copy_ to a part of it")
+            refuse_write(target, "copy_ to a part of it")
         # A state dict's entry may have to gather, which must not happen during the write.
         is_ordinary = type(source) in (torch.Tensor, nn.Parameter)
         assign(parameter, (source if is_ordinary else source.clone()).expand(target.shape))
@@ -340,7 +409,7 @@ def _name_of(sharded: torch.Tensor) -> str:
     return storage.name if storage else "The parameter"
 
 
-def _refuse_write(sharded: torch.Tensor, how: str) -> NoReturn:
+def refuse_write(sharded: torch.Tensor, how: str) -> NoReturn:
     raise Error(
         f"{_name_of(sharded)} is sharded: each rank holds a slice of it, so {how} has no whole "
         "tensor to change. Do it on every rank inside `with model.gathered(..., edit=True):`, or "

@@ -224,6 +224,21 @@ class StateDictEntry(torch.Tensor):
             _release(self).data = value
 
 
+def entry_for_wrapper(wrapper: torch.Tensor, root: nn.Module | None) -> torch.Tensor:
+    """A wrapper of the same class, on the host, with an entry for each part that is sharded."""
+
+    def entry_for(part: torch.Tensor) -> torch.Tensor:
+        member = sharded_param.parameter_of(part)
+        return part.cpu() if member is None else WholeCopy.of(member, root).entry_like(part)
+
+    return sharded_param.map_wrapper(wrapper, entry_for, "cpu")
+
+
+def ordinary(value: Any) -> Any:
+    """In place of an entry, a tensor of torch's own class with its present values."""
+    return value._values() if isinstance(value, StateDictEntry) else value
+
+
 def _as_entry(view: Any, whole: WholeCopy) -> Any:
     if not isinstance(view, StateDictEntry):
         view.__class__ = StateDictEntry

@@ -7,6 +7,7 @@ from torch import nn
 
 from bucketred import _C, _compat
 from bucketred._compat import frameworks as compat
+from bucketred._compat.quantised import parts_of
 from bucketred._errors import Error
 from bucketred._shard import casting
 from bucketred._shard.unshard import sharded_param
@@ -43,8 +44,9 @@ def prepare(module: nn.Module, config: Config, casts: casting.Casts, device: tor
     """Collective. It casts before `shard`, as DeepSpeed's masters start from rounded values."""
     for parameter in module.parameters():
         compat.take_from_deepspeed(parameter)
-        if config.stage < 3 and _C.sharded_storage(parameter):
-            sharded_param.make_plain(parameter, sharded_param.copy_of(parameter))
+        for tensor in (parameter, *parts_of(parameter).values()) if config.stage < 3 else ():
+            if _C.sharded_storage(tensor):
+                sharded_param.make_plain(tensor, sharded_param.copy_of(tensor))
     casting.cast_module(module, {}, casts)
     if dtype := config.dtype_at("data_types.buffer_dtype"):
         for layer in module.modules():
