@@ -64,10 +64,34 @@ def test_a_sharded_optimizers_state_dict_resumes(commit):
     _assert_masters(model, optimizer, [0.01] * 5)
 
 
+class AdamW(torch.optim.AdamW):
+    """At stage 0, an engine gives whole masters to any class that is not torch's."""
+
+
+def _whole_engine():
+    optimizer = AdamW((module := _other_model()).parameters(), lr=1)
+    config = {**stored.ENGINE_CONFIG, "zero_optimization": {"stage": 0}}
+    return bucketred.initialize(model=module, optimizer=optimizer, config=config)[0]
+
+
 @on_two_ranks
 @each_commit
-def test_an_engines_checkpoint_resumes_with_its_counters_schedule_and_scale(commit):
-    engine = stored.engine_for(_other_model())
+def test_a_state_dict_of_slices_resumes_on_whole_masters(commit):
+    state = torch.load(DATA / commit / f"state-dicts-rank{world.rank()}.pt", weights_only=True)
+    config = {"train_batch_size": 2, "bf16": {"enabled": True}, "gradient_clipping": 0}
+    optimizer = AdamW((module := _other_model()).parameters(), lr=1)
+    engine = bucketred.initialize(model=module, optimizer=optimizer, config=config)[0]
+    module.load_state_dict(state["model"])
+    engine.optimizer.load_state_dict(state["optimizer"])
+    stored.train_engine(engine, LATER_STEPS)
+    _assert_masters(engine, engine.optimizer, [0.01] * 5)
+
+
+@on_two_ranks
+@each_commit
+@pytest.mark.parametrize("is_whole", [False, True], ids=["stage 2", "stage 0"])
+def test_an_engines_checkpoint_resumes_with_its_counters_schedule_and_scale(commit, is_whole):
+    engine = _whole_engine() if is_whole else stored.engine_for(_other_model())
     path, client_state = engine.load_checkpoint(DATA / commit / "engine")
     assert Path(path).name == "global_step2" and client_state == stored.CLIENT_STATE
     assert (engine.global_steps, engine.global_samples, engine.skipped_steps) == (2, 4, 0)

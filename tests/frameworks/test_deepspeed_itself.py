@@ -56,7 +56,14 @@ def scale_of(engine):
     return engine.optimizer.cur_scale if engine.fp16_enabled() else 1
 
 
-def compare(settings, steps, tolerance, overflows=(), before_backward=lambda engine: None):
+def compare(
+    settings,
+    steps,
+    tolerance,
+    overflows=(),
+    before_backward=lambda engine: None,
+    compares_norms=True,
+):
     """The tolerance is relative: to the norm, and to how far the weights have moved."""
     ours, theirs = engines = both(settings)
     start, scales = weights_of(theirs), []
@@ -71,7 +78,8 @@ def compare(settings, steps, tolerance, overflows=(), before_backward=lambda eng
         assert scale_of(ours) == scale_of(theirs), step
         for name in ("global_steps", "skipped_steps", "micro_steps", "global_samples"):
             assert getattr(ours, name) == getattr(theirs, name), name
-        if theirs.get_global_grad_norm() is not None:  # It has none at stage 0 in fp32.
+        # It has none at stage 0 in fp32.
+        if compares_norms and theirs.get_global_grad_norm() is not None:
             norm = float(theirs.get_global_grad_norm())
             # When its stage 3 doubles the scale, it divides that step's gradients by the new one.
             if ours.zero_optimization_stage() == 3 and scales and scale_of(ours) > scales[-1]:
@@ -89,6 +97,15 @@ def compare(settings, steps, tolerance, overflows=(), before_backward=lambda eng
 
 
 WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 4}}
+
+
+@on_two_ranks
+@pytest.mark.parametrize("stage", [0, 1])
+def test_muon_with_its_defaults(stage):
+    """It clips what it has orthogonalised, so there is no clipping. It iterates in fp16."""
+    muon = {"type": "Muon", "params": {"weight_decay": 0.1, "adam_lr": 0.002}}
+    with torch.compiler.set_stance("force_eager"):
+        compare(config(stage, optimizer=muon, gradient_clipping=0), 2, 5e-2, compares_norms=False)
 
 
 @on_two_ranks

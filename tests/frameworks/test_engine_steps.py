@@ -8,7 +8,6 @@ import math
 
 import pytest
 import torch
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bucketred
@@ -266,18 +265,3 @@ def test_a_job_whose_every_step_is_skipped_raises_on_all(more):
         for _ in range(10):
             engine.backward(engine(0) * (math.nan if world.is_last() else 1))
             engine.step()
-
-
-class Normalised(torch.optim.SGD):
-    @torch.no_grad()
-    def step(self, closure=None):
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                parameter -= group["lr"] * parameter.grad / parameter.grad.norm()
-
-
-@pytest.mark.parametrize("stage", [0, 2])
-def test_an_unknown_optimizer_that_looks_at_whole_tensors_is_found_out(stage):
-    settings = dials_config(stage, 1, bf16={"enabled": True}, zero_allow_untested_optimizer=True)
-    with pytest.raises(bucketred.Error, match="Normalised needs whole tensors"):
-        bucketred.initialize(model=nn.Linear(2, 2), optimizer=Normalised, config=settings)

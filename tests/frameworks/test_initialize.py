@@ -229,11 +229,6 @@ def test_stage_3_leaves_in_fp32_what_the_model_asks_for():
         assert (twin.first.weight.dtype, twin.last.weight.dtype) == (torch.float16, last)
 
 
-class Adafactor(torch.optim.SGD):
-    def step(self, closure=None):
-        raise AssertionError
-
-
 class Signs(torch.optim.SGD):
     @torch.no_grad()
     def step(self, closure=None):
@@ -243,13 +238,11 @@ class Signs(torch.optim.SGD):
 
 
 @on_two
-def test_an_untested_optimizer_needs_the_configs_word_and_must_be_elementwise():
+def test_an_untested_optimizer_needs_the_configs_word():
     allowed = config(2, zero_allow_untested_optimizer=True)
     with pytest.raises(bucketred.Error, match="zero_allow_untested_optimizer"):
         start(config(2), optimizer=Signs)
-    with pytest.raises(bucketred.Error, match="Adafactor needs whole tensors"):
-        start(allowed, optimizer=Adafactor)
-    with pytest.warns(UserWarning, match="Signs will step flat slices"):
+    with pytest.warns(UserWarning, match="Signs will step each tensor"):
         run_steps(engine := start(allowed, optimizer=Signs), 1)
     moved = (engine.last.bias.cpu() - Net().last.bias).abs()
     torch.testing.assert_close(moved, torch.full_like(moved, 1e-3))

@@ -84,6 +84,26 @@ def load_plainly(path):
     return Llama.from_pretrained(path)
 
 
+@on_two_ranks
+def test_it_takes_a_list_of_optimizers_and_offloads_them_as_they_are():
+    def groups(model):
+        vectors = [p for p in model.parameters() if p.dim() == 1]
+        matrices = [p for p in model.parameters() if p.dim() == 2]
+        return [{"params": matrices, "lr": 0.1}, {"params": vectors, "lr": 0.5}]
+
+    with alone() as folder:
+        both = torch.optim.SGD(groups(expected := fine_tuning.pretrained()))
+        make(transformers.Trainer, expected, arguments(folder, 4), optimizers=(both, None)).train()
+    settings = config(3)
+    settings["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+    with job() as folder:
+        args = arguments(str(folder / "run"), deepspeed=settings)
+        model = Llama.from_pretrained(folder / "base")
+        optimizers = [torch.optim.SGD([group]) for group in groups(model)]
+        make(Trainer, model, args, optimizers=(optimizers, None)).train()
+        assert_same_weights(model, expected, 2e-6)
+
+
 @on_two_ranks_and_cards
 @pytest.mark.parametrize("stage", STAGES)
 def test_it_trains_evaluates_saves_and_resumes_as_one_process(stage):

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ from bucketred._checkpoint.weights import Weights, wrapper_of
 from bucketred._errors import Error
 
 T = TypeVar("T")
+Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
 class _Call:
@@ -39,7 +40,7 @@ class _Call:
 def save(
     path: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizers = None,
     extra: Any = None,
     *,
     omit_frozen: bool = False,
@@ -52,7 +53,7 @@ def save(
 
     Args:
         model: A `bucketred.DDP`, sharded or not.
-        optimizer: An ordinary optimizer, or the one that `bucketred.shard` returned.
+        optimizer: An ordinary one, a list of those, or the one that `bucketred.shard` returned.
         extra: What `load` is to return on this rank, such as a step number and a scheduler's state.
         omit_frozen: Leaves out frozen and quantised parameters, which `load` then leaves alone.
             One that was trained before it was frozen is kept.
@@ -131,7 +132,7 @@ def _check_steps_are_equal(call: _Call) -> None:
         )
 
 
-def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> Any:
+def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
     """Loads a checkpoint in place, whatever number of ranks and stage it was saved under.
 
     Call it on every rank, between steps. A checkpoint that is damaged, foreign or newer is a
@@ -156,17 +157,22 @@ def load_checked(
     streams = ranks.gather(random_states.global_digests)
     own_streams = [name for name, first in streams[0].items() if streams[-1].get(name) != first]
 
-    def read(manifest: folder.Manifest) -> tuple[Any, list[int]]:
-        """Reads all, and changes nothing."""
+    def look(manifest: folder.Manifest) -> tuple[Reader, Any]:
         reader = Reader(manifest, ranks.rank, ranks.labels, own_streams)
         check(extra := reader.own_value(EXTRA))
         weights.check(reader, strict)
+        if state:
+            state.check(reader)
+        return reader, extra
+
+    def read(reader: Reader, extra: Any) -> tuple[Any, list[int]]:
+        """Reads all, and changes nothing."""
         if state:
             state.read(reader)
         weights.read(reader)
         return extra, reader.habits()
 
-    attempts = (_try_to_read(call, read) for _ in folder.attempts_to_read(call.root))
+    attempts = (_try_to_read(call, look, read) for _ in folder.attempts_to_read(call.root))
     extra, habits = next(filter(None, attempts))
     call.history.begin_loading()
     try:
@@ -194,9 +200,11 @@ def _left_half_done(error: Error) -> Error:
     return type(error)(f"{error} A part of the checkpoint has been loaded, so load one again.")
 
 
-def _try_to_read(call: _Call, read: Callable[[folder.Manifest], T]) -> T | None:
+def _try_to_read(
+    call: _Call, look: Callable[[folder.Manifest], Any], read: Callable[..., T]
+) -> T | None:
     """Collective. None on all ranks if another job's save has replaced the checkpoint meanwhile."""
-    ranks, results = call.ranks, []
+    ranks, seen, results = call.ranks, [], []
     manifest = ranks.run(lambda: folder.read_manifest(call.root))
     if len(set(ranks.gather(lambda: manifest.data.name))) > 1:
         if any(ranks.gather(manifest.is_replaced)):
@@ -207,4 +215,8 @@ def _try_to_read(call: _Call, read: Callable[[folder.Manifest], T]) -> T | None:
         return all(ranks.gather(lambda: manifest.survives(stage)))
 
     is_whole = survives(lambda: manifest.verify(ranks.rank, ranks.size))
-    return results[0] if is_whole and survives(lambda: results.append(read(manifest))) else None
+    if not (is_whole and survives(lambda: seen.extend(look(manifest)))):
+        return None
+    if call.state:
+        call.state.make_room()
+    return results[0] if survives(lambda: results.append(read(*seen))) else None

@@ -42,13 +42,23 @@ _are_names = _list_of(_a(str))
 _is_scaler = _fields(
     scale=lambda scale: isinstance(scale, int | float) and 0 < scale < math.inf, good_steps=_a(int)
 )
-_is_optimizer = _fields(
+_has_optimizer = _fields(
     kind=_a(str),
     groups=_list_of(_fields(params=_are_names)),
     loose=_a(dict),
     custom=_a(dict),
     scaler=lambda scaler: scaler is None or _is_scaler(scaler),
 )
+
+
+def _is_optimizer(value: Any) -> bool:
+    """Not every checkpoint has `packages` and `attributes`."""
+    return (
+        _has_optimizer(value)
+        and _are_names(value.get("packages", []))
+        and _list_of(_a(dict))(value.get("attributes", []))
+    )
+
 
 _has_contents = _fields(
     ranks=lambda ranks: type(ranks) is int and ranks > 0,

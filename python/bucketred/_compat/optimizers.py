@@ -1,15 +1,17 @@
 """Private torch names for optimizers and sharded gradients, each with its reason."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch.optim import Optimizer
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from bucketred import _compat
 
@@ -104,6 +106,32 @@ def is_in_post_hook(optimizer: Optimizer) -> bool:
     return len(frames) == 1 and "out" in frames[0].f_locals
 
 
+def without_nesting(state: dict[Any, Any]) -> dict[Any, Any]:
+    """The `state_dict` of bitsandbytes puts a parameter's tensors one level down, out of FSDP's
+    sight. Its step expects them where they were."""
+    flat = dict(state)
+    return flat.pop("__bnb_optimizer_quant_state__", {}) | flat
+
+
+class CollectiveCalled(Exception):
+    pass
+
+
+class _WithoutCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in op.namespace:
+            raise CollectiveCalled
+        return op(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def eager_and_alone() -> Iterator[None]:
+    """Nothing is compiled inside, and a collective raises before it starts. Only a dispatch mode
+    sees those of every process group."""
+    with torch.compiler.set_stance("force_eager"), _WithoutCollectives():
+        yield
+
+
 # GradScaler
 
 UNSCALE_OPERATOR = "_amp_foreach_non_finite_check_and_unscale_"
@@ -186,6 +214,11 @@ def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor
 def version_of(tensor: torch.Tensor) -> int:
     """It moves with each write in place, and is read without a sync."""
     return tensor._version
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Also inside lists, tuples and dicts."""
+    return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

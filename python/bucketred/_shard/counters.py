@@ -88,6 +88,15 @@ class Counters:
         return None
 
 
+def is_counter(key: str, value: Any) -> bool:
+    """Whether a step could have made this attribute."""
+    return key not in _PER_CALL and key != "defaults" and (_is_number(value) or _is_table(value))
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    return bool(_describe(first) == _describe(second))
+
+
 def _entries(place: Place) -> list[tuple[str, Any]]:
     return [(key, place[key]) for key in place if isinstance(key, str) and key not in _PER_CALL]
 

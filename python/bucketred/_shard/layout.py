@@ -8,14 +8,18 @@ elementwise optimizer has the `FlatLayout`, and any other the `HomeLayout`: see 
 """
 
 import abc
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
 
 from bucketred import _C
+from bucketred._compat import optimizers as compat
 
 # Torch's optimizers keep one of each for a whole parameter, which may itself be one number.
 COUNTERS = frozenset({"step", "mu_product", "mu", "eta"})
+# The keys and lengths of vectors, such as tables, that are as long in a slice of any length.
+Constants = Container[tuple[str, int]]
 
 
 class Region(NamedTuple):
@@ -34,21 +38,33 @@ class Region(NamedTuple):
         """Its elements, in the shape in which the optimizer gets them."""
         return flat if self.shape is None or not self.numel else flat.view(self.shape)
 
-    def is_elementwise(self, key: str, value: torch.Tensor) -> bool:
-        """Whether this entry of its state has one element for each of its own."""
-        if self.shape is None:
-            return value.dim() == 1
-        return value.shape == self.shape and key not in COUNTERS
+    def elementwise(self, state: dict[Any, Any], constants: Constants) -> list[str]:
+        """The keys of the tensors in its state that have one element for each of its own."""
+        shape = (self.numel,) if self.shape is None else self.shape
+        return [
+            key
+            for key, value in state.items()
+            if isinstance(key, str) and type(value) in (torch.Tensor, torch.nn.Parameter)
+            if value.layout == torch.strided and not value.is_quantized and value.shape == shape
+            if (shape or key not in COUNTERS)
+            if self.shape is not None or (key, self.numel) not in constants
+        ]
 
     def cut(self, key: str, value: Any, shape: torch.Size) -> Any:
         """Its part of an entry of an ordinary optimizer's state, for a parameter of this shape."""
-        if not isinstance(value, torch.Tensor) or self.shape is not None:
+        if self.shape is not None:
             return value
-        if key in COUNTERS or (value.dim() == 0 and shape):
-            return value.detach().clone()
-        if value.shape != shape:
+        if (
+            isinstance(value, torch.Tensor)
+            and value.shape == shape
+            and (shape or key not in COUNTERS)
+        ):
+            return value.detach().to_dense().reshape(-1)[self.start : self.stop].clone()
+        for tensor in (each for each in compat.tensors_in(value) if each.numel() > 1):
+            if tensor is not value:
+                raise ValueError(f"its {key} is a {type(value).__name__} of tensors")
             raise ValueError(f"its {key} has shape {list(value.shape)}, not {list(shape)}")
-        return value.detach().to_dense().reshape(-1)[self.start : self.stop].clone()
+        return compat.map_tensors(lambda each: each.detach().clone(), value)
 
 
 class StateLayout(abc.ABC):

@@ -47,7 +47,7 @@ class LocalOptimizer:
 
     def __init__(self, original: optim.Optimizer, traits: Traits) -> None:
         self.original, self.traits = original, traits
-        self._inner = self._copy()
+        self._inner = self.copy()
         self._step = compat.unhooked_step(type(original))
         self._is_adam = self._step is compat.unhooked_step(optim.Adam)
         self._is_adagrad = self._step is compat.unhooked_step(optim.Adagrad)
@@ -68,7 +68,7 @@ class LocalOptimizer:
         for name in _REFUSED:
             vars(original)[name] = types.MethodType(refuse_use, original)
 
-    def _copy(self) -> optim.Optimizer:
+    def copy(self) -> optim.Optimizer:
         inner = compat.unhooked_copy(self.original)
         for name in (*_REFUSED, *MODES, "add_param_group"):
             vars(inner).pop(name, None)
@@ -116,8 +116,9 @@ class LocalOptimizer:
                 tensor.copy_(given[each])  # The optimizer has assigned to `.data`.
             each.end_step(tensor)
             if (state := own_states.get(given[each])) and state is not befores[each]:
-                is_pinned = each.is_offloaded and not each.is_whole
-                states[each.parameter] = each.place_state(state, False) if is_pinned else state
+                if each.is_offloaded and not (each.is_whole or self.traits.is_vouched):
+                    state = each.place_state(state, False, False)  # In pinned memory.
+                states[each.parameter] = state
 
     def _call(
         self,
@@ -127,7 +128,7 @@ class LocalOptimizer:
     ) -> dict[Any, Any]:
         """Each batch becomes a group. Returns the states, by the tensors that were given."""
         has_counters, example = self.traits.has_counters, next(iter(given), None)
-        inner = self._copy() if has_counters else self._inner
+        inner = self.copy() if has_counters else self._inner
         loose = self.original.state.items() if has_counters or self.traits.is_vouched else ()
         states.update({key: value for key, value in loose if isinstance(key, str)})
         inner.state = states = collections.defaultdict(dict, states)

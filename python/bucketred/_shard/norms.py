@@ -33,6 +33,11 @@ def total_of(terms: Sequence[float], order: float = 2) -> float:
     return math.nan if any(map(math.isnan, terms)) else max(terms, default=0.0)
 
 
+def norm_of_whole(gradients: list[torch.Tensor]) -> float:
+    """In fp32 at least, as 16 bits would round it or overflow."""
+    return math.hypot(*_norms(gradients, 2))
+
+
 def _norms(slices: list[torch.Tensor], order: float) -> list[float]:
     kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for number, each in enumerate(slices):

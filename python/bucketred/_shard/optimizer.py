@@ -21,11 +21,14 @@ from bucketred._reducer.listener import Listener
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard import homes, norms, state_dicts
 from bucketred._shard.agreement import StepReport, compare_step, compare_uses
+from bucketred._shard.extras import Extras
 from bucketred._shard.home_layout import Exchange
 from bucketred._shard.local_optimizer import MODES, LocalOptimizer, refuse_use
 from bucketred._shard.members import Members
+from bucketred._shard.optimizer_list import members_of
 from bucketred._shard.owned_param import OwnedParam, OwnedState, ParamTable
 from bucketred._shard.progress import Progress
+from bucketred._shard.savable import ShardedSaveCheck
 from bucketred._shard.scaled_backward import ScaleGroup
 from bucketred._shard.scaler import Scaler
 from bucketred._shard.state import ShardState
@@ -78,6 +81,8 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         self._take_state()
         for member in local.members:
             self._claim(member)
+        self._extras = Extras(local.members)
+        self._save_check = ShardedSaveCheck(self._table, local, self._extras)
 
     def _take_state(self) -> None:
         """Collective."""
@@ -85,7 +90,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         states = {p: each.state[p] for each in self._originals for p in owned if p in each.state}
         self._give_homes([owned[p] for p, state in states.items() if state], "bucketred.shard(...)")
         for parameter, state in states.items():
-            if owned[parameter].is_whole and owned[parameter].region.numel:
+            if owned[parameter].region.numel:
                 states[parameter] = owned[parameter].cast_state(state, parameter.dtype)
         self._load_states(state_dicts.cut_whole(states, self._table))
 
@@ -186,6 +191,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         found_inf, grad_scale = self._grad_scalers_findings()
         settings = {"GradScaler's scale": grad_scale, "GradScaler's overflow": found_inf or 0}
         problem = self._problem_with_writing("step()")
+        problem = problem or self._save_check.problem_with(self.param_groups)
         try:
             self._local.begin("step", self.param_groups)
         except Exception as error:  # As a schedule-free optimizer raises outside `train()`.
@@ -203,7 +209,8 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         if not self.step_was_skipped:
             for each in owned if grad_scale != 1 else ():
                 each.shard.scale(1 / grad_scale)
-            self._update(owned)
+            with self._save_check.watching(owned, self.param_groups, self.state):
+                self._update(owned)
         can_recover = (scaler.is_in_use and scaler.can_fall) or found_inf is not None
         if (change := scaler.end_step(has_overflowed)) != 1:
             for each in owned:  # The user may go on accumulating.
@@ -435,8 +442,12 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 "every rank, or call bucketred.save(path, model, optimizer) on every rank."
             )
         info = state_dicts.shard_info(self.param_groups, self._table, self._scaler.state_dict())
-        watched = state_dicts.WatchedDict(info, self._stored)
-        return {**super().state_dict(), state_dicts.KEY: watched}
+        whole = super().state_dict()
+        if self._extras.exist:
+            extras = self._extras.describe()
+            whole = {**extras["custom"], **whole, "state": extras["loose"] | whole["state"]}
+            info["attributes"] = extras["attributes"]
+        return {**whole, state_dicts.KEY: state_dicts.WatchedDict(info, self._stored)}
 
     @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -445,11 +456,22 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         self._stored.clear()  # If it has only one rank's, this call says so.
         state_dict, problem = compat.before_loading(self, state_dict), None
         try:
-            states = state_dicts.parse(state_dict, self.param_groups, self._table)
+            parsed = state_dicts.Parsed(state_dict, self.param_groups, self._table)
+            load_extras = self._extras.prepare(parsed.extras)
         except ValueError as error:
             problem = str(error)
         problem = problem or self._table.find_problem(self._table.owned.values())
-        self._reducer.agree("load_state_dict()", problem=problem)
+        homes = None if problem else [len(parsed.homeless), *parsed.homes.values()]
+        if any(each != homes for each in self._reducer.agree(state_dicts.CALL, homes, problem)):
+            raise MismatchError(
+                "The ranks' state dicts are of different runs or steps. Load on each rank the one "
+                "that it saved, or the same ordinary one on all."
+            )
+        self._give_homes(parsed.homeless, state_dicts.CALL)
+        states = parsed.states()
+        for each, home in parsed.homes.items():
+            each.move_home(home)
+        load_extras()
         # In place, because the original optimizer's schedulers hold the same groups.
         for group, options in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update(copy.deepcopy({key: options[key] for key in options if key != "params"}))
@@ -495,14 +517,20 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             if state and each.region.numel:
                 group = self.param_groups[each.group]
                 counts_on_device = bool(group.get("fused") or group.get("capturable"))
-                self.state[parameter] = each.place_state(state, counts_on_device)
-        self._is_half_stepped = False
+                is_vouched = self._local.member_of(group).traits.is_vouched
+                self.state[parameter] = each.place_state(state, counts_on_device, is_vouched)
+        self._is_half_stepped, self._mode = False, None
+
+
+def originals_of(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
+    """The user's own."""
+    is_sharded = isinstance(optimizer, ShardedOptimizer)
+    return optimizer._originals if is_sharded else members_of(optimizer)
 
 
 def kind_of(optimizer: optim.Optimizer) -> str:
     """The name of the user's class, or of several."""
-    own = optimizer._originals if isinstance(optimizer, ShardedOptimizer) else [optimizer]
-    return "+".join(type(each).__name__ for each in own)
+    return "+".join(type(each).__name__ for each in originals_of(optimizer))
 
 
 def _as_number(value: Any) -> float:

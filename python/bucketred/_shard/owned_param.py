@@ -1,5 +1,6 @@
 """The parameters as this rank's optimizer steps them. See [Note: state layouts]."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from bucketred import _C
 from bucketred._compat import optimizers as compat
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard.home_layout import HomeLayout
-from bucketred._shard.layout import FlatLayout, StateLayout, pinned_copy
+from bucketred._shard.layout import COUNTERS, FlatLayout, StateLayout, pinned_copy
 from bucketred._shard.unshard.compare import form_of
 
 Groups = list[dict[str, Any]]  # An optimizer's `param_groups`.
@@ -92,14 +93,20 @@ class OwnedParam:
             return tensor
         return pinned_copy(tensor, dtype)
 
-    def place_state(self, state: dict[str, Any], counts_on_device: bool) -> dict[str, Any]:
-        """Beside the master. Only fused and capturable optimizers keep their step count there."""
+    def place_state(
+        self, state: dict[str, Any], counts_on_device: bool, is_vouched: bool
+    ) -> dict[str, Any]:
+        """Beside the master. Only fused and capturable optimizers keep their step count there.
+        Only the state of a known elementwise optimizer is sure to have the master's type."""
         placed = dict(state)
         for key, value in state.items():
             is_on_host = key in ("step", "mu_product") and not counts_on_device
             if isinstance(value, torch.Tensor) and not value.dim():
                 placed[key] = value.to("cpu" if is_on_host else self.device)
-            elif self.is_whole:
+                # ASGD's counters have names that another class may give to its moments.
+                if is_vouched and key in ("mu", "eta") and not (self.is_whole or self._form[0]):
+                    placed[key] = placed[key].view(1)
+            elif self.is_whole or is_vouched:
                 placed[key] = compat.map_tensors(self._beside_master, value)
             elif isinstance(value, torch.Tensor):
                 placed[key] = self._like_master(value)
@@ -112,10 +119,13 @@ class OwnedParam:
     def cast_state(self, state: dict[str, Any], made_for: torch.dtype) -> dict[str, Any]:
         """What has taken its type from the tensor that was stepped before gets this one's."""
 
-        def cast(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(self.dtype) if tensor.dtype == made_for and tensor.dim() else tensor
+        def cast(key: str, tensor: torch.Tensor) -> torch.Tensor:
+            is_number = not tensor.dim() and (self.parameter.dim() or key in COUNTERS)
+            return tensor.to(self.dtype) if tensor.dtype == made_for and not is_number else tensor
 
-        return state if made_for == self.dtype else dict(compat.map_tensors(cast, state))
+        if made_for == self.dtype:
+            return state
+        return {key: compat.map_tensors(functools.partial(cast, key), state[key]) for key in state}
 
     def load_master(self, values: torch.Tensor | None) -> None:
         self._edited = None

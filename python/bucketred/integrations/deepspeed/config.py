@@ -96,8 +96,9 @@ class CheckedConfig:
         self.settings = self._section(given, schema.ROOT, "")
         self._check_offloads(self.settings.setdefault("zero_optimization", {}))
         if optimizer := self.settings.get("optimizer"):
-            is_adam = optimizer.get("type", "").lower() in ("adam", "adamw")
-            self._check_params("optimizer", schema.ADAM if is_adam else None)
+            self._check_params(
+                "optimizer", schema.OPTIMIZERS.get(optimizer.get("type", "").lower())
+            )
         if scheduler := self.settings.get("scheduler"):
             self._check_params("scheduler", schema.SCHEDULES.get(scheduler.get("type")))
             kind = scheduler["params"].get("warmup_type", AUTO)
@@ -156,6 +157,7 @@ class CheckedConfig:
         guess = f" Did you mean {likely}?" if likely else ""
         # DeepSpeed refuses these too, and a guess would train something else than was meant.
         is_strict = prefix.startswith("zero_optimization.") or prefix.endswith(".params.")
+        is_strict &= known is not schema.MUON  # For that it picks the keys that it knows.
         if is_strict and known.get((likely or "").removeprefix(prefix)) is not TUNING_ONLY:
             raise BadConfig(f"has {prefix}{key}, which is unknown.{guess or ' Remove it.'}")
         self.notes.append(f"{prefix}{key} is not a key of DeepSpeed's, and is ignored.{guess}")

@@ -1,9 +1,10 @@
 """What `initialize` returns in place of DeepSpeed's engine."""
 
 import contextlib
+import math
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -11,8 +12,11 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from bucketred._errors import Error, StepAborted
-from bucketred._shard import progress
+from bucketred._reducer.optimizer_steps import parameters_of
+from bucketred._shard import norms, progress
+from bucketred._shard.masters import MasterOptimizer
 from bucketred._shard.progress import Activity, Progress
+from bucketred._shard.savable import WholeSaveCheck
 from bucketred._shard.scaled_backward import ScaleGroup, called_by
 from bucketred._shard.scaler import Scaler
 from bucketred._shard.state import ShardState
@@ -28,12 +32,14 @@ class DeepSpeedEngine(EngineCheckpoints):
 
     training_dataloader: DataLoader[Any] | None
 
-    def _start(self, config: Config, sizes: tuple[int, int, int], optimizer: Any) -> None:
+    def _start(
+        self, config: Config, sizes: tuple[int, int, int], optimizer: Any, basic: Any
+    ) -> None:
         self._config, self.config = config, config.settings
         self._batch, self._micro_batch, self._accumulation = sizes
         self._max_norm = config.max_norm() if optimizer else 0.0
         self.optimizer, self.lr_scheduler, self.training_dataloader = optimizer, None, None
-        self.basic_optimizer = getattr(optimizer, "_original", optimizer)
+        self.basic_optimizer = basic
         self.collate_fn: Any = None
         self.global_rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.dp_world_size, self.mp_world_size = self.world_size, 1
@@ -51,8 +57,10 @@ class DeepSpeedEngine(EngineCheckpoints):
         if self._stage:
             self._scale_group, self._progress = optimizer._scale_group, optimizer._progress
         else:
-            self._scale_group = ScaleGroup(self._reducer, Scaler(1.0))
+            scaler = optimizer._scaler if isinstance(optimizer, MasterOptimizer) else Scaler(1.0)
+            self._scale_group = ScaleGroup(self._reducer, scaler)
             self._progress = Progress(self._reducer)
+            self._save_check = WholeSaveCheck(basic, self._reducer)
         self._scale_group.serve_engine(self._accumulation)
         state.after_void.append(weakref.WeakMethod(self._restart_count))
 
@@ -125,7 +133,7 @@ class DeepSpeedEngine(EngineCheckpoints):
             self._claim_gradients()
             self.micro_steps += 1
             return
-        if self._stage:
+        if self.optimizer is not self.basic_optimizer:
             self.optimizer.step()
             self._has_applied = not self.optimizer.overflow
         else:
@@ -147,23 +155,49 @@ class DeepSpeedEngine(EngineCheckpoints):
             )
 
     def _step_whole(self) -> None:
+        gradients = self._reduce_whole()
+        self._note_whole_step(bool(gradients))
+        self._norm = float(torch.nn.utils.get_total_norm(_values_of(gradients)))
+        if (factor := self._clip_factor(self._norm)) < 1:
+            for gradient in gradients:
+                gradient.mul_(factor)
+        self.optimizer.step()
+        self._save_check.after_step()
+
+    def _step_masters(self, step: Callable[..., None]) -> bool:
+        """Stage 0 in 16 bits. Returns whether the gradients have overflowed."""
+        gradients, scale_group = self._reduce_whole(), self._scale_group
+        norm = norms.norm_of_whole(_values_of(gradients)) * scale_group.scaler.unscale
+        is_finite = math.isfinite(norm) and not scale_group.has_overflowed_elsewhere()
+        has_overflowed = not all(self._reducer.agree("engine.step()", is_finite))
+        self._norm = math.inf if has_overflowed else norm
+        if not has_overflowed:
+            self._note_whole_step(bool(gradients))
+        if gradients and not has_overflowed:
+            del gradients  # Each goes as its copy in fp32 is made.
+            factor = self._clip_factor(norm) * scale_group.scaler.unscale
+            step(factor=factor, check=self._save_check.after_step)
+        scale_group.scaler.end_step(has_overflowed)
+        return has_overflowed
+
+    def _reduce_whole(self) -> list[torch.Tensor]:
         reducer = self._reducer.connected()
         has_synced = self._has_reduced or self._scale_group.other_backward is not None
         if not has_synced or reducer.group.native.is_accumulating():
             self.reduce()
         reducer.group.native.meet_for_step()  # Other ranks may have had more backwards.
-        trained = [p for group in self.optimizer.param_groups for p in group["params"]]
-        gradients = [p.grad for p in trained if p.grad is not None]
-        if gradients:
+        self._save_check.before_step()
+        return [p.grad for p in parameters_of(self.optimizer) if p.grad is not None]
+
+    def _note_whole_step(self, has_gradients: bool) -> None:
+        if has_gradients:
             self._progress.end_update()
         else:
-            self._progress.end_empty_step(reducer.agree("engine.step()", self._progress.activity()))
-        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        self._norm = float(torch.nn.utils.get_total_norm(values))
-        if self._max_norm and (factor := self._max_norm / (self._norm + 1e-6)) < 1:
-            for gradient in gradients:
-                gradient.mul_(factor)
-        self.optimizer.step()
+            activities = self._reducer.agree("engine.step()", self._progress.activity())
+            self._progress.end_empty_step(activities)
+
+    def _clip_factor(self, norm: float) -> float:
+        return min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
 
     # [Note: what zero_grad drops]
     # DeepSpeed moves gradients out of `.grad` as it reduces them: from stage 2 on in each backward,
@@ -310,6 +344,10 @@ class DeepSpeedEngine(EngineCheckpoints):
 
     def empty_partition_cache(self) -> None:
         """Stage 3 keeps no more than a few units anyway."""
+
+
+def _values_of(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [each.coalesce().values() if each.is_sparse else each for each in gradients]
 
 
 def _halved(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The sharded optimizer that `initialize` returns, and DeepSpeed's rules for its loss scale."""
+"""The optimizers that `initialize` returns, and DeepSpeed's rules for their loss scale."""
 
 import math
 import warnings
@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import optim
 
+from bucketred._compat import optimizers as compat
 from bucketred._errors import Error
+from bucketred._shard.masters import MasterOptimizer
 from bucketred._shard.optimizer import ShardedOptimizer
 from bucketred._shard.scaler import Scaler
 from bucketred.integrations.deepspeed.config import BadConfig, Config
@@ -71,30 +73,61 @@ class HysteresisScaler(Scaler):
             self._left = int(state.get("hysteresis", self._hysteresis))
 
 
-class EngineOptimizer(ShardedOptimizer):
-    """With the attributes that scripts and Accelerate read from DeepSpeed's."""
+class _OfEngine:
+    """The attributes that scripts and Accelerate read from DeepSpeed's optimizers."""
 
     overflow = False
-    cur_scale = ShardedOptimizer.loss_scale
+    optimizer: optim.Optimizer  # The script's or the config's.
     _global_grad_norm = 0.0
     _owner: weakref.ref[DeepSpeedEngine]
 
     @property
-    def optimizer(self) -> optim.Optimizer:
-        return self._original
+    def loss_scaler(self) -> Any:
+        return self._scaler  # type: ignore[attr-defined]
 
     @property
-    def loss_scaler(self) -> Any:
-        return self._scaler
+    def cur_scale(self) -> float:
+        return float(self.loss_scaler.scale)
+
+    loss_scale = cur_scale
 
     @property
     def dynamic_loss_scale(self) -> bool:
-        return isinstance(self._scaler, HysteresisScaler) and self._scaler.dynamic
+        return isinstance(self.loss_scaler, HysteresisScaler) and self.loss_scaler.dynamic
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """As DeepSpeed's, it also clips, skips what is not finite, and uses the gradients up."""
+    def _engine_for_step(self, closure: object) -> DeepSpeedEngine:
         if (engine := self._owner()) is None or closure is not None:
             raise Error("This optimizer steps only while its engine lives, and takes no closure.")
+        compat.note_step_for_schedulers(self.optimizer)
+        return engine
+
+
+def _skip(engine: DeepSpeedEngine) -> None:
+    """For gradients that are not finite without a loss scale."""
+    warnings.warn("The gradients are not finite, so a step is skipped.", stacklevel=1)
+    engine._progress.end_overflow(can_recover=False)
+
+
+class WholeEngineOptimizer(_OfEngine, MasterOptimizer):
+    """At stage 0 in 16 bits."""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
+        """As DeepSpeed's, it also clips, skips what is not finite, and uses the gradients up."""
+        engine = self._engine_for_step(closure)
+        with engine._restarting():
+            self.overflow = engine._step_masters(super().step)
+        self._global_grad_norm = engine._norm or 0.0
+        engine._clear()
+        if self.overflow and engine.fp16_enabled():
+            engine._progress.end_overflow(self._scaler.can_fall)
+        elif self.overflow:
+            _skip(engine)
+
+
+class EngineOptimizer(_OfEngine, ShardedOptimizer):
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """As DeepSpeed's, it also clips, skips what is not finite, and uses the gradients up."""
+        engine = self._engine_for_step(closure)
         engine._claim_gradients()
         with engine._restarting():
             norm = float(self.clip_grad_norm_(engine.gradient_clipping() or math.inf))
@@ -105,8 +138,7 @@ class EngineOptimizer(ShardedOptimizer):
         engine._norm = self._global_grad_norm = math.inf if self.overflow else norm
         engine._clear()
         if is_refused:
-            warnings.warn("The gradients are not finite, so a step is skipped.", stacklevel=1)
-            self._progress.end_overflow(can_recover=False)
+            _skip(engine)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Of DeepSpeed's optimizers, those of stage 3 and of bf16 with fp32 sums really clear."""

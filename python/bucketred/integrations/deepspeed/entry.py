@@ -5,21 +5,33 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from bucketred import _C
 from bucketred._comm.agreement import agree
+from bucketred._compat import optimizers as compat
 from bucketred._ddp import sharding
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
 from bucketred._reducer.group import ReducerGroup
+from bucketred._reducer.optimizer_steps import parameters_of
 from bucketred._reducer.reducer import close_inside
+from bucketred._shard import traits
+from bucketred._shard.masters import MasterOptimizer
+from bucketred._shard.optimizer import kind_of
+from bucketred._shard.optimizer_list import members_of
+from bucketred._shard.scaler import Scaler
 from bucketred._shard.unshard.partitioner import Stage3Options
-from bucketred.integrations.deepspeed import launch, optimizers, schedules, weights
+from bucketred.integrations.deepspeed import launch, optimizers, schedules, trial, weights
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
-from bucketred.integrations.deepspeed.engine_optimizer import EngineOptimizer, HysteresisScaler
+from bucketred.integrations.deepspeed.engine_optimizer import (
+    EngineOptimizer,
+    HysteresisScaler,
+    WholeEngineOptimizer,
+)
 
 _CALL = "bucketred.initialize(...)"
 
@@ -45,9 +57,10 @@ def initialize(
 
     Args:
         args: Its `deepspeed_config` may name the config.
-        optimizer: One of torch's, or a function from the parameters to one. Without it, the
-            config's is made from `model_parameters`, if the config has one.
-        lr_scheduler: In place of the config's: a scheduler, or a function of the optimizer.
+        optimizer: A `torch.optim.Optimizer`, a list of them, or a function from the parameters to
+            either. Without it, the config's is made from `model_parameters`, if it has one.
+        lr_scheduler: In place of the config's: a scheduler, a list of them, or a function of the
+            optimizer.
         config: A DeepSpeed config: a dict, or the path of a JSON or Hjson file.
 
     Returns:
@@ -74,18 +87,20 @@ def initialize(
         sizes = settings.batch_sizes(dist.get_world_size(), trains)
         max_norm = settings.max_norm() if trains else 0
         scaler = HysteresisScaler(settings) if trains and settings.dtype == torch.float16 else None
-        if trains:  # Only a sharded optimizer has masters and a scale. Stage 1 has 0's results.
-            stage = settings.stage or int(settings.dtype is not None)
-        else:
-            stage = 3 if settings.stage == 3 else 0
-        is_elementwise = bool(basic and stage and optimizers.may_step_slices(basic, settings))
+        stage, is_elementwise = 3 if settings.stage == 3 else 0, False
         if basic is not None:
+            stage = _stage_for(basic, model, settings)
             if stage:
-                sharding.check_optimizer(basic, model, is_elementwise)
+                is_on_host = settings.offloads_optimizer or settings.offloads_parameters
+                place = torch.device("cpu") if is_on_host else device
+                sharding.check_optimizer(members_of(basic), model, False, is_per_tensor=True)
+                is_elementwise = trial.vouch(basic, model, settings, place)
             if lr_scheduler is None:
                 lr_scheduler = schedules.from_config(settings, basic)
             elif callable(lr_scheduler):
                 lr_scheduler = lr_scheduler(basic)
+            if isinstance(lr_scheduler, list | tuple):
+                lr_scheduler = schedules.Schedulers(lr_scheduler)
     except Exception as error:
         agree(group.native, _CALL, problem=error)
         raise
@@ -95,12 +110,15 @@ def initialize(
         "gradient_accumulation_steps": sizes[2],
         "gradient_clipping": max_norm,
         "fp16": settings.get("fp16") if scaler else None,
-        "The optimizer's class": type(basic).__name__,
+        "The optimizer's class": kind_of(basic) if basic else None,
     }
     agree(group.native, _CALL, same=agreed)
     if dist.get_rank() == 0:
         settings.give_notice(trains)
 
+    has_masters = trains and not stage and settings.dtype is not None
+    mastered = [p for p in parameters_of(basic) if p.requires_grad] if has_masters else []
+    former = {p: p.data for p in mastered if not _C.sharded_storage(p)}
     casts = weights.casts_for(model, settings, settings.dtype)
     weights.prepare(model, settings, casts, device)
     if basic is not None and optimizer is None and not settings.offloads_optimizer:
@@ -113,15 +131,28 @@ def initialize(
         if stage == 3:
             stage3 = Stage3Options(offload_parameters=settings.offloads_parameters, device=device)
         offloads = settings.offloads_optimizer
-        asked = sharding.Request(stage, casts, stage3, offloads, is_elementwise=is_elementwise)
-        optimizer = sharding.shard_into(engine, model, basic, asked, options)
+        asked = sharding.Request(
+            stage,
+            casts,
+            stage3,
+            offloads,
+            is_elementwise=is_elementwise,
+            is_per_tensor=not is_elementwise,
+        )
+        members = members_of(basic) if basic else None
+        optimizer = sharding.shard_into(engine, model, members, asked, options)
     else:
+        for parameter in mastered if settings.accumulates_in_fp32 else ():
+            parameter.grad_dtype = torch.float32
         DDP.__init__(engine, model, **options)
     close_inside(model)
-    if stage and trains:
+    if basic is not None and has_masters:
+        optimizer = MasterOptimizer(basic, engine._reducer, scaler or Scaler(1.0), former)
+        optimizer.__class__, optimizer._owner = WholeEngineOptimizer, weakref.ref(engine)
+    elif trains and stage:
         optimizer.__class__, optimizer._owner = EngineOptimizer, weakref.ref(engine)
-        optimizer._scale_group.scaler = scaler or optimizer._scaler
-    engine._start(settings, sizes, optimizer)
+        optimizer.optimizer, optimizer._scale_group.scaler = basic, scaler or optimizer._scaler
+    engine._start(settings, sizes, optimizer, basic)
     engine.lr_scheduler, engine.collate_fn = lr_scheduler if trains else None, collate_fn
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
@@ -129,6 +160,25 @@ def initialize(
 
 
 initialize.__module__ = "bucketred"
+
+
+def _stage_for(optimizer: optim.Optimizer, module: nn.Module, config: Config) -> int:
+    """In 16 bits, stage 1 has the results of stage 0 with a share of its masters and state. That is
+    taken for torch's elementwise optimizers, whose calls it leaves as they are."""
+    if config.stage or config.dtype is None:
+        return config.stage
+    if not set(module.parameters()).issuperset(parameters_of(optimizer)):
+        raise ValueError(
+            "The optimizer has a parameter that is not in the module. Register it there, or give "
+            "it an optimizer of its own."
+        )
+    return int(all(map(_is_plain, members_of(optimizer))))
+
+
+def _is_plain(optimizer: optim.Optimizer) -> bool:
+    kind, step = type(optimizer), vars(optimizer).get("step")
+    known = traits.known(kind) if kind.__module__.startswith("torch.optim.") else None
+    return bool(known and not known.is_whole and (not step or compat.is_schedulers_wrapper(step)))
 
 
 def _one_source(config: Any, config_params: Any, args: Any) -> Any:

@@ -140,6 +140,24 @@ for _kind in BY_NAME.values():
     _kind.__module__ = "bucketred"  # For pickles.
 
 
+class Schedulers(list[Any]):
+    """Those of a list of optimizers, as one."""
+
+    def step(self, **options: Any) -> None:
+        for each in self:
+            each.step(**options)
+
+    def get_last_lr(self) -> list[float]:
+        return [rate for each in self for rate in each.get_last_lr()]
+
+    def state_dict(self) -> list[Any]:
+        return [each.state_dict() for each in self]
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        for each, state in zip(self, states, strict=True):
+            each.load_state_dict(state)
+
+
 def from_config(config: Config, optimizer: optim.Optimizer) -> Any:
     if not (name := config.get("scheduler.type")):
         return None

@@ -163,6 +163,21 @@ ADAM = {
     **_tuning("set_grad_none fp32_optimizer_states fused foreach"),
 }
 
+LION = {
+    **{key: ADAM[key] for key in ("lr", "betas", "weight_decay")},
+    **_tuning("set_grad_none fp32_optimizer_states"),
+}
+MUON = {
+    **{key: ADAM[key] for key in ("lr", "betas", "eps", "weight_decay", "adam_w_mode")},
+    "muon_lr": number,
+    "adam_lr": number,
+    "momentum": number,
+    "ns_method": one_of("gram", "standard"),
+    "per_head_muon": Unsupported("Muon for each attention head"),
+    **_tuning("torch_adam fp32_optimizer_states foreach"),
+}
+OPTIMIZERS: Mapping[str, Schema] = {"adam": ADAM, "adamw": ADAM, "lion": LION, "muon": MUON}
+
 _WARMUP = {"warmup_num_steps": whole(0), "warmup_type": name, "last_batch_iteration": whole(-1)}
 _RATES = {"warmup_min_lr": numbers, "warmup_max_lr": numbers}
 _RATIOS = {"warmup_min_ratio": number, "cos_min_ratio": number}

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from bucketred._compat import environment
+from bucketred._shard.optimizer_list import OptimizerList
 from bucketred._shard.unshard import sharded_param
 from bucketred._util.imports import after_import, rebind, wrap_method
 from bucketred.integrations.deepspeed import launch
@@ -29,6 +30,8 @@ _STATE, _MODELS = "accelerate.state", "transformers.modeling_utils"
 def adapt() -> None:
     for name in ("accelerate.utils", "accelerate.accelerator", "transformers.trainer"):
         after_import(name, add_deepspeed_names)
+    after_import("accelerate.accelerator", _keep_optimizers)
+    wrap_method("accelerate.accelerator:Accelerator._prepare_deepspeed", _join_optimizers)
     wrap_method("accelerate.utils.deepspeed:HfDeepSpeedConfig.__init__", _read_config)
     # Accelerate starts DeepSpeed only on accelerators, and only under a launcher. Otherwise it runs
     # each process alone, or without the config.
@@ -55,6 +58,23 @@ def add_deepspeed_names(module: Any) -> None:
     for name, value in vars(source).items():
         if getattr(value, "__module__", None) == source.__name__:
             vars(module).setdefault(name, value)
+
+
+def _keep_optimizers(module: Any) -> None:
+    """To offload, Accelerate would put DeepSpeed's Adam in the place of nearly any optimizer."""
+    module.map_pytorch_optim_to_deepspeed = lambda optimizer: optimizer
+
+
+def _join_optimizers(accelerator: Any, stock: Callable[..., Any], /, *given: Any) -> Any:
+    """Of several optimizers, Accelerate would train with the last alone, and so of schedulers."""
+    optimizers = [each for each in given if isinstance(each, torch.optim.Optimizer)]
+    if len(optimizers) < 2:
+        return stock(*given)
+    joined, kind = OptimizerList(optimizers), torch.optim.lr_scheduler.LRScheduler
+    others = (each for each in given if not isinstance(each, kind))
+    ready = iter(stock(*(joined if isinstance(x, torch.optim.Optimizer) else x for x in others)))
+    prepare = accelerator.prepare_scheduler
+    return tuple(prepare(each) if isinstance(each, kind) else next(ready) for each in given)
 
 
 def _read_config(self: Any, stock: Callable[..., Any], config_file_or_dict: Any) -> None:
@@ -120,6 +140,8 @@ def _start_anew(stock: Any, trainer: Any, num_training_steps: int, inference: bo
     settings.update(copy.deepcopy(sections))
     hf_config.mismatches = list(mismatches)
     trainer.model_wrapped = trainer.model
+    if isinstance(trainer.optimizer, list | tuple):
+        trainer.optimizer = OptimizerList(trainer.optimizer)
     if not inference:
         return stock(trainer, num_training_steps=num_training_steps)
     for key in sections:

@@ -44,7 +44,7 @@ class FusedAdam:
 
     def __new__(cls, params: Any, *args: Any, **kwargs: Any) -> Any:
         order = "lr bias_correction betas eps adam_w_mode weight_decay amsgrad set_grad_none"
-        return optimizers.adam(params, **_adam_options(order.split(), args, kwargs))
+        return optimizers.adam(params, **_options(order.split(), args, kwargs))
 
 
 class DeepSpeedCPUAdam:
@@ -52,11 +52,27 @@ class DeepSpeedCPUAdam:
 
     def __new__(cls, model_params: Any, *args: Any, **kwargs: Any) -> Any:
         order = "lr bias_correction betas eps weight_decay amsgrad adamw_mode fp32_optimizer_states"
-        options = _adam_options(order.split(), args, kwargs)
+        options = _options(order.split(), args, kwargs)
         return optimizers.adam(model_params, adam_w_mode=options.pop("adamw_mode", True), **options)
 
 
-def _adam_options(order: list[str], args: Any, kwargs: Any) -> dict[str, Any]:
+class FusedLion:
+    """Constructing it gives a Lion in plain torch."""
+
+    def __new__(cls, params: Any, *args: Any, **kwargs: Any) -> Any:
+        order = "lr betas weight_decay set_grad_none"
+        return optimizers.lion(params, **_options(order.split(), args, kwargs))
+
+
+class DeepSpeedCPULion:
+    """Constructing it gives a Lion in plain torch. The config says where it runs."""
+
+    def __new__(cls, model_params: Any, *args: Any, **kwargs: Any) -> Any:
+        order = "lr betas weight_decay fp32_optimizer_states"
+        return optimizers.lion(model_params, **_options(order.split(), args, kwargs))
+
+
+def _options(order: list[str], args: Any, kwargs: Any) -> dict[str, Any]:
     if len(args) > len(order):
         raise TypeError(f"Too many arguments. After the parameters come only {', '.join(order)}.")
     options = dict(**dict(zip(order, args, strict=False)), **kwargs)  # Refuses one given twice.
@@ -192,6 +208,7 @@ _ACCESSORS = [
 ]
 _LOGGING = {"logger": logger, "log_dist": log_dist}
 _ADAMS = {"FusedAdam": FusedAdam, "DeepSpeedCPUAdam": DeepSpeedCPUAdam}
+_LIONS = {"FusedLion": FusedLion, "DeepSpeedCPULion": DeepSpeedCPULion}
 
 # These take the place of DeepSpeed's own, if it is installed.
 REPLACED: dict[str, dict[str, Any]] = {
@@ -208,6 +225,7 @@ REPLACED: dict[str, dict[str, Any]] = {
         **{name: getattr(dist, name) for name in _COLLECTIVES.split()},
     },
     **dict.fromkeys(("ops.adam", "ops.adam.fused_adam", "ops.adam.cpu_adam"), _ADAMS),
+    **dict.fromkeys(("ops.lion", "ops.lion.fused_lion", "ops.lion.cpu_lion"), _LIONS),
     "utils": {
         "set_z3_leaf_modules": no_op,
         "unset_z3_leaf_modules": no_op,
