@@ -204,6 +204,18 @@ def test_a_checkpoint_has_the_scales_and_loads_at_any_size_and_stage(kind):
                 assert torch.equal(outputs(model.module), expected)
 
 
+@on_two_ranks
+def test_ranks_may_run_different_layers_that_cast_their_biases():
+    module = Adapted("nf4")
+    for number in range(2):
+        module.experts[number] = libraries()[0].Linear4bit(WIDTH, WIDTH, True, torch.bfloat16)
+    module.experts.to("cpu").requires_grad_(False)
+    reference = copy.deepcopy(module)
+    model, _ = bucketred.shard(module, sgd(module), 3, bucket_cap_mb=0)
+    (loss := model(world.rank())).backward()
+    assert loss == reference(world.rank())
+
+
 def all_kinds(seed):
     kinds = ["nf4-nested-in-bf16", "8bit", "int8"]
     return nn.ModuleList(Adapted(kind, seed, width=128, experts=1) for kind in kinds)

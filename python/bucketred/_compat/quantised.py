@@ -100,6 +100,13 @@ def casts_bias_in_forward(layer: nn.Module) -> bool:
     return _is_bitsandbytes(layer, "Linear4bit") or _is_bitsandbytes(layer, "Linear8bitLt")
 
 
+def cast_bias(layer: Any) -> None:
+    """As a 4-bit layer's first forward would, if the type that it computes in is known."""
+    bias = layer.bias if _is_bitsandbytes(layer, "Linear4bit") else None
+    if bias is not None and not bias.requires_grad and layer.compute_dtype:
+        bias.data = bias.data.to(layer.compute_dtype)
+
+
 def settle(layer: Any, weight: Any) -> torch.Tensor | None:
     """Has the layer keep each tensor once, and leave the weight's memory alone from now on.
 

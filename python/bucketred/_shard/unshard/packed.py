@@ -13,9 +13,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from bucketred import _compat
+from bucketred import _C, _compat
 from bucketred._compat import quantised
+from bucketred._reducer.listener import Listener
+from bucketred._reducer.reducer import Reducer
 from bucketred._shard.unshard import sharded_param, state_dict
+from bucketred._shard.unshard.compare import form_of
 from bucketred._util.imports import after_import, rebind
 
 _ORDINARY = (torch.Tensor, nn.Parameter)
@@ -82,6 +85,7 @@ def prepare(module: nn.Module, apart: set[nn.Parameter]) -> set[nn.Parameter]:
                 sharded_param.add_alias(parameter, alias)
             if not quantised.is_wrapper(parameter):
                 movable.add(parameter)
+                _keep_rewrapped_weights()
     return movable
 
 
@@ -90,6 +94,35 @@ def _quantised_in(module: nn.Module) -> Iterator[tuple[nn.Module, nn.Parameter]]
         for parameter in _compat.own_parameters(layer).values():
             if quantised.has_parts(parameter):
                 yield layer, parameter
+
+
+class BiasCasts(Listener):
+    """bitsandbytes casts a bias when its layer runs, and ranks need not run the same layers."""
+
+    def __init__(self) -> None:
+        self._is_done = False
+
+    def on_forward_begin(self, reducer: Reducer) -> None:
+        if not self._is_done:
+            self._is_done = True
+            with torch.inference_mode(False):
+                for layer in reducer.module.modules():
+                    quantised.cast_bias(layer)
+
+
+@functools.cache
+def _keep_rewrapped_weights() -> None:
+    """`to` gives a new parameter in the same memory, which PEFT assigns in each forward of DoRA."""
+
+    def keep(layer: nn.Module, name: str, new: Any) -> nn.Parameter | None:
+        if torch.compiler.is_compiling() or not (quantised.is_4bit(new) or quantised.is_8bit(new)):
+            return None
+        old: nn.Parameter | None = _compat.own_parameters(layer).get(name)
+        if old is None or (storage := _C.sharded_storage(old)) is None:
+            return None
+        return old if _C.sharded_storage(new) is storage and form_of(new) == form_of(old) else None
+
+    nn.modules.module.register_module_parameter_registration_hook(keep)
 
 
 def _refuse_conversion(wrapper: torch.Tensor) -> None:

@@ -266,7 +266,7 @@ class Partitioner:
         writes.end_writing(reducer, {unsharder.cache}, _CALL)
         states_by_cache[unsharder.cache] = state
         hooks.install(reducer, unsharder.is_ordered)
-        reducer.subscribe(WholeParams(self._kept))
+        reducer.subscribe(WholeParams(self._kept), packed.BiasCasts())
         reducer.listener(WholeParams).warn(reducer)
 
     def _buffer_for(self, source: torch.Tensor, device: torch.device) -> torch.Tensor:

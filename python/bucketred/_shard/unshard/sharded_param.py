@@ -153,6 +153,8 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
 class _ShardedSubclass(ShardedParameter):
     """For a parameter of a library's own class, whose attributes hold a part of its value."""
 
+    to = torch.Tensor.to  # Its own may move those attributes in place.
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls._plain_class(*args, **kwargs)
 
