@@ -214,7 +214,7 @@ class Weights:
     def _read_wrapper(self, reader: Reader, name: str, ours: torch.Tensor) -> bool:
         """Returns false if the checkpoint has what only the wrapper's own class can convert."""
         key = weight_key(name)
-        saved = reader.value(key) if reader.form(key) is None else None
+        saved: Any = reader.value(key) if reader.form(key) is None else None
         is_pickled = quantised.is_wrapper(saved)
         if not isinstance(saved, dict) and not (is_pickled and is_sharded(ours)):
             return False

@@ -68,7 +68,7 @@ def _places(tensor: Any, layer: nn.Module | None) -> Iterator[tuple[str, Any, st
     else:
         for key in tensor.__tensor_flatten__()[0]:
             if is_wrapper(inner := getattr(tensor, key)):
-                yield from ((f"{key}.{name}", *place) for name, *place in _places(inner, None))
+                yield from ((f"{key}.{name}", at, its) for name, at, its in _places(inner, None))
             elif isinstance(inner, torch.Tensor):
                 yield key, tensor, key
 
@@ -114,7 +114,7 @@ def settle(layer: Any, weight: Any) -> torch.Tensor | None:
     """
     if is_4bit(weight):
         _keep_unpacked(layer, weight)
-        if getattr(layer, "weight", None) is weight and hasattr(layer, "quant_state"):
+        if hasattr(layer, "quant_state") and layer.weight is weight:
             layer.quant_state = weight.quant_state  # A deep copy has made two of it.
     for _, owner, key in _places(weight, layer):
         if (part := getattr(owner, key))._base is not None:  # A view keeps its base's memory.

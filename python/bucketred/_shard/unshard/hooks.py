@@ -115,7 +115,7 @@ def _before_loading(
     """An entry that became the parameter would follow the one that it has replaced."""
     if compat.loads_by_assigning(options):
         for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
-            entry = state.get(prefix + name)
+            entry: Any = state.get(prefix + name)
             tensors = (entry, *quantised.parts_of(entry).values())
             if any(isinstance(each, state_dict.StateDictEntry) for each in tensors):
                 state[prefix + name] = copy_of(entry, parameter.device)

@@ -114,10 +114,10 @@ class BiasCasts(Listener):
 def _keep_rewrapped_weights() -> None:
     """`to` gives a new parameter in the same memory, which PEFT assigns in each forward of DoRA."""
 
-    def keep(layer: nn.Module, name: str, new: Any) -> nn.Parameter | None:
+    def keep(layer: nn.Module, name: str, new: Any) -> Any:
         if torch.compiler.is_compiling() or not (quantised.is_4bit(new) or quantised.is_8bit(new)):
             return None
-        old: nn.Parameter | None = _compat.own_parameters(layer).get(name)
+        old = _compat.own_parameters(layer).get(name)
         if old is None or (storage := _C.sharded_storage(old)) is None:
             return None
         return old if _C.sharded_storage(new) is storage and form_of(new) == form_of(old) else None

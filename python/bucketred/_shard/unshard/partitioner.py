@@ -83,7 +83,7 @@ class Partitioner:
     ) -> None:
         self._module, self._stage3, self._cap = module, stage3, cap
         self._casts, self._device = casts, device
-        self._names = {parameter: name for name, parameter in module.named_parameters()}
+        self._names: dict[Any, str] = {p: name for name, p in module.named_parameters()}
         self._ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
         kept = selection.select(module, stage3.keep_whole, "keep_whole")
         self._kept = set(selection.parameters_in(kept).values())
@@ -94,8 +94,8 @@ class Partitioner:
         named = {name: p for p, name in self._names.items() if name not in self._ignored}
         self._names |= {tensor: name for name, tensor in packed.with_parts(named).items()}
         # Each tensor to shard, with the name of the first parameter in its unit.
-        self._sharded: dict[torch.Tensor, str] = {}
-        self._members: dict[nn.Parameter, list[torch.Tensor]] = {}  # Those of each parameter.
+        self._sharded: dict[Any, str] = {}
+        self._members: dict[nn.Parameter, list[Any]] = {}  # Those of each parameter.
         for unit in self._units:
             for p in unit:
                 members = dict.fromkeys(packed.members_of(p).values())
