@@ -268,11 +268,12 @@ def test_an_optimizer_that_raises_on_one_rank_raises_on_all_and_the_ranks_stay_i
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("where", ["in a group", "in itself"])
+@pytest.mark.parametrize("where", ["in a group", "in itself", "in state"])
 def test_an_optimizer_that_counts_its_steps_apart_from_its_parameters_is_refused(where):
     class Counting(SignDescent):
         def step(self):
-            place = self.param_groups[0] if where == "in a group" else vars(self)
+            places = {"in a group": self.param_groups[0], "in itself": vars(self)}
+            place = places.get(where, self.state)
             place["count"] = place.get("count", 0) + 1
 
     module = assorted()

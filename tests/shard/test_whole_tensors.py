@@ -231,6 +231,11 @@ class Trusting(optim.Optimizer):
         self.norms, self.is_training = {}, True
         parameters[0].is_slow = True
 
+    def add_param_group(self, group):
+        super().add_param_group(group)
+        for parameter in group["params"]:
+            self.state[parameter]["depth"] = len(self.param_groups)
+
     @torch.no_grad()
     def step(self):
         self.count += 1
@@ -245,14 +250,14 @@ class Trusting(optim.Optimizer):
             rate = group["lr"] * (1 + number) / (counts + group["calls"] + group["steps"])
             for p in used:
                 norm = self.norms[id(p)] = self.norms.get(id(p), 0) + p.grad.norm() + 1
-                factor = self.rates[p] * (0.5 if hasattr(p, "is_slow") else 1)
+                factor = self.rates.get(p, 9) / (self.state[p]["depth"] + hasattr(p, "is_slow"))
                 self.state[p]["last"] = rate * factor * p.norm() / norm * p.grad
                 p.data = p.data - self.state[p]["last"]
 
     def _switch(self, is_training):
         if self.is_training != is_training:
-            for p in (p for group in self.param_groups for p in group["params"] if self.state[p]):
-                p.data.add_(self.state[p]["last"], alpha=-1 if is_training else 1)
+            for p in (p for group in self.param_groups for p in group["params"]):
+                p.data.add_(self.state[p].get("last", 0), alpha=-1 if is_training else 1)
         self.is_training = is_training
 
     def train(self):
@@ -279,6 +284,29 @@ def test_per_tensor_vouches_for_an_optimizer_with_counters_tables_and_modes(stag
     twins.steps(1, _backward)
     assert [ours.count, ours.clock, ours.more, ours.state["count"]] == [5, 5, {"count": 5}, 5]
     assert [(group["calls"], group["steps"]) for group in ours.param_groups] == [(5, 3), (5, 4)]
+
+    def grow(module, optimizer):
+        module.added = nn.Parameter(randn(30, 30).double())
+        optimizer.add_param_group({"params": module.added})
+
+    twins.change(grow)
+    twins.steps(2, _backward)
+
+
+@pytest.mark.ranks(2)
+def test_the_modes_of_an_elementwise_optimizer_reach_every_slice():
+    class Mirrored(optim.Adam):
+        sign = 1
+
+        def eval(self):
+            for p in (p for group in self.param_groups for p in group["params"] if self.state[p]):
+                p.data.mul_(-self.sign)
+            self.sign = -1
+
+    twins = ShardedTwins(Bag(a=randn(400, 400), b=randn(400, 400)), 2, Mirrored)
+    twins.steps(1, _backward)
+    twins.change(lambda _, optimizer: [optimizer.eval(), optimizer.eval()])
+    twins.steps(1, _backward)
 
 
 @pytest.mark.ranks(2, least=2)

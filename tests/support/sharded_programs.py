@@ -31,7 +31,9 @@ def _sgd(parameters):
 
 
 def _muon_and_adamw(parameters):
-    return muon_and_adamw(parameters, lambda p: p.dim() == 2 and p.dtype == torch.float64)
+    muon, adamw = muon_and_adamw(parameters, lambda p: p.dim() == 2 and p.dtype == torch.float64)
+    muon.param_groups[0]["ns_steps"] = 1  # More would only take time.
+    return [muon, adamw]
 
 
 def _replace(rng, net, optimizer):
@@ -39,7 +41,7 @@ def _replace(rng, net, optimizer):
     net.layers[rng.randrange(len(net.layers))] = block
     parameters = list(block.parameters())
     if "ns_steps" in optimizer.param_groups[0]:
-        optimizer.add_param_group({"params": parameters[::2], "ns_steps": 3})
+        optimizer.add_param_group({"params": parameters[::2], "ns_steps": 2})
         parameters = parameters[1::2]
     optimizer.add_param_group({"params": parameters, "lr": 0.002})
 

@@ -77,7 +77,8 @@ def _numbers_in(group: dict[str, Any]) -> dict[str, float]:
         value = group[key]
         parts = enumerate(value) if isinstance(value, tuple | list) else [(None, value)]
         for place, part in parts:
-            if isinstance(part, int | float) or getattr(part, "is_cpu", False):
+            is_on_host = getattr(part, "is_cpu", False) and part.numel() == 1
+            if isinstance(part, int | float) or is_on_host:
                 numbers[key if place is None else f"{key}[{place}]"] = float(part)
     return numbers
 

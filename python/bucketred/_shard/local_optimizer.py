@@ -14,9 +14,8 @@ from bucketred._compat import other_optimizers
 from bucketred._errors import Error
 from bucketred._shard.counters import Counters
 from bucketred._shard.owned_param import OwnedParam
-from bucketred._shard.traits import Traits
+from bucketred._shard.traits import ELEMENTWISE, MODES, Traits
 
-MODES = ("train", "eval")  # A schedule-free optimizer's methods, which write the weights.
 _REFUSED = ("step", "state_dict", "load_state_dict")
 
 Stepped = dict[OwnedParam, torch.Tensor]
@@ -95,11 +94,15 @@ class LocalOptimizer:
 
     def step(self, stepped: Stepped, states: dict[Any, Any]) -> None:
         """Takes tensors of one type and device, with gradients. `states` is keyed by parameter."""
-        is_bare = self.traits == Traits(is_whole=False)
+        is_bare = self.traits == ELEMENTWISE
+        may_split = not (self.traits.is_whole or self.traits.has_counters)
         given = stepped if is_bare else {e: _stand_in(e.parameter, t) for e, t in stepped.items()}
         batches: dict[tuple[int, bool], list[OwnedParam]] = {}
         if self._gets_all_groups:
             batches = {(number, False): [] for number in self.groups}
+        for each in given if self.traits.is_vouched and self.traits.is_whole else ():
+            if marks := self.original.state.pop(each.parameter, None):  # By `add_param_group`.
+                states[each.parameter].update(each.place_state(marks, False, True))
         befores = {each: states.get(each.parameter) for each in given}
         own_states = {given[each]: state for each, state in befores.items() if state}
         for each, state in befores.items():
@@ -109,7 +112,7 @@ class LocalOptimizer:
                 fresh = optim.Adagrad([given[each]], initial_accumulator_value=start, fused=fused)
                 own_states.update(fresh.state)
             # Fused SGD cannot take a first step and a later one in one call.
-            batches.setdefault((each.group, is_bare and not state), []).append(each)
+            batches.setdefault((each.group, may_split and not state), []).append(each)
         own_states = self._call(batches, given, own_states)
         for each, tensor in stepped.items():
             if not is_bare and given[each].data_ptr() != tensor.data_ptr():
@@ -129,7 +132,7 @@ class LocalOptimizer:
         """Each batch becomes a group. Returns the states, by the tensors that were given."""
         has_counters, example = self.traits.has_counters, next(iter(given), None)
         inner = self.copy() if has_counters else self._inner
-        loose = self.original.state.items() if has_counters or self.traits.is_vouched else ()
+        loose = self.original.state.items() if has_counters else ()
         states.update({key: value for key, value in loose if isinstance(key, str)})
         inner.state = states = collections.defaultdict(dict, states)
         for (number, _), owned in batches.items():
@@ -187,13 +190,14 @@ def _refusing_counters(inner: optim.Optimizer) -> Iterator[None]:
     places: list[dict[Any, Any]] = [vars(inner), *inner.param_groups]
     befores = [dict(place) for place in places]
     yield
+    changed = [key for key in inner.state if isinstance(key, str)]
     for place, before in zip(places, befores, strict=True):
-        for key, value in place.items():
-            if type(value) in (int, float) and value != before.get(key):
-                raise Error(
-                    f"{type(inner).__name__} keeps {key!r} outside the state of its parameters, "
-                    "which elementwise=True rules out. Pass per_tensor=True in its place."
-                )
+        changed += [k for k, v in place.items() if type(v) in (int, float) and v != before.get(k)]
+    if changed:
+        raise Error(
+            f"{type(inner).__name__} keeps {changed[0]!r} outside the state of its parameters, "
+            "which elementwise=True rules out. Pass per_tensor=True in its place."
+        )
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from bucketred._shard import homes, norms, state_dicts
 from bucketred._shard.agreement import StepReport, compare_step, compare_uses
 from bucketred._shard.extras import Extras
 from bucketred._shard.home_layout import Exchange
-from bucketred._shard.local_optimizer import MODES, LocalOptimizer, refuse_use
+from bucketred._shard.local_optimizer import LocalOptimizer, refuse_use
 from bucketred._shard.members import Members
 from bucketred._shard.optimizer_list import members_of
 from bucketred._shard.owned_param import OwnedParam, OwnedState, ParamTable
@@ -32,7 +32,7 @@ from bucketred._shard.savable import ShardedSaveCheck
 from bucketred._shard.scaled_backward import ScaleGroup
 from bucketred._shard.scaler import Scaler
 from bucketred._shard.state import ShardState
-from bucketred._shard.traits import Traits
+from bucketred._shard.traits import MODES, Traits
 from bucketred._shard.unshard import writes
 
 

@@ -87,7 +87,7 @@ def _edit(name: str, target: Any, operands: list[Any], options: dict[str, Any]) 
             f"This gradient is sharded: each rank holds a slice of it, so {name} has no whole "
             "tensor to work on. To clip or to get the norm, call optimizer.clip_grad_norm_"
             "(max_norm) on every rank. Only the optimizer that bucketred.shard() returned can "
-            "train the parameter: for another, keep it out of the sharded module. To move or cast "
+            "train the parameter: to use several, pass it a list of them. To move or cast "
             "the model, call zero_grad(), and then do it again."
         )
     if not isinstance(target, ShardedGradient):

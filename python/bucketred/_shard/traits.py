@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import optim
 
@@ -19,6 +19,7 @@ class Traits:
 
 
 ELEMENTWISE, WHOLE = Traits(is_whole=False), Traits(is_whole=True)
+MODES = ("train", "eval")  # A schedule-free optimizer's methods, which write the weights.
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
@@ -46,8 +47,10 @@ def traits_of(optimizer: optim.Optimizer, is_elementwise: bool, is_per_tensor: b
     kind, name = type(optimizer), type(optimizer).__name__
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise Error("Autograd cannot go through a sharded step. Leave out differentiable=True.")
+    has_modes = any(callable(getattr(kind, mode, None)) for mode in MODES)
     if traits := known(kind):
-        return traits
+        is_extended = has_modes and not traits.has_counters
+        return replace(traits, has_counters=True, is_vouched=True) if is_extended else traits
     if any(_COUPLES_TENSORS.search(base.__name__) for base in kind.__mro__):
         raise Error(
             f"{name} couples tensors: its update of one depends on all the others, and a rank has "
@@ -75,4 +78,4 @@ def traits_of(optimizer: optim.Optimizer, is_elementwise: bool, is_per_tensor: b
         )
     if isinstance(optimizer, optim.Adafactor | optim.Muon):
         raise Error(f"{name} needs whole tensors. Pass per_tensor=True, not elementwise=True.")
-    return Traits(is_whole=False, is_vouched=True)
+    return Traits(is_whole=False, has_counters=has_modes, is_vouched=True)
