@@ -153,6 +153,21 @@ class WithOwnTable(Momentum):
         return {}
 
 
+class WithLateObject(Momentum):
+    def update(self, moment, state):
+        state["steps"] = state.get("steps", 0) + 1
+        state["projector"] = Projector() if state["steps"] == 5 else None
+        return moment
+
+
+@on_three
+def test_state_that_appears_later_is_refused_in_that_step():
+    model, optimizer = start(WithLateObject, 1, per_tensor=True)
+    train(model, optimizer, range(4))
+    with pytest.raises(bucketred.Error, match="No checkpoint can hold.*Projector"):
+        train(model, optimizer, [4])
+
+
 def with_a_function(module):
     return torch.optim.AdamW([{"params": module.parameters(), "schedule": lambda step: 1}])
 

@@ -85,7 +85,33 @@ def load_plainly(path):
 
 
 @on_two_ranks
-def test_it_takes_a_list_of_optimizers_and_offloads_them_as_they_are():
+def test_accelerate_trains_with_every_optimizer_and_scheduler_that_it_prepares():
+    import accelerate
+
+    from bucketred.integrations.deepspeed.package import activation
+
+    def parts(module):
+        optimizers = [torch.optim.SGD([p], lr=0.1) for p in module.parameters()]
+        return *optimizers, *(torch.optim.lr_scheduler.StepLR(each, 2, 0.5) for each in optimizers)
+
+    activation.activate()
+    settings = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0}
+    settings |= {"gradient_accumulation_steps": 1, "zero_optimization": {"stage": 2}}
+    with launched():
+        plugin = accelerate.DeepSpeedPlugin(hf_ds_config=settings)
+        accelerator = accelerate.Accelerator(cpu=True, deepspeed_plugin=plugin)
+        before = (module := torch.nn.Linear(1, 1)).state_dict()
+        model, *rest = accelerator.prepare(module, *parts(module))
+        expected = {name: value - 0.15 for name, value in before.items()}
+        for _ in range(2):  # Accelerate steps a scheduler once for each rank.
+            accelerator.backward(model(torch.ones(1)).sum())
+            for each in rest:
+                each.step()
+    torch.testing.assert_close(module.state_dict(), expected)
+
+
+@on_two_ranks
+def test_it_trains_with_the_scripts_optimizers_also_as_a_list_and_offloaded():
     def groups(model):
         vectors = [p for p in model.parameters() if p.dim() == 1]
         matrices = [p for p in model.parameters() if p.dim() == 2]
@@ -101,6 +127,13 @@ def test_it_takes_a_list_of_optimizers_and_offloads_them_as_they_are():
         model = Llama.from_pretrained(folder / "base")
         optimizers = [torch.optim.SGD([group]) for group in groups(model)]
         make(Trainer, model, args, optimizers=(optimizers, None)).train()
+        assert_same_weights(model, expected, 2e-6)
+
+        args = arguments(str(folder / "run"), deepspeed=config(1))
+        own = torch.optim.SGD(groups(model := fine_tuning.pretrained()))
+        schedule = transformers.get_linear_schedule_with_warmup(own, 2, STEPS)
+        (trainer := make(Trainer, model, args, optimizers=(own, schedule))).train()
+        assert trainer.lr_scheduler is schedule
         assert_same_weights(model, expected, 2e-6)
 
 

@@ -524,8 +524,9 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
 
 def originals_of(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
     """The user's own."""
-    is_sharded = isinstance(optimizer, ShardedOptimizer)
-    return optimizer._originals if is_sharded else members_of(optimizer)
+    if isinstance(optimizer, ShardedOptimizer):
+        return optimizer._originals
+    return members_of(optimizer)
 
 
 def kind_of(optimizer: optim.Optimizer) -> str:

@@ -99,7 +99,8 @@ class OptimizerList(Optimizer):
             )
         remaining, extras = iter(saved), iter(state_dict.get(_OWN, ()))
         for each in self.optimizers:
-            groups, own = [next(remaining) for _ in each.param_groups], next(extras, {"state": {}})
+            groups = [next(remaining) for _ in each.param_groups]
+            own: dict[str, Any] = next(extras, {"state": {}})
             state = {n: states[n] for group in groups for n in group["params"] if n in states}
             each.load_state_dict({**own, "state": own["state"] | state, "param_groups": groups})
 

@@ -108,18 +108,24 @@ class ShardedSaveCheck(SaveCheck):
         super().__init__()
         self._table, self._local, self._extras = table, local, extras
         self._is_vouched = any(each.traits.is_vouched for each in local.members)
+        self._entries: set[tuple[Any, type]] = set()  # Of this rank's state: keys and classes.
         self._tables = self._versions_in_tables()
 
     @contextlib.contextmanager
     def watching(self, owned: list[OwnedParam], groups: Groups, states: States) -> Iterator[None]:
         """Collective, around an update. If it refuses a run's first, it also takes that back."""
-        if not (self._is_vouched and owned and self.is_due(owned)):
+        if not (self._is_vouched and owned):
             yield
             return
-        is_first = not any(map(_has_elements, states.values()))
-        undo = self._back_up(owned, groups, states) if is_first and not self._has_passed else None
+        is_first = not (self._has_passed or any(map(_has_elements, states.values())))
+        undo = self._back_up(owned, groups, states) if is_first else None
         yield
-        can_undo = all(self._table.reducer.agree(_CALL, undo is not None))
+        entries = {(key, type(state[key])) for state in states.values() for key in state}
+        is_due, self._entries = self.is_due(owned) or entries != self._entries, entries
+        answers = self._table.reducer.agree(_CALL, [is_due, is_first])
+        self._is_due, can_undo = any(due for due, _ in answers), all(can for _, can in answers)
+        if not self._is_due:
+            return
         try:
             self._check_states(groups, states)
         except Error:
@@ -191,7 +197,7 @@ class ShardedSaveCheck(SaveCheck):
             problem = Error(str(error))
         constants = constants_of(reducer.agree(_CALL, odd_sizes(owned, states), problem))
         # Of a parameter's other tensors, a checkpoint holds those of its first slice.
-        mine = []
+        mine: list[list[Any]] = []
         for each in (each for each in owned if not each.is_whole):
             state = states[each.parameter]
             for key in state.keys() - each.region.elementwise(state, constants):

@@ -40,7 +40,7 @@ def _muon(parameters: list[Any], module: nn.Module, params: dict[str, Any]) -> o
     groups = [each for each in parameters if isinstance(each, dict)]
     if loose := [each for each in parameters if not isinstance(each, dict)]:
         groups.append({"params": loose})
-    members = []
+    members: list[optim.Optimizer] = []
     for number, group in enumerate(groups):
         given = group["params"]
         trained = [p for p in ([given] if torch.is_tensor(given) else given) if p.requires_grad]

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from bucketred import _C
 from bucketred._compat import environment
 from bucketred._shard.optimizer_list import OptimizerList
 from bucketred._shard.unshard import sharded_param
@@ -44,6 +45,7 @@ def adapt() -> None:
         wrap_method(f"{_MODELS}:PreTrainedModel.{name}", functools.partial(_shard_inside, context))
     after_import(_MODELS, zero.track_checkpoint_tensors)
     after_import("transformers.trainer", _allow_restarts)
+    wrap_method("transformers.trainer:Trainer.create_optimizer", _create_optimizer)
     wrap_method("peft.peft_model:PeftModel.save_pretrained", _save_adapters_alone)
 
 
@@ -140,14 +142,51 @@ def _start_anew(stock: Any, trainer: Any, num_training_steps: int, inference: bo
     settings.update(copy.deepcopy(sections))
     hf_config.mismatches = list(mismatches)
     trainer.model_wrapped = trainer.model
-    if isinstance(trainer.optimizer, list | tuple):
-        trainer.optimizer = OptimizerList(trainer.optimizer)
     if not inference:
-        return stock(trainer, num_training_steps=num_training_steps)
+        given, schedule = (
+            None if "optimizer" in sections else _given_to(trainer),
+            trainer.lr_scheduler,
+        )
+        optimizer, scheduler = stock(trainer, num_training_steps=num_training_steps)
+        if given is None:
+            return optimizer, scheduler
+        if scheduler is not None:  # It stands for the config's.
+            scheduler.optimizer = given
+        trainer.optimizer = given
+        return given, schedule if scheduler is None else scheduler
     for key in sections:
         del settings[key]
     hf_config.trainer_config_finalize(trainer.args, trainer.model, num_training_steps)
     return None, None
+
+
+def _given_to(trainer: Any) -> torch.optim.Optimizer | None:
+    """The script's own optimizer, which transformers would drop for one that it makes itself."""
+    own, found = vars(trainer), trainer.optimizer
+    is_from_a_start = type(found).__module__.startswith("accelerate.")
+    if not is_from_a_start:
+        is_made = own.get("_made_optimizer") == id(found)
+        own["_given_optimizer"] = None if is_made else found
+    given = own.get("_given_optimizer")
+    return OptimizerList(given) if isinstance(given, list | tuple) else given
+
+
+def _create_optimizer(trainer: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For 8-bit optimizers it counts the embeddings' elements by address, only to log the number.
+    Under DeepSpeed, those of sharded ones are 0."""
+    modules = trainer.model.modules() if trainer.model is not None else ()
+    tables = (each for each in modules if isinstance(each, torch.nn.Embedding))
+    sharded = [p for each in tables for p in each.parameters() if _C.sharded_storage(p)]
+    for parameter in sharded:
+        vars(parameter)["data_ptr"] = lambda: 0
+    before = trainer.optimizer
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        if before is None:
+            vars(trainer)["_made_optimizer"] = id(trainer.optimizer)
+        for parameter in sharded:
+            vars(parameter).pop("data_ptr", None)
 
 
 def _save_adapters_alone(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
