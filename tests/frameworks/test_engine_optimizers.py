@@ -120,7 +120,9 @@ class Normalised(Plain):
 
 
 class Coupled(Plain):
-    """It knows its parameters by views that it took when it was made."""
+    """It knows its parameters by views that it took when it was made, and counts in itself."""
+
+    steps = 0
 
     def __init__(self, parameters):
         super().__init__(parameters)
@@ -128,7 +130,8 @@ class Coupled(Plain):
 
     @torch.no_grad()
     def step(self, closure=None):
-        total = sum(p.grad.abs().sum() for p, _ in self.stepped())
+        self.steps += 1
+        total = sum(p.grad.abs().sum() for p, _ in self.stepped()) * self.steps
         for p, group in self.stepped():
             moment = self.state[p].setdefault("moment", torch.zeros_like(p)).add_(p.grad)
             self.views[p] -= 100 * group["lr"] * moment.view(-1) / total
@@ -193,6 +196,7 @@ def test_stage_0_in_16_bits_takes_any_optimizer():
 
     twin = start(0, of(Coupled), seed=1, **BF16)
     twin.module.load_state_dict(engine.module.state_dict())
+    twin.basic_optimizer.steps = engine.basic_optimizer.steps
     twin.optimizer.load_state_dict(copy.deepcopy(engine.optimizer.state_dict()))
     for each in (engine, twin):
         each.one.data.fill_(5)

@@ -22,7 +22,7 @@ from bucketred._compat import checkpoint as compat
 from bucketred._compat.optimizers import unhooked_copy, unhooked_step, without_nesting
 from bucketred._errors import Error
 from bucketred._shard import savable
-from bucketred._shard.counters import is_counter
+from bucketred._shard.extras import changed_attributes, load_attributes
 from bucketred._shard.layout import COUNTERS
 from bucketred._shard.masters import MasterOptimizer, is_narrow
 from bucketred._shard.optimizer import ShardedOptimizer, kind_of, originals_of
@@ -264,7 +264,8 @@ class _Ordinary(OptimizerState):
             for key in elementwise:
                 items.add(state_key(name, key), state[key], what, is_replica=is_replica)
             items.add_object(record_key(name), _record(state, elementwise, dtype), what)
-        return {"loose": loose, "custom": whole}
+        attributes = list(map(changed_attributes, self._members))
+        return {"loose": loose, "custom": whole, "attributes": attributes}
 
     def _stepped_dtype(self, parameter: torch.Tensor) -> torch.dtype:
         return parameter.dtype
@@ -320,7 +321,7 @@ class _Ordinary(OptimizerState):
                 for name in self._names_in(member):
                     self._undo_casts(name, member)
         for member, attributes in zip(self._members, saved.get("attributes", ()), strict=False):
-            vars(member).update({k: v for k, v in attributes.items() if is_counter(k, v)})
+            load_attributes(member, attributes)
 
     def _undo_casts(self, name: str, member: Optimizer) -> None:
         """Torch casts all state but `step` to the parameter's dtype, which would lose bits."""

@@ -1,8 +1,9 @@
-"""What an optimizer that `per_tensor=True` vouches for keeps beside its groups and its parameters'
-state, such as a count of its steps. All ranks have the same: see [Note: counters]."""
+"""What an unknown optimizer keeps beside its groups and its parameters' state, such as a count of
+its steps. All ranks have the same: see [Note: counters]."""
 
 import collections
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,19 +13,42 @@ from bucketred._shard import counters
 from bucketred._shard.local_optimizer import LocalOptimizer
 from bucketred._shard.optimizer_list import OptimizerList
 
+_initial: "weakref.WeakKeyDictionary[Optimizer, dict[str, Any]]" = weakref.WeakKeyDictionary()
+
+
+def watch_attributes(optimizer: Optimizer) -> None:
+    """From now on, checkpoints hold those that have changed, as few classes save them. The others
+    are left out, since one may be the number of ranks."""
+    if optimizer not in _initial:
+        _initial[optimizer] = copy.deepcopy(_counters_in(vars(optimizer)))
+
+
+def changed_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    if (initial := _initial.get(optimizer)) is None:
+        return {}
+    now = _counters_in(vars(optimizer)).items()
+    return {k: v for k, v in now if k not in initial or not counters.are_equal(v, initial[k])}
+
+
+def load_attributes(optimizer: Optimizer, changed: dict[str, Any]) -> None:
+    if changed:
+        watch_attributes(optimizer)
+        vars(optimizer).update(_counters_in(changed))
+
+
+def _counters_in(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in attributes.items() if counters.is_counter(key, value)}
+
 
 class Extras:
-    """They go through the class's own `state_dict` and `load_state_dict`, so that an ordinary
-    optimizer finds them there. Attributes that have changed are stored too, as few classes do."""
+    """Those of a sharded optimizer's members. They go through the class's own `state_dict` and
+    `load_state_dict`, so that an ordinary optimizer finds them there."""
 
     def __init__(self, members: list[LocalOptimizer]) -> None:
         self._members = members
         self.exist = any(each.traits.is_vouched and each.traits.has_counters for each in members)
-        self._initial = [copy.deepcopy(self._attributes_of(each)) for each in members]
-
-    def _attributes_of(self, member: LocalOptimizer) -> dict[str, Any]:
-        attributes = vars(member.original).items() if member.traits.is_vouched else ()
-        return {key: value for key, value in attributes if counters.is_counter(key, value)}
+        for each in (each for each in members if each.traits.is_vouched):
+            watch_attributes(each.original)
 
     def _copies(self) -> list[Optimizer]:
         """Without their parameters' state."""
@@ -38,14 +62,7 @@ class Extras:
         """`loose` and `custom` are a state dict's entries in its `state` and beside that."""
         custom = dict(OptimizerList(self._copies()).state_dict())
         del custom["param_groups"]
-        changed = [
-            {
-                key: value
-                for key, value in self._attributes_of(member).items()
-                if key not in initial or not counters.are_equal(value, initial[key])
-            }
-            for member, initial in zip(self._members, self._initial, strict=True)
-        ]
+        changed = [changed_attributes(each.original) for each in self._members]
         return {"loose": _loose(custom.pop("state")), "custom": custom, "attributes": changed}
 
     def prepare(self, saved: dict[str, Any]) -> Callable[[], None]:
@@ -55,8 +72,12 @@ class Extras:
         saved = copy.deepcopy({key: saved.get(key) for key in ("loose", "custom", "attributes")})
         whole = OptimizerList(copies := self._copies())
         befores = [dict(vars(each)) for each in copies]
-        for each, initial in zip(copies, self._initial, strict=True):
-            vars(each).update(copy.deepcopy(initial))
+        for each, member in zip(copies, self._members, strict=True):
+            initial, changed = (
+                _initial.get(member.original, {}),
+                changed_attributes(member.original),
+            )
+            vars(each).update(copy.deepcopy({k: initial[k] for k in changed if k in initial}))
         fresh = whole.state_dict()
         try:
             whole.load_state_dict(
@@ -65,7 +86,7 @@ class Extras:
         except Exception as error:
             raise ValueError(f"the optimizer refuses its own entries ({error!r:.200}).") from error
         for each, attributes in zip(copies, saved["attributes"] or (), strict=False):
-            vars(each).update(attributes)
+            vars(each).update(_counters_in(attributes))
 
         def put_in_place() -> None:
             for member, loaded, before in zip(self._members, copies, befores, strict=True):

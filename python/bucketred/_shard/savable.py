@@ -15,7 +15,7 @@ from bucketred._errors import Error
 from bucketred._reducer.optimizer_steps import parameters_of
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard import traits
-from bucketred._shard.extras import Extras
+from bucketred._shard.extras import Extras, watch_attributes
 from bucketred._shard.layout import Constants, FlatLayout
 from bucketred._shard.members import Members
 from bucketred._shard.optimizer_list import members_of
@@ -34,7 +34,7 @@ class SaveCheck:
 
     def __init__(self) -> None:
         self._steps = self._groups = 0  # Of the groups, those that have passed.
-        self._stepped: set[object] = set()
+        self._stepped: set[int] = set()
         self._is_due, self._has_passed = True, False
         self._classes: set[type] = {*_NUMBERS_AND_TEXT, torch.Tensor, torch.nn.Parameter}
 
@@ -42,7 +42,7 @@ class SaveCheck:
         """Call it once a step. State appears in a parameter's first, and an optimizer may add to it
         later, so steps 2, 4, 8 and so on are checked too."""
         self._steps, before = self._steps + 1, len(self._stepped)
-        self._stepped.update(stepped)
+        self._stepped.update(map(id, stepped))
         self._is_due |= len(self._stepped) > before or self._steps.bit_count() == 1
         return self._is_due
 
@@ -80,7 +80,10 @@ class WholeSaveCheck(SaveCheck):
     def __init__(self, optimizer: Optimizer, reducer: Reducer) -> None:
         super().__init__()
         self._optimizer, self._reducer = optimizer, reducer
-        self._is_known = all(traits.known(type(each)) for each in members_of(optimizer))
+        unknown = [each for each in members_of(optimizer) if not traits.known(type(each))]
+        self._is_known = not unknown
+        for each in unknown:
+            watch_attributes(each)
 
     def before_step(self) -> None:
         if self._is_known and len(groups := self._optimizer.param_groups) != self._groups:
