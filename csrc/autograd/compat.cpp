@@ -50,7 +50,81 @@ std::unique_ptr<at::ObserverContext> on_node_start(const at::RecordFunction&) {
   return nullptr;
 }
 
+std::shared_ptr<void> (*begin_node)(const NodeStart&) = nullptr;
+
+struct RunningNode : at::ObserverContext {
+  std::shared_ptr<void> held;
+};
+
+// Torch swallows what an observer throws.
+struct Rethrow : torch::autograd::FunctionPostHook {
+  torch::autograd::variable_list operator()(const torch::autograd::variable_list& outputs,
+                                            const torch::autograd::variable_list&) override {
+    if (error) std::rethrow_exception(std::exchange(error, nullptr));
+    return outputs;
+  }
+
+  std::exception_ptr error = std::current_exception();
+};
+
+std::unique_ptr<at::ObserverContext> on_node_apply(const at::RecordFunction& node) {
+  if (node.seqNr() < 0) return nullptr;
+  // Only the names of the nodes that torch generates end in a digit, as AddmmBackward0 does.
+  const std::string_view name = node.name();
+  const bool is_torchs = name.find_last_of("0123456789") + 1 == name.size();
+  auto running = std::make_unique<RunningNode>();
+  try {
+    running->held =
+        begin_node({node.forwardThreadId(), static_cast<uint64_t>(node.seqNr()), is_torchs});
+  } catch (...) {
+    if (Node* current = current_node()) current->add_post_hook(std::make_unique<Rethrow>());
+  }
+  return running;
+}
+
+void on_node_applied(const at::RecordFunction&, at::ObserverContext* running) {
+  if (running) static_cast<RunningNode*>(running)->held.reset();
+}
+
+struct KeptTensor : c10::BackendMeta {
+  at::Tensor tensor;
+};
+
+// Torch 2.11 has no method that clears this private flag. An explicit instantiation may name it.
+bool c10::StorageImpl::* access_flag();
+template <bool c10::StorageImpl::* kFlag>
+struct AccessFlag {
+  friend bool c10::StorageImpl::* access_flag() { return kFlag; }
+};
+template struct AccessFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
 }  // namespace
+
+void around_nodes(std::shared_ptr<void> (*begin)(const NodeStart&)) {
+  begin_node = begin;
+  at::addGlobalCallback(at::RecordFunctionCallback(on_node_apply, on_node_applied)
+                            .scopes({at::RecordScope::BACKWARD_FUNCTION}));
+}
+
+void allow_data_access(c10::StorageImpl& storage) {
+  storage.*access_flag() = false;
+  [](auto& newer) {
+    if constexpr (requires { newer.clear_data_ptr_access_error_msg_(); }) {
+      newer.clear_data_ptr_access_error_msg_();
+    }
+  }(storage);
+}
+
+bool is_held_by_python(const at::Tensor& tensor) {
+  return python_object_of(tensor) &&
+         !tensor.unsafeGetTensorImpl()->pyobj_slot()->has_unique_reference();
+}
+
+void keep_alive_with(const at::Tensor& owner, at::Tensor kept) {
+  auto meta = c10::make_intrusive<KeptTensor>();
+  meta->tensor = std::move(kept);
+  owner.unsafeGetTensorImpl()->set_backend_meta(std::move(meta));
+}
 
 Node* current_node() { return torch::autograd::get_current_node().get(); }
 

@@ -35,6 +35,12 @@ size_t count_references(const c10::Storage& storage);
 // A tensor's Python wrapper, or null.
 const void* python_object_of(const at::Tensor& tensor);
 
+// Whether anything in Python refers to that wrapper. The caller has a reference of its own.
+bool is_held_by_python(const at::Tensor& tensor);
+
+// Frees `kept` no sooner than `owner`.
+void keep_alive_with(const at::Tensor& owner, at::Tensor kept);
+
 // The type that autograd casts a tensor's gradient to, if it insists on one.
 std::optional<at::ScalarType> gradient_type_of(const at::Tensor& tensor);
 
@@ -43,6 +49,18 @@ void replace_data(const at::Tensor& leaf, const at::Tensor& data);
 
 // Whether operations on the tensor go to the `__torch_dispatch__` of its Python class.
 void set_dispatching(const at::Tensor& tensor, bool dispatches);
+
+// Undoes `release_data_and_set_meta_custom_data_ptr_error_msg_`.
+void allow_data_access(c10::StorageImpl& storage);
+
+struct NodeStart {
+  uint64_t thread, number;  // Of its making.
+  bool is_torchs;           // It reads tensors only through operations.
+};
+
+// From now on, each node with a number runs between a call of `begin` and the destruction of its
+// result. What `begin` throws is thrown after the node, unless that throws too. Call it once.
+void around_nodes(std::shared_ptr<void> (*begin)(const NodeStart&));
 
 // One run of autograd's engine. Reentrant checkpointing nests them.
 class Task {

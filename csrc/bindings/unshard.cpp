@@ -118,8 +118,6 @@ void bind_unshard_cache(py::module_& module) {
     def_without_gil(module, name,
                     [call](Group& group) { with_ordered_scheduler(group, std::mem_fn(call)); });
   };
-  def_ordered("begin_ordered_forward", &OrderedScheduler::begin_forward);
-  def_ordered("end_ordered_forward", &OrderedScheduler::end_forward);
   def_ordered("begin_serving", &OrderedScheduler::begin_serving);
   def_ordered("end_serving", &OrderedScheduler::end_serving);
   def_without_gil(module, "ordered_waits", [](Group& group) {

@@ -1,6 +1,10 @@
 #include "shard/sharded_param.h"
 
-#include "core/error.h"
+#include <c10/core/CPUAllocator.h>
+
+#include "autograd/compat.h"
+#include "shard/interception.h"
+#include "shard/interpreter.h"
 
 namespace bucketred {
 namespace {
@@ -9,60 +13,143 @@ using StoragePtr = std::shared_ptr<ShardedStorage>;
 
 void delete_storage(void* context) { delete static_cast<StoragePtr*>(context); }
 
+const StoragePtr* context_of(const c10::Storage& storage) {
+  at::DataPtr& data = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  return data.cast_context<StoragePtr>(delete_storage);
+}
+
+// Other threads may be reading the context, which is written again with the value that it has.
+void set_address(c10::StorageImpl& impl, void* address) {
+  at::DataPtr& data = impl._mutable_data_ptr_no_checks();
+  new (&data) at::DataPtr(address, data.get_context(), delete_storage, data.device());
+}
+
+void take_memory(c10::StorageImpl& impl, const std::string& name) {
+  impl.release_data_and_set_meta_custom_data_ptr_error_msg_(
+      name +
+      " is sharded, and has memory for native code to read only in the forward and backward of "
+      "its module. Give that code a .clone() of it, run it inside model.gathered(), or keep the "
+      "parameter whole with shard(keep_whole=...).");
+  impl.set_resizable(false);
+  set_address(impl, nullptr);
+}
+
 at::Tensor tensor_on(c10::Storage storage, at::ScalarType type) {
-  const auto key = c10::computeDispatchKey(type, at::kStrided, storage.device());
-  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), key,
+  c10::DispatchKeySet keys(c10::computeDispatchKey(type, at::kStrided, storage.device()));
+  if (context_of(storage)) keys = keys.add(kShardedKey);
+  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
                                                   c10::scalarTypeToTypeMeta(type));
+}
+
+at::Tensor view_of(c10::Storage storage, at::ScalarType type, at::IntArrayRef sizes,
+                   at::IntArrayRef strides, int64_t offset) {
+  at::Tensor view = tensor_on(std::move(storage), type);
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return view;
 }
 
 // The same view of another storage, in which the tensor's own begins at `start`.
 at::Tensor view_like(const at::Tensor& tensor, c10::Storage storage, int64_t start) {
-  at::Tensor view = tensor_on(std::move(storage), tensor.scalar_type());
-  view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
-                                                    start + tensor.storage_offset());
+  at::Tensor view = view_of(std::move(storage), tensor.scalar_type(), tensor.sizes(),
+                            tensor.strides(), start + tensor.storage_offset());
   view._set_conj(tensor.is_conj());
   view._set_neg(tensor.is_neg());
   return view;
+}
+
+uint64_t version_of(const ShardedStorage& storage) {
+  if (storage.origin.defined()) return version_of(*sharded_storage(storage.origin));
+  return storage.unshard_cache ? storage.unshard_cache->version() : 0;
+}
+
+std::optional<c10::Stream> stream_of(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return std::nullopt;
+  return c10::impl::VirtualGuardImpl(tensor.device().type()).getStream(tensor.device());
+}
+
+at::Tensor fetch(const ShardedStorage& storage) {
+  if (storage.origin.defined()) {
+    const c10::impl::ExcludeDispatchKeyGuard unseen_by_modes(c10::python_ks);
+    return gather(storage.origin).to(storage.type);
+  }
+  if (storage.is_uninitialized) {
+    throw Error(Error::Kind::usage,
+                storage.name +
+                    " was made on the meta device, and has no values yet. Fill it with "
+                    "bucketred.load() or bucketred.load_safetensors(), or initialise it inside "
+                    "model.gathered(..., edit=True).");
+  }
+  // Gathering is no part of the model, for a dispatch mode or a transform to record.
+  const c10::impl::ExcludeDispatchKeyGuard unseen(
+      c10::python_ks | c10::DispatchKeySet({c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                            c10::DispatchKey::FuncTorchDynamicLayerBackMode,
+                                            c10::DispatchKey::Tracer}));
+  at::Tensor whole;
+  Interpreter::instance->without_gil([&] { whole = storage.unshard_cache->whole(storage.unit); });
+  const Unit& unit = storage.unshard_cache->units()[storage.unit];
+  const int64_t start = storage.elements(unit.offsets[storage.member]);
+  const at::Tensor values =
+      view_of(whole.storage(), storage.type, storage.sizes, storage.strides, start);
+  if (values.is_contiguous()) return values;
+  values.unsafeGetTensorImpl()->set_sizes_contiguous(storage.sizes);
+  return values.new_empty_strided(storage.sizes, storage.strides).copy_(values);
+}
+
+GatheredValues find_or_fetch(ShardedStorage& storage) {
+  GatheredValues values{{}, version_of(storage), {}};
+  if (const std::lock_guard lock(storage.mutex);
+      storage.pins > 0 && storage.pinned.back().version == values.version) {
+    values = storage.pinned.back();
+  }
+  if (!values.memory.defined()) {
+    values.memory = fetch(storage);
+    values.stream = stream_of(values.memory);
+  } else if (values.stream != stream_of(values.memory)) {
+    Streams::wait_for(*values.stream, values.memory.device());
+    Streams::use(values.memory);
+  }
+  return values;
 }
 
 }  // namespace
 
 std::shared_ptr<ShardedStorage> sharded_storage(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.has_storage()) return nullptr;
-  c10::StorageImpl& impl = *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-  const auto* storage = impl._mutable_data_ptr_no_checks().cast_context<StoragePtr>(delete_storage);
+  const StoragePtr* storage = context_of(tensor.unsafeGetTensorImpl()->unsafe_storage());
   return storage ? *storage : nullptr;
 }
 
 std::shared_ptr<ShardedStorage> sharded_param_storage(const at::Tensor& tensor) {
   const StoragePtr storage = sharded_storage(tensor);
-  const bool is_all = storage && storage->unshard_cache && tensor.numel() == storage->numel() &&
-                      tensor.is_contiguous();
-  return is_all ? storage : nullptr;
+  if (!storage || !storage->unshard_cache || tensor.numel() != storage->numel()) return nullptr;
+  if (tensor.sizes() == storage->sizes && tensor.strides() == storage->strides) return storage;
+  const at::Tensor own =
+      view_of(tensor.storage(), storage->type, storage->sizes, storage->strides, 0);
+  return tensor.is_contiguous() && own.is_contiguous() ? storage : nullptr;
 }
 
-at::Tensor make_sharded_tensor(std::string name, at::IntArrayRef sizes, at::ScalarType type,
+at::Tensor make_sharded_tensor(std::string name, const at::Tensor& like, at::ScalarType type,
                                c10::Device device) {
-  c10::Storage storage(c10::Storage::use_byte_size_t(),
-                       c10::multiply_integers(sizes) * c10::elementSize(type),
-                       at::DataPtr(nullptr, device));
-  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-  impl.release_data_and_set_meta_custom_data_ptr_error_msg_(
-      name +
-      " is sharded, and has no memory for native code to read. Give that code a .clone() of it, "
-      "run it inside model.gathered(), or keep the parameter whole with shard(keep_whole=...).");
-  impl.set_data_ptr_noswap({nullptr,
-                            new StoragePtr(std::make_shared<ShardedStorage>(std::move(name), type)),
-                            delete_storage, device});
+  intercept_sharded_tensors();
+  const auto sharded = std::make_shared<ShardedStorage>(std::move(name), type);
+  // The allocator is never called. With it the storage can be marked resizable, as a Pin does.
+  c10::Storage storage(c10::Storage::use_byte_size_t(), like.numel() * c10::elementSize(type),
+                       at::DataPtr(nullptr, new StoragePtr(sharded), delete_storage, device),
+                       device.is_cpu() ? c10::GetCPUAllocator() : nullptr);
+  take_memory(*storage.unsafeGetStorageImpl(), sharded->name);
   at::Tensor tensor = tensor_on(std::move(storage), type);
-  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(like.sizes());
+  if (like.is_non_overlapping_and_dense()) {
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides());
+  }
+  sharded->sizes = c10::DimVector(tensor.sizes());
+  sharded->strides = c10::DimVector(tensor.strides());
   return tensor;
 }
 
 at::Tensor make_sharded_cast(const at::Tensor& origin, at::ScalarType type) {
   at::Tensor cast =
-      make_sharded_tensor(sharded_storage(origin)->name, origin.sizes(), type, origin.device());
-  cast.unsafeGetTensorImpl()->set_sizes_and_strides(origin.sizes(), origin.strides());
+      make_sharded_tensor(sharded_storage(origin)->name, origin, type, origin.device());
   sharded_storage(cast)->origin = view_like(origin, origin.storage(), 0);
   return cast;
 }
@@ -70,20 +157,48 @@ at::Tensor make_sharded_cast(const at::Tensor& origin, at::ScalarType type) {
 at::Tensor gather(const at::Tensor& sharded) {
   const StoragePtr storage = sharded_storage(sharded);
   if (!storage) return sharded;
-  if (storage->origin.defined()) {
-    return view_like(sharded, gather(storage->origin).to(storage->type).storage(), 0);
-  }
-  if (storage->is_uninitialized) {
-    throw Error(Error::Kind::usage,
-                storage->name +
-                    " was made on the meta device, and has no values yet. Fill it with "
-                    "bucketred.load() or bucketred.load_safetensors(), or initialise it inside "
-                    "model.gathered(..., edit=True).");
-  }
-  const Unit& unit = storage->unshard_cache->units()[storage->unit];
-  const at::Tensor whole = storage->unshard_cache->whole(storage->unit);
-  const int64_t start = unit.offsets[storage->member] * unit.width() / sharded.element_size();
-  return view_like(sharded, whole.storage(), start);
+  const at::Tensor memory = find_or_fetch(*storage).memory;
+  const int64_t start = memory.storage_offset() * memory.element_size() / sharded.element_size();
+  return view_like(sharded, memory.storage(), start);
+}
+
+Pin::Pin(const at::Tensor& sharded, const at::Tensor& given) {
+  ShardedStorage& storage = **context_of(sharded.storage());
+  GatheredValues values = given.defined()
+                              ? GatheredValues{given, version_of(storage), stream_of(given)}
+                              : find_or_fetch(storage);
+  storage_ = sharded.storage();
+  c10::StorageImpl& impl = *storage_.unsafeGetStorageImpl();
+  const std::lock_guard lock(storage.mutex);
+  if (storage.pins++ > 0 && storage.pinned.back().version >= values.version) return;
+  set_address(impl, values.memory.mutable_data_ptr());
+  autograd::allow_data_access(impl);
+  // Making an array of a tensor clears this, and nothing else tells of it.
+  if (storage.pinned.empty()) impl.set_resizable(sharded.is_cpu());
+  storage.pinned.push_back(std::move(values));
+}
+
+Pin::~Pin() {
+  if (!storage_) return;
+  ShardedStorage& storage = **context_of(storage_);
+  std::vector<GatheredValues> freed;  // After the lock: that may need the GIL.
+  const std::lock_guard lock(storage.mutex);
+  if (--storage.pins > 0) return;
+  take_memory(*storage_.unsafeGetStorageImpl(), storage.name);
+  freed.swap(storage.pinned);
+}
+
+bool Pin::is_pinned(const at::Tensor& sharded) {
+  ShardedStorage& storage = **context_of(sharded.storage());
+  const std::lock_guard lock(storage.mutex);
+  return storage.pins > 0;
+}
+
+at::Tensor Pin::memory_shared_with_numpy(const at::Tensor& sharded) {
+  ShardedStorage& storage = **context_of(sharded.storage());
+  const std::lock_guard lock(storage.mutex);
+  const bool is_shared = storage.pins > 0 && sharded.is_cpu() && !sharded.storage().resizable();
+  return is_shared ? storage.pinned.back().memory : at::Tensor();
 }
 
 }  // namespace bucketred

@@ -6,23 +6,45 @@ namespace bucketred {
 
 // [Note: sharded tensors]
 // A sharded parameter keeps its shape, type and device, and has a storage with no memory, which its
-// views share. An operation that needs their values is given the same view of the gathered unit,
-// beneath autograd, by the Python class ShardedTensor.
+// views share. A `Pin` gives that storage the memory of the gathered unit for a while. Without one,
+// native code that takes its address gets an error, so nothing is ever read after it was freed.
 //
-// So autograd saves only sharded tensors, and backward gathers as forward does: whenever an
-// operation asks. No hook has to foresee which module reads which weight, or how often. Native code
-// that takes a sharded tensor's address gets an error.
-//
-// This is what such a storage owns in place of memory. Only Python writes to it, under the GIL.
+// Autograd saves only sharded tensors, and so keeps no unit. Two things pin them:
+// - a `Scope`, for a module's forward and backward. See [Note: scopes];
+// - each operation that reads one, wherever it runs. See [Note: interception].
+// So nothing has to foresee which module reads which weight, or how often.
+
+// It marks sharded tensors, and passes on to their views. Torch keeps it for a library outside its
+// tree that fills parameters late, and has no kernel of its own for it.
+constexpr c10::DispatchKey kShardedKey = c10::DispatchKey::DeferredInit;
+
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+// The values of a sharded storage.
+struct GatheredValues {
+  at::Tensor memory;  // It begins where the storage does.
+  uint64_t version;   // Of the slices that it was gathered from.
+  std::optional<c10::Stream> stream;
+};
+
+// What a sharded tensor's storage owns in place of memory. Only Python writes to it, under the GIL,
+// but for the pins, which any thread may take.
 struct ShardedStorage {
   std::string name;
   at::ScalarType type;
+  c10::DimVector sizes, strides;  // Of the parameter. Its slices are row-major all the same.
   bool is_uninitialized = true;
 
   std::shared_ptr<UnshardCache> unshard_cache = nullptr;  // Null until one has its slices.
   size_t unit = 0, member = 0;
 
   at::Tensor origin = {};  // For a cast, which has no cache: the tensor that it is a cast of.
+  WeakTensor stand_in{at::Tensor().getIntrusivePtr()};  // A cast that its module holds for now.
+
+  std::mutex mutex = {};
+  int pins = 0;
+  // The last is the storage's memory. Another thread may still read those from before a step.
+  std::vector<GatheredValues> pinned = {};
 
   const ShardSpec& cut() const { return unshard_cache->units()[unit].cuts[member]; }
 
@@ -45,14 +67,33 @@ std::shared_ptr<ShardedStorage> sharded_storage(const at::Tensor& tensor);
 // Null unless it is the whole of a sharded parameter whose slices are in an UnshardCache.
 std::shared_ptr<ShardedStorage> sharded_param_storage(const at::Tensor& tensor);
 
-at::Tensor make_sharded_tensor(std::string name, at::IntArrayRef sizes, at::ScalarType type,
+// It has the shape of `like`, and its strides too if those leave no gap and no overlap.
+at::Tensor make_sharded_tensor(std::string name, const at::Tensor& like, at::ScalarType type,
                                c10::Device device);
 
 // Autocast keeps its casts, and autograd saves them. A sharded one is cast whenever it is read. The
 // origin must be dense.
 at::Tensor make_sharded_cast(const at::Tensor& origin, at::ScalarType type);
 
-// The values of a sharded tensor, in memory that must not be written.
+// The values of a sharded tensor as an ordinary one, in memory that must not be written.
 at::Tensor gather(const at::Tensor& sharded);
+
+// While one lasts, the storage of a sharded tensor has memory, ready on the current stream.
+class Pin {
+ public:
+  // It gathers, unless the storage has current values or `values` are given.
+  explicit Pin(const at::Tensor& sharded, const at::Tensor& values = {});
+  Pin(Pin&&) = default;
+  Pin& operator=(Pin&&) = delete;
+  ~Pin();
+
+  static bool is_pinned(const at::Tensor& sharded);
+
+  // If NumPy has taken the tensor's address while it was pinned, the memory that it points to.
+  static at::Tensor memory_shared_with_numpy(const at::Tensor& sharded);
+
+ private:
+  c10::Storage storage_;
+};
 
 }  // namespace bucketred

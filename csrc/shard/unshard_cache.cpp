@@ -5,6 +5,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "autograd/compat.h"
+#include "shard/scope.h"
 
 namespace bucketred {
 
@@ -79,6 +80,7 @@ bool UnshardCache::start(size_t unit) {
 
 void UnshardCache::forget() {
   backend_->run_locked([&] {
+    ++version_;
     access_order_.note_end();
     current_.reset();
     counts_.wasted_gathers += std::ranges::count_if(
@@ -89,6 +91,7 @@ void UnshardCache::forget() {
 }
 
 void UnshardCache::begin_writing() {
+  Scope::trim_log();
   forget();
   synchronize(/*where_offloaded=*/true);  // The device may still be copying from a share.
 }

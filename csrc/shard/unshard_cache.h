@@ -34,6 +34,9 @@ class UnshardCache {
   void end_writing();
   void forget();
 
+  // It grows whenever what was gathered before may be out of date.
+  uint64_t version() const { return version_; }
+
   Counts counts();
 
  private:
@@ -57,6 +60,7 @@ class UnshardCache {
   std::optional<AccessOrder::Access> current_;
   std::list<CachedUnit> entries_;  // The one read last comes first.
   Counts counts_;
+  std::atomic<uint64_t> version_ = 0;
 };
 
 }  // namespace bucketred

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import checkpoint
 
 # Inside, operations go to torch's kernels whatever the class of their tensors.
 without_dispatch = torch._C._DisableTorchDispatch
@@ -51,13 +52,6 @@ def before_setting_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> 
     return library  # The kernel lasts as long as this does.
 
 
-def callers_autocast_type(device: torch.device) -> torch.dtype | None:
-    """For `__torch_dispatch__`, inside which autocast is always off."""
-    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
-        is_on = torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
-
-
 def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> Any:
     """The public method sets an attribute on the hook, which a pickled module's hook would lack."""
     return module._register_state_dict_hook(hook)
@@ -71,3 +65,71 @@ def loads_by_assigning(local_metadata: dict[str, Any]) -> bool:
 def transformers_initialiser(module: nn.Module) -> Callable[[nn.Module], object] | None:
     """How a model of `transformers` fills the buffers that its checkpoints leave out."""
     return getattr(module, "_init_weights", None)
+
+
+# A module's `__call__` runs this attribute if it has one, as `Module.compile` sets it. Unlike a
+# hook, it is left out of pickles and of the compiler's traces, and sees a KeyboardInterrupt.
+_CALL = "_compiled_call_impl"
+
+# True while the compiler takes the frames that this thread begins. It has no Python frame itself.
+compiler_is_watching = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def call_of(module: nn.Module) -> Any:
+    return vars(module).get(_CALL)
+
+
+def set_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    vars(module)[_CALL] = call
+
+
+def plain_call_of(module: nn.Module) -> Callable[..., Any]:
+    """Its hooks and its forward."""
+    return module._call_impl
+
+
+def if_compiled(function: Any) -> Any:
+    """The function, if `torch.compile` has made it."""
+    is_wrapped = hasattr(function, "_torchdynamo_orig_callable")
+    return function if is_wrapped and not getattr(function, "_torchdynamo_disable", False) else None
+
+
+def after_compile(action: Callable[[nn.Module, Any], None]) -> None:
+    """From now on, calls `action` with each module that `torch.compile` makes or `Module.compile`
+    changes, and with the `call_of` the module that was given."""
+    original = nn.Module.compile
+
+    @functools.wraps(original)
+    def compile_in_place(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        before = call_of(module)
+        original(module, *args, **kwargs)
+        action(module, before)
+
+    def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if name == "_orig_mod" and child is not None and call_of(parent) is None:
+            action(parent, call_of(child))
+
+    nn.Module.compile = compile_in_place  # type: ignore[method-assign, assignment]
+    nn.modules.module.register_module_module_registration_hook(on_new_child)
+
+
+def around_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """From now on, a checkpoint that is not reentrant passes what it will run again through `wrap`.
+    It has no node of its own: whichever first needs a saved tensor runs that."""
+    original = checkpoint._CheckpointFrame.__init__
+
+    def init(frame: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        original(frame, wrap(recompute), *args, **kwargs)
+
+    checkpoint._CheckpointFrame.__init__ = init  # type: ignore[method-assign, assignment]
+
+
+def before_dlpack(replace: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """From now on, DLPack exports what `replace` returns for a tensor. It runs no operation."""
+    original = torch.Tensor.__dlpack__
+
+    @functools.wraps(original)
+    def export(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return original(tensor if tensor.requires_grad else replace(tensor), *args, **kwargs)
+
+    torch.Tensor.__dlpack__ = export  # type: ignore[method-assign, assignment]

@@ -1,4 +1,4 @@
-"""What a sharded module carries: whole values in its state dict, and the ends of its forward."""
+"""What a sharded module carries so that its state dict has whole values."""
 
 import functools
 import itertools
@@ -13,7 +13,6 @@ from torch import nn
 from bucketred import _C, _compat
 from bucketred._compat import quantised
 from bucketred._compat import unshard as compat
-from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard.state import ShardState
 from bucketred._shard.unshard import state_dict
@@ -25,15 +24,13 @@ from bucketred._shard.unshard.sharded_param import (
     parameter_of,
 )
 
-_forwards: "weakref.WeakKeyDictionary[ReducerGroup, _ForwardHooks]" = weakref.WeakKeyDictionary()
 _installed: "weakref.WeakKeyDictionary[nn.Module, list[Any]]" = weakref.WeakKeyDictionary()
 
 
-def install(reducer: Reducer, is_ordered: bool) -> None:
+def install(reducer: Reducer) -> None:
     """Replaces the hooks of an earlier `shard`. They keep the module's reducer alive."""
-    module, group = reducer.module, reducer.group
+    module = reducer.module
     after_saving = functools.partial(_after_saving, weakref.ref(module))
-    forwards = _forwards.setdefault(group, _ForwardHooks(group.native)) if is_ordered else None
 
     def before_state_dict(_: nn.Module, prefix: str, keep_vars: bool) -> None:
         if not keep_vars:
@@ -55,11 +52,8 @@ def install(reducer: Reducer, is_ordered: bool) -> None:
             handles.append(layer.register_load_state_dict_pre_hook(_Hook(_before_loading)))
         if layer is module:
             handles.append(layer.register_state_dict_pre_hook(_Hook(before_state_dict)))
-            handles.append(layer.register_forward_pre_hook(_Hook(before_forward)))
-        is_container = layer is module or any(True for _ in layer.children())
-        if forwards and is_container and _has_sharded(layer.parameters()):
-            handles.append(layer.register_forward_pre_hook(_Hook(forwards.begin), prepend=True))
-            handles.append(layer.register_forward_hook(_Hook(forwards.end), always_call=True))
+            if reducer.listener(ShardState).unfilled:
+                handles.append(layer.register_forward_pre_hook(_Hook(before_forward)))
 
 
 def _has_sharded(parameters: Iterable[nn.Parameter]) -> bool:
@@ -87,11 +81,12 @@ def _after_saving(
     gathered = {}  # Those that fill their memory, by its address.
     for p in () if is_loading() else layer.parameters(recurse=False):
         is_gathered = id(p) in state_dict.gathered
-        if is_gathered and p.is_contiguous() and p.untyped_storage().nbytes() == p.nbytes:
+        if is_gathered and p.untyped_storage().nbytes() == p.nbytes:
             gathered[p.untyped_storage().data_ptr()] = p
     for key in list(itertools.takewhile(lambda k: k.startswith(prefix), reversed(state)))[::-1]:
         value, parameter = state[key], None
-        if type(value) is ShardedTensor:
+        # In its module's forward, it has torch's class.
+        if type(value) in (ShardedTensor, torch.Tensor) and _C.sharded_storage(value):
             parameter = parameter_of(value)
             if parameter is value:  # With keep_vars, a part of a parameter is there itself too.
                 continue
@@ -119,29 +114,3 @@ def _before_loading(
             tensors = (entry, *quantised.parts_of(entry).values())
             if any(isinstance(each, state_dict.StateDictEntry) for each in tensors):
                 state[prefix + name] = copy_of(entry, parameter.device)
-
-
-class _ForwardHooks:
-    """Tells the group's scheduler of each outermost forward. See [Note: negotiated order]."""
-
-    def __init__(self, group: _C.Group) -> None:
-        self._group = group
-        self._outermost: list[nn.Module] = []  # More than once, if it calls itself.
-        self._needs_peers = False  # Not inside `gathered()`, where it needs no other rank.
-
-    @_compat.not_compiled
-    def begin(self, layer: nn.Module, *_: Any) -> None:
-        if self._outermost:
-            self._outermost += [layer] if self._outermost[0] is layer else []
-        elif not _compat.is_backward_running():
-            self._outermost.append(layer)
-            self._needs_peers = _has_sharded(layer.parameters())
-            if self._needs_peers:
-                _C.begin_ordered_forward(self._group)
-
-    @_compat.not_compiled
-    def end(self, layer: nn.Module, *_: Any) -> None:
-        if self._outermost and self._outermost[0] is layer:
-            self._outermost.pop()
-            if not self._outermost and self._needs_peers:
-                _C.end_ordered_forward(self._group)

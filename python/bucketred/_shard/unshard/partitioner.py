@@ -27,7 +27,15 @@ from bucketred._reducer.reducer import Reducer
 from bucketred._shard.casting import Casts
 from bucketred._shard.owned_param import OwnedParam
 from bucketred._shard.state import ShardState, Unsharder, states_by_cache
-from bucketred._shard.unshard import hooks, meta_init, packed, selection, sharded_param, writes
+from bucketred._shard.unshard import (
+    hooks,
+    meta_init,
+    packed,
+    scopes,
+    selection,
+    sharded_param,
+    writes,
+)
 from bucketred._shard.unshard.whole_params import SMALL, WholeParams, needed_whole
 from bucketred._util import forks
 
@@ -89,6 +97,7 @@ class Partitioner:
         self._kept = set(selection.parameters_in(kept).values())
         ignored = {p for p, name in self._names.items() if name in self._ignored}
         settled = packed.prepare(module, self._kept | ignored)
+        self._owners: dict[nn.Parameter, nn.Module | None] = {}  # The module of its unit.
         self._units = self._choose_units()
         # The parameters and their parts. See [Note: packed parameters].
         named = {name: p for p, name in self._names.items() if name not in self._ignored}
@@ -126,6 +135,7 @@ class Partitioner:
         """A parameter is in one at most."""
         module, cap = self._module, self._cap
         named = list(selection.select(module, self._stage3.units, "units").values())
+        named += scopes.compiled_blocks(module)
         apart = self._kept | {each.parameter for each in find_shards(module, self._ignored)}
         for layer in module.modules():
             apart.update(needed_whole(layer))
@@ -136,13 +146,14 @@ class Partitioner:
         # The innermost of two given modules takes what they share.
         order = {layer: -place for place, layer in enumerate(module.modules())}
         named.sort(key=lambda each: order[each] if isinstance(each, nn.Module) else -len(order))
-        given = (each.parameters() if isinstance(each, nn.Module) else [each] for each in named)
+        given = ((e, e.parameters()) if isinstance(e, nn.Module) else (None, [e]) for e in named)
         units: list[Unit] = []
-        for group in itertools.chain(given, _split(module, free, cap)):
+        for owner, group in itertools.chain(given, _split(module, free, cap)):
             kinds: dict[object, Unit] = {}
             for p in filter(free.__contains__, group):
                 types = None if packed.is_packed(p) else (p.dtype, self._casts.type_for(p))
                 kinds.setdefault((types, p.device), []).append(p)
+                self._owners[p] = owner
                 free.remove(p)
             units += kinds.values()
         return units
@@ -174,7 +185,7 @@ class Partitioner:
                 self._unfilled.add(name)
             if tensor in self._sharded:
                 dtype = tensor.dtype if tensor in self._packed else self._casts.type_for(tensor)
-                self._swap(tensor, _C.make_sharded_tensor(name, tensor.shape, dtype, place))
+                self._swap(tensor, _C.make_sharded_tensor(name, tensor, dtype, place))
             elif name in self._unfilled:
                 self._swap(tensor, meta_init.nan_like(tensor, place))
             elif storage or place != tensor.device:
@@ -265,7 +276,14 @@ class Partitioner:
         self._buffer = None
         writes.end_writing(reducer, {unsharder.cache}, _CALL)
         states_by_cache[unsharder.cache] = state
-        hooks.install(reducer, unsharder.is_ordered)
+        hooks.install(reducer)
+        units = [
+            scopes.ShardedUnit(
+                [t for p in unit for t in self._members[p]], unit, self._owners[unit[0]]
+            )
+            for unit in self._units
+        ]
+        scopes.install(self._module, units, reducer.group if unsharder.is_ordered else None)
         reducer.subscribe(WholeParams(self._kept), packed.BiasCasts())
         reducer.listener(WholeParams).warn(reducer)
 
@@ -353,18 +371,18 @@ def _small(parameters: set[nn.Parameter], cap: int) -> set[nn.Parameter]:
     return {parameter for parameter in parameters if quantised.count_weights(parameter) <= most}
 
 
-def _split(layer: nn.Module, free: set[nn.Parameter], cap: int) -> Iterator[Unit]:
-    """The largest submodules that fit the cap. Those with a list are split whatever their size,
-    since ranks choose among a list's members. `free` shrinks as units are taken."""
+def _split(layer: nn.Module, free: set[nn.Parameter], cap: int) -> Iterator[tuple[Any, Unit]]:
+    """The largest submodules that fit the cap, each with its unit. Those with a list are split
+    whatever their size, since ranks choose among its members. `free` shrinks as units are taken."""
     parameters = [parameter for parameter in layer.parameters() if parameter in free]
     has_list = any(isinstance(each, selection.LISTS) for each in layer.modules())
     if sum(map(packed.size_of, parameters)) <= cap and not has_list:
-        yield parameters
+        yield layer, parameters
         return
     own = [parameter for parameter in layer.parameters(recurse=False) if parameter in free]
     if isinstance(layer, selection.LISTS) or sum(map(packed.size_of, own)) > cap:
         large = [parameter for parameter in own if packed.size_of(parameter) > cap // 16]
-        yield from ([parameter] for parameter in large)
-    yield own
+        yield from ((None, [parameter]) for parameter in large)
+    yield None, own
     for child in layer.children():
         yield from _split(child, free, cap)

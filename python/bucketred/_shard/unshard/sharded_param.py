@@ -60,34 +60,24 @@ def loading() -> Iterator[None]:
         _is_loading.reset(token)
 
 
-def _copying(method: Callable[..., Any]) -> Any:
-    """A cast that the user asks for is a copy, also under autocast."""
-
-    @functools.wraps(method)
-    def cast(self: "ShardedTensor", *args: Any, **kwargs: Any) -> Any:
-        result = method(self, *args, **kwargs)
-        is_lazy_cast = type(result) is ShardedTensor and result.dtype != self.dtype
-        return result.clone() if is_lazy_cast else result
-
-    return cast
-
-
 class ShardedTensor(torch.Tensor):
     """Whatever leaves the process, or is copied, has whole values and torch's own class."""
 
     __torch_function__ = NO_TORCH_FUNCTION
-    _plain_class: Any = torch.Tensor  # The one that it has while it is not sharded.
+    _plain_class: Any = torch.Tensor  # Its class while it is gathered, or its module runs.
 
     @classmethod
     @_compat.not_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _handler_of(func)(func, args, kwargs or {})
 
-    to = _copying(torch.Tensor.to)
-    half = _copying(torch.Tensor.half)
-    bfloat16 = _copying(torch.Tensor.bfloat16)
-    type = _copying(torch.Tensor.type)
-    type_as = _copying(torch.Tensor.type_as)
+    def data_ptr(self) -> int:
+        """As a Triton kernel takes the weight of a module that is not running."""
+        _C.keep_in_scope(self)
+        return super().data_ptr()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._whole().__dlpack__(*args, **kwargs)
 
     def _whole(self) -> torch.Tensor:
         return copy_of(self).requires_grad_(self.requires_grad)
@@ -179,7 +169,7 @@ def _sharded_class(kind: type) -> type:
 
 def make_sharded(parameter: torch.Tensor, sharded: torch.Tensor) -> None:
     """`parameter` may be a part of one. See [Note: packed parameters]."""
-    for tensor in _with_alias(parameter):
+    for tensor in with_alias(parameter):
         _C.replace_data(tensor, sharded)
         tensor.__class__ = _sharded_class(type(tensor))
         _C.set_dispatching(tensor, True)
@@ -189,7 +179,7 @@ def make_sharded(parameter: torch.Tensor, sharded: torch.Tensor) -> None:
 
 
 def make_plain(parameter: torch.Tensor, values: torch.Tensor) -> None:
-    for tensor in _with_alias(parameter):
+    for tensor in with_alias(parameter):
         _C.set_dispatching(tensor, False)
         tensor.__class__ = getattr(tensor, "_plain_class", type(tensor))
         _C.replace_data(tensor, values)
@@ -201,7 +191,7 @@ def add_alias(parameter: nn.Parameter, alias: torch.Tensor) -> None:
     _aliases[parameter] = alias
 
 
-def _with_alias(parameter: torch.Tensor) -> list[torch.Tensor]:
+def with_alias(parameter: torch.Tensor) -> list[torch.Tensor]:
     return [parameter, _aliases[parameter]] if parameter in _aliases else [parameter]
 
 
@@ -266,7 +256,7 @@ def assign(parameter: nn.Parameter, whole: torch.Tensor, span: range | None = No
         return writes.assign(stored_at(storage), parameter.device, whole, span)
     with torch.inference_mode(False):
         values = whole.detach().to(parameter.device, parameter.dtype, copy=True)
-        values = values.contiguous().view(parameter.shape)
+        values = torch.empty_like(parameter).copy_(values.reshape(parameter.shape))
         if not can_store(storage, values):
             make_plain(parameter, values)
             return True
@@ -314,7 +304,7 @@ def _handler_of(operation: Any) -> Handler:
         return _view_in_place
     if written := compat.written_arguments(operation):
         return _copy if name == "copy_" else functools.partial(_write, written)
-    return _convert if name == "_to_copy" else _read
+    return _read
 
 
 def without_values(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -354,21 +344,8 @@ def _values_of(argument: Any) -> Any:
         return list(map(_values_of, argument))
     if not isinstance(argument, ShardedTensor):
         return argument
-    if argument.is_cuda and foreign.is_capturing():
-        raise Error(
-            f"{_name_of(argument)} is sharded, and a CUDA graph would replay without gathering it. "
-            "Capture only what reads no sharded parameter, or use stage 2."
-        )
+    refuse_if_capturing(argument)
     return _C.gather(argument)
-
-
-def _convert(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    (tensor,) = args
-    if tensor.is_floating_point() and kwargs.keys() == {"dtype"}:
-        dtype = compat.callers_autocast_type(tensor.device)
-        if dtype is not None and dtype == kwargs["dtype"]:
-            return cast_lazily(tensor, dtype)
-    return _read(operation, args, kwargs)
 
 
 def _write(written: list[tuple[int, str]], operation: Any, args: Any, kwargs: Any) -> Any:
@@ -389,13 +366,19 @@ def _copy(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _read(operation, args, kwargs)
     if not _are_the_same(target, source) and not is_loading():
         parameter = parameter_of(target)
-        form = target.dtype, target.numel(), target.is_contiguous()
-        if parameter is None or form != (parameter.dtype, parameter.numel(), True):
+        if parameter is None or not _is_all_of(target, parameter):
             refuse_write(target, "copy_ to a part of it")
         # A state dict's entry may have to gather, which must not happen during the write.
         is_ordinary = type(source) in (torch.Tensor, nn.Parameter)
         assign(parameter, (source if is_ordinary else source.clone()).expand(target.shape))
     return target
+
+
+def _is_all_of(view: torch.Tensor, parameter: nn.Parameter) -> bool:
+    """With the elements in the same order."""
+    are_rows = view.is_contiguous() and parameter.is_contiguous()
+    is_alike = (view.dtype, view.numel()) == (parameter.dtype, parameter.numel())
+    return is_alike if are_rows else _are_the_same(parameter, view)
 
 
 def _are_the_same(sharded: torch.Tensor, other: torch.Tensor) -> bool:
@@ -411,6 +394,25 @@ def _name_of(sharded: torch.Tensor) -> str:
     return storage.name if storage else "The parameter"
 
 
+@_compat.not_compiled
+def refuse_if_capturing(sharded: torch.Tensor) -> None:
+    if sharded.is_cuda and foreign.is_capturing():
+        raise Error(
+            f"{_name_of(sharded)} is sharded, and a CUDA graph would replay without gathering it. "
+            "Capture only what reads no sharded parameter, or use stage 2."
+        )
+
+
+@_compat.not_compiled
+def restore(tensor: Any, data: torch.Tensor) -> bool:
+    """After its module has given it other data. An edit may do that."""
+    if tensor not in _storages:
+        return False
+    make_sharded(tensor, data)
+    return True
+
+
+@_compat.not_compiled
 def refuse_write(sharded: torch.Tensor, how: str) -> NoReturn:
     raise Error(
         f"{_name_of(sharded)} is sharded: each rank holds a slice of it, so {how} has no whole "
@@ -419,3 +421,6 @@ def refuse_write(sharded: torch.Tensor, how: str) -> NoReturn:
         "parameter, pass it in keep_whole. To train it, use the optimizer that shard() returns."
         + (_UNDER_DEEPSPEED if "deepspeed" in sys.modules else "")
     )
+
+
+_C.set_sharded_classes(sys.modules[__name__])

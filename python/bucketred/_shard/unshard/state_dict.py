@@ -43,7 +43,7 @@ class WholeCopy:
         self._has_numpy_view = False  # NumPy reads without asking, so each write refreshes it.
         self.memory = parameter.detach()
         if _C.sharded_storage(parameter):
-            self.memory = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
+            self.memory = torch.empty_like(parameter, device="cpu")
         self.device, self.is_offloaded = parameter.device, self.memory.device != parameter.device
 
     @staticmethod
@@ -126,7 +126,8 @@ class WholeCopy:
                 return
             start = min((each.start for each in spans), default=0)
             span = range(start, max((each.stop for each in spans), default=0))
-            if sharded_param.assign(self._parameter, self.memory, span):
+            rows = span if self.memory.is_contiguous() else None
+            if sharded_param.assign(self._parameter, self.memory, rows):
                 self._versions = self._present_versions()
 
     def _span_of(self, view: torch.Tensor) -> range:

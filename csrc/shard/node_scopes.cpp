@@ -1,0 +1,102 @@
+// The scopes in which backward's nodes run. See [Note: scopes].
+#include <list>
+
+#include "autograd/compat.h"
+#include "shard/interpreter.h"
+#include "shard/scope.h"
+
+namespace bucketred {
+namespace {
+
+// Keeps a call's units from its first custom node until backward has left that call, so that an
+// outer module's are not gathered again for each node of the inner ones. Only one thread uses it,
+// but its backward owns it.
+class HeldCalls {
+ public:
+  explicit HeldCalls(uint64_t task) : task(task) {}
+
+  void drop_all_outside(const ModuleCall* call) {
+    held_.remove_if([&](const Held& held) { return !is_inside(call, held.call.get()); });
+  }
+
+  // Its units must be pinned.
+  void add(std::shared_ptr<const ModuleCall> call) {
+    for (; call && !std::ranges::count(held_, call, &Held::call); call = call->outer) {
+      Held& held = held_.emplace_back(call);
+      for (const auto& unit : call->units) {
+        for (const WeakTensor& weak : unit->tensors) {
+          const at::Tensor tensor(weak.lock());
+          if (sharded_storage(tensor) && Pin::is_pinned(tensor)) held.pins.emplace_back(tensor);
+        }
+      }
+    }
+  }
+
+  const uint64_t task;
+
+ private:
+  struct Held {
+    std::shared_ptr<const ModuleCall> call;
+    std::vector<Pin> pins = {};
+  };
+
+  static bool is_inside(const ModuleCall* call, const ModuleCall* outer) {
+    return call && (call == outer || is_inside(call->outer.get(), outer));
+  }
+
+  std::list<Held> held_;
+};
+
+// One for each backward that this thread works for. Reentrant checkpoints nest them.
+thread_local std::vector<std::weak_ptr<HeldCalls>> held_calls;
+
+std::shared_ptr<HeldCalls> find_held_calls(bool makes_one) {
+  std::erase_if(held_calls, [](const auto& weak) { return weak.expired(); });
+  if (held_calls.empty() && !makes_one) return nullptr;
+  const std::optional<autograd::Task> task = autograd::Task::current();
+  if (!task) return nullptr;
+  for (const auto& weak : held_calls) {
+    if (auto held = weak.lock(); held && held->task == task->id()) return held;
+  }
+  if (!makes_one) return nullptr;
+  const auto held = std::make_shared<HeldCalls>(task->id());
+  autograd::Task::queue_callback([held] { held->drop_all_outside(nullptr); });
+  held_calls.push_back(held);
+  return held;
+}
+
+std::atomic<bool> is_any_wrapped = false;
+
+bool has_wrapped_unit(const ModuleCall* call) {
+  return call && (std::ranges::any_of(call->units, &UnitTensors::is_wrapped) ||
+                  has_wrapped_unit(call->outer.get()));
+}
+
+std::shared_ptr<void> begin_node(const autograd::NodeStart& node) {
+  const std::shared_ptr<HeldCalls> held = find_held_calls(/*makes_one=*/false);
+  std::shared_ptr<const ModuleCall> call;
+  if (!node.is_torchs || held || is_any_wrapped) call = call_of_node(node.thread, node.number);
+  if (held) held->drop_all_outside(call.get());
+  if (node.is_torchs && !has_wrapped_unit(call.get())) {
+    return std::make_shared<Scope>(Scope::Kind::torch_node);
+  }
+  const auto scope = std::make_shared<Scope>(Scope::Kind::custom_node);
+  if (!call) return scope;
+  try {
+    scope->resume(call);
+  } catch (const Error& error) {
+    Interpreter::instance->raise(error);
+  }
+  if (const auto holder = find_held_calls(/*makes_one=*/true)) holder->add(call);
+  return scope;
+}
+
+}  // namespace
+
+void open_scopes_in_backward(const UnitTensors& unit) {
+  if (unit.is_wrapped) is_any_wrapped = true;
+  static std::once_flag once;
+  std::call_once(once, [] { autograd::around_nodes(begin_node); });
+}
+
+}  // namespace bucketred
