@@ -24,7 +24,7 @@ import torch.distributed as dist
 
 import bucketred
 from bucketred import _C
-from bucketred.bench import _collectives, _kernels, _muon, _steps, _zero
+from bucketred.bench import _collectives, _host, _kernels, _muon, _steps, _zero
 from bucketred.bench._models import WORKLOADS
 from bucketred.bench._report import Report, Table
 from bucketred.bench._run import Run, gather
@@ -37,6 +37,7 @@ SECTIONS: dict[str, Callable[[Run], Iterator[Table]]] = {
     "hook": _steps.measure_hook,
     "zero": partial(_zero.measure, usual=["transformer", "moe", "small"], stages=(1, 2)),
     "zero3": partial(_zero.measure, usual=["transformer", "moe"], stages=(3,)),
+    "zero3-host": _host.measure,
     "muon": _muon.measure,
     # Last, because the profiler leaves the heap in a state that slows the steps after it.
     "memory": _steps.measure_memory,
