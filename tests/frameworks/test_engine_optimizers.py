@@ -209,6 +209,20 @@ def test_stage_0_in_16_bits_takes_any_optimizer():
         assert_resumes([at(0, make, build=Sparse, **BF16)] * 2, one_process(make, 2, build=Sparse))
 
 
+@pytest.mark.parametrize("more", [{}, FP16], ids=["fp32", "fp16"])
+def test_a_step_that_one_rank_aborts_after_its_backward_is_void_at_stage_0(more):
+    engine = start(0, muon_and_adamw, gradient_clipping=0, **more)
+    train(engine, [0])
+    engine.backward(engine(8))
+    engine.step()
+    engine.backward(engine(9))
+    with contextlib.nullcontext() if world.is_last() else pytest.raises(bucketred.StepAborted):
+        engine.abort_step() if world.is_last() else engine.step()
+    train(engine, [1])
+    found, expected = bucketred.full_state_dict(engine), one_process(muon_and_adamw, 2, max_norm=0)
+    torch.testing.assert_close(found, {name: expected[name].to(found[name]) for name in found})
+
+
 class Unsavable(Normalised):
     def step(self, closure=None):
         super().step()
