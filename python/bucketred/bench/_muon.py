@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn, optim
@@ -13,12 +14,11 @@ from bucketred.bench._models import Workload
 from bucketred.bench._report import Row, Spread, Table
 from bucketred.bench._run import Run, gather, require
 from bucketred.bench._training import Training, generator_for
-from bucketred.bench._zero import _deepspeed, _distance, _Trainer
+from bucketred.bench._zero import _deepspeed, _distance, _engine, _Trainer
 
 _STOCK, _OURS = "stock DDP", "bucketred.DDP"
 _RATE, _DECAY, _WARM_UP = 1e-3, 0.01, range(2)
 _STAGES = (1, 2, 3)
-_METHODS = ("standard", "gram")  # DeepSpeed's iterations: that of torch's Muon, and its default.
 
 
 class _Blocks(nn.Module):
@@ -65,6 +65,11 @@ def _sharded(module: nn.Module, stage: int) -> _Trainer:
     return _trainer(module, model, [optimizer])
 
 
+def _config(stage: int, method: str) -> dict[str, Any]:
+    options = {"lr": _RATE, "weight_decay": _DECAY, "ns_method": method}
+    return {"options": options, "stage": stage, "kind": "Muon"}
+
+
 def _contenders(run: Run) -> dict[str, Callable[[nn.Module], _Trainer]]:
     stock = partial(DistributedDataParallel, gradient_as_bucket_view=True)
     makers: dict[str, Callable[[nn.Module], _Trainer]] = {
@@ -72,11 +77,13 @@ def _contenders(run: Run) -> dict[str, Callable[[nn.Module], _Trainer]]:
         _OURS: partial(_replicated, wrap=bucketred.DDP),
     }
     for stage in _STAGES:
-        for method in _METHODS if run.deepspeed else ():
-            options = {"lr": _RATE, "weight_decay": _DECAY, "ns_method": method}
-            theirs = partial(_deepspeed, adam=options, stage=stage, kind="Muon")
-            makers[f"DeepSpeed {stage}, {method}"] = theirs
         makers[f"bucketred {stage}"] = partial(_sharded, stage=stage)
+        if run.deepspeed:  # Its "standard" iteration is that of torch's Muon.
+            makers[f"DeepSpeed {stage}"] = partial(_deepspeed, **_config(stage, "standard"))
+    for stage in _STAGES if run.deepspeed else ():
+        ours = partial(_engine, initialize=bucketred.initialize, **_config(stage, "gram"))
+        makers[f"bucketred {stage}, gram"] = ours
+        makers[f"DeepSpeed {stage}, gram"] = partial(_deepspeed, **_config(stage, "gram"))
     return makers
 
 
@@ -107,8 +114,8 @@ def _table(run: Run, workload: Workload) -> Table:
     for label in trainers:
         row: Row = {"Trainer": label, "Step, ms": Spread.of(times[label], 1e3)}
         if label.startswith("bucketred "):
-            peers = {_STOCK: _STOCK, _OURS: _OURS}
-            peers |= {f"DeepSpeed {label[-1]}, {each}": f"DeepSpeed's {each}" for each in _METHODS}
+            peers = {} if label.endswith("gram") else {_STOCK: _STOCK, _OURS: _OURS}
+            peers[label.replace("bucketred", "DeepSpeed")] = "DeepSpeed's"
             for peer, heading in peers.items():
                 if peer in times:
                     row[f"Times as fast as {heading}"] = Spread.of_ratios(times[peer], times[label])
@@ -121,4 +128,4 @@ def _table(run: Run, workload: Workload) -> Table:
 def measure(run: Run) -> Iterator[Table]:
     depth, width = (1, 32) if run.is_small else (2, 128) if run.device.type == "cpu" else (8, 1024)
     title = f"{depth} blocks of width {width}"
-    yield _table(run, Workload(title, partial(_Blocks, depth, width), repetitions=10))
+    yield _table(run, Workload(title, partial(_Blocks, depth, width), repetitions=7))

@@ -77,37 +77,48 @@ def _fsdp2(module: nn.Module, adam: dict[str, Any]) -> _Trainer:
     return trainer
 
 
-def _deepspeed(
-    module: nn.Module, adam: dict[str, Any], stage: int, kind: str = "AdamW"
+def _engine(
+    module: nn.Module, options: dict[str, Any], stage: int, initialize: Any, kind: str
 ) -> _Trainer:
+    """DeepSpeed's or ours, on one config."""
     weight = next(module.parameters())
-    os.environ.setdefault("DS_ACCELERATOR", weight.device.type)
-    try:
-        deepspeed = importlib.import_module("deepspeed")
-    except ImportError as error:
-        sys.exit(f"--deepspeed needs DeepSpeed: {error}")
     # Its default buckets have 500M elements, which it would allocate for every model.
     bucket = sum(map(torch.numel, module.parameters()))
+    zero = {"stage": stage, "reduce_bucket_size": min(bucket, 500_000_000)}
+    if kind == "Muon" and stage == 3:  # DeepSpeed refuses it otherwise.
+        zero["reduce_scatter"] = False
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "steps_per_print": 10**9,
         "gradient_clipping": 0,
         "bf16": {"enabled": weight.dtype == torch.bfloat16},
-        "optimizer": {"type": kind, "params": {**adam, "torch_adam": True}},
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": min(bucket, 500_000_000)},
+        "optimizer": {"type": kind, "params": {**options, "torch_adam": True}},
+        "zero_optimization": zero,
     }
     parameters = module.parameters()
-    engine = deepspeed.initialize(model=module, model_parameters=parameters, config=config)[0]
+    engine = initialize(model=module, model_parameters=parameters, config=config)[0]
 
     def step(number: int) -> None:
         engine.backward(engine(generator_for(number)))
         engine.step()
 
+    return _Trainer(module, step)
+
+
+def _deepspeed(
+    module: nn.Module, options: dict[str, Any], stage: int, kind: str = "AdamW"
+) -> _Trainer:
+    os.environ.setdefault("DS_ACCELERATOR", next(module.parameters()).device.type)
+    try:
+        deepspeed = importlib.import_module("deepspeed")
+    except ImportError as error:
+        sys.exit(f"--deepspeed needs DeepSpeed: {error}")
+
     def whole(parameter: nn.Parameter) -> torch.Tensor:
         with deepspeed.zero.GatheredParameters([parameter]):
             return parameter.detach().clone()
 
-    return _Trainer(module, step, whole)
+    return _Trainer(module, _engine(module, options, stage, deepspeed.initialize, kind).step, whole)
 
 
 def _in_lock_step(module: nn.Module, adam: dict[str, Any], make: _Maker) -> _Trainer:
