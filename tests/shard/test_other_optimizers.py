@@ -158,7 +158,14 @@ def test_schedule_free_optimizers_train_and_evaluate(stage):
         twins.optimizer.zero_grad()
         assert_unchanged(bag, averaged)
         switch(twins.original, "train")
-        twins.steps(2, _backward)
+        twins.steps(1, _backward)
+
+        def grow(module, optimizer):  # The new group is not in the mode of the others.
+            module.added = nn.Parameter(randn(400, 400))
+            optimizer.add_param_group({"params": module.added})
+
+        twins.change(grow)
+        twins.steps(1, _backward)
         groups = zip(twins.optimizer.param_groups, twins.oracle.optimizer.param_groups, strict=True)
         for ours, plain in groups:
             assert {**ours, "params": None} == {**plain, "params": None}

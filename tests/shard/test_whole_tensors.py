@@ -244,6 +244,7 @@ class Trusting(optim.Optimizer):
         self.state["count"] = self.state.get("count", 0) + 1
         for number, group in enumerate(self.param_groups):
             used = [each for each in group["params"] if each.grad is not None and each.numel()]
+            assert group["params"][0].device.type == world.device().type
             group["calls"] += 1
             group["steps"] += bool(used)
             counts = self.count + self.more["count"] + self.state["count"] + float(self.clock)
@@ -252,7 +253,8 @@ class Trusting(optim.Optimizer):
                 norm = self.norms[id(p)] = self.norms.get(id(p), 0) + p.grad.norm() + 1
                 factor = self.rates.get(p, 9) / (self.state[p]["depth"] + hasattr(p, "is_slow"))
                 self.state[p]["last"] = rate * factor * p.norm() / norm * p.grad
-                p.data = p.data - self.state[p]["last"]
+                p.data = p.data - self.state[p]["last"] - self.state[p].get("kept", [0])[0] / 9
+                self.state[p]["kept"] = [p.grad]
 
     def _switch(self, is_training):
         if self.is_training != is_training:

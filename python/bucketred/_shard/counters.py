@@ -6,7 +6,7 @@ rank, or never. A step count in a group or in an attribute must still advance on
 ranks. So each call gets a copy of those places as they were when the step began, and the changes
 are applied when it has ended.
 
-A *rehearsal* comes first: a call whose groups have no tensors. It finds most changes, on all ranks.
+A *rehearsal* comes first: a call without gradients. It finds most changes, on all ranks.
 Those that need a tensor are sent to the other ranks. If two calls disagree on one, it depends on
 their tensors, and so the optimizer couples them.
 """

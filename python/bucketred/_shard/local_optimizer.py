@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -19,6 +20,7 @@ from bucketred._shard.traits import ELEMENTWISE, MODES, Traits
 _REFUSED = ("step", "state_dict", "load_state_dict")
 
 Stepped = dict[OwnedParam, torch.Tensor]
+Batches = dict[tuple[int, bool], list[OwnedParam]]  # By group, and whether it is their first step.
 
 
 def check_unclaimed(optimizer: optim.Optimizer) -> None:
@@ -57,7 +59,8 @@ class LocalOptimizer:
         self._places: dict[int, int] = {}  # Each group's among those of the counters.
         self._overrides: dict[torch.Tensor, dict[str, Any]] = {}
         self._names: dict[torch.Tensor, str] = {}
-        self._gets_all_groups = False
+        self._idle_groups: list[int] = []  # Those that each call gets, if only empty.
+        self._filler: list[torch.Tensor] = []  # What such a group then holds.
 
     def claim(self) -> None:
         """The sharded optimizer has taken the state of the original's parameters."""
@@ -86,20 +89,29 @@ class LocalOptimizer:
             return
         self.counters = Counters([vars(self.original), self.original.state, *groups.values()])
         self._places = {number: place for place, number in enumerate(groups, 2)}
-        # An unknown optimizer may find a group by its position, or may fail on an empty one.
-        self._gets_all_groups = False
-        with contextlib.suppress(*[Exception] * self.traits.is_vouched):
-            self._call({(number, False): [] for number in groups}, {}, {})
-            self._gets_all_groups = self.traits.is_vouched
+        self._idle_groups, self._filler = list(groups), []
+        if not self.traits.is_vouched:
+            self._rehearse()
+            del self._idle_groups[1:]  # Schedule-free optimizers read their mode from the first.
+            return
+        # An unknown optimizer may find a group by its position, and may fail on an empty one.
+        with contextlib.suppress(Exception):
+            return self._rehearse()
+        for first in itertools.islice((p for group in groups.values() for p in group["params"]), 1):
+            self._filler = [nn.Parameter(torch.empty(0, device=first.device))]
+        with contextlib.suppress(Exception):
+            return self._rehearse()
+        self._idle_groups = []
+
+    def _rehearse(self) -> None:
+        self._call({(number, False): [] for number in self.groups}, {}, {})
 
     def step(self, stepped: Stepped, states: dict[Any, Any]) -> None:
         """Takes tensors of one type and device, with gradients. `states` is keyed by parameter."""
         is_bare = self.traits == ELEMENTWISE
         may_split = not (self.traits.is_whole or self.traits.has_counters)
         given = stepped if is_bare else {e: _stand_in(e.parameter, t) for e, t in stepped.items()}
-        batches: dict[tuple[int, bool], list[OwnedParam]] = {}
-        if self._gets_all_groups:
-            batches = {(number, False): [] for number in self.groups}
+        batches: Batches = {(number, False): [] for number in self._idle_groups}
         for each in given if self.traits.is_vouched and self.traits.is_whole else ():
             if marks := self.original.state.pop(each.parameter, None):  # By `add_param_group`.
                 states[each.parameter].update(each.place_state(marks, False, True))
@@ -118,17 +130,14 @@ class LocalOptimizer:
             if not is_bare and given[each].data_ptr() != tensor.data_ptr():
                 tensor.copy_(given[each])  # The optimizer has assigned to `.data`.
             each.end_step(tensor)
+            if self.traits.is_vouched and tensor.grad is not None:
+                _copy_kept_gradients(own_states.get(given[each], {}), tensor.grad)
             if (state := own_states.get(given[each])) and state is not befores[each]:
                 if each.is_offloaded and not (each.is_whole or self.traits.is_vouched):
                     state = each.place_state(state, False, False)  # In pinned memory.
                 states[each.parameter] = state
 
-    def _call(
-        self,
-        batches: dict[tuple[int, bool], list[OwnedParam]],
-        given: Stepped,
-        states: dict[Any, Any],
-    ) -> dict[Any, Any]:
+    def _call(self, batches: Batches, given: Stepped, states: dict[Any, Any]) -> dict[Any, Any]:
         """Each batch becomes a group. Returns the states, by the tensors that were given."""
         has_counters, example = self.traits.has_counters, next(iter(given), None)
         inner = self.copy() if has_counters else self._inner
@@ -139,7 +148,8 @@ class LocalOptimizer:
             options = self._options_of(self.groups[number], example)
             if self._names and "param_names" in self.groups[number]:
                 options["param_names"] = [self._names.get(each.parameter) for each in owned]
-            inner.param_groups.append({**options, "params": [given[each] for each in owned]})
+            tensors = [given[each] for each in owned] or list(self._filler)
+            inner.param_groups.append({**options, "params": tensors})
         try:
             with contextlib.ExitStack() as stack:
                 if self.traits.is_whole:
@@ -183,6 +193,17 @@ def _stand_in(parameter: nn.Parameter, stepped: torch.Tensor) -> torch.Tensor:
     vars(stand_in).update(vars(parameter))
     stand_in.grad = stepped.grad
     return stand_in
+
+
+def _copy_kept_gradients(state: dict[Any, Any], gradient: torch.Tensor) -> None:
+    """Its memory serves the next one."""
+
+    def copy_if_kept(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone() if compat.are_aliases(tensor, gradient) else tensor
+
+    for key, value in state.items():
+        if any(compat.are_aliases(each, gradient) for each in compat.tensors_in(value)):
+            state[key] = compat.map_tensors(copy_if_kept, value)
 
 
 @contextlib.contextmanager

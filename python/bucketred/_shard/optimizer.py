@@ -12,17 +12,16 @@ from typing import Any, NoReturn
 import torch
 from torch import nn, optim
 
-from bucketred import _C, _compat
+from bucketred import _compat
 from bucketred._comm.agreement import Problem
 from bucketred._compat import optimizers as compat
 from bucketred._compat import other_optimizers
 from bucketred._errors import Error, MismatchError
 from bucketred._reducer.listener import Listener
 from bucketred._reducer.reducer import Reducer
-from bucketred._shard import homes, norms, state_dicts
+from bucketred._shard import norms, state_dicts
 from bucketred._shard.agreement import StepReport, compare_step, compare_uses
 from bucketred._shard.extras import Extras
-from bucketred._shard.home_layout import Exchange
 from bucketred._shard.local_optimizer import LocalOptimizer, refuse_use
 from bucketred._shard.members import Members
 from bucketred._shard.optimizer_list import members_of
@@ -33,7 +32,7 @@ from bucketred._shard.scaled_backward import ScaleGroup
 from bucketred._shard.scaler import Scaler
 from bucketred._shard.state import ShardState
 from bucketred._shard.traits import MODES, Traits
-from bucketred._shard.unshard import writes
+from bucketred._shard.updater import Updater
 
 
 class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
@@ -47,7 +46,6 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
 
     __module__ = "bucketred"
     step_was_skipped = False  # Whether the last `step` found an overflow.
-    _is_half_stepped = False  # An update has begun, and has not finished on all ranks.
 
     def __init__(
         self,
@@ -71,6 +69,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             self.register_step_pre_hook(local.run_pre_hooks)
             self.register_step_post_hook(local.run_post_hooks)
         self._table = ParamTable(reducer, local.needs_whole_tensors, offloads)
+        self._updater = Updater(self._table, local)
         self._sharding = reducer.listener(ShardState)
         self._scale_group = ScaleGroup(reducer, Scaler(loss_scale))
         self._progress = Progress(reducer)
@@ -210,7 +209,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             for each in owned if grad_scale != 1 else ():
                 each.shard.scale(1 / grad_scale)
             with self._save_check.watching(owned, self.param_groups, self.state):
-                self._update(owned)
+                self._updater.run(owned, self.param_groups, self.state, "step()", scaler.unscale)
         can_recover = (scaler.is_in_use and scaler.can_fall) or found_inf is not None
         if (change := scaler.end_step(has_overflowed)) != 1:
             for each in owned:  # The user may go on accumulating.
@@ -241,14 +240,14 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         owned = list(self._assemble().values())
         owned = [each for each in owned if self._local.member_of(groups[each.group]) in members]
         mine = sum(1 << each.index for each in owned if self.state.get(each.parameter))
-        for unshard_cache in self._unshard_caches_of(owned):
+        for unshard_cache in self._updater.caches_of(owned):
             unshard_cache.begin_writing()
         problem = self._problem_with_writing(call) or self._table.find_problem(owned)
         masks = set(self._reducer.agree(call, hex(mine), problem))
         stepped = functools.reduce(int.__or__, (int(mask, 16) for mask in masks))
-        was_half_stepped = self._is_half_stepped
-        self._update([each for each in owned if stepped >> each.index & 1], call)
-        self._mode, self._is_half_stepped = mode, was_half_stepped
+        owned, was_half_done = [e for e in owned if stepped >> e.index & 1], self._is_half_stepped
+        self._updater.run(owned, groups, self.state, call, None)
+        self._mode, self._updater.is_half_done = mode, was_half_done
 
     def _warn_of_scale(self, owned: list[OwnedParam], has_overflowed: bool) -> None:
         if self._scaler.is_in_use:
@@ -294,7 +293,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             except torch.OutOfMemoryError as error:
                 problem = error
         if order is None:
-            for unshard_cache in self._unshard_caches_of(owned):
+            for unshard_cache in self._updater.caches_of(owned):
                 unshard_cache.begin_writing()
         mine = StepReport(
             settings,
@@ -335,96 +334,13 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             norm = math.inf  # Only this optimizer can lower the scale that has caused it.
         return owned, norm * scaler.unscale
 
-    def _unshard_caches_of(self, owned: list[OwnedParam]) -> set[_C.UnshardCache]:
-        """A step writes between `_prepare` and its last `agree`. See [Note: writing shares]."""
-        is_whole = self._sharding.unsharder is None
-        return set() if is_whole else writes.unshard_caches_of(each.parameter for each in owned)
-
     def _give_homes(self, owned: Iterable[OwnedParam], call: str) -> None:
-        """Collective. To those of rank 0's that need one. See [Note: homes]."""
-        if not self._local.has_whole:
-            return
-        table, layout, chosen = self._table, self._table.home_layout, []
-        if layout.rank == 0 and (new := [e for e in owned if e.is_whole and e.home is None]):
-            every = list(table.owned.values())
-            loads = dict(zip(every, self._local.loads_of(every, self.param_groups), strict=True))
-            trained = (each for each in every if each.has_state or each.parameter.requires_grad)
-            sliced = ((each.shard, loads[each]) for each in trained if not each.is_whole)
-            housed = [(each.home, loads[each]) for each in every if each.home is not None]
-            ranks = homes.choose(layout.ranks, sliced, housed, [loads[each] for each in new])
-            chosen = [(each.index, rank) for each, rank in zip(new, ranks, strict=True)]
-        by_index = {each.index: each for each in table.owned.values() if each.is_whole}
-        for index, rank in self._reducer.agree(call, chosen)[0]:
-            if each := by_index.get(index):  # If the groups differ, the step says so.
-                each.move_home(rank)
+        """Collective, ahead of masters or state for whole tensors that may have no home yet."""
+        self._updater.give_homes(owned, self.param_groups, call)
 
-    @torch.inference_mode(False)
-    def _plan_exchange(self, owned: list[OwnedParam], call: str, steps: bool) -> Exchange:
-        """Collective. If a rank lacks the memory, all raise, and nothing has changed."""
-        if any(each.home is None for each in owned):
-            self._give_homes(owned, call)
-        table, problem = self._table, None
-        try:
-            exchange = Exchange(table.home_layout, [each.shard for each in owned], steps)
-            for part in filter(None, exchange.own_parts() if steps else ()):
-                self._local.reserve([table.owned[shard.parameter] for shard in part])
-        except RuntimeError as error:  # A CPU's allocator raises no OutOfMemoryError.
-            self._local.buffer, reason = None, str(error).partition("\n")[0]
-            problem = f"there is no room for whole tensors: {reason}"
-        lack = torch.OutOfMemoryError(reason) if problem and steps else problem
-        self._reducer.agree(call, problem=lack)
-        return exchange
-
-    def _update(self, owned: list[OwnedParam], call: str = "step()") -> None:
-        """Collective. Runs the method that `Members.begin` was given, and spreads the weights."""
-        reducer, local, table = self._reducer, self._local, self._table
-        unscale = self._scaler.unscale if call == "step()" else None
-        whole = [each for each in owned if each.is_whole]
-        exchange = self._plan_exchange(whole, call, unscale is not None) if whole else None
-        errors: list[BaseException] = []
-
-        def attempt(action: Callable[[], None]) -> None:
-            try:
-                action()
-            except BaseException as error:  # The others are gathering, and this rank must too.
-                errors.append(error)
-
-        def step_regions(mine: list[OwnedParam]) -> None:
-            if mine and not errors:
-                local.step(mine, self.state, unscale)
-
-        def step_whole(shards: list[_C.Shard]) -> None:
-            step_regions([table.owned[shard.parameter] for shard in shards])
-
-        def step_some(begin: int, end: int) -> None:
-            self._is_half_stepped = True
-            if exchange and begin == 0:
-                exchange.run(step_whole, attempt, writes=True)
-            sliced = (each for each in owned[begin:end] if not each.is_whole)
-            attempt(lambda: step_regions([each for each in sliced if each.region.numel]))
-
-        try:
-            reducer.update([each.shard for each in owned], step_some)
-        finally:
-            local.buffer = exchange = None
-        for each in owned:
-            each.has_state = True
-        mine = repr(errors[0])[:400] if errors else None, local.report(self.state)
-        answers = writes.end_writing(reducer, self._unshard_caches_of(owned), call, mine)
-        failures = [failure for failure, _ in answers]
-        # The handler for a lack of memory in backward would go on as if the step were void.
-        if errors and not isinstance(errors[0], torch.OutOfMemoryError):
-            raise errors.pop()
-        errors.clear()
-        if failed := [rank for rank, failure in enumerate(failures) if failure]:
-            raise Error(
-                f"The optimizer raised on {_C.name_ranks(failed)} ({failures[failed[0]]}). All "
-                "ranks have the same weights, but only some slices have taken this step. Remove "
-                "the cause, and load a checkpoint if the run must be exact. Until then, or until "
-                "a step has finished, no checkpoint can be saved."
-            )
-        local.end([report for _, report in answers])
-        self._is_half_stepped = False
+    @property
+    def _is_half_stepped(self) -> bool:
+        return self._updater.is_half_done
 
     # State.
 
@@ -484,28 +400,8 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         """Collective."""
         owned = self._assemble()
         self._reducer.agree("a checkpoint", problem=self._table.find_problem(owned.values()))
-        housed = (each for each in owned.values() if each.home is not None and each.is_narrow)
-        if unread := [each for each in housed if _C.sharded_storage(each.parameter)]:
-            self._note_edits(unread)
+        self._updater.note_edits("a checkpoint")
         return owned
-
-    def _note_edits(self, owned: list[OwnedParam]) -> None:
-        """Collective. Shows the homes the weights, whose edits a checkpoint's masters must have."""
-        call, table, problems = "a checkpoint", self._table, []
-        exchange = self._plan_exchange(owned, call, steps=False)
-
-        def attempt(action: Callable[[], None]) -> None:
-            try:
-                action()
-            except RuntimeError as error:
-                problems.append(f"the masters cannot be compared with the weights: {error}")
-
-        def visit(shards: list[_C.Shard]) -> None:
-            for shard in shards:
-                table.owned[shard.parameter].note_edits()
-
-        self._reducer.run_collective(call, lambda: exchange.run(visit, attempt, writes=False))
-        self._reducer.agree(call, problem=problems[0] if problems else None)
 
     def _load_states(self, states: dict[nn.Parameter, OwnedState]) -> None:
         """In place of all state and masters. It may keep the tensors that it is given."""
@@ -519,7 +415,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
                 counts_on_device = bool(group.get("fused") or group.get("capturable"))
                 is_vouched = self._local.member_of(group).traits.is_vouched
                 self.state[parameter] = each.place_state(state, counts_on_device, is_vouched)
-        self._is_half_stepped, self._mode = False, None
+        self._updater.is_half_done, self._mode = False, None
 
 
 def originals_of(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
