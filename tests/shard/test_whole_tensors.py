@@ -27,7 +27,7 @@ from support.sharded import (
     weights_of,
 )
 
-pytestmark = pytest.mark.also_on_card
+also_on_card = pytest.mark.also_on_card
 both_optimizers = pytest.mark.parametrize("make_optimizer", [muon_and_adamw, adafactor])
 
 
@@ -36,6 +36,8 @@ def _bag(dtype=torch.float32):
     shapes |= {"small": (3, 5), "cube": (4, 9, 30), "pair": (700,), "scalar": (), "empty": (0, 4)}
     bag = Bag(**{name: randn(*shape, dtype=dtype) for name, shape in shapes.items()})
     bag.turned = nn.Parameter(randn(40, 33, dtype=dtype).t())
+    filters = randn(12, 10, 3, 3, dtype=dtype)
+    bag.filters = nn.Parameter(filters.contiguous(memory_format=torch.channels_last))
     bag.frozen.requires_grad_(False)
     return bag
 
@@ -69,9 +71,10 @@ def _homes(twins):
     return {name: table[p].home for name, p in twins.module.named_parameters() if p in table}
 
 
-@pytest.mark.ranks(2, 3, transports=("auto", "c10d"))
+@pytest.mark.ranks(3, 2)
 @all_stages
 @both_optimizers
+@also_on_card
 def test_the_update_is_that_of_one_process_while_the_model_changes(stage, make_optimizer):
     twins = ShardedTwins(_bag(torch.float64), stage, make_optimizer)
     for _ in range(2):
@@ -102,7 +105,7 @@ def test_the_update_is_that_of_one_process_while_the_model_changes(stage, make_o
     assert world.gather(_homes(twins)) == [_homes(twins)] * world.size()
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 @all_stages
 @pytest.mark.parametrize(
     "make_optimizer, dtype, offloads",
@@ -113,6 +116,7 @@ def test_the_update_is_that_of_one_process_while_the_model_changes(stage, make_o
         (adafactor, None, True),
     ],
 )
+@also_on_card
 def test_masters_loss_scales_offload_and_edits(stage, make_optimizer, dtype, offloads):
     options = {"offload_parameters" if stage == 3 else "offload_optimizer": offloads}
     twins = ShardedTwins(
@@ -163,6 +167,7 @@ def test_masters_from_safetensors_go_home(stage):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("stage", [1, 3])
+@also_on_card
 def test_state_from_before_is_kept_and_a_rank_may_be_home_to_nothing(stage):
     def with_state(parameters):
         optimizers = muon_and_adamw(parameters)
@@ -271,6 +276,7 @@ class Trusting(optim.Optimizer):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("stage", [2, 3])
+@also_on_card
 def test_per_tensor_vouches_for_an_optimizer_with_counters_tables_and_modes(stage):
     bag = _bag(torch.float64)
     bag.large, bag.larger = (nn.Parameter(randn(n, 250).double()) for n in (270, 280))

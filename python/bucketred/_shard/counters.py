@@ -153,7 +153,7 @@ def _are_close(first: Any, second: Any) -> bool:
 
 def _assign(place: Place, key: str, value: Any) -> None:
     """In place if it can be: a scheduler or a compiled step may hold the old object."""
-    old = place.get(key)
+    old: Any = place.get(key)
     if _is_small_tensor(old) and _is_small_tensor(value):
         if (old.shape, old.dtype) == (value.shape, value.dtype):
             value = old.copy_(value)

@@ -127,7 +127,8 @@ class Exchange:
         layout, room, offset = self._layout, self._buffers[batch.device][2], 0
         layout.weights = {}
         for shard in mine:
-            weights = parameter = shard.parameter
+            parameter = shard.parameter
+            weights: torch.Tensor = parameter
             if size := _room_for(shard):
                 weights = room[offset : offset + parameter.nbytes].view(batch.dtype)
                 weights, offset = weights.view(parameter.shape), offset + size

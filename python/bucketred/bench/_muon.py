@@ -34,7 +34,8 @@ class _Blocks(nn.Module):
         tokens = torch.randint(1024, (64,), generator=generator, device="cpu")
         x = self.embed(tokens.to(self.embed.weight.device))
         for layer in self.layers:
-            x = nn.functional.rms_norm(layer(x).tanh(), [layer.out_features])
+            x = layer(x).tanh()
+            x = nn.functional.rms_norm(x, x.shape[1:])
         loss: torch.Tensor = x.cumsum(1).square().mean()
         return loss
 
@@ -42,7 +43,7 @@ class _Blocks(nn.Module):
 def _optimizers(module: nn.Module) -> list[optim.Optimizer]:
     named = dict(module.named_parameters())
     matrices = [named.pop(n) for n in list(named) if named[n].dim() == 2 and "embed" not in n]
-    options = {"lr": _RATE, "weight_decay": _DECAY}
+    options: dict[str, Any] = {"lr": _RATE, "weight_decay": _DECAY}
     return [optim.Muon(matrices, **options), optim.AdamW(named.values(), fused=True, **options)]
 
 
