@@ -37,7 +37,7 @@ class Scaled(torch.Tensor):
         return Scaled(*map(func, (args[0].bits, args[0].scales, args[0].gain)))
 
     def values(self):
-        return (self.bits.view(-1, 8) * self.scales * self.gain).view(self.shape)
+        return (self.bits.reshape(-1, 8) * self.scales * self.gain).view(self.shape)
 
 
 class Packed(nn.Module):
@@ -45,7 +45,7 @@ class Packed(nn.Module):
         super().__init__()
         torch.manual_seed(seed)
         place = world.device()
-        bits = torch.randint(-9, 9, (128, 136), dtype=torch.int8)
+        bits = torch.randint(-9, 9, (136, 128), dtype=torch.int8).T
         parts = bits, torch.rand(128 * 17, 1) / 99, torch.rand(())
         self.weight = nn.Parameter(Scaled(*(each.to(place) for each in parts)), False)
         self.order = nn.Parameter(torch.randint(136, (17001,)).to(place), False)
@@ -65,14 +65,15 @@ def batch():
 @pytest.mark.parametrize("offloads", [False, True])
 def test_integers_and_wrappers_are_sharded_saved_and_edited(offloads):
     module, alone = Packed(world.rank()), Packed(0)
-    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    kind = torch.optim.Adafactor if offloads else torch.optim.SGD
+    optimizer = kind(module.parameters(), 0.1)
     model, optimizer = shard(module, optimizer, offload_parameters=offloads, check_replicas_every=1)
     for tensor in (module.order, module.mask, module.weight.bits, module.weight.scales):
         with pytest.raises(RuntimeError, match="is sharded"):
             tensor.data_ptr()
     for each, its_optimizer in (
         (model, optimizer),
-        (alone, torch.optim.SGD(alone.parameters(), 0.1)),
+        (alone, kind(alone.parameters(), 0.1)),
     ):
         each(batch()).backward()
         its_optimizer.step()

@@ -152,6 +152,8 @@ def test_a_quantised_model_is_freed_and_trains_as_in_one_process(kind):
     if kind in TORCHAO:
         with pytest.raises(bucketred.Error, match="is sharded"):
             module.experts[0].to("meta")
+    with torch.autocast("cpu"):
+        assert torch.equal(outputs(module), outputs(reference))
     with model.gathered():
         assert torch.equal(outputs(module), expected)
     copied = copy.deepcopy(module)

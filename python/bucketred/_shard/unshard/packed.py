@@ -28,10 +28,17 @@ _FEW_BYTES = 1024  # Or if it has no more than these, as a table of codes has.
 
 def is_packed(parameter: torch.Tensor) -> bool:
     if quantised.has_parts(parameter):
-        return not (parameter.requires_grad or parameter.is_meta) and bool(members_of(parameter))
+        if parameter.requires_grad or parameter.is_meta:
+            return False
+        # A wrapper of ordinary floats may well be unfrozen later.
+        return quantised.is_4bit(parameter) or any(map(_has_codes, members_of(parameter).values()))
     is_plain = type(parameter) in (nn.Parameter, sharded_param.ShardedParameter)
     is_dense = is_plain and parameter.layout == torch.strided and not parameter.is_quantized
     return is_dense and not (parameter.is_floating_point() or parameter.is_complex())
+
+
+def _has_codes(tensor: torch.Tensor) -> bool:
+    return tensor.element_size() == 1 or not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def members_of(parameter: torch.Tensor) -> dict[str, torch.Tensor]:
