@@ -154,6 +154,37 @@ def test_masters_loss_scales_offload_and_edits(stage, make_optimizer, dtype, off
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage, offloads", [(2, True), (3, False)])
+@also_on_card
+def test_masters_that_nobody_uses_leave_the_state_even_also_after_a_resume(stage, offloads):
+    def start():
+        bag = Bag(**{f"matrix{number}": randn(30, 40) for number in range(12)}, bias=randn(9))
+        options = {"dtype": torch.bfloat16, "offload_optimizer": offloads}
+        return ShardedTwins(bag, stage, muon_and_adamw, **options)
+
+    def without(numbers):
+        unused = [f"matrix{number}" for number in numbers]
+        return lambda model: model(lambda bag: _loss(bag, unused)).backward()
+
+    twins, resumed = start(), start()
+    twins.steps(1, without(range(0, 12, 2)))
+    assert_balanced(twins)
+    masters = [each.master for each in owned_states(twins.optimizer).values()]
+    sizes = world.gather(sum(each.numel() for each in masters if each is not None))
+    assert max(sizes) - min(sizes) <= 30 * 40
+    with shared_path() as path:
+        bucketred.save(path, twins.model, twins.optimizer)
+        bucketred.load(path, resumed.model, resumed.optimizer)
+    resumed.oracle, resumed.plain = twins.oracle, twins.plain
+    for unused in (range(0, 12, 2), range(0, 12, 4), ()):
+        resumed.steps(1, without(unused))
+        assert_balanced(resumed)
+    for name, parameter in twins.plain.module.named_parameters():
+        expected = twins.oracle.master_of(parameter).cpu()
+        torch.testing.assert_close(resumed.whole(name, "master"), expected)
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])
 def test_masters_from_safetensors_go_home(stage):
     twins = ShardedTwins(Bag(a=randn(67, 45).bfloat16(), b=randn(5).bfloat16()), stage, adafactor)
@@ -380,7 +411,7 @@ def test_homes_keep_the_state_within_one_tensor_whatever_its_relation_to_the_siz
         for count in (200, 1, 1, 30):
             shapes = [(2 ** rng.randrange(11), 2 ** rng.randrange(11)) for _ in range(count)]
             new = [homes.Load(rows + columns, 0, rows * columns) for rows, columns in shapes]
-            housed += zip(homes.choose(ranks, [], housed, new), new, strict=True)
+            housed += zip(homes.choose(homes.totals_of(ranks, []), housed, new), new, strict=True)
             for field in (0, 2) if len(housed) == count else (0,):
                 totals = [sum(load[field] for r, load in housed if r == n) for n in range(ranks)]
                 assert max(totals) <= sum(totals) / ranks + max(load[field] for _, load in housed)

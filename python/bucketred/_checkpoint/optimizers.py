@@ -407,19 +407,21 @@ class _Sharded(OptimizerState):
         return {"scaler": scale, **(extras.describe() if extras.exist else {})}
 
     def check(self, reader: Reader) -> None:
-        """Frozen parameters have records too, and would upset the balance if they got homes."""
+        """Frozen and unused parameters have records too, and would upset the balance."""
         super().check(reader)
-        self._homeless = []
+        self._with_state, self._with_master = [], []
+        is_first = self.optimizer._table.home_layout.rank == 0  # It chooses the homes.
         for name, each in self._owned.items():
-            if each.is_whole and each.home is None:
-                has_state = name in self._stored
-                if has_state and not each.parameter.requires_grad:
-                    record = self._record_of(name)
-                    has_state = bool(record["rest"] or record["elementwise"])
-                self._homeless += [each] * (has_state or self._master_key(name) is not None)
+            if is_first and each.is_whole and not each.is_settled:
+                record = self._record_of(name) if name in self._stored else None
+                if record and (record["rest"] or record["elementwise"]):
+                    self._with_state.append(each)
+                elif self._master_key(name) is not None:
+                    self._with_master.append(each)
 
     def make_room(self) -> None:
-        self.optimizer._give_homes(self._homeless, "bucketred.load")
+        self.optimizer._give_homes(self._with_state, "bucketred.load")
+        self.optimizer._give_homes(self._with_master, "bucketred.load", settles=False)
 
     def _read_state(self) -> None:
         self._loaded: dict[Any, OwnedState] = {}

@@ -74,7 +74,8 @@ def load_safetensors(
     owned = optimizer._refresh() if isinstance(optimizer, ShardedOptimizer) else {}
     if isinstance(optimizer, ShardedOptimizer):
         narrow = (each for each in owned.values() if each.is_narrow)
-        optimizer._give_homes((each for each in narrow if each.parameter.requires_grad), _CALL)
+        trained = (each for each in narrow if each.parameter.requires_grad)
+        optimizer._give_homes(trained, _CALL, settles=False)
     values: dict[torch.Tensor, torch.Tensor] = {}
     masters: dict[OwnedParam, torch.Tensor] = {}
 

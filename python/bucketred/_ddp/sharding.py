@@ -176,7 +176,7 @@ def shard_into(
             raise
         owned = sharded._table.owned if sharded else {}
         if sharded and casts.dtype is not None:  # Their masters start from the values before it.
-            sharded._give_homes([owned[p] for p in rounded if p in owned], _CALL)
+            sharded._give_homes([owned[p] for p in rounded if p in owned], _CALL, settles=False)
         if partitioner:
             partitioner.fill(reducer, bool(options.get("init_sync", True)), owned)
     if casts.dtype is not None:

@@ -1,10 +1,11 @@
 """Chooses the home of each whole tensor: the rank that holds its master and state, and steps it.
 
-A tensor gets its home when it first needs one, so frozen and unused ones take no rank's share, and
-keeps it from then on. Two things are to be even: the state, and the elements, which masters and the
-time of a step go with. They differ for Adafactor. Each of two rules keeps all ranks' state within
-one tensor's of each other, in whatever order tensors come. The one that evens the elements better
-is taken.
+A tensor is *settled* when it first needs state, and keeps its home from then on. So frozen and
+unused ones take no rank's share. One that has a master before that has a provisional home.
+
+Two things are to be even: the state, and the elements, which masters and the time of a step go
+with. They differ for Adafactor. Each of two rules keeps all ranks' state within one tensor's of
+each other, in whatever order tensors come. The one that evens the elements better is taken.
 """
 
 import copy
@@ -28,6 +29,9 @@ class Load(NamedTuple):
     state: float  # In bytes.
     factored: float  # An unknown optimizer's state may go with the rows and columns instead.
     numel: float  # The master and the time of a step go with it.
+
+
+Housed = list[tuple[int, Load]]  # Tensors with their homes.
 
 
 def load_of(
@@ -65,24 +69,33 @@ def slices_of(shard: _C.Shard, ranks: int) -> Iterator[tuple[int, int]]:
         yield (first + number) % ranks, min(width, numel - start)
 
 
-def choose(
-    ranks: int,
-    sliced: Iterable[tuple[_C.Shard, Load]],
-    housed: list[tuple[int, Load]],
-    new: list[Load],
-) -> list[int]:
-    """The homes of `new`, beside the state in flat slices, and that of tensors that have one."""
+def totals_of(ranks: int, sliced: Iterable[tuple[_C.Shard, Load]]) -> Totals:
+    """Of the tensors that elementwise optimizers step."""
     totals = [[0.0] * ranks for _ in Load._fields]
     for shard, load in sliced:
         for rank, length in slices_of(shard, ranks):
             _add(totals, rank, Load(load.state * length / load.numel, 0, length))
+    return totals
+
+
+def _with(base: Totals, housed: Housed) -> Totals:
+    totals = copy.deepcopy(base)
     for rank, load in housed:
         _add(totals, rank, load)
+    return totals
 
+
+def is_even(base: Totals, housed: Housed) -> bool:
+    states = _with(base, housed)[0]
+    return max(states) - min(states) <= max(load.state for _, load in housed)
+
+
+def choose(base: Totals, housed: Housed, new: list[Load]) -> list[int]:
+    """The homes of `new`, beside the flat slices of `base` and the tensors that have one."""
     order = sorted(range(len(new)), key=lambda number: -new[number].numel)
     loads = [new[number] for number in order]
     largest = [max(amounts) for amounts in zip(*new, *(load for _, load in housed), strict=True)]
-    filled, dealt = copy.deepcopy(totals), totals
+    filled, dealt = _with(base, housed), _with(base, housed)
     by_filling, by_dealing = list(_fill(filled, loads, largest)), list(_deal(dealt, loads))
     chosen = by_filling if max(filled[2]) <= max(dealt[2]) else by_dealing
     return [home for _, home in sorted(zip(order, chosen, strict=True))]

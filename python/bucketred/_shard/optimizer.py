@@ -19,7 +19,7 @@ from bucketred._compat import other_optimizers
 from bucketred._errors import Error, MismatchError
 from bucketred._reducer.listener import Listener
 from bucketred._reducer.reducer import Reducer
-from bucketred._shard import norms, state_dicts
+from bucketred._shard import norms, settling, state_dicts
 from bucketred._shard.agreement import StepReport, compare_step, compare_uses
 from bucketred._shard.extras import Extras
 from bucketred._shard.local_optimizer import LocalOptimizer, refuse_use
@@ -208,8 +208,10 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         if not self.step_was_skipped:
             for each in owned if grad_scale != 1 else ():
                 each.shard.scale(1 / grad_scale)
+            if any(each.is_whole and not each.is_settled for each in owned):
+                self._give_homes(owned, "step()")
             with self._save_check.watching(owned, self.param_groups, self.state):
-                self._updater.run(owned, self.param_groups, self.state, "step()", scaler.unscale)
+                self._updater.run(owned, self.state, "step()", scaler.unscale)
         can_recover = (scaler.is_in_use and scaler.can_fall) or found_inf is not None
         if (change := scaler.end_step(has_overflowed)) != 1:
             for each in owned:  # The user may go on accumulating.
@@ -246,7 +248,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         masks = set(self._reducer.agree(call, hex(mine), problem))
         stepped = functools.reduce(int.__or__, (int(mask, 16) for mask in masks))
         owned, was_half_done = [e for e in owned if stepped >> e.index & 1], self._is_half_stepped
-        self._updater.run(owned, groups, self.state, call, None)
+        self._updater.run(owned, self.state, call, None)
         self._mode, self._updater.is_half_done = mode, was_half_done
 
     def _warn_of_scale(self, owned: list[OwnedParam], has_overflowed: bool) -> None:
@@ -334,9 +336,11 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
             norm = math.inf  # Only this optimizer can lower the scale that has caused it.
         return owned, norm * scaler.unscale
 
-    def _give_homes(self, owned: Iterable[OwnedParam], call: str) -> None:
-        """Collective, ahead of masters or state for whole tensors that may have no home yet."""
-        self._updater.give_homes(owned, self.param_groups, call)
+    def _give_homes(self, owned: Iterable[OwnedParam], call: str, settles: bool = True) -> None:
+        """Collective, ahead of state for whole tensors, or only of masters if not `settles`."""
+        if self._local.has_whole:
+            groups = self.param_groups
+            settling.give_homes(self._table, self._local, groups, self.state, owned, call, settles)
 
     @property
     def _is_half_stepped(self) -> bool:

@@ -34,6 +34,7 @@ class OwnedParam:
         self.change: str | None = None  # One that it cannot follow, as of the last `refresh`.
         self.master: torch.Tensor | None = None
         self._edited: torch.Tensor | None = None  # See `note_edits`.
+        self.is_settled = False  # Its home is final.
         self.has_state = False  # Some rank has state or a master, which only fits its present form.
         self._note_form()
 
@@ -54,6 +55,7 @@ class OwnedParam:
         if rank is not None:
             self._layout.homes[self.parameter] = rank
         self.region, self.master = self._layout.region_of(self.shard), None
+        self.is_settled = False
 
     def _note_form(self) -> None:
         self._form = _, dtype, device = form_of(self.parameter)

@@ -1,6 +1,6 @@
 """Runs the user's optimizers on all ranks, and gives the weights' holders the result."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,10 +8,9 @@ import torch
 from bucketred import _C
 from bucketred._comm.agreement import Problem
 from bucketred._errors import Error
-from bucketred._shard import homes
 from bucketred._shard.home_layout import Exchange
 from bucketred._shard.members import Members
-from bucketred._shard.owned_param import Groups, OwnedParam, ParamTable
+from bucketred._shard.owned_param import OwnedParam, ParamTable
 from bucketred._shard.state import ShardState
 from bucketred._shard.unshard import writes
 
@@ -28,23 +27,6 @@ class Updater:
         """Call their `begin_writing`, then `agree`, then `run`. See [Note: writing shares]."""
         is_whole = self._reducer.listener(ShardState).unsharder is None
         return set() if is_whole else writes.unshard_caches_of(each.parameter for each in owned)
-
-    def give_homes(self, owned: Iterable[OwnedParam], groups: Groups, call: str) -> None:
-        """To those of rank 0's that need one. See [Note: homes]."""
-        if not self._members.has_whole:
-            return
-        every, layout, chosen = list(self._table.owned.values()), self._table.home_layout, []
-        if layout.rank == 0 and (new := [e for e in owned if e.is_whole and e.home is None]):
-            loads = dict(zip(every, self._members.loads_of(every, groups), strict=True))
-            trained = (each for each in every if each.has_state or each.parameter.requires_grad)
-            sliced = ((each.shard, loads[each]) for each in trained if not each.is_whole)
-            housed = [(each.home, loads[each]) for each in every if each.home is not None]
-            ranks = homes.choose(layout.ranks, sliced, housed, [loads[each] for each in new])
-            chosen = [(each.index, rank) for each, rank in zip(new, ranks, strict=True)]
-        by_index = {each.index: each for each in every if each.is_whole}
-        for index, rank in self._reducer.agree(call, chosen)[0]:
-            if each := by_index.get(index):  # If the groups differ, the step says so.
-                each.move_home(rank)
 
     @torch.inference_mode(False)
     def _plan_exchange(self, owned: list[OwnedParam], call: str, has_gradients: bool) -> Exchange:
@@ -68,15 +50,12 @@ class Updater:
     def run(
         self,
         owned: list[OwnedParam],
-        groups: Groups,
         states: dict[Any, Any],
         call: str,
         unscale: float | None,
     ) -> None:
         """Runs the method that `Members.begin` was given. It has gradients if `unscale` is set."""
         members, whole = self._members, [each for each in owned if each.is_whole]
-        if any(each.home is None for each in whole):
-            self.give_homes(whole, groups, call)
         exchange = self._plan_exchange(whole, call, unscale is not None) if whole else None
         errors: list[BaseException] = []
 
