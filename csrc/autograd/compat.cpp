@@ -54,17 +54,7 @@ std::shared_ptr<void> (*begin_node)(const NodeStart&) = nullptr;
 
 struct RunningNode : at::ObserverContext {
   std::shared_ptr<void> held;
-};
-
-// Torch swallows what an observer throws.
-struct Rethrow : torch::autograd::FunctionPostHook {
-  torch::autograd::variable_list operator()(const torch::autograd::variable_list& outputs,
-                                            const torch::autograd::variable_list&) override {
-    if (error) std::rethrow_exception(std::exchange(error, nullptr));
-    return outputs;
-  }
-
-  std::exception_ptr error = std::current_exception();
+  std::exception_ptr error;  // Torch swallows what an observer throws.
 };
 
 std::unique_ptr<at::ObserverContext> on_node_apply(const at::RecordFunction& node) {
@@ -77,13 +67,17 @@ std::unique_ptr<at::ObserverContext> on_node_apply(const at::RecordFunction& nod
     running->held =
         begin_node({node.forwardThreadId(), static_cast<uint64_t>(node.seqNr()), is_torchs});
   } catch (...) {
-    if (Node* current = current_node()) current->add_post_hook(std::make_unique<Rethrow>());
+    running->error = std::current_exception();
   }
   return running;
 }
 
-void on_node_applied(const at::RecordFunction&, at::ObserverContext* running) {
-  if (running) static_cast<RunningNode*>(running)->held.reset();
+void on_node_applied(const at::RecordFunction&, at::ObserverContext* context) {
+  auto* running = static_cast<RunningNode*>(context);
+  if (!running) return;
+  running->held.reset();
+  if (!running->error) return;
+  if (const std::optional<Task> task = Task::current()) task->fail(running->error);
 }
 
 struct KeptTensor : c10::BackendMeta {
@@ -192,6 +186,12 @@ uint64_t Task::id() const { return task_->id_; }
 bool Task::is_outermost() const { return task_->reentrant_depth_ == 0; }
 
 bool Task::has_failed() const { return task_->has_error_; }
+
+// As the engine does for a node that throws. The first error stands.
+void Task::fail(std::exception_ptr error) const {
+  task_->has_error_ = true;
+  if (!task_->future_completed_.exchange(true)) task_->future_result_->setError(std::move(error));
+}
 
 // Tasks are numbered as they begin. Those that began on one CPU thread, or on the threads that took
 // its place, share its queue. One that began on a device's thread has that device's.

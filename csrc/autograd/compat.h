@@ -59,7 +59,7 @@ struct NodeStart {
 };
 
 // From now on, each node with a number runs between a call of `begin` and the destruction of its
-// result. What `begin` throws is thrown after the node, unless that throws too. Call it once.
+// result. If `begin` throws, the node runs, and its backward then ends with that. Call it once.
 void around_nodes(std::shared_ptr<void> (*begin)(const NodeStart&));
 
 // One run of autograd's engine. Reentrant checkpointing nests them.
@@ -75,6 +75,7 @@ class Task {
   uint64_t id() const;
   bool is_outermost() const;
   bool has_failed() const;
+  void fail(std::exception_ptr error) const;
 
   // For an inner task. The test says whether another task may enclose this one. It can outlive
   // both tasks.

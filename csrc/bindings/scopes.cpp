@@ -37,6 +37,10 @@ class PythonInterpreter final : public Interpreter {
     call("refuse_write", sharded, how);
   }
 
+  void copy(const at::Tensor& sharded, const at::Tensor& source) override {
+    call("copy_into", sharded, source);
+  }
+
   void refuse_if_capturing(const at::Tensor& sharded) override {
     call("refuse_if_capturing", sharded);
   }
@@ -175,17 +179,6 @@ class ScopedModule {
   std::vector<py::object> are_compiled_;
 };
 
-// pybind11 does not know torch's form of a Python exception.
-template <typename Action>
-auto with_python_errors(const Action& action) {
-  try {
-    return action();
-  } catch (python_error& error) {
-    error.restore();
-    throw py::error_already_set();
-  }
-}
-
 }  // namespace
 
 void bind_scopes(py::module_& module) {
@@ -205,23 +198,17 @@ void bind_scopes(py::module_& module) {
   py::class_<ScopedModule>(module, "ScopedModule")
       .def(py::init<const std::vector<PyUnitTensors>&, const std::vector<PyUnitTensors>&,
                     std::shared_ptr<OrderedForwards>, std::vector<py::object>>())
-      .def("call", [](const ScopedModule& self, const py::object& action, const py::args& args,
-                      const py::kwargs& kwargs) {
-        return with_python_errors([&] { return self.call(action, args, kwargs); });
-      });
+      .def("call", &ScopedModule::call);
 
   py::class_<PyModuleCall>(module, "ModuleCall")
       .def("resume", [](const PyModuleCall& self, const py::object& action, const py::args& args,
                         const py::kwargs& kwargs) {
-        return with_python_errors([&] {
-          Scope scope(Scope::Kind::custom_node);
-          scope.resume(self.call);
-          return action(*args, **kwargs);
-        });
+        Scope scope(Scope::Kind::custom_node);
+        scope.resume(self.call);
+        return action(*args, **kwargs);
       });
   module.def("current_call", [] { return PyModuleCall{Scope::current_call()}; });
-  module.def("keep_in_scope",
-             [](const at::Tensor& sharded) { with_python_errors([&] { Scope::keep(sharded); }); });
+  module.def("keep_in_scope", &Scope::keep);
   module.def("set_stand_in", [](const at::Tensor& sharded, const at::Tensor& cast) {
     sharded_storage(sharded)->stand_in = WeakTensor(cast.getIntrusivePtr());
   });

@@ -51,6 +51,7 @@ class Operation {
   ~Operation() { innermost_ = outer_; }
 
   void run() {
+    if (is_aten() && name_ == "copy_" && copies_to_slices()) return;
     find_arguments();
     if (keeps_arguments() && !is_written_) return run_on_gathered();
     for (const auto& [tensor, is_aliased] : sharded_) {
@@ -81,6 +82,25 @@ class Operation {
   };
 
   bool is_aten() const { return space_ == "aten"; }
+
+  // A copy to all of a parameter writes its slices, in its module as outside it.
+  bool copies_to_slices() {
+    const auto arguments = torch::jit::last(stack_, 3);
+    const at::Tensor target = arguments[0].toTensor(), source = arguments[1].toTensor();
+    if (!sharded_storage(target) || has_python_class(target)) return false;
+    if (c10::GradMode::is_enabled() && (target.requires_grad() || source.requires_grad())) {
+      return false;
+    }
+    {
+      const c10::impl::ExcludeDispatchKeyGuard as_in_python(c10::autocast_dispatch_keyset);
+      const c10::NoGradGuard no_grad;
+      Interpreter::instance->copy(target, source);
+    }
+    if (!target.is_inference()) target.unsafeGetTensorImpl()->bump_version();
+    if (Pin::is_pinned(target)) Scope::keep(target);  // For native code, with the new values.
+    torch::jit::drop(stack_, 2);
+    return true;
+  }
 
   void find_arguments() {
     const auto& formals = schema_.arguments();
@@ -146,11 +166,15 @@ class Operation {
   void redispatch() {
     c10::DispatchKeySet keys = keys_ & c10::DispatchKeySet(keys_.FULL_AFTER, kShardedKey);
     if (!is_for_python_) keys = keys.remove(DispatchKey::Python);
-    // The parts of a kernel whose arguments are all pinned need not come here.
-    const bool is_settled = is_aten() && !is_composite_ && !autocasting_ &&
-                            !keys_.has(DispatchKey::Python) && pins_.size() == sharded_.size();
-    const c10::impl::ExcludeDispatchKeyGuard parts(is_settled ? c10::DispatchKeySet(kShardedKey)
-                                                              : c10::DispatchKeySet());
+    c10::DispatchKeySet skipped;
+    if (is_aten() && !is_composite_ && !autocasting_ && !is_for_python_) {
+      // The parts of a kernel whose arguments are all pinned need not come here, unless Python
+      // would then get them, as it may when another thread's scope ends. `detach` asks it directly.
+      const bool is_ordinary = !keys_.has(DispatchKey::Python) && Scope::is_open();
+      if (is_ordinary && pins_.size() == sharded_.size()) skipped = skipped.add(kShardedKey);
+      if (std::ranges::any_of(sharded_, &Argument::is_aliased)) skipped = skipped | c10::python_ks;
+    }
+    const c10::impl::ExcludeDispatchKeyGuard guard(skipped);
     handle_.redispatchBoxed(keys, &stack_);
   }
 

@@ -23,6 +23,7 @@ class Interpreter {
   // As an exception that keeps its Python class on its way out of one of torch's functions.
   [[noreturn]] virtual void raise(const Error& error) = 0;
   virtual void refuse_write(const at::Tensor& sharded, const std::string& how) = 0;
+  virtual void copy(const at::Tensor& sharded, const at::Tensor& source) = 0;  // Collective.
   virtual void refuse_if_capturing(const at::Tensor& sharded) = 0;
 
   // Makes a view that is a `torch.Tensor` a `ShardedTensor`.

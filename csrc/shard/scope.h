@@ -48,6 +48,7 @@ class Scope {
   // Throws if the module has changed a sharded tensor. Without this the change is dropped.
   void close();
 
+  static bool is_open() { return innermost_ != nullptr; }
   static std::shared_ptr<const ModuleCall> current_call();
 
   // Pins the tensor until the innermost scope ends, if there is one.

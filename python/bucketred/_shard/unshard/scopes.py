@@ -77,7 +77,9 @@ def compiled_blocks(root: nn.Module) -> list[nn.Module]:
     for layer in root.modules():
         call = compat.call_of(layer)
         call = call.args[0] if isinstance(call, _ScopedCall) else call
-        is_compiled = compat.if_compiled(call) or compat.if_compiled(layer.forward)
+        is_compiled = compat.if_compiled(call) or compat.if_compiled(
+            getattr(layer, "forward", None)
+        )
         if is_compiled and layer not in inside and not _is_stack(layer, total):
             blocks.append(layer)
             inside.update(layer.modules())

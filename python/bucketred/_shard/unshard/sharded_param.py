@@ -364,14 +364,21 @@ def _copy(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     target, source = args[:2]
     if not isinstance(target, ShardedTensor):
         return _read(operation, args, kwargs)
-    if not _are_the_same(target, source) and not is_loading():
-        parameter = parameter_of(target)
-        if parameter is None or not _is_all_of(target, parameter):
-            refuse_write(target, "copy_ to a part of it")
-        # A state dict's entry may have to gather, which must not happen during the write.
-        is_ordinary = type(source) in (torch.Tensor, nn.Parameter)
-        assign(parameter, (source if is_ordinary else source.clone()).expand(target.shape))
+    copy_into(target, source)
     return target
+
+
+@_compat.not_compiled
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Collective."""
+    if _are_the_same(target, source) or is_loading():
+        return
+    parameter = parameter_of(target)
+    if parameter is None or not _is_all_of(target, parameter):
+        refuse_write(target, "copy_ to a part of it")
+    # A state dict's entry may have to gather, which must not happen during the write.
+    is_ordinary = type(source) in (torch.Tensor, nn.Parameter) and not _C.sharded_storage(source)
+    assign(parameter, (source if is_ordinary else source.clone()).expand(target.shape))
 
 
 def _is_all_of(view: torch.Tensor, parameter: nn.Parameter) -> bool:
@@ -383,7 +390,7 @@ def _is_all_of(view: torch.Tensor, parameter: nn.Parameter) -> bool:
 
 def _are_the_same(sharded: torch.Tensor, other: torch.Tensor) -> bool:
     storage = _C.sharded_storage(sharded)
-    if not isinstance(other, ShardedTensor) or _C.sharded_storage(other) is not storage:
+    if not isinstance(other, torch.Tensor) or _C.sharded_storage(other) is not storage:
         return False
     views = {(t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (sharded, other)}
     return len(views) == 1
