@@ -11,7 +11,7 @@ import bucketred
 from support import world
 from support.models import Chain, along, batch, linear, recomputed, train
 from support.sharded import ShardedTwins, adamw, assert_unchanged, weights_of
-from support.stage3 import on_every_gather_backend, shard, sharded_names
+from support.stage3 import shard, sharded_names
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -94,7 +94,7 @@ def train_beside_plain(module, compile_blocks, is_before):
     return pairs[1][0]
 
 
-@on_every_gather_backend
+@pytest.mark.ranks(2, transports=("auto", "card"))
 @pytest.mark.parametrize("is_before", [True, False], ids=["before", "after"])
 def test_a_block_is_compiled_whole_before_or_after_sharding(is_before):
     for how, make in [

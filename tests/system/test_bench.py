@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 import bucketred
 from bucketred._shard.local_optimizer import LocalOptimizer
-from bucketred.bench import _command, _kernels, _muon, _report, _training, _zero
+from bucketred.bench import _command, _host, _kernels, _muon, _report, _training, _zero
 from bucketred.bench._models import WORKLOADS, SmallTensors, Workload
 from bucketred.bench._report import Spread, Table
 from bucketred.bench._run import Run
@@ -81,6 +82,18 @@ def test_the_muon_step_is_timed_beside_ddps_and_a_wrong_one_ends_the_run():
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="wrong result"):
         patch.setattr(LocalOptimizer, "step", lambda *_: None)
         next(_muon.measure(run))
+
+
+@pytest.mark.ranks(2, device="cpu", backend="gloo")
+def test_stage_3s_host_time_is_measured_without_gathers():
+    with mock.patch.object(bucketred, "shard", side_effect=shard_and_keep(models := [])):
+        [table] = _host.measure(Run(world.device(), [], 2, False))
+    assert [row["Plain, µs"].median > 0 for row in table.rows] == [True, True]
+    assert models[0].stats()["gathers"] == models[0].stats()["units"] == 96
+
+
+def shard_and_keep(models, shard=bucketred.shard):
+    return lambda *args, **options: models.append(shard(*args, **options)[0]) or (models[-1], None)
 
 
 @pytest.mark.ranks(2, least=2, backend="gloo")
