@@ -73,7 +73,8 @@ def install(root: nn.Module, units: list[ShardedUnit], ordered: ReducerGroup | N
 
 def compiled_blocks(root: nn.Module) -> list[nn.Module]:
     """The outermost compiled modules that are not a stack of blocks."""
-    total, blocks, inside = _count_elements(root), [], set()
+    total, blocks = _count_elements(root), []
+    inside: set[nn.Module] = set()
     for layer in root.modules():
         call = compat.call_of(layer)
         call = call.args[0] if isinstance(call, _ScopedCall) else call
