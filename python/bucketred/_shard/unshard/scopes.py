@@ -48,7 +48,9 @@ class _ScopedCall(functools.partial[Any]):
 def install(root: nn.Module, units: list[ShardedUnit], ordered: ReducerGroup | None) -> None:
     """Replaces the scopes of an earlier `shard`."""
     _follow_torch()
-    forwards = ordered and _forwards.setdefault(ordered, _C.OrderedForwards(ordered.native))
+    forwards = (
+        _forwards.setdefault(ordered, _C.OrderedForwards(ordered.native)) if ordered else None
+    )
     by_owner: dict[object, list[_C.UnitTensors]] = {}
     for unit in units:
         members = [each for tensor in unit.tensors for each in sharded_param.with_alias(tensor)]
