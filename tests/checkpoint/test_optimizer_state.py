@@ -1,9 +1,13 @@
 """State that is not one element for each weight resumes anywhere, or the first step refuses it."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 
 import bucketred
+from bucketred._checkpoint.reader import Reader
 from support import world
 from support.checkpoints import assert_same, shared_path
 from support.resuming import assert_resumes, assert_state_dicts_resume, muon_and_adamw, start, train
@@ -100,6 +104,37 @@ def test_a_vouched_optimizer_keeps_its_types_tables_and_counters():
     assert_resumes(Counting, LEGS[:5], per_tensor=True)
 
 
+class WithClock(Momentum):
+    """It counts inside an object, and all of a matrix's state goes into its record."""
+
+    def __init__(self, module):
+        super().__init__(module)
+        self.clock = SimpleNamespace(now=0)
+
+    def step(self, closure=None):
+        self.clock.now += 1
+        super().step()
+
+    def more(self, p):
+        return {"blocks": [p.new_zeros(2000 * (p.dim() == 2))]}
+
+    def update(self, moment, state):
+        return moment / self.clock.now
+
+
+@on_three
+def test_a_count_in_an_object_resumes_and_only_homes_read_large_records():
+    assert_resumes(WithClock, LEGS[:3], per_tensor=True)
+    train(*(run := start(WithClock, 2, per_tensor=True)), range(3))
+    model, optimizer = start(WithClock, 2, per_tensor=True)
+    with shared_path() as path:
+        bucketred.save(path, *run)
+        with mock.patch.object(Reader, "value", autospec=True, side_effect=Reader.value) as value:
+            bucketred.load(path, model, optimizer)
+    keys = [key for each in world.gather([c.args[1] for c in value.mock_calls]) for key in each]
+    assert [keys.count(f"optimizer.{name}") for name in ("wide", "tall", "late")] == [1, 1, 1]
+
+
 @on_three
 def test_state_moves_between_slices_and_whole_tensors():
     place = world.rank(), world.size()
@@ -153,6 +188,11 @@ class WithOwnTable(Momentum):
         return {}
 
 
+class WithoutStateDict(Momentum):
+    def state_dict(self):
+        raise NotImplementedError
+
+
 class WithLateObject(Momentum):
     def update(self, moment, state):
         state["steps"] = state.get("steps", 0) + 1
@@ -181,6 +221,7 @@ def with_a_function(module):
         (WithBlocks, 1, {"elementwise": True}, "'scales'.*per_tensor=True"),
         (WithHistory, 3, {"elementwise": True}, "'history'.*per_tensor=True"),
         (WithOwnTable, 2, {"per_tensor": True}, "self.moments"),
+        (WithoutStateDict, 3, {"per_tensor": True}, "NotImplementedError"),
     ],
 )
 def test_what_cannot_be_saved_is_refused_at_the_first_step(make, stage, options, words):

@@ -286,6 +286,24 @@ def test_a_configs_muon_is_one_process_s_at_every_stage():
     assert groups == [("muon-params", True), ("adam-params", False)]
 
 
+def test_a_configs_muon_takes_new_groups_alike_at_stages_0_and_2():
+    found = []
+    for stage, more in [(0, {}), (0, BF16), (2, {})]:
+        engine = start(stage, optimizer={"type": "Muon", "params": {"lr": 0.01}}, **more)
+        module = engine.module
+        module.scales, module.matrix = (
+            nn.Parameter(module.tall.new_ones(*s)) for s in ([3], [3, 3])
+        )
+        engine.optimizer.add_param_group({"params": module.scales, "momentum": 0.5})
+        engine.optimizer.add_param_group({"params": module.matrix, "momentum": 0.5})
+        with pytest.raises(ValueError, match="in a group already"):
+            engine.optimizer.add_param_group({"params": module.wide})
+        train(engine, [0])
+        groups = engine.optimizer.param_groups
+        found.append({g["params"][0].dim(): "ns_method" in g for g in groups if "name" not in g})
+    assert found == [{1: False, 2: True}] * 3
+
+
 class PaperLion(Plain):
     @torch.no_grad()
     def step(self, closure=None):

@@ -61,6 +61,12 @@ class Wrapping(SignDescent):
         super().__init__(self.inner.param_groups)
 
 
+class Combining(SignDescent):
+    def __init__(self, parameters):
+        self.parts = [sgd(parameters)]
+        super().__init__(self.parts[0].param_groups)
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     "kind, vouch, words",
@@ -69,6 +75,7 @@ class Wrapping(SignDescent):
         (Prodigy, "elementwise", "couples tensors.*bucketred.DDP"),
         (optim.SparseAdam, "per_tensor", "needs sparse gradients"),
         (Wrapping, "per_tensor", "wraps another optimizer"),
+        (Combining, "elementwise", "wraps another optimizer"),
         (SignDescent, None, "needs whole tensors.*per_tensor=True.*bucketred.DDP"),
         (Normalised, None, "needs whole tensors.*per_tensor=True.*bucketred.DDP"),
     ],

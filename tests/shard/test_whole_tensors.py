@@ -2,10 +2,12 @@
 
 import math
 import random
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import nn, optim
 
@@ -330,6 +332,58 @@ def test_per_tensor_vouches_for_an_optimizer_with_counters_tables_and_modes(stag
 
     twins.change(grow)
     twins.steps(2, _backward)
+
+
+class Scattered(optim.SGD):
+    """It counts inside an object and a list, and on its parameters, and keeps their old memory."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.clock, self.busy, self.log = SimpleNamespace(now=0), [torch.zeros(())], []
+
+    @torch.no_grad()
+    def step(self):
+        used = [p for p in self.param_groups[0]["params"] if p.grad is not None]
+        self.clock.now += 1
+        self.busy[0] += bool(used)
+        self.log += [p.numel() for p in used]
+        for p in used:
+            p.count, old = getattr(p, "count", 0) + 1, p.data
+            rate = 1 / (self.clock.now + p.count + float(self.busy[0]))
+            p.data = old - rate * p.grad + (old - self.state[p].get("old", old)) / 2
+            self.state[p]["old"] = old
+
+
+@pytest.mark.ranks(3, 1)
+@pytest.mark.parametrize("stage", [1, 3])
+def test_per_tensor_follows_counts_in_objects_and_weights_that_are_kept(stage):
+    bag = Bag(**{f"matrix{n}": randn(260 + n, 256).double() for n in range(4)})
+    twins = ShardedTwins(bag, stage, Scattered, per_tensor=True)
+    for program in (_backward, lambda model: None, _backward, _backward):
+        twins.steps(1, program)
+    assert (twins.original.clock.now, twins.original.busy) == (4, [3])
+    assert sum(world.gather(len(twins.original.log))) == 12
+
+
+@pytest.mark.ranks(2, least=2)
+def test_an_optimizer_that_divides_its_work_among_the_ranks_is_refused_and_does_not_hang():
+    class Distributed(optim.SGD):
+        def step(self):
+            parameters = self.param_groups[0]["params"]
+            padded = [*parameters, *[torch.empty_like(parameters[-1])] * world.size()]
+            for first in range(0, len(parameters), world.size()):
+                if (own := first + world.rank()) < len(parameters):
+                    parameters[own].data -= parameters[own].grad
+                dist.all_gather([p.data for p in padded[first:][: world.size()]], padded[own].data)
+
+    module = Bag(a=randn(9, 9), b=randn(9, 9), c=randn(9, 9))
+    model, optimizer = bucketred.shard(module, Distributed(module.parameters()), per_tensor=True)
+    before = weights_of(module)
+    _backward(model)
+    for _ in range(2):
+        with pytest.raises(bucketred.Error, match="Distributed exchanges data between the ranks"):
+            optimizer.step()
+    assert_unchanged(module, before)
 
 
 @pytest.mark.ranks(2)

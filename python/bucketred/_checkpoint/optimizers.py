@@ -34,6 +34,7 @@ from bucketred._util.serialize import encode
 _LOCAL_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 # Each has an AdamW or an Adafactor with a state of its own. A user's class may move to any module.
 _PACKAGES = {"torch", "transformers", "bitsandbytes", "torchao"}
+_EMPTY_RECORD_BYTES = 4096  # At most.
 _KEPT = "_bucketred_kept"
 _STATE = "The optimizer's state for {}"
 _SAME_OPTIMIZER = "Build the optimizer as it was, or pass none to load the weights alone."
@@ -413,11 +414,17 @@ class _Sharded(OptimizerState):
         is_first = self.optimizer._table.home_layout.rank == 0  # It chooses the homes.
         for name, each in self._owned.items():
             if is_first and each.is_whole and not each.is_settled:
-                record = self._record_of(name) if name in self._stored else None
-                if record and (record["rest"] or record["elementwise"]):
+                if name in self._stored and self._has_state(name):
                     self._with_state.append(each)
                 elif self._master_key(name) is not None:
                     self._with_master.append(each)
+
+    def _has_state(self, name: str) -> bool:
+        """A record may hold all of a quantised state, which only its home is to read."""
+        if self._readers[name].bytes_in(record_key(name)) > _EMPTY_RECORD_BYTES:
+            return True
+        record = self._record_of(name)
+        return bool(record["rest"] or record["elementwise"])
 
     def make_room(self) -> None:
         self.optimizer._give_homes(self._with_state, "bucketred.load")

@@ -57,6 +57,11 @@ class Reader:
             return None
         return torch.empty(entry.shape, dtype=entry.dtype, device="meta")
 
+    def bytes_in(self, key: str) -> int:
+        """Of an object, as it is stored."""
+        entry = self._index[self._own(key)]
+        return entry.length if isinstance(entry, ByteRange) else 0
+
     def value(self, key: str) -> Any:
         entry = self._index[self._own(key)]
         if isinstance(entry, ByteRange):

@@ -113,8 +113,8 @@ def without_nesting(state: dict[Any, Any]) -> dict[Any, Any]:
     return flat.pop("__bnb_optimizer_quant_state__", {}) | flat
 
 
-class CollectiveCalled(Exception):
-    pass
+class CollectiveCalled(BaseException):
+    """It is to pass the handlers of an optimizer's own errors."""
 
 
 class _WithoutCollectives(TorchDispatchMode):

@@ -33,11 +33,22 @@ def changed_attributes(optimizer: Optimizer) -> dict[str, Any]:
 def load_attributes(optimizer: Optimizer, changed: dict[str, Any]) -> None:
     if changed:
         watch_attributes(optimizer)
-        vars(optimizer).update(_counters_in(changed))
+        _set_counters(optimizer, changed)
 
 
 def _counters_in(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in attributes.items() if counters.is_counter(key, value)}
+    """An object that only holds numbers is a dict of those."""
+    found = (item for item in attributes.items() if counters.is_counter(*item))
+    return {key: counters.contents_of(value) for key, value in found}
+
+
+def _set_counters(optimizer: Optimizer, values: dict[str, Any]) -> None:
+    for key, value in _counters_in(values).items():
+        old = vars(optimizer).get(key)
+        if isinstance(value, dict) and counters.contents_of(old) is not old:
+            value, entries = copy.copy(old), value  # Another copy of the optimizer may share it.
+            vars(value).update(entries)
+        vars(optimizer)[key] = value
 
 
 class Extras:
@@ -73,11 +84,9 @@ class Extras:
         whole = OptimizerList(copies := self._copies())
         befores = [dict(vars(each)) for each in copies]
         for each, member in zip(copies, self._members, strict=True):
-            initial, changed = (
-                _initial.get(member.original, {}),
-                changed_attributes(member.original),
-            )
-            vars(each).update(copy.deepcopy({k: initial[k] for k in changed if k in initial}))
+            initial = _initial.get(member.original, {})
+            changed = changed_attributes(member.original).keys() & initial.keys()
+            _set_counters(each, copy.deepcopy({key: initial[key] for key in changed}))
         fresh = whole.state_dict()
         try:
             whole.load_state_dict(
@@ -86,7 +95,7 @@ class Extras:
         except Exception as error:
             raise ValueError(f"the optimizer refuses its own entries ({error!r:.200}).") from error
         for each, attributes in zip(copies, saved["attributes"] or (), strict=False):
-            vars(each).update(_counters_in(attributes))
+            _set_counters(each, attributes)
 
         def put_in_place() -> None:
             for member, loaded, before in zip(self._members, copies, befores, strict=True):

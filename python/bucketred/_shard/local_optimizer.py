@@ -52,6 +52,7 @@ class LocalOptimizer:
         self._step = compat.unhooked_step(type(original))
         self._is_adam = self._step is compat.unhooked_step(optim.Adam)
         self._is_adagrad = self._step is compat.unhooked_step(optim.Adagrad)
+        self._is_alone = False  # A rehearsal of its step has called no collective.
         # From `begin` on:
         self._method = "step"
         self.groups: dict[int, dict[str, Any]] = {}  # By their number among those of all members.
@@ -94,10 +95,24 @@ class LocalOptimizer:
             self._rehearse()
             del self._idle_groups[1:]  # Schedule-free optimizers read their mode from the first.
             return
-        # An unknown optimizer may find a group by its position, and may fail on an empty one.
+        if self._is_alone or method != "step":
+            return self._rehearse_unknown()
+        try:
+            with compat.eager_and_alone():
+                self._rehearse_unknown()
+        except compat.CollectiveCalled:
+            raise Error(
+                f"{type(self.original).__name__} exchanges data between the ranks by itself, and "
+                "sharded ranks step different tensors. Use its class for a single device."
+            ) from None
+        self._is_alone = True
+
+    def _rehearse_unknown(self) -> None:
+        """It may find a group by its position, and may fail on an empty one."""
         with contextlib.suppress(Exception):
             return self._rehearse()
-        for first in itertools.islice((p for group in groups.values() for p in group["params"]), 1):
+        parameters = (p for group in self.groups.values() for p in group["params"])
+        for first in itertools.islice(parameters, 1):
             self._filler = [nn.Parameter(torch.empty(0, device=first.device))]
         with contextlib.suppress(Exception):
             return self._rehearse()
@@ -127,12 +142,15 @@ class LocalOptimizer:
             batches.setdefault((each.group, may_split and not state), []).append(each)
         own_states = self._call(batches, given, own_states)
         for each, tensor in stepped.items():
+            state = own_states.get(given[each], {})
+            if self.traits.is_vouched:
+                _copy_aliases(state, tensor.grad)  # Its memory serves the next gradient.
+                vars(each.parameter).update(vars(given[each]))
             if not is_bare and given[each].data_ptr() != tensor.data_ptr():
-                tensor.copy_(given[each])  # The optimizer has assigned to `.data`.
+                _copy_aliases(state, tensor)  # It has assigned to `.data`, and may keep the old.
+                tensor.copy_(given[each])
             each.end_step(tensor)
-            if self.traits.is_vouched and tensor.grad is not None:
-                _copy_kept_gradients(own_states.get(given[each], {}), tensor.grad)
-            if (state := own_states.get(given[each])) and state is not befores[each]:
+            if state and state is not befores[each]:
                 if each.is_offloaded and not (each.is_whole or self.traits.is_vouched):
                     state = each.place_state(state, False, False)  # In pinned memory.
                 states[each.parameter] = state
@@ -195,15 +213,13 @@ def _stand_in(parameter: nn.Parameter, stepped: torch.Tensor) -> torch.Tensor:
     return stand_in
 
 
-def _copy_kept_gradients(state: dict[Any, Any], gradient: torch.Tensor) -> None:
-    """Its memory serves the next one."""
-
-    def copy_if_kept(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone() if compat.are_aliases(tensor, gradient) else tensor
+def _copy_aliases(state: dict[Any, Any], reused: torch.Tensor | None) -> None:
+    def is_alias(tensor: torch.Tensor) -> bool:
+        return reused is not None and compat.are_aliases(tensor, reused)
 
     for key, value in state.items():
-        if any(compat.are_aliases(each, gradient) for each in compat.tensors_in(value)):
-            state[key] = compat.map_tensors(copy_if_kept, value)
+        if any(map(is_alias, compat.tensors_in(value))):
+            state[key] = compat.map_tensors(lambda t: t.clone() if is_alias(t) else t, value)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from bucketred._compat import other_optimizers
 from bucketred._errors import Error
 from bucketred._shard import homes
 from bucketred._shard.local_optimizer import LocalOptimizer
+from bucketred._shard.optimizer_list import best_for, check_is_new
 from bucketred._shard.owned_param import Groups, OwnedParam
 from bucketred._shard.traits import Traits
 
@@ -45,22 +46,12 @@ class Members:
         return self.member_of(group).traits.is_whole
 
     def _choose(self, group: dict[str, Any]) -> LocalOptimizer:
-        """The last of those that suit the parameters, and know the most of the group's options."""
-        are_matrices = all(parameter.dim() == 2 for parameter in _parameters_in(group))
-
-        def fit(member: LocalOptimizer) -> tuple[bool, int]:
-            suits = are_matrices or not isinstance(member.original, optim.Muon)
-            return suits, len(group.keys() & member.original.defaults.keys())
-
-        return max(reversed(self.members), key=fit)
+        return self.members[best_for(group, [each.original for each in self.members])]
 
     def add_group(self, group: Any, groups: Groups, member: LocalOptimizer | None) -> None:
         """To `groups`, and to the member, whose class checks it and fills in its defaults."""
         if len(self.members) > 1 and isinstance(group, dict):
-            if not isinstance(group["params"], torch.Tensor | set):
-                group["params"] = list(group["params"])
-            if not {p for each in groups for p in each["params"]}.isdisjoint(_parameters_in(group)):
-                raise ValueError("Some of these parameters are in a group already. Leave them out.")
+            check_is_new(group, groups)
             member = member or self._choose(group)
         member = member or self.members[0]
         original = member.original
@@ -146,13 +137,6 @@ class Members:
                 )
             for number, state in (each for _, states in answers for each in states):
                 member.original.state[member.groups[number]["params"][0]] = state
-
-
-def _parameters_in(group: dict[str, Any]) -> list[torch.Tensor]:
-    """Before an optimizer has taken the group, it may have one alone, or names beside them."""
-    given = [group["params"]] if isinstance(group["params"], torch.Tensor) else group["params"]
-    found = (each[1] if isinstance(each, tuple) else each for each in given)
-    return [each for each in found if isinstance(each, torch.Tensor)]
 
 
 def _for_schedule(member: LocalOptimizer, states: dict[Any, Any]) -> list[tuple[int, Any]]:

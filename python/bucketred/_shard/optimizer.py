@@ -56,12 +56,12 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         loss_scale: float,
     ) -> None:
         super().__init__([{"params": []}], {})
-        self._originals, self._original, self._reducer = list(originals), originals[0], reducer
+        self._originals, self._reducer = list(originals), reducer
         self._local = local = Members(originals, traits)
         # The same objects, for a scheduler that was made for an original.
-        self.param_groups, self.defaults = self._original.param_groups, self._original.defaults
+        self.param_groups, self.defaults = originals[0].param_groups, originals[0].defaults
         if len(originals) == 1:
-            compat.share_step_hooks(self._original, self)
+            compat.share_step_hooks(originals[0], self)
         else:
             self.param_groups = [group for each in originals for group in each.param_groups]
             common = set.intersection(*(set(each.defaults) for each in originals))

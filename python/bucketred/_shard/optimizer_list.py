@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from bucketred._errors import Error
@@ -58,9 +59,11 @@ class OptimizerList(Optimizer):
         return _States(*(each.state for each in self.optimizers))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if len(self.optimizers) > 1:
-            raise Error("This stands for several optimizers. Add the group to one of them.")
-        self.optimizers[0].add_param_group(param_group)
+        chosen = 0
+        if len(self.optimizers) > 1 and isinstance(param_group, dict):
+            check_is_new(param_group, self.param_groups)
+            chosen = best_for(param_group, self.optimizers)
+        self.optimizers[chosen].add_param_group(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for each in self.optimizers:
@@ -110,3 +113,30 @@ def members_of(optimizer: Optimizer) -> list[Optimizer]:
     if not isinstance(optimizer, OptimizerList):
         return [optimizer]
     return [member for each in optimizer.optimizers for member in members_of(each)]
+
+
+def check_is_new(group: dict[str, Any], groups: list[dict[str, Any]]) -> None:
+    """An optimizer compares a new group only with its own. An iterator in it becomes a list."""
+    if not isinstance(group["params"], torch.Tensor | set):
+        group["params"] = list(group["params"])
+    if not {p for each in groups for p in each["params"]}.isdisjoint(_parameters_in(group)):
+        raise ValueError("Some of these parameters are in a group already. Leave them out.")
+
+
+def best_for(group: dict[str, Any], optimizers: Sequence[Optimizer]) -> int:
+    """The last of those that suit the parameters, and know the most of the group's options."""
+    are_matrices = all(parameter.dim() == 2 for parameter in _parameters_in(group))
+
+    def fit(number: int) -> tuple[bool, int, int]:
+        each = optimizers[number]
+        suits = are_matrices or all(kind.__name__ != "Muon" for kind in type(each).__mro__)
+        return suits, len(group.keys() & getattr(each, "defaults", {}).keys()), number
+
+    return max(range(len(optimizers)), key=fit)
+
+
+def _parameters_in(group: dict[str, Any]) -> list[torch.Tensor]:
+    """Before an optimizer has taken the group, it may have one alone, or names beside them."""
+    given = [group["params"]] if isinstance(group["params"], torch.Tensor) else group["params"]
+    found = (each[1] if isinstance(each, tuple) else each for each in given)
+    return [each for each in found if isinstance(each, torch.Tensor)]

@@ -96,10 +96,8 @@ class WholeSaveCheck(SaveCheck):
             return
         try:
             self.check(self._optimizer.state_dict(), "Its state_dict()")
-        except Error as error:
-            problem = error
         except Exception as error:
-            problem = Error(f"No checkpoint can hold this optimizer. Its state_dict(): {error!r}")
+            problem = _of_state_dict(error)
         self._reducer.agree(_CALL, problem=problem)
         self.note_passed()
 
@@ -121,7 +119,13 @@ class ShardedSaveCheck(SaveCheck):
             yield
             return
         is_first = not (self._has_passed or any(map(_has_elements, states.values())))
-        undo = self._back_up(owned, groups, states) if is_first else None
+        undo, problem = None, None
+        try:
+            undo = self._back_up(owned, groups, states) if is_first else None
+        except Exception as error:  # Of the class's own `state_dict` or `load_state_dict`.
+            problem = _of_state_dict(error)
+        if not self._has_passed:
+            self._table.reducer.agree(_CALL, problem=problem)
         yield
         entries = {(key, type(state[key])) for state in states.values() for key in state}
         is_due, self._entries = self.is_due(owned) or entries != self._entries, entries
@@ -197,7 +201,7 @@ class ShardedSaveCheck(SaveCheck):
                     f"self.{name}. Keep them in self.state[parameter]."
                 )
         except Exception as error:
-            problem = Error(str(error))
+            problem = _of_state_dict(error)
         constants = constants_of(reducer.agree(_CALL, odd_sizes(owned, states), problem))
         # Of a parameter's other tensors, a checkpoint holds those of its first slice.
         mine: list[list[Any]] = []
@@ -235,6 +239,12 @@ def odd_sizes(owned: Iterable[OwnedParam], states: States) -> list[tuple[str, in
 def constants_of(by_rank: list[Any]) -> Constants:
     """From each rank's `odd_sizes`."""
     return {(key, size) for each in by_rank for key, size in each}
+
+
+def _of_state_dict(error: Exception) -> Error:
+    if isinstance(error, Error):
+        return error
+    return Error(f"No checkpoint can hold this optimizer. Its state_dict(): {error!r}")
 
 
 def _has_elements(value: Any) -> bool:

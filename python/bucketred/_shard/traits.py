@@ -1,7 +1,7 @@
 """Which optimizers can be sharded, and how."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from torch import optim
@@ -63,12 +63,12 @@ def traits_of(optimizer: optim.Optimizer, is_elementwise: bool, is_per_tensor: b
             f"{name} runs its closure in the middle of its update, which a sharded step cannot. "
             f"Use {name.removesuffix('Closure')}, with its train() and eval()."
         )
+    if any(isinstance(x, optim.Optimizer) and x is not optimizer for x in _held_by(optimizer)):
+        raise Error(
+            f"{name} wraps another optimizer, which would step the unsharded parameters. Pass the "
+            "inner ones in its place, as a list, or use bucketred.DDP or an engine's stage 0."
+        )
     if is_per_tensor:
-        if any(isinstance(value, optim.Optimizer) for value in vars(optimizer).values()):
-            raise Error(
-                f"{name} wraps another optimizer, which would step the unsharded parameters. Pass "
-                "the inner optimizers to shard() as a list, or use bucketred.DDP."
-            )
         return Traits(is_whole=True, has_counters=True, is_vouched=True)
     if not is_elementwise:
         raise Error(
@@ -79,3 +79,12 @@ def traits_of(optimizer: optim.Optimizer, is_elementwise: bool, is_per_tensor: b
     if isinstance(optimizer, optim.Adafactor | optim.Muon):
         raise Error(f"{name} needs whole tensors. Pass per_tensor=True, not elementwise=True.")
     return Traits(is_whole=False, has_counters=has_modes, is_vouched=True)
+
+
+def _held_by(optimizer: optim.Optimizer) -> Iterator[object]:
+    """Its attributes, and the entries of those that are containers."""
+    for value in vars(optimizer).values():
+        if isinstance(value, dict):
+            yield from value.values()
+        else:
+            yield from value if isinstance(value, list | tuple) else [value]
