@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import io
+import pickle
 import sys
 import warnings
 from pathlib import Path
@@ -58,6 +59,11 @@ def quantised_linear(kind, width):
             "cpu"
         )
     layer = nn.Linear(width, width).requires_grad_(False)
+    if kind == "parametrized":
+        from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+        replace_parameter_4bit(layer, "weight", compress_statistics=True)
+        return layer
     if kind == "NF4":
         from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
 
@@ -124,7 +130,7 @@ def sgd(module):
 
 
 @on_two_ranks
-@pytest.mark.parametrize("kind", BITSANDBYTES + TORCHAO)
+@pytest.mark.parametrize("kind", [*BITSANDBYTES, "parametrized", *TORCHAO])
 def test_a_quantised_model_is_freed_and_trains_as_in_one_process(kind):
     reference = Adapted(kind)
     gc.freeze()
@@ -159,7 +165,9 @@ def test_a_quantised_model_is_freed_and_trains_as_in_one_process(kind):
     copied = copy.deepcopy(module)
     assert type(copied.experts[0].weight) is type(reference.experts[0].weight)
     assert torch.equal(outputs(copied.to("cpu")), expected)
-    torch.save(module, io.BytesIO())
+    if kind != "parametrized":  # Torch refuses to pickle those.
+        torch.save(module, io.BytesIO())
+    assert not any(map(_C.sharded_storage, module.experts[0].state_dict().values()))
     torch.save(module.state_dict(), stream)
     stream.seek(0)
     for state in (torch.load(stream), bucketred.full_state_dict(model)):
@@ -181,7 +189,9 @@ def assert_same_bits(state, expected):
 
 
 @on_two_ranks
-@pytest.mark.parametrize("kind", ["nf4", "nf4-nested-in-bf16", "8bit", "int4", "NF4"])
+@pytest.mark.parametrize(
+    "kind", ["nf4", "nf4-nested-in-bf16", "8bit", "parametrized", "int4", "NF4"]
+)
 def test_a_checkpoint_has_the_scales_and_loads_at_any_size_and_stage(kind):
     expected = outputs(Adapted(kind))
     own = [dist.new_group([rank]) for rank in range(2)][world.rank()]
@@ -190,7 +200,7 @@ def test_a_checkpoint_has_the_scales_and_loads_at_any_size_and_stage(kind):
         bucketred.save(folder / "sharded", model)
         bucketred.save(folder / "adapters", model, omit_frozen=True)
         whole = bucketred.DDP(Adapted(kind, world.rank()))
-        assert torch.equal(outputs(whole.module), expected)
+        assert torch.equal(outputs(whole.to("cpu").module), expected)
         bucketred.save(folder / "whole", whole)
         for name in ("sharded", "whole"):
             for wrap in (
@@ -207,15 +217,38 @@ def test_a_checkpoint_has_the_scales_and_loads_at_any_size_and_stage(kind):
 
 
 @on_two_ranks
-def test_ranks_may_run_different_layers_that_cast_their_biases():
-    module = Adapted("nf4")
-    for number in range(2):
-        module.experts[number] = libraries()[0].Linear4bit(WIDTH, WIDTH, True, torch.bfloat16)
-    module.experts.to("cpu").requires_grad_(False)
-    reference = copy.deepcopy(module)
-    model, _ = bucketred.shard(module, sgd(module), 3, bucket_cap_mb=0)
-    (loss := model(world.rank())).backward()
-    assert loss == reference(world.rank())
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_ranks_may_run_different_layers_that_cast_their_biases(stage):
+    def build(kind):
+        module = Adapted(kind, width=128, experts=2)
+        for number in range(2 * (kind == "nf4")):
+            module.experts[number] = libraries()[0].Linear4bit(128, 128, True, torch.bfloat16)
+        for expert in module.experts.to("cpu"):
+            expert.bias.data = expert.bias.data.half()
+        module.experts[0].bias.requires_grad_(False)
+        module.experts[1].bias.requires_grad_(True)
+        return module
+
+    for kind in ("nf4", "8bit"):
+        module, reference = build(kind), build(kind)
+        if stage:
+            model, optimizer = bucketred.shard(module, sgd(module), stage, bucket_cap_mb=0)
+        else:
+            model, optimizer = bucketred.DDP(module), sgd(module)
+        before = module.experts[1].bias.clone()
+        (loss := model(world.rank())).backward()
+        optimizer.step()
+        assert loss == reference(world.rank())
+        (reference(0) / 2 + reference(1) / 2).backward()
+        torch.testing.assert_close(
+            module.experts[1].bias.float(),
+            before.float() - 0.1 * reference.experts[1].bias.grad.float(),
+            atol=1e-4,
+            rtol=0,
+        )
+        assert not torch.equal(module.experts[1].bias, before)
+        assert all(type(expert.bias) is nn.Parameter for expert in module.experts)
+        assert b"bucketred" not in pickle.dumps(module)
 
 
 def all_kinds(seed):

@@ -13,19 +13,37 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.utils.weak import WeakIdKeyDictionary
 
 from bucketred import _compat
 
 _OFFSET = "nested_offset"
 
+_parametrized: Any = WeakIdKeyDictionary()  # The parametrization that has each weight's scales.
 
-def _is_bitsandbytes(value: object, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get("bitsandbytes.nn.modules"), name, ()))
+
+def _is_bitsandbytes(value: object, name: str, file: str = "modules") -> bool:
+    return isinstance(value, getattr(sys.modules.get(f"bitsandbytes.nn.{file}"), name, ()))
+
+
+def note_parametrization(layer: nn.Module) -> None:
+    """`replace_parameter_4bit` leaves an ordinary parameter, which nothing marks as quantised."""
+    for each in layer if isinstance(layer, ParametrizationList) else ():
+        if _is_bitsandbytes(each, "Bnb4bitParametrization", "parametrize"):
+            _parametrized[layer.original] = each
+
+
+def _quant_state(tensor: Any) -> Any:
+    """A weight has its class before it has this, which happens when it is moved."""
+    if _is_bitsandbytes(tensor, "Params4bit"):
+        return tensor.quant_state
+    is_bytes = isinstance(tensor, nn.Parameter) and tensor.dtype == torch.uint8
+    return _parametrized[tensor].quant_state if is_bytes and tensor in _parametrized else None
 
 
 def is_4bit(tensor: Any) -> bool:
-    """It has the class before it is quantised, which happens when it is moved."""
-    return _is_bitsandbytes(tensor, "Params4bit") and tensor.quant_state is not None
+    return _quant_state(tensor) is not None
 
 
 def is_8bit(tensor: Any) -> bool:
@@ -40,7 +58,7 @@ def is_wrapper(tensor: Any) -> bool:
 
 
 def has_parts(tensor: Any) -> bool:
-    if type(tensor) is nn.Parameter:
+    if type(tensor) is nn.Parameter and not _parametrized:
         return False
     return is_4bit(tensor) or is_8bit(tensor) or is_wrapper(tensor)
 
@@ -54,8 +72,7 @@ def parts_of(tensor: Any, layer: nn.Module | None = None) -> dict[str, torch.Ten
 
 def _places(tensor: Any, layer: nn.Module | None) -> Iterator[tuple[str, Any, str]]:
     """Each part's name, the object that has it, and its attribute there."""
-    if is_4bit(tensor):
-        state = tensor.quant_state
+    if (state := _quant_state(tensor)) is not None:
         yield from (("absmax", state, "absmax"), ("quant_map", state, "code"))
         if state.nested:
             yield "nested_absmax", state.state2, "absmax"
@@ -88,23 +105,23 @@ def map_parts(wrapper: Any, function: Callable[[torch.Tensor], torch.Tensor]) ->
 
 def count_weights(tensor: Any) -> int:
     """An element of a 4-bit weight holds several."""
-    return int((tensor.quant_state.shape if is_4bit(tensor) else tensor.shape).numel())
+    return int((_quant_state(tensor) or tensor).shape.numel())
 
 
 def format_of(tensor: Any) -> str:
     """What decides the meaning of its bits, beside its parts."""
-    return f"{tensor.quant_state.quant_type} in " if is_4bit(tensor) else ""
+    return f"{_quant_state(tensor).quant_type} in " if is_4bit(tensor) else ""
 
 
 def casts_bias_in_forward(layer: nn.Module) -> bool:
     return _is_bitsandbytes(layer, "Linear4bit") or _is_bitsandbytes(layer, "Linear8bitLt")
 
 
-def cast_bias(layer: Any) -> None:
-    """As a 4-bit layer's first forward would, if the type that it computes in is known."""
-    bias = layer.bias if _is_bitsandbytes(layer, "Linear4bit") else None
-    if bias is not None and not bias.requires_grad and layer.compute_dtype:
-        bias.data = bias.data.to(layer.compute_dtype)
+def type_of_bias(layer: Any, given: torch.Tensor) -> torch.dtype:
+    """That to which such a layer casts it, for this input."""
+    is_set = getattr(layer, "compute_type_is_set", False) and layer.compute_dtype is not None
+    dtype: torch.dtype = layer.compute_dtype if is_set else given.dtype
+    return dtype
 
 
 def settle(layer: Any, weight: Any) -> torch.Tensor | None:
@@ -112,7 +129,7 @@ def settle(layer: Any, weight: Any) -> torch.Tensor | None:
 
     Returns the tensor that it reads in place of the weight, if any, which is in the same memory.
     """
-    if is_4bit(weight):
+    if _is_bitsandbytes(weight, "Params4bit"):
         _keep_unpacked(layer, weight)
         if hasattr(layer, "quant_state") and layer.weight is weight:
             layer.quant_state = weight.quant_state  # A deep copy has made two of it.
@@ -144,12 +161,20 @@ class Conversion:
     """A layer's `_apply`, through which it is moved and cast. Torch swaps a wrapper even for an
     equal one, and refuses to while a reducer refers to it. A copy of the layer gets torch's own.
 
-    `on_change` is called for a wrapper that would change.
+    `on_change`, if it is set, is called for a wrapper that would change.
     """
 
-    def __init__(self, layer: nn.Module, on_change: Callable[[torch.Tensor], None]) -> None:
-        self._layer, self._on_change = weakref.ref(layer), on_change
-        vars(layer)["_apply"] = self
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer = weakref.ref(layer)
+        self.on_change: Callable[[torch.Tensor], None] | None = None
+
+    @staticmethod
+    def install(layer: nn.Module) -> "Conversion":
+        """Unless the layer has one."""
+        found = vars(layer).get("_apply")
+        if not (isinstance(found, Conversion) and found._layer() is layer):
+            found = vars(layer)["_apply"] = Conversion(layer)
+        return found
 
     def __call__(self, convert: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
         layer: Any = self._layer()
@@ -159,8 +184,8 @@ class Conversion:
                 new = convert(each)
                 if (type(new), new.dtype, new.device) == (type(each), each.dtype, each.device):
                     unchanged[key] = each
-                else:
-                    self._on_change(each)
+                elif self.on_change:
+                    self.on_change(each)
         slots.update(dict.fromkeys(unchanged))
         try:
             return type(layer)._apply(layer, convert, *args, **kwargs)
@@ -181,7 +206,7 @@ def state_dict_keys(key: str, weight: Any, layer: nn.Module | None) -> dict[str,
     if is_8bit(weight):
         return {key.removesuffix("weight") + name: part for name, part in parts.items()}
     if _OFFSET in parts:
-        parts[f"quant_state.bitsandbytes__{weight.quant_state.quant_type}"] = parts.pop(_OFFSET)
+        parts[f"quant_state.bitsandbytes__{_quant_state(weight).quant_type}"] = parts.pop(_OFFSET)
     return {f"{key}.{name}": part for name, part in parts.items()}
 
 

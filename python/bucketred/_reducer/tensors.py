@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from bucketred import _C, _compat
 from bucketred._compat import quantised
+from bucketred._reducer import quantised_layers
 from bucketred._reducer.inner_shards import ModuleNode, walk
 
 
@@ -71,6 +72,7 @@ class ModuleTensors:
         if self._snapshot and self._snapshot.is_current() and all(map(is_lazy, self._lazy)):
             return None
         nodes = list(walk(self.module))
+        quantised_layers.adapt(node.module for node in nodes)
         seen: set[int] = set()
         parameters = list(self._parameters(nodes, seen))
         entries = [entry for entry in parameters if entry.role == _C.Role.parameter]
@@ -114,7 +116,11 @@ class ModuleTensors:
         listed, self._with_parts = self._with_parts, set()
         for node in nodes:
             for key, tensor in _compat.own_parameters(node.module).items():
-                if not quantised.has_parts(tensor) or node.prefix + key not in self.replicated:
+                if not quantised.has_parts(tensor):
+                    continue
+                if quantised.is_wrapper(tensor):
+                    quantised.Conversion.install(node.module)
+                if node.prefix + key not in self.replicated:
                     continue
                 self._with_parts.add(id(tensor))
                 parts = {} if id(tensor) in listed else quantised.parts_of(tensor, node.module)

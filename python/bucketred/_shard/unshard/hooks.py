@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-import logging
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from bucketred import _C, _compat
 from bucketred._compat import quantised
@@ -23,6 +23,7 @@ from bucketred._shard.unshard.sharded_param import (
     is_sharded,
     parameter_of,
 )
+from bucketred._util.hooks import LocalHook
 
 _installed: "weakref.WeakKeyDictionary[nn.Module, list[Any]]" = weakref.WeakKeyDictionary()
 
@@ -44,34 +45,20 @@ def install(reducer: Reducer) -> None:
         for handle in _installed.pop(layer, []):
             handle.remove()
         handles = _installed[layer] = []
-        if layer is module or _has_sharded(layer.parameters(recurse=False)):
-            handles.append(compat.add_state_dict_hook(layer, _Hook(after_saving)))
+        if layer is module or _has_sharded(layer.parameters(recurse=is_parametrized(layer))):
+            handles.append(compat.add_state_dict_hook(layer, LocalHook(after_saving)))
         if isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks on its forward.
             continue
         if handles:
-            handles.append(layer.register_load_state_dict_pre_hook(_Hook(_before_loading)))
+            handles.append(layer.register_load_state_dict_pre_hook(LocalHook(_before_loading)))
         if layer is module:
-            handles.append(layer.register_state_dict_pre_hook(_Hook(before_state_dict)))
+            handles.append(layer.register_state_dict_pre_hook(LocalHook(before_state_dict)))
             if reducer.listener(ShardState).unfilled:
-                handles.append(layer.register_forward_pre_hook(_Hook(before_forward)))
+                handles.append(layer.register_forward_pre_hook(LocalHook(before_forward)))
 
 
 def _has_sharded(parameters: Iterable[nn.Parameter]) -> bool:
     return any(map(is_sharded, parameters))
-
-
-class _Hook:
-    """Pickles as a no-op: a copy of the module is whole, and may be loaded without bucketred."""
-
-    def __init__(self, action: Callable[..., None]) -> None:
-        self._action = action
-
-    def __call__(self, *args: Any) -> None:
-        self._action(*args)
-
-    def __reduce__(self) -> Any:
-        """`log` takes any arguments, and at the level NOTSET does nothing."""
-        return functools.partial, (logging.getLogger().log, logging.NOTSET, "")
 
 
 def _after_saving(
@@ -88,7 +75,10 @@ def _after_saving(
         # In its module's forward, it has torch's class.
         if type(value) in (ShardedTensor, torch.Tensor) and _C.sharded_storage(value):
             parameter = parameter_of(value)
-            if parameter is value:  # With keep_vars, a part of a parameter is there itself too.
+            # With keep_vars, a part of a parameter is there itself too. A parametrization's hook
+            # puts it there in any case, so its weight's entry has to tell.
+            weight = state.get(key.rpartition(".")[0])
+            if parameter is value and not isinstance(weight, state_dict.StateDictEntry):
                 continue
             if parameter is None or value.is_conj():
                 state[key] = copy_of(value, "cpu")

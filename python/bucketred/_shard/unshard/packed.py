@@ -15,8 +15,7 @@ from torch import nn
 
 from bucketred import _C, _compat
 from bucketred._compat import quantised
-from bucketred._reducer.listener import Listener
-from bucketred._reducer.reducer import Reducer
+from bucketred._reducer import quantised_layers
 from bucketred._shard.unshard import sharded_param, state_dict
 from bucketred._shard.unshard.compare import form_of
 from bucketred._util.imports import after_import, rebind
@@ -81,10 +80,11 @@ def with_parts(named: Mapping[str, nn.Parameter]) -> dict[str, Any]:
 def prepare(module: nn.Module, apart: set[nn.Parameter]) -> set[nn.Parameter]:
     """Readies the layers of its quantised parameters, but for those `apart`. Returns those that
     can then be moved, a tensor at a time, to another device."""
+    quantised_layers.adapt(module.modules())
     movable = set()
     for layer, parameter in _quantised_in(module):
         if quantised.is_wrapper(parameter):
-            quantised.Conversion(layer, _refuse_conversion)
+            quantised.Conversion.install(layer).on_change = _refuse_conversion
             _let_torchao_save_entries()
         if parameter not in apart and not (parameter.requires_grad or parameter.is_meta):
             alias = quantised.settle(layer, parameter)
@@ -101,20 +101,6 @@ def _quantised_in(module: nn.Module) -> Iterator[tuple[nn.Module, nn.Parameter]]
         for parameter in _compat.own_parameters(layer).values():
             if quantised.has_parts(parameter):
                 yield layer, parameter
-
-
-class BiasCasts(Listener):
-    """bitsandbytes casts a bias when its layer runs, and ranks need not run the same layers."""
-
-    def __init__(self) -> None:
-        self._is_done = False
-
-    def on_forward_begin(self, reducer: Reducer) -> None:
-        if not self._is_done:
-            self._is_done = True
-            with torch.inference_mode(False):
-                for layer in reducer.module.modules():
-                    quantised.cast_bias(layer)
 
 
 @functools.cache

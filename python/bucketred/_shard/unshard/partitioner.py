@@ -284,7 +284,7 @@ class Partitioner:
             for unit in self._units
         ]
         scopes.install(self._module, units, reducer.group if unsharder.is_ordered else None)
-        reducer.subscribe(WholeParams(self._kept), packed.BiasCasts())
+        reducer.subscribe(WholeParams(self._kept))
         reducer.listener(WholeParams).warn(reducer)
 
     def _buffer_for(self, source: torch.Tensor, device: torch.device) -> torch.Tensor:
