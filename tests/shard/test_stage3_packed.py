@@ -140,3 +140,5 @@ def test_a_large_parameter_that_stays_whole_is_named_once_with_its_bytes():
     (message,) = said(train)
     assert "late (120000 bytes)" in message and message.count(" bytes)") == 1
     assert not said(train)
+    module.late = nn.Parameter(module.late.detach().clone())
+    assert not said(train)

@@ -348,6 +348,7 @@ def test_qlora_trains_generates_saves_and_merges(kind):
     text = torch.randint(160, (4, 6))
     sizes = {"vocab_size": 160, "hidden_size": 128, "intermediate_size": 256}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+    config.tie_word_embeddings = kind != "torchao"
     auto = ("train_batch_size", "gradient_accumulation_steps", "gradient_clipping")
     settings = {**dict.fromkeys(auto, "auto"), "zero_optimization": {"stage": 3}}
     with alone() as folder, shared_folder() as saved:
@@ -371,6 +372,7 @@ def test_qlora_trains_generates_saves_and_merges(kind):
         assert torch.equal(*(each.generate(text[:1], **length) for each in (model, reference)))
         merged, expected = model.merge_and_unload(), reference.merge_and_unload()
         torch.testing.assert_close(merged(text).logits, expected(text).logits, atol=2e-2, rtol=0)
+        assert merged.config.tie_word_embeddings == config.tie_word_embeddings
 
         base = adapted()
         logits = base(text).logits

@@ -15,27 +15,30 @@ _hooked: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def adapt(layers: Iterable[nn.Module]) -> None:
-    """A layer casts its bias in place when it runs, and ranks need not run the same layers. So it
-    gets a cast for the length of each forward, and the parameter keeps its type."""
     for layer in layers if "bitsandbytes" in sys.modules else ():
         quantised.note_parametrization(layer)
-        if (
-            quantised.casts_bias_in_forward(layer)
-            and layer.bias is not None
-            and layer not in _hooked
-        ):
+        casts = quantised.casts_bias_in_forward(layer) and layer.bias is not None
+        if casts and layer not in _hooked:
             _hooked.add(layer)
-            layer.register_forward_pre_hook(LocalHook(_shadow_bias), with_kwargs=True)
-            layer.register_forward_hook(LocalHook(_uncover_bias), always_call=True)
+            cast = _BiasCast()
+            layer.register_forward_pre_hook(LocalHook(cast.swap_in), with_kwargs=True)
+            layer.register_forward_hook(LocalHook(cast.swap_out), always_call=True)
 
 
-def _shadow_bias(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    bias = _compat.own_parameters(layer).get("bias")
-    dtype = quantised.type_of_bias(layer, (*args, *kwargs.values())[0])
-    if bias is not None and bias.dtype != dtype:
-        layer.__dict__["bias"] = bias.to(dtype)
+class _BiasCast:
+    """A layer would cast its bias in place, and ranks need not run the same layers. So it holds a
+    cast for the length of each forward, and the parameter keeps its type."""
 
+    def __init__(self) -> None:
+        self._parameter: nn.Parameter | None = None  # While it is swapped out.
 
-def _uncover_bias(layer: nn.Module, *_: Any) -> None:
-    if _compat.own_parameters(layer).get("bias") is not None and "bias" in layer.__dict__:
-        del layer.__dict__["bias"]
+    def swap_in(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.swap_out(layer)  # Ctrl-C skips the hook that does so.
+        slots = _compat.own_parameters(layer)
+        dtype = quantised.type_of_bias(layer, (*args, *kwargs.values())[0])
+        if (bias := slots.get("bias")) is not None and bias.dtype != dtype:
+            self._parameter, slots["bias"] = bias, bias.to(dtype)
+
+    def swap_out(self, layer: nn.Module, *_: Any) -> None:
+        if self._parameter is not None:
+            _compat.own_parameters(layer)["bias"], self._parameter = self._parameter, None

@@ -38,6 +38,7 @@ class WholeParams(Listener):
     def __init__(self, kept: Iterable[nn.Parameter]) -> None:
         self._kept = WeakIdKeyDictionary(dict.fromkeys(kept))
         self._rosters = 0
+        self._said: set[str] = set()  # A merge and its undoing make new parameters each time.
 
     def on_round_end(self, reducer: Reducer, is_void: bool) -> None:
         state = reducer.listener(ShardState)
@@ -50,15 +51,18 @@ class WholeParams(Listener):
         if not (news := {name: p for name, p in named if self._is_news(p)}):
             return
         needed = {p: why for m in reducer.module.modules() for p, why in needed_whole(m).items()}
-        sizes = {name: packed.size_of(p) for name, p in news.items()}
-        by_reason: dict[str, list[str]] = {}
+        total, by_reason = 0, dict[str, list[str]]()
         for name, p in news.items():
-            _named[p] = None
-            names = by_reason.setdefault(needed.get(p) or _reason_for(p), [])
-            names.append(f"{name} ({sizes[name]} bytes)")
+            _named[p], size = None, packed.size_of(p)
+            if (entry := f"{name} ({size} bytes)") not in self._said:
+                self._said.add(entry)
+                by_reason.setdefault(needed.get(p) or _reason_for(p), []).append(entry)
+                total += size
+        if not by_reason:
+            return
         lists = " ".join(f"{why}: {', '.join(names)}." for why, names in by_reason.items())
         warnings.warn(
-            f"Stage 3 leaves {sum(sizes.values()) / 2**20:.1f} MiB of large parameters whole on "
+            f"Stage 3 leaves {total / 2**20:.1f} MiB of large parameters whole on "
             f"every rank. {lists} If that is intended, pass them to shard() in keep_whole.",
             stacklevel=1,
         )
