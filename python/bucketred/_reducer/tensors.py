@@ -118,7 +118,7 @@ class ModuleTensors:
             for key, tensor in _compat.own_parameters(node.module).items():
                 if not quantised.has_parts(tensor):
                     continue
-                if quantised.is_wrapper(tensor):
+                if quantised.is_wrapper(tensor) and not tensor.requires_grad:
                     quantised.Conversion.install(node.module)
                 if node.prefix + key not in self.replicated:
                     continue
