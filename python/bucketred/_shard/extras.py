@@ -46,8 +46,8 @@ def _set_counters(optimizer: Optimizer, values: dict[str, Any]) -> None:
     for key, value in _counters_in(values).items():
         old = vars(optimizer).get(key)
         if isinstance(value, dict) and counters.contents_of(old) is not old:
-            value, entries = copy.copy(old), value  # Another copy of the optimizer may share it.
-            vars(value).update(entries)
+            vars(new := copy.copy(old)).update(value)  # A copy of the optimizer may share the old.
+            value = new
         vars(optimizer)[key] = value
 
 
