@@ -100,13 +100,15 @@ void around_nodes(std::shared_ptr<void> (*begin)(const NodeStart&)) {
                             .scopes({at::RecordScope::BACKWARD_FUNCTION}));
 }
 
-void allow_data_access(c10::StorageImpl& storage) {
+std::optional<std::string> allow_data_access(c10::StorageImpl& storage) {
+  auto message = std::move(storage.get_extra_meta().custom_data_ptr_error_msg_);
   storage.*access_flag() = false;
   [](auto& newer) {
     if constexpr (requires { newer.clear_data_ptr_access_error_msg_(); }) {
       newer.clear_data_ptr_access_error_msg_();
     }
   }(storage);
+  return message;
 }
 
 bool is_held_by_python(const at::Tensor& tensor) {

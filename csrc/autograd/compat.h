@@ -50,8 +50,8 @@ void replace_data(const at::Tensor& leaf, const at::Tensor& data);
 // Whether operations on the tensor go to the `__torch_dispatch__` of its Python class.
 void set_dispatching(const at::Tensor& tensor, bool dispatches);
 
-// Undoes `release_data_and_set_meta_custom_data_ptr_error_msg_`.
-void allow_data_access(c10::StorageImpl& storage);
+// Undoes `release_data_and_set_meta_custom_data_ptr_error_msg_`, and returns that message.
+std::optional<std::string> allow_data_access(c10::StorageImpl& storage);
 
 struct NodeStart {
   uint64_t thread, number;  // Of its making.

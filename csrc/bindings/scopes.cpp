@@ -110,23 +110,30 @@ struct OrderedForwards {
 class ScopedModule {
  public:
   ScopedModule(const std::vector<PyUnitTensors>& own, const std::vector<PyUnitTensors>& all,
-               std::shared_ptr<OrderedForwards> forwards, std::vector<py::object> are_compiled)
-      : forwards_(std::move(forwards)), are_compiled_(std::move(are_compiled)) {
-    for (const PyUnitTensors& unit : own) own_.push_back(unit.tensors);
-    for (const PyUnitTensors& unit : all) all_.push_back(unit.tensors);
+               std::shared_ptr<OrderedForwards> forwards, bool is_compiled, py::object is_watched,
+               py::object if_compiled)
+      : forwards_(std::move(forwards)),
+        is_compiled_(is_compiled),
+        is_watched_(std::move(is_watched)),
+        if_compiled_(std::move(if_compiled)) {
+    for (const PyUnitTensors& unit : own) own_.units.push_back(unit.tensors);
+    for (const PyUnitTensors& unit : all) all_.units.push_back(unit.tensors);
   }
 
-  py::object call(const py::object& action, const py::args& args, const py::kwargs& kwargs) const {
+  // `attributes` are the module's. It comes with each call, so that the garbage collector sees it.
+  py::object call(const py::object& action, const py::dict& attributes, const py::args& args,
+                  const py::kwargs& kwargs) {
+    const auto run = [&] { return run_in_scope(is_compiled(attributes), action, args, kwargs); };
     if (!forwards_ || forwards_->is_open || autograd::Task::current()) {
-      return call_in_scope(action, args, kwargs);
+      return run();
     }
     forwards_->is_open = true;
     const auto closed = c10::make_scope_exit([&] { forwards_->is_open = false; });
-    if (!needs_peers()) return call_in_scope(action, args, kwargs);
+    if (!needs_peers()) return run();
     tell(&OrderedScheduler::begin_forward);
     py::object result;
     try {
-      result = call_in_scope(action, args, kwargs);
+      result = run();
     } catch (const py::error_already_set& error) {
       if (error.matches(PyExc_Exception)) end_after_error();
       throw;
@@ -139,12 +146,22 @@ class ScopedModule {
   }
 
  private:
-  py::object call_in_scope(const py::object& action, const py::args& args,
-                           const py::kwargs& kwargs) const {
-    const bool is_compiled = std::ranges::any_of(
-        are_compiled_, [](const py::object& test) { return bool(py::bool_(test())); });
+  struct Pinned {
+    ModuleUnits units;
+    std::shared_ptr<const ModuleCall> last_call;
+  };
+
+  bool is_compiled(const py::dict& attributes) const {
+    if (is_compiled_ || (!is_watched_.is_none() && py::bool_(is_watched_()))) return true;
+    if (if_compiled_.is_none() || !attributes.contains(forward_)) return false;
+    return !if_compiled_(attributes[forward_]).is_none();
+  }
+
+  py::object run_in_scope(bool is_compiled, const py::object& action, const py::args& args,
+                          const py::kwargs& kwargs) {
     Scope scope(is_compiled ? Scope::Kind::compiled_forward : Scope::Kind::forward);
-    scope.enter(is_compiled ? all_ : own_);
+    Pinned& pinned = is_compiled ? all_ : own_;
+    scope.enter(pinned.units, pinned.last_call);
     PyObject* result = PyObject_Call(action.ptr(), args.ptr(), kwargs.ptr());
     if (!result) throw py::error_already_set();
     const auto owned = py::reinterpret_steal<py::object>(result);
@@ -154,7 +171,7 @@ class ScopedModule {
 
   // Inside `gathered()`, a forward needs no other rank.
   bool needs_peers() const {
-    return std::ranges::any_of(all_, [](const auto& unit) {
+    return std::ranges::any_of(all_.units, [](const auto& unit) {
       return std::ranges::any_of(unit->tensors, [](const WeakTensor& weak) {
         return !!sharded_storage(at::Tensor(weak.lock()));
       });
@@ -174,9 +191,12 @@ class ScopedModule {
     }
   }
 
-  ModuleUnits own_, all_;
+  Pinned own_, all_;
   std::shared_ptr<OrderedForwards> forwards_;
-  std::vector<py::object> are_compiled_;
+  bool is_compiled_;
+  py::object is_watched_;   // None, or whether the compiler will take its forward's frame.
+  py::object if_compiled_;  // None, or a test for a forward that was assigned to the module.
+  py::str forward_ = "forward";
 };
 
 }  // namespace
@@ -197,7 +217,7 @@ void bind_scopes(py::module_& module) {
       .def(py::init<std::shared_ptr<Group>>());
   py::class_<ScopedModule>(module, "ScopedModule")
       .def(py::init<const std::vector<PyUnitTensors>&, const std::vector<PyUnitTensors>&,
-                    std::shared_ptr<OrderedForwards>, std::vector<py::object>>())
+                    std::shared_ptr<OrderedForwards>, bool, py::object, py::object>())
       .def("call", &ScopedModule::call);
 
   py::class_<PyModuleCall>(module, "ModuleCall")

@@ -168,11 +168,14 @@ class Operation {
     if (!is_for_python_) keys = keys.remove(DispatchKey::Python);
     c10::DispatchKeySet skipped;
     if (is_aten() && !is_composite_ && !autocasting_ && !is_for_python_) {
-      // The parts of a kernel whose arguments are all pinned need not come here, unless Python
-      // would then get them, as it may when another thread's scope ends. `detach` asks it directly.
+      // The parts of a view need not come here, nor go to Python, as `detach` would. Nor need those
+      // of a kernel whose arguments are all pinned, unless Python would then get them, as it may
+      // when another thread's scope ends.
       const bool is_ordinary = !keys_.has(DispatchKey::Python) && Scope::is_open();
       if (is_ordinary && pins_.size() == sharded_.size()) skipped = skipped.add(kShardedKey);
-      if (std::ranges::any_of(sharded_, &Argument::is_aliased)) skipped = skipped | c10::python_ks;
+      if (std::ranges::all_of(sharded_, &Argument::is_aliased)) {
+        skipped = c10::python_ks.add(kShardedKey);
+      }
     }
     const c10::impl::ExcludeDispatchKeyGuard guard(skipped);
     handle_.redispatchBoxed(keys, &stack_);
@@ -202,7 +205,7 @@ class Operation {
   std::string_view space_, name_;
   bool is_composite_, is_for_python_ = false, is_written_ = false;
   c10::SmallVector<Argument, 4> sharded_;
-  std::vector<Pin> pins_;
+  c10::SmallVector<Pin, 4> pins_;
 };
 
 void intercept(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,

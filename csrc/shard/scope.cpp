@@ -20,36 +20,44 @@ class CallLog {
  public:
   void note(CallPtr call) {
     constexpr size_t kMost = 1 << 18;
-    const Key key{at::RecordFunction::currentThreadId(), autograd::next_node_number()};
+    const uint64_t number = autograd::next_node_number();
     const std::lock_guard lock(mutex_);
-    if (calls_.insert_or_assign(key, std::move(call)).second) order_.push_back(key);
-    drop_beyond(kMost);
+    std::deque<Entry>& entries = by_thread_[at::RecordFunction::currentThreadId()];
+    if (!entries.empty() && entries.back().number == number) entries.pop_back();
+    entries.push_back({number, step_, std::move(call)});
+    if (entries.size() > kMost) entries.pop_front();
+    has_news_ = true;
   }
 
   CallPtr find(uint64_t thread, uint64_t number) {
     const std::lock_guard lock(mutex_);
-    auto found = calls_.upper_bound({thread, number});
-    return found != calls_.begin() && (--found)->first.first == thread ? found->second : nullptr;
+    const auto found = by_thread_.find(thread);
+    if (found == by_thread_.end()) return nullptr;
+    const auto next = std::ranges::upper_bound(found->second, number, {}, &Entry::number);
+    return next == found->second.begin() ? nullptr : std::prev(next)->call;
   }
 
-  void trim() {
+  void end_step() {
+    constexpr uint64_t kSteps = 8;
     const std::lock_guard lock(mutex_);
-    most_in_step_ = std::max(most_in_step_, order_.size() - std::min(order_.size(), trimmed_));
-    drop_beyond(4 * most_in_step_);
-    trimmed_ = order_.size();
+    if (!std::exchange(has_news_, false)) return;
+    ++step_;
+    for (auto& [thread, entries] : by_thread_) {
+      while (!entries.empty() && entries.front().step + kSteps < step_) entries.pop_front();
+    }
+    std::erase_if(by_thread_, [](const auto& each) { return each.second.empty(); });
   }
 
  private:
-  using Key = std::pair<uint64_t, uint64_t>;
-
-  void drop_beyond(size_t most) {
-    for (; order_.size() > most; order_.pop_front()) calls_.erase(order_.front());
-  }
+  struct Entry {
+    uint64_t number, step;
+    CallPtr call;
+  };
 
   std::mutex mutex_;
-  std::map<Key, CallPtr> calls_;
-  std::deque<Key> order_;
-  size_t trimmed_ = 0, most_in_step_ = 64;
+  std::map<uint64_t, std::deque<Entry>> by_thread_;
+  uint64_t step_ = 0;
+  bool has_news_ = false;
 };
 
 // Never destroyed: engine threads outlive static destructors.
@@ -72,17 +80,20 @@ uint32_t count_writes(const at::Tensor& tensor) {
 
 CallPtr call_of_node(uint64_t thread, uint64_t number) { return call_log.find(thread, number); }
 
-void Scope::trim_log() { call_log.trim(); }
+void Scope::trim_log() { call_log.end_step(); }
 
 CallPtr Scope::current_call() { return innermost_ ? innermost_->call_ : nullptr; }
 
-void Scope::enter(const ModuleUnits& units) {
-  ModuleUnits added;
-  for (const auto& unit : units) {
-    if (!has_unit(call_.get(), unit)) added.push_back(unit);
+void Scope::enter(const ModuleUnits& units, CallPtr& last) {
+  if (!last || last->outer != call_) {
+    ModuleUnits added;
+    for (const auto& unit : units) {
+      if (!has_unit(call_.get(), unit)) added.push_back(unit);
+    }
+    last = std::make_shared<ModuleCall>(call_, std::move(added));
   }
-  if (added.empty()) return;
-  call_ = std::make_shared<ModuleCall>(call_, std::move(added));
+  if (last->units.empty()) return;
+  call_ = last;
   open(call_->units);
 }
 
@@ -120,7 +131,6 @@ void Scope::open(const ModuleUnits& units) {
       python.refuse_if_capturing(members_.front().tensor);
     }
     python.without_gil([&] {
-      pins_.reserve(members_.size());
       for (const Member& member : members_) pins_.emplace_back(member.tensor);
     });
     for (Member& member : members_) {
@@ -154,7 +164,7 @@ std::optional<Scope::Member> Scope::restore_members() {
 }
 
 void Scope::release_views() {
-  std::vector<at::Tensor> held;
+  c10::SmallVector<at::Tensor, 2> held;
   for (const WeakTensor& weak : std::exchange(views_, {})) {
     const at::Tensor view(weak.lock());
     if (!sharded_storage(view) || !autograd::is_held_by_python(view)) continue;

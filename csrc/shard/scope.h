@@ -41,8 +41,9 @@ class Scope {
   Scope(const Scope&) = delete;
   ~Scope();
 
-  // Call one of these once. `enter` begins a call, and `resume` goes on with an earlier one.
-  void enter(const ModuleUnits& units);
+  // Call one of these once. `enter` begins a call, and `resume` goes on with an earlier one. `last`
+  // keeps the call for these units, to use again inside the same outer one.
+  void enter(const ModuleUnits& units, std::shared_ptr<const ModuleCall>& last);
   void resume(std::shared_ptr<const ModuleCall> call);
 
   // Throws if the module has changed a sharded tensor. Without this the change is dropped.
@@ -58,7 +59,7 @@ class Scope {
   // still holds when it loses it, becomes a ShardedTensor.
   static void add_view(const at::Tensor& view);
 
-  // At each step. The log keeps the calls of about the last four.
+  // At each step. The log keeps the calls of the last few.
   static void trim_log();
 
  private:
@@ -79,9 +80,9 @@ class Scope {
   Scope* const outer_ = innermost_;
   std::shared_ptr<const ModuleCall> call_;
   bool is_logged_ = false;
-  std::vector<Member> members_;
-  std::vector<Pin> pins_;
-  std::vector<WeakTensor> views_;
+  c10::SmallVector<Member, 2> members_;
+  c10::SmallVector<Pin, 2> pins_;
+  c10::SmallVector<WeakTensor, 2> views_;
 };
 
 // Null if the node was made in no module with sharded tensors, or too long ago.

@@ -24,12 +24,8 @@ void set_address(c10::StorageImpl& impl, void* address) {
   new (&data) at::DataPtr(address, data.get_context(), delete_storage, data.device());
 }
 
-void take_memory(c10::StorageImpl& impl, const std::string& name) {
-  impl.release_data_and_set_meta_custom_data_ptr_error_msg_(
-      name +
-      " is sharded, and has memory for native code to read only in the forward and backward of "
-      "its module. Give that code a .clone() of it, run it inside model.gathered(), or keep the "
-      "parameter whole with shard(keep_whole=...).");
+void take_memory(c10::StorageImpl& impl, std::optional<std::string> refusal) {
+  impl.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(refusal));
   impl.set_resizable(false);
   set_address(impl, nullptr);
 }
@@ -136,7 +132,13 @@ at::Tensor make_sharded_tensor(std::string name, const at::Tensor& like, at::Sca
   c10::Storage storage(c10::Storage::use_byte_size_t(), like.numel() * c10::elementSize(type),
                        at::DataPtr(nullptr, new StoragePtr(sharded), delete_storage, device),
                        device.is_cpu() ? c10::GetCPUAllocator() : nullptr);
-  take_memory(*storage.unsafeGetStorageImpl(), sharded->name);
+  take_memory(
+      *storage.unsafeGetStorageImpl(),
+      sharded->name +
+          " is sharded, and has memory for native code to read only in the forward and backward of "
+          "its module. Give that code a .clone() of it, run it inside model.gathered(), or keep "
+          "the "
+          "parameter whole with shard(keep_whole=...).");
   at::Tensor tensor = tensor_on(std::move(storage), type);
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(like.sizes());
   if (like.is_non_overlapping_and_dense()) {
@@ -172,19 +174,20 @@ Pin::Pin(const at::Tensor& sharded, const at::Tensor& given) {
   const std::lock_guard lock(storage.mutex);
   if (storage.pins++ > 0 && storage.pinned.back().version >= values.version) return;
   set_address(impl, values.memory.mutable_data_ptr());
-  autograd::allow_data_access(impl);
-  // Making an array of a tensor clears this, and nothing else tells of it.
-  if (storage.pinned.empty()) impl.set_resizable(sharded.is_cpu());
+  if (storage.pinned.empty()) {
+    storage.refusal = autograd::allow_data_access(impl);
+    impl.set_resizable(sharded.is_cpu());  // Nothing else tells of NumPy, which clears this.
+  }
   storage.pinned.push_back(std::move(values));
 }
 
 Pin::~Pin() {
   if (!storage_) return;
   ShardedStorage& storage = **context_of(storage_);
-  std::vector<GatheredValues> freed;  // After the lock: that may need the GIL.
+  decltype(storage.pinned) freed;  // After the lock: that may need the GIL.
   const std::lock_guard lock(storage.mutex);
   if (--storage.pins > 0) return;
-  take_memory(*storage_.unsafeGetStorageImpl(), storage.name);
+  take_memory(*storage_.unsafeGetStorageImpl(), std::move(storage.refusal));
   freed.swap(storage.pinned);
 }
 

@@ -44,7 +44,8 @@ struct ShardedStorage {
   std::mutex mutex = {};
   int pins = 0;
   // The last is the storage's memory. Another thread may still read those from before a step.
-  std::vector<GatheredValues> pinned = {};
+  c10::SmallVector<GatheredValues, 1> pinned = {};
+  std::optional<std::string> refusal = {};  // While it is pinned: the error for native code.
 
   const ShardSpec& cut() const { return unshard_cache->units()[unit].cuts[member]; }
 
@@ -84,7 +85,10 @@ class Pin {
   // It gathers, unless the storage has current values or `values` are given.
   explicit Pin(const at::Tensor& sharded, const at::Tensor& values = {});
   Pin(Pin&&) = default;
-  Pin& operator=(Pin&&) = delete;
+  Pin& operator=(Pin&& other) noexcept {
+    std::swap(storage_, other.storage_);
+    return *this;
+  }
   ~Pin();
 
   static bool is_pinned(const at::Tensor& sharded);

@@ -19,14 +19,14 @@ at::Tensor UnshardCache::whole(size_t unit) {
     try {
       if (std::exchange(current_, access) != access) move_to(access);
       backend_->before_read(unit);
-      CachedUnit& entry = entries_.front();
+      CachedUnit& entry = cached_[unit];
       if (entry.pending) entry.whole = std::exchange(entry.pending, nullptr)->get();
       entry.streams.join(entry.whole.device());
       Streams::use(entry.whole);
       whole = entry.whole;
     } catch (...) {
       current_.reset();
-      entries_.remove_if([](const CachedUnit& entry) { return !entry.whole.defined(); });
+      drop_if([&](size_t each) { return !cached_[each].whole.defined(); });
       throw;
     }
   });
@@ -38,7 +38,8 @@ void UnshardCache::move_to(AccessOrder::Access access) {
   const std::vector<size_t> next = expected();
   make_room(access.unit, next);
   if (start(access.unit)) ++counts_.unforeseen_gathers;
-  entries_.splice(entries_.begin(), entries_, find(access.unit));
+  const auto found = std::ranges::find(present_, access.unit);
+  std::rotate(present_.begin(), found, found + 1);
   for (size_t unit : next) start(unit);
 }
 
@@ -59,20 +60,34 @@ std::vector<size_t> UnshardCache::expected() const {
 }
 
 void UnshardCache::make_room(size_t unit, const std::vector<size_t>& expected) {
+  // Those that were started and never read come last.
+  if (present_bytes_ <= cap_ && (present_.empty() || !cached_[present_.back()].pending)) return;
   int64_t bytes = 0;
-  entries_.remove_if([&](const CachedUnit& entry) {
-    if (entry.unit == unit || std::ranges::count(expected, entry.unit)) return false;
-    counts_.wasted_gathers += entry.pending != nullptr;
-    if (entry.pending) return true;
+  drop_if([&](size_t each) {
+    if (each == unit || std::ranges::count(expected, each)) return false;
+    counts_.wasted_gathers += cached_[each].pending != nullptr;
+    if (cached_[each].pending) return true;
     const bool is_latest = bytes == 0;
-    return (bytes += units()[entry.unit].bytes()) > cap_ && !is_latest;
+    return (bytes += units()[each].bytes()) > cap_ && !is_latest;
+  });
+}
+
+void UnshardCache::drop_if(c10::function_ref<bool(size_t unit)> is_dropped) {
+  std::erase_if(present_, [&](size_t unit) {
+    if (!is_dropped(unit)) return false;
+    cached_[unit] = {};
+    present_bytes_ -= units()[unit].bytes();
+    return true;
   });
 }
 
 // Returns false if the unit is here or on its way already.
 bool UnshardCache::start(size_t unit) {
-  if (find(unit) != entries_.end()) return false;
-  entries_.push_back({unit, backend_->start(unit)});
+  CachedUnit& entry = cached_[unit];
+  if (entry.pending || entry.whole.defined()) return false;
+  entry.pending = backend_->start(unit);
+  present_.push_back(unit);
+  present_bytes_ += units()[unit].bytes();
   ++counts_.gathers;
   counts_.gathered_bytes += units()[unit].bytes();
   return true;
@@ -83,9 +98,10 @@ void UnshardCache::forget() {
     ++version_;
     access_order_.note_end();
     current_.reset();
-    counts_.wasted_gathers += std::ranges::count_if(
-        entries_, [](const CachedUnit& entry) { return entry.pending != nullptr; });
-    entries_.clear();
+    drop_if([&](size_t unit) {
+      counts_.wasted_gathers += cached_[unit].pending != nullptr;
+      return true;
+    });
     backend_->host_buffers.clear();
   });
 }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <list>
-
 #include "comm/streams.h"
 #include "core/access_order.h"
 #include "shard/gather_backend.h"
@@ -22,7 +20,10 @@ class UnshardCache {
   };
 
   UnshardCache(std::unique_ptr<GatherBackend> backend, int64_t cap)
-      : backend_(std::move(backend)), cap_(cap), access_order_(units().size()) {}
+      : backend_(std::move(backend)),
+        cap_(cap),
+        access_order_(units().size()),
+        cached_(units().size()) {}
 
   const Units& units() const { return backend_->units(); }
 
@@ -41,16 +42,15 @@ class UnshardCache {
 
  private:
   struct CachedUnit {
-    size_t unit;
     std::unique_ptr<UnshardHandle> pending;
-    at::Tensor whole = {};  // Once it is here.
-    Streams streams = {};
+    at::Tensor whole;  // Once it is here.
+    Streams streams;
   };
 
   void move_to(AccessOrder::Access access);
   std::vector<size_t> expected() const;
   void make_room(size_t unit, const std::vector<size_t>& expected);
-  auto find(size_t unit) { return std::ranges::find(entries_, unit, &CachedUnit::unit); }
+  void drop_if(c10::function_ref<bool(size_t unit)> is_dropped);
   bool start(size_t unit);
   void synchronize(bool where_offloaded);
 
@@ -58,7 +58,9 @@ class UnshardCache {
   const int64_t cap_;
   AccessOrder access_order_;
   std::optional<AccessOrder::Access> current_;
-  std::list<CachedUnit> entries_;  // The one read last comes first.
+  std::vector<CachedUnit> cached_;  // By unit.
+  std::vector<size_t> present_;     // Those that are here or on their way, the last read first.
+  int64_t present_bytes_ = 0;
   Counts counts_;
   std::atomic<uint64_t> version_ = 0;
 };

@@ -327,10 +327,14 @@ class ScopedModule:
         own: list[UnitTensors],
         all: list[UnitTensors],
         forwards: OrderedForwards | None,
-        are_compiled: list[Callable[[], object]],
+        is_compiled: bool,
+        is_watched: Callable[[], object] | None,
+        if_compiled: Callable[[Any], Any] | None,
         /,
     ) -> None: ...
-    def call(self, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
+    def call(
+        self, action: Callable[..., Any], attributes: dict[str, Any], /, *args: Any, **kwargs: Any
+    ) -> Any: ...
 
 class ModuleCall:
     def resume(self, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...

@@ -1,6 +1,7 @@
 """Which units have memory while each module runs. See [Note: scopes]."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -110,19 +111,22 @@ def _has_list(layer: nn.Module) -> bool:
 
 def _wrap(layer: nn.Module, units: _ModuleUnits) -> None:
     compiled = compat.call_of(layer)
-    tests: list[Callable[[], object]] = []  # Any of them finds that this call is compiled.
-    if not units.is_stack:
-        if not units.has_list:  # A compiled stack breaks its graph at each block, and calls it.
-            tests.append(compat.compiler_is_watching)
-        tests.append(functools.partial(_is_compiled, weakref.ref(layer), compiled is not None))
-    scoped = _C.ScopedModule(units.own, units.all, units.forwards, tests)
-    call = _ScopedCall(scoped.call, compiled or compat.plain_call_of(layer))
+    is_compiled = bool(
+        compiled or compat.if_compiled(inspect.getattr_static(type(layer), "forward"))
+    )
+    is_block = not units.is_stack
+    scoped = _C.ScopedModule(
+        units.own,
+        units.all,
+        units.forwards,
+        is_block and is_compiled,
+        # A compiled stack breaks its graph at each block, and calls it.
+        compat.compiler_is_watching if is_block and not units.has_list else None,
+        compat.if_compiled if is_block else None,
+    )
+    call = _ScopedCall(scoped.call, compiled or compat.plain_call_of(layer), vars(layer))
     call.units = units
     compat.set_call(layer, call)
-
-
-def _is_compiled(reference: Callable[[], Any], is_compiled_in_place: bool) -> bool:
-    return is_compiled_in_place or compat.if_compiled(reference().forward) is not None
 
 
 @functools.cache
