@@ -50,10 +50,10 @@ std::unique_ptr<at::ObserverContext> on_node_start(const at::RecordFunction&) {
   return nullptr;
 }
 
-std::shared_ptr<void> (*begin_node)(const NodeStart&) = nullptr;
+std::unique_ptr<RunningNode> (*begin_node)(const NodeStart&) = nullptr;
 
-struct RunningNode : at::ObserverContext {
-  std::shared_ptr<void> held;
+struct ObservedNode : at::ObserverContext {
+  std::unique_ptr<RunningNode> running;
   std::exception_ptr error;  // Torch swallows what an observer throws.
 };
 
@@ -61,28 +61,28 @@ std::unique_ptr<at::ObserverContext> on_node_apply(const at::RecordFunction& nod
   if (node.seqNr() < 0) return nullptr;
   // Only the names of the nodes that torch generates end in a digit, as AddmmBackward0 does.
   const std::string_view name = node.name();
-  const bool is_torchs = name.find_last_of("0123456789") + 1 == name.size();
-  auto running = std::make_unique<RunningNode>();
+  const bool is_torchs = !name.empty() && std::isdigit(static_cast<unsigned char>(name.back()));
+  auto observed = std::make_unique<ObservedNode>();
   try {
-    running->held =
+    observed->running =
         begin_node({node.forwardThreadId(), static_cast<uint64_t>(node.seqNr()), is_torchs});
   } catch (...) {
-    running->error = std::current_exception();
+    observed->error = std::current_exception();
   }
-  return running;
+  return observed;
 }
 
 void on_node_applied(const at::RecordFunction&, at::ObserverContext* context) {
-  auto* running = static_cast<RunningNode*>(context);
-  if (!running) return;
-  running->held.reset();
-  if (!running->error) return;
-  if (const std::optional<Task> task = Task::current()) task->fail(running->error);
+  auto* observed = static_cast<ObservedNode*>(context);
+  if (!observed) return;
+  try {
+    if (const auto running = std::move(observed->running)) running->finish();
+  } catch (...) {
+    observed->error = std::current_exception();
+  }
+  if (!observed->error) return;
+  if (const std::optional<Task> task = Task::current()) task->fail(observed->error);
 }
-
-struct KeptTensor : c10::BackendMeta {
-  at::Tensor tensor;
-};
 
 // Torch 2.11 has no method that clears this private flag. An explicit instantiation may name it.
 bool c10::StorageImpl::* access_flag();
@@ -94,7 +94,7 @@ template struct AccessFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
 }  // namespace
 
-void around_nodes(std::shared_ptr<void> (*begin)(const NodeStart&)) {
+void around_nodes(std::unique_ptr<RunningNode> (*begin)(const NodeStart&)) {
   begin_node = begin;
   at::addGlobalCallback(at::RecordFunctionCallback(on_node_apply, on_node_applied)
                             .scopes({at::RecordScope::BACKWARD_FUNCTION}));
@@ -114,12 +114,6 @@ std::optional<std::string> allow_data_access(c10::StorageImpl& storage) {
 bool is_held_by_python(const at::Tensor& tensor) {
   return python_object_of(tensor) &&
          !tensor.unsafeGetTensorImpl()->pyobj_slot()->has_unique_reference();
-}
-
-void keep_alive_with(const at::Tensor& owner, at::Tensor kept) {
-  auto meta = c10::make_intrusive<KeptTensor>();
-  meta->tensor = std::move(kept);
-  owner.unsafeGetTensorImpl()->set_backend_meta(std::move(meta));
 }
 
 Node* current_node() { return torch::autograd::get_current_node().get(); }

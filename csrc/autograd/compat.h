@@ -38,9 +38,6 @@ const void* python_object_of(const at::Tensor& tensor);
 // Whether anything in Python refers to that wrapper. The caller has a reference of its own.
 bool is_held_by_python(const at::Tensor& tensor);
 
-// Frees `kept` no sooner than `owner`.
-void keep_alive_with(const at::Tensor& owner, at::Tensor kept);
-
 // The type that autograd casts a tensor's gradient to, if it insists on one.
 std::optional<at::ScalarType> gradient_type_of(const at::Tensor& tensor);
 
@@ -58,9 +55,15 @@ struct NodeStart {
   bool is_torchs;           // It reads tensors only through operations.
 };
 
-// From now on, each node with a number runs between a call of `begin` and the destruction of its
-// result. If `begin` throws, the node runs, and its backward then ends with that. Call it once.
-void around_nodes(std::shared_ptr<void> (*begin)(const NodeStart&));
+class RunningNode {
+ public:
+  virtual ~RunningNode() = default;
+  virtual void finish() = 0;
+};
+
+// From now on, each node with a number runs between `begin` and the `finish` of its result. If
+// either throws, the node runs all the same, and its backward then ends with that. Call it once.
+void around_nodes(std::unique_ptr<RunningNode> (*begin)(const NodeStart&));
 
 // One run of autograd's engine. Reentrant checkpointing nests them.
 class Task {

@@ -86,6 +86,7 @@ PYBIND11_MODULE(_C, module) {
   bucketred::bind_shard(module);
   bucketred::bind_group(module);
   bucketred::bind_unshard_cache(module);
+  bucketred::bind_interpreter(module);
   bucketred::bind_scopes(module);
   bucketred::bind_stock_hook(module);
   bucketred::bind_kernels(module);

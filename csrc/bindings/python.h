@@ -109,6 +109,7 @@ void bind_transport(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_monitor(py::module_& module);
 void bind_unshard_cache(py::module_& module);
+void bind_interpreter(py::module_& module);
 void bind_scopes(py::module_& module);
 
 }  // namespace bucketred

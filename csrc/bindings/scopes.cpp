@@ -1,99 +1,67 @@
-// Stage 3's modules and tensors, where they meet Python.
+// What calling a module at stage 3 runs. See [Note: scopes].
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/Exceptions.h>
 
 #include "autograd/compat.h"
 #include "bindings/python.h"
-#include "shard/interpreter.h"
 #include "shard/ordered_gather.h"
 #include "shard/scope.h"
 
 namespace bucketred {
 namespace {
 
-// `module` is bucketred._shard.unshard.sharded_param.
-class PythonInterpreter final : public Interpreter {
+// A unit, and where modules hold its parameters. It refers to all of them weakly, since C++ would
+// hide a cycle from the garbage collector. The GIL guards it.
+class HeldUnit {
  public:
-  explicit PythonInterpreter(py::object module) : module_(std::move(module)) {}
+  // A module, its key for a parameter, that parameter, and the sharded tensors of that.
+  using Place = std::tuple<py::object, py::str, py::object, std::vector<at::Tensor>>;
 
-  void with_gil(c10::function_ref<void()> action) override {
-    const py::gil_scoped_acquire gil;
-    action();
+  // `table` is the attribute in which a module has its parameters.
+  HeldUnit(const std::vector<Place>& places, py::str table, bool is_wrapped)
+      : table_(std::move(table)), is_wrapped_(is_wrapped) {
+    for (const auto& [module, key, parameter, tensors] : places) {
+      Slot& slot = slots_.emplace_back(py::weakref(module), key, py::weakref(parameter));
+      for (const at::Tensor& tensor : tensors) slot.tensors.emplace_back(tensor.getIntrusivePtr());
+    }
+    open_scopes_in_backward(is_wrapped);
   }
 
-  void without_gil(c10::function_ref<void()> action) override {
-    std::optional<py::gil_scoped_release> release;
-    if (PyGILState_Check()) release.emplace();
-    action();
-  }
-
-  [[noreturn]] void raise(const Error& error) override {
-    const py::gil_scoped_acquire gil;
-    set_python_error(error);
-    throw_for_torch();
-  }
-
-  void refuse_write(const at::Tensor& sharded, const std::string& how) override {
-    call("refuse_write", sharded, how);
-  }
-
-  void copy(const at::Tensor& sharded, const at::Tensor& source) override {
-    call("copy_into", sharded, source);
-  }
-
-  void refuse_if_capturing(const at::Tensor& sharded) override {
-    call("refuse_if_capturing", sharded);
-  }
-
-  void give_view_its_class(const at::Tensor& view) override {
-    const py::gil_scoped_acquire gil;
-    if (py::type::handle_of(py::cast(view)).is(tensor_class_)) make_sharded(view, view_class_);
-  }
-
-  std::any make_ordinary(const at::Tensor& sharded) override {
-    if (!sharded.key_set().has(c10::DispatchKey::Python)) return {};
-    const py::object object = py::cast(sharded), before = py::type::of(object);
-    object.attr(class_name_) = before.attr(plain_class_name_);
-    autograd::set_dispatching(sharded, false);
-    return before;
-  }
-
-  void make_sharded(const at::Tensor& tensor, const std::any& its_class) override {
-    py::cast(tensor).attr(class_name_) = std::any_cast<const py::object&>(its_class);
-    autograd::set_dispatching(tensor, true);
-  }
-
-  bool restore(const at::Tensor& tensor, const at::Tensor& data) override {
-    return call("restore", tensor, data);
-  }
-
- private:
-  // Autograd's engine knows this exception, and can read its message without the GIL.
-  [[noreturn]] static void throw_for_torch() {
-    python_error error;
-    error.persist();
-    throw error;
-  }
-
-  bool call(const char* name, const auto&... args) {
-    const py::gil_scoped_acquire gil;
-    try {
-      return py::bool_(module_.attr(name)(args...));
-    } catch (py::error_already_set& error) {
-      error.restore();
-      throw_for_torch();
+  // Adds what the modules hold now. That may be a cast, or in `functional_call` any other tensor.
+  void add_to(ModuleCall& call) const {
+    if (call.has_unit(id_)) return;
+    call.units.push_back(id_);
+    call.is_wrapped |= is_wrapped_;
+    for (const Slot& slot : slots_) {
+      const py::object module = slot.module(), parameter = slot.parameter();
+      if (module.is_none()) continue;
+      const py::object table = module.attr(table_);
+      PyObject* held = parameter.ptr();  // TorchScript's table is no dict, and does not change.
+      if (PyDict_Check(table.ptr())) held = PyDict_GetItem(table.ptr(), slot.key.ptr());
+      if (held == parameter.ptr() && !parameter.is_none()) {
+        call.tensors.append(slot.tensors.begin(), slot.tensors.end());
+      } else if (held && THPVariable_Check(held) && sharded_storage(THPVariable_Unpack(held))) {
+        call.tensors.emplace_back(THPVariable_Unpack(held).getIntrusivePtr());
+      }
     }
   }
 
-  const py::object module_;
-  const py::object tensor_class_ = py::module_::import("torch").attr("Tensor");
-  const std::any view_class_ = py::object(module_.attr("ShardedTensor"));
-  const py::str class_name_ = "__class__", plain_class_name_ = "_plain_class";
+ private:
+  struct Slot {
+    py::weakref module;
+    py::str key;
+    py::weakref parameter;
+    std::vector<WeakTensor> tensors = {};
+  };
+
+  static inline uint64_t count_ = 0;
+
+  const uint64_t id_ = count_++;
+  const py::str table_;
+  const bool is_wrapped_;
+  std::vector<Slot> slots_;
 };
 
-struct PyUnitTensors {
-  std::shared_ptr<const UnitTensors> tensors;
-};
+using HeldUnits = std::vector<std::shared_ptr<HeldUnit>>;
 
 struct PyModuleCall {
   std::shared_ptr<const ModuleCall> call;
@@ -106,27 +74,42 @@ struct OrderedForwards {
   bool is_open = false;
 };
 
-// What a module's forward pins. It has no Python frame, which the compiler would try to trace.
+py::object call_and_close(Scope& scope, const py::object& action, const py::args& args,
+                          const py::kwargs& kwargs) {
+  PyObject* result = PyObject_Call(action.ptr(), args.ptr(), kwargs.ptr());
+  if (!result) throw py::error_already_set();
+  const auto owned = py::reinterpret_steal<py::object>(result);
+  scope.close();
+  return owned;
+}
+
+// It has no Python frame, which the compiler would try to trace. The GIL guards it.
 class ScopedModule {
  public:
-  ScopedModule(const std::vector<PyUnitTensors>& own, const std::vector<PyUnitTensors>& all,
-               std::shared_ptr<OrderedForwards> forwards, bool is_compiled, py::object is_watched,
-               py::object if_compiled)
-      : forwards_(std::move(forwards)),
-        is_compiled_(is_compiled),
-        is_watched_(std::move(is_watched)),
-        if_compiled_(std::move(if_compiled)) {
-    for (const PyUnitTensors& unit : own) own_.units.push_back(unit.tensors);
-    for (const PyUnitTensors& unit : all) all_.units.push_back(unit.tensors);
-  }
+  struct Compiling {
+    bool is_certain;
+    py::object is_watched;   // None, or whether the compiler will take its forward's frame.
+    py::object if_compiled;  // None, or a test for a forward that was assigned to the module.
+  };
 
-  // `attributes` are the module's. It comes with each call, so that the garbage collector sees it.
-  py::object call(const py::object& action, const py::dict& attributes, const py::args& args,
+  ScopedModule(HeldUnits own, HeldUnits all, std::shared_ptr<OrderedForwards> forwards,
+               Compiling compiling, py::object plain_call_of)
+      : own_(std::move(own)),
+        all_(std::move(all)),
+        forwards_(std::move(forwards)),
+        compiling_(std::move(compiling)),
+        plain_call_of_(std::move(plain_call_of)) {}
+
+  // `attributes` are the module's. They come with each call, for the garbage collector to see.
+  py::object call(py::object action, const py::dict& attributes, const py::args& args,
                   const py::kwargs& kwargs) {
-    const auto run = [&] { return run_in_scope(is_compiled(attributes), action, args, kwargs); };
-    if (!forwards_ || forwards_->is_open || autograd::Task::current()) {
-      return run();
-    }
+    if (const py::object other = calling_copy(attributes)) action = plain_call_of_(other);
+    const auto run = [&] {
+      Scope scope(Scope::Kind::forward);
+      enter(scope, is_compiled(attributes) ? all_ : own_);
+      return call_and_close(scope, action, args, kwargs);
+    };
+    if (!forwards_ || forwards_->is_open || autograd::Task::current()) return run();
     forwards_->is_open = true;
     const auto closed = c10::make_scope_exit([&] { forwards_->is_open = false; });
     if (!needs_peers()) return run();
@@ -146,34 +129,39 @@ class ScopedModule {
   }
 
  private:
-  struct Pinned {
-    ModuleUnits units;
-    std::shared_ptr<const ModuleCall> last_call;
-  };
-
-  bool is_compiled(const py::dict& attributes) const {
-    if (is_compiled_ || (!is_watched_.is_none() && py::bool_(is_watched_()))) return true;
-    if (if_compiled_.is_none() || !attributes.contains(forward_)) return false;
-    return !if_compiled_(attributes[forward_]).is_none();
+  // A module that was made from another's `__dict__`, as DataParallel's replicas are, has the
+  // original's call. Only the frame of its `__call__` says which module that is for.
+  py::object calling_copy(const py::dict& attributes) const {
+    PyObject* locals = PyEval_GetLocals();
+    if (!locals) throw py::error_already_set();
+    PyObject* self = PyDict_Check(locals) ? PyDict_GetItem(locals, self_.ptr()) : nullptr;
+    const bool is_copy = self && !py::getattr(self, dict_, attributes).is(attributes);
+    return is_copy ? py::reinterpret_borrow<py::object>(self) : py::object();
   }
 
-  py::object run_in_scope(bool is_compiled, const py::object& action, const py::args& args,
-                          const py::kwargs& kwargs) {
-    Scope scope(is_compiled ? Scope::Kind::compiled_forward : Scope::Kind::forward);
-    Pinned& pinned = is_compiled ? all_ : own_;
-    scope.enter(pinned.units, pinned.last_call);
-    PyObject* result = PyObject_Call(action.ptr(), args.ptr(), kwargs.ptr());
-    if (!result) throw py::error_already_set();
-    const auto owned = py::reinterpret_steal<py::object>(result);
-    scope.close();
-    return owned;
+  bool is_compiled(const py::dict& attributes) const {
+    const auto& [is_certain, is_watched, if_compiled] = compiling_;
+    if (is_certain || (!is_watched.is_none() && py::bool_(is_watched()))) return true;
+    PyObject* forward = PyDict_GetItem(attributes.ptr(), forward_.ptr());
+    return forward && !if_compiled.is_none() && !if_compiled(py::handle(forward)).is_none();
+  }
+
+  void enter(Scope& scope, const HeldUnits& units) {
+    if (units.empty()) return;
+    ModuleCall call(Scope::current_call());
+    for (const auto& unit : units) unit->add_to(call);
+    if (call.tensors.empty()) return;
+    if (!last_call_ || *last_call_ != call) last_call_ = std::make_shared<ModuleCall>(call);
+    scope.enter(last_call_);
   }
 
   // Inside `gathered()`, a forward needs no other rank.
   bool needs_peers() const {
-    return std::ranges::any_of(all_.units, [](const auto& unit) {
-      return std::ranges::any_of(unit->tensors, [](const WeakTensor& weak) {
-        return !!sharded_storage(at::Tensor(weak.lock()));
+    return std::ranges::any_of(all_, [](const auto& unit) {
+      ModuleCall call(nullptr);
+      unit->add_to(call);
+      return std::ranges::any_of(call.tensors, [](const WeakTensor& weak) {
+        return sharded_storage(at::Tensor(weak.lock())) != nullptr;
       });
     });
   }
@@ -191,47 +179,38 @@ class ScopedModule {
     }
   }
 
-  Pinned own_, all_;
-  std::shared_ptr<OrderedForwards> forwards_;
-  bool is_compiled_;
-  py::object is_watched_;   // None, or whether the compiler will take its forward's frame.
-  py::object if_compiled_;  // None, or a test for a forward that was assigned to the module.
-  py::str forward_ = "forward";
+  const HeldUnits own_, all_;
+  const std::shared_ptr<OrderedForwards> forwards_;
+  const Compiling compiling_;
+  const py::object plain_call_of_;
+  const py::str self_ = "self", dict_ = "__dict__", forward_ = "forward";
+  std::shared_ptr<const ModuleCall> last_call_;  // Shared by all that are like it.
 };
 
 }  // namespace
 
 void bind_scopes(py::module_& module) {
-  module.def("set_sharded_classes", [](py::object classes) {
-    Interpreter::instance = new PythonInterpreter(std::move(classes));
-  });
-  py::class_<PyUnitTensors>(module, "UnitTensors")
-      .def(py::init([](const std::vector<at::Tensor>& tensors, bool is_wrapped) {
-        UnitTensors unit{{}, is_wrapped};
-        for (const at::Tensor& tensor : tensors)
-          unit.tensors.emplace_back(tensor.getIntrusivePtr());
-        open_scopes_in_backward(unit);
-        return PyUnitTensors{std::make_shared<UnitTensors>(std::move(unit))};
-      }));
+  py::class_<HeldUnit, std::shared_ptr<HeldUnit>>(module, "HeldUnit")
+      .def(py::init<const std::vector<HeldUnit::Place>&, py::str, bool>());
   py::class_<OrderedForwards, std::shared_ptr<OrderedForwards>>(module, "OrderedForwards")
       .def(py::init<std::shared_ptr<Group>>());
+  py::class_<ScopedModule::Compiling>(module, "Compiling")
+      .def(py::init<bool, py::object, py::object>());
   py::class_<ScopedModule>(module, "ScopedModule")
-      .def(py::init<const std::vector<PyUnitTensors>&, const std::vector<PyUnitTensors>&,
-                    std::shared_ptr<OrderedForwards>, bool, py::object, py::object>())
+      .def(py::init<HeldUnits, HeldUnits, std::shared_ptr<OrderedForwards>, ScopedModule::Compiling,
+                    py::object>())
       .def("call", &ScopedModule::call);
 
   py::class_<PyModuleCall>(module, "ModuleCall")
       .def("resume", [](const PyModuleCall& self, const py::object& action, const py::args& args,
                         const py::kwargs& kwargs) {
-        Scope scope(Scope::Kind::custom_node);
-        scope.resume(self.call);
-        return action(*args, **kwargs);
+        Scope scope(Scope::Kind::forward);
+        resume_in_backward(scope, self.call);
+        return call_and_close(scope, action, args, kwargs);
       });
   module.def("current_call", [] { return PyModuleCall{Scope::current_call()}; });
-  module.def("keep_in_scope", &Scope::keep);
-  module.def("set_stand_in", [](const at::Tensor& sharded, const at::Tensor& cast) {
-    sharded_storage(sharded)->stand_in = WeakTensor(cast.getIntrusivePtr());
-  });
+  module.def("pin_for_now", &pin_for_now);
+  module.def("refresh_scopes", &Scope::refresh_all);
 }
 
 }  // namespace bucketred

@@ -42,9 +42,10 @@ class Operation {
     space_ = full.substr(0, full.find(':'));
     name_ = full.substr(space_.size() + 2);
     is_composite_ = is_aten() && handle.hasKernelForDispatchKey(kComposite);
-    // Only an operation that autocast handles has its key. Its kernel casts with `to`.
+    // Only an operation that autocast handles has its key. Its kernel casts with `to`. The
+    // backward of another library's may take the address of such a cast, so that stays whole.
     if (outer_ && is_aten() && name_ == "to") autocasting_ = outer_->autocasting_;
-    if (keys.has_any(c10::autocast_dispatch_keyset)) autocasting_ = this;
+    if (is_aten() && keys.has_any(c10::autocast_dispatch_keyset)) autocasting_ = this;
     innermost_ = this;
   }
 
@@ -56,9 +57,7 @@ class Operation {
     if (keeps_arguments() && !is_written_) return run_on_gathered();
     for (const auto& [tensor, is_aliased] : sharded_) {
       if (is_aliased || !reads_values() || (is_for_python_ && has_python_class(tensor))) continue;
-      if (!tensor.is_cpu() && !Pin::is_pinned(tensor) && !autograd::Task::current()) {
-        Interpreter::instance->refuse_if_capturing(tensor);
-      }
+      refuse_capture_of(tensor);
       pins_.emplace_back(tensor);
     }
     redispatch();
@@ -67,8 +66,8 @@ class Operation {
     }
     for (const c10::IValue& result : torch::jit::last(stack_, schema_.returns().size())) {
       for_each_tensor(result, [&](const at::Tensor& tensor) {
-        if (!outer_ && !has_python_class(tensor) && sharded_storage(tensor))
-          Scope::add_view(tensor);
+        if (outer_ || has_python_class(tensor) || !sharded_storage(tensor)) return;
+        Scope::add_view(tensor, std::ranges::any_of(sharded_, has_python_class, &Argument::tensor));
       });
     }
   }
@@ -97,7 +96,6 @@ class Operation {
       Interpreter::instance->copy(target, source);
     }
     if (!target.is_inference()) target.unsafeGetTensorImpl()->bump_version();
-    if (Pin::is_pinned(target)) Scope::keep(target);  // For native code, with the new values.
     torch::jit::drop(stack_, 2);
     return true;
   }
@@ -126,6 +124,7 @@ class Operation {
         } else if (!is_aten() || !is_among(name_, views)) {
           Interpreter::instance->refuse_write(tensor, std::string(name_));
         }
+        if (is_among(name_, views)) ++sharded_storage(tensor)->views_changed;
       });
     }
     is_for_python_ &= keys_.has(DispatchKey::Python);

@@ -16,6 +16,7 @@ class HeldCalls {
   explicit HeldCalls(uint64_t task) : task(task) {}
 
   void drop_all_outside(const ModuleCall* call) {
+    for_hooks.clear();
     held_.remove_if([&](const Held& held) { return !is_inside(call, held.call.get()); });
   }
 
@@ -23,16 +24,15 @@ class HeldCalls {
   void add(std::shared_ptr<const ModuleCall> call) {
     for (; call && !std::ranges::count(held_, call, &Held::call); call = call->outer) {
       Held& held = held_.emplace_back(call);
-      for (const auto& unit : call->units) {
-        for (const WeakTensor& weak : unit->tensors) {
-          const at::Tensor tensor(weak.lock());
-          if (sharded_storage(tensor) && Pin::is_pinned(tensor)) held.pins.emplace_back(tensor);
-        }
+      for (const WeakTensor& weak : call->tensors) {
+        const at::Tensor tensor(weak.lock());
+        if (sharded_storage(tensor) && Pin::is_pinned(tensor)) held.pins.emplace_back(tensor);
       }
     }
   }
 
   const uint64_t task;
+  std::vector<Pin> for_hooks;
 
  private:
   struct Held {
@@ -67,34 +67,51 @@ std::shared_ptr<HeldCalls> find_held_calls(bool makes_one) {
 
 std::atomic<bool> is_any_wrapped = false;
 
-bool has_wrapped_unit(const ModuleCall* call) {
-  return call && (std::ranges::any_of(call->units, &UnitTensors::is_wrapped) ||
-                  has_wrapped_unit(call->outer.get()));
-}
+class NodeScope final : public autograd::RunningNode {
+ public:
+  explicit NodeScope(Scope::Kind kind) : scope(kind) {}
+  void finish() override { scope.close(); }
 
-std::shared_ptr<void> begin_node(const autograd::NodeStart& node) {
+  Scope scope;
+};
+
+std::unique_ptr<autograd::RunningNode> begin_node(const autograd::NodeStart& node) {
   const std::shared_ptr<HeldCalls> held = find_held_calls(/*makes_one=*/false);
   std::shared_ptr<const ModuleCall> call;
   if (!node.is_torchs || held || is_any_wrapped) call = call_of_node(node.thread, node.number);
   if (held) held->drop_all_outside(call.get());
-  if (node.is_torchs && !has_wrapped_unit(call.get())) {
-    return std::make_shared<Scope>(Scope::Kind::torch_node);
+  if (node.is_torchs && !(call && call->is_wrapped)) {
+    return std::make_unique<NodeScope>(Scope::Kind::torch_node);
   }
-  const auto scope = std::make_shared<Scope>(Scope::Kind::custom_node);
-  if (!call) return scope;
+  auto running = std::make_unique<NodeScope>(Scope::Kind::custom_node);
   try {
-    scope->resume(call);
+    resume_in_backward(running->scope, std::move(call));
   } catch (const Error& error) {
     Interpreter::instance->raise(error);
   }
-  if (const auto holder = find_held_calls(/*makes_one=*/true)) holder->add(call);
-  return scope;
+  return running;
 }
 
 }  // namespace
 
-void open_scopes_in_backward(const UnitTensors& unit) {
-  if (unit.is_wrapped) is_any_wrapped = true;
+void resume_in_backward(Scope& scope, std::shared_ptr<const ModuleCall> call) {
+  if (!call) return;
+  scope.resume(call);
+  if (const auto held = find_held_calls(/*makes_one=*/true)) held->add(std::move(call));
+}
+
+void pin_for_now(const at::Tensor& sharded) {
+  if (!sharded_storage(sharded)) return;
+  if (Scope::is_open()) {
+    refuse_capture_of(sharded);
+    Scope::keep(Pin(sharded));
+  } else if (const auto held = find_held_calls(/*makes_one=*/true)) {
+    held->for_hooks.emplace_back(sharded);
+  }
+}
+
+void open_scopes_in_backward(bool is_wrapped) {
+  if (is_wrapped) is_any_wrapped = true;
   static std::once_flag once;
   std::call_once(once, [] { autograd::around_nodes(begin_node); });
 }

@@ -1,7 +1,6 @@
 #include "shard/scope.h"
 
 #include <ATen/record_function.h>
-#include <c10/core/GradMode.h>
 
 #include <deque>
 #include <map>
@@ -63,10 +62,6 @@ class CallLog {
 // Never destroyed: engine threads outlive static destructors.
 CallLog& call_log = *new CallLog;
 
-bool has_unit(const ModuleCall* call, const ModuleUnits::value_type& unit) {
-  return call && (std::ranges::count(call->units, unit) || has_unit(call->outer.get(), unit));
-}
-
 bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
   return a.has_storage() && a.is_alias_of(b) && a.dtype() == b.dtype() && a.sizes() == b.sizes() &&
          a.strides() == b.strides() && a.storage_offset() == b.storage_offset();
@@ -84,52 +79,31 @@ void Scope::trim_log() { call_log.end_step(); }
 
 CallPtr Scope::current_call() { return innermost_ ? innermost_->call_ : nullptr; }
 
-void Scope::enter(const ModuleUnits& units, CallPtr& last) {
-  if (!last || last->outer != call_) {
-    ModuleUnits added;
-    for (const auto& unit : units) {
-      if (!has_unit(call_.get(), unit)) added.push_back(unit);
-    }
-    last = std::make_shared<ModuleCall>(call_, std::move(added));
-  }
-  if (last->units.empty()) return;
-  call_ = last;
-  open(call_->units);
+void Scope::enter(CallPtr call) {
+  call_ = std::move(call);
+  open(call_->outer.get());
 }
 
 void Scope::resume(CallPtr call) {
-  if (!call) return;
   call_ = std::move(call);
-  ModuleUnits units;
-  for (const ModuleCall* each = call_.get(); each; each = each->outer.get()) {
-    units.insert(units.begin(), each->units.begin(), each->units.end());
-  }
-  open(units);
+  open(nullptr);
 }
 
-void Scope::open(const ModuleUnits& units) {
-  // A checkpoint's second forward begins without gradients, and then turns them on.
-  is_logged_ = c10::GradMode::is_enabled() || kind_ == Kind::custom_node;
-  if (is_logged_) call_log.note(call_);
+void Scope::open(const ModuleCall* until) {
+  call_log.note(call_);
+  is_logged_ = true;
   Interpreter& python = *Interpreter::instance;
   python.with_gil([&] {
-    // One that is inside `gathered()` is ordinary. One without values raises if it is read.
-    const auto add = [&](const WeakTensor& weak) {
-      const at::Tensor tensor(weak.lock());
-      const auto storage = sharded_storage(tensor);
-      const bool has_values = storage && (!storage->is_uninitialized || storage->origin.defined());
-      if (has_values) members_.push_back({tensor});
-      return has_values ? storage : nullptr;
-    };
-    for (const auto& unit : units) {
-      for (const WeakTensor& tensor : unit->tensors) {
-        if (const auto storage = add(tensor)) add(storage->stand_in);
+    for (const ModuleCall* call = call_.get(); call != until; call = call->outer.get()) {
+      for (const WeakTensor& weak : call->tensors) {
+        // One that is inside `gathered()` is ordinary. One without values raises if it is read.
+        at::Tensor tensor(weak.lock());
+        const auto storage = sharded_storage(tensor);
+        if (storage && storage->has_values()) members_.push_back({std::move(tensor)});
       }
     }
     if (members_.empty()) return;
-    if (!members_.front().tensor.is_cpu() && !autograd::Task::current()) {
-      python.refuse_if_capturing(members_.front().tensor);
-    }
+    refuse_capture_of(members_.front().tensor);
     python.without_gil([&] {
       for (const Member& member : members_) pins_.emplace_back(member.tensor);
     });
@@ -138,27 +112,30 @@ void Scope::open(const ModuleUnits& units) {
       if (!member.sharded_class.has_value()) continue;
       const c10::impl::ExcludeDispatchKeyGuard unseen_by_modes(c10::python_ks);
       member.data = member.tensor.variable_data();
-      member.version = count_writes(member.tensor);
+      member.writes = count_writes(member.tensor);
+      member.known_changes = sharded_storage(member.tensor)->count_known_changes();
     }
   });
 }
 
 // Returns one that was changed. A compiled kernel writes with no operation that could be refused.
-std::optional<Scope::Member> Scope::restore_members() {
+at::Tensor Scope::restore_members() {
   Interpreter& python = *Interpreter::instance;
-  std::optional<Member> changed;
-  for (const Member& member : std::exchange(members_, {})) {
-    if (!member.data.defined()) continue;
-    if (!is_same_view(member.tensor, member.data)) {
-      if (python.restore(member.tensor, member.data)) changed = Member{member.tensor};
+  at::Tensor changed;
+  for (const auto& [tensor, data, its_class, writes, known_changes] : std::exchange(members_, {})) {
+    if (!data.defined()) continue;
+    if (!is_same_view(tensor, data)) {
+      if (python.restore(tensor, data)) changed = tensor;
       continue;
     }
-    python.make_sharded(member.tensor, member.sharded_class);
-    if (kind_ != Kind::compiled_forward || count_writes(member.tensor) == member.version) continue;
-    changed = Member{member.tensor};
-    if (const auto cache = sharded_storage(member.tensor)->unshard_cache) {
-      python.without_gil([&] { cache->forget(); });
-    }
+    if (tensor.key_set().has(c10::DispatchKey::Python)) continue;  // `gathered()` has had it.
+    python.make_sharded(tensor, its_class);
+    if (count_writes(tensor) == writes) continue;
+    const auto storage = sharded_storage(tensor);
+    const auto& cache = storage->unshard_cache;
+    if (storage->count_known_changes() != known_changes || (cache && cache->is_writing())) continue;
+    changed = tensor;
+    if (cache) python.without_gil([&] { cache->forget(); });
   }
   return changed;
 }
@@ -167,11 +144,7 @@ void Scope::release_views() {
   c10::SmallVector<at::Tensor, 2> held;
   for (const WeakTensor& weak : std::exchange(views_, {})) {
     const at::Tensor view(weak.lock());
-    if (!sharded_storage(view) || !autograd::is_held_by_python(view)) continue;
-    if (at::Tensor memory = Pin::memory_shared_with_numpy(view); memory.defined()) {
-      autograd::keep_alive_with(view, std::move(memory));
-    }
-    held.push_back(view);
+    if (sharded_storage(view) && autograd::is_held_by_python(view)) held.push_back(view);
   }
   pins_.clear();
   for (const at::Tensor& view : held) {
@@ -187,9 +160,9 @@ void Scope::close() {
   if (members_.empty() && views_.empty()) return;
   Interpreter& python = *Interpreter::instance;
   python.with_gil([&] {
-    const std::optional<Member> changed = restore_members();
+    const at::Tensor changed = restore_members();
     release_views();
-    if (changed) python.refuse_write(changed->tensor, "a write in its module, as to its .data,");
+    if (changed.defined()) python.refuse_write(changed, "a write in its module, as to its .data,");
   });
 }
 
@@ -203,17 +176,15 @@ Scope::~Scope() {
   if (is_logged_) call_log.note(current_call());
 }
 
-void Scope::keep(const at::Tensor& sharded) {
-  if (!innermost_ || !sharded_storage(sharded)) return;
-  if (!sharded.is_cpu() && !Pin::is_pinned(sharded) && !autograd::Task::current()) {
-    Interpreter::instance->refuse_if_capturing(sharded);
+void Scope::refresh_all() {
+  for (Scope* scope = innermost_; scope; scope = scope->outer_) {
+    for (Pin& pin : scope->pins_) pin.refresh();
   }
-  innermost_->pins_.push_back(Pin(sharded));
 }
 
-void Scope::add_view(const at::Tensor& view) {
+void Scope::add_view(const at::Tensor& view, bool is_of_sharded_class) {
   if (innermost_ && innermost_->kind_ == Kind::torch_node) return;
-  if (innermost_ && Pin::is_pinned(view)) {
+  if (innermost_ && !is_of_sharded_class && Pin::is_pinned(view)) {
     innermost_->views_.emplace_back(view.getIntrusivePtr());
   } else {
     Interpreter::instance->give_view_its_class(view);

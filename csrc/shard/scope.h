@@ -1,24 +1,25 @@
 #pragma once
 
 #include <any>
-#include <span>
 
 #include "shard/sharded_param.h"
 
 namespace bucketred {
 
-// The tensors of one unit, as a module holds them.
-struct UnitTensors {
-  std::vector<WeakTensor> tensors;
-  bool is_wrapped;  // Some are inside another class of tensor, whose operations pin nothing.
-};
-
-using ModuleUnits = std::vector<std::shared_ptr<const UnitTensors>>;
-
-// The units that a call of a module has added to those of the calls around it. It never changes.
+// What a call of a module pins, beyond the calls around it. Once it is shared, it never changes.
 struct ModuleCall {
+  explicit ModuleCall(std::shared_ptr<const ModuleCall> around)
+      : outer(std::move(around)), is_wrapped(outer && outer->is_wrapped) {}
+
+  bool has_unit(uint64_t id) const {
+    return outer && (std::ranges::count(outer->units, id) || outer->has_unit(id));
+  }
+  bool operator==(const ModuleCall&) const = default;
+
   std::shared_ptr<const ModuleCall> outer;
-  ModuleUnits units;
+  bool is_wrapped;  // Some tensor is inside one of another class, whose operations pin nothing.
+  c10::SmallVector<uint64_t, 2> units;
+  c10::SmallVector<WeakTensor, 4> tensors;
 };
 
 // [Note: scopes]
@@ -33,7 +34,7 @@ struct ModuleCall {
 // A thread's scopes are a stack, and no other thread uses them.
 class Scope {
  public:
-  enum class Kind { forward, compiled_forward, custom_node, torch_node };
+  enum class Kind { forward, custom_node, torch_node };
 
   explicit Scope(Kind kind) : kind_(kind), call_(outer_ ? outer_->call_ : nullptr) {
     innermost_ = this;
@@ -41,9 +42,8 @@ class Scope {
   Scope(const Scope&) = delete;
   ~Scope();
 
-  // Call one of these once. `enter` begins a call, and `resume` goes on with an earlier one. `last`
-  // keeps the call for these units, to use again inside the same outer one.
-  void enter(const ModuleUnits& units, std::shared_ptr<const ModuleCall>& last);
+  // Call one of these once. `enter` begins a call, and `resume` goes on with an earlier one.
+  void enter(std::shared_ptr<const ModuleCall> call);
   void resume(std::shared_ptr<const ModuleCall> call);
 
   // Throws if the module has changed a sharded tensor. Without this the change is dropped.
@@ -52,12 +52,15 @@ class Scope {
   static bool is_open() { return innermost_ != nullptr; }
   static std::shared_ptr<const ModuleCall> current_call();
 
-  // Pins the tensor until the innermost scope ends, if there is one.
-  static void keep(const at::Tensor& sharded);
+  // Gives the innermost scope, which there must be, one more pin.
+  static void keep(Pin pin) { innermost_->pins_.push_back(std::move(pin)); }
 
-  // For each view that an operation returns to its caller. One that has no memory, or that Python
-  // still holds when it loses it, becomes a ShardedTensor.
-  static void add_view(const at::Tensor& view);
+  // After slices were written, native code in this thread's scopes is to read the new values.
+  static void refresh_all();
+
+  // For each view that an operation returns to its caller. One of a ShardedTensor is one too, and
+  // any other becomes one if Python still holds it when it loses its memory.
+  static void add_view(const at::Tensor& view, bool is_of_sharded_class);
 
   // At each step. The log keeps the calls of the last few.
   static void trim_log();
@@ -67,11 +70,11 @@ class Scope {
     at::Tensor tensor;
     at::Tensor data = {};  // What it was. Only the scope that has changed its class has this.
     std::any sharded_class = {};
-    uint32_t version = 0;
+    uint64_t writes = 0, known_changes = 0;
   };
 
-  void open(const ModuleUnits& units);
-  std::optional<Member> restore_members();
+  void open(const ModuleCall* until);
+  at::Tensor restore_members();
   void release_views();
 
   static inline thread_local Scope* innermost_ = nullptr;
@@ -88,7 +91,14 @@ class Scope {
 // Null if the node was made in no module with sharded tensors, or too long ago.
 std::shared_ptr<const ModuleCall> call_of_node(uint64_t thread, uint64_t number);
 
+// As `Scope::resume`. Its units stay until backward has left that call.
+void resume_in_backward(Scope& scope, std::shared_ptr<const ModuleCall> call);
+
+// Until the innermost scope ends, or in a hook of backward until the next node. Elsewhere it does
+// nothing.
+void pin_for_now(const at::Tensor& sharded);
+
 // For each new unit. From the first on, each node of every backward runs in a scope.
-void open_scopes_in_backward(const UnitTensors& unit);
+void open_scopes_in_backward(bool is_wrapped);
 
 }  // namespace bucketred

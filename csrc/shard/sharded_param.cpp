@@ -1,7 +1,5 @@
 #include "shard/sharded_param.h"
 
-#include <c10/core/CPUAllocator.h>
-
 #include "autograd/compat.h"
 #include "shard/interception.h"
 #include "shard/interpreter.h"
@@ -26,7 +24,6 @@ void set_address(c10::StorageImpl& impl, void* address) {
 
 void take_memory(c10::StorageImpl& impl, std::optional<std::string> refusal) {
   impl.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(refusal));
-  impl.set_resizable(false);
   set_address(impl, nullptr);
 }
 
@@ -51,11 +48,6 @@ at::Tensor view_like(const at::Tensor& tensor, c10::Storage storage, int64_t sta
   view._set_conj(tensor.is_conj());
   view._set_neg(tensor.is_neg());
   return view;
-}
-
-uint64_t version_of(const ShardedStorage& storage) {
-  if (storage.origin.defined()) return version_of(*sharded_storage(storage.origin));
-  return storage.unshard_cache ? storage.unshard_cache->version() : 0;
 }
 
 std::optional<c10::Stream> stream_of(const at::Tensor& tensor) {
@@ -92,10 +84,10 @@ at::Tensor fetch(const ShardedStorage& storage) {
 }
 
 GatheredValues find_or_fetch(ShardedStorage& storage) {
-  GatheredValues values{{}, version_of(storage), {}};
+  GatheredValues values{{}, storage.version(), {}};
   if (const std::lock_guard lock(storage.mutex);
-      storage.pins > 0 && storage.pinned.back().version == values.version) {
-    values = storage.pinned.back();
+      storage.pins > 0 && storage.pinned.version == values.version) {
+    values = storage.pinned;
   }
   if (!values.memory.defined()) {
     values.memory = fetch(storage);
@@ -108,6 +100,11 @@ GatheredValues find_or_fetch(ShardedStorage& storage) {
 }
 
 }  // namespace
+
+uint64_t ShardedStorage::version() const {
+  if (origin.defined()) return sharded_storage(origin)->version();
+  return unshard_cache ? unshard_cache->version() : 0;
+}
 
 std::shared_ptr<ShardedStorage> sharded_storage(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.has_storage()) return nullptr;
@@ -128,10 +125,8 @@ at::Tensor make_sharded_tensor(std::string name, const at::Tensor& like, at::Sca
                                c10::Device device) {
   intercept_sharded_tensors();
   const auto sharded = std::make_shared<ShardedStorage>(std::move(name), type);
-  // The allocator is never called. With it the storage can be marked resizable, as a Pin does.
   c10::Storage storage(c10::Storage::use_byte_size_t(), like.numel() * c10::elementSize(type),
-                       at::DataPtr(nullptr, new StoragePtr(sharded), delete_storage, device),
-                       device.is_cpu() ? c10::GetCPUAllocator() : nullptr);
+                       at::DataPtr(nullptr, new StoragePtr(sharded), delete_storage, device));
   take_memory(
       *storage.unsafeGetStorageImpl(),
       sharded->name +
@@ -164,31 +159,31 @@ at::Tensor gather(const at::Tensor& sharded) {
   return view_like(sharded, memory.storage(), start);
 }
 
-Pin::Pin(const at::Tensor& sharded, const at::Tensor& given) {
-  ShardedStorage& storage = **context_of(sharded.storage());
+Pin::Pin(c10::Storage sharded, const at::Tensor& given) {
+  ShardedStorage& storage = **context_of(sharded);
   GatheredValues values = given.defined()
-                              ? GatheredValues{given, version_of(storage), stream_of(given)}
+                              ? GatheredValues{given, storage.version(), stream_of(given)}
                               : find_or_fetch(storage);
-  storage_ = sharded.storage();
+  storage_ = std::move(sharded);
   c10::StorageImpl& impl = *storage_.unsafeGetStorageImpl();
+  at::Tensor freed;  // After the lock: that may need the GIL.
   const std::lock_guard lock(storage.mutex);
-  if (storage.pins++ > 0 && storage.pinned.back().version >= values.version) return;
-  set_address(impl, values.memory.mutable_data_ptr());
-  if (storage.pinned.empty()) {
-    storage.refusal = autograd::allow_data_access(impl);
-    impl.set_resizable(sharded.is_cpu());  // Nothing else tells of NumPy, which clears this.
+  if (storage.pins == 0 || storage.pinned.version < values.version) {
+    set_address(impl, values.memory.mutable_data_ptr());
+    freed = std::exchange(storage.stale, std::exchange(storage.pinned, std::move(values)).memory);
   }
-  storage.pinned.push_back(std::move(values));
+  if (storage.pins++ == 0) storage.refusal = autograd::allow_data_access(impl);
+  memory_ = storage.pinned.memory;
 }
 
 Pin::~Pin() {
   if (!storage_) return;
   ShardedStorage& storage = **context_of(storage_);
-  decltype(storage.pinned) freed;  // After the lock: that may need the GIL.
+  std::array<at::Tensor, 2> freed;
   const std::lock_guard lock(storage.mutex);
   if (--storage.pins > 0) return;
   take_memory(*storage_.unsafeGetStorageImpl(), std::move(storage.refusal));
-  freed.swap(storage.pinned);
+  freed = {std::move(storage.pinned.memory), std::move(storage.stale)};
 }
 
 bool Pin::is_pinned(const at::Tensor& sharded) {
@@ -197,11 +192,9 @@ bool Pin::is_pinned(const at::Tensor& sharded) {
   return storage.pins > 0;
 }
 
-at::Tensor Pin::memory_shared_with_numpy(const at::Tensor& sharded) {
-  ShardedStorage& storage = **context_of(sharded.storage());
-  const std::lock_guard lock(storage.mutex);
-  const bool is_shared = storage.pins > 0 && sharded.is_cpu() && !sharded.storage().resizable();
-  return is_shared ? storage.pinned.back().memory : at::Tensor();
+void refuse_capture_of(const at::Tensor& sharded) {
+  if (sharded.is_cpu() || Pin::is_pinned(sharded) || autograd::Task::current()) return;
+  Interpreter::instance->refuse_if_capturing(sharded);
 }
 
 }  // namespace bucketred

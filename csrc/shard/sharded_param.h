@@ -39,13 +39,17 @@ struct ShardedStorage {
   size_t unit = 0, member = 0;
 
   at::Tensor origin = {};  // For a cast, which has no cache: the tensor that it is a cast of.
-  WeakTensor stand_in{at::Tensor().getIntrusivePtr()};  // A cast that its module holds for now.
+  std::atomic<uint64_t> views_changed = 0;  // In place, which autograd counts as a write.
 
   std::mutex mutex = {};
   int pins = 0;
-  // The last is the storage's memory. Another thread may still read those from before a step.
-  c10::SmallVector<GatheredValues, 1> pinned = {};
+  GatheredValues pinned = {};
+  at::Tensor stale = {};  // From before a write. Another thread may just have taken its address.
   std::optional<std::string> refusal = {};  // While it is pinned: the error for native code.
+
+  bool has_values() const { return !is_uninitialized || origin.defined(); }
+  uint64_t version() const;  // It grows whenever what was gathered may be out of date.
+  uint64_t count_known_changes() const { return version() + views_changed; }
 
   const ShardSpec& cut() const { return unshard_cache->units()[unit].cuts[member]; }
 
@@ -83,21 +87,29 @@ at::Tensor gather(const at::Tensor& sharded);
 class Pin {
  public:
   // It gathers, unless the storage has current values or `values` are given.
-  explicit Pin(const at::Tensor& sharded, const at::Tensor& values = {});
+  explicit Pin(const at::Tensor& sharded, const at::Tensor& values = {})
+      : Pin(sharded.storage(), values) {}
   Pin(Pin&&) = default;
   Pin& operator=(Pin&& other) noexcept {
     std::swap(storage_, other.storage_);
+    std::swap(memory_, other.memory_);
     return *this;
   }
   ~Pin();
 
+  // Gathers again if the slices have changed.
+  void refresh() { *this = Pin(storage_, {}); }
+
   static bool is_pinned(const at::Tensor& sharded);
 
-  // If NumPy has taken the tensor's address while it was pinned, the memory that it points to.
-  static at::Tensor memory_shared_with_numpy(const at::Tensor& sharded);
-
  private:
+  Pin(c10::Storage storage, const at::Tensor& values);
+
   c10::Storage storage_;
+  at::Tensor memory_;
 };
+
+// Before a pin that may gather. Backward has a check of its own.
+void refuse_capture_of(const at::Tensor& sharded);
 
 }  // namespace bucketred

@@ -107,12 +107,14 @@ void UnshardCache::forget() {
 }
 
 void UnshardCache::begin_writing() {
+  is_writing_ = true;
   Scope::trim_log();
   forget();
   synchronize(/*where_offloaded=*/true);  // The device may still be copying from a share.
 }
 
 void UnshardCache::end_writing() {
+  is_writing_ = false;
   if (backend_->reads_off_stream()) synchronize(/*where_offloaded=*/false);
 }
 

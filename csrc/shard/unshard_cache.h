@@ -37,6 +37,7 @@ class UnshardCache {
 
   // It grows whenever what was gathered before may be out of date.
   uint64_t version() const { return version_; }
+  bool is_writing() const { return is_writing_; }
 
   Counts counts();
 
@@ -63,6 +64,7 @@ class UnshardCache {
   int64_t present_bytes_ = 0;
   Counts counts_;
   std::atomic<uint64_t> version_ = 0;
+  std::atomic<bool> is_writing_ = false;
 };
 
 }  // namespace bucketred

@@ -315,8 +315,23 @@ def end_serving(group: Group, /) -> None: ...
 def ordered_waits(group: Group, /) -> int: ...
 def finish_serving(patience: timedelta, /) -> None: ...
 
-class UnitTensors:
-    def __init__(self, tensors: Sequence[Tensor], is_wrapped: bool, /) -> None: ...
+class HeldUnit:
+    def __init__(
+        self,
+        places: Sequence[tuple[Any, str, Tensor, list[Tensor]]],
+        table: str,
+        is_wrapped: bool,
+        /,
+    ) -> None: ...
+
+class Compiling:
+    def __init__(
+        self,
+        is_certain: bool,
+        is_watched: Callable[[], object] | None,
+        if_compiled: Callable[[Any], Any] | None,
+        /,
+    ) -> None: ...
 
 class OrderedForwards:
     def __init__(self, group: Group, /) -> None: ...
@@ -324,12 +339,11 @@ class OrderedForwards:
 class ScopedModule:
     def __init__(
         self,
-        own: list[UnitTensors],
-        all: list[UnitTensors],
+        own: list[HeldUnit],
+        all: list[HeldUnit],
         forwards: OrderedForwards | None,
-        is_compiled: bool,
-        is_watched: Callable[[], object] | None,
-        if_compiled: Callable[[Any], Any] | None,
+        compiling: Compiling,
+        plain_call_of: Callable[[Any], Any],
         /,
     ) -> None: ...
     def call(
@@ -340,8 +354,8 @@ class ModuleCall:
     def resume(self, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
 
 def current_call() -> ModuleCall: ...
-def keep_in_scope(sharded: Tensor, /) -> None: ...
-def set_stand_in(sharded: Tensor, cast: Tensor, /) -> None: ...
+def pin_for_now(sharded: Tensor, /) -> None: ...
+def refresh_scopes() -> None: ...
 def set_sharded_classes(module: object, /) -> None: ...
 
 class StockHook:

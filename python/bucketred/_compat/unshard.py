@@ -54,7 +54,7 @@ def before_setting_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> 
 
 def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> Any:
     """The public method sets an attribute on the hook, which a pickled module's hook would lack."""
-    return module._register_state_dict_hook(hook)
+    return nn.Module._register_state_dict_hook(module, hook)  # TorchScript hides it.
 
 
 def loads_by_assigning(local_metadata: dict[str, Any]) -> bool:
@@ -70,6 +70,8 @@ def transformers_initialiser(module: nn.Module) -> Callable[[nn.Module], object]
 # A module's `__call__` runs this attribute if it has one, as `Module.compile` sets it. Unlike a
 # hook, it is left out of pickles and of the compiler's traces, and sees a KeyboardInterrupt.
 _CALL = "_compiled_call_impl"
+
+PARAMETERS = "_parameters"  # The dict of a module's own, which `functional_call` edits directly.
 
 # True while the compiler takes the frames that this thread begins. It has no Python frame itself.
 compiler_is_watching = torch._C._dynamo.eval_frame.get_eval_frame_callback
@@ -94,20 +96,20 @@ def if_compiled(function: Any) -> Any:
     return function if is_wrapped and not getattr(function, "_torchdynamo_disable", False) else None
 
 
-def after_compile(action: Callable[[nn.Module, Any], None]) -> None:
+def after_compile(action: Callable[[nn.Module], None]) -> None:
     """From now on, calls `action` with each module that `torch.compile` makes or `Module.compile`
-    changes, and with the `call_of` the module that was given."""
+    changes. The first has no forward yet."""
     original = nn.Module.compile
 
     @functools.wraps(original)
     def compile_in_place(module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        before = call_of(module)
         original(module, *args, **kwargs)
-        action(module, before)
+        action(module)
 
     def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if name == "_orig_mod" and child is not None and call_of(parent) is None:
-            action(parent, call_of(child))
+            parent._modules[name] = child  # As torch is about to.
+            action(parent)
 
     nn.Module.compile = compile_in_place  # type: ignore[method-assign, assignment]
     nn.modules.module.register_module_module_registration_hook(on_new_child)
@@ -122,14 +124,3 @@ def around_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]
         original(frame, wrap(recompute), *args, **kwargs)
 
     checkpoint._CheckpointFrame.__init__ = init  # type: ignore[method-assign, assignment]
-
-
-def before_dlpack(replace: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """From now on, DLPack exports what `replace` returns for a tensor. It runs no operation."""
-    original = torch.Tensor.__dlpack__
-
-    @functools.wraps(original)
-    def export(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return original(tensor if tensor.requires_grad else replace(tensor), *args, **kwargs)
-
-    torch.Tensor.__dlpack__ = export  # type: ignore[method-assign, assignment]

@@ -14,12 +14,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from bucketred import _C, _compat
+from bucketred import _compat
 from bucketred._compat import quantised
 from bucketred._ddp.copies import named_in_pickles
 from bucketred._reducer.inner_shards import walk
 from bucketred._reducer.tensors import tensors_in
-from bucketred._shard.unshard.sharded_param import cast_lazily
+from bucketred._shard.unshard.sharded_param import ShardedTensor, cast_lazily
 
 
 def cast_buffers(wrapper: DistributedDataParallel) -> None:
@@ -115,11 +115,9 @@ class ForwardCasts:
         return self
 
     def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
-        if _C.sharded_storage(tensor):
-            _C.set_stand_in(tensor, cast := _Cast.apply(tensor, self._dtype))
-            return cast
-        is_sparse = id(tensor) in self._sparse
-        return _Cast.apply(tensor, self._dtype) if is_sparse else tensor.to(self._dtype)
+        if id(tensor) in self._sparse or isinstance(tensor, ShardedTensor):
+            return _Cast.apply(tensor, self._dtype)
+        return tensor.to(self._dtype)
 
     @_compat.not_compiled
     def swap_out(self) -> "ForwardCasts":

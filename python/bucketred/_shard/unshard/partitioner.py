@@ -278,9 +278,7 @@ class Partitioner:
         states_by_cache[unsharder.cache] = state
         hooks.install(reducer)
         units = [
-            scopes.ShardedUnit(
-                [t for p in unit for t in self._members[p]], unit, self._owners[unit[0]]
-            )
+            scopes.ShardedUnit({p: self._members[p] for p in unit}, self._owners[unit[0]])
             for unit in self._units
         ]
         scopes.install(self._module, units, reducer.group if unsharder.is_ordered else None)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from bucketred import _C
 from bucketred._compat import quantised
 from bucketred._compat import unshard as compat
 from bucketred._reducer.group import ReducerGroup
-from bucketred._shard.unshard import selection, sharded_param
+from bucketred._shard.unshard import exports, selection, sharded_param
 
 _FEW_UNITS = 4  # So many at once take no more memory than gathering them in turn.
 
@@ -22,25 +22,27 @@ _forwards = weakref.WeakKeyDictionary()
 
 
 class ShardedUnit(NamedTuple):
-    """Tensors that are gathered together."""
+    """What is gathered together."""
 
-    tensors: Iterable[torch.Tensor]
-    parameters: Iterable[nn.Parameter]  # Those that they are, or are parts of.
+    tensors: Mapping[nn.Parameter, list[torch.Tensor]]  # Each parameter's: itself, or its parts.
     module: nn.Module | None  # The one that it is the unit of.
 
 
-class _ModuleUnits(NamedTuple):
-    own: list[_C.UnitTensors]  # Its unit, and those of its own parameters.
-    all: list[_C.UnitTensors]  # Those of its submodules too, for when it is compiled.
-    is_stack: bool
-    has_list: bool
+class _Model(NamedTuple):
+    """What the calls of one sharded model's modules have in common."""
+
+    elements: int
     forwards: _C.OrderedForwards | None
+
+
+# The units of each module that has or contains any: its own, and those of its own parameters.
+_own_units: "weakref.WeakKeyDictionary[nn.Module, tuple[list[_C.HeldUnit], _Model]]"
+_own_units = weakref.WeakKeyDictionary()
+_roots: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 class _ScopedCall(functools.partial[Any]):
     """What calling a module runs. A copy of the module is whole, and has none."""
-
-    units: _ModuleUnits
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -49,29 +51,28 @@ class _ScopedCall(functools.partial[Any]):
 def install(root: nn.Module, units: list[ShardedUnit], ordered: ReducerGroup | None) -> None:
     """Replaces the scopes of an earlier `shard`."""
     _follow_torch()
-    forwards = (
-        _forwards.setdefault(ordered, _C.OrderedForwards(ordered.native)) if ordered else None
-    )
-    by_owner: dict[object, list[_C.UnitTensors]] = {}
+    forwards = None
+    if ordered:
+        forwards = _forwards.setdefault(ordered, _C.OrderedForwards(ordered.native))
+    model, layers = _Model(_count_elements(root), forwards), list(root.modules())
+    places: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
+    for layer in layers:
+        _own_units.pop(layer, None)
+        _roots.discard(layer)
+        for key, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
+            places.setdefault(parameter, []).append((layer, key))
+    _roots.add(root)
     for unit in units:
-        members = [each for tensor in unit.tensors for each in sharded_param.with_alias(tensor)]
-        tensors = _C.UnitTensors(members, any(map(quantised.is_wrapper, unit.parameters)))
-        for owner in (*unit.parameters, unit.module):
-            by_owner.setdefault(owner, []).append(tensors)
-
-    def units_of(owners: Iterable[object]) -> list[_C.UnitTensors]:
-        return list(dict.fromkeys(unit for each in owners for unit in by_owner.get(each, ())))
-
-    total = _count_elements(root)
-    for layer in root.modules():
-        if isinstance(earlier := compat.call_of(layer), _ScopedCall):
-            compat.set_call(layer, compat.if_compiled(earlier.args[0]))
-        if every := units_of(layer.parameters()):
-            own = units_of([layer, *layer.parameters(recurse=False)])
-            is_stack = len(every) > _FEW_UNITS and _is_stack(layer, total)
-            is_container = layer is root or any(True for _ in layer.children())
-            its_forwards = forwards if is_container else None
-            _wrap(layer, _ModuleUnits(own, every, is_stack, _has_list(layer), its_forwards))
+        its = [
+            (layer, key, p, [each for t in tensors for each in sharded_param.with_alias(t)])
+            for p, tensors in unit.tensors.items()
+            for layer, key in places[p]
+        ]
+        held = _C.HeldUnit(its, compat.PARAMETERS, any(map(quantised.is_wrapper, unit.tensors)))
+        for layer in {unit.module, *(place[0] for place in its)} - {None}:
+            _own_units.setdefault(layer, ([], model))[0].append(held)
+    for layer in layers:
+        _wrap(layer)
 
 
 def compiled_blocks(root: nn.Module) -> list[nn.Module]:
@@ -79,9 +80,7 @@ def compiled_blocks(root: nn.Module) -> list[nn.Module]:
     total, blocks = _count_elements(root), []
     inside: set[nn.Module] = set()
     for layer in root.modules():
-        call = compat.call_of(layer)
-        call = call.args[0] if isinstance(call, _ScopedCall) else call
-        is_compiled = compat.if_compiled(call) or compat.if_compiled(
+        is_compiled = _compiled_call_of(layer) or compat.if_compiled(
             getattr(layer, "forward", None)
         )
         if is_compiled and layer not in inside and not _is_stack(layer, total):
@@ -97,7 +96,7 @@ def _count_elements(layer: nn.Module) -> int:
 def _is_stack(layer: nn.Module, total: int) -> bool:
     """Whether it is most of the model. Gathering that at once would undo the sharding."""
     count = _count_elements(layer)
-    return count == total or (2 * count > total and _has_list(layer))
+    return count >= total or (2 * count > total and _has_list(layer))
 
 
 def _has_list(layer: nn.Module) -> bool:
@@ -109,37 +108,37 @@ def _has_list(layer: nn.Module) -> bool:
     )
 
 
-def _wrap(layer: nn.Module, units: _ModuleUnits) -> None:
-    compiled = compat.call_of(layer)
-    is_compiled = bool(
-        compiled or compat.if_compiled(inspect.getattr_static(type(layer), "forward"))
-    )
-    is_block = not units.is_stack
-    scoped = _C.ScopedModule(
-        units.own,
-        units.all,
-        units.forwards,
-        is_block and is_compiled,
+def _compiled_call_of(layer: nn.Module) -> Any:
+    call = compat.call_of(layer)
+    return compat.if_compiled(call.args[0] if isinstance(call, _ScopedCall) else call)
+
+
+def _wrap(layer: nn.Module) -> None:
+    compiled = _compiled_call_of(layer)
+    inside = [_own_units[each] for each in layer.modules() if each in _own_units]
+    if not inside or any(each in _roots for each in layer.modules() if each is not layer):
+        if isinstance(compat.call_of(layer), _ScopedCall):
+            compat.set_call(layer, compiled)
+        return
+    own, model = _own_units.get(layer, ([], inside[0][1]))
+    every = list(dict.fromkeys(unit for units, _ in inside for unit in units))
+    compiling = _C.Compiling(False, None, None)
+    if len(every) <= _FEW_UNITS or not _is_stack(layer, model.elements):
+        forward = inspect.getattr_static(type(layer), "forward")
         # A compiled stack breaks its graph at each block, and calls it.
-        compat.compiler_is_watching if is_block and not units.has_list else None,
-        compat.if_compiled if is_block else None,
-    )
-    call = _ScopedCall(scoped.call, compiled or compat.plain_call_of(layer), vars(layer))
-    call.units = units
-    compat.set_call(layer, call)
+        watcher = None if _has_list(layer) else compat.compiler_is_watching
+        is_certain = bool(compiled or compat.if_compiled(forward))
+        compiling = _C.Compiling(is_certain, watcher, compat.if_compiled)
+    is_container = layer in _roots or any(True for _ in layer.children())
+    forwards = model.forwards if is_container else None
+    scoped = _C.ScopedModule(own, every, forwards, compiling, compat.plain_call_of)
+    action = compiled or compat.plain_call_of(layer)
+    compat.set_call(layer, _ScopedCall(scoped.call, action, vars(layer)))
 
 
 @functools.cache
 def _follow_torch() -> None:
     """Blocks may be compiled after `shard`, and a checkpoint may repeat part of a forward."""
-
-    def after_compile(layer: nn.Module, given: object) -> None:
-        if isinstance(given, _ScopedCall):
-            _wrap(layer, given.units)
-
-    def in_present_call(recompute: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.partial(_C.current_call().resume, recompute)
-
-    compat.after_compile(after_compile)
-    compat.around_recomputation(in_present_call)
-    compat.before_dlpack(_C.gather)  # The consumer then keeps the memory alive.
+    compat.after_compile(_wrap)
+    compat.around_recomputation(lambda again: functools.partial(_C.current_call().resume, again))
+    exports.wrap_torch()

@@ -73,7 +73,7 @@ class ShardedTensor(torch.Tensor):
 
     def data_ptr(self) -> int:
         """As a Triton kernel takes the weight of a module that is not running."""
-        _C.keep_in_scope(self)
+        _C.pin_for_now(self)
         return super().data_ptr()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +116,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
 
     def _whole(self) -> torch.Tensor:
         whole = nn.Parameter(copy_of(self), self.requires_grad)
-        whole.__class__ = self._plain_class
+        whole.__class__ = getattr(self, "_plain_class", type(self))  # Its module may run now.
         vars(whole).update(copy.copy(vars(self)))
         return whole
 

@@ -86,6 +86,7 @@ def end_writing(
     for each in caches if only is None else only:
         for whole in list(_versions.pop(each).copies) if each in _versions else ():
             whole.refresh()
+    _C.refresh_scopes()
     return by_rank
 
 
