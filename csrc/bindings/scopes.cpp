@@ -39,8 +39,9 @@ class HeldUnit {
       if (PyDict_Check(table.ptr())) held = PyDict_GetItem(table.ptr(), slot.key.ptr());
       if (held == parameter.ptr() && !parameter.is_none()) {
         call.tensors.append(slot.tensors.begin(), slot.tensors.end());
-      } else if (held && THPVariable_Check(held) && sharded_storage(THPVariable_Unpack(held))) {
-        call.tensors.emplace_back(THPVariable_Unpack(held).getIntrusivePtr());
+      } else if (py::detail::make_caster<at::Tensor> other; held && other.load(held, false)) {
+        const at::Tensor& tensor = other;
+        if (sharded_storage(tensor)) call.tensors.emplace_back(tensor.getIntrusivePtr());
       }
     }
   }

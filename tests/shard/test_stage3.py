@@ -31,7 +31,7 @@ from support.models import (
     weigh_all,
 )
 from support.sharded import ShardedTwins, adamw, sgd, sharded_chain, weights_of
-from support.stage3 import llama, on_every_gather_backend, shard, sharded_names, tokens
+from support.stage3 import counted, llama, on_every_gather_backend, shard, sharded_names, tokens
 
 pytestmark = pytest.mark.also_on_card
 
@@ -50,12 +50,6 @@ def assert_all_reduce_works():
     ones = torch.ones(3, device=world.device())
     dist.all_reduce(ones)
     assert ones.eq(world.size()).all()
-
-
-def counted(model, action):
-    before = model.stats()
-    action()
-    return {key: value - before[key] for key, value in model.stats().items() if key != "recent"}
 
 
 @on_every_gather_backend

@@ -66,6 +66,11 @@ def wrapped(module, **options):
         module.layers[number] = torch.compile(block, **options)
 
 
+def in_new_modules(module, **options):
+    for number, block in enumerate(module.layers):
+        module.layers[number] = torch.compile(nn.Sequential(block), **options)
+
+
 def in_place(module, **options):
     for block in module.layers:
         block.compile(**options)
@@ -100,6 +105,7 @@ def test_a_block_is_compiled_whole_before_or_after_sharding(is_before):
     for how, make in [
         (wrapped, Block),
         (wrapped, sequential),
+        (in_new_modules, Block),
         (in_place, Block),
         (by_forward, Block),
     ]:
@@ -137,3 +143,11 @@ def test_inductors_kernels_read_the_weights_and_their_writes_are_refused():
     with pytest.raises(bucketred.Error, match=r"layers\.0\.weight .*keep_whole"), torch.no_grad():
         model(batch())
     assert_unchanged(module, before)
+
+
+def test_the_compiler_still_traces_numpy_whose_method_is_wrapped():
+    shard(blocks())
+    double = torch.compile(
+        lambda x: torch.from_numpy(x.numpy() * 2), backend="eager", fullgraph=True
+    )
+    assert double(torch.ones(2)).tolist() == [2, 2]

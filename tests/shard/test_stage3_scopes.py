@@ -24,6 +24,7 @@ from support.models import (
     along,
     batch,
     bomb,
+    in_backward,
     linear,
     loss_of,
     randn,
@@ -31,8 +32,8 @@ from support.models import (
     reentrant,
     train,
 )
-from support.sharded import ShardedTwins, adamw, assert_unchanged, weights_of
-from support.stage3 import on_every_gather_backend, shard, sharded_names
+from support.sharded import ShardedTwins, adamw, assert_unchanged, sgd, weights_of
+from support.stage3 import counted, on_every_gather_backend, shard, sharded_names
 
 pytestmark = [pytest.mark.also_on_card, pytest.mark.ranks(2)]
 
@@ -94,6 +95,11 @@ def kernel(layer, x):
     return Kernel.apply(x, layer.weight.t()) + layer.bias
 
 
+def with_hook(layer, x):
+    (output := kernel(layer, x)).register_hook(lambda slope: slope * by_method(layer.weight).max())
+    return output
+
+
 def has_memory(tensor):
     try:
         return torch.Tensor.data_ptr(tensor) != 0
@@ -114,7 +120,7 @@ def test_kernels_read_their_weights_by_address_while_ranks_differ():
         lambda layer, x: Kernel.apply(x, layer.weight, by_dlpack),
         lambda layer, x: checkpoint(kernel, layer, x.sin(), use_reentrant=False).cos(),
         lambda layer, x: checkpoint(kernel, layer, x, use_reentrant=True),
-        kernel,
+        with_hook,
     ]
     twins = ShardedTwins(chain_of(lambda: Custom(functions.pop()), 5), 3, adamw)
     for step in range(3):
@@ -152,7 +158,8 @@ def test_a_unit_has_memory_in_all_of_its_module_and_other_weights_when_triton_as
 
         def forward(self, x):
             x = Kernel.apply(Kernel.apply(x, self.up.weight).tanh(), self.down.weight)
-            return Kernel.apply(x, self.experts[world.rank() % 2], by_method)
+            expert = self.experts[world.rank() % 2]
+            return Kernel.apply(Kernel.apply(x, expert, by_method), expert.t(), by_method)
 
     module = chain_of(Block, 2)
     twins = ShardedTwins(module, 3, units=[Block, nn.ParameterList])
@@ -178,6 +185,9 @@ def test_what_outlives_its_module_is_never_read_freed():
             layer.view, layer.hidden = layer.weight.detach().t(), layer.weight.data[2:]
             if x.is_cpu:
                 layer.copies = layer.weight.detach().numpy(), torch.from_dlpack(layer.view.t())
+                layer.copies += (torch.from_dlpack(torch.utils.dlpack.to_dlpack(layer.weight)),)
+                with pytest.raises(ValueError, match="read-only"):
+                    layer.copies[0][0] = 0
         return x @ layer.view
 
     twins = ShardedTwins(chain_of(lambda: Custom(forward), 8), 3)
@@ -212,6 +222,60 @@ def test_a_write_inside_the_module_raises_and_changes_nothing():
             model(batch())
         assert_all_sharded(module)
         assert_unchanged(module, before)
+    layer = module.layers[1]
+    layer.function = lambda layer, x: in_backward(lambda: writes[2](layer.weight))(None, x)
+    with pytest.raises(bucketred.Error, match=r"layers\.1\.weight .*keep_whole"):
+        torch.autograd.grad(layer(x := batch()).sum(), x)
+    assert_unchanged(module, before)
+
+
+def test_kernels_see_an_edit_and_a_step_that_are_made_in_forward():
+    def edit(layer, x):
+        with twins.model.gathered(twins.module.layers[0], edit=True):
+            layer.weight.data.mul_(0.5)
+        return kernel(layer, x)
+
+    twins = ShardedTwins(chain_of(lambda: Custom(edit), 1), 3)
+    twins.steps(2)
+
+    def step(layer, x):
+        before = by_address(layer.weight)
+        kernel(layer, x).sum().backward()
+        optimizer.step()
+        assert not torch.equal(by_address(layer.weight), before)
+        return by_address(layer.weight)
+
+    _, optimizer = shard(layer := Custom(step), sgd(layer.parameters()))
+    assert torch.equal(layer(batch()), layer.weight)
+
+
+def test_casts_for_mixed_precision_have_memory_in_the_backward_of_each_forward():
+    from torch.nn.parallel.distributed import _MixedPrecision
+
+    module = chain_of(lambda: Custom(kernel))
+    precision = _MixedPrecision(torch.bfloat16, torch.float32)
+    plain = bucketred.DDP(copy.deepcopy(module), mixed_precision=precision)
+    model, _ = shard(module, mixed_precision=precision)
+    x = batch(torch.bfloat16)
+    slopes = [torch.autograd.grad((each(x) + each(x / 2)).sum(), x) for each in (plain, model)]
+    torch.testing.assert_close(*slopes)
+
+
+def test_a_module_gathers_only_what_it_holds_now_and_an_outer_ones_weight_once_a_pass():
+    module = chain_of(lambda: Custom(kernel), 8)
+    module.table = nn.Parameter(randn(512, WIDTH))
+    model, _ = shard(module, sgd(module.parameters()))
+    route = [
+        lambda chain, x, at=at: checkpoint(chain.layers[at], x, use_reentrant=False)
+        for at in range(8)
+    ]
+    assert counted(model, lambda: train(model, route))["gathered_bytes"] < 3 * module.table.nbytes
+    others = {name: torch.ones_like(each) for name, each in module.named_parameters()}
+    if world.rank() == 0:  # On NCCL, it would wait for the other.
+        assert (
+            counted(model, lambda: torch.func.functional_call(module, others, batch()))["gathers"]
+            == 0
+        )
 
 
 @on_every_gather_backend
@@ -361,3 +425,6 @@ def test_a_copy_of_a_module_calls_itself_and_not_the_original():
         for parameter in other.parameters():
             parameter.data.zero_()
         assert torch.equal(other(x := batch()), x)
+    replica = module.layers[0]._replicate_for_data_parallel()
+    replica.weight, replica.bias = torch.zeros_like(module.layers[0].weight), None
+    assert not replica(batch()).any()

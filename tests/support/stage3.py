@@ -31,3 +31,9 @@ def llama(**options):
 
 def tokens(length=5):
     return torch.randint(50, (2, length), device=world.device())
+
+
+def counted(model, action):
+    before = model.stats()
+    action()
+    return {key: value - before[key] for key, value in model.stats().items() if key != "recent"}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from bucketred import _C
+from bucketred import _C, _compat
 from bucketred._compat import quantised
 from bucketred._compat import unshard as compat
 from bucketred._reducer.group import ReducerGroup
@@ -116,7 +116,9 @@ def _compiled_call_of(layer: nn.Module) -> Any:
 def _wrap(layer: nn.Module) -> None:
     compiled = _compiled_call_of(layer)
     inside = [_own_units[each] for each in layer.modules() if each in _own_units]
-    if not inside or any(each in _roots for each in layer.modules() if each is not layer):
+    parts = set(layer.modules()) - {layer, _compat.uncompiled(layer)}
+    # Around a model is its wrapper, whose work in forward comes first.
+    if not inside or any(each in _roots for each in parts):
         if isinstance(compat.call_of(layer), _ScopedCall):
             compat.set_call(layer, compiled)
         return
