@@ -188,7 +188,8 @@ class Operation {
     if (cast.device() != origin.device() || cast.storage().use_count() > 1) return;
     const c10::impl::ExcludeDispatchKeyGuard unseen_by_modes(c10::python_ks);
     const at::Tensor sharded = make_sharded_cast(origin, cast.scalar_type());
-    outer_->autocasting_->pins_.emplace_back(sharded, cast.variable_data());
+    outer_->autocasting_->pins_.emplace_back(
+        sharded, GatheredValues(cast.variable_data(), sharded_storage(sharded)->version()));
     cast.unsafeGetTensorImpl()->shallow_copy_from(sharded.getIntrusivePtr());
   }
 

@@ -10,7 +10,8 @@ namespace {
 
 // Keeps a call's units from its first custom node until backward has left that call, so that an
 // outer module's are not gathered again for each node of the inner ones. Only one thread uses it,
-// but its backward owns it.
+// but its backward owns it, and after an error may die late. So it keeps memory and no pins: a read
+// of what is pinned does not negotiate with the other ranks.
 class HeldCalls {
  public:
   explicit HeldCalls(uint64_t task) : task(task) {}
@@ -20,13 +21,21 @@ class HeldCalls {
     held_.remove_if([&](const Held& held) { return !is_inside(call, held.call.get()); });
   }
 
-  // Its units must be pinned.
-  void add(std::shared_ptr<const ModuleCall> call) {
+  void resume(Scope& scope, std::shared_ptr<const ModuleCall> call) {
+    std::vector<Pin> pins;
+    for (const Held& held : held_) {
+      for (const auto& [weak, storage, values] : held.tensors) {
+        const at::Tensor tensor(weak.lock());
+        if (sharded_storage(tensor) == storage) pins.emplace_back(tensor, values);
+      }
+    }
+    scope.resume(call);
     for (; call && !std::ranges::count(held_, call, &Held::call); call = call->outer) {
       Held& held = held_.emplace_back(call);
       for (const WeakTensor& weak : call->tensors) {
         const at::Tensor tensor(weak.lock());
-        if (sharded_storage(tensor) && Pin::is_pinned(tensor)) held.pins.emplace_back(tensor);
+        if (!sharded_storage(tensor) || !Pin::is_pinned(tensor)) continue;
+        held.tensors.push_back({weak, sharded_storage(tensor), gathered_values(tensor)});
       }
     }
   }
@@ -35,9 +44,15 @@ class HeldCalls {
   std::vector<Pin> for_hooks;
 
  private:
+  struct HeldTensor {
+    WeakTensor tensor;
+    std::shared_ptr<ShardedStorage> storage;
+    GatheredValues values;
+  };
+
   struct Held {
     std::shared_ptr<const ModuleCall> call;
-    std::vector<Pin> pins = {};
+    std::vector<HeldTensor> tensors = {};
   };
 
   static bool is_inside(const ModuleCall* call, const ModuleCall* outer) {
@@ -96,8 +111,8 @@ std::unique_ptr<autograd::RunningNode> begin_node(const autograd::NodeStart& nod
 
 void resume_in_backward(Scope& scope, std::shared_ptr<const ModuleCall> call) {
   if (!call) return;
-  scope.resume(call);
-  if (const auto held = find_held_calls(/*makes_one=*/true)) held->add(std::move(call));
+  const std::shared_ptr<HeldCalls> held = find_held_calls(/*makes_one=*/true);
+  held ? held->resume(scope, std::move(call)) : scope.resume(std::move(call));
 }
 
 void pin_for_now(const at::Tensor& sharded) {

@@ -83,16 +83,16 @@ at::Tensor fetch(const ShardedStorage& storage) {
   return values.new_empty_strided(storage.sizes, storage.strides).copy_(values);
 }
 
-GatheredValues find_or_fetch(ShardedStorage& storage) {
-  GatheredValues values{{}, storage.version(), {}};
+GatheredValues find_or_fetch(ShardedStorage& storage, GatheredValues values = {}) {
+  const uint64_t version = storage.version();
   if (const std::lock_guard lock(storage.mutex);
-      storage.pins > 0 && storage.pinned.version == values.version) {
+      storage.pins > 0 && storage.pinned.version == version) {
     values = storage.pinned;
   }
-  if (!values.memory.defined()) {
-    values.memory = fetch(storage);
-    values.stream = stream_of(values.memory);
-  } else if (values.stream != stream_of(values.memory)) {
+  if (!values.memory.defined() || values.version != version) {
+    return {fetch(storage), version};
+  }
+  if (values.stream != stream_of(values.memory)) {
     Streams::wait_for(*values.stream, values.memory.device());
     Streams::use(values.memory);
   }
@@ -159,11 +159,16 @@ at::Tensor gather(const at::Tensor& sharded) {
   return view_like(sharded, memory.storage(), start);
 }
 
-Pin::Pin(c10::Storage sharded, const at::Tensor& given) {
+GatheredValues::GatheredValues(at::Tensor memory, uint64_t version)
+    : memory(std::move(memory)), version(version), stream(stream_of(this->memory)) {}
+
+GatheredValues gathered_values(const at::Tensor& sharded) {
+  return find_or_fetch(*sharded_storage(sharded));
+}
+
+Pin::Pin(c10::Storage sharded, const GatheredValues& known) {
   ShardedStorage& storage = **context_of(sharded);
-  GatheredValues values = given.defined()
-                              ? GatheredValues{given, storage.version(), stream_of(given)}
-                              : find_or_fetch(storage);
+  GatheredValues values = find_or_fetch(storage, known);
   storage_ = std::move(sharded);
   c10::StorageImpl& impl = *storage_.unsafeGetStorageImpl();
   at::Tensor freed;  // After the lock: that may need the GIL.

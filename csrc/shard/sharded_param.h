@@ -22,8 +22,13 @@ using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensor
 
 // The values of a sharded storage.
 struct GatheredValues {
-  at::Tensor memory;  // It begins where the storage does.
-  uint64_t version;   // Of the slices that it was gathered from.
+  GatheredValues() = default;
+
+  // They are ready on the current stream.
+  GatheredValues(at::Tensor memory, uint64_t version);
+
+  at::Tensor memory;     // It begins where the storage does.
+  uint64_t version = 0;  // Of the slices that it was gathered from.
   std::optional<c10::Stream> stream;
 };
 
@@ -83,12 +88,14 @@ at::Tensor make_sharded_cast(const at::Tensor& origin, at::ScalarType type);
 // The values of a sharded tensor as an ordinary one, in memory that must not be written.
 at::Tensor gather(const at::Tensor& sharded);
 
+GatheredValues gathered_values(const at::Tensor& sharded);
+
 // While one lasts, the storage of a sharded tensor has memory, ready on the current stream.
 class Pin {
  public:
-  // It gathers, unless the storage has current values or `values` are given.
-  explicit Pin(const at::Tensor& sharded, const at::Tensor& values = {})
-      : Pin(sharded.storage(), values) {}
+  // It gathers, unless the storage's values or those `known` are current.
+  explicit Pin(const at::Tensor& sharded, const GatheredValues& known = {})
+      : Pin(sharded.storage(), known) {}
   Pin(Pin&&) = default;
   Pin& operator=(Pin&& other) noexcept {
     std::swap(storage_, other.storage_);
@@ -103,7 +110,7 @@ class Pin {
   static bool is_pinned(const at::Tensor& sharded);
 
  private:
-  Pin(c10::Storage storage, const at::Tensor& values);
+  Pin(c10::Storage storage, const GatheredValues& known);
 
   c10::Storage storage_;
   at::Tensor memory_;

@@ -186,13 +186,12 @@ def test_what_outlives_its_module_is_never_read_freed():
             if x.is_cpu:
                 layer.copies = layer.weight.detach().numpy(), torch.from_dlpack(layer.view.t())
                 layer.copies += (torch.from_dlpack(torch.utils.dlpack.to_dlpack(layer.weight)),)
-                with pytest.raises(ValueError, match="read-only"):
-                    layer.copies[0][0] = 0
         return x @ layer.view
 
     twins = ShardedTwins(chain_of(lambda: Custom(forward), 8), 3)
     before = weights_of(twins.module)
     twins.run()
+    assert world.device().type != "cpu" or not twins.module.layers[0].copies[0].flags.writeable
     for number, layer in enumerate(twins.module.layers):
         for each in getattr(layer, "copies", ()):
             assert each.tolist() == before[f"layers.{number}.weight"].tolist()
