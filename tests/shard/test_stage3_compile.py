@@ -25,6 +25,12 @@ class Block(nn.Module):
         return self.down(self.up(x))
 
 
+def with_hook():
+    block = Block()
+    block.up.register_forward_hook(lambda layer, inputs, output: 2 * output)
+    return block
+
+
 def sequential():
     return nn.Sequential(linear(), nn.Tanh(), linear(), linear())
 
@@ -106,7 +112,7 @@ def test_a_block_is_compiled_whole_before_or_after_sharding(is_before):
         (wrapped, Block),
         (wrapped, sequential),
         (in_new_modules, Block),
-        (in_place, Block),
+        (in_place, with_hook),
         (by_forward, Block),
     ]:
         backend = Backend(module := blocks(make))

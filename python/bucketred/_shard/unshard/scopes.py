@@ -42,7 +42,17 @@ _roots: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 class _ScopedCall(functools.partial[Any]):
-    """What calling a module runs. A copy of the module is whole, and has none."""
+    """What calling a module runs. A copy of the module is whole, and has none.
+
+    The compiler traces this for a submodule that has hooks, by a partial's attributes. Those show
+    it the call without a scope, which the compiled block has already. A real call ignores them.
+    """
+
+    args = ()
+
+    @property
+    def func(self) -> Any:
+        return vars(functools.partial)["args"].__get__(self)[0]
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -110,7 +120,7 @@ def _has_list(layer: nn.Module) -> bool:
 
 def _compiled_call_of(layer: nn.Module) -> Any:
     call = compat.call_of(layer)
-    return compat.if_compiled(call.args[0] if isinstance(call, _ScopedCall) else call)
+    return compat.if_compiled(call.func if isinstance(call, _ScopedCall) else call)
 
 
 def _wrap(layer: nn.Module) -> None:
