@@ -35,7 +35,7 @@ class _Model(NamedTuple):
     forwards: _C.OrderedForwards | None
 
 
-# The units of each module that has or contains any: its own, and those of its own parameters.
+# For each module that has any: its unit, and those of its own parameters.
 _own_units: "weakref.WeakKeyDictionary[nn.Module, tuple[list[_C.HeldUnit], _Model]]"
 _own_units = weakref.WeakKeyDictionary()
 _roots: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -79,7 +79,7 @@ def install(root: nn.Module, units: list[ShardedUnit], ordered: ReducerGroup | N
             for layer, key in places[p]
         ]
         held = _C.HeldUnit(its, compat.PARAMETERS, any(map(quantised.is_wrapper, unit.tensors)))
-        for layer in {unit.module, *(place[0] for place in its)} - {None}:
+        for layer in {unit.module or its[0][0], *(place[0] for place in its)}:
             _own_units.setdefault(layer, ([], model))[0].append(held)
     for layer in layers:
         _wrap(layer)
@@ -90,9 +90,8 @@ def compiled_blocks(root: nn.Module) -> list[nn.Module]:
     total, blocks = _count_elements(root), []
     inside: set[nn.Module] = set()
     for layer in root.modules():
-        is_compiled = _compiled_call_of(layer) or compat.if_compiled(
-            getattr(layer, "forward", None)
-        )
+        forward = getattr(layer, "forward", None)  # A scripted container may have none.
+        is_compiled = _compiled_call_of(layer) or compat.if_compiled(forward)
         if is_compiled and layer not in inside and not _is_stack(layer, total):
             blocks.append(layer)
             inside.update(layer.modules())
@@ -111,11 +110,13 @@ def _is_stack(layer: nn.Module, total: int) -> bool:
 
 def _has_list(layer: nn.Module) -> bool:
     """Of blocks, or of experts among which ranks may choose."""
-    return any(
-        isinstance(each, selection.LISTS)
-        or (isinstance(each, nn.Sequential) and sum(bool([*b.children()]) for b in each) > 1)
-        for each in layer.modules()
-    )
+
+    def is_list(each: nn.Module) -> bool:
+        blocks = (child for child in each.children() if any(True for _ in child.children()))
+        is_chain = isinstance(each, nn.Sequential) and len(list(blocks)) > 1
+        return is_chain or isinstance(each, selection.LISTS)
+
+    return any(map(is_list, layer.modules()))
 
 
 def _compiled_call_of(layer: nn.Module) -> Any:
