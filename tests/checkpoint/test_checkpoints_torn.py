@@ -56,7 +56,7 @@ def _backward(run):
 def _fail(run, after, everywhere=False):
     _backward(run)
     if everywhere or world.is_last():
-        getattr(run.optimizer, "_original", run.optimizer).fuse.append(after)
+        getattr(run.optimizer, "_originals", [run.optimizer])[0].fuse.append(after)
     try:
         run.optimizer.step()
     except (torch.OutOfMemoryError, bucketred.Error) as error:

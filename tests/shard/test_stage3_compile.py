@@ -9,7 +9,7 @@ from torch import nn
 
 import bucketred
 from support import world
-from support.models import Chain, along, batch, linear, recomputed, train
+from support.models import Chain, along, batch, linear, randn, recomputed, train
 from support.sharded import ShardedTwins, adamw, assert_unchanged, weights_of
 from support.stage3 import shard, sharded_names
 
@@ -134,7 +134,7 @@ def test_inductors_kernels_read_the_weights_and_their_writes_are_refused():
     class Gain(nn.Module):
         def __init__(self):
             super().__init__()
-            self.weight, self.decays = nn.Parameter(torch.randn(8, 8)), False
+            self.weight, self.decays = nn.Parameter(randn(8, 8)), False
 
         def forward(self, x):
             if self.decays:
