@@ -170,7 +170,10 @@ def test_a_quantised_model_is_freed_and_trains_as_in_one_process(kind):
     assert not any(map(_C.sharded_storage, module.experts[0].state_dict().values()))
     torch.save(module.state_dict(), stream)
     stream.seek(0)
-    for state in (torch.load(stream), bucketred.full_state_dict(model)):
+    # Some releases of Python 3.11 pickle an enum, as torchao's float8 weights have, by `getattr`.
+    with torch.serialization.safe_globals([getattr]):
+        loaded = torch.load(stream)
+    for state in (loaded, bucketred.full_state_dict(model)):
         assert_same_bits(state, reference.state_dict())
     module.load_state_dict(bucketred.full_state_dict(model), strict=False)
     for options in ({"keep_whole": module.experts[1]}, {"offload_parameters": True}):

@@ -79,7 +79,8 @@ def install(root: nn.Module, units: list[ShardedUnit], ordered: ReducerGroup | N
             for layer, key in places[p]
         ]
         held = _C.HeldUnit(its, compat.PARAMETERS, any(map(quantised.is_wrapper, unit.tensors)))
-        for layer in {unit.module or its[0][0], *(place[0] for place in its)}:
+        owners = [] if unit.module is None else [unit.module]
+        for layer in {*owners, *(place[0] for place in its)}:
             _own_units.setdefault(layer, ([], model))[0].append(held)
     for layer in layers:
         _wrap(layer)

@@ -143,17 +143,16 @@ def _start_anew(stock: Any, trainer: Any, num_training_steps: int, inference: bo
     hf_config.mismatches = list(mismatches)
     trainer.model_wrapped = trainer.model
     if not inference:
-        given, schedule = (
-            None if "optimizer" in sections else _given_to(trainer),
-            trainer.lr_scheduler,
-        )
+        given = None if "optimizer" in sections else _given_to(trainer)
+        schedule = trainer.lr_scheduler
         optimizer, scheduler = stock(trainer, num_training_steps=num_training_steps)
         if given is None:
             return optimizer, scheduler
-        if scheduler is not None:  # It stands for the config's.
-            scheduler.optimizer = given
         trainer.optimizer = given
-        return given, schedule if scheduler is None else scheduler
+        if "scheduler" not in sections:  # transformers 4 has made one for the dropped optimizer.
+            return given, schedule
+        scheduler.optimizer = given  # It stands for the config's.
+        return given, scheduler
     for key in sections:
         del settings[key]
     hf_config.trainer_config_finalize(trainer.args, trainer.model, num_training_steps)
