@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -211,9 +211,9 @@ def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor
         torch._foreach_copy_(list(targets), list(sources))
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """It moves with each write in place, and is read without a sync."""
-    return tensor._version
+def named_entries(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Those of an optimizer's `state` that belong to no parameter, such as a count of steps."""
+    return {key: value for key, value in state.items() if isinstance(key, str)}
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from bucketred._compat import optimizers as compat
+from bucketred import _compat
 
 Place = dict[Any, Any]  # An optimizer's attributes, its `state`, or a group.
 Name = tuple[Any, ...]  # The number of a place, a key in it, and perhaps a key in the table there.
@@ -58,14 +58,14 @@ class Counters:
                 if _is_small_tensor(value):
                     clone = places[name][key] = copy.deepcopy(value)
                     if not value.is_cpu:  # To read it would be a sync.
-                        versions[id(clone)] = clone, compat.version_of(clone)
+                        versions[id(clone)] = clone, _compat.version_of(clone)
         try:
             yield
             for name, place in places.items():
                 olds = dict(_entries(befores[name]))
                 for key, value in () if _is_log(befores[name], place) else _entries(place):
                     clone, version = versions.get(id(value), (None, None))
-                    is_untouched = clone is not None and compat.version_of(clone) == version
+                    is_untouched = clone is not None and _compat.version_of(clone) == version
                     if value is not (old := olds.get(key, _MISSING)) and not is_untouched:
                         self._note((*name, key), old, value, is_rehearsal)
         finally:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from bucketred._compat.optimizers import named_entries
 from bucketred._shard import counters
 from bucketred._shard.local_optimizer import LocalOptimizer
 from bucketred._shard.optimizer_list import OptimizerList
@@ -66,7 +67,7 @@ class Extras:
         copies = [each.copy() for each in self._members]
         for member, each in zip(self._members, copies, strict=True):
             each.param_groups = [dict(group) for group in member.original.param_groups]
-            each.state.update(_loose(member.original.state))
+            each.state.update(named_entries(member.original.state))
         return copies
 
     def describe(self) -> dict[str, Any]:
@@ -74,7 +75,11 @@ class Extras:
         custom = dict(OptimizerList(self._copies()).state_dict())
         del custom["param_groups"]
         changed = [changed_attributes(each.original) for each in self._members]
-        return {"loose": _loose(custom.pop("state")), "custom": custom, "attributes": changed}
+        return {
+            "loose": named_entries(custom.pop("state")),
+            "custom": custom,
+            "attributes": changed,
+        }
 
     def prepare(self, saved: dict[str, Any]) -> Callable[[], None]:
         """Changes nothing. Returns what puts them in place."""
@@ -102,11 +107,7 @@ class Extras:
                 if member.traits.is_vouched:
                     new = {k: v for k, v in vars(loaded).items() if before.get(k, before) is not v}
                     new.pop("param_groups", None)
-                    new["state"] = collections.defaultdict(dict, _loose(loaded.state))
+                    new["state"] = collections.defaultdict(dict, named_entries(loaded.state))
                     vars(member.original).update(new)
 
         return put_in_place
-
-
-def _loose(state: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: value for key, value in state.items() if isinstance(key, str)}

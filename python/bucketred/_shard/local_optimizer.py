@@ -66,8 +66,8 @@ class LocalOptimizer:
     def claim(self) -> None:
         """The sharded optimizer has taken the state of the original's parameters."""
         original = self.original
-        loose = {key: value for key, value in original.state.items() if isinstance(key, str)}
-        original.state = collections.defaultdict(dict, loose)  # type: ignore[arg-type]
+        loose = compat.named_entries(original.state)
+        original.state = collections.defaultdict(dict, loose)
         for name in _REFUSED:
             vars(original)[name] = types.MethodType(refuse_use, original)
 
@@ -159,8 +159,8 @@ class LocalOptimizer:
         """Each batch becomes a group. Returns the states, by the tensors that were given."""
         has_counters, example = self.traits.has_counters, next(iter(given), None)
         inner = self.copy() if has_counters else self._inner
-        loose = self.original.state.items() if has_counters else ()
-        states.update({key: value for key, value in loose if isinstance(key, str)})
+        if has_counters:
+            states.update(compat.named_entries(self.original.state))
         inner.state = states = collections.defaultdict(dict, states)
         for (number, _), owned in batches.items():
             options = self._options_of(self.groups[number], example)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from bucketred import _compat
 from bucketred._compat import optimizers as compat
 from bucketred._errors import Error
 from bucketred._reducer.optimizer_steps import parameters_of
@@ -176,7 +177,7 @@ class ShardedSaveCheck(SaveCheck):
         ids = set(map(id, self._table.reducer.parameters().values()))
         vouched = (each.original for each in self._local.members if each.traits.is_vouched)
         return {
-            (name, id(tensor), compat.version_of(tensor))
+            (name, id(tensor), _compat.version_of(tensor))
             for optimizer in vouched
             for name, table in vars(optimizer).items()
             if isinstance(table, dict) and name != "state"

@@ -104,7 +104,7 @@ class Parsed:
             for parameter, number in numbers.items()
         }
         self.extras = {
-            "loose": {key: value for key, value in saved["state"].items() if isinstance(key, str)},
+            "loose": compat.named_entries(saved["state"]),
             "custom": {key: saved[key] for key in saved.keys() - {"state", "param_groups", KEY}},
             "attributes": (self._info or {}).get("attributes"),
         }

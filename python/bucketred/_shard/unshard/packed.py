@@ -126,13 +126,8 @@ def _let_peft_compare_addresses() -> None:
     def merge(tuner: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         sharded = [p for p in tuner.parameters() if type(p) is sharded_param.ShardedParameter]
         ordinary = [p for p in sharded if not is_packed(p)]  # No kernel reads these in a merge.
-        for parameter in ordinary:
-            vars(parameter)["data_ptr"] = functools.partial(id, parameter)
-        try:
+        with sharded_param.with_addresses(ordinary, id):
             return stock(*args, **kwargs)
-        finally:
-            for parameter in ordinary:
-                del vars(parameter)["data_ptr"]
 
     wrap_method("peft.tuners.tuners_utils:BaseTuner.merge_and_unload", merge)
 

@@ -6,7 +6,7 @@ import copy
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -58,6 +58,20 @@ def loading() -> Iterator[None]:
         yield
     finally:
         _is_loading.reset(token)
+
+
+@contextlib.contextmanager
+def with_addresses(
+    parameters: Sequence[nn.Parameter], address_of: Callable[[nn.Parameter], int]
+) -> Iterator[None]:
+    """For code that calls `data_ptr()` only to tell parameters apart, and reads nothing there."""
+    for parameter in parameters:
+        vars(parameter)["data_ptr"] = functools.partial(address_of, parameter)
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            vars(parameter).pop("data_ptr", None)  # A tied one may be listed twice.
 
 
 class ShardedTensor(torch.Tensor):
@@ -255,8 +269,7 @@ def assign(parameter: nn.Parameter, whole: torch.Tensor, span: range | None = No
     if storage not in _uncast or whole.is_meta:
         return writes.assign(stored_at(storage), parameter.device, whole, span)
     with torch.inference_mode(False):
-        values = whole.detach().to(parameter.device, parameter.dtype, copy=True)
-        values = torch.empty_like(parameter).copy_(values.reshape(parameter.shape))
+        values = torch.empty_like(parameter).copy_(whole.detach().reshape(parameter.shape))
         if not can_store(storage, values):
             make_plain(parameter, values)
             return True

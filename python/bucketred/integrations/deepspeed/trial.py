@@ -114,7 +114,7 @@ class _Trial:
         old, new = probes[number], self._probe(number)
         group = next(each for each in replica.param_groups if old in set(each["params"]))
         replica.param_groups = [{**group, "params": [new]}]
-        others = {key: value for key, value in replica.state.items() if isinstance(key, str)}
+        others = compat.named_entries(replica.state)
         replica.state = collections.defaultdict(dict, {**others, new: replica.state[old]})
         return self._changes(replica, {number: new}, seed=2)[0]
 

@@ -176,16 +176,13 @@ def _create_optimizer(trainer: Any, stock: Any, /, *args: Any, **kwargs: Any) ->
     modules = trainer.model.modules() if trainer.model is not None else ()
     tables = (each for each in modules if isinstance(each, torch.nn.Embedding))
     sharded = [p for each in tables for p in each.parameters() if _C.sharded_storage(p)]
-    for parameter in sharded:
-        vars(parameter)["data_ptr"] = lambda: 0
     before = trainer.optimizer
     try:
-        return stock(*args, **kwargs)
+        with sharded_param.with_addresses(sharded, lambda _: 0):
+            return stock(*args, **kwargs)
     finally:
         if before is None:
             vars(trainer)["_made_optimizer"] = id(trainer.optimizer)
-        for parameter in sharded:
-            vars(parameter).pop("data_ptr", None)
 
 
 def _save_adapters_alone(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
