@@ -14,8 +14,9 @@ endif
 LAUNCH := $(ON_CARD) $(BIN)/torchrun --standalone --nproc-per-node 2
 # Two files at a time, since ranks spend much of a test waiting. A file's tests share their ranks.
 PYTEST := $(BIN)/python -m pytest -p support.tiers -n 2 --dist loadfile --no-loadscope-reorder
-# What only the long tier puts on its path.
-FOR_LONG := $(foreach each,transformers4 peers low-bit,$(VENV)/$(each)/.installed)
+# What only the long tier puts on its path: a folder for each file in requirements/.
+SIDE := $(filter-out newest-torch,$(basename $(notdir $(wildcard requirements/*.txt))))
+FOR_LONG := $(SIDE:%=$(VENV)/%/.installed)
 CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: demo demo-chaos preference finetune test test-long chaos tsan fuzz soak huge bench bench-recovery lint format cuda-build gpu-check clean
@@ -118,25 +119,11 @@ $(VENV)/.has-%: $(VENV)/.ready pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
 
-# The last transformers 4 and an Accelerate of its time, for tests/frameworks/test_transformers4.py
-# to put first on the path. With their dependencies, pip would fetch another torch.
-$(VENV)/transformers4/.installed: | $(VENV)/.ready
-	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
-		transformers==4.57.6 accelerate==1.10.1 huggingface_hub==0.36.2 tokenizers==0.22.2
-	$(BIN)/pip install --quiet requests
-	touch $@
-
-# DeepSpeed, for the tests that compare with it to put on the path. All others run without it.
-$(VENV)/peers/.installed: | $(VENV)/.ready
-	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
-		deepspeed==0.20.3 einops msgpack py-cpuinfo
-	touch $@
-
-# Other people's optimizers and quantised weights, for their tests to put on the path. transformers and
-# PEFT import whichever of them is installed, which would slow down every other test.
-$(VENV)/low-bit/.installed: | $(VENV)/.ready
-	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
-		bitsandbytes==0.51.0 torchao==0.18.0 schedulefree==1.4.1
+# Only the tests that need such a folder put it on their path. Each file lists all that is imported,
+# since with dependencies pip would fetch another torch.
+$(VENV)/%/.installed: requirements/%.txt | $(VENV)/.ready
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
 	touch $@
 
 # torchft, for bench/recovery.py to compare with. Even with its telemetry off it imports OpenTelemetry,

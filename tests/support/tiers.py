@@ -26,6 +26,7 @@ LONG = [
     "frameworks/test_patch_deepspeed.py",
     "shard/test_other_optimizers.py",
     "shard/test_stage3_quantised.py",
+    "trainers/",
     # Whole programs, each of which imports torch anew.
     "system/test_bench.py",
     "checkpoint/test_checkpoints_export.py",
@@ -167,7 +168,8 @@ def _chosen_tier(config):
 
 def pytest_ignore_collect(collection_path, config):
     """The quick tier does not even import a file that is long as a whole."""
-    return (_chosen_tier(config) == "quick" and _name_of(collection_path) in LONG) or None
+    is_long = _name_of(collection_path) in LONG or f"{collection_path.name}/" in LONG
+    return (_chosen_tier(config) == "quick" and is_long) or None
 
 
 @pytest.hookimpl(trylast=True)

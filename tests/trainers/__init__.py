@@ -1,0 +1,1 @@
+"""Real trainers at pinned releases, unchanged, with bucketred in DeepSpeed's place."""
