@@ -2,10 +2,12 @@
 
 usage: python -m bucketred.patch script.py [argument ...]
        python -m bucketred.patch -m module [argument ...]
+       python -m bucketred.patch command [argument ...]
        torchrun --nproc-per-node 2 -m bucketred.patch script.py [argument ...]
 
-The Python processes that the script starts are patched too. DeepSpeed need not be installed. A run
-with --deepspeed among its arguments fails unless an engine is made.
+A command is found on PATH, such as accelerate, deepspeed or bash. All Python processes that it or
+the script starts are patched too. DeepSpeed need not be installed. A run with --deepspeed among its
+arguments fails unless an engine is made.
 """
 
 # This process becomes a plain `python script.py`, so argv, sys.path, __main__, tracebacks and exit
@@ -14,7 +16,9 @@ with --deepspeed among its arguments fails unless an engine is made.
 
 import os
 import re
+import shutil
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 from typing import NoReturn
@@ -32,22 +36,40 @@ def _fail(message: str) -> NoReturn:
 
 
 def _command(arguments: list[str]) -> list[str]:
-    """What would follow `python` without the patch."""
+    """The whole command, as it would be without the patch."""
     # torch.distributed.launch puts this first, and means it for the script.
     count = 1 if arguments and re.match("--local[-_]rank=", arguments[0]) else 0
     for_script, arguments = arguments[:count], arguments[count:]
     if arguments in ([], ["-m"]):
-        _fail("Name a script, or a module after -m.")
+        _fail("Name a script, a command, or a module after -m.")
     first = arguments[0]
     if first in ("-h", "--help"):
         print(__doc__, end="")
         sys.exit(0)
     if first.startswith("-") and first != "-m":
         _fail(f"Unknown option {first}. Python's go before -m, and the script's after its name.")
-    if first != "-m" and not os.path.exists(first):
-        _fail(f"There is no script {os.path.abspath(first)}.")
     end = 2 if first == "-m" else 1
-    return [*arguments[:end], *for_script, *arguments[end:]]
+    return [*_program(first), *arguments[1:end], *for_script, *arguments[end:]]
+
+
+def _program(name: str) -> list[str]:
+    """How to start it. A folder may have a command's name, as in that command's own repository."""
+    python = [sys.executable, *_interpreter_options(), name]
+    if name == "-m" or os.path.exists(os.path.join(name, "__main__.py")):
+        return python
+    if os.path.isfile(name):
+        with open(name, "rb") as file:
+            line = b"" if name.endswith(".py") else file.readline(256)
+        if line.startswith(b"\x7fELF"):
+            return [os.path.abspath(name)]
+        if line.startswith(b"#!") and b"python" not in line:
+            return [*os.fsdecode(line[2:]).strip().split(maxsplit=1), name]
+        return ["bash", name] if name.endswith(".sh") else python
+    if os.path.exists(name) and not os.path.isdir(name):  # Such as a pipe.
+        return python
+    if not (found := shutil.which(name)):
+        _fail(f"There is no script {os.path.abspath(name)}, and no command {name} on PATH.")
+    return [found]
 
 
 def _interpreter_options() -> list[str]:
@@ -74,6 +96,9 @@ def _asks_for_deepspeed(command: list[str]) -> bool:
 
 
 def _main() -> NoReturn:
+    # This Python's own commands are found even if its environment has not been activated.
+    folders = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
+    os.environ["PATH"] = os.pathsep.join(folders)
     command = _command(sys.argv[1:])
     if sys.flags.ignore_environment or sys.flags.no_site:
         _fail("Python's options -E, -I and -S would keep the patch from loading. Leave them out.")
@@ -86,7 +111,7 @@ def _main() -> NoReturn:
         descriptor, token = tempfile.mkstemp(prefix="bucketred-patch-")
         os.close(descriptor)
         os.environ["_BUCKETRED_PATCH_TOKEN"] = f"{os.getpid()}:{token}"
-    os.execv(sys.executable, [sys.executable, *_interpreter_options(), *command])
+    os.execvp(command[0], command)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -59,25 +60,38 @@ def test_a_loop_is_taken_over_whether_or_not_deepspeed_is_installed(deepspeed, t
     assert ("CUDA_HOME" in result.stderr) == (deepspeed == "broken")
 
 
-def test_only_an_import_without_a_fallback_finds_deepspeed_behind_a_symbolic_link(tmp_path):
+def test_a_command_on_path_finds_deepspeed_before_torch_and_behind_a_symbolic_link(tmp_path):
     (tmp_path / "link").symlink_to(Path(bucketred.__file__).parents[1])
-    text = """
-import torch
-try:
-    import deepspeed
-except ImportError:
-    print("none")
+    (tmp_path / "tool").mkdir()  # As in the tool's own repository.
+    (tool := tmp_path / "bin/tool").parent.mkdir()
+    tool.write_text(f"#!/bin/sh\n{sys.executable} train.py")
+    tool.chmod(0o755)
+    (tmp_path / "train.py").write_text("""
+import importlib.metadata as metadata, importlib.util, inspect, pickle, sys
+assert importlib.util.find_spec("deepspeed") and metadata.version("DeepSpeed") == "0.20.3"
+assert [each.version for each in metadata.distributions() if each.name == "deepspeed"] == ["0.20.3"]
+assert not list(metadata.distributions(path=["bin"])) and "torch" not in sys.modules
 import deepspeed
+for line in ("from deepspeed.moe.layer import MoE", "from deepspeed.utils import x"):
+    try:
+        exec(line)
+    except ModuleNotFoundError as error:
+        print(error.name, "lacks" in str(error))
+assert importlib.util.find_spec("deepspeed.ops.deepspeed4science") is None
+assert importlib.util.find_spec("deepspeed.ops.adam") and not hasattr(deepspeed, "moe")
+assert inspect.stack() and pickle.whichmodule(object(), "x") == "__main__"
 print(deepspeed.__spec__.origin)
-"""
-    result = run(tmp_path, text, PYTHONPATH=path_with(tmp_path / "link"))
-    assert result.stdout == "none\nbucketred\n", result.stderr
+""")
+    paths = {"PYTHONPATH": path_with(tmp_path / "link"), "PATH": str(tool.parent)}
+    result = python(*PATCH, "tool", cwd=tmp_path, **paths)
+    assert result.stdout == "deepspeed True\n" * 2 + "bucketred\n", result.stderr
 
 
 def test_the_trainers_deepspeed_init_takes_its_arguments_by_name(tmp_path):
     text = """
 from unittest.mock import MagicMock
-import deepspeed
+from accelerate import DeepSpeedPlugin
+DeepSpeedPlugin()
 from transformers.trainer import deepspeed_init
 trainer = MagicMock()
 trainer.accelerator.state.deepspeed_plugin.hf_ds_config.config = {}
@@ -98,28 +112,19 @@ def test_a_run_that_asks_for_deepspeed_and_makes_no_engine_fails(flags, status, 
     assert (NOTHING in result.stderr) == bool(status)
 
 
-def test_it_fails_at_the_first_step_of_a_ddp_and_optional_users_find_no_deepspeed_unasked(tmp_path):
-    (library := tmp_path / "site-packages").mkdir()
-    (library / "optional.py").write_text(
-        "try:\n    import deepspeed\nexcept ImportError:\n    deepspeed = None"
-    )
+def test_it_fails_at_the_first_step_of_a_ddp_and_an_import_alone_takes_over_nothing(tmp_path):
     script = """
-import importlib.util, torch, optional
-try:
-    import deepspeed
-except ImportError:
-    deepspeed = None
-print({*map(bool, (optional.deepspeed, deepspeed, importlib.util.find_spec("deepspeed")))})
+import deepspeed, torch
 store = torch.distributed.HashStore()
 torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-torch.optim.SGD(model.parameters()).step()
+deepspeed.ops.adam.FusedAdam(model.parameters()).step()
 print("stepped")
 """
-    path = path_with(library)
-    asked, unasked = (run(tmp_path, script, *f, PYTHONPATH=path) for f in (["--deepspeed"], []))
-    assert (asked.returncode, asked.stdout) == (1, "{True}\n") and NOTHING in asked.stderr
-    assert (unasked.returncode, unasked.stdout) == (0, "{False}\nstepped\n"), unasked.stderr
+    asked, unasked = (run(tmp_path, script, *flags) for flags in (["--deepspeed"], []))
+    assert (asked.returncode, asked.stdout) == (1, "") and NOTHING in asked.stderr
+    assert (unasked.returncode, unasked.stdout) == (0, "stepped\n"), unasked.stderr
+    assert "uses bucketred.DDP" in unasked.stderr and unasked.stderr.count("\n") == 1
 
 
 def test_an_accelerate_script_asks_through_its_plugin(tmp_path):

@@ -17,7 +17,7 @@ from bucketred._reducer import optimizer_steps
 from bucketred._util import imports
 from bucketred.integrations import _fsdp, _wrapping
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
-from bucketred.integrations.deepspeed.package import activation
+from bucketred.integrations.deepspeed.package import activation, presence
 from bucketred.integrations.deepspeed.package.zero import InitWrapper
 
 _MOST_METRICS = 16  # Elements in a collective that is taken for logging.
@@ -62,6 +62,8 @@ def install(
         if isinstance(wrapper, DeepSpeedEngine):
             is_waiting = False
             on_engine()
+            if not presence.is_declined():
+                activation.activate()
         elif not isinstance(wrapper, InitWrapper):
             if not asks_for_deepspeed:
                 is_waiting = False
@@ -70,7 +72,7 @@ def install(
     DDP.__init__ = imports.wrapped(DDP.__init__, construct)  # type: ignore[method-assign]
     _fsdp.patch_stock_classes()
     _wrapping.patch_stock_classes()
-    activation.watch_under_patch(asks_for_deepspeed)
+    activation.watch_under_patch()
     return traffic
 
 

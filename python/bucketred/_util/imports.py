@@ -20,7 +20,7 @@ class Finder:
     def __init__(self) -> None:
         # Each is asked in turn for every module, before the other finders. None passes it on.
         self.resolvers: list[Callable[[str], ModuleSpec | None]] = []
-        # Each is asked for the metadata of a distribution, by its name.
+        # Each is asked for the metadata of a distribution, by its name, or with None for all.
         self.distributions: list[Callable[[str | None], Iterable[Any]]] = []
         # By module: what runs in place of its code, and is given a function that runs that code.
         self.around: dict[str, Callable[[ModuleType, Callable[[], None]], None]] = {}
@@ -35,7 +35,7 @@ class Finder:
         return spec
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
-        for find in self.distributions:
+        for find in self.distributions if getattr(context, "path", sys.path) == sys.path else ():
             yield from find(getattr(context, "name", None))
 
     def ask_others(self, name: str, path: Any = None) -> ModuleSpec | None:
@@ -70,6 +70,14 @@ def finder() -> Finder:
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
     return _finder
+
+
+def is_importing() -> bool:
+    """For a resolver: whether it is asked by an import, and not by `importlib.util.find_spec`."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != "_find_spec":  # importlib's loop over the finders.
+        frame = frame.f_back
+    return bool(frame) and frame.f_back.f_globals is frame.f_globals
 
 
 def after_import(name: str, action: Callable[[Any], None]) -> None:

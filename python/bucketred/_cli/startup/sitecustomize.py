@@ -123,7 +123,7 @@ def _execute_and_apply(module: ModuleType, execute: Callable[[], None]) -> None:
 
 
 def _import_torch_first(name: str) -> None:
-    if _is_waiting_for_torch and (name == "deepspeed" or name.startswith(_ADAPTED)):
+    if _is_waiting_for_torch and name.startswith(_ADAPTED):
         importlib.import_module("torch")
 
 
@@ -134,17 +134,20 @@ def _load(spec: ModuleSpec | None) -> Any:
         return module
 
 
-def _wait_for_torch() -> None:
-    """With the package's own finder, loaded by its path: the package would import torch."""
-    path = os.path.normpath(f"{_HERE}/../../_util/imports.py")
-    finder = _load(importlib.util.spec_from_file_location("bucketred._util.imports", path)).finder()
-    finder.resolvers.append(_import_torch_first)
-    finder.around.update(torch=_execute_and_apply, bucketred=_execute_and_apply)
+def _load_alone(name: str) -> Any:
+    """One of bucketred's light modules, by its path: the package would import torch."""
+    path = os.path.normpath(f"{_HERE}/../../{name.replace('.', '/')}.py")
+    name = f"bucketred.{name}"
+    return sys.modules.get(name) or _load(importlib.util.spec_from_file_location(name, path))
 
 
 atexit.register(_on_exit)
+_finder = _load_alone("_util.imports").finder()
+_finder.resolvers.append(_import_torch_first)
+if not (_presence := _load_alone("integrations.deepspeed.package.presence")).is_declined():
+    _presence.install()
 if _is_waiting_for_torch:
-    _wait_for_torch()
+    _finder.around.update(torch=_execute_and_apply, bucketred=_execute_and_apply)
 else:
     _apply()
 # Leaves sys.path as it would have been, and runs the sitecustomize that this one hides.

@@ -1,1 +1,1 @@
-"""Replaces the `deepspeed` package, for scripts and for frameworks. Start at `activation`."""
+"""Replaces the `deepspeed` package, for scripts and for frameworks. Start at `presence`."""

@@ -33,10 +33,6 @@ def adapt() -> None:
         after_import(name, add_deepspeed_names)
     after_import("accelerate.accelerator", _keep_optimizers)
     wrap_method("accelerate.accelerator:Accelerator._prepare_deepspeed", _join_optimizers)
-    wrap_method("accelerate.utils.deepspeed:HfDeepSpeedConfig.__init__", _read_config)
-    # Accelerate starts DeepSpeed only on accelerators, and only under a launcher. Otherwise it runs
-    # each process alone, or without the config.
-    wrap_method(f"{_STATE}:PartialState.__init__", _start_ranks)
     wrap_method(f"{_STATE}:AcceleratorState.__init__", _start_run)
     after_import("transformers.integrations.deepspeed", _give_configs_their_base)
     # See [Note: sharding at construction]. A model from a config is initialised after its `Init`,
@@ -79,7 +75,7 @@ def _join_optimizers(accelerator: Any, stock: Callable[..., Any], /, *given: Any
     return tuple(prepare(each) if isinstance(each, kind) else next(ready) for each in given)
 
 
-def _read_config(self: Any, stock: Callable[..., Any], config_file_or_dict: Any) -> None:
+def read_config(self: Any, stock: Callable[..., Any], config_file_or_dict: Any) -> None:
     """Accelerate reads strict JSON. This also refuses a config before the model is loaded."""
     settings = CheckedConfig(config_file_or_dict).settings
     # Or a model without a hidden_size would be refused for the sake of sizes that go unused.
@@ -88,7 +84,7 @@ def _read_config(self: Any, stock: Callable[..., Any], config_file_or_dict: Any)
     stock(settings)
 
 
-def _start_ranks(self: Any, stock: Callable[..., Any], cpu: bool = False, **kwargs: Any) -> Any:
+def start_ranks(self: Any, stock: Callable[..., Any], cpu: bool = False, **kwargs: Any) -> Any:
     if not is_asked() or self._shared_state:
         return stock(cpu, **kwargs)
     cpu = cpu or not torch.accelerator.is_available()

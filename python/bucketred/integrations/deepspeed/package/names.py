@@ -21,8 +21,8 @@ from bucketred.integrations.deepspeed import entry, launch, optimizers, schedule
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
 from bucketred.integrations.deepspeed.package import zero
+from bucketred.integrations.deepspeed.package.presence import VERSION
 
-VERSION = "0.20.3"  # The release whose meanings the tests compare with.
 logger = logging.getLogger("DeepSpeed")
 
 
