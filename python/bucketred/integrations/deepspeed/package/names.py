@@ -240,6 +240,7 @@ REPLACED: dict[str, dict[str, Any]] = {
 
 # These are needed only if it is not.
 SUPPLIED: dict[str, dict[str, Any]] = {
+    "launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": os.getenv("DS_ENV_FILE", ".deepspeed_env")},
     "": {
         "__version__": VERSION,
         "add_config_arguments": add_config_arguments,
