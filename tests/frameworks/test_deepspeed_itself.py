@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import bucketred
+from bucketred.integrations.deepspeed.engine_settings import EngineSettings
 from support import world
 from support.engines import CLEARS, PEERS, PROGRAMS, STAGES, Dials, Net, batch, config, dials_config
 from support.frameworks import on_two_ranks
@@ -237,10 +238,27 @@ def test_a_model_that_deepspeeds_own_init_has_partitioned_is_taken_over():
         for number in range(4):
             engine.backward(engine(batch(number)))
             engine.step()
-    assert not hasattr(module.first.weight, "ds_id") and math.isfinite(
-        engine.get_global_grad_norm()
-    )
+    assert "ds_id" not in vars(module.first.weight) and math.isfinite(engine.get_global_grad_norm())
     torch.testing.assert_close(*map(bucketred.full_state_dict, engines), rtol=0, atol=0)
+
+
+@on_two_ranks
+def test_parameters_and_the_engine_answer_as_its_own_do():
+    ours, theirs = both(config(3, scheduler=WARMUP, bf16={"enabled": True}))
+    for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        for name in ("ds_shape", "ds_numel", "ds_status", "ds_param_type"):
+            assert getattr(mine, name) == getattr(other, name), name
+        for name in ("partition_numel", "aligned_size", "padding_size"):
+            assert getattr(mine, name)() == getattr(other, name)(), name
+        assert mine.ds_summary().keys() == other.ds_summary().keys()
+        assert torch.equal(mine.ds_tensor, other.ds_tensor)
+    for engine in (ours, theirs):
+        engine.set_train_batch_size(18)
+        engine.set_train_micro_batch_size(2)
+    for name, method in vars(EngineSettings).items():
+        if callable(method) and not name.startswith("_") and name != "get_batch_info":
+            assert getattr(ours, name)() == getattr(theirs, name)(), name
+    theirs.destroy()
 
 
 @on_two_ranks

@@ -1,7 +1,9 @@
 """Stage 3's uses of private torch names, each with its reason. Checked on 2.11 to 2.16."""
 
 import functools
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +12,12 @@ from torch.utils import checkpoint
 
 # Inside, operations go to torch's kernels whatever the class of their tensors.
 without_dispatch = torch._C._DisableTorchDispatch
+
+
+def without_memory(kind: Any, form: torch.Tensor, device: torch.device) -> Any:
+    """A tensor like `form` on which only `kind.__torch_dispatch__` can work."""
+    layout = form.shape, form.stride(), form.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=form.dtype, device=device)
 
 
 def name_of(operation: Any) -> str:
@@ -88,6 +96,13 @@ def set_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
 def plain_call_of(module: nn.Module) -> Callable[..., Any]:
     """Its hooks and its forward."""
     return module._call_impl
+
+
+def running_modules() -> Iterator[nn.Module]:
+    """Those that this thread is calling. A hook that told of it would slow down every call."""
+    code = nn.Module._call_impl.__code__
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return (frame.f_locals["self"] for frame in frames if frame.f_code is code)
 
 
 def if_compiled(function: Any) -> Any:

@@ -22,9 +22,11 @@ from bucketred._shard.scaler import Scaler
 from bucketred._shard.state import ShardState
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.engine_checkpoints import EngineCheckpoints
+from bucketred.integrations.deepspeed.engine_settings import EngineSettings
+from bucketred.integrations.deepspeed.parameter_offload import ParameterOffload
 
 
-class DeepSpeedEngine(EngineCheckpoints):
+class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
     """A wrapper that also accumulates, scales, clips, steps and schedules.
 
     Attributes that it lacks are the module's.
@@ -42,18 +44,25 @@ class DeepSpeedEngine(EngineCheckpoints):
         self.basic_optimizer = basic
         self.collate_fn: Any = None
         self.global_rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self.dp_world_size, self.mp_world_size = self.world_size, 1
+        self.dp_world_size, self.is_compiled = self.world_size, False
         self.data_parallel_group = self.process_group
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
+        self._first_micro_step = 0  # Of a step, modulo the number of micro-batches.
         self._boundary: bool | None = None  # Set by a framework that counts micro-batches itself.
         self._has_reduced = self._has_applied = False
         self._is_mid_step = False  # It has had a micro-batch of this step, and not the last.
         self._norm: float | None = None
         state = self._reducer.listener(ShardState)
         state.has_engine = True
+        if config.stage == 3 and optimizer is None:
+            self.optimizer = ParameterOffload(self.module)
+        elif config.stage == 3:
+            optimizer.parameter_offload = ParameterOffload(self.module)
         if optimizer is None:
             return
+        if optimizer is not basic:
+            optimizer.module = self.module
         if self._stage:
             self._scale_group, self._progress = optimizer._scale_group, optimizer._progress
         else:
@@ -237,7 +246,7 @@ class DeepSpeedEngine(EngineCheckpoints):
         self.optimizer.zero_grad()
 
     def _check_trains(self, call: str) -> None:
-        if self.optimizer is None:
+        if self.basic_optimizer is None:
             raise Error(
                 f"engine.{call}() needs an optimizer. Pass one to initialize(), or put one in the "
                 "config."
@@ -252,13 +261,13 @@ class DeepSpeedEngine(EngineCheckpoints):
             raise
 
     def _restart_step(self) -> None:
-        if self.optimizer is not None:
+        if self.basic_optimizer is not None:
             self._restart_count()
             self._forget_step()
 
     def _restart_count(self) -> None:
         """The step's gradients are gone, so the count of its micro-batches starts again."""
-        self.micro_steps -= self.micro_steps % self._accumulation
+        self.micro_steps -= self._count_micro_batches()
         self._has_reduced = self._is_mid_step = False
         self._scale_group.other_backward = None
 
@@ -269,7 +278,11 @@ class DeepSpeedEngine(EngineCheckpoints):
     def is_gradient_accumulation_boundary(self) -> bool:
         if self._boundary is not None:
             return self._boundary
-        return (self.micro_steps + 1) % self._accumulation == 0
+        return self._count_micro_batches() + 1 == self._accumulation
+
+    def _count_micro_batches(self) -> int:
+        """Those of this step so far."""
+        return (self.micro_steps - self._first_micro_step) % self._accumulation
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         self._boundary = is_boundary
@@ -281,40 +294,41 @@ class DeepSpeedEngine(EngineCheckpoints):
         """Of the last step, before clipping and without the loss scale."""
         return self._norm
 
-    def get_lr(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Between two steps. It changes the number of micro-batches."""
+        count, rest = divmod(train_batch_size, per_turn := self._micro_batch * self.dp_world_size)
+        if rest or count < 1:
+            raise ValueError(
+                f"The batch size is {train_batch_size}. Pass a multiple of {per_turn}, which is "
+                "the micro-batch's size times the number of ranks."
+            )
+        if count == self._accumulation:
+            return
+        if self._is_mid_step if self._boundary is not None else self._count_micro_batches():
+            raise Error(
+                f"This step's gradients so far are divided by {self._accumulation} micro-batches. "
+                "Call set_train_batch_size() after the step() that ends it."
+            )
+        self._batch, self._accumulation = int(train_batch_size), int(count)
+        self._first_micro_step = self.micro_steps
+        if self.basic_optimizer is not None:
+            self._scale_group.serve_engine(self._accumulation)
 
-    # The config.
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        self._micro_batch = micro_batch_size
+        self._batch = micro_batch_size * self._accumulation * self.dp_world_size
 
-    def train_batch_size(self) -> int:
-        return self._batch
-
-    def train_micro_batch_size_per_gpu(self) -> int:
-        return self._micro_batch
-
-    def gradient_accumulation_steps(self) -> int:
-        return self._accumulation
-
-    def gradient_clipping(self) -> float:
-        return self._max_norm
-
-    def zero_optimization_stage(self) -> int:
-        return self._config.stage
-
-    def zero_optimization(self) -> bool:
-        return self._config.stage > 0
-
-    def zero_optimization_partition_weights(self) -> bool:
-        return self._config.stage == 3
-
-    def steps_per_print(self) -> Any:
-        return self._config.get("steps_per_print")
-
-    def fp16_enabled(self) -> bool:
-        return self._config.dtype == torch.float16
-
-    def bfloat16_enabled(self) -> bool:
-        return self._config.dtype == torch.bfloat16
+    def compile(  # type: ignore[override]
+        self,
+        backend: Any = "inductor",
+        compile_kwargs: Mapping[str, Any] | None = None,
+        schedule: Any = None,
+        compiled_autograd_enabled: bool = False,
+    ) -> None:
+        """Compiles the module, once. The last two arguments only tune DeepSpeed."""
+        if not self.is_compiled:
+            self.module.compile(**{**(compile_kwargs or {}), "backend": backend})
+            self.is_compiled = True
 
     def deepspeed_io(
         self,
@@ -334,7 +348,7 @@ class DeepSpeedEngine(EngineCheckpoints):
             collate_fn=options.get("collate_fn") or self.collate_fn,
             num_workers=options.get("num_local_io_workers") or 0,
             pin_memory=options.get("pin_memory", True) and self.device.type == "cuda",
-            drop_last=self._config.get("dataloader_drop_last", False),
+            drop_last=self.dataloader_drop_last(),
         )
         vars(loader)["data_sampler"] = data_sampler
         return loader

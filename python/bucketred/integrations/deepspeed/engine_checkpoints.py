@@ -30,15 +30,21 @@ _CLIENT_TYPES = [argparse.Namespace, types.SimpleNamespace, PosixPath]  # Of par
 
 class EngineCheckpoints(DDP):
     optimizer: Any
+    basic_optimizer: Any
     lr_scheduler: Any
     global_rank: int
     global_steps: int
     micro_steps: int
+    _first_micro_step: int
     _config: Config
     _accumulation: int
     _restart_step: Callable[[], None]
     # For an engine without a scheduler: the step of its last load, and the scheduler's state then.
     _loaded_schedule: tuple[int, Any] = (0, None)
+
+    @property
+    def _trained_by(self) -> Any:
+        return None if self.basic_optimizer is None else self.optimizer
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         key = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
@@ -67,8 +73,9 @@ class EngineCheckpoints(DDP):
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
         ranks, root = _begin(self, "save_checkpoint()", save_dir, name)
         with serialize.allowing(_CLIENT_TYPES):
+            optimizer = self._trained_by
             save_load.save(
-                root / name, self, self.optimizer, record, omit_frozen=exclude_frozen_parameters
+                root / name, self, optimizer, record, omit_frozen=exclude_frozen_parameters
             )
         if save_latest:
             file, text = root / folder.LATEST, name.encode()
@@ -87,7 +94,7 @@ class EngineCheckpoints(DDP):
         """Collective. Returns the path and the client's state, or two Nones without a tag."""
         if (path := _find(self, load_dir, None if tag is None else str(tag))) is None:
             return None, None
-        optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
+        optimizer = self._trained_by if load_optimizer_states and not load_module_only else None
         has_scheduler = self.lr_scheduler is not None
         schedules = has_scheduler and load_lr_scheduler_states and not load_module_only
         check = functools.partial(_record_in, needs_schedule=schedules)
@@ -98,7 +105,7 @@ class EngineCheckpoints(DDP):
         self._restart_step()
         if record and not load_module_only:
             vars(self).update({name: record["counters"][name] for name in _COUNTERS})
-            self.micro_steps = self.global_steps * self._accumulation
+            self.micro_steps = self._first_micro_step = self.global_steps * self._accumulation
             if schedules:
                 self.lr_scheduler.load_state_dict(record["lr_scheduler"])
             elif load_lr_scheduler_states:
@@ -128,6 +135,37 @@ class EngineCheckpoints(DDP):
                     copies[id(value)] = whole if is_first else None
                 state[key] = copies[id(value)]
         return state if is_first else None
+
+    def _consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        return self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+
+    def module_state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> Any:
+        state = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            if exclude_frozen_parameters and not parameter.requires_grad:
+                state.pop(prefix + name, None)
+        return state
+
+    def load_module_state_dict(
+        self,
+        checkpoint: Mapping[str, Any],
+        strict: bool = True,
+        custom_load_fn: Any = None,
+        **_: Any,
+    ) -> None:
+        """Collective."""
+        if custom_load_fn:
+            custom_load_fn(src=checkpoint["module"], dst=self.module)
+        else:
+            self.module.load_state_dict(checkpoint["module"], strict)
 
     def save_16bit_model(
         self,

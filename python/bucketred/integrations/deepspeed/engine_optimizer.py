@@ -13,6 +13,7 @@ from bucketred._errors import Error
 from bucketred._shard.masters import MasterOptimizer
 from bucketred._shard.optimizer import ShardedOptimizer
 from bucketred._shard.scaler import Scaler
+from bucketred.integrations.deepspeed import marks
 from bucketred.integrations.deepspeed.config import BadConfig, Config
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
 
@@ -95,6 +96,11 @@ class _OfEngine:
     def dynamic_loss_scale(self) -> bool:
         return isinstance(self.loss_scaler, HysteresisScaler) and self.loss_scaler.dynamic
 
+    def refresh_fp32_params(self) -> None:
+        """The masters follow a change to the weights without being told."""
+
+    _restore_from_bit16_weights = refresh_fp32_params
+
     def _engine_for_step(self, closure: object) -> DeepSpeedEngine:
         if (engine := self._owner()) is None or closure is not None:
             raise Error("This optimizer steps only while its engine lives, and takes no closure.")
@@ -128,6 +134,7 @@ class EngineOptimizer(_OfEngine, ShardedOptimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """As DeepSpeed's, it also clips, skips what is not finite, and uses the gradients up."""
         engine = self._engine_for_step(closure)
+        marks.partition_all()
         engine._claim_gradients()
         with engine._restarting():
             norm = float(self.clip_grad_norm_(engine.gradient_clipping() or math.inf))

@@ -24,7 +24,7 @@ from bucketred._shard.optimizer import kind_of
 from bucketred._shard.optimizer_list import members_of
 from bucketred._shard.scaler import Scaler
 from bucketred._shard.unshard.partitioner import Stage3Options
-from bucketred.integrations.deepspeed import launch, optimizers, schedules, trial, weights
+from bucketred.integrations.deepspeed import launch, marks, optimizers, schedules, trial, weights
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
 from bucketred.integrations.deepspeed.engine_optimizer import (
@@ -116,6 +116,7 @@ def initialize(
     if dist.get_rank() == 0:
         settings.give_notice(trains)
 
+    marks.partition_all()
     has_masters = trains and not stage and settings.dtype is not None
     mastered = [p for p in parameters_of(basic) if p.requires_grad] if has_masters else []
     former = {p: p.data for p in mastered if not _C.sharded_storage(p)}
@@ -125,7 +126,7 @@ def initialize(
         optimizers.fuse_on(device, basic)
     # DeepSpeed gives buffers rank 0's values once, and then leaves each rank its own.
     options: dict[str, Any] = {"reduce_dtype": settings.reduce_dtype, "forward_sync_buffers": False}
-    engine, optimizer = DeepSpeedEngine.__new__(DeepSpeedEngine), basic
+    engine, client, optimizer = DeepSpeedEngine.__new__(DeepSpeedEngine), optimizer, basic
     if stage:
         stage3 = Stage3Options()
         if stage == 3:
@@ -146,6 +147,10 @@ def initialize(
             parameter.grad_dtype = torch.float32
         DDP.__init__(engine, model, **options)
     close_inside(model)
+    if stage == 3:
+        marks.mark(engine._reducer)
+    else:
+        marks.unmark(model)
     if basic is not None and has_masters:
         optimizer = MasterOptimizer(basic, engine._reducer, scaler or Scaler(1.0), former)
         optimizer.__class__, optimizer._owner = WholeEngineOptimizer, weakref.ref(engine)
@@ -154,9 +159,10 @@ def initialize(
         optimizer.optimizer, optimizer._scale_group.scaler = basic, scaler or optimizer._scaler
     engine._start(settings, sizes, optimizer, basic)
     engine.lr_scheduler, engine.collate_fn = lr_scheduler if trains else None, collate_fn
+    engine.client_optimizer = client
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
-    return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
+    return engine, optimizer, engine.training_dataloader, engine.lr_scheduler
 
 
 initialize.__module__ = "bucketred"

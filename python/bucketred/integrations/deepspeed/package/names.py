@@ -2,7 +2,6 @@
 and frameworks call, then the tables of all, by the path of their module."""
 
 import argparse
-import enum
 import functools
 import logging
 import os
@@ -13,14 +12,20 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from bucketred._checkpoint import folder
 from bucketred._errors import Error
-from bucketred.integrations.deepspeed import entry, launch, optimizers, schedules
+from bucketred.integrations.deepspeed import (
+    entry,
+    launch,
+    marks,
+    optimizers,
+    parameter_offload,
+    schedules,
+)
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
-from bucketred.integrations.deepspeed.package import zero
+from bucketred.integrations.deepspeed.package import checkpointing, zero
 from bucketred.integrations.deepspeed.package.presence import VERSION
 
 logger = logging.getLogger("DeepSpeed")
@@ -29,14 +34,6 @@ logger = logging.getLogger("DeepSpeed")
 def log_dist(message: str, ranks: list[int] | None = None, level: int = logging.INFO) -> None:
     if {-1, dist.get_rank() if dist.is_initialized() else -1} & set(ranks or [-1]):
         logger.log(level, message)
-
-
-class ZeroParamStatus(enum.Enum):
-    """Scripts import it for parameters that have a `ds_id`, which none has here."""
-
-    AVAILABLE = 1
-    NOT_AVAILABLE = 2
-    INFLIGHT = 3
 
 
 class FusedAdam:
@@ -180,7 +177,7 @@ def _initialize(*args: Any, **kwargs: Any) -> Any:
             "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else "no cast",
             *["optimizer on the host"] * config.offloads_optimizer,
             *["parameters on the host"] * config.offloads_parameters,
-            *["no optimizer"] * (engine.optimizer is None),
+            *["no optimizer"] * (engine.basic_optimizer is None),
             f"{engine.world_size} rank{'s' * (engine.world_size > 1)}",
         ]
         message = f"bucketred: this run uses bucketred in place of DeepSpeed: {', '.join(details)}."
@@ -206,6 +203,19 @@ _ACCESSORS = [
     for access in ("get_full", "get_local", "set_full", "set_local")
     for what in ("fp32_param", "grad", "optimizer_state")
 ]
+_MARKS = {
+    "ZeroParamStatus": marks.ZeroParamStatus,
+    "ZeroParamType": marks.ZeroParamType,
+    "is_zero_param": lambda parameter: hasattr(parameter, "ds_id"),
+}
+_GENERATION = {"unwrap_model_for_generation": parameter_offload.unwrap_model_for_generation}
+_CHECKPOINTING = {
+    "checkpoint": checkpointing.checkpoint,
+    "non_reentrant_checkpoint": checkpointing.non_reentrant_checkpoint,
+    "configure": checkpointing.configure,
+    "is_configured": checkpointing.is_configured,
+    **dict.fromkeys(("reset", "set_num_layers", "partition_activations_in_checkpoint"), no_op),
+}
 _LOGGING = {"logger": logger, "log_dist": log_dist}
 _ADAMS = {"FusedAdam": FusedAdam, "DeepSpeedCPUAdam": DeepSpeedCPUAdam}
 _LIONS = {"FusedLion": FusedLion, "DeepSpeedCPULion": DeepSpeedCPULion}
@@ -248,18 +258,18 @@ SUPPLIED: dict[str, dict[str, Any]] = {
         "get_accelerator": Accelerator,
     },
     "accelerator": {"get_accelerator": Accelerator},
-    "zero": {"ZeroParamStatus": ZeroParamStatus},
+    **dict.fromkeys(("zero", "runtime.zero"), {**_MARKS, **_GENERATION}),
+    "runtime.zero.stage3": _GENERATION,
+    "runtime.zero.utils": _MARKS,
     "runtime.zero.partition_parameters": {
-        "ZeroParamStatus": ZeroParamStatus,
+        **_MARKS,
         "zero_wrapper_for_fp_tensor_constructor": None,  # transformers swaps it, around `Init`.
     },
     "runtime.lr_schedules": {"VALID_LR_SCHEDULES": list(schedules.BY_NAME), **schedules.BY_NAME},
     "runtime.utils": {"see_memory_usage": no_op},
     "runtime.config": {"DeepSpeedConfig": DeepSpeedConfig},
-    "checkpointing": {
-        "checkpoint": functools.partial(checkpoint, use_reentrant=True),
-        "is_configured": lambda: False,
-    },
+    "checkpointing": _CHECKPOINTING,
+    "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
     "utils": _LOGGING,
     "utils.logging": _LOGGING,
 }

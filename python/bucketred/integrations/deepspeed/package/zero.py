@@ -22,14 +22,15 @@ from bucketred._ddp import sharding
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
 from bucketred._reducer.reducer import Reducer, close_inside
-from bucketred._shard.state import ShardState, stage3_reducers
-from bucketred._shard.unshard import gathering, selection, sharded_param
+from bucketred._shard.state import ShardState
+from bucketred._shard.unshard import sharded_param
 from bucketred._shard.unshard.partitioner import Stage3Options
-from bucketred.integrations.deepspeed import launch, weights
+from bucketred.integrations.deepspeed import launch, marks, weights
 from bucketred.integrations.deepspeed.config import Config
+from bucketred.integrations.deepspeed.gathered import gathered
 from bucketred.integrations.deepspeed.package.load_memory import MemoryTrimmer
 
-_CALL, _LOAD = "GatheredParameters", "from_pretrained"
+_LOAD = "from_pretrained"
 
 
 class InitWrapper(DDP):
@@ -182,6 +183,7 @@ class Init(contextlib.ContextDecorator):
         wrapper = InitWrapper.__new__(InitWrapper)
         sharding.shard_into(wrapper, module, None, asked, options)
         wrapper._reducer.listener(ShardState).awaits_engine = True
+        marks.mark(wrapper._reducer, self._group)
         _scopes[-1].reducer = wrapper._reducer if sharded_param.is_loading() else None
         close_inside(module)
 
@@ -207,19 +209,9 @@ class GatheredParameters:
             raise Error(
                 "Inside zero.Init, rank 0's values win. Pass modifier_rank=0, or edit after it."
             )
-        with contextlib.ExitStack() as stack:
-            left = dict.fromkeys(self._parameters)
-            for reducer in stage3_reducers():
-                name_of = reducer.tensors.name_of
-                named = dict(sorted((name, p) for p in left if (name := name_of(p))))
-                if named:
-                    find = functools.partial(_now_named, reducer.module, named)
-                    stack.enter_context(
-                        gathering.gather(reducer, named, find, self._source, _CALL, _check_change)
-                    )
-                for parameter in named.values():
-                    del left[parameter]
-            self._open.append(stack.pop_all())
+        stack = contextlib.ExitStack()
+        stack.enter_context(gathered(self._parameters, self._source))
+        self._open.append(stack)
 
     def __exit__(self, *error: Any) -> None:
         if error[0] and self._source is not None:
@@ -231,19 +223,3 @@ class GatheredParameters:
             self._open.pop().__exit__(*error)
         if sharded_param.is_loading():
             _scopes[-1].trimmer.count(sum(parameter.nbytes for parameter in self._parameters))
-
-
-def _now_named(module: nn.Module, names: Iterable[str]) -> gathering.Named:
-    found = {name: selection.find(module, name) for name in names}
-    return {name: each for name, each in found.items() if isinstance(each, nn.Parameter)}
-
-
-def _check_change(changed: gathering.GatheredParam) -> None:
-    """DeepSpeed drops any change. That is right for what remains of a change that was taken back,
-    as by merging an adapter and unmerging it."""
-    if not changed.is_only_rounded():
-        raise Error(
-            f"{changed.name} was changed inside GatheredParameters without a modifier_rank, and "
-            "the change is dropped. To keep it, pass modifier_rank=0, on every rank. Otherwise "
-            "change a .clone(), or put the old values back before you leave."
-        )

@@ -1,0 +1,156 @@
+"""A rank's part of a tensor by DeepSpeed's rule, and `ds_tensor`, which is that of a parameter.
+
+DeepSpeed pads the flat tensor with zeros, and cuts it into equal parts. Scripts count on that, and
+on two models being cut alike. Our slices are cut otherwise, so a partition is made from the whole.
+"""
+
+import copy
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from bucketred import _compat
+from bucketred._comm.mesh import Mesh
+from bucketred._compat import unshard as compat
+from bucketred._compat.optimizers import NO_TORCH_FUNCTION
+from bucketred._reducer.reducer import Reducer
+from bucketred._shard.unshard import sharded_param
+
+
+def partition_size(numel: int, mesh: Mesh) -> int:
+    return -(-numel // len(mesh.ranks))
+
+
+def partition_of(whole: torch.Tensor, mesh: Mesh) -> torch.Tensor:
+    """A copy."""
+    size = partition_size(whole.numel(), mesh)
+    own = whole.detach().reshape(-1)[mesh.rank * size :][:size]
+    return nn.functional.pad(own, (0, size - len(own)))
+
+
+def join_partitions(
+    part: torch.Tensor, like: torch.Tensor, reducer: Reducer, call: str
+) -> torch.Tensor:
+    """Collective. The whole has the shape and the device of `like`."""
+    reducer.connected().agree(call)
+    parts = part.new_empty(len(reducer.group.mesh.ranks), part.numel(), device=like.device)
+    parts[reducer.group.mesh.rank] = part.reshape(-1)
+    for rank, each in enumerate(parts):
+        reducer.broadcast(each, rank)
+    return parts.view(-1)[: like.numel()].view(like.shape)
+
+
+class Source(NamedTuple):
+    parameter: nn.Parameter
+    mesh: Mesh
+    reducer: Reducer  # A weak proxy. Only a write needs it.
+
+    def read(self) -> torch.Tensor:
+        return partition_of(sharded_param.copy_of(self.parameter), self.mesh)
+
+    def write(self, part: torch.Tensor) -> None:
+        """Collective."""
+        call = f"A write to the ds_tensor of {self.reducer.tensors.name_of(self.parameter)}"
+        with torch.no_grad():
+            self.parameter.copy_(join_partitions(part, self.parameter, self.reducer, call))
+
+
+class Partition(torch.Tensor):
+    """A `ds_tensor`, or a view of one. It has no memory: each operation reads the parameter, and
+    one that writes is collective, as `copy_` to the parameter is."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    _source: Source
+    _form: torch.Tensor  # On the meta device: where in the partition it lies.
+
+    @staticmethod
+    def of(source: Source, form: torch.Tensor | None = None) -> "Partition":
+        if form is None:
+            size = partition_size(source.parameter.numel(), source.mesh)
+            form = torch.empty(size, dtype=source.parameter.dtype, device="meta")
+        made = compat.without_memory(Partition, form, source.parameter.device)
+        made._source, made._form = source, form
+        return made
+
+    @classmethod
+    @_compat.not_compiled
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func.is_view and compat.is_composite(func):
+            return compat.call_composite(func, args, kwargs)
+        if func.is_view and isinstance(args[0], Partition):
+            source, forms = args[0]._source, func(args[0]._form, *args[1:], **kwargs)
+            are_many = isinstance(forms, list)
+            return [cls.of(source, each) for each in forms] if are_many else cls.of(source, forms)
+        return _run(func, args, kwargs)
+
+    def _in(self, part: torch.Tensor) -> torch.Tensor:
+        form = self._form
+        return part.view(form.dtype).as_strided(form.shape, form.stride(), form.storage_offset())
+
+    def _values(self) -> torch.Tensor:
+        return self._in(self._source.read())
+
+    @property
+    def ds_numel(self) -> int:
+        return self.numel()
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value.device != self.device:
+            warnings.warn(
+                "A ds_tensor stays on its parameter's device, so moving it frees no memory. Set "
+                "offload_param in the config.",
+                stacklevel=2,
+            )
+        self.copy_(value)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._values())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return copy.deepcopy(self._values(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._values().__reduce_ex__(protocol)
+
+    def tolist(self) -> Any:
+        return self._values().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._values().numpy(force=force)
+        array.flags.writeable = False  # A write would be lost.
+        return array
+
+
+def _run(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    parts: dict[int, torch.Tensor] = {}  # By the id of the parameter.
+
+    def values_of(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return list(map(values_of, argument))
+        if not isinstance(argument, Partition):
+            return argument
+        if (key := id(argument._source.parameter)) not in parts:
+            parts[key] = argument._source.read()
+        return argument._in(parts[key])
+
+    result = operation(*map(values_of, args), **{k: values_of(v) for k, v in kwargs.items()})
+    if operation.namespace == "c10d":  # It reads and writes copies, which end here.
+        dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    places = compat.written_arguments(operation)
+    written = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
+    flat = (x for each in written for x in (each if isinstance(each, list) else [each]))
+    sources = {id(x._source.parameter): x._source for x in flat if isinstance(x, Partition)}
+    for key, source in sources.items():
+        source.write(parts[key])
+    is_in_place = len(written) == 1 and isinstance(result, torch.Tensor)
+    return written[0] if is_in_place else result
