@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import bucketred
-from bucketred.integrations.deepspeed.package import names
+from bucketred.integrations.deepspeed.package import names, zero_to_fp32
 from support import world
 from support.checkpoints import assert_same, shared_folder
 from support.engines import STAGES, config
@@ -62,7 +62,7 @@ def assert_resumes(starts, expected, tolerance=2e-6):
                 assert engine.optimizer.overflow and engine.optimizer.cur_scale == scale / 2
             train(engine, [step])
             engine.save_checkpoint(folder)
-        found = names.fp32_state_dict(folder)
+        found = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(folder)
         world.gather("read")
     torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
     return engine

@@ -72,8 +72,10 @@ are_habits = _list_of(lambda number: type(number) is int and -(1 << 63) <= numbe
 
 
 def is_contents(value: Any) -> bool:
-    """Not every checkpoint has `members` and `generators`."""
+    """Not every checkpoint has `members`, `generators` and `frozen`."""
     if not (_has_contents(value) and _is_renaming(value.get("generators", {}))):
+        return False
+    if not _are_names(value.get("frozen", [])):
         return False
     members = value.get("members")
     return "members" not in value or (

@@ -118,7 +118,8 @@ class Weights:
                     _add(items, f"{name}.{key}", part, is_replica)
                 value = record_of(value)
             _add(items, name, value, is_replica)
-        return {"weights": stored, "omitted": omitted, "unshared": unshared}
+        frozen = [name for name in stored if self.is_frozen(name)]
+        return {"weights": stored, "omitted": omitted, "unshared": unshared, "frozen": frozen}
 
     def is_frozen(self, name: str) -> bool:
         """A quantised weight may keep its scales under its own name, or be packed in a tuple."""

@@ -26,6 +26,15 @@ from bucketred.integrations.deepspeed.engine_settings import EngineSettings
 from bucketred.integrations.deepspeed.parameter_offload import ParameterOffload
 
 
+class _EpochCounter:
+    """What scripts call of DeepSpeed's throughput timer. The rest of it is for its own log."""
+
+    epoch_count = 0
+
+    def update_epoch_count(self) -> None:
+        self.epoch_count += 1
+
+
 class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
     """A wrapper that also accumulates, scales, clips, steps and schedules.
 
@@ -43,6 +52,7 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
         self.optimizer, self.lr_scheduler, self.training_dataloader = optimizer, None, None
         self.basic_optimizer = basic
         self.collate_fn: Any = None
+        self.tput_timer = _EpochCounter()
         self.global_rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.dp_world_size, self.is_compiled = self.world_size, False
         self.data_parallel_group = self.process_group

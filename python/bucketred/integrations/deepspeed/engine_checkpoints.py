@@ -16,16 +16,28 @@ import torch
 
 from bucketred._checkpoint import folder, history, save_load
 from bucketred._checkpoint.ranks import Ranks
+from bucketred._checkpoint.reader import Reader
+from bucketred._checkpoint.schema import EXTRA
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
 from bucketred._shard.state import ShardState
 from bucketred._shard.unshard.sharded_param import copy_of
 from bucketred._util import serialize
+from bucketred.integrations.deepspeed.client_state import pack, unpack
 from bucketred.integrations.deepspeed.config import Config
 
 _FORMAT, _FORMAT_KEY = 1, "bucketred_engine"
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _CLIENT_TYPES = [argparse.Namespace, types.SimpleNamespace, PosixPath]  # Of parsed arguments.
+# DeepSpeed leaves a script beside the tags. Checkpoints keep this one, so its import must last.
+_CONVERTER = '''\
+"""Writes these checkpoints' weights in fp32, with bucketred: python zero_to_fp32.py . FOLDER"""
+
+from bucketred.integrations.deepspeed.package.zero_to_fp32 import *
+
+if __name__ == "__main__":
+    main()
+'''
 
 
 class EngineCheckpoints(DDP):
@@ -64,22 +76,21 @@ class EngineCheckpoints(DDP):
             schedule = self.lr_scheduler.state_dict()
         elif loaded_at != self.global_steps:
             schedule = None
-        record = {
-            _FORMAT_KEY: _FORMAT,
-            "counters": {name: getattr(self, name) for name in _COUNTERS},
-            "lr_scheduler": schedule,
-            "client_state": dict(client_state or {}),
-        }
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
         ranks, root = _begin(self, "save_checkpoint()", save_dir, name)
         with serialize.allowing(_CLIENT_TYPES):
             optimizer = self._trained_by
+            record = {
+                _FORMAT_KEY: _FORMAT,
+                "counters": {name: getattr(self, name) for name in _COUNTERS},
+                "lr_scheduler": schedule,
+                "client_state": ranks.run(lambda: pack(dict(client_state or {}))),
+            }
             save_load.save(
                 root / name, self, optimizer, record, omit_frozen=exclude_frozen_parameters
             )
-        if save_latest:
-            file, text = root / folder.LATEST, name.encode()
-            ranks.from_first(lambda: folder.write_atomically(file, lambda f: f.write_bytes(text)))
+        texts = {"zero_to_fp32.py": _CONVERTER, **({folder.LATEST: name} if save_latest else {})}
+        ranks.from_first(lambda: _write_texts(root, texts))
         return True
 
     def load_checkpoint(
@@ -110,7 +121,8 @@ class EngineCheckpoints(DDP):
                 self.lr_scheduler.load_state_dict(record["lr_scheduler"])
             elif load_lr_scheduler_states:
                 self._loaded_schedule = self.global_steps, record["lr_scheduler"]
-        return str(path), record.get("client_state", {})
+        with serialize.allowing(_CLIENT_TYPES):
+            return str(path), unpack(record.get("client_state", {}))
 
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False
@@ -192,6 +204,19 @@ class EngineCheckpoints(DDP):
         return True
 
     save_fp16_model = save_16bit_model
+
+
+def stored_record(reader: Reader) -> dict[str, Any]:
+    """Rank 0's, with its client state still packed. It needs no process group."""
+    with serialize.allowing(_CLIENT_TYPES):
+        return _record_in(reader.value(EXTRA), needs_schedule=False)
+
+
+def _write_texts(root: Path, texts: dict[str, str]) -> None:
+    for name, text in texts.items():
+        folder.write_atomically(
+            root / name, functools.partial(Path.write_bytes, data=text.encode())
+        )
 
 
 def _begin(engine: DDP, call: str, root: Any, tag: str | None) -> tuple[Ranks, Path]:

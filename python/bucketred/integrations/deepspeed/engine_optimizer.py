@@ -74,7 +74,7 @@ class HysteresisScaler(Scaler):
             self._left = int(state.get("hysteresis", self._hysteresis))
 
 
-class _OfEngine:
+class DeepSpeedOptimizer:
     """The attributes that scripts and Accelerate read from DeepSpeed's optimizers."""
 
     overflow = False
@@ -114,7 +114,7 @@ def _skip(engine: DeepSpeedEngine) -> None:
     engine._progress.end_overflow(can_recover=False)
 
 
-class WholeEngineOptimizer(_OfEngine, MasterOptimizer):
+class WholeEngineOptimizer(DeepSpeedOptimizer, MasterOptimizer):
     """At stage 0 in 16 bits."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
@@ -130,7 +130,7 @@ class WholeEngineOptimizer(_OfEngine, MasterOptimizer):
             _skip(engine)
 
 
-class EngineOptimizer(_OfEngine, ShardedOptimizer):
+class EngineOptimizer(DeepSpeedOptimizer, ShardedOptimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """As DeepSpeed's, it also clips, skips what is not finite, and uses the gradients up."""
         engine = self._engine_for_step(closure)

@@ -12,7 +12,7 @@ from typing import Any
 from bucketred._compat import environment
 from bucketred._util.imports import wrap_method
 from bucketred.integrations.deepspeed.config import BadConfig, CheckedConfig, read
-from bucketred.integrations.deepspeed.package import adapters, presence
+from bucketred.integrations.deepspeed.package import adapters, lightning, presence
 
 is_active = _is_under_patch = False
 
@@ -52,6 +52,7 @@ def _watch_configs() -> None:
     # Accelerate starts DeepSpeed only on accelerators, and only under a launcher. Otherwise it runs
     # each process alone, or without the config.
     wrap_method("accelerate.state:PartialState.__init__", _start_ranks)
+    lightning.adapt()  # It changes nothing for a strategy that has no engine of ours.
 
 
 def _read_config(*args: Any, **kwargs: Any) -> None:

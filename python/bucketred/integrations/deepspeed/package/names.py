@@ -4,6 +4,7 @@ and frameworks call, then the tables of all, by the path of their module."""
 import argparse
 import functools
 import logging
+import operator
 import os
 import sys
 import warnings
@@ -13,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from bucketred._checkpoint import folder
 from bucketred._errors import Error
 from bucketred.integrations.deepspeed import (
     entry,
@@ -25,7 +25,8 @@ from bucketred.integrations.deepspeed import (
 )
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
-from bucketred.integrations.deepspeed.package import checkpointing, zero
+from bucketred.integrations.deepspeed.engine_optimizer import DeepSpeedOptimizer
+from bucketred.integrations.deepspeed.package import checkpointing, zero, zero_to_fp32
 from bucketred.integrations.deepspeed.package.presence import VERSION
 
 logger = logging.getLogger("DeepSpeed")
@@ -137,21 +138,17 @@ def clone_tensors_for_torch_save(item: Any, device: Any = "cpu") -> Any:
     return clone(item)
 
 
-def fp32_state_dict(
-    checkpoint_dir: Any, tag: str | None = None, **_: Any
-) -> dict[str, torch.Tensor]:
-    from bucketred import export
-
-    root = folder.as_path(checkpoint_dir)
-    tensors = export._read(root / (tag or folder.latest_tag(root) or ""), masters=True)
-    return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
+def recursive_getattr(model: Any, module_name: str) -> Any:
+    return operator.attrgetter(module_name)(model)
 
 
-def load_fp32_state_dict(
-    model: nn.Module, checkpoint_dir: Any, tag: str | None = None
-) -> nn.Module:
-    model.load_state_dict(fp32_state_dict(checkpoint_dir, tag), strict=False)
-    return model
+def recursive_setattr(model: Any, module_name: str, module: Any) -> None:
+    parent, _, name = module_name.rpartition(".")
+    setattr(recursive_getattr(model, parent) if parent else model, name, module)
+
+
+def tp_model_init(model: nn.Module, tp_size: int, *args: Any, **kwargs: Any) -> nn.Module:
+    return model if tp_size == 1 else _refuse("tensor parallelism")
 
 
 def no_op(*args: Any, **kwargs: Any) -> list[Any]:
@@ -226,6 +223,7 @@ REPLACED: dict[str, dict[str, Any]] = {
         "initialize": _initialize,
         "init_distributed": launch.init_distributed,
         "DeepSpeedEngine": DeepSpeedEngine,
+        "tp_model_init": tp_model_init,
     },
     **dict.fromkeys(("zero", "runtime.zero", "runtime.zero.partition_parameters"), _ZERO),
     "runtime.engine": {"DeepSpeedEngine": DeepSpeedEngine},
@@ -241,10 +239,7 @@ REPLACED: dict[str, dict[str, Any]] = {
         "unset_z3_leaf_modules": no_op,
         **{name: functools.partial(_refuse, name) for name in _ACCESSORS},
     },
-    "utils.zero_to_fp32": {
-        "get_fp32_state_dict_from_zero_checkpoint": fp32_state_dict,
-        "load_state_dict_from_zero_checkpoint": load_fp32_state_dict,
-    },
+    "utils.zero_to_fp32": {name: getattr(zero_to_fp32, name) for name in zero_to_fp32.__all__},
     "checkpoint.utils": {"clone_tensors_for_torch_save": clone_tensors_for_torch_save},
 }
 
@@ -253,6 +248,7 @@ SUPPLIED: dict[str, dict[str, Any]] = {
     "launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": os.getenv("DS_ENV_FILE", ".deepspeed_env")},
     "": {
         "__version__": VERSION,
+        "version": VERSION,
         "add_config_arguments": add_config_arguments,
         "DeepSpeedConfig": DeepSpeedConfig,
         "get_accelerator": Accelerator,
@@ -267,6 +263,11 @@ SUPPLIED: dict[str, dict[str, Any]] = {
     },
     "runtime.lr_schedules": {"VALID_LR_SCHEDULES": list(schedules.BY_NAME), **schedules.BY_NAME},
     "runtime.utils": {"see_memory_usage": no_op},
+    "runtime.base_optimizer": {"DeepSpeedOptimizer": DeepSpeedOptimizer},
+    **dict.fromkeys(
+        ("compression.helper", "utils.module_utils"),
+        {"recursive_getattr": recursive_getattr, "recursive_setattr": recursive_setattr},
+    ),
     "runtime.config": {"DeepSpeedConfig": DeepSpeedConfig},
     "checkpointing": _CHECKPOINTING,
     "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
