@@ -74,10 +74,10 @@ def search(
 ) -> list[StateHolder]:
     """It looks among all live objects, unless told otherwise. That collects garbage, which may
     close a wrapper, so call it outside the native group's lock."""
-    live = _live_objects() if among is None else among
+    live = _live_objects() if among is None else {id(each): each for each in among}.values()
     by_role: dict[type | None, list[Any]] = defaultdict(list)
     roles: dict[int, type | None] = {}  # By the class's id, since a class may have no hash.
-    for each in {id(each): each for each in live}.values():
+    for each in live:
         if (kind := id(type(each))) not in roles:
             roles[kind] = _role_of(type(each))
         if roles[kind]:
