@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import gc
 import os
 import re
 import sys
@@ -34,6 +35,7 @@ def main() -> None:
     )
     parser.add_argument("command", choices=commands, help="each has its own --help")
     command = parser.parse_args(sys.argv[1:2]).command
+    gc.freeze()  # Or Python spends half a second on torch's objects before it exits.
     try:
         commands[command](sys.argv[2:])
     except Error as error:
