@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import hashlib
 import warnings
 
 import numpy as np
@@ -52,7 +53,9 @@ def assert_close(name, actual, terms):
 
 
 def _bits(tensors):
-    return {name: t if t is None else exact(t).tobytes() for name, t in tensors.items()}
+    """As digests, since they travel to every rank."""
+    arrays = {name: exact(tensor) for name, tensor in tensors.items()}
+    return {name: a if a is None else hashlib.sha256(a).digest() for name, a in arrays.items()}
 
 
 def _assert_same_bits(by_rank):
