@@ -13,6 +13,8 @@ test runs there if it is for "cuda", has "card" among its transports, or is mark
 import dataclasses
 import gc
 import inspect
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +22,8 @@ import torch
 from support import card
 from support.pool import DEADLINE_SECONDS, Pool
 from support.world import World
+
+_STARTUP = str(Path(__file__).parent / "support" / "startup")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +60,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, **options): run on every rank of a group")
     config.addinivalue_line("markers", "also_on_card: run a rank test on the simulated card too")
     config.addinivalue_line("markers", "card: needs the simulated card")
+    paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), _STARTUP]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
     device, backend = config.getoption("device"), config.getoption("backend")
     if device == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError("--device cuda needs a GPU, and torch finds none.")
@@ -83,6 +89,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("ranks") and _world_of(item).device_type == "simulated":
             item.add_marker("card")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The imports and the tests stay to the end, so no collection need visit them.
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,7 @@ A test is quick unless `LONG` has it. Files that the command line names are run 
 the tier. `ARGS=--durations=50` shows what to move when the quick tier nears 8 minutes.
 """
 
+import functools
 import re
 
 import pytest
@@ -149,8 +150,13 @@ LONGEST_FIRST = [
 ]
 
 
+@functools.cache
+def _pattern_of(entry):
+    return re.compile(".*".join(map(re.escape, entry.split("*"))))
+
+
 def matches(entry, test):
-    return re.match(".*".join(map(re.escape, entry.split("*"))), test.removeprefix("tests/"))
+    return _pattern_of(entry).match(test.removeprefix("tests/"))
 
 
 def _name_of(path):
