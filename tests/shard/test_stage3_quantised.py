@@ -146,7 +146,6 @@ def test_a_quantised_model_is_freed_and_trains_as_in_one_process(kind):
         optimizer.step()
         optimizer.zero_grad()
     assert bytes_in_tensors() - 2 * trained < (before - trained) / 10
-    gc.unfreeze()
     for _ in range(2):
         (reference(0) / 2 + reference(1) / 2).backward()
         sgd(reference).step()

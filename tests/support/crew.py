@@ -156,6 +156,7 @@ class Crew:
 def _serve(program, arguments, place, variables, network, path, orders):
     global _reports, _orders
     _reports, _orders = os.open(path.with_suffix(".jsonl"), os.O_WRONLY | os.O_APPEND), orders
+    pool.set_inherited_objects_aside()
     pool.write_output_to(path.with_suffix(".log"))
     os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
     if network:

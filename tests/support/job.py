@@ -78,6 +78,7 @@ def _stacks(processes, logs):
 
 def _serve(program, place, log, pipe):
     world, rank, store_path, transport, move_to_host = place
+    pool.set_inherited_objects_aside()
     pool.write_output_to(log)
     os.environ.update(BUCKETRED_TRANSPORT=transport, GLOO_SOCKET_IFNAME="lo")
     try:

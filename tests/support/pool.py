@@ -22,7 +22,14 @@ from support.world import join
 
 DEADLINE_SECONDS = 240
 _GRACE_SECONDS = 2  # For the other ranks to report, once one has failed.
-_PRELOADED = ["torch", "torch._dynamo", "pytest", "bucketred"]
+_PRELOADED = [
+    *("torch", "torch._dynamo", "pytest", "bucketred"),
+    # Each new rank would load these on first use. test_light_import.py is about that.
+    *("bucketred._ddp.sharding", "bucketred._shard.unshard.partitioner"),
+    *("bucketred._checkpoint.save_load", "bucketred._checkpoint.storage"),
+    *("bucketred._elastic.membership", "bucketred._elastic.transfer.state"),
+    "bucketred.integrations.deepspeed.entry",
+]
 _FRAMEWORKS = ["transformers.trainer", "peft"]  # Those that are not installed are passed over.
 
 
@@ -33,6 +40,17 @@ def forking_context(has_frameworks=True, has_simulated_card=False):
     context = card.ForkingContext() if has_simulated_card else plain
     context.set_forkserver_preload(_PRELOADED + _FRAMEWORKS * has_frameworks)
     return context
+
+
+def set_inherited_objects_aside():
+    """For a rank that has just been forked. No collection then visits the server's million objects,
+    and neither does the search for optimizers, which would take seconds each time.
+
+    test_transfer.py and the launcher's tests search a whole heap.
+    """
+    gc.freeze()
+    gc.get_freeze_count = lambda: 0
+    gc.set_threshold(700)  # Python's own, which startup/sitecustomize.py has raised.
 
 
 def write_output_to(log):
@@ -130,6 +148,7 @@ def _is_fine(rank, outcome, dying):
 
 
 def _serve(world, rank, store_path, log, pipe):
+    set_inherited_objects_aside()
     write_output_to(log)
     join(world, rank, store_path)
     modules = 0

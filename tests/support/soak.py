@@ -35,7 +35,6 @@ def soak(kind, rounds, seed, samples):
     """On each rank. Returns its counters, its footprints, and the seconds of the quickest sum."""
     warnings.simplefilter("ignore")
     torch.manual_seed(seed)
-    gc.freeze()  # Keeps collections short.
     stage = _STAGES[kind]
     lasting, footprints, passed = Tally(seed, stage), [], 0
     for sample in range(1, samples + 1):
@@ -90,7 +89,6 @@ class _Kills(Chaos):
 
 def _train_and_report(**options):
     signal.signal(signal.SIGUSR2, lambda *_: report(footprint=footprint.of_this_process()))
-    gc.freeze()
     trainee.train(**options)
 
 
