@@ -12,14 +12,14 @@ else ifneq ($(CARD),)
 $(error CARD is "$(CARD)". Give CARD=simulated, or leave it out)
 endif
 LAUNCH := $(ON_CARD) $(BIN)/torchrun --standalone --nproc-per-node 2
-# Two files at a time, since ranks spend much of a test waiting. A file's tests share their ranks.
-PYTEST := $(BIN)/python -m pytest -p support.tiers -n 2 --dist loadfile --no-loadscope-reorder
+# Several files at a time, since ranks spend much of a test waiting. A file's tests share their ranks.
+PYTEST := $(BIN)/python -m pytest -p support.tiers --dist loadfile --no-loadscope-reorder
 # What only the long tier puts on its path: a folder for each file in requirements/.
 SIDE := $(filter-out newest-torch,$(basename $(notdir $(wildcard requirements/*.txt))))
 FOR_LONG := $(SIDE:%=$(VENV)/%/.installed)
 CPP := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo demo-chaos preference finetune test test-long chaos tsan fuzz soak huge bench bench-recovery lint format cuda-build gpu-check clean
+.PHONY: demo demo-chaos preference finetune test test-long test-all chaos tsan fuzz soak huge bench bench-recovery lint format cuda-build gpu-check clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo compiled
@@ -38,10 +38,14 @@ finetune: $(VENV)/.has-transformers compiled
 
 # The two together are the whole suite. tests/support/tiers.py divides it.
 test: $(VENV)/.has-test compiled
-	$(PYTEST) --tier=quick $(ARGS)
+	$(PYTEST) -n 2 --tier=quick $(ARGS)
 
 test-long: $(VENV)/.has-test $(FOR_LONG) compiled
-	$(PYTEST) --tier=long $(ARGS)
+	$(PYTEST) -n 2 --tier=long $(ARGS)
+
+# Both in one run. Two workers would leave two cores idle for a quarter of it.
+test-all: $(VENV)/.has-test $(FOR_LONG) compiled
+	$(PYTEST) -n 3 $(ARGS)
 
 # What the tests of lost ranks do, at length. The partitions need a network of their own to cut.
 chaos: $(VENV)/.has-test compiled

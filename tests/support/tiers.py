@@ -123,7 +123,7 @@ LONG = [
     "frameworks/test_trainer.py::test_t5",
 ]
 
-# These start first, so that neither worker is left alone with one of them at the end.
+# These start first, so that no worker is left alone with one of them at the end.
 LONGEST_FIRST = [
     "system/test_gpu_check_rehearsal.py",
     "reducer/test_random_programs.py",
@@ -134,6 +134,8 @@ LONGEST_FIRST = [
     "system/test_launcher.py",
     "frameworks/test_patch_deepspeed.py",
     "frameworks/test_patch.py",
+    "trainers/",
+    "system/test_bench.py",
     "system/test_cuda_build.py",
     "elastic/test_restart.py",
     "diagnostics/test_stalls.py",
@@ -163,6 +165,11 @@ def _name_of(path):
     return f"{path.parent.name}/{path.name}"
 
 
+def _place_of(name):
+    places = (place for place, entry in enumerate(LONGEST_FIRST) if name.startswith(entry))
+    return next(places, len(LONGEST_FIRST))
+
+
 def pytest_addoption(parser):
     parser.addoption("--tier", choices=["quick", "long"], help="default: both")
 
@@ -187,5 +194,4 @@ def pytest_collection_modifyitems(config, items):
             tiers["long" if is_long else "quick"].append(item)
         items[:] = tiers.pop(tier)
         config.hook.pytest_deselected(items=tiers.popitem()[1])
-    places = {name: place for place, name in enumerate(LONGEST_FIRST)}
-    items.sort(key=lambda item: places.get(_name_of(item.path), len(places)))
+    items.sort(key=lambda item: _place_of(_name_of(item.path)))
