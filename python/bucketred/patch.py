@@ -17,17 +17,16 @@ arguments fails unless an engine is made.
 import os
 import re
 import shutil
+import signal
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 from typing import NoReturn
 
 __all__: list[str] = []
 
 _STARTUP = Path(__file__).resolve().parent / "_cli/startup"
-# How torchrun, Slurm, Open MPI and MPICH number their processes.
-_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_COMMANDS = _STARTUP.with_name("commands")
 
 
 def _fail(message: str) -> NoReturn:
@@ -83,35 +82,37 @@ def _interpreter_options() -> list[str]:
     return [*before[:-1], *([f"-{last[1]}"] if last[1] else [])]
 
 
-def _asks_for_deepspeed(command: list[str]) -> bool:
-    """Launch scripts turn it off with an empty value, or with None."""
-    if {"-h", "--help"} & set(command) or os.environ.get("BUCKETRED_KEEP_DEEPSPEED") == "1":
-        return False
-    for argument, following in zip(command, [*command[1:], "on"], strict=True):
-        name, has_value, value = argument.partition("=")
-        is_off = (value if has_value else following).lower() in ("", "none", "null", "false", "0")
-        if name in ("--deepspeed", "--use_deepspeed") and not is_off:
-            return True
-    return False
+def _prepend(variable: str, folders: list[str]) -> None:
+    os.environ[variable] = os.pathsep.join(filter(None, [*folders, os.environ.get(variable)]))
 
 
 def _main() -> NoReturn:
     # This Python's own commands are found even if its environment has not been activated.
-    folders = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
-    os.environ["PATH"] = os.pathsep.join(folders)
+    folders = os.get_exec_path()
+    if (own := sysconfig.get_path("scripts")) not in folders:
+        os.environ["PATH"] = os.pathsep.join([*folders, own])
+    if os.environ.get("BUCKETRED_KEEP_DEEPSPEED") != "1":
+        _prepend("PATH", [str(_COMMANDS)])
     command = _command(sys.argv[1:])
     if sys.flags.ignore_environment or sys.flags.no_site:
         _fail("Python's options -E, -I and -S would keep the patch from loading. Leave them out.")
-    paths = [str(_STARTUP), os.environ.get("PYTHONPATH", "")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    if _asks_for_deepspeed(command):
-        os.environ["_BUCKETRED_PATCH_DEEPSPEED"] = "1"
-    rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
-    if rank == "0" and "_BUCKETRED_PATCH_TOKEN" not in os.environ:
-        descriptor, token = tempfile.mkstemp(prefix="bucketred-patch-")
-        os.close(descriptor)
-        os.environ["_BUCKETRED_PATCH_TOKEN"] = f"{os.getpid()}:{token}"
-    os.execvp(command[0], command)
+    if command[0] != sys.executable:
+        _prepend("PATH", [str(_COMMANDS / "shell")])
+    paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    needed = [_STARTUP, *(os.path.abspath(p) for p in paths if Path(p, "bucketred").is_dir())]
+    _prepend("PYTHONPATH", [str(_STARTUP)])
+    os.environ["_BUCKETRED_PATCH_PATH"] = os.pathsep.join(map(str, needed))
+    os.environ["_BUCKETRED_PATCH_PYTHON"] = sys.executable
+    os.environ["_BUCKETRED_PATCH_PID"] = str(os.getpid())
+    for name in (
+        signal.SIGPIPE,
+        signal.SIGXFSZ,
+    ):  # Or a shell would ignore them, as Python does.
+        signal.signal(name, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        _fail(f"{command[0]} cannot be started: {error.strerror}.")
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ def test_a_json_sample_is_a_config_of_which_every_key_counts(block, monkeypatch)
     monkeypatch.setattr("bucketred.integrations.deepspeed.config._mentioned", set())
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        Config(block.text).give_notice(trains=True)
+        Config(block.text).give_notice()
 
 
 @pytest.mark.parametrize("block", manual.blocks("sh"), ids=str)

@@ -157,11 +157,11 @@ def test_a_file_that_cannot_be_understood_says_why(text, words, tmp_path):
 def notices(source):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        Config(source).give_notice(trains=True)
+        Config(source).give_notice()
     return [str(each.message) for each in caught]
 
 
-def test_keys_without_effect_get_one_notice_with_their_likely_spelling(monkeypatch):
+def test_misspelt_keys_and_monitors_get_one_notice_and_harmless_keys_none(monkeypatch):
     monkeypatch.setattr(configs, "_mentioned", set())
     assert not notices({**PLAIN, "amp": {"enabled": False, "opt_level": "O2"}})
     assert not notices({**PLAIN, "bf16": {"enabled": False, "bf16_optimizer_states": True}})
@@ -175,6 +175,9 @@ def test_keys_without_effect_get_one_notice_with_their_likely_spelling(monkeypat
         "stage": 3,
         "_comment": "mine",
         "wall_clock_breakdown": False,
+        "tensorboard.enabled": True,
+        "wandb.enabled": False,
+        "frobnicate": 1,
     }.items():
         source = nested(path, value, source)
     (notice,) = notices(source)
@@ -187,15 +190,13 @@ def test_keys_without_effect_get_one_notice_with_their_likely_spelling(monkeypat
                 ("optimizer.adam_w_mode", "optimizer.params.adam_w_mode"),
                 ("gradient_acumulation_steps", "gradient_accumulation_steps"),
                 ("stage", "zero_optimization.stage"),
-                ("_comment", ""),
+                ("frobnicate", ""),
             ]
         ),
-        "zero_optimization.offload_param.device is ignored at stage 2, as in DeepSpeed.",
-        "These only tune DeepSpeed, and have no effect: zero_optimization.reduce_bucket_size, "
-        "wall_clock_breakdown.",
+        "tensorboard is enabled, and bucketred writes no such log.",
     }
     assert not notices(source)
-    assert "gradient_clipping is not set, so it is 1.0" in notices({"train_batch_size": 1})[0]
+    assert not notices({"train_batch_size": 1})
 
 
 @pytest.mark.parametrize("word", ["AUTO", " auto ", "auto,"])
@@ -208,7 +209,7 @@ def test_another_spelling_of_auto_is_refused_with_the_right_one(word):
 def test_a_warmup_type_that_deepspeed_takes_for_log_gets_a_notice(kind):
     scheduler = {"type": "WarmupLR", "params": {"warmup_type": kind}}
     with pytest.warns(UserWarning, match=f"warmup_type is '{kind}', which counts as \"log\""):
-        Config({**PLAIN, "scheduler": scheduler}).give_notice(trains=True)
+        Config({**PLAIN, "scheduler": scheduler}).give_notice()
 
 
 @pytest.mark.parametrize(

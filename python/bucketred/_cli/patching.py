@@ -27,7 +27,6 @@ _OTHER_TRANSPORTS = ("mpi4py.MPI", "horovod", "ray", "torch_xla", "hivemind", "t
 
 
 def install(
-    asks_for_deepspeed: bool,
     on_wrapper: Callable[[], None],
     on_engine: Callable[[], object],
     on_first_step: Callable[[bool], None],
@@ -35,8 +34,8 @@ def install(
     """Puts `DDP` in the place of torch's wrapper. The callbacks are for sitecustomize.py's report.
 
     Args:
-        on_first_step: Called at the first step of an optimizer, unless the wrapper or engine that
-            the command asks for was made before. It is told whether there are several ranks.
+        on_first_step: Called at the first step of an optimizer, unless an engine was made before.
+            It is told whether there are several ranks.
     """
     # As `DDP` itself, for scripts that compare `type(model)`. That includes the module which
     # defines torch's class. Its forward notes the running wrapper on the class that its global
@@ -65,8 +64,6 @@ def install(
             if not presence.is_declined():
                 activation.activate()
         elif not isinstance(wrapper, InitWrapper):
-            if not asks_for_deepspeed:
-                is_waiting = False
             on_wrapper()
 
     DDP.__init__ = imports.wrapped(DDP.__init__, construct)  # type: ignore[method-assign]
@@ -74,6 +71,10 @@ def install(
     _wrapping.patch_stock_classes()
     activation.watch_under_patch()
     return traffic
+
+
+def has_deepspeed_config() -> bool:
+    return activation.is_active
 
 
 def _is_one_of_several() -> bool:

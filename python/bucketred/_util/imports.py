@@ -101,12 +101,17 @@ def wrapped(method: Any, wrapper: Callable[..., Any]) -> Any:
 
 
 def wrap_method(path: str, wrapper: Callable[..., Any]) -> None:
-    """Replaces "module:Class.method" with its `wrapped` form, once the module is imported."""
+    """Replaces "module:Class.method" with its `wrapped` form, once the module is imported.
+
+    A release that lacks the method is left alone. So no result may depend on the hook of a private
+    method, which a release can rename: without it, the run must be right or fail.
+    """
     module_name, class_name, name = path.replace(":", ".").rsplit(".", 2)
 
     def replace(module: ModuleType) -> None:
-        owner = getattr(module, class_name)
-        setattr(owner, name, wrapped(vars(owner).get(name) or getattr(owner, name), wrapper))
+        owner = getattr(module, class_name, None)
+        if owner is not None and hasattr(owner, name):
+            setattr(owner, name, wrapped(vars(owner).get(name) or getattr(owner, name), wrapper))
 
     after_import(module_name, replace)
 

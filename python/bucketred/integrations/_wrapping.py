@@ -141,7 +141,7 @@ def _prepare_model(
             model = model if accelerator.state.dynamo_plugin.backend.value == "NO" else inner
             frameworks.forget_prepared(accelerator, model)
     note_prepared(accelerator, model, evaluation_mode, device_placement)
-    return stock(model, device_placement, evaluation_mode)
+    return stock(model, device_placement, *[True] * bool(evaluation_mode))  # Old ones lack it.
 
 
 def _backward(accelerator: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -150,6 +150,6 @@ def _backward(accelerator: Any, stock: Callable[..., Any], *args: Any, **kwargs:
 
 
 def _train(trainer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if replicates(trainer.accelerator):
+    if hasattr(trainer, "accelerator") and replicates(trainer.accelerator):  # From 4.30 on.
         forget_stale_wrapper(trainer)
     return stock(*args, **kwargs)

@@ -3,15 +3,19 @@
 It imports nothing heavy: the patch is applied when the process itself imports torch. The process
 may even be another Python, which is older or has no bucketred.
 
-A run reports once, however many processes it has. The launcher leaves a token, an empty file, and
-only the process that manages to delete it may report: the first to build a wrapper, or else the
-script's own process when it exits. If the command asks for DeepSpeed, only an engine counts, and
-the run fails without one. So does each rank that has trained with nothing to average its gradients.
+A run reports once, however many processes it has. Its first Python process leaves a token, an empty
+file, and only the process that manages to delete it may report: the first to build a wrapper, or
+else that first process when it exits. A shell script may start several runs. An engine deletes the
+token, and speaks for itself.
+
+A run fails if its command asks for DeepSpeed and it makes no engine. So does each rank that has
+trained with a DeepSpeed config and no engine, or with nothing to average its gradients.
 """
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import importlib.util
 import os
 import sys
@@ -21,11 +25,12 @@ from types import ModuleType
 from typing import Any
 
 _HERE = os.path.dirname(__file__)
-_OWNER, _, _TOKEN = os.environ.get("_BUCKETRED_PATCH_TOKEN", "").partition(":")
-_ASKS_FOR_DEEPSPEED = "_BUCKETRED_PATCH_DEEPSPEED" in os.environ
+# How torchrun, Slurm, Open MPI and MPICH number their processes.
+_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _NO_ENGINE = (
-    "bucketred took over nothing of DeepSpeed's: the command asks for it, and no engine was made. "
-    "Check that --deepspeed reaches the TrainingArguments or deepspeed.initialize, or leave it out."
+    "bucketred took over nothing of DeepSpeed's: the run asks for it, and no engine was made. "
+    "Check that its config reaches the TrainingArguments, accelerator.prepare or "
+    "deepspeed.initialize, or launch without it."
 )
 _NOT_AVERAGED = (
     "this rank is one of several, and has stepped an optimizer while nothing averaged its "
@@ -37,16 +42,41 @@ _NOT_AVERAGED = (
 # them would import torch anyway.
 _ADAPTED = (
     *("accelerate.", "transformers.train", "transformers.modeling_utils"),
-    "transformers.integrations.deepspeed",
+    *("transformers.integrations.deepspeed", "peft."),
 )
 
 _is_waiting_for_torch = "torch" not in sys.modules  # A .pth file may have imported it.
-_has_wrapper = False
+_has_wrapper = _has_engine = _has_stepped = False
+_patching: Any = None
 _traffic: Any = None
 
 
 def _say(message: str) -> None:
     print(f"bucketred: {message}", file=sys.stderr, flush=True)
+
+
+def _has_deepspeed_flag() -> bool:
+    """Launch scripts turn it off with an empty value, or with None."""
+    arguments = getattr(sys, "argv", [""])[1:]
+    if {"-h", "--help"} & set(arguments):
+        return False
+    for index, argument in enumerate(arguments):
+        name, has_value, value = argument.partition("=")
+        value = value if has_value else [*arguments, "on"][index + 1]
+        is_off = value.lower() in ("", "none", "null", "false", "0")
+        if name in ("--deepspeed", "--use_deepspeed") and not is_off:
+            return True
+    return False
+
+
+def _leave_token() -> str:
+    """Returns its owner and path. `tempfile` would settle its folder before the script can."""
+    if next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") == "0":
+        for folder in (os.environ.get("TMPDIR") or "/tmp", "/tmp", "."):
+            path = os.path.abspath(f"{folder}/bucketred-patch-{os.urandom(8).hex()}")
+            with contextlib.suppress(OSError), open(path, "xb"):
+                return f"{os.getpid()}:{path}"
+    return ":"
 
 
 def _take_token() -> bool:
@@ -60,18 +90,28 @@ def _take_token() -> bool:
 def _on_wrapper() -> None:
     global _has_wrapper
     _has_wrapper = True
-    if not _ASKS_FOR_DEEPSPEED and _take_token():
+    if not (_HAS_FLAG or _patching.has_deepspeed_config()) and _take_token():
         _say("this run uses bucketred.DDP in place of torch's DistributedDataParallel.")
 
 
+def _on_engine() -> None:
+    global _has_engine
+    _has_engine = True
+    _take_token()
+
+
 def _on_first_step(is_one_of_several: bool) -> None:
-    if _ASKS_FOR_DEEPSPEED and _has_wrapper:
+    global _has_stepped
+    _has_stepped = True
+    if _has_wrapper and (_HAS_FLAG or _HAS_YAML):
         from bucketred import Error
 
         raise Error(f"Training has begun with DistributedDataParallel, and {_NO_ENGINE}")
-    if os.path.exists(_TOKEN) and _ASKS_FOR_DEEPSPEED:
+    if _has_wrapper or not os.path.exists(_TOKEN):
+        return
+    if _HAS_FLAG:
         _say(f"an optimizer has stepped, and so far {_NO_ENGINE}")
-    elif os.path.exists(_TOKEN) and is_one_of_several:
+    elif is_one_of_several:
         _say(
             "training has begun on several ranks with no DistributedDataParallel to replace. "
             "FSDP is not taken over. If the ranks exchange no gradients in some other way, the "
@@ -81,14 +121,15 @@ def _on_first_step(is_one_of_several: bool) -> None:
 
 def _on_exit() -> None:
     may_report = str(os.getpid()) == _OWNER and _take_token()
-    if hasattr(sys, "last_value"):  # A traceback has been printed, which says more.
+    if hasattr(sys, "last_value") or _has_engine:  # A traceback says more.
         return
-    if may_report and _ASKS_FOR_DEEPSPEED:
+    if (may_report and _HAS_FLAG) or (_has_stepped and _patching.has_deepspeed_config()):
+        _take_token()
         _fail(f"the script has ended, and {_NO_ENGINE}")
     elif _traffic and _traffic.has_trained_alone:
         _fail(_NOT_AVERAGED)
-    elif may_report:
-        _say("the script built no DistributedDataParallel, so nothing was replaced.")
+    elif may_report and os.environ.get("_BUCKETRED_PATCH_PID") == _OWNER:  # No shell's errand.
+        _say("the script built no DistributedDataParallel and no engine, so nothing was replaced.")
 
 
 def _fail(message: str) -> None:
@@ -101,13 +142,13 @@ def _fail(message: str) -> None:
 
 
 def _apply() -> None:
-    global _traffic
+    global _patching, _traffic
     if importlib.util.find_spec("bucketred") is None:
         _say(f"{sys.executable} has no bucketred, so it keeps torch's DistributedDataParallel.")
         return
     from bucketred._cli import patching
 
-    _traffic = patching.install(_ASKS_FOR_DEEPSPEED, _on_wrapper, _take_token, _on_first_step)
+    _patching, _traffic = patching, patching.install(_on_wrapper, _on_engine, _on_first_step)
 
 
 def _execute_and_apply(module: ModuleType, execute: Callable[[], None]) -> None:
@@ -123,7 +164,7 @@ def _execute_and_apply(module: ModuleType, execute: Callable[[], None]) -> None:
 
 
 def _import_torch_first(name: str) -> None:
-    if _is_waiting_for_torch and name.startswith(_ADAPTED):
+    if _is_waiting_for_torch and name.startswith(_ADAPTED) and importlib.util.find_spec("torch"):
         importlib.import_module("torch")
 
 
@@ -141,11 +182,19 @@ def _load_alone(name: str) -> Any:
     return sys.modules.get(name) or _load(importlib.util.spec_from_file_location(name, path))
 
 
-atexit.register(_on_exit)
 _finder = _load_alone("_util.imports").finder()
 _finder.resolvers.append(_import_torch_first)
 if not (_presence := _load_alone("integrations.deepspeed.package.presence")).is_declined():
     _presence.install()
+    if _has_deepspeed_flag():
+        os.environ["_BUCKETRED_PATCH_DEEPSPEED"] = "1"
+if "_BUCKETRED_PATCH_TOKEN" not in os.environ:
+    os.environ["_BUCKETRED_PATCH_TOKEN"] = _leave_token()
+_OWNER, _, _TOKEN = os.environ["_BUCKETRED_PATCH_TOKEN"].partition(":")
+_HAS_FLAG = "_BUCKETRED_PATCH_DEEPSPEED" in os.environ
+# `accelerate launch` sets it for a DeepSpeed YAML, with which scripts that train nothing run too.
+_HAS_YAML = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and not _presence.is_declined()
+atexit.register(_on_exit)
 if _is_waiting_for_torch:
     _finder.around.update(torch=_execute_and_apply, bucketred=_execute_and_apply)
 else:

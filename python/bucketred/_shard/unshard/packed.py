@@ -142,7 +142,8 @@ def _let_torchao_save_entries() -> None:
     """What `save_pretrained` calls for such a model refuses any subclass but torchao's own."""
 
     def replace(module: Any) -> None:
-        stock = module.flatten_tensor_state_dict
+        if (stock := getattr(module, "flatten_tensor_state_dict", None)) is None:
+            return
 
         @functools.wraps(stock)
         def flatten(tensors_dict: Mapping[str, Any]) -> Any:

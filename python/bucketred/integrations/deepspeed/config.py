@@ -6,7 +6,6 @@ import contextlib
 import copy
 import difflib
 import json
-import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -22,10 +21,6 @@ from bucketred.integrations.deepspeed.schema import TUNING_ONLY, Schema, Unsuppo
 AUTO = "auto"
 _OFFLOADS = {"offload_optimizer": 1, "offload_param": 3}  # Each with the stage that first reads it.
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-_NO_CLIPPING_KEY = (
-    "gradient_clipping is not set, so it is 1.0, as in DeepSpeed 0.20. Up to 0.19.0 it did not "
-    "clip: for that, write 0."
-)
 
 _mentioned: set[str] = set()
 
@@ -88,7 +83,6 @@ class CheckedConfig:
     """`settings` is a copy in DeepSpeed's present spelling. It still has "auto" and unused keys."""
 
     def __init__(self, source: Any) -> None:
-        self.tuning: list[str] = []
         self.notes: list[str] = []
         given = dict(read(source))
         if isinstance(switch := given.get("zero_optimization"), bool):
@@ -137,10 +131,10 @@ class CheckedConfig:
                     f"has {path} = {value!r:.80}, and bucketred lacks {rule.what}. That changes "
                     "results or memory, so remove it, or run this job with DeepSpeed."
                 )
-        elif rule is TUNING_ONLY:
-            if value != math.inf:  # Accelerate's steps_per_print, which no user wrote.
-                self.tuning.append(path)
-        elif value != AUTO:
+        elif rule is schema.MONITOR:
+            if isinstance(value, Mapping) and _is_on(value.get("enabled", False)):
+                self.notes.append(f"{path} is enabled, and bucketred writes no such log.")
+        elif rule is not TUNING_ONLY and value != AUTO:
             try:
                 value = rule(value)
             except ValueError as error:
@@ -160,7 +154,8 @@ class CheckedConfig:
         is_strict &= known is not schema.MUON  # For that it picks the keys that it knows.
         if is_strict and known.get((likely or "").removeprefix(prefix)) is not TUNING_ONLY:
             raise BadConfig(f"has {prefix}{key}, which is unknown.{guess or ' Remove it.'}")
-        self.notes.append(f"{prefix}{key} is not a key of DeepSpeed's, and is ignored.{guess}")
+        if "comment" not in key.lower() and not key.startswith(("_", "#", "/")):
+            self.notes.append(f"{prefix}{key} is not a key of DeepSpeed's, and is ignored.{guess}")
 
     def _check_offloads(self, zero: dict[str, Any]) -> None:
         stage = zero.setdefault("stage", 0)
@@ -169,9 +164,7 @@ class CheckedConfig:
                 zero.setdefault(new, {"device": "cpu"})
         for key, first in _OFFLOADS.items():
             path, device = f"zero_optimization.{key}.device", zero.get(key, {}).get("device")
-            if device in ("cpu", "nvme") and stage != AUTO and stage < first:
-                self.notes.append(f"{path} is ignored at stage {stage}, as in DeepSpeed.")
-            elif device == "nvme":
+            if device == "nvme" and (stage == AUTO or stage >= first):
                 raise BadConfig(
                     f'has {path} = "nvme", and bucketred lacks NVMe offload. Write "cpu" if the '
                     "host has the memory, or run this job with DeepSpeed."
@@ -302,16 +295,10 @@ class Config(CheckedConfig):
             )
         return micro * steps * ranks, micro, steps
 
-    def give_notice(self, trains: bool) -> None:
+    def give_notice(self) -> None:
         """One warning, of all that this process has not been told yet."""
-        notes = list(self.notes)
-        if trains and "gradient_clipping" not in self.settings:
-            notes.append(_NO_CLIPPING_KEY)
-        notes = [note for note in notes if note not in _mentioned]
-        tuning = [key for key in self.tuning if key not in _mentioned]
-        _mentioned.update(notes, tuning)
-        if tuning:
-            notes.append(f"These only tune DeepSpeed, and have no effect: {', '.join(tuning)}.")
+        notes = [note for note in self.notes if note not in _mentioned]
+        _mentioned.update(notes)
         if notes:
             warnings.warn("\n  ".join(["About the DeepSpeed config:", *notes]), stacklevel=3)
 

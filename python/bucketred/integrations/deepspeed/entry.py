@@ -114,7 +114,7 @@ def initialize(
     }
     agree(group.native, _CALL, same=agreed)
     if dist.get_rank() == 0:
-        settings.give_notice(trains)
+        settings.give_notice()
 
     marks.partition_all()
     has_masters = trains and not stage and settings.dtype is not None

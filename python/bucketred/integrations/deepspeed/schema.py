@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 Kind = Callable[[Any], Any]
-Schema = Mapping[str, Any]  # To a Kind, TUNING_ONLY, an Unsupported, or the Schema of a section.
+Schema = Mapping[str, Any]  # To a Kind, a marker below, an Unsupported, or a section's Schema.
 TUNING_ONLY = object()  # It changes DeepSpeed's speed, buffers or logs, and no result.
+MONITOR = object()  # A section that asks for a log, which its user would miss.
 
 _SWITCHES = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 _SWITCHES |= {"yes": True, "no": False, "on": True, "off": False}
@@ -249,11 +250,12 @@ ROOT: Schema = {
         ("compression_training", "quantize_training", "weight_quantization", "eigenvalue"),
         Unsupported("DeepSpeed's compression"),
     ),
+    **dict.fromkeys(("tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler"), MONITOR),
     **_tuning(
         "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers "
         "prescale_gradients gradient_predivide_factor sparse_gradients disable_allgather "
         "disable_python_gc zero_force_ds_cpu_optimizer vocabulary_size graph_harvesting aio "
-        "flops_profiler comms_logger tensorboard wandb comet csv_monitor nebula datastates "
+        "comms_logger nebula datastates "
         "seq_parallel_communication_data_type use_data_before_expert_parallelism pipeline "
         "data_parallel_size compile"
     ),

@@ -1,12 +1,13 @@
 """What the frameworks' code for DeepSpeed needs beyond the package.
 
-Checked on Accelerate 1.10 and 1.16, and on transformers 4.57 and 5.27.
+Checked on Accelerate 0.23, 1.10 and 1.16, and on transformers 4.33, 4.57 and 5.27.
 """
 
 import contextlib
 import copy
 import functools
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -31,8 +32,7 @@ _STATE, _MODELS = "accelerate.state", "transformers.modeling_utils"
 def adapt() -> None:
     for name in ("accelerate.utils", "accelerate.accelerator", "transformers.trainer"):
         after_import(name, add_deepspeed_names)
-    after_import("accelerate.accelerator", _keep_optimizers)
-    wrap_method("accelerate.accelerator:Accelerator._prepare_deepspeed", _join_optimizers)
+    wrap_method("accelerate.accelerator:Accelerator.prepare", _prepare)
     wrap_method(f"{_STATE}:AcceleratorState.__init__", _start_run)
     after_import("transformers.integrations.deepspeed", _give_configs_their_base)
     # See [Note: sharding at construction]. A model from a config is initialised after its `Init`,
@@ -52,15 +52,22 @@ def is_asked() -> bool:
 def add_deepspeed_names(module: Any) -> None:
     """Adds the names of Accelerate's DeepSpeed support to one of its modules. It leaves them out
     if it was imported while there was no DeepSpeed."""
-    source = importlib.import_module("accelerate.utils.deepspeed")
+    try:
+        source = importlib.import_module("accelerate.utils.deepspeed")
+    except ImportError:  # transformers can do without Accelerate.
+        return
     for name, value in vars(source).items():
         if getattr(value, "__module__", None) == source.__name__:
             vars(module).setdefault(name, value)
 
 
-def _keep_optimizers(module: Any) -> None:
-    """To offload, Accelerate would put DeepSpeed's Adam in the place of nearly any optimizer."""
-    module.map_pytorch_optim_to_deepspeed = lambda optimizer: optimizer
+def _prepare(accelerator: Any, stock: Callable[..., Any], /, *given: Any, **options: Any) -> Any:
+    stock = functools.partial(stock, **options)
+    if accelerator.distributed_type != "DEEPSPEED":
+        return stock(*given)
+    # Or, to offload, Accelerate would put DeepSpeed's Adam in the place of nearly any optimizer.
+    accelerator.state.deepspeed_plugin.deepspeed_config["zero_force_ds_cpu_optimizer"] = False
+    return _join_optimizers(accelerator, stock, *given)
 
 
 def _join_optimizers(accelerator: Any, stock: Callable[..., Any], /, *given: Any) -> Any:
@@ -108,7 +115,7 @@ def _start_run(
 
 def _give_configs_their_base(module: Any) -> None:
     """They derive from `object` if the module was imported while there was no DeepSpeed."""
-    if module.DeepSpeedConfig is object:
+    if getattr(module, "DeepSpeedConfig", None) is object:
         old = (module.HfDeepSpeedConfig, module.HfTrainerDeepSpeedConfig)
         importlib.reload(module)
         for kind in old:
@@ -122,8 +129,11 @@ def _shard_inside(context: Any, kind: Any, stock: Any, /, *args: Any, **kwargs: 
 
 
 def _allow_restarts(module: Any) -> None:
-    stock = module.deepspeed_init
-    module.deepspeed_init = functools.wraps(stock)(functools.partial(_start_anew, stock))
+    """Releases before 4.30 make the engine in there, without Accelerate, and are left to it."""
+    stock = getattr(module, "deepspeed_init", None)
+    expected = ["trainer", "num_training_steps", "inference"]
+    if stock and list(inspect.signature(stock).parameters) == expected:
+        module.deepspeed_init = functools.wraps(stock)(functools.partial(_start_anew, stock))
 
 
 def _start_anew(stock: Any, trainer: Any, num_training_steps: int, inference: bool = False) -> Any:

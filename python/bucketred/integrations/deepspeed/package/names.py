@@ -6,7 +6,6 @@ import functools
 import logging
 import operator
 import os
-import sys
 import warnings
 from typing import Any, NoReturn
 
@@ -16,7 +15,6 @@ from torch import nn
 
 from bucketred._errors import Error
 from bucketred.integrations.deepspeed import (
-    entry,
     launch,
     marks,
     optimizers,
@@ -26,7 +24,7 @@ from bucketred.integrations.deepspeed import (
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
 from bucketred.integrations.deepspeed.engine_optimizer import DeepSpeedOptimizer
-from bucketred.integrations.deepspeed.package import checkpointing, zero, zero_to_fp32
+from bucketred.integrations.deepspeed.package import announcement, checkpointing, zero, zero_to_fp32
 from bucketred.integrations.deepspeed.package.presence import VERSION
 
 logger = logging.getLogger("DeepSpeed")
@@ -163,25 +161,6 @@ def _refuse(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-@functools.wraps(entry.initialize)
-def _initialize(*args: Any, **kwargs: Any) -> Any:
-    results = entry.initialize(*args, **kwargs)
-    engine = results[0]
-    if engine.global_rank == 0:
-        config = engine._config
-        details = [
-            f"ZeRO stage {config.stage}",
-            "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else "no cast",
-            *["optimizer on the host"] * config.offloads_optimizer,
-            *["parameters on the host"] * config.offloads_parameters,
-            *["no optimizer"] * (engine.basic_optimizer is None),
-            f"{engine.world_size} rank{'s' * (engine.world_size > 1)}",
-        ]
-        message = f"bucketred: this run uses bucketred in place of DeepSpeed: {', '.join(details)}."
-        print(message, file=sys.stderr, flush=True)
-    return results
-
-
 _ZERO = {
     "Init": zero.Init,
     "GatheredParameters": zero.GatheredParameters,
@@ -220,7 +199,7 @@ _LIONS = {"FusedLion": FusedLion, "DeepSpeedCPULion": DeepSpeedCPULion}
 # These take the place of DeepSpeed's own, if it is installed.
 REPLACED: dict[str, dict[str, Any]] = {
     "": {
-        "initialize": _initialize,
+        "initialize": announcement.initialize,
         "init_distributed": launch.init_distributed,
         "DeepSpeedEngine": DeepSpeedEngine,
         "tp_model_init": tp_model_init,

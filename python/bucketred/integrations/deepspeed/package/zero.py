@@ -115,7 +115,8 @@ def loading() -> Iterator[None]:
 
 def track_checkpoint_tensors(loader: Any) -> None:
     """Tells the trimmer of each file that this module of transformers opens."""
-    read = loader.load_state_dict
+    if (read := getattr(loader, "load_state_dict", None)) is None:
+        return
 
     @functools.wraps(read)
     def load_state_dict(*args: Any, **kwargs: Any) -> Any:
