@@ -118,8 +118,13 @@ import deepspeed, torch
 store = torch.distributed.HashStore()
 torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-deepspeed.ops.adam.FusedAdam(model.parameters()).step()
-print("stepped")
+class Mine(deepspeed.ops.adam.FusedAdam):
+    def step(self):
+        return super().step() or "stepped"
+torch.nn.init.ones_(weight := model.module.weight).grad = torch.ones(1, 1)
+word = Mine(model.parameters(), 0.25, weight_decay=1).step()
+assert abs(weight.item() - 0.5) < 1e-6
+print(word)
 """
     asked, unasked = (run(tmp_path, script, *flags) for flags in (["--deepspeed"], []))
     assert (asked.returncode, asked.stdout) == (1, "") and NOTHING in asked.stderr
@@ -177,8 +182,8 @@ def test_a_pretrained_model_fine_tuned_at_stage_3_reloads_with_plain_transformer
     flags = ["--deepspeed", config, "--output_dir", tmp_path, "--max_steps", "3", "--use_cpu"]
     result = python(*TORCHRUN, *PATCH, script, *flags)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count(f"{IN_USE} 3") == 2  # To evaluate, and then to train.
-    assert result.stderr.count("These only tune DeepSpeed") == 1
+    assert result.stderr.count(f"{IN_USE} 3") == 1  # Though it evaluates first.
+    assert "no optimizer" not in result.stderr and "DeepSpeed config" not in result.stderr
     before, after = map(float, re.findall(r"Held-out loss \w+: ([\d.]+)", result.stdout))
     assert after < before - 0.3
 

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import time
+import warnings
 from unittest import mock
 
 import pytest
@@ -327,6 +329,28 @@ def test_a_move_before_the_engine_applies_to_every_parameter():
     bucketred.initialize(model=module, config=STAGE_3)
     assert sharded_names(module) == ["0.weight"]
     torch.testing.assert_close(weights_of(module), weights_of(plain.to(world.device())))
+
+
+@pytest.mark.ranks(2)
+def test_an_engines_adapter_is_merged_and_unloaded_without_advice_about_shard():
+    torch.manual_seed(0)
+    base, head = nn.Linear(128, 128).requires_grad_(False), nn.Linear(128, 1)
+    module = nn.Sequential(nn.Sequential(base), head).to(world.device())
+    merged, optimizer = base.weight + 0.5, torch.optim.SGD(head.parameters())
+    engine = bucketred.initialize(model=module, optimizer=optimizer, config=STAGE_3)[0]
+    with pytest.raises(bucketred.Error, match="inside `with deepspeed.zero.Gath") as refusal:
+        base.weight.data += 0.5
+    assert "shard()" not in str(refusal.value)
+    time.sleep(0.1 * world.rank())  # It still needs the slices of a rank that has merged.
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with zero.GatheredParameters(module.parameters()):
+            base.weight.data += 0.5
+            module[0] = base
+        assert torch.equal(base.weight, merged)
+        engine.backward(engine(torch.ones(128, device=world.device())))
+        engine.step()
+    assert torch.equal(bucketred.full_state_dict(engine)["0.weight"], merged.cpu())
 
 
 @pytest.mark.ranks(2)

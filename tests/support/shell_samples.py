@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 from torch.distributed import run as torchrun
 
+from bucketred._cli import deepspeed
 from support.manual import ROOT, read, sources
 
 _READERS_OWN = {"train.py", "package.train"}
@@ -88,12 +89,21 @@ class Shell:
             elif word.endswith(".json"):
                 self._existing(word)
 
+    def _check_patched(self, first=None, *words):
+        """Other packages' commands have tests of their own."""
+        if first == "deepspeed":
+            self._check_python(deepspeed._parser().parse_args(words).script)
+        elif first == "torchrun":
+            self._check_torchrun(*words)
+        elif first not in ("accelerate", "bash", "axolotl", "llamafactory-cli", "swift", "trl"):
+            self._check_python(first, *words)
+
     def _check_module(self, module, *words):
         if module in _READERS_OWN:
             return
         assert importlib.util.find_spec(module), f"There is no module {module}."
         if module == "bucketred.patch":
-            return self._check_python(*words)
+            return self._check_patched(*words)
         command = words[:1] if module == "bucketred" else ()
         known = set(re.findall(r"[\w-]+", _help_of(module, *command)))
         # The benchmarks' words are names of their own. Other commands' are the reader's.

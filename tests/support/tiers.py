@@ -25,6 +25,7 @@ LONG = [
     "frameworks/test_deepspeed_itself.py",
     "frameworks/test_low_bit_state.py",
     "frameworks/test_patch_deepspeed.py",
+    "frameworks/test_launch_lines.py",
     "shard/test_other_optimizers.py",
     "shard/test_stage3_quantised.py",
     "trainers/",

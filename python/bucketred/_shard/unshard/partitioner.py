@@ -56,6 +56,7 @@ class Stage3Options:
     keep_whole: Any = None
     offload_parameters: bool = False
     device: Any = None
+    is_for_engine: bool = False  # Its user calls no `shard`, and so gets no advice about that.
 
 
 def device_for(module: nn.Module, group: Any, device: Any, device_ids: Any) -> torch.device:
@@ -94,6 +95,7 @@ class Partitioner:
         self._names: dict[Any, str] = {p: name for name, p in module.named_parameters()}
         self._ignored = _compat.ignored_names(_compat.marked_as_ignored(module))
         kept = selection.select(module, stage3.keep_whole, "keep_whole")
+        self._is_for_engine = stage3.is_for_engine
         self._kept = set(selection.parameters_in(kept).values())
         ignored = {p for p, name in self._names.items() if name in self._ignored}
         settled = packed.prepare(module, self._kept | ignored)
@@ -282,7 +284,7 @@ class Partitioner:
             for unit in self._units
         ]
         scopes.install(self._module, units, reducer.group if unsharder.is_ordered else None)
-        reducer.subscribe(WholeParams(self._kept))
+        reducer.subscribe(WholeParams(self._kept, self._is_for_engine))
         reducer.listener(WholeParams).warn(reducer)
 
     def _buffer_for(self, source: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -31,10 +31,6 @@ NEED_NO_VALUES = {
 }
 VIEWS_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"}
 
-_UNDER_DEEPSPEED = (
-    " In a DeepSpeed script, that context is deepspeed.zero.GatheredParameters(parameters, "
-    "modifier_rank=0)."
-)
 
 # `_storages` keeps each storage's Python object alive, for the other two to have as a key.
 _storages: Any = WeakIdKeyDictionary()
@@ -434,12 +430,21 @@ def restore(tensor: Any, data: torch.Tensor) -> bool:
 
 @_compat.not_compiled
 def refuse_write(sharded: torch.Tensor, how: str) -> NoReturn:
+    storage = _C.sharded_storage(sharded)
+    state = state_of(storage and stored_at(storage))
+    fix = (
+        "`with model.gathered(..., edit=True):`, or before bucketred.shard(), which takes a dtype "
+        "and a device. If forward changes the parameter, pass it in keep_whole. To train it, use "
+        "the optimizer that shard() returns."
+    )
+    if state and (state.has_engine or state.awaits_engine):
+        fix = (
+            "`with deepspeed.zero.GatheredParameters(parameters, modifier_rank=0):`. To merge an "
+            "adapter, pass all of model.parameters()."
+        )
     raise Error(
         f"{_name_of(sharded)} is sharded: each rank holds a slice of it, so {how} has no whole "
-        "tensor to change. Do it on every rank inside `with model.gathered(..., edit=True):`, or "
-        "before bucketred.shard(), which takes a dtype and a device. If forward changes the "
-        "parameter, pass it in keep_whole. To train it, use the optimizer that shard() returns."
-        + (_UNDER_DEEPSPEED if "deepspeed" in sys.modules else "")
+        f"tensor to change. Do it on every rank inside {fix}"
     )
 
 

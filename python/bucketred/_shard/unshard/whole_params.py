@@ -16,6 +16,7 @@ from bucketred._shard.state import ShardState
 from bucketred._shard.unshard import packed, sharded_param
 
 SMALL = 1 << 14  # In elements. Gathering fewer costs more in latency than it saves in memory.
+_NEW = "Shard the module again for those that are new or reshaped"
 
 _named = WeakIdKeyDictionary()  # Sharding a module again does not name these again.
 
@@ -35,7 +36,8 @@ def needed_whole(layer: nn.Module) -> dict[torch.Tensor, str]:
 class WholeParams(Listener):
     """Warns on rank 0, of all but those that the user has asked to have `kept`."""
 
-    def __init__(self, kept: Iterable[nn.Parameter]) -> None:
+    def __init__(self, kept: Iterable[nn.Parameter], is_for_engine: bool) -> None:
+        self._is_for_engine = is_for_engine
         self._kept = WeakIdKeyDictionary(dict.fromkeys(kept))
         self._rosters = 0
         self._said: set[str] = set()  # A merge and its undoing make new parameters each time.
@@ -54,16 +56,20 @@ class WholeParams(Listener):
         total, by_reason = 0, dict[str, list[str]]()
         for name, p in news.items():
             _named[p], size = None, packed.size_of(p)
+            why = needed.get(p) or _reason_for(p)
+            if self._is_for_engine and (p in needed or (why == _NEW and not p.requires_grad)):
+                continue  # As after merging an adapter. An engine's user could do nothing about it.
             if (entry := f"{name} ({size} bytes)") not in self._said:
                 self._said.add(entry)
-                by_reason.setdefault(needed.get(p) or _reason_for(p), []).append(entry)
+                by_reason.setdefault(why, []).append(entry)
                 total += size
         if not by_reason:
             return
         lists = " ".join(f"{why}: {', '.join(names)}." for why, names in by_reason.items())
+        fix = " If that is intended, pass them to shard() in keep_whole."
         warnings.warn(
             f"Stage 3 leaves {total / 2**20:.1f} MiB of large parameters whole on "
-            f"every rank. {lists} If that is intended, pass them to shard() in keep_whole.",
+            f"every rank. {lists}{'' if self._is_for_engine else fix}",
             stacklevel=1,
         )
 
@@ -79,7 +85,7 @@ def _reason_for(parameter: torch.Tensor) -> str:
     if parameter.layout != torch.strided or parameter.is_quantized:
         return "Only dense ones can be sharded"
     if type(parameter) is nn.Parameter or packed.is_packed(parameter):
-        return "Shard the module again for those that are new or reshaped"
+        return _NEW
     if quantised.has_parts(parameter) and parameter.requires_grad:
         return f"A {type(parameter).__name__} is sharded only if it is frozen"
     return f"This {type(parameter).__name__} is of no kind that can be sharded"

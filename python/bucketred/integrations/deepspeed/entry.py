@@ -130,7 +130,9 @@ def initialize(
     if stage:
         stage3 = Stage3Options()
         if stage == 3:
-            stage3 = Stage3Options(offload_parameters=settings.offloads_parameters, device=device)
+            stage3 = Stage3Options(
+                offload_parameters=settings.offloads_parameters, device=device, is_for_engine=True
+            )
         offloads = settings.offloads_optimizer
         asked = sharding.Request(
             stage,

@@ -44,12 +44,28 @@ def gathered(
             if named:
                 find = functools.partial(_now_named, reducer.module, named)
                 call = "GatheredParameters"
-                stack.enter_context(gathering.gather(reducer, named, find, source, call, on_change))
+                held = find() if source is None and on_change is check_change else {}
+                judge = functools.partial(_keep_if_unloaded, reducer.module, held, on_change)
+                stack.enter_context(gathering.gather(reducer, named, find, source, call, judge))
             for parameter in named.values():
                 del left[parameter]
                 _contexts[id(parameter)] += 1
             stack.callback(_leave, list(named.values()))
         yield
+
+
+def _keep_if_unloaded(
+    module: nn.Module,
+    held: gathering.Named,
+    otherwise: Callable[[gathering.GatheredParam], None],
+    changed: gathering.GatheredParam,
+) -> None:
+    """Scripts merge an adapter, unload it and save, all without a modifier_rank. The merged values
+    are then all that is left of the adapter, so they stay, whole on each rank that has them."""
+    if held.get(changed.name) is changed.parameter and not _now_named(module, [changed.name]):
+        changed.stays_whole = True
+    else:
+        otherwise(changed)
 
 
 def _leave(parameters: list[nn.Parameter]) -> None:

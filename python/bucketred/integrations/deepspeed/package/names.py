@@ -6,7 +6,6 @@ import functools
 import logging
 import operator
 import os
-import warnings
 from typing import Any, NoReturn
 
 import torch
@@ -17,7 +16,6 @@ from bucketred._errors import Error
 from bucketred.integrations.deepspeed import (
     launch,
     marks,
-    optimizers,
     parameter_offload,
     schedules,
 )
@@ -25,6 +23,12 @@ from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
 from bucketred.integrations.deepspeed.engine_optimizer import DeepSpeedOptimizer
 from bucketred.integrations.deepspeed.package import announcement, checkpointing, zero, zero_to_fp32
+from bucketred.integrations.deepspeed.package.fused import (
+    DeepSpeedCPUAdam,
+    DeepSpeedCPULion,
+    FusedAdam,
+    FusedLion,
+)
 from bucketred.integrations.deepspeed.package.presence import VERSION
 
 logger = logging.getLogger("DeepSpeed")
@@ -33,49 +37,6 @@ logger = logging.getLogger("DeepSpeed")
 def log_dist(message: str, ranks: list[int] | None = None, level: int = logging.INFO) -> None:
     if {-1, dist.get_rank() if dist.is_initialized() else -1} & set(ranks or [-1]):
         logger.log(level, message)
-
-
-class FusedAdam:
-    """Constructing it gives torch's Adam or AdamW."""
-
-    def __new__(cls, params: Any, *args: Any, **kwargs: Any) -> Any:
-        order = "lr bias_correction betas eps adam_w_mode weight_decay amsgrad set_grad_none"
-        return optimizers.adam(params, **_options(order.split(), args, kwargs))
-
-
-class DeepSpeedCPUAdam:
-    """Constructing it gives torch's Adam or AdamW. The config says where it runs."""
-
-    def __new__(cls, model_params: Any, *args: Any, **kwargs: Any) -> Any:
-        order = "lr bias_correction betas eps weight_decay amsgrad adamw_mode fp32_optimizer_states"
-        options = _options(order.split(), args, kwargs)
-        return optimizers.adam(model_params, adam_w_mode=options.pop("adamw_mode", True), **options)
-
-
-class FusedLion:
-    """Constructing it gives a Lion in plain torch."""
-
-    def __new__(cls, params: Any, *args: Any, **kwargs: Any) -> Any:
-        order = "lr betas weight_decay set_grad_none"
-        return optimizers.lion(params, **_options(order.split(), args, kwargs))
-
-
-class DeepSpeedCPULion:
-    """Constructing it gives a Lion in plain torch. The config says where it runs."""
-
-    def __new__(cls, model_params: Any, *args: Any, **kwargs: Any) -> Any:
-        order = "lr betas weight_decay fp32_optimizer_states"
-        return optimizers.lion(model_params, **_options(order.split(), args, kwargs))
-
-
-def _options(order: list[str], args: Any, kwargs: Any) -> dict[str, Any]:
-    if len(args) > len(order):
-        raise TypeError(f"Too many arguments. After the parameters come only {', '.join(order)}.")
-    options = dict(**dict(zip(order, args, strict=False)), **kwargs)  # Refuses one given twice.
-    for name in ("set_grad_none", "fp32_optimizer_states"):
-        if not options.get(name, True):
-            warnings.warn(f"{name}=False only tunes DeepSpeed, and has no effect.", stacklevel=3)
-    return options
 
 
 class DeepSpeedConfig:

@@ -178,7 +178,9 @@ class Init(contextlib.ContextDecorator):
         if not parameters or any(is_lazy(p) or p.is_meta for p in parameters):
             return
         weights.check(module)
-        stage3 = Stage3Options(offload_parameters=self._offloads, device=launch.device_for(module))
+        stage3 = Stage3Options(
+            offload_parameters=self._offloads, device=launch.device_for(module), is_for_engine=True
+        )
         asked = sharding.Request(3, weights.casts_for(module, self._config, self._dtype), stage3)
         options = {"process_group": self._group, "forward_sync_buffers": False}
         wrapper = InitWrapper.__new__(InitWrapper)
