@@ -8,15 +8,18 @@ import torch
 from safetensors.torch import save_file
 
 from bucketred._checkpoint import folder
+from bucketred._checkpoint.deepspeed import files as deepspeed
+from bucketred._checkpoint.deepspeed.reader import DeepSpeedReader
 from bucketred._checkpoint.items import is_dense
 from bucketred._checkpoint.ranks import explain
 from bucketred._checkpoint.reader import Reader
 from bucketred._checkpoint.schema import master_key, weight_key
+from bucketred._checkpoint.source import Source
 from bucketred._checkpoint.weights import check_ranks_are_alike, some
 from bucketred._errors import Error
 
 
-def _tensors(reader: Reader, masters: bool) -> dict[str, torch.Tensor]:
+def _tensors(reader: Source, masters: bool) -> dict[str, torch.Tensor]:
     """A tied weight is read once for each name, since the format has no shared tensors."""
     check_ranks_are_alike(reader)
     tensors, skipped = {}, []
@@ -38,8 +41,18 @@ def _tensors(reader: Reader, masters: bool) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def _source(checkpoint: Path) -> Source:
+    """Ours or DeepSpeed's, as rank 0 sees it."""
+    if deepspeed.is_checkpoint(checkpoint):
+        return DeepSpeedReader(checkpoint)
+    (manifest := folder.read_manifest(checkpoint)).verify()
+    return Reader(manifest)
+
+
 def _read(checkpoint: Path, masters: bool) -> dict[str, torch.Tensor]:
     """Starts again if a save replaces the checkpoint meanwhile."""
+    if deepspeed.is_checkpoint(checkpoint):
+        return _tensors(_source(checkpoint), masters)
     tensors: dict[str, torch.Tensor] = {}
 
     def read() -> None:
@@ -55,9 +68,10 @@ def _read(checkpoint: Path, masters: bool) -> dict[str, torch.Tensor]:
 
 def _export(checkpoint: Path, output: Path, masters: bool) -> None:
     checkpoint /= folder.latest_tag(checkpoint) or ""
-    manifest = folder.read_manifest(checkpoint)
-    target, manifest_file = output.resolve(), (checkpoint / folder.MANIFEST).resolve()
-    if target == manifest_file or target.parent == manifest.data.resolve():
+    own = [checkpoint / name for name in (folder.MANIFEST, *folder.deepspeeds_in(checkpoint))]
+    data = None if deepspeed.is_checkpoint(checkpoint) else folder.read_manifest(checkpoint).data
+    target = output.resolve()
+    if target in map(Path.resolve, own) or (data and target.parent == data.resolve()):
         raise Error(f"{output} is a part of the checkpoint. Choose another output.")
     if output.exists() and not output.is_file():
         raise Error(f"{output} is not a file. Name one, such as model.safetensors.")

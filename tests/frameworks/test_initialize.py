@@ -327,7 +327,7 @@ def test_weights_load_alone_leniently_and_export():
 
         (folder / "theirs").mkdir(exist_ok=True)
         (folder / "theirs/mp_rank_00_model_states.pt").touch()
-        with pytest.raises(bucketred.Error, match="DeepSpeed wrote it.*zero_to_fp32.py"):
+        with pytest.raises(bucketred.Error, match="model_states.pt is truncated or corrupt"):
             engine.load_checkpoint(folder, "theirs")
 
 

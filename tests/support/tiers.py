@@ -23,6 +23,7 @@ LONG = [
     "system/test_cuda_build.py",
     "frameworks/test_transformers4.py",
     "frameworks/test_deepspeed_itself.py",
+    "frameworks/test_deepspeed_checkpoints.py",
     "frameworks/test_low_bit_state.py",
     "frameworks/test_patch_deepspeed.py",
     "frameworks/test_launch_lines.py",

@@ -41,6 +41,7 @@ _DRAFT = re.compile(rf"\.{_GENERATION.pattern}\.json")
 _READS = 20  # Attempts at reading a checkpoint that other jobs keep replacing.
 _ABANDONED_SECONDS = 3600
 _FILE = re.compile(r"__\d{1,9}_\d{1,9}\.distcp|__\d{1,9}\.index|\.metadata(\.tmp)?|bucketred\.json")
+_DEEPSPEEDS = re.compile(r"[^.].*[_-](model|optim)_states\.pt")
 
 Files = dict[str, dict[str, int]]  # By name, what `measure` says.
 
@@ -207,11 +208,6 @@ def _why_not_a_checkpoint(root: Path) -> str:
         fix = f"Pass {root.parent}, which is one."
     elif _generations_in(root) or _drafts_in(root):
         fix = f"It has no {MANIFEST}, so its first save or a copy of it never finished."
-    elif any(root.glob("*_model_states.pt")):
-        fix = (
-            "DeepSpeed wrote it. Get its weights with the zero_to_fp32.py beside it, and start "
-            "from those."
-        )
     elif (root / INDEX).exists():
         fix = "Read it with torch.distributed.checkpoint, which wrote it."
     else:
@@ -226,6 +222,12 @@ def _generations_in(root: Path) -> list[Path]:
 
 def _drafts_in(root: Path) -> list[Path]:
     return [entry for entry in root.iterdir() if _DRAFT.fullmatch(entry.name)]
+
+
+def deepspeeds_in(root: Path) -> list[str]:
+    """The names of the files that DeepSpeed has saved there."""
+    entries = root.iterdir() if root.is_dir() else ()
+    return sorted(entry.name for entry in entries if _DEEPSPEEDS.fullmatch(entry.name))
 
 
 def _others_in(root: Path) -> list[str]:
@@ -250,7 +252,7 @@ def new_generation(root: Path) -> Iterator[Path]:
     if (root / MANIFEST).exists():  # It may replace a damaged one, but no newer or foreign one.
         with contextlib.suppress(Damaged):
             read_manifest(root)
-    elif others:
+    elif others and not deepspeeds_in(root):
         raise Error(
             f"{root} is not a bucketred checkpoint, and holds other files, such as {others[0]}. "
             "Save into a new or empty folder."

@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 
 from bucketred._checkpoint import schema
 from bucketred._checkpoint.items import Items, TensorSlice, is_dense
-from bucketred._checkpoint.reader import Reader
 from bucketred._checkpoint.schema import master_key, outside_key, record_key, state_key, weight_key
+from bucketred._checkpoint.source import Group, Source
 from bucketred._checkpoint.weights import Weights, check_form, some
 from bucketred._compat import checkpoint as compat
 from bucketred._compat.optimizers import unhooked_copy, unhooked_step, without_nesting
@@ -119,7 +119,7 @@ class OptimizerState(abc.ABC):
         kind = {"kind": self.kind, "packages": self._packages}
         return {**kind, "groups": groups, **kept, **self._describe_state(items)}
 
-    def _check(self, saved: dict[str, Any] | None, reader: Reader) -> None:
+    def _check(self, saved: dict[str, Any] | None, reader: Source) -> None:
         if saved is None:
             raise Error(
                 "The checkpoint was saved without an optimizer. Pass none, to load its weights."
@@ -150,8 +150,13 @@ class OptimizerState(abc.ABC):
         for name, parameter in self._outside.items():
             check_form(name, parameter, reader.form(outside_key(name)))
 
-    def check(self, reader: Reader) -> None:
-        self._saved = reader.contents["optimizer"]
+    def check(self, reader: Source) -> None:
+        owners = {id(group): each for each in self._members for group in each.param_groups}
+        groups = [
+            Group(parameters, group, owners.get(id(group), self._members[0]))
+            for parameters, group in zip(self._groups, self.optimizer.param_groups, strict=True)
+        ]
+        self._saved: Any = reader.optimizer_for(self.kind, groups)
         self._check(self._saved, reader)
         known = {name for group in self._saved["groups"] for name in group["params"]}
         views = {name: self._weights.view_for(p, reader) for name, p in self._parameters.items()}
@@ -161,7 +166,7 @@ class OptimizerState(abc.ABC):
     def make_room(self) -> None:  # noqa: B027
         """Collective. Decides which rank will hold what."""
 
-    def read(self, reader: Reader) -> None:
+    def read(self, reader: Source) -> None:
         """Brings this rank's state to the host, and changes nothing."""
         self._values = {name: reader.value(outside_key(name)) for name in self._outside}
         self._read_state()
@@ -407,7 +412,7 @@ class _Sharded(OptimizerState):
         scale = scaler.state_dict() if has_scale else None
         return {"scaler": scale, **(extras.describe() if extras.exist else {})}
 
-    def check(self, reader: Reader) -> None:
+    def check(self, reader: Source) -> None:
         """Frozen and unused parameters have records too, and would upset the balance."""
         super().check(reader)
         self._with_state, self._with_master = [], []
@@ -453,6 +458,34 @@ class _Sharded(OptimizerState):
         self._load_extras()
         if self._saved["scaler"] is not None:
             self.optimizer._scaler.load_state_dict(self._saved["scaler"])
+
+
+class MastersAlone:
+    """For a load that leaves the optimizer's state as it is. It is used as an `OptimizerState`."""
+
+    def __init__(self, optimizer: ShardedOptimizer, weights: Weights) -> None:
+        self._optimizer, self._weights = optimizer, weights
+        self._owned = optimizer._refresh()
+
+    def check(self, reader: Source) -> None:
+        self._keys = {}
+        for parameter, each in self._owned.items():
+            source = reader.contents["weights"].get(self._weights.name_of(parameter))
+            if source and master_key(source) in reader and each.rounds(torch.float32):
+                self._keys[each] = master_key(source)
+
+    def make_room(self) -> None:
+        self._optimizer._give_homes(self._keys, "bucketred.load", settles=False)
+
+    def read(self, reader: Source) -> None:
+        self._masters = {
+            each: reader.as_rank(0).elements(key, each.parameter.shape, *each.region[:2])
+            for each, key in self._keys.items()
+        }
+
+    def replace(self) -> None:
+        while self._masters:
+            OwnedParam.seed_master(*self._masters.popitem())
 
 
 def _cut(key: str, value: Any, name: str, owned: OwnedParam) -> Any:

@@ -1,25 +1,24 @@
 """Reads a generation. Each item in its files is what `torch.save` writes."""
 
-import copy
 import io
 import re
-import warnings
 import zipfile
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, BinaryIO
 
 import torch
 
-from bucketred._checkpoint import folder, random_states, schema
+from bucketred._checkpoint import folder, schema
 from bucketred._checkpoint.index import ByteRange, Chunk, Index, TensorEntry
 from bucketred._checkpoint.items import is_dense
+from bucketred._checkpoint.source import Source
 from bucketred._util import serialize
 
 _OF_A_RANK = re.compile(r"rank\d+\.(.*)", re.DOTALL)
 
 
-class Reader:
-    """A verified generation as one rank sees it. One that stored nothing sees rank 0's items.
+class Reader(Source):
+    """A verified generation as one rank sees it.
 
     `members` are the numbers by which the job knows its ranks, and `rank` is an index into them.
     `own_streams` are the default generators that the job seeds differently on each rank.
@@ -35,30 +34,23 @@ class Reader:
         self._data, self._index, self._rank = manifest.data, Index(manifest), 0
         self.differing = {found[1] for found in map(_OF_A_RANK.match, self._index.keys) if found}
         self.contents = self.record(schema.CONTENTS, schema.is_contents)
-        self.is_resized: bool = self.contents["ranks"] != len(members)
+        self.is_resized = self.contents["ranks"] != len(members)
         self._own_streams = own_streams
         stored = _stored_rank(self.contents, members, members[rank])
         self._rank, self._new_member = stored or 0, members[rank] if stored is None else None
         if self._rank and not self.is_resized:
             self.contents = self.record(schema.CONTENTS, schema.is_contents)
 
-    def as_rank(self, rank: int) -> "Reader":
-        view = copy.copy(self)
-        view._rank, view._new_member = rank, None
-        return view
-
     def __contains__(self, key: str) -> bool:
         return self._own(key) in self._index.keys
 
     def form(self, key: str) -> torch.Tensor | None:
-        """A tensor with the item's shape and dtype and no elements, unless it is an object."""
         entry = self._index[self._own(key)]
         if isinstance(entry, ByteRange):
             return None
         return torch.empty(entry.shape, dtype=entry.dtype, device="meta")
 
     def bytes_in(self, key: str) -> int:
-        """Of an object, as it is stored."""
         entry = self._index[self._own(key)]
         return entry.length if isinstance(entry, ByteRange) else 0
 
@@ -68,42 +60,13 @@ class Reader:
             return self._read(key, entry, lambda stream: serialize.decode(stream.read(), key))
         return self.whole(key, torch.Size(entry.shape))
 
-    def own_value(self, key: str) -> Any:
-        """As `value`, but with random states of its own for a rank that stored nothing."""
-        value = self.value(key)
-        if self._new_member is None or not (digests := random_states.digests_in(value)):
-            return value
-        if (size := self.contents["ranks"]) > 1:
-            digests -= random_states.digests_in(self.as_rank(size - 1).value(key))
-        else:
-            defaults = self.contents.get("generators", {})
-            own = {defaults.get(name) for name in self._own_streams}
-            if digests - own:
-                warnings.warn(
-                    f"One rank saved the checkpoint, so rank {self._new_member} gets a copy of a "
-                    f"random state in its {key}, and will draw the same numbers. If the ranks are "
-                    "to draw different ones, seed each with a number of its own after restoring.",
-                    stacklevel=1,
-                )
-            digests &= own
-        return random_states.reseeded(value, digests, self._new_member)
-
     def record(self, key: str, has_form: schema.Form) -> dict[str, Any]:
         record: dict[str, Any] = self.value(key)
         if not has_form(record):
             raise folder.Damaged(self._data, f"has a record {key:.200} that no save has written")
         return record
 
-    def habits(self) -> list[int]:
-        """A run is as right without them."""
-        habits = self.value(schema.HABITS) if schema.HABITS in self else []
-        return habits if schema.are_habits(habits) else []
-
-    def whole(self, key: str, shape: torch.Size) -> torch.Tensor:
-        return self.elements(key, shape, 0, shape.numel()).view(shape)
-
     def elements(self, key: str, shape: torch.Size, start: int, stop: int) -> torch.Tensor:
-        """A row-major range of a tensor, which must have this shape."""
         entry = self._index[self._own(key)]
         if not isinstance(entry, TensorEntry) or entry.shape != shape:
             raise folder.Damaged(self._data, f"has no {key:.200} of shape {list(shape)}")

@@ -11,12 +11,16 @@ from torch.optim import Optimizer
 
 from bucketred import _C
 from bucketred._checkpoint import folder, history, optimizers, random_states
+from bucketred._checkpoint.deepspeed import files as deepspeed
+from bucketred._checkpoint.deepspeed.reader import DeepSpeedReader
 from bucketred._checkpoint.items import Items
 from bucketred._checkpoint.ranks import Ranks, until_done
 from bucketred._checkpoint.reader import Reader
 from bucketred._checkpoint.schema import CONTENTS, EXTRA, HABITS, weight_key
+from bucketred._checkpoint.source import Source
 from bucketred._checkpoint.weights import Weights, wrapper_of
 from bucketred._errors import Error
+from bucketred._shard.optimizer import ShardedOptimizer
 
 T = TypeVar("T")
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -112,6 +116,7 @@ def _save(path: Any, model: nn.Module, optimizer: Any, extra: Any, omit_frozen: 
                 with folder.explaining_cancellation(data):
                     folder.commit(data, files | storage.write_index(data, ranks.size, aliases))
                 folder.sync(call.root)
+            deepspeed.set_aside(call.root, extra)
 
         written = ranks.gather(write)
         ranks.from_first(finish)
@@ -147,9 +152,16 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
 
 @torch.inference_mode(False)
 def load_checked(
-    path: Any, model: nn.Module, optimizer: Any, check: Callable[[Any], object], *, strict: bool
+    path: Any,
+    model: nn.Module,
+    optimizer: Any,
+    check: Callable[[Any], object],
+    *,
+    strict: bool,
+    masters_of: Any = None,
 ) -> Any:
-    """`check` may refuse the `extra`. Without `strict`, it skips weights that one side lacks."""
+    """`check` may refuse the `extra`. Without `strict`, it skips weights that one side lacks.
+    Without `optimizer`, a sharded one may still get its masters."""
     call = _Call("bucketred.load", path, model, optimizer)
     ranks, weights, state = call.ranks, call.weights, call.state
     if all(reasons := ranks.gather(lambda: folder.why_absent(call.root))):
@@ -157,23 +169,43 @@ def load_checked(
     streams = ranks.gather(random_states.global_digests)
     own_streams = [name for name, first in streams[0].items() if streams[-1].get(name) != first]
 
-    def look(manifest: folder.Manifest) -> tuple[Reader, Any]:
-        reader = Reader(manifest, ranks.rank, ranks.labels, own_streams)
+    part: optimizers.OptimizerState | optimizers.MastersAlone | None = state
+    if not state and isinstance(masters_of, ShardedOptimizer):
+        part = ranks.run(lambda: optimizers.MastersAlone(masters_of, weights))
+
+    def look(manifest: folder.Manifest | None) -> tuple[Source, Any]:
+        """A checkpoint without a manifest is DeepSpeed's."""
+        reader = (
+            Reader(manifest, ranks.rank, ranks.labels, own_streams)
+            if manifest
+            else DeepSpeedReader(call.root, ranks.rank, ranks.size, own_streams)
+        )
         check(extra := reader.own_value(EXTRA))
         weights.check(reader, strict)
-        if state:
-            state.check(reader)
+        if part:
+            part.check(reader)
         return reader, extra
 
-    def read(reader: Reader, extra: Any) -> tuple[Any, list[int]]:
+    def make_room() -> None:
+        if part:
+            part.make_room()
+
+    def read(reader: Source, extra: Any) -> tuple[Any, list[int]]:
         """Reads all, and changes nothing."""
-        if state:
-            state.read(reader)
+        if part:
+            part.read(reader)
         weights.read(reader)
         return extra, reader.habits()
 
-    attempts = (_try_to_read(call, look, read) for _ in folder.attempts_to_read(call.root))
-    extra, habits = next(filter(None, attempts))
+    if any(ranks.gather(lambda: deepspeed.is_checkpoint(call.root))):
+        seen = ranks.run(lambda: look(None))
+        make_room()
+        extra, habits = ranks.run(lambda: read(*seen))
+    else:
+        tries = folder.attempts_to_read(call.root)
+        extra, habits = next(
+            filter(None, (_try_to_read(call, look, make_room, read) for _ in tries))
+        )
     call.history.begin_loading()
     try:
         ranks.run(lambda: weights.replace(weights.loaded))
@@ -185,11 +217,12 @@ def load_checked(
         raise
     weights.write(weights.slices, "bucketred.load")
     call.history.finish_loading("model")
-    if state:
+    if part:
         try:
-            ranks.run(state.replace)
+            ranks.run(part.replace)
         except Error as error:
             raise _left_half_done(error) from error
+    if state:
         call.history.finish_loading("optimizer")
     weights.finish_loading()
     ranks.reducer.resume(habits)
@@ -201,7 +234,10 @@ def _left_half_done(error: Error) -> Error:
 
 
 def _try_to_read(
-    call: _Call, look: Callable[[folder.Manifest], Any], read: Callable[..., T]
+    call: _Call,
+    look: Callable[[folder.Manifest], Any],
+    make_room: Callable[[], None],
+    read: Callable[..., T],
 ) -> T | None:
     """Collective. None on all ranks if another job's save has replaced the checkpoint meanwhile."""
     ranks, seen, results = call.ranks, [], []
@@ -217,6 +253,5 @@ def _try_to_read(
     is_whole = survives(lambda: manifest.verify(ranks.rank, ranks.size))
     if not (is_whole and survives(lambda: seen.extend(look(manifest)))):
         return None
-    if call.state:
-        call.state.make_room()
+    make_room()
     return results[0] if survives(lambda: results.append(read(*seen))) else None

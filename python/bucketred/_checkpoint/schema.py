@@ -16,6 +16,15 @@ outside_key = "outside.{}".format
 record_key = "optimizer.{}".format
 state_key = "optimizer.{}.{}".format  # And that of an entry of its state.
 rank_key = "rank{}.{}".format  # A rank's own copy of another key.
+# An engine's `extra` is a record with this key.
+ENGINE_KEY, ENGINE_FORMAT = "bucketred_engine", 1
+ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+
+
+def engine_record(counters: dict[str, int], schedule: Any, client_state: Any) -> dict[str, Any]:
+    parts = {"counters": counters, "lr_scheduler": schedule, "client_state": client_state}
+    return {ENGINE_KEY: ENGINE_FORMAT, **parts}
+
 
 Form = Callable[[Any], bool]
 

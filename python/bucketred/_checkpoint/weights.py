@@ -13,8 +13,8 @@ from torch.nn.parameter import is_lazy
 from bucketred import _C, _compat
 from bucketred._checkpoint.items import Items, TensorSlice, is_dense
 from bucketred._checkpoint.quantised import QuantisedWeights, record_of
-from bucketred._checkpoint.reader import Reader
 from bucketred._checkpoint.schema import master_key, weight_key
+from bucketred._checkpoint.source import Source
 from bucketred._compat import checkpoint as compat
 from bucketred._compat import quantised
 from bucketred._ddp.wrapper import DDP
@@ -61,13 +61,13 @@ class Weights:
         _check_is_whole(self._module)
         self._reducer, self.sharding = wrapper._reducer, wrapper._reducer.listener(ShardState)
         self._live = self._module.state_dict(keep_vars=True)
-        self.values = {_plain(key): value for key, value in self._live.items()}
+        self.values = {plain_name(key): value for key, value in self._live.items()}
         self.quantised = QuantisedWeights(self._module, self.values)
         self._replicas = {id(p): p for p in wrapper._reducer.parameters().values()}
         self._names: dict[int, str] = {}  # Of a tied tensor, its first.
         for name, value in (*self.values.items(), *self._module.named_parameters()):
             if isinstance(value, torch.Tensor):
-                self._names.setdefault(id(value), _plain(name))
+                self._names.setdefault(id(value), plain_name(name))
 
     def name_of(self, parameter: torch.Tensor) -> str | None:
         return self._names.get(id(parameter))
@@ -130,11 +130,11 @@ class Weights:
         parts = value if isinstance(value, tuple) else (value,)
         return any(isinstance(part, torch.Tensor) and part.is_quantized for part in parts)
 
-    def _stored(self, reader: Reader) -> dict[str, str]:
+    def _stored(self, reader: Source) -> dict[str, str]:
         """The names that both sides have, each with that of its data."""
         return {n: source for n, source in reader.contents["weights"].items() if n in self.values}
 
-    def check(self, reader: Reader, strict: bool) -> None:
+    def check(self, reader: Source, strict: bool) -> None:
         stored, omitted = self._stored(reader), set(reader.contents["omitted"])
         absent = [name for name in reader.contents["weights"] if name not in stored]
         if absent and (strict or not stored):
@@ -143,7 +143,8 @@ class Weights:
         if absent and strict:
             raise Error(f"The model has {some(absent)}, which the checkpoint lacks. {_SAME_MODEL}")
         trained = (n for n, value in self.values.items() if getattr(value, "requires_grad", False))
-        if loose := [name for name in trained if name in omitted]:
+        absent = [name for name in trained if name in omitted]
+        if loose := [name for name in absent if self.name_of(self.values[name]) not in stored]:
             warnings.warn(
                 f"The checkpoint omits {some(loose)} as frozen, and the model trains it. It keeps "
                 "the value that it has now.",
@@ -161,12 +162,12 @@ class Weights:
                         f"{_SAME_MODEL}"
                     )
 
-    def view_for(self, value: Any, reader: Reader) -> Reader:
+    def view_for(self, value: Any, reader: Source) -> Source:
         """Replicas that differed stay so only on the same number of ranks, and unsharded."""
         is_common = self.is_replica(value) and (reader.is_resized or self.sharding.stage)
         return reader.as_rank(0) if is_common else reader
 
-    def read(self, reader: Reader) -> None:
+    def read(self, reader: Source) -> None:
         """Stages `slices`, this rank's of each sharded parameter, and `loaded`, a state dict on the
         host. For those parameters, and for what is omitted, that has the module's own values."""
         state, by_source = dict(self.values), {}
@@ -199,7 +200,7 @@ class Weights:
         # A save that omitted frozen parameters kept these, so the next one must.
         self._kept = reader.contents["weights"] if reader.contents["omitted"] else ()
 
-    def _read_part(self, reader: Reader, name: str, part: torch.Tensor) -> None:
+    def _read_part(self, reader: Source, name: str, part: torch.Tensor) -> None:
         key = weight_key(name)
         if key not in reader or (saved := reader.form(key)) is None:
             raise Error(f"{name} is not a plain tensor in the checkpoint. {_SAME_MODEL}")
@@ -212,7 +213,7 @@ class Weights:
     def _stage_part(self, part: torch.Tensor, flat: torch.Tensor) -> None:
         self.slices[part] = flat if _storage_of(part) else flat.view(part.shape)
 
-    def _read_wrapper(self, reader: Reader, name: str, ours: torch.Tensor) -> bool:
+    def _read_wrapper(self, reader: Source, name: str, ours: torch.Tensor) -> bool:
         """Returns false if the checkpoint has what only the wrapper's own class can convert."""
         key = weight_key(name)
         saved: Any = reader.value(key) if reader.form(key) is None else None
@@ -255,8 +256,8 @@ class Weights:
         """Without the parts of quantised weights, which are for `write`."""
         state = copy.copy(state)
         for key, ours in self._live.items():
-            is_kept = _plain(key) in self.quantised.wrappers and state[key] is ours
-            if is_kept or _plain(key) in self.quantised.owners:
+            is_kept = plain_name(key) in self.quantised.wrappers and state[key] is ours
+            if is_kept or plain_name(key) in self.quantised.owners:
                 del state[key]
         try:
             # The names are checked already. Some modules save keys that they do not load.
@@ -297,7 +298,7 @@ def staged(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return storage.slice().copy_(value) if storage and storage.is_uninitialized else value
 
 
-def check_ranks_are_alike(reader: Reader) -> None:
+def check_ranks_are_alike(reader: Source) -> None:
     contents = reader.contents
     if names := [name for name in contents["unshared"] if weight_key(name) in reader.differing]:
         raise Error(
@@ -320,7 +321,7 @@ def check_form(name: str, ours: torch.Tensor, saved: torch.Tensor | None) -> Non
     raise Error(f"{name} has {forms} in the model. {_SAME_MODEL}")
 
 
-def _read(reader: Reader, name: str, ours: Any) -> Any:
+def _read(reader: Source, name: str, ours: Any) -> Any:
     """A weight that changes its dtype comes from the master, which has more bits."""
     key = weight_key(name)
     saved, storage = reader.form(key), _storage_of(ours)
@@ -339,7 +340,7 @@ def _storage_of(value: Any) -> _C.ShardedStorage | None:
     return _C.sharded_param_storage(value) if isinstance(value, ShardedTensor) else None
 
 
-def _plain(key: str) -> str:
+def plain_name(key: str) -> str:
     return ".".join(part for part in key.split(".") if part != compat.COMPILED)
 
 

@@ -1,12 +1,41 @@
 """Every private name of torch or NumPy that checkpoints depend on, each with its reason."""
 
 import sys
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 # torch.compile puts this into the names of a compiled submodule's tensors.
 COMPILED = "_orig_mod"
+# Torch's checkpoint wrapper puts this into the names of parameters, and not into a state dict's.
+CHECKPOINTED = "_checkpoint_wrapped_module"
+
+# The functions by which a pickle of `torch.save` makes a dense tensor. From their arguments, these
+# give its storage, offset, shape, strides and dtype, or None for a conjugate or negative view.
+TENSOR_MAKERS: dict[str, Callable[..., Any]] = {
+    "torch._utils._rebuild_tensor_v2": lambda *a: None if any(a[6:]) else (*a[:4], a[0].dtype),
+    "torch._utils._rebuild_tensor_v3": lambda *a: None if any(a[7:]) else (*a[:4], a[6]),
+}
+# Those by which it gives a tensor a class and attributes. These give the tensor without.
+TENSOR_WRAPPERS: dict[str, Callable[..., Any]] = {
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch._tensor._rebuild_from_type_v2": lambda make, _, arguments, __: make(*arguments),
+}
+
+
+def dtype_in_pickles(module: str, name: str) -> torch.dtype | None:
+    """Such a pickle names a dtype by itself, or by a deprecated class of storages."""
+    if (module, name) == ("torch.storage", "UntypedStorage"):
+        return torch.uint8
+    found = vars(torch).get(name) if module == "torch" else None
+    if isinstance(found, type) and issubclass(found, torch.TypedStorage):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found = getattr(found, "dtype", None)
+    return found if isinstance(found, torch.dtype) else None
 
 
 def copy_versions(source: Any, target: Any) -> None:

@@ -129,6 +129,13 @@ def _children(value: Any, place: str) -> Iterator[tuple[str, Any]]:
         yield from ((f"{place}[{index}]", each) for index, each in enumerate(value))
 
 
+def allowed_globals() -> dict[str, Any]:
+    """The plain data, and what has been allowed so far, by the names that pickles have for them."""
+    given = (*_plain_data(), *torch.serialization.get_safe_globals())
+    pairs = (x if type(x) is tuple else (x, f"{x.__module__}.{x.__qualname__}") for x in given)
+    return {name: each for each, name in pairs}
+
+
 def allowing(classes: list[Any]) -> AbstractContextManager[Any]:
     # On its exit the context forgets all that it was given, even what the user had allowed.
     allowed = torch.serialization.get_safe_globals()

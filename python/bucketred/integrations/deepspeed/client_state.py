@@ -12,13 +12,13 @@ import functools
 import inspect
 import io
 import pickle
-import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
+from bucketred._checkpoint.deepspeed.pickles import imported
 from bucketred._errors import Error
 from bucketred._util import serialize
 
@@ -124,16 +124,10 @@ def _reduce(value: Any) -> Any:
 def _load(data: bytes) -> Any:
     with contextlib.suppress(Error, ValueError, pickle.UnpicklingError):
         names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
-        found = ((_imported(name), name) for name in names)
+        found = ((imported(name), name) for name in names)
         with serialize.allowing([each for each in found if _holds_settings(each[0])]):
             return serialize.decode(data, "client state")
     return Unloaded(data)
-
-
-def _imported(name: str) -> Any:
-    """None unless the process has it already: an import runs code too."""
-    module, _, attribute = name.rpartition(".")
-    return getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
 
 
 def _holds_settings(found: Any) -> bool:

@@ -1,7 +1,7 @@
 """The engine's methods that save and load, in DeepSpeed's layout.
 
 That is a folder for each tag, and a file that names the latest. Each tag's folder is a checkpoint
-of `bucketred.save`, whose `extra` is the engine's record.
+of `bucketred.save`, whose `extra` is the engine's record, or one that DeepSpeed has written.
 """
 
 import argparse
@@ -15,9 +15,16 @@ from typing import Any
 import torch
 
 from bucketred._checkpoint import folder, history, save_load
+from bucketred._checkpoint.deepspeed import files, pickles
 from bucketred._checkpoint.ranks import Ranks
 from bucketred._checkpoint.reader import Reader
-from bucketred._checkpoint.schema import EXTRA
+from bucketred._checkpoint.schema import (
+    ENGINE_COUNTERS,
+    ENGINE_FORMAT,
+    ENGINE_KEY,
+    EXTRA,
+    engine_record,
+)
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
 from bucketred._shard.state import ShardState
@@ -25,9 +32,8 @@ from bucketred._shard.unshard.sharded_param import copy_of
 from bucketred._util import serialize
 from bucketred.integrations.deepspeed.client_state import pack, unpack
 from bucketred.integrations.deepspeed.config import Config
+from bucketred.integrations.deepspeed.schedules import fitted
 
-_FORMAT, _FORMAT_KEY = 1, "bucketred_engine"
-_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _CLIENT_TYPES = [argparse.Namespace, types.SimpleNamespace, PosixPath]  # Of parsed arguments.
 # DeepSpeed leaves a script beside the tags. Checkpoints keep this one, so its import must last.
 _CONVERTER = '''\
@@ -76,16 +82,13 @@ class EngineCheckpoints(DDP):
             schedule = self.lr_scheduler.state_dict()
         elif loaded_at != self.global_steps:
             schedule = None
+        counters = {name: getattr(self, name) for name in ENGINE_COUNTERS}
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
         ranks, root = _begin(self, "save_checkpoint()", save_dir, name)
         with serialize.allowing(_CLIENT_TYPES):
             optimizer = self._trained_by
-            record = {
-                _FORMAT_KEY: _FORMAT,
-                "counters": {name: getattr(self, name) for name in _COUNTERS},
-                "lr_scheduler": schedule,
-                "client_state": ranks.run(lambda: pack(dict(client_state or {}))),
-            }
+            packed = ranks.run(lambda: pack(dict(client_state or {})))
+            record = engine_record(counters, schedule, packed)
             save_load.save(
                 root / name, self, optimizer, record, omit_frozen=exclude_frozen_parameters
             )
@@ -109,20 +112,28 @@ class EngineCheckpoints(DDP):
         has_scheduler = self.lr_scheduler is not None
         schedules = has_scheduler and load_lr_scheduler_states and not load_module_only
         check = functools.partial(_record_in, needs_schedule=schedules)
+        is_deepspeeds = files.is_checkpoint(path)
+        # As in DeepSpeed, whose stage 3 has no other weights than the masters.
+        has_masters = self._config.stage >= (3 if load_module_only else 1)
+        options = {"strict": load_module_strict, "masters_of": has_masters and self._trained_by}
         with serialize.allowing(_CLIENT_TYPES):
-            record = check(
-                save_load.load_checked(path, self, optimizer, check, strict=load_module_strict)
-            )
+            record = check(save_load.load_checked(path, self, optimizer, check, **options))
         self._restart_step()
+        client_state, schedule = record.get("client_state", {}), record.get("lr_scheduler")
         if record and not load_module_only:
-            vars(self).update({name: record["counters"][name] for name in _COUNTERS})
+            vars(self).update({name: record["counters"][name] for name in ENGINE_COUNTERS})
             self.micro_steps = self._first_micro_step = self.global_steps * self._accumulation
             if schedules:
-                self.lr_scheduler.load_state_dict(record["lr_scheduler"])
-            elif load_lr_scheduler_states:
-                self._loaded_schedule = self.global_steps, record["lr_scheduler"]
-        with serialize.allowing(_CLIENT_TYPES):
-            return str(path), unpack(record.get("client_state", {}))
+                own, groups = self.lr_scheduler.state_dict(), self.optimizer.param_groups
+                self.lr_scheduler.load_state_dict(fitted(schedule, own, groups))
+            elif load_lr_scheduler_states and not isinstance(schedule, pickles.Unread):
+                self._loaded_schedule = self.global_steps, schedule
+        if not is_deepspeeds:
+            with serialize.allowing(_CLIENT_TYPES):
+                client_state = unpack(client_state)
+        elif not (has_scheduler or load_lr_scheduler_states or schedule is None):
+            client_state["lr_scheduler"] = schedule  # A client's takes the place of the engine's.
+        return str(path), client_state
 
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False
@@ -245,7 +256,9 @@ def _find(engine: DDP, root: Any, tag: str | None) -> Path | None:
 
 def _latest_tag(root: Path) -> str | None:
     tag = folder.latest_tag(root)
-    if tag is None and (root / folder.MANIFEST).exists():
+    if tag is None and (root / "latest_universal").exists():
+        raise Error(f"What {root / 'latest_universal'} names {files.UNIVERSAL}")
+    if tag is None and ((root / folder.MANIFEST).exists() or files.is_checkpoint(root)):
         raise Error(
             f"{root} is one checkpoint, not a folder of them. Pass {root.parent} and the tag "
             f"{root.name!r}."
@@ -255,16 +268,21 @@ def _latest_tag(root: Path) -> str | None:
 
 def _record_in(extra: Any, needs_schedule: bool) -> dict[str, Any]:
     """Empty for a checkpoint that `bucketred.save` wrote by itself."""
-    if not (isinstance(extra, dict) and _FORMAT_KEY in extra):
+    if not (isinstance(extra, dict) and ENGINE_KEY in extra):
         return {}
-    if (found := extra[_FORMAT_KEY]) != _FORMAT:
+    if (found := extra[ENGINE_KEY]) != ENGINE_FORMAT:
         raise Error(
-            f"The engine's record has format {found}, and this release reads {_FORMAT}. Upgrade "
-            "bucketred."
+            f"The engine's record has format {found}, and this release reads {ENGINE_FORMAT}. "
+            "Upgrade bucketred."
         )
     if needs_schedule and extra["lr_scheduler"] is None:
         raise Error(
             "The checkpoint was saved without a scheduler, so the engine's cannot be resumed. Pass "
             "load_lr_scheduler_states=False to begin its schedule anew."
+        )
+    if needs_schedule and isinstance(schedule := extra["lr_scheduler"], pickles.Unread):
+        raise Error(
+            f"The checkpoint's schedule {pickles.explain_unread([schedule._name])} Or pass "
+            "load_lr_scheduler_states=False to begin it anew."
         )
     return extra

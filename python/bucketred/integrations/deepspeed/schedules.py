@@ -1,5 +1,6 @@
 """DeepSpeed's warm-up schedules. Accelerate knows them by their names."""
 
+import copy
 import math
 from typing import Any
 
@@ -156,6 +157,26 @@ class Schedulers(list[Any]):
     def load_state_dict(self, states: list[Any]) -> None:
         for each, state in zip(self, states, strict=True):
             each.load_state_dict(state)
+
+
+def fitted(saved: Any, own: Any, groups: list[dict[str, Any]]) -> Any:
+    """A scheduler's state for an optimizer that has empty groups. DeepSpeed drops those, so its
+    lists may lack their entries, which are then taken from the scheduler's `own` state."""
+    if all(group["params"] for group in groups):
+        return saved
+    if isinstance(saved, dict) and isinstance(own, dict):
+        state = copy.copy(saved)  # It may be a Counter.
+        for key, value in saved.items():
+            state[key] = fitted(value, own.get(key), groups)
+        return state
+    if not (isinstance(saved, list) and isinstance(own, list)):
+        return saved
+    if len(saved) == len(own):
+        return [fitted(*pair, groups) for pair in zip(saved, own, strict=True)]
+    if (len(saved), len(own)) != (sum(bool(group["params"]) for group in groups), len(groups)):
+        return saved
+    entries = iter(saved)
+    return [next(entries) if g["params"] else each for g, each in zip(groups, own, strict=True)]
 
 
 def from_config(config: Config, optimizer: optim.Optimizer) -> Any:

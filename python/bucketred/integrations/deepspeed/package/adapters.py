@@ -20,7 +20,7 @@ from bucketred._compat import environment
 from bucketred._shard.optimizer_list import OptimizerList
 from bucketred._shard.unshard import sharded_param
 from bucketred._util.imports import after_import, rebind, wrap_method
-from bucketred.integrations.deepspeed import launch
+from bucketred.integrations.deepspeed import launch, schedules
 from bucketred.integrations.deepspeed.config import AUTO, CheckedConfig
 from bucketred.integrations.deepspeed.package import zero
 from bucketred.integrations.deepspeed.schema import TUNING_ONLY, ZERO
@@ -42,6 +42,7 @@ def adapt() -> None:
     after_import(_MODELS, zero.track_checkpoint_tensors)
     after_import("transformers.trainer", _allow_restarts)
     wrap_method("transformers.trainer:Trainer.create_optimizer", _create_optimizer)
+    wrap_method("transformers.trainer:Trainer._load_optimizer_and_scheduler", _fit_schedule)
     wrap_method("peft.peft_model:PeftModel.save_pretrained", _save_adapters_alone)
 
 
@@ -189,6 +190,17 @@ def _create_optimizer(trainer: Any, stock: Any, /, *args: Any, **kwargs: Any) ->
     finally:
         if before is None:
             vars(trainer)["_made_optimizer"] = id(trainer.optimizer)
+
+
+def _fit_schedule(trainer: Any, stock: Any, /, *args: Any, **kwargs: Any) -> None:
+    """It loads a scheduler by itself, which may be from a job under DeepSpeed. With LoRA, its group
+    without weight decay is empty."""
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
+    own = None if all(group["params"] for group in groups) else scheduler.state_dict()
+    stock(*args, **kwargs)
+    if own is not None:
+        scheduler.load_state_dict(schedules.fitted(scheduler.state_dict(), own, list(groups)))
 
 
 def _save_adapters_alone(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:

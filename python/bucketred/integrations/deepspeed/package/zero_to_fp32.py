@@ -15,7 +15,9 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from bucketred import export
 from bucketred._checkpoint import folder
+from bucketred._checkpoint.deepspeed.files import Files, is_checkpoint
 from bucketred._checkpoint.reader import Reader
 from bucketred._checkpoint.schema import master_key, weight_key
 from bucketred._checkpoint.weights import check_ranks_are_alike
@@ -52,15 +54,9 @@ class LazyTensor:
         return self._read().to(self.dtype)
 
 
-def _reader(path: Path) -> Reader:
-    return Reader(folder.read_manifest(path))
-
-
 def _weights(path: Path, dtype: torch.dtype, excludes_frozen: bool) -> dict[str, Any]:
     """Plain tensors are lazy. What else a state dict holds, such as extra state, is not."""
-    manifest = folder.read_manifest(path)
-    manifest.verify()
-    check_ranks_are_alike(reader := Reader(manifest))
+    check_ranks_are_alike(reader := export._source(path))
 
     @functools.cache
     def value(name: str) -> Any:
@@ -175,6 +171,7 @@ def _split(weights: dict[str, LazyTensor], limit: int | str | None) -> list[dict
 # Lightning's conversion opens two of DeepSpeed's files with `torch.load`, for the stage and for the
 # client state. A checkpoint of ours has neither, so they are made in a temporary folder. They have
 # no weights, as at stage 3. The caller runs the client state's pickles, as it would DeepSpeed's.
+# DeepSpeed's own optimizer file would need its classes, so that one is always made.
 
 
 class _Pickle:
@@ -199,13 +196,16 @@ def _as_file(state: dict[str, Any], kind: str) -> str:
 
 def get_optim_files(checkpoint_dir: Any) -> list[str]:
     """See [Note: DeepSpeed's state files]."""
-    folder.read_manifest(folder.as_path(checkpoint_dir))
+    if not is_checkpoint(path := folder.as_path(checkpoint_dir)):
+        folder.read_manifest(path)
     return [_as_file({"optimizer_state_dict": {"zero_stage": 3}}, "optim_states")]
 
 
 def get_model_state_file(checkpoint_dir: Any, zero_stage: int = 3) -> str:
     """See [Note: DeepSpeed's state files]."""
-    record = stored_record(reader := _reader(folder.as_path(checkpoint_dir)))
+    if is_checkpoint(path := folder.as_path(checkpoint_dir)):
+        return str(Files(path).first_model)
+    record = stored_record(reader := Reader(folder.read_manifest(path)))
     state = {
         **record.get("counters", {}),
         "lr_scheduler": record.get("lr_scheduler"),
