@@ -90,6 +90,13 @@ void bind_unshard_cache(py::module_& module) {
       .def("begin_writing", &UnshardCache::begin_writing, WithoutGil())
       .def("end_writing", &UnshardCache::end_writing, WithoutGil())
       .def("forget", &UnshardCache::forget, WithoutGil())
+      // Python may move their data between host and device, when it could write them.
+      .def("shares",
+           [](const UnshardCache& unshard_cache) {
+             Tensors shares;
+             for (const Unit& unit : unshard_cache.units()) shares.push_back(unit.share);
+             return shares;
+           })
       .def("counts", [](UnshardCache& unshard_cache) {
         std::optional<py::gil_scoped_release> release(std::in_place);
         const UnshardCache::Counts counts = unshard_cache.counts();

@@ -25,10 +25,13 @@ void Shard::set_types(at::ScalarType gradient, at::ScalarType wire) {
   squares.reset();
 }
 
-bool Shard::is_grad_ours() const {
+bool Shard::is_grad_ours() {
   if (!is_installed_ || !parameter_.defined()) return false;
   at::Tensor& gradient = parameter_.mutable_grad();
-  if (is_kept && !gradient.defined()) gradient = sharded_grad_;
+  if (is_kept && !gradient.is_same(sharded_grad_)) {
+    if (gradient.defined()) whole_ = gradient;
+    gradient = sharded_grad_;
+  }
   return gradient.is_same(sharded_grad_);
 }
 
@@ -89,10 +92,27 @@ bool Shard::has_whole_gradient() {
   return is_current() && (is_grad_ours() ? whole_ : parameter_.mutable_grad()).defined();
 }
 
+std::optional<at::Tensor> Shard::whole() {
+  const Guard guard(mutex_);
+  return whole_.defined() ? std::optional(whole_) : std::nullopt;
+}
+
+void Shard::set_whole(std::optional<at::Tensor> whole) {
+  const Guard guard(mutex_);
+  whole_ = whole.value_or(at::Tensor());
+}
+
+void Shard::ensure_mean(const MakeShardedGrad& make_grad) {
+  uninstall_grad();
+  if (!expect()) gradient().zero_();
+  install_grad(make_grad);
+}
+
 const at::Tensor& Shard::storage() {
-  if (!slice_.defined()) {
+  if (!slice_.defined() || slice_.device() != device_) {
     const c10::InferenceMode normal_tensors(false);
-    slice_ = at::empty({stop() - start()}, at::TensorOptions(device_).dtype(type_));
+    const auto options = at::TensorOptions(device_).dtype(type_);
+    slice_ = slice_.defined() ? slice_.to(options) : at::empty({stop() - start()}, options);
   }
   return slice_;
 }
@@ -101,7 +121,7 @@ void Shard::apply_factor() {
   squares.reset();
   if (factor == 1) return;
   if (slice_.defined()) {
-    const kernels::Piece all{&slice_, 0, slice_.numel(), {}, 0};
+    const kernels::Piece all{&storage(), 0, slice_.numel(), {}, 0};
     kernels::move(kernels::Mode::pack, {&all, 1}, slice_, factor);
   }
   factor = 1;

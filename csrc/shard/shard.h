@@ -62,10 +62,18 @@ class Shard final : public SlotState, public std::enable_shared_from_this<Shard>
   bool is_in_grad();  // Its ShardedGradient is there.
   bool has_whole_gradient();
 
+  // What this rank has added to the mean, while `.grad` holds the ShardedGradient.
+  std::optional<at::Tensor> whole();
+  void set_whole(std::optional<at::Tensor> whole);
+
+  // Gives it a mean of zeros, unless it has one.
+  void ensure_mean(const MakeShardedGrad& make_grad);
+
   // A sum is on its way. Returns whether it is to be added to the slice.
   bool expect();
 
-  // The slice as it is stored. The mean is `factor` times that.
+  // The slice as it is stored. The mean is `factor` times that. Between rounds Python may move its
+  // data to the host, and the next use brings it back.
   at::Tensor gradient();
 
   // The mean times `scale`, for the optimizer: made in one pass at `offset` in `room`, whose type
@@ -85,13 +93,13 @@ class Shard final : public SlotState, public std::enable_shared_from_this<Shard>
   Index index = 0;
   double factor = 1;  // Clipping and unscaling only set this, and the optimizer's cast applies it.
   std::optional<double> squares;  // Their sum over the stored slice, if that is known.
-  bool is_kept = false;  // Emptying `.grad` does not drop the mean: the ShardedGradient returns.
+  bool is_kept = false;  // Assigning `.grad` does not drop the mean: the ShardedGradient returns.
 
  private:
   const at::Tensor& storage();
   void apply_factor();
   void drop();
-  bool is_grad_ours() const;
+  bool is_grad_ours();
 
   const ShardSpec cut_;
   const int rank_;

@@ -64,12 +64,8 @@ def test_a_sharded_optimizers_state_dict_resumes(commit):
     _assert_masters(model, optimizer, [0.01] * 5)
 
 
-class AdamW(torch.optim.AdamW):
-    """At stage 0, an engine gives whole masters to any class that is not torch's."""
-
-
 def _whole_engine():
-    optimizer = AdamW((module := _other_model()).parameters(), lr=1)
+    optimizer = torch.optim.AdamW((module := _other_model()).parameters(), lr=1)
     config = {**stored.ENGINE_CONFIG, "zero_optimization": {"stage": 0}}
     return bucketred.initialize(model=module, optimizer=optimizer, config=config)[0]
 
@@ -79,7 +75,7 @@ def _whole_engine():
 def test_a_state_dict_of_slices_resumes_on_whole_masters(commit):
     state = torch.load(DATA / commit / f"state-dicts-rank{world.rank()}.pt", weights_only=True)
     config = {"train_batch_size": 2, "bf16": {"enabled": True}, "gradient_clipping": 0}
-    optimizer = AdamW((module := _other_model()).parameters(), lr=1)
+    optimizer = torch.optim.AdamW((module := _other_model()).parameters(), lr=1)
     engine = bucketred.initialize(model=module, optimizer=optimizer, config=config)[0]
     module.load_state_dict(state["model"])
     engine.optimizer.load_state_dict(state["optimizer"])

@@ -211,7 +211,7 @@ _READ = StoredTensor._read
 
 def test_the_flags_the_next_save_and_what_a_rank_reads(launcher, written, tmp_path):
     shares = launcher.run(_use_the_flags, written[0], tmp_path, written[1]).results
-    assert max(shares) < 2.1 and 4 < sum(shares)  # Both have the small weights.
+    assert max(shares) < 2.1 and sum(shares) > 4  # Both have the small weights.
 
 
 def _refuse(root, scratch):

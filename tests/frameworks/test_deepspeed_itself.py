@@ -12,6 +12,7 @@ import torch
 
 import bucketred
 from bucketred.integrations.deepspeed.engine_settings import EngineSettings
+from bucketred.integrations.deepspeed.package import accessors
 from support import world
 from support.engines import CLEARS, PEERS, PROGRAMS, STAGES, Dials, Net, batch, config, dials_config
 from support.frameworks import on_two_ranks
@@ -278,3 +279,37 @@ def test_every_key_of_its_zero_section_is_known():
     fields = deepspeed().runtime.zero.config.DeepSpeedZeroConfig.model_fields
     spellings = {*fields, *(field.alias for field in fields.values() if field.alias)}
     assert not spellings - schema.ZERO.keys() - schema.RENAMED.keys()
+
+
+@on_two_ranks
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_safe_functions_give_its_values(stage):
+    """Its stage 2 has no local values, and no gradients but between the last backward and step."""
+
+    def read(engine, functions, names):
+        arguments = {name: ["exp_avg"] * name.endswith("state") for name in names}
+        return [
+            getattr(functions, f"safe_get_{kind}_{name}")(parameter, *arguments[name]).clone()
+            for kind in ["full", "local"][: stage - 1]
+            for name in names
+            for parameter in engine.parameters()
+        ]
+
+    engines, found = both(config(stage, fp16={"enabled": True, "loss_scale": 64})), [[], []]
+    for engine, functions, values in zip(
+        engines, [accessors, deepspeed().utils], found, strict=True
+    ):
+        for number in range(2):
+            engine.backward(engine(batch(number)))
+            values += read(engine, functions, ["grad"] * (stage == 3 or number))
+            if number:
+                functions.safe_set_full_grad(bias := engine.module.last.bias, torch.ones(8) * 4)
+            engine.step()
+        values += read(
+            engine, functions, ["fp32_param", "optimizer_state"] + ["grad"] * (stage - 2)
+        )
+        values.append(functions.safe_get_full_optimizer_state(bias, "exp_avg_sq"))
+    for number, (ours, theirs) in enumerate(zip(*found, strict=True)):
+        assert ours.shape == theirs.shape and ours.dtype == theirs.dtype, number
+        assert (ours - theirs).norm() <= 2e-3 * theirs.norm(), number
+    engines[1].destroy()

@@ -327,13 +327,13 @@ def test_norm_overflow_check_and_unscale_share_one_pass():
 
 @pytest.mark.ranks(2)
 @all_stages
-def test_torchs_clipping_by_norm_raises_with_the_fix_and_changes_nothing(stage):
+def test_other_reads_of_a_gradient_raise_with_the_fix_and_change_nothing(stage):
     twins = sharded_chain(stage)
     twins.run()
     gradient = twins.module.layers[0].weight.grad
     for read in (
-        lambda: nn.utils.clip_grad_norm_(twins.model.parameters(), 0.01),
-        gradient.norm,
+        lambda: gradient.norm(dim=0),
+        gradient.sum,
         gradient.clone,
         lambda: gradient.add_(torch.ones_like(twins.module.layers[0].weight)),
         lambda: torch.ones_like(twins.module.layers[0].weight).mul_(gradient),

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from bucketred._errors import Error
 from bucketred._reducer.optimizer_steps import parameters_of
 from bucketred._reducer.reducer import Reducer
-from bucketred._shard import state_dicts
+from bucketred._shard import offloading, state_dicts
 from bucketred._shard.optimizer_list import OptimizerList, members_of
 from bucketred._shard.scaler import Scaler
 
@@ -84,6 +84,7 @@ class MasterOptimizer(OptimizerList):
         if self._is_swapped:
             yield
             return
+        offloading.reload(self._reducer)
         narrow: Masters = {}
         self._is_swapped = True
         try:

@@ -9,21 +9,33 @@ from bucketred import _C
 from bucketred._compat import optimizers as compat
 
 
+def of_slices(shards: Sequence[_C.Shard], order: float) -> list[float]:
+    """Of each slice as it is stored. None of them may be empty."""
+    if order != 2:
+        return _norms([shard.gradient() for shard in shards], order)
+    return [math.sqrt(each) for each in _squares_of(shards)]
+
+
+def _squares_of(shards: Sequence[_C.Shard]) -> list[float]:
+    """One pass serves the norm and the check for overflow: a shard keeps its result."""
+    slices = {shard: shard.gradient() for shard in shards if shard.squares is None}
+    on_host = {shard: each for shard, each in slices.items() if each.is_cpu}
+    on_device = {shard: each for shard, each in slices.items() if not each.is_cpu}
+    sums = _C.sums_of_squares(list(on_host.values()))
+    sums += [norm * norm for norm in _norms(list(on_device.values()), 2)]
+    for shard, squares in zip([*on_host, *on_device], sums, strict=True):
+        shard.squares = squares
+    return [shard.squares or 0.0 for shard in shards]
+
+
 def term_of(shards: Sequence[_C.Shard], order: float = 2) -> float:
     """The sum of the elements' sizes to the power of `order`, or the largest for infinity."""
     shards = [shard for shard in shards if shard.start < shard.stop]
-    if order == 2:  # One pass serves the norm and the check for overflow: a shard keeps its result.
-        slices = {shard: shard.gradient() for shard in shards if shard.squares is None}
-        on_host = {shard: each for shard, each in slices.items() if each.is_cpu}
-        on_device = {shard: each for shard, each in slices.items() if not each.is_cpu}
-        sums = _C.sums_of_squares(list(on_host.values()))
-        sums += [norm * norm for norm in _norms(list(on_device.values()), 2)]
-        for shard, squares in zip([*on_host, *on_device], sums, strict=True):
-            shard.squares = squares
-        return sum((shard.squares or 0.0) * shard.factor * shard.factor for shard in shards)
-    norms = _norms([shard.gradient() for shard in shards], order)
+    if order == 2:
+        by_shard = zip(shards, _squares_of(shards), strict=True)
+        return sum(squares * shard.factor * shard.factor for shard, squares in by_shard)
     factors = torch.tensor([abs(shard.factor) for shard in shards], dtype=torch.float64)
-    sizes = torch.tensor(norms, dtype=torch.float64) * factors
+    sizes = torch.tensor(of_slices(shards, order), dtype=torch.float64) * factors
     return total_of(sizes.tolist(), order) if order == math.inf else sizes.pow(order).sum().item()
 
 

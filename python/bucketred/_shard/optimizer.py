@@ -19,7 +19,7 @@ from bucketred._compat import other_optimizers
 from bucketred._errors import Error, MismatchError
 from bucketred._reducer.listener import Listener
 from bucketred._reducer.reducer import Reducer
-from bucketred._shard import norms, settling, state_dicts
+from bucketred._shard import norms, offloading, settling, state_dicts
 from bucketred._shard.agreement import StepReport, compare_step, compare_uses
 from bucketred._shard.extras import Extras
 from bucketred._shard.local_optimizer import LocalOptimizer, refuse_use
@@ -72,6 +72,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         self._updater = Updater(self._table, local)
         self._sharding = reducer.listener(ShardState)
         self._scale_group = ScaleGroup(reducer, Scaler(loss_scale))
+        self._sharding.norms.scale_group = weakref.ref(self._scale_group)
         self._progress = Progress(reducer)
         self._activities: list[int] = []  # By rank, as of the last step or clip.
         self._warned: set[str] = set()
@@ -238,6 +239,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         is_unsure = self._mode != mode and any(each.traits.is_vouched for each in members)
         if not (is_unsure or any(each.counters.rehearsed for each in members)):
             return
+        offloading.reload(self._reducer)
         call, groups = f"optimizer.{mode}()", self.param_groups
         owned = list(self._assemble().values())
         owned = [each for each in owned if self._local.member_of(groups[each.group]) in members]

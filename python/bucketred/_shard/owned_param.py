@@ -156,8 +156,8 @@ class OwnedParam:
         if not self.is_narrow:
             master.copy_(weights)
             return
-        if self.is_offloaded:
-            weights = pinned_copy(weights, weights.dtype)
+        if weights.device != master.device:
+            weights = pinned_copy(weights, weights.dtype).to(master.device)
         if master.is_cpu and weights.dtype in (torch.float16, torch.bfloat16):
             _C.follow(master, weights)
         else:

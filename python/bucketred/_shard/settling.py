@@ -88,5 +88,6 @@ def _share_master(table: ParamTable, each: OwnedParam, call: str) -> torch.Tenso
             problem = f"there is no room to move a master to its home: {error}"
     table.reducer.agree(call, problem=problem)
     assert master is not None and each.home is not None
+    master = master.to(each.device)  # It may have been offloaded for a while.
     table.reducer.broadcast(master, each.home)
     return master

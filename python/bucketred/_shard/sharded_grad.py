@@ -3,11 +3,12 @@
 import functools
 import math
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from bucketred import _C
+from bucketred import _C, _compat
 from bucketred._comm.agreement import Problem
 from bucketred._compat import optimizers as compat
 from bucketred._errors import Error
@@ -36,13 +37,14 @@ class ShardedGradient(torch.Tensor):
 
     _shard: _C.Shard
     _state: "ShardState"  # A weak proxy: a gradient must not keep its wrapper alive.
+    is_hidden: bool  # See [Note: hidden gradients].
 
     __torch_function__ = compat.NO_TORCH_FUNCTION
 
     @staticmethod
     def of(parameter: torch.Tensor, shard: _C.Shard, state: "ShardState") -> "ShardedGradient":
         made = compat.as_subclass(nan_for(parameter).expand(parameter.shape), ShardedGradient)
-        made._shard, made._state = shard, state
+        made._shard, made._state, made.is_hidden = shard, state, state.has_engine
         return made
 
     @property
@@ -65,6 +67,10 @@ class ShardedGradient(torch.Tensor):
         target, *operands = args
         if name in ("detach", "alias") and target._shard.is_current():
             return cls.of(target._shard.parameter, target._shard, target._state)
+        if name == "linalg_vector_norm" and "out" not in kwargs:
+            return _norm(*args, **kwargs)
+        if name == "_foreach_norm":
+            return _foreach_norm(*args, **kwargs)
         if not name.startswith("_foreach_"):
             _edit(name, target, operands, kwargs)
             return target
@@ -74,28 +80,68 @@ class ShardedGradient(torch.Tensor):
         return None
 
 
+def _norm(
+    gradient: ShardedGradient,
+    ord: float = 2,
+    dim: list[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """Collective."""
+    if gradient.is_hidden or (dim and len(dim) < gradient.dim()):
+        _refuse("a norm of its rows or columns" if dim else "a norm")
+    state = gradient._state
+    norm = state.norms.of(state.reducer, gradient._shard, float(ord))
+    return norm.to((dtype or gradient.dtype).to_real()).view([1] * gradient.dim() * keepdim)
+
+
+def _foreach_norm(gradients: list[torch.Tensor], ord: float = 2, dtype: Any = None) -> list[Any]:
+    return [
+        _norm(each, ord, dtype=dtype)
+        if isinstance(each, ShardedGradient)
+        else torch.linalg.vector_norm(each, ord, dtype=dtype)
+        for each in gradients
+    ]
+
+
+def _refuse(operation: str) -> NoReturn:
+    raise Error(
+        f"This gradient is sharded: each rank holds a slice of it, so {operation} has no whole "
+        "tensor to work on. Every rank may take its norm(), or clip with torch's functions or "
+        "optimizer.clip_grad_norm_(max_norm). Only the optimizer that bucketred.shard() returned "
+        "can train the parameter: to use several, pass it a list of them. To move or cast the "
+        "model, call zero_grad(), and then do it again."
+    )
+
+
 def _is_number(value: object) -> bool:
     is_scalar = type(value) is torch.Tensor and value.numel() == 1 and not value.is_complex()
     return is_scalar or isinstance(value, Real)
+
+
+_read: Any = WeakIdKeyDictionary()  # The version and the value of each factor that is a tensor.
+
+
+def _value_of(factor: Any) -> float:
+    """Torch's clipping multiplies all gradients by one tensor, which must cost one sync."""
+    if not isinstance(factor, torch.Tensor) or factor.is_cpu or factor.is_inference():
+        return float(factor)
+    if _read.get(factor, [None])[0] != (version := _compat.version_of(factor)):
+        _read[factor] = version, float(factor)
+    return float(_read[factor][1])
 
 
 def _edit(name: str, target: Any, operands: list[Any], options: dict[str, Any]) -> None:
     """Does in place to this rank's slice what every rank asks for the whole."""
     values = [value for value in (*operands, *options.values()) if value is not None]
     if name not in ("zero_", *_SCALINGS, *_CLAMPS) or not all(map(_is_number, values)):
-        raise Error(
-            f"This gradient is sharded: each rank holds a slice of it, so {name} has no whole "
-            "tensor to work on. To clip or to get the norm, call optimizer.clip_grad_norm_"
-            "(max_norm) on every rank. Only the optimizer that bucketred.shard() returned can "
-            "train the parameter: to use several, pass it a list of them. To move or cast "
-            "the model, call zero_grad(), and then do it again."
-        )
+        _refuse(name)
     if not isinstance(target, ShardedGradient):
         getattr(target, name)(*operands, **options)
     elif name == "zero_" and target._state.has_engine:  # It decides what `zero_grad` drops.
         target._shard.parameter.grad = None
     elif name in _SCALINGS:
-        factor = torch.tensor(float(operands[0]), dtype=torch.float64)
+        factor = torch.tensor(_value_of(operands[0]), dtype=torch.float64)
         by = float(factor if name == "mul_" else 1 / factor)
         target._shard.scale(by)
         target._state.gradient_factors += by - 1 if math.isfinite(by) else 0
@@ -105,6 +151,7 @@ def _edit(name: str, target: Any, operands: list[Any], options: dict[str, Any]) 
             "and hide an overflow. Clip with optimizer.clip_grad_norm_(max_norm)."
         )
     else:
+        target._state.norms.forget(target._shard)
         for tensor in target._shard.edit():
             if tensor is not None:
                 getattr(tensor, name)(*operands, **options)

@@ -12,8 +12,11 @@ from bucketred import _C
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.listener import Listener
 from bucketred._reducer.reducer import Reducer, open_reducers
+from bucketred._shard.gradient_norms import GradientNorms
 from bucketred._shard.sharded_grad import ShardedGradient, nan_for
 from bucketred._shard.unshard import meta_init
+
+_FEW = 512  # With up to so many parameters, an empty round costs no more than an `agree`.
 
 # A state at stage 3 is added here once its slices have their values.
 states_by_cache: "weakref.WeakValueDictionary[object, ShardState]" = weakref.WeakValueDictionary()
@@ -46,12 +49,13 @@ class ShardState(Listener):
         self.may_overflow = False  # A sharded optimizer has met fp16, or scaled a loss.
         self.has_engine = False  # It is the wrapper that `initialize` returns.
         self.gradient_factors = 0.0  # Sums `factor - 1` over each scaling of a sharded gradient.
+        self.norms = GradientNorms()
         self.training_forwards = 0  # Those with gradients enabled.
         self.after_void: list[weakref.WeakMethod[Callable[[], None]]] = []  # Reset step counters.
         self.unsharder: Unsharder | None = None  # At stage 3.
         self.unfilled: dict[str, meta_init.Placeholder] = {}  # From the meta device.
         self.awaits_engine = False  # It was sharded as it was made, and will be again.
-        self.rounds_at_write: int | None = None  # The round count when a write last assembled.
+        self._assembled_at: int | None = None  # The round count after `assemble_once`.
         self.gatherings: list[bool] = []  # For each open `gathered()`, whether it edits.
         reducer.make_sharded_grad = functools.partial(ShardedGradient.of, state=weakref.proxy(self))
 
@@ -63,11 +67,29 @@ class ShardState(Listener):
     def on_forward_begin(self, reducer: Reducer) -> None:
         self.training_forwards += torch.is_grad_enabled()
 
+    def on_round_end(self, reducer: Reducer, is_void: bool) -> None:
+        self.norms.clear()
+
+    def on_sharded_step(self, reducer: Reducer) -> None:
+        self.norms.clear()
+
     def on_gradients_cleared(self, reducer: Reducer) -> None:
         self.gradient_factors = 0.0
         for reference in self.after_void:
             if forget := reference():
                 forget()
+
+    def assemble_once(self) -> None:
+        """Collective, for a call that scripts make for one parameter after another.
+
+        `assemble` serves the ranks that have more micro-batches, but its time grows with the model.
+        So in a large model, of many such calls with no round between them, only the first does.
+        """
+        reducer, group = self.reducer, self.reducer.group
+        is_first = self._assembled_at != group.native.rounds_run()
+        if is_first or len(reducer.tensors.replicated) <= _FEW or group.join_sync.is_open:
+            reducer.assemble()
+            self._assembled_at = group.native.rounds_run()
 
     def has_fp16(self) -> bool:
         """A frozen fp16 layer computes fp16 gradients for the layers before it."""

@@ -20,7 +20,6 @@ Storages = Collection[_C.ShardedStorage]
 _versions: "weakref.WeakKeyDictionary[object, Version]" = weakref.WeakKeyDictionary()
 
 _WRITE = "A write to a sharded parameter"
-_FEW = 512  # With up to so many parameters, an empty round costs no more than a write's `agree`.
 
 
 def unshard_caches_of(tensors: Iterable[torch.Tensor]) -> Caches:
@@ -53,13 +52,10 @@ def writing(
 
     A write that names the `only` storages that it changes takes no time for the rest of the model.
     """
-    # `assemble` serves the ranks that have more micro-batches, but takes time for every parameter.
-    # So in a large model, of many writes with no round between them, only the first calls it.
-    group, state = reducer.group, reducer.listener(ShardState)
-    is_first = only is None or state.rounds_at_write != group.native.rounds_run()
-    if is_first or len(reducer.tensors.replicated) <= _FEW or group.join_sync.is_open:
+    if only is None:
         reducer.assemble()
-        state.rounds_at_write = group.native.rounds_run()
+    else:
+        reducer.listener(ShardState).assemble_once()
     for cache in caches:
         cache.begin_writing()
     by_rank = reducer.agree(call, mine, problem)

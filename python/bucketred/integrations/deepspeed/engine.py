@@ -13,16 +13,18 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from bucketred._errors import Error, StepAborted
 from bucketred._reducer.optimizer_steps import parameters_of
-from bucketred._shard import norms, progress
+from bucketred._shard import norms, offloading, progress
 from bucketred._shard.masters import MasterOptimizer
 from bucketred._shard.progress import Activity, Progress
 from bucketred._shard.savable import WholeSaveCheck
 from bucketred._shard.scaled_backward import ScaleGroup, called_by
 from bucketred._shard.scaler import Scaler
 from bucketred._shard.state import ShardState
+from bucketred.integrations.deepspeed import hidden_gradients, offload_states
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.engine_checkpoints import EngineCheckpoints
 from bucketred.integrations.deepspeed.engine_settings import EngineSettings
+from bucketred.integrations.deepspeed.parameter_access import EngineParameters
 from bucketred.integrations.deepspeed.parameter_offload import ParameterOffload
 
 
@@ -42,6 +44,7 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
     """
 
     training_dataloader: DataLoader[Any] | None
+    offload_states, reload_states = offload_states.offload_states, offload_states.reload_states
 
     def _start(
         self, config: Config, sizes: tuple[int, int, int], optimizer: Any, basic: Any
@@ -65,6 +68,7 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
         self._norm: float | None = None
         state = self._reducer.listener(ShardState)
         state.has_engine = True
+        self._reducer.subscribe(EngineParameters(self, optimizer))
         if config.stage == 3 and optimizer is None:
             self.optimizer = ParameterOffload(self.module)
         elif config.stage == 3:
@@ -75,6 +79,7 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
             optimizer.module = self.module
         if self._stage:
             self._scale_group, self._progress = optimizer._scale_group, optimizer._progress
+            hidden_gradients.hide(optimizer)
         else:
             scaler = optimizer._scaler if isinstance(optimizer, MasterOptimizer) else Scaler(1.0)
             self._scale_group = ScaleGroup(self._reducer, scaler)
@@ -174,6 +179,7 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
             )
 
     def _step_whole(self) -> None:
+        offloading.reload(self._reducer)
         gradients = self._reduce_whole()
         self._note_whole_step(bool(gradients))
         self._norm = float(torch.nn.utils.get_total_norm(_values_of(gradients)))
@@ -228,7 +234,7 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
     def _claim_gradients(self) -> None:
         if not self._stage:
             return
-        keeps = self._config.stage > 1 or (self._config.stage == 1 and self._is_round_due())
+        keeps = self._stage > 1 or self._is_round_due()
         other, self._scale_group.other_backward = self._scale_group.other_backward, None
         if keeps and other and not all(shard.is_in_grad() for shard in other.own):
             if other.updates != progress.updates:  # It was meant for the one that has stepped.

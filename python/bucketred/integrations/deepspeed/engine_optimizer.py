@@ -10,12 +10,14 @@ from torch import optim
 
 from bucketred._compat import optimizers as compat
 from bucketred._errors import Error
+from bucketred._shard import offloading
 from bucketred._shard.masters import MasterOptimizer
 from bucketred._shard.optimizer import ShardedOptimizer
 from bucketred._shard.scaler import Scaler
 from bucketred.integrations.deepspeed import marks
 from bucketred.integrations.deepspeed.config import BadConfig, Config
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
+from bucketred.integrations.deepspeed.parameter_access import EngineParameters
 
 
 class HysteresisScaler(Scaler):
@@ -101,9 +103,18 @@ class DeepSpeedOptimizer:
 
     _restore_from_bit16_weights = refresh_fp32_params
 
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        if engine := self._owner():
+            engine.offload_states(*args, **kwargs)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        if engine := self._owner():
+            engine.reload_states(non_blocking)
+
     def _engine_for_step(self, closure: object) -> DeepSpeedEngine:
         if (engine := self._owner()) is None or closure is not None:
             raise Error("This optimizer steps only while its engine lives, and takes no closure.")
+        offloading.reload(engine._reducer)
         compat.note_step_for_schedulers(self.optimizer)
         return engine
 
@@ -138,6 +149,7 @@ class EngineOptimizer(DeepSpeedOptimizer, ShardedOptimizer):
         engine._claim_gradients()
         with engine._restarting():
             norm = float(self.clip_grad_norm_(engine.gradient_clipping() or math.inf))
+            self._reducer.listener(EngineParameters).note_step(self._reducer)
             is_refused = not (engine.fp16_enabled() or math.isfinite(norm))
             if not is_refused:
                 super().step()

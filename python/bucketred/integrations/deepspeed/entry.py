@@ -11,14 +11,12 @@ from torch.utils.data import DataLoader
 
 from bucketred import _C
 from bucketred._comm.agreement import agree
-from bucketred._compat import optimizers as compat
 from bucketred._ddp import sharding
 from bucketred._ddp.wrapper import DDP
 from bucketred._errors import Error
 from bucketred._reducer.group import ReducerGroup
 from bucketred._reducer.optimizer_steps import parameters_of
 from bucketred._reducer.reducer import close_inside
-from bucketred._shard import traits
 from bucketred._shard.masters import MasterOptimizer
 from bucketred._shard.optimizer import kind_of
 from bucketred._shard.optimizer_list import members_of
@@ -89,7 +87,9 @@ def initialize(
         scaler = HysteresisScaler(settings) if trains and settings.dtype == torch.float16 else None
         stage, is_elementwise = 3 if settings.stage == 3 else 0, False
         if basic is not None:
-            stage = _stage_for(basic, model, settings)
+            stage = settings.stage
+            if not stage and settings.dtype is not None:
+                _check_is_inside(basic, model)
             if stage:
                 is_on_host = settings.offloads_optimizer or settings.offloads_parameters
                 place = torch.device("cpu") if is_on_host else device
@@ -170,23 +170,12 @@ def initialize(
 initialize.__module__ = "bucketred"
 
 
-def _stage_for(optimizer: optim.Optimizer, module: nn.Module, config: Config) -> int:
-    """In 16 bits, stage 1 has the results of stage 0 with a share of its masters and state. That is
-    taken for torch's elementwise optimizers, whose calls it leaves as they are."""
-    if config.stage or config.dtype is None:
-        return config.stage
+def _check_is_inside(optimizer: optim.Optimizer, module: nn.Module) -> None:
     if not set(module.parameters()).issuperset(parameters_of(optimizer)):
         raise ValueError(
             "The optimizer has a parameter that is not in the module. Register it there, or give "
             "it an optimizer of its own."
         )
-    return int(all(map(_is_plain, members_of(optimizer))))
-
-
-def _is_plain(optimizer: optim.Optimizer) -> bool:
-    kind, step = type(optimizer), vars(optimizer).get("step")
-    known = traits.known(kind) if kind.__module__.startswith("torch.optim.") else None
-    return bool(known and not known.is_whole and (not step or compat.is_schedulers_wrapper(step)))
 
 
 def _one_source(config: Any, config_params: Any, args: Any) -> Any:

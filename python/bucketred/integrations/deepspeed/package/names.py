@@ -2,7 +2,6 @@
 and frameworks call, then the tables of all, by the path of their module."""
 
 import argparse
-import functools
 import logging
 import operator
 import os
@@ -16,13 +15,20 @@ from bucketred._errors import Error
 from bucketred.integrations.deepspeed import (
     launch,
     marks,
+    offload_states,
     parameter_offload,
     schedules,
 )
 from bucketred.integrations.deepspeed.config import Config
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
 from bucketred.integrations.deepspeed.engine_optimizer import DeepSpeedOptimizer
-from bucketred.integrations.deepspeed.package import announcement, checkpointing, zero, zero_to_fp32
+from bucketred.integrations.deepspeed.package import (
+    accessors,
+    announcement,
+    checkpointing,
+    zero,
+    zero_to_fp32,
+)
 from bucketred.integrations.deepspeed.package.fused import (
     DeepSpeedCPUAdam,
     DeepSpeedCPULion,
@@ -134,12 +140,6 @@ _COLLECTIVES = (
     "get_global_rank get_rank get_world_size is_available is_initialized new_group recv reduce "
     "reduce_scatter reduce_scatter_tensor scatter send"
 )
-# DeepSpeed's own would return None, or do nothing, for a parameter that is not its own.
-_ACCESSORS = [
-    f"safe_{access}_{what}"
-    for access in ("get_full", "get_local", "set_full", "set_local")
-    for what in ("fp32_param", "grad", "optimizer_state")
-]
 _MARKS = {
     "ZeroParamStatus": marks.ZeroParamStatus,
     "ZeroParamType": marks.ZeroParamType,
@@ -177,8 +177,10 @@ REPLACED: dict[str, dict[str, Any]] = {
     "utils": {
         "set_z3_leaf_modules": no_op,
         "unset_z3_leaf_modules": no_op,
-        **{name: functools.partial(_refuse, name) for name in _ACCESSORS},
+        **accessors.BY_NAME,
     },
+    "utils.tensor_fragment": accessors.BY_NAME,
+    "runtime.zero.offload_states": {"get_state_devices": offload_states.get_state_devices},
     "utils.zero_to_fp32": {name: getattr(zero_to_fp32, name) for name in zero_to_fp32.__all__},
     "checkpoint.utils": {"clone_tensors_for_torch_save": clone_tensors_for_torch_save},
 }
@@ -197,6 +199,10 @@ SUPPLIED: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("zero", "runtime.zero"), {**_MARKS, **_GENERATION}),
     "runtime.zero.stage3": _GENERATION,
     "runtime.zero.utils": _MARKS,
+    "runtime.zero.offload_config": {
+        "OffloadDeviceEnum": offload_states.OffloadDeviceEnum,
+        "OffloadStateTypeEnum": offload_states.OffloadStateTypeEnum,
+    },
     "runtime.zero.partition_parameters": {
         **_MARKS,
         "zero_wrapper_for_fp_tensor_constructor": None,  # transformers swaps it, around `Init`.
