@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import itertools
 import math
 import os
 import sys
+import types
 from unittest import mock
 
 import pytest
@@ -12,7 +14,7 @@ import torch
 
 import bucketred
 from bucketred.integrations.deepspeed.engine_settings import EngineSettings
-from bucketred.integrations.deepspeed.package import accessors
+from bucketred.integrations.deepspeed.package import accessors, names
 from support import world
 from support.engines import CLEARS, PEERS, PROGRAMS, STAGES, Dials, Net, batch, config, dials_config
 from support.frameworks import on_two_ranks
@@ -260,6 +262,23 @@ def test_parameters_and_the_engine_answer_as_its_own_do():
         if callable(method) and not name.startswith("_") and name != "get_batch_info":
             assert getattr(ours, name)() == getattr(theirs, name)(), name
     theirs.destroy()
+
+
+@on_two_ranks
+def test_the_small_parts_that_are_supplied_without_it_act_as_its_own():
+    root, utils = names.SUPPLIED[""], names.SUPPLIED["utils"]
+    ours, theirs = types.SimpleNamespace(**root | utils), deepspeed()
+    for part in ("major", "minor", "patch"):
+        assert getattr(ours, f"__version_{part}__") == getattr(theirs, f"__version_{part}__")
+    repeated = (kind([1, 2]) for kind in (ours.RepeatingLoader, theirs.utils.RepeatingLoader))
+    assert [list(itertools.islice(each, 5)) for each in repeated] == [[1, 2, 1, 2, 1]] * 2
+    for package in (ours, theirs):
+        with package.OnDevice(torch.bfloat16, device="meta"):
+            weight = torch.nn.Linear(2, 2).weight
+        assert weight.is_meta and weight.dtype == torch.bfloat16 != torch.empty(1).dtype
+        accelerator = package.get_accelerator()
+        assert accelerator.on_accelerator(torch.empty(1)) and accelerator.is_bf16_supported()
+        assert accelerator.device_name(0) == "cpu" and accelerator.max_memory_allocated() >= 0
 
 
 @on_two_ranks

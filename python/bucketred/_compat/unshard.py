@@ -33,6 +33,14 @@ def written_arguments(operation: Any) -> list[tuple[int, str]]:
     return [(at, each.name) for at, each in marked if each.alias_info and each.alias_info.is_write]
 
 
+def wait_if_collective(operation: Any, result: Any) -> None:
+    """On NCCL, one that is not asynchronous returns no work: it is on the current stream."""
+    if operation.namespace == "c10d":
+        boxed = result[-1] if isinstance(result, tuple) else result
+        if work := torch.distributed.Work.unbox(boxed):
+            work.wait()
+
+
 def is_composite(operation: Any) -> bool:
     """Whether it is made of other operations. Only under inference mode do these reach a class."""
     return bool(operation.has_kernel_for_dispatch_key("CompositeImplicitAutograd"))

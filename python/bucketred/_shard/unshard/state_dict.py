@@ -16,7 +16,6 @@ import weakref
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from bucketred import _C, _compat
@@ -315,8 +314,7 @@ def _run(written: list[tuple[int, str]], operation: Any, args: Any, kwargs: dict
     for target in targets:
         target._whole.invalidate()  # It has what the slices lack, until they are written.
     result = operation(*operands, **options)
-    if operation.namespace == "c10d":
-        dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    compat.wait_if_collective(operation, result)
     changed: dict[WholeCopy, list[torch.Tensor]] = {}
     for target, view in zip(targets, views, strict=True):
         if view.device != given[id(target)].device:

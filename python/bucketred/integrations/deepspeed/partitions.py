@@ -9,7 +9,6 @@ import warnings
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from bucketred import _compat
@@ -144,8 +143,7 @@ def _run(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return argument._in(parts[key])
 
     result = operation(*map(values_of, args), **{k: values_of(v) for k, v in kwargs.items()})
-    if operation.namespace == "c10d":  # It reads and writes copies, which end here.
-        dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    compat.wait_if_collective(operation, result)
     places = compat.written_arguments(operation)
     written = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
     flat = (x for each in written for x in (each if isinstance(each, list) else [each]))

@@ -2,9 +2,11 @@
 and frameworks call, then the tables of all, by the path of their module."""
 
 import argparse
+import contextlib
 import logging
 import operator
 import os
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -29,6 +31,7 @@ from bucketred.integrations.deepspeed.package import (
     zero,
     zero_to_fp32,
 )
+from bucketred.integrations.deepspeed.package.accelerator import Accelerator
 from bucketred.integrations.deepspeed.package.fused import (
     DeepSpeedCPUAdam,
     DeepSpeedCPULion,
@@ -54,25 +57,32 @@ class DeepSpeedConfig:
         self.gradient_accumulation_steps = steps
 
 
-class Accelerator:
-    """Other attributes, such as `synchronize`, come from torch's module for the device."""
+class RepeatingLoader:
+    """Begins the loader again whenever it ends."""
 
-    # Torch's module for the CPU lacks these, and CUDA's do nothing without a card.
-    empty_cache = staticmethod(torch.cuda.empty_cache)
-    manual_seed = manual_seed_all = staticmethod(torch.cuda.manual_seed_all)
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self.loader, self.data_iter = loader, iter(loader)
 
-    def device_name(self, index: Any = None) -> str:
-        kind = launch.device_for().type
-        return kind if index is None or kind == "cpu" else f"{kind}:{index}"
+    def __iter__(self) -> "RepeatingLoader":
+        return self
 
-    def current_device_name(self) -> str:
-        return str(launch.device_for())
+    def __next__(self) -> Any:
+        try:
+            return next(self.data_iter)
+        except StopIteration:
+            self.data_iter = iter(self.loader)
+            return next(self.data_iter)
 
-    def communication_backend_name(self) -> str:
-        return "nccl" if self.device_name() == "cuda" else "gloo"
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch.get_device_module(self.device_name()), name)
+@contextlib.contextmanager
+def on_device(dtype: torch.dtype, device: Any = "meta", enabled: bool = True) -> Iterator[None]:
+    """New tensors are made there, and the floating ones in that type."""
+    with contextlib.ExitStack() as stack:
+        if enabled:
+            stack.enter_context(torch.device(device))
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(dtype)
+        yield
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -138,13 +148,19 @@ _COLLECTIVES = (
     "ReduceOp all_gather all_gather_into_tensor all_gather_object all_reduce all_to_all "
     "all_to_all_single barrier broadcast broadcast_object_list destroy_process_group gather "
     "get_global_rank get_rank get_world_size is_available is_initialized new_group recv reduce "
-    "reduce_scatter reduce_scatter_tensor scatter send"
+    "reduce_scatter reduce_scatter_tensor scatter send P2POp batch_isend_irecv get_backend irecv "
+    "isend monitored_barrier"
+)
+_LEAVES = (
+    "set_z3_leaf_module set_z3_leaf_modules set_z3_leaf_modules_by_name get_z3_leaf_modules "
+    "set_z3_leaf_modules_by_suffix unset_z3_leaf_modules"
 )
 _MARKS = {
     "ZeroParamStatus": marks.ZeroParamStatus,
     "ZeroParamType": marks.ZeroParamType,
     "is_zero_param": lambda parameter: hasattr(parameter, "ds_id"),
 }
+_VERSION_PARTS = ("__version_major__", "__version_minor__", "__version_patch__")
 _GENERATION = {"unwrap_model_for_generation": parameter_offload.unwrap_model_for_generation}
 _CHECKPOINTING = {
     "checkpoint": checkpointing.checkpoint,
@@ -170,13 +186,14 @@ REPLACED: dict[str, dict[str, Any]] = {
     "comm": {
         "init_distributed": launch.init_distributed,
         "get_local_rank": lambda: int(os.environ.get("LOCAL_RANK", 0)),
+        "get_world_group": lambda: dist.group.WORLD,
+        "log_summary": no_op,
         **{name: getattr(dist, name) for name in _COLLECTIVES.split()},
     },
     **dict.fromkeys(("ops.adam", "ops.adam.fused_adam", "ops.adam.cpu_adam"), _ADAMS),
     **dict.fromkeys(("ops.lion", "ops.lion.fused_lion", "ops.lion.cpu_lion"), _LIONS),
     "utils": {
-        "set_z3_leaf_modules": no_op,
-        "unset_z3_leaf_modules": no_op,
+        **dict.fromkeys(_LEAVES.split(), no_op),
         **accessors.BY_NAME,
     },
     "utils.tensor_fragment": accessors.BY_NAME,
@@ -191,10 +208,14 @@ SUPPLIED: dict[str, dict[str, Any]] = {
     "": {
         "__version__": VERSION,
         "version": VERSION,
+        **dict(zip(_VERSION_PARTS, map(int, VERSION.split(".")), strict=True)),
+        **_LOGGING,
+        "OnDevice": on_device,
         "add_config_arguments": add_config_arguments,
         "DeepSpeedConfig": DeepSpeedConfig,
         "get_accelerator": Accelerator,
     },
+    "git_version_info": {"version": VERSION},
     "accelerator": {"get_accelerator": Accelerator},
     **dict.fromkeys(("zero", "runtime.zero"), {**_MARKS, **_GENERATION}),
     "runtime.zero.stage3": _GENERATION,
@@ -217,6 +238,7 @@ SUPPLIED: dict[str, dict[str, Any]] = {
     "runtime.config": {"DeepSpeedConfig": DeepSpeedConfig},
     "checkpointing": _CHECKPOINTING,
     "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
-    "utils": _LOGGING,
+    "runtime.dataloader": {"RepeatingLoader": RepeatingLoader},
+    "utils": {**_LOGGING, "RepeatingLoader": RepeatingLoader, "OnDevice": on_device},
     "utils.logging": _LOGGING,
 }
