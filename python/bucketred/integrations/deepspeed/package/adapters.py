@@ -40,6 +40,7 @@ def adapt() -> None:
     for name, context in (("from_pretrained", zero.loading), ("_from_config", zero.building)):
         wrap_method(f"{_MODELS}:PreTrainedModel.{name}", functools.partial(_shard_inside, context))
     after_import(_MODELS, zero.track_checkpoint_tensors)
+    after_import(_MODELS, _find_ties_by_identity)
     after_import("transformers.trainer", _allow_restarts)
     wrap_method("transformers.trainer:Trainer.create_optimizer", _create_optimizer)
     wrap_method("transformers.trainer:Trainer._load_optimizer_and_scheduler", _fit_schedule)
@@ -127,6 +128,21 @@ def _shard_inside(context: Any, kind: Any, stock: Any, /, *args: Any, **kwargs: 
     is_stage_3 = sys.modules[_MODELS].is_deepspeed_zero3_enabled()
     with context() if is_stage_3 else contextlib.nullcontext():
         return stock(*args, **kwargs)
+
+
+def _find_ties_by_identity(module: Any) -> None:
+    """transformers 4.33 finds a model's tied weights by their addresses as it loads, and a sharded
+    one has none."""
+    if (stock := getattr(module, "id_tensor_storage", None)) is None:
+        return
+
+    @functools.wraps(stock)
+    def identify(tensor: torch.Tensor) -> Any:
+        if sharded_param.is_loading() and sharded_param.is_sharded(tensor):
+            return tensor.device, id(tensor), tensor.nbytes
+        return stock(tensor)
+
+    module.id_tensor_storage = identify
 
 
 def _allow_restarts(module: Any) -> None:
