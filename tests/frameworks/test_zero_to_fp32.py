@@ -126,7 +126,7 @@ def test_a_client_states_objects_come_back_and_no_load_runs_a_pickle():
             engine.save_checkpoint(folder, client_state=state)
             state = engine.load_checkpoint(folder)[1]
             assert {key: state[key] for key in plain} == plain
-        with pytest.raises(bucketred.Error, match="would run pickled code.*unpickle"):
+        with pytest.raises(bucketred.Error, match="os.makedirs, which only running its code"):
             _ = state["code"].folder
         assert not made.exists()
         state["code"].unpickle()

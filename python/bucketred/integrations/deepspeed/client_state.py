@@ -2,7 +2,7 @@
 
 DeepSpeed pickles them, and so scripts put anything there. Each is stored as a pickle of its own,
 which a load does not run: `torch.load` reads it with `weights_only`, and is allowed the classes
-that only hold settings. A pickle that needs more comes back as an `Unloaded`.
+that only hold settings. A pickle that needs more comes back as an `UnreadPickle`.
 """
 
 import contextlib
@@ -14,11 +14,11 @@ import io
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from bucketred._checkpoint.deepspeed.pickles import imported
+from bucketred._checkpoint.deepspeed.pickles import Unread, imported
 from bucketred._errors import Error
 from bucketred._util import serialize
 
@@ -31,28 +31,16 @@ _OF_SETTINGS = (
 )
 
 
-class Unloaded:
+class UnreadPickle(Unread):
     """Stands for an object that only its pickle's code could make. It can be saved again."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, name: str, data: bytes) -> None:
+        super().__init__(name)
         self._data = data
 
     def unpickle(self) -> Any:
         """Runs the pickle, so it is only for a checkpoint that you trust."""
         return torch.load(io.BytesIO(self._data), map_location="cpu", weights_only=False)
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Error(
-            "This entry of the client state was not loaded, since that would run pickled code. If "
-            "you trust the checkpoint, call its unpickle()."
-        )
-
-    __call__ = __getitem__ = __iter__ = __len__ = _refuse
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self._refuse()
 
 
 def pack(state: dict[str, Any]) -> Any:
@@ -89,7 +77,7 @@ def _map(value: Any, function: Callable[[Any], Any], outer: set[int]) -> Any:
 
 
 def _packed(value: Any) -> Any:
-    if isinstance(value, Unloaded):
+    if isinstance(value, UnreadPickle):
         data = value._data
     else:
         with contextlib.suppress(Error):
@@ -122,12 +110,14 @@ def _reduce(value: Any) -> Any:
 
 
 def _load(data: bytes) -> Any:
+    refused: list[str] = []
     with contextlib.suppress(Error, ValueError, pickle.UnpicklingError):
         names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
-        found = ((imported(name), name) for name in names)
-        with serialize.allowing([each for each in found if _holds_settings(each[0])]):
+        allowed = [(found, name) for name in names if _holds_settings(found := imported(name))]
+        refused = sorted(set(names) - {name for _, name in allowed})
+        with serialize.allowing(allowed):
             return serialize.decode(data, "client state")
-    return Unloaded(data)
+    return UnreadPickle(", a ".join(refused) or "pickle", data)
 
 
 def _holds_settings(found: Any) -> bool:

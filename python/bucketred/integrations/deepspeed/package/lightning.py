@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from bucketred._shard.unshard import sharded_param
 from bucketred._util.imports import wrap_method
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
 
@@ -18,6 +19,7 @@ def adapt() -> None:
     methods: dict[str, Callable[..., Any]] = {
         "pre_backward": _skip,
         "optimizer_state": _skip,  # It would take this rank's state for a checkpoint, and drop it.
+        "lightning_module_state_dict": _name_weights,
         "teardown": _tear_down,
         "save_checkpoint": _save,
         "load_model_state_dict": _load_weights,
@@ -40,9 +42,16 @@ def _skip(strategy: Any, stock: Callable[[], Any]) -> dict[str, Any]:
     return {}
 
 
+def _name_weights(strategy: Any, stock: Callable[[], Any]) -> Any:
+    """A checkpoint drops these too, so stage 3 gathers none. A hook can still read them."""
+    with sharded_param.loading():
+        return stock()
+
+
 def _tear_down(strategy: Any, stock: Callable[[], Any]) -> None:
     """The engine stays, for a save after `fit()`. Stage 3's slices stay on their device."""
     engine, module = strategy.model, strategy.lightning_module
+    module.zero_grad()  # Of a step that the fit has ended in. Slices of gradients cannot be moved.
     if strategy.zero_stage_3:
         vars(module)["cpu"] = lambda: module
     try:
