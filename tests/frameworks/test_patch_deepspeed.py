@@ -118,6 +118,7 @@ import deepspeed, torch
 store = torch.distributed.HashStore()
 torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+assert not deepspeed.comm.comm.is_initialized()
 class Mine(deepspeed.ops.adam.FusedAdam):
     def step(self):
         return super().step() or "stepped"

@@ -165,7 +165,7 @@ def test_misspelt_keys_and_monitors_get_one_notice_and_harmless_keys_none(monkey
     monkeypatch.setattr(configs, "_mentioned", set())
     assert not notices({**PLAIN, "amp": {"enabled": False, "opt_level": "O2"}})
     assert not notices({**PLAIN, "bf16": {"enabled": False, "bf16_optimizer_states": True}})
-    source = PLAIN
+    source = {**PLAIN, "zero_optimization.stage3_prefetch_bucket_size": 9}
     for path, value in {
         "zero_optimization.reduce_bucket_size": 5e8,
         "zero_optimization.overlap_com": True,

@@ -154,7 +154,10 @@ class CheckedConfig:
         is_strict &= known is not schema.MUON  # For that it picks the keys that it knows.
         if is_strict and known.get((likely or "").removeprefix(prefix)) is not TUNING_ONLY:
             raise BadConfig(f"has {prefix}{key}, which is unknown.{guess or ' Remove it.'}")
-        if "comment" not in key.lower() and not key.startswith(("_", "#", "/")):
+        is_comment = "comment" in key.lower() or key.startswith(("_", "#", "/"))
+        # TRL and ms-swift give a reference model such keys as "zero_optimization.overlap_comm".
+        only_tunes = schema.ZERO.get(key.removeprefix("zero_optimization.")) is TUNING_ONLY
+        if not (is_comment or only_tunes):
             self.notes.append(f"{prefix}{key} is not a key of DeepSpeed's, and is ignored.{guess}")
 
     def _check_offloads(self, zero: dict[str, Any]) -> None:

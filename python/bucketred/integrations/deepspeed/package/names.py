@@ -26,6 +26,7 @@ from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
 from bucketred.integrations.deepspeed.engine_optimizer import DeepSpeedOptimizer
 from bucketred.integrations.deepspeed.package import (
     accessors,
+    activation,
     announcement,
     checkpointing,
     zero,
@@ -204,6 +205,8 @@ REPLACED: dict[str, dict[str, Any]] = {
 
 # These are needed only if it is not.
 SUPPLIED: dict[str, dict[str, Any]] = {
+    # Models that find DeepSpeed ask this to tell whether the run uses it.
+    "comm.comm": {"is_initialized": lambda: activation.is_active and dist.is_initialized()},
     "launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": os.getenv("DS_ENV_FILE", ".deepspeed_env")},
     "": {
         "__version__": VERSION,
