@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import bucketred
-from bucketred.integrations.deepspeed import hidden_gradients
+from bucketred.integrations.deepspeed import hidden_gradients, parameter_access
 from bucketred.integrations.deepspeed.offload_states import OffloadStateTypeEnum, get_state_devices
 from bucketred.integrations.deepspeed.package import accessors as safe
 from support import world
@@ -58,6 +58,21 @@ def test_a_reduced_gradient_is_none_for_a_script_and_still_trains(stage):
     engine(batch(0)).backward()
     with pytest.warns(UserWarning, match="clips nothing.*gradient_clipping"):
         nn.utils.clip_grad_norm_(engine.parameters(), 1.0)
+
+
+@on_two
+def test_torch_still_compiles_code_that_reads_and_clears_other_gradients():
+    start(2)
+    weight = nn.Parameter(torch.ones(3, device=world.device()))
+    weight.grad = torch.full_like(weight, 2)
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def step():
+        weight.data.sub_(weight.grad)
+        weight.grad = None
+
+    step()
+    assert weight.tolist() == [-1] * 3 and weight.grad is None
 
 
 @on_two
@@ -219,6 +234,22 @@ def test_ranks_without_a_batch_and_hooks_may_call_them_and_one_rank_alone_raises
     engine.backward(engine(1.0))
     engine.step()
     torch.testing.assert_close(seen, [(None, expected), pattern(large.shape).bfloat16()])
+
+
+@on_two
+def test_a_hook_may_make_the_first_call_and_raises_in_time_if_it_is_alone():
+    engine = start(2, Linear(), gradient_accumulation_steps=1)
+    large, seen = engine.module.large, []
+    large.register_hook(lambda _: seen.append(safe.safe_get_full_fp32_param(large)))
+    engine.backward(engine(1.0))
+    torch.testing.assert_close(seen, [pattern(large.shape)])
+    engine.step()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parameter_access, "_LONGEST_WAIT", 0.2)
+        with pytest.raises(bucketred.Error, match="have not come to|raised on rank 0"):
+            engine.backward(engine(1.0) if world.rank() == 0 else engine.module.small.sum())
+    if world.rank() != 0:  # It ends the exchange that rank 0 has given up.
+        torch.distributed.all_reduce(torch.zeros(4, dtype=torch.long, device=world.device()))
 
 
 # Offloading.

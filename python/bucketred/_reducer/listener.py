@@ -33,6 +33,9 @@ class Listener:
     def on_forward_end(self, reducer: "Reducer") -> None:
         """After a forward that has not raised."""
 
+    def on_scan(self, reducer: "Reducer") -> None:
+        """The module's tensors are about to be listed. It must not call the native group."""
+
     def on_roster_change(self, reducer: "Reducer") -> None:
         """The ranks have agreed on other parameters. The end of that round or sync follows."""
 

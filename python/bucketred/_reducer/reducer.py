@@ -445,6 +445,7 @@ class Reducer:
     # Callbacks of the native group, which holds this object weakly.
 
     def scan(self) -> Listing | None:
+        self.emit(Listener.on_scan)
         with self.uncast():
             return self.tensors.scan()
 

@@ -51,7 +51,8 @@ class GradientNorms:
     def _measure(
         self, reducer: Reducer, shards: list[_C.Shard], order: float
     ) -> dict[_C.Shard, torch.Tensor]:
-        device, problem = shards[0].parameter.device, None
+        devices = (each.parameter.device for each in shards)
+        device, problem = max(devices, key=lambda each: each.type != "cpu"), None
         try:
             terms = _terms_of(shards, order).to(device)
         except torch.OutOfMemoryError as error:
@@ -81,7 +82,7 @@ def _terms_of(shards: list[_C.Shard], order: float) -> torch.Tensor:
     held = [number for number, shard in enumerate(shards) if shard.start < shard.stop]
     found = norms.of_slices([shards[number] for number in held], order)
     sizes = torch.tensor(found, dtype=torch.float64, device="cpu")
-    terms = sizes.new_full([len(shards)], -math.inf if math.isinf(order) else 0.0)
+    terms = sizes.new_full([len(shards)], order if order == -math.inf else 0.0)
     if not math.isinf(order):
         terms[held] = sizes.pow(order) if order else sizes
         return terms

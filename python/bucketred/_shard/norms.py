@@ -18,14 +18,18 @@ def of_slices(shards: Sequence[_C.Shard], order: float) -> list[float]:
 
 def _squares_of(shards: Sequence[_C.Shard]) -> list[float]:
     """One pass serves the norm and the check for overflow: a shard keeps its result."""
-    slices = {shard: shard.gradient() for shard in shards if shard.squares is None}
-    on_host = {shard: each for shard, each in slices.items() if each.is_cpu}
-    on_device = {shard: each for shard, each in slices.items() if not each.is_cpu}
-    sums = _C.sums_of_squares(list(on_host.values()))
-    sums += [norm * norm for norm in _norms(list(on_device.values()), 2)]
-    for shard, squares in zip([*on_host, *on_device], sums, strict=True):
+    unknown = [shard for shard in shards if shard.squares is None]
+    sums = _sums_of_squares([shard.gradient() for shard in unknown])
+    for shard, squares in zip(unknown, sums, strict=True):
         shard.squares = squares
     return [shard.squares or 0.0 for shard in shards]
+
+
+def _sums_of_squares(tensors: list[torch.Tensor]) -> list[float]:
+    """On a CPU, torch's own norm loses digits as a tensor grows."""
+    on_host = iter(_C.sums_of_squares([each.contiguous() for each in tensors if each.is_cpu]))
+    on_device = (norm * norm for norm in _norms([each for each in tensors if not each.is_cpu], 2))
+    return [next(on_host) if each.is_cpu else next(on_device) for each in tensors]
 
 
 def term_of(shards: Sequence[_C.Shard], order: float = 2) -> float:
@@ -47,7 +51,7 @@ def total_of(terms: Sequence[float], order: float = 2) -> float:
 
 def norm_of_whole(gradients: list[torch.Tensor]) -> float:
     """In fp32 at least, as 16 bits would round it or overflow."""
-    return math.hypot(*_norms(gradients, 2))
+    return math.sqrt(sum(_sums_of_squares(gradients)))
 
 
 def _norms(slices: list[torch.Tensor], order: float) -> list[float]:

@@ -21,6 +21,7 @@ class Offloader(Listener):
     """The user's thread calls it. Each table has the devices to which its tensors go back."""
 
     def __init__(self) -> None:
+        self.are_gradients_away = False  # Asking a shard for its slice would bring that back.
         self._state: Any = WeakIdKeyDictionary()  # A load replaces these.
         self._weights: dict[torch.Tensor, torch.device] = {}
         self._shares: dict[torch.Tensor, torch.device] = {}
@@ -49,7 +50,13 @@ class Offloader(Listener):
     def on_forward_begin(self, reducer: Reducer) -> None:
         self.reload_whole_weights()
 
+    on_scan = on_forward_begin  # Or the ranks would agree that the model has moved.
+
+    def on_round_end(self, reducer: Reducer, is_void: bool) -> None:
+        self.are_gradients_away = False
+
     def reload(self, reducer: Reducer) -> None:
+        self.are_gradients_away = False
         _reload(self._weights)
         _reload(self._state)
         if self._shares and (unsharder := reducer.listener(ShardState).unsharder):

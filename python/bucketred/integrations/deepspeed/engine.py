@@ -179,7 +179,6 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
             )
 
     def _step_whole(self) -> None:
-        offloading.reload(self._reducer)
         gradients = self._reduce_whole()
         self._note_whole_step(bool(gradients))
         self._norm = float(torch.nn.utils.get_total_norm(_values_of(gradients)))
@@ -206,7 +205,7 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
         return has_overflowed
 
     def _reduce_whole(self) -> list[torch.Tensor]:
-        reducer = self._reducer.connected()
+        offloading.reload(reducer := self._reducer.connected())
         has_synced = self._has_reduced or self._scale_group.other_backward is not None
         if not has_synced or reducer.group.native.is_accumulating():
             self.reduce()

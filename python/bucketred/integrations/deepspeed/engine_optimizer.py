@@ -114,7 +114,6 @@ class DeepSpeedOptimizer:
     def _engine_for_step(self, closure: object) -> DeepSpeedEngine:
         if (engine := self._owner()) is None or closure is not None:
             raise Error("This optimizer steps only while its engine lives, and takes no closure.")
-        offloading.reload(engine._reducer)
         compat.note_step_for_schedulers(self.optimizer)
         return engine
 
@@ -148,6 +147,7 @@ class EngineOptimizer(DeepSpeedOptimizer, ShardedOptimizer):
         marks.partition_all()
         engine._claim_gradients()
         with engine._restarting():
+            offloading.reload(self._reducer)
             norm = float(self.clip_grad_norm_(engine.gradient_clipping() or math.inf))
             self._reducer.listener(EngineParameters).note_step(self._reducer)
             is_refused = not (engine.fp16_enabled() or math.isfinite(norm))

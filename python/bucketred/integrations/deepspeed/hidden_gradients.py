@@ -40,7 +40,7 @@ def _get(parameter: nn.Parameter) -> Any:
     module = caller.f_globals.get("__name__") or ""
     if caller.f_code.co_name.lstrip("_") == "zero_grad" or module.startswith(_SEEING_MODULES):
         return gradient
-    if module == nn.utils.clip_grad_norm_.__module__:
+    if module == nn.utils.clip_grad.__name__:
         _warn_of_clipping()
     return gradient._shard.whole
 

@@ -31,6 +31,9 @@ class OffloadStateTypeEnum(str, enum.Enum):
     contiguous_grad_buffer = "contiguous_grad_buffer"  # Ours last only as long as a round.
 
 
+_GRADIENTS = (OffloadStateTypeEnum.lp_grads, OffloadStateTypeEnum.contiguous_grad_buffer)
+
+
 def offload_states(
     engine: Any,
     include: Container[str] | None = None,
@@ -56,6 +59,7 @@ def offload_states(
             continue
         offloader.offload_state(_tensors_of(engine, kind), pin_memory)
         if kind == OffloadStateTypeEnum.lp_grads and reducer.settings.stage:
+            offloader.are_gradients_away = True
             reducer.listener(EngineParameters).used_up = None
             for shard in set(reducer.shards()).difference(_with_means(engine)):
                 shard.clear()
@@ -70,10 +74,12 @@ def reload_states(engine: Any, non_blocking: bool = False) -> None:
 def get_state_devices(model: Any, state: str) -> set[torch.device]:
     """State that is made when it is needed counts as where it will be."""
     kind, optimizer = OffloadStateTypeEnum(state), _optimizer_of(model)
+    is_away = offloading.Offloader.of(model._reducer).are_gradients_away
+    if is_away and kind in _GRADIENTS:
+        return {torch.device("cpu")} if kind == OffloadStateTypeEnum.lp_grads else set()
     if devices := {each.device for each in _tensors_of(model, kind) if each.dim()}:
         return devices
-    is_stepped = kind in (OffloadStateTypeEnum.optim_states, OffloadStateTypeEnum.hp_params)
-    if is_stepped and isinstance(optimizer, ShardedOptimizer):
+    if kind not in _GRADIENTS and isinstance(optimizer, ShardedOptimizer):
         return {each.device for each in optimizer._table.owned.values()}
     return {model.device}
 

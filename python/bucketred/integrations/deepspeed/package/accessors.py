@@ -27,7 +27,9 @@ def _find(param: nn.Parameter, call: str) -> ParameterAccess:
 @torch.inference_mode(False)
 @torch.no_grad()
 def _get(call: str, getter: _Getter, param: nn.Parameter, *key: str) -> Tensor | None:
-    if not param.requires_grad or (access := parameter_access.find(param, call)) is None:
+    if not param.requires_grad:
+        return None
+    if (access := parameter_access.find(param, call)) is None:
         return param.grad if call == "safe_get_full_grad" else None
     whole = getter(access, *key)
     if whole is None or "_full_" in call:
