@@ -16,6 +16,7 @@ import functools
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
@@ -170,6 +171,12 @@ def _on_rank(call, starts_deepspeed):
 
         card.assert_no_reports()
     return result
+
+
+def lines_from_us(output):
+    """Our notices, and the warnings that our files raise."""
+    ours = r"\bbucketred[.a-z]*: .*|/bucketred/\S*\.py:\d+: \w*Warning.*"
+    return re.findall(ours, output)
 
 
 def assert_trained_alike(found, expected, start, tolerance=1e-3):

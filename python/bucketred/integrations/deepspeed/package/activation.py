@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bucketred._compat import environment
+from bucketred._errors import Error
 from bucketred._util.imports import wrap_method
 from bucketred.integrations.deepspeed.config import BadConfig, CheckedConfig, read
 from bucketred.integrations.deepspeed.package import adapters, lightning, presence
@@ -70,6 +71,11 @@ def _finish_arguments(self: Any, stock: Callable[..., Any], *args: Any, **kwargs
     if not (given := self.deepspeed) or _is_left_to_deepspeed(given):
         stock(*args, **kwargs)
         return
+    if getattr(self, "use_flash_ckpt", False):  # ms-swift's. It would fail only at the first save.
+        raise Error(
+            "bucketred lacks DLRover's flash checkpoints, which intercept the files that DeepSpeed "
+            "writes. Leave out use_flash_ckpt."
+        )
     activate()
     if isinstance(given, str | os.PathLike):
         self.deepspeed = dict(read(given))
