@@ -242,6 +242,7 @@ def fit_otherwise(stage, precision, strategy, folder, is_manual):
     trainer.save_checkpoint(folder / "after.ckpt")
     if stage < 3:  # As under DeepSpeed, the model ends on the host.
         assert model(INPUTS.to(model.net[0].weight.dtype)).is_cpu
+    trainer.validate(model, loader(trainer.global_rank), verbose=False)
 
 
 @pytest.mark.parametrize(
@@ -258,11 +259,27 @@ def test_other_precisions_options_and_packages_train_alike(
     launchers[0].run(fit_otherwise, stage, precision, strategy, tmp_path, is_manual)
     launchers[0].alone(convert, tmp_path / "after.ckpt", tmp_path / "one.pt")
     found = torch.load(tmp_path / "one.pt")["state_dict"]
-    expected, start = weights(trained_alone(1, 1 if is_manual else 2, max_norm=1e9)), weights(network(0))
+    expected, start = (
+        weights(trained_alone(1, 1 if is_manual else 2, max_norm=1e9)),
+        weights(network(0)),
+    )
     moved = {name: found[name] for name in ("net.0.weight", "net.2.weight", "net.2.bias")}
     assert not any(torch.equal(each, each.half().float()) for each in moved.values())  # Masters.
     tolerance = {"16-mixed": 0.01, "bf16-true": 0.05, "32-true": 1e-3}[precision]
     assert_trained_alike(moved, {name: expected[name] for name in moved}, start, tolerance)
+
+
+def fit_across_epochs(stage):
+    trainer = trainer_for(stage, max_epochs=2, accumulate_grad_batches=2)
+    trainer.fit(model_class()(), DataLoader(INPUTS[trainer.global_rank :: 2], 8))
+    return trainer.strategy.model.get_global_grad_norm()
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_step_that_spans_two_epochs_has_all_its_micro_batches(stage, launchers):
+    (loss_of(net := network(0), INPUTS) / 2).backward()  # As in `trained_alone`.
+    norm = pytest.approx(nn.utils.clip_grad_norm_(net.parameters(), 1).item(), rel=1e-5)
+    assert launchers[0].run(fit_across_epochs, stage).results == [norm] * 2
 
 
 def validate_from_one_file(file):

@@ -49,6 +49,10 @@ def comm_hook(strategy: Any) -> tuple[object, Any]:
     return strategy._ddp_comm_state, decorate(hook) if hook and decorate else hook
 
 
+# It gives the call that clears the gradients before a batch, or None. The public hook for that is
+# the module's, which users override.
+ZERO_GRAD_MAKER = "loops.optimization.automatic:_AutomaticOptimization._make_zero_grad_fn"
+
 # DeepSpeed, and the models of transformers
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from bucketred._compat import frameworks as compat
 from bucketred._shard.unshard import sharded_param
 from bucketred._util.imports import wrap_method
 from bucketred.integrations.deepspeed.engine import DeepSpeedEngine
@@ -27,6 +28,7 @@ def adapt() -> None:
     for package in ("lightning.pytorch", "pytorch_lightning"):
         for name, method in methods.items():
             wrap_method(f"{package}.strategies.deepspeed:DeepSpeedStrategy.{name}", _ours(method))
+        wrap_method(f"{package}.{compat.ZERO_GRAD_MAKER}", _zero_grad_between_steps)
 
 
 def _ours(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,6 +38,13 @@ def _ours(method: Callable[..., Any]) -> Callable[..., Any]:
         return stock(*args, **kwargs)
 
     return choose
+
+
+def _zero_grad_between_steps(loop: Any, stock: Callable[..., Any], /, *args: Any) -> Any:
+    """Lightning counts micro-batches from each epoch's start, and the engine across epochs. At
+    stages 1 and 3 DeepSpeed then loses those that a step has had when Lightning's count begins."""
+    engine = loop.trainer.strategy.model
+    return None if isinstance(engine, DeepSpeedEngine) and engine._is_mid_step else stock(*args)
 
 
 def _skip(strategy: Any, stock: Callable[[], Any]) -> dict[str, Any]:
@@ -51,7 +60,8 @@ def _name_weights(strategy: Any, stock: Callable[[], Any]) -> Any:
 def _tear_down(strategy: Any, stock: Callable[[], Any]) -> None:
     """The engine stays, for a save after `fit()`. Stage 3's slices stay on their device."""
     engine, module = strategy.model, strategy.lightning_module
-    module.zero_grad()  # Of a step that the fit has ended in. Slices of gradients cannot be moved.
+    if engine.basic_optimizer is not None:
+        engine._clear()  # A fit may end in the middle of a step, and sharded gradients cannot move.
     if strategy.zero_stage_3:
         vars(module)["cpu"] = lambda: module
     try:
