@@ -74,8 +74,9 @@ auto make_served_cache(const Members& members, Units units, int64_t cap, const p
 
 auto make_ordered_cache(const Members& members, Units units, int64_t cap,
                         std::shared_ptr<Group> group, WrapperId id,
-                        std::chrono::milliseconds patience) {
-  auto backend = std::make_unique<OrderedGatherBackend>(std::move(units), group, id, patience);
+                        std::chrono::milliseconds patience, std::shared_ptr<ShareClient> client) {
+  auto backend =
+      std::make_unique<OrderedGatherBackend>(std::move(units), group, id, patience, client);
   return make_cache(members, std::move(backend), cap);
 }
 
@@ -83,6 +84,12 @@ auto make_ordered_cache(const Members& members, Units units, int64_t cap,
 
 void bind_unshard_cache(py::module_& module) {
   py::class_<Unit>(module, "Unit").def_static("with_shares", &make_units_with_shares, WithoutGil());
+  py::class_<ServedShares, std::shared_ptr<ServedShares>>(module, "ServedShares")
+      .def(py::init<Units>())
+      .def_property_readonly("address", &ServedShares::address);
+  py::class_<ShareClient, std::shared_ptr<ShareClient>>(module, "ShareClient")
+      .def(py::init<std::shared_ptr<ServedShares>, std::vector<ShareAddress>, int,
+                    std::shared_ptr<AbortSignal>, ShareClient::Duration, ShareClient::Duration>());
   py::class_<UnshardCache, std::shared_ptr<UnshardCache>>(module, "UnshardCache")
       .def_static("shared", &make_shared_cache, WithoutGil())
       .def_static("served", &make_served_cache)
@@ -127,11 +134,16 @@ void bind_unshard_cache(py::module_& module) {
   };
   def_ordered("begin_serving", &OrderedScheduler::begin_serving);
   def_ordered("end_serving", &OrderedScheduler::end_serving);
-  def_without_gil(module, "ordered_waits", [](Group& group) {
-    int64_t waits = 0;
-    with_ordered_scheduler(group, [&](OrderedScheduler& each) { waits = each.waits(); });
-    return waits;
-  });
+  const auto def_count = [&](const char* name, int64_t (OrderedScheduler::*get)() const) {
+    def_without_gil(module, name, [get](Group& group) {
+      int64_t count = 0;
+      with_ordered_scheduler(group, [&](OrderedScheduler& each) { count = (each.*get)(); });
+      return count;
+    });
+  };
+  def_count("ordered_waits", &OrderedScheduler::waits);
+  def_count("lone_gathers", &OrderedScheduler::lone_gathers);
+  module.def("serve_shares_at_exit", &serve_shares_at_exit);
   module.def("finish_serving", &finish_serving, WithoutGil());
 }
 

@@ -28,11 +28,7 @@ struct LiveRules {
 // goodbyes are said from C's.
 LiveRules& live_rules() {
   static LiveRules* instance = nullptr;  // Set under the GIL, as the first rule is made.
-  [[maybe_unused]] static const int registered = std::atexit([] {
-    if (!instance || instance->process_id != getpid()) return;
-    const std::lock_guard lock(instance->mutex);
-    for (AbortOnLoss* each : instance->all) each->leave();
-  });
+  [[maybe_unused]] static const int registered = std::atexit(AbortOnLoss::leave_all);
   if (!instance || instance->process_id != getpid()) instance = new LiveRules;
   return *instance;
 }
@@ -95,6 +91,11 @@ void AbortOnLoss::leave() {
   lock.unlock();
   monitor_->broadcast(own.encode(Message::Kind::goodbye));
   monitor_->close();
+}
+
+void AbortOnLoss::leave_all() {
+  const std::lock_guard lock(live_rules().mutex);
+  for (AbortOnLoss* each : live_rules().all) each->leave();
 }
 
 void AbortOnLoss::begin_exchange() {

@@ -29,6 +29,7 @@ class AbortOnLoss final : public AbortSignal {
 
   // Says goodbye, and closes the monitor. The end of the process does that too.
   void leave();
+  static void leave_all();
 
  private:
   // In order of severity. A more severe loss replaces the one that is known.

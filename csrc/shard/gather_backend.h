@@ -81,8 +81,9 @@ class GatherBackend {
   enum class Prefetch { none, cap, beyond_cap };
   virtual Prefetch prefetch() const = 0;
 
-  // Whether shares are read by a thread that does not wait for the stream that wrote them.
-  virtual bool reads_off_stream() const { return true; }
+  // The current streams have queued a write to the shares. Returns whether readers will wait for
+  // that by themselves. If not, the host must.
+  virtual bool order_reads_after_write() { return false; }
 
   virtual std::unique_ptr<UnshardHandle> start(size_t unit) = 0;
 

@@ -20,15 +20,15 @@ inline void with_ordered_scheduler(Group& group,
 // Gathers through the OrderedScheduler of the wrapper's group, under that group's lock.
 class OrderedGatherBackend final : public GatherBackend {
  public:
-  // Collective.
+  // Collective. The client is null if there is no other rank, or no unit.
   OrderedGatherBackend(Units units, std::shared_ptr<Group> group, WrapperId wrapper,
-                       std::chrono::milliseconds patience)
+                       std::chrono::milliseconds patience, std::shared_ptr<ShareClient> client)
       : group_(std::move(group)) {
     const Group::Locked locked = group_->lock_idle("bucketred.shard(...)");
     Transport& transport = ShardEngine::param_group(locked.state, wrapper).transport;
     scheduler_ = &locked->use_scheduler<ShardScheduler>().ordered();
     group_->run_collective(
-        locked, [&] { table_ = scheduler_->add(std::move(units), transport, patience); });
+        locked, [&] { table_ = scheduler_->add(std::move(units), transport, patience, client); });
   }
 
   ~OrderedGatherBackend() override { table_->is_open = false; }
@@ -40,11 +40,14 @@ class OrderedGatherBackend final : public GatherBackend {
   }
 
   Prefetch prefetch() const override { return Prefetch::beyond_cap; }
-  bool reads_off_stream() const override { return false; }
+  bool order_reads_after_write() override {
+    if (table_->client) table_->client->own().note_written();
+    return true;
+  }
   std::unique_ptr<UnshardHandle> start(size_t unit) override {
     return scheduler_->order(*table_, unit);
   }
-  void before_read(size_t unit) override { scheduler_->before_read(units()[unit]); }
+  void before_read(size_t unit) override { scheduler_->before_read(*table_, unit); }
 
  private:
   const std::shared_ptr<Group> group_;

@@ -10,10 +10,10 @@ namespace bucketred {
 namespace {
 
 constexpr char kServe[] =
-    "On this back end, a rank serves its slices of the weights only inside the model's forward, "
+    "On this back end, a rank serves the forward of another only inside the model's forward, "
     "inside backward, and at the end of `with model.serving():`. Enter that context on every rank, "
-    "around whatever reads weights on some ranks only or a different number of times, such as "
-    "generate() or state_dict().";
+    "around whatever runs the model on some ranks only or a different number of times, such as "
+    "generate().";
 
 }  // namespace
 
@@ -21,8 +21,12 @@ constexpr char kServe[] =
 // table.
 class OrderedScheduler::PendingGather final : public UnshardHandle {
  public:
-  PendingGather(OrderedScheduler& scheduler, const Unit& unit, PendingGather** place)
-      : scheduler_(scheduler), unit_(unit), place_(place) {
+  PendingGather(OrderedScheduler& scheduler, UnitTable& table, size_t number, bool is_own)
+      : scheduler_(scheduler),
+        table_(table),
+        number_(number),
+        unit_(table.units[number]),
+        place_(is_own ? &table.waiting[number] : nullptr) {
     if (place_) *place_ = this;
   }
 
@@ -48,10 +52,15 @@ class OrderedScheduler::PendingGather final : public UnshardHandle {
   }
 
   at::Tensor get() override {
-    for (scheduler_.waits_ += !work_; !work_; scheduler_.complete(Barrier::none)) {
-      if (!scheduler_.posted_.valid()) scheduler_.post(Barrier::none);
+    if (!work_ && scheduler_.is_alone(table_) && !work_) {  // Finding that out may launch it.
+      all_ = table_.client->fetch(unit_, number_);
+      ++scheduler_.lone_gathers_;
+    } else {
+      for (scheduler_.waits_ += !work_; !work_; scheduler_.complete(Barrier::none)) {
+        if (!scheduler_.posted_.valid()) scheduler_.post(Barrier::none);
+      }
+      wait();
     }
-    wait();
     if (unit_.needs_no_unpacking()) return all_;
     at::Tensor whole = unit_.allocate(unit_.numel, unit_.device);
     unit_.unpack(all_, std::nullopt, whole);
@@ -67,6 +76,8 @@ class OrderedScheduler::PendingGather final : public UnshardHandle {
   }
 
   OrderedScheduler& scheduler_;
+  UnitTable& table_;
+  const size_t number_;
   const Unit& unit_;
   PendingGather** place_;
   at::Tensor mine_, all_;
@@ -74,9 +85,11 @@ class OrderedScheduler::PendingGather final : public UnshardHandle {
 };
 
 std::shared_ptr<OrderedScheduler::UnitTable> OrderedScheduler::add(
-    Units units, Transport& transport, std::chrono::milliseconds patience) {
+    Units units, Transport& transport, std::chrono::milliseconds patience,
+    std::shared_ptr<ShareClient> client) {
   std::vector<PendingGather*> waiting(units.size());
-  tables_.emplace_back(new UnitTable{std::move(units), transport, std::move(waiting)});
+  tables_.emplace_back(
+      new UnitTable{std::move(units), transport, std::move(client), std::move(waiting)});
   forward_ = backward_ = {};
   completed_.reset();
   patience_ = patience;
@@ -84,12 +97,34 @@ std::shared_ptr<OrderedScheduler::UnitTable> OrderedScheduler::add(
 }
 
 std::unique_ptr<UnshardHandle> OrderedScheduler::order(UnitTable& table, size_t unit) {
-  return std::make_unique<PendingGather>(*this, table.units[unit], &table.waiting[unit]);
+  return std::make_unique<PendingGather>(*this, table, unit, /*is_own=*/true);
 }
 
 // Also for a unit that is here: ranks that read alike must negotiate alike, whatever they hold.
-void OrderedScheduler::before_read(const Unit& unit) {
-  if (std::exchange(last_read_, &unit) != &unit) negotiate();
+void OrderedScheduler::before_read(UnitTable& table, size_t unit) {
+  if (last_read_ == &table.units[unit] || is_alone(table)) return;
+  last_read_ = &table.units[unit];
+  negotiate();
+}
+
+// If not, the caller must negotiate. See [Note: reading alone].
+bool OrderedScheduler::is_alone(UnitTable& table) {
+  const bool is_in_step = current_pass() || autograd::Task::current() ||
+                          (awaits_backward_ && c10::GradMode::is_enabled());
+  if (!table.client || is_in_step || serving_ > 0) return false;
+  // A forward that has given up has left one posted.
+  if (posted_.valid() && posted_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
+    return true;
+  }
+  complete(Barrier::none);
+  launch_due();
+  return !table.client->will_all_come(posts_ + 1);
+}
+
+void OrderedScheduler::set_turn(uint64_t number) {
+  for (const auto& table : tables_) {
+    if (table->client) table->client->own().set_turn(number);
+  }
 }
 
 // Gradients cannot leave before all ranks are in the round, and must not pile up meanwhile.
@@ -106,6 +141,7 @@ void OrderedScheduler::flush() {
 
 void OrderedScheduler::begin_forward() {
   forward_has_gradients_ = c10::GradMode::is_enabled();
+  awaits_backward_ |= *forward_has_gradients_;
   has_given_up_ = false;
   note_thread();
 }
@@ -160,9 +196,13 @@ void OrderedScheduler::before_collective() {
   if (!is_in_use()) return;
   end(backward_);
   wait_at(Barrier::collective);
-  size_t number = 0;
-  const auto is_closed = [&](const auto&) { return !completed_->is_kept(number++); };
-  if (std::erase_if(tables_, is_closed) > 0) completed_.reset();
+  awaits_backward_ = false;
+  for (size_t number = 0; auto& table : tables_) {
+    if (completed_->is_kept(number++)) continue;
+    if (table->client) table->client->own().release();
+    table.reset();
+  }
+  if (std::erase(tables_, nullptr) > 0) completed_.reset();
 }
 
 OrderedScheduler::Pass* OrderedScheduler::current_pass() {
@@ -232,6 +272,7 @@ void OrderedScheduler::post(Barrier barrier, bool runs_ahead) {
         return std::move(negotiation);
       });
   posted_ = exchange->get_future();
+  set_turn(++posts_);
   if (!runs_ahead && waits_for_ever(barrier)) return (*exchange)();
   if (!worker_) worker_ = std::make_unique<Worker>();
   worker_->post([exchange] { (*exchange)(); });
@@ -242,6 +283,7 @@ void OrderedScheduler::complete(Barrier barrier) {
   if (!posted_.valid()) return;
   if (!waits_for_ever(barrier) && posted_.wait_for(patience_) != std::future_status::ready) {
     has_given_up_ = true;
+    set_turn(0);
     last_read_ = nullptr;
     throw Error(Error::Kind::usage,
                 c10::str("No other rank has served this one's request for sharded weights in ",
@@ -269,7 +311,7 @@ void OrderedScheduler::launch_due() {
       if (!pending) {
         for_others_.reset();
         for_others_.reset(pending =
-                              new PendingGather(*this, table->units[launched_ - base], nullptr));
+                              new PendingGather(*this, *table, launched_ - base, /*is_own=*/false));
       }
       pending->launch(table->transport);
     }

@@ -6,6 +6,7 @@
 #include "reducer/group_state.h"
 #include "shard/gather_backend.h"
 #include "shard/reduce_scatter_queue.h"
+#include "shard/share_client.h"
 
 namespace bucketred {
 
@@ -14,7 +15,7 @@ namespace bucketred {
 //
 // [Note: negotiated order]
 // A rank can launch a collective for another only where it knows that none of the user's can come
-// between: inside our own calls. So no thread serves, and the ranks negotiate each launch.
+// between: inside our own calls. So no thread launches, and the ranks negotiate each launch.
 // 1. A rank negotiates whenever it goes on to another unit, or has a bucket's worth of gradients.
 //    It posts the units that it has ordered, and its Requests.
 // 2. When the exchange is complete, all launch the union, in one order. A rank drops a unit that it
@@ -28,6 +29,8 @@ namespace bucketred {
 // read what they read last time never wait for an exchange. Ranks that differ would then launch at
 // different points, which is safe only while nothing else is launched there unannounced. So it is
 // not done the first time, nor ever after a collective of the user's has been seen.
+//
+// Outside a step, the others may never come: see [Note: reading alone].
 class OrderedScheduler {
  public:
   class PendingGather;
@@ -36,7 +39,8 @@ class OrderedScheduler {
   struct UnitTable {
     const Units units;
     Transport& transport;
-    std::vector<PendingGather*> waiting;  // By unit: ordered, and not launched.
+    const std::shared_ptr<ShareClient> client;  // It may be null.
+    std::vector<PendingGather*> waiting;        // By unit: ordered, and not launched.
     std::atomic<bool> is_open = true;
   };
 
@@ -45,13 +49,14 @@ class OrderedScheduler {
 
   bool is_in_use() const { return !tables_.empty(); }
 
-  // Between rounds, on all ranks. A rank that reads without gradients, outside `serving()`, may
-  // well be alone. It waits for the others only for `patience`.
+  // Between rounds, on all ranks. A rank that runs a forward without gradients, outside
+  // `serving()`, may well be alone. It waits for the others only for `patience`.
   std::shared_ptr<UnitTable> add(Units units, Transport& transport,
-                                 std::chrono::milliseconds patience);
+                                 std::chrono::milliseconds patience,
+                                 std::shared_ptr<ShareClient> client);
 
   std::unique_ptr<UnshardHandle> order(UnitTable& table, size_t unit);
-  void before_read(const Unit& unit);
+  void before_read(UnitTable& table, size_t unit);
   void flush();
 
   void begin_forward();
@@ -73,6 +78,9 @@ class OrderedScheduler {
   // Negotiations for which this rank has waited, other than at a barrier.
   int64_t waits() const { return waits_; }
 
+  // Units that it has read from the servers of the others.
+  int64_t lone_gathers() const { return lone_gathers_; }
+
   void break_off();
 
  private:
@@ -87,6 +95,8 @@ class OrderedScheduler {
 
   Pass* current_pass();
   bool may_run_ahead();
+  bool is_alone(UnitTable& table);
+  void set_turn(uint64_t number);
   bool waits_for_ever(Barrier barrier) const;
   void end(Pass& pass);
   void note_thread();
@@ -101,6 +111,7 @@ class OrderedScheduler {
   std::vector<std::shared_ptr<UnitTable>> tables_;
   std::chrono::milliseconds patience_{};
 
+  uint64_t posts_ = 0;
   std::future<Negotiation> posted_;
   std::optional<Negotiation> completed_;
   size_t launched_ = 0;                        // Of its units, counted through all tables.
@@ -109,11 +120,12 @@ class OrderedScheduler {
 
   Pass forward_, backward_;
   std::optional<bool> forward_has_gradients_;  // Inside an outermost forward.
+  bool awaits_backward_ = false;  // A forward with gradients has run since the last collective.
   int serving_ = 0;
   std::atomic<std::thread::id> thread_;
   bool saw_foreign_ = false;
   bool has_given_up_ = false;
-  int64_t waits_ = 0;
+  int64_t waits_ = 0, lone_gathers_ = 0;
 
   // For the negotiations that it posts now.
   Rendezvous rendezvous_;

@@ -115,7 +115,7 @@ void UnshardCache::begin_writing() {
 
 void UnshardCache::end_writing() {
   is_writing_ = false;
-  if (backend_->reads_off_stream()) synchronize(/*where_offloaded=*/false);
+  if (!backend_->order_reads_after_write()) synchronize(/*where_offloaded=*/false);
 }
 
 void UnshardCache::synchronize(bool where_offloaded) {

@@ -11,6 +11,7 @@ CORE = [
     "reducer/test_failures.py",
     "shard/test_sharded_steps.py",
     "shard/test_stage3.py",
+    "shard/test_stage3_alone.py",
     "device/test_launch_order.py",
     "device/test_device_syncs.py",
     "device/test_foreign_collectives.py",

@@ -57,6 +57,9 @@ def _scripts(machine):
     demo = ["examples/digits.py", f"--steps={steps}", f"--min-accuracy={accuracy}"]
     trainer = ["-m", "bucketred.patch", f"{_SCRIPTS}/trainer.py", "{folder}"]
     frameworks, kill = ("transformers", "accelerate"), f"{_SCRIPTS}/kill.py"
+    endings = ["-m", "bucketred.patch", f"{_SCRIPTS}/endings.py", "{folder}"]
+    sample = ["second-reads-late"] if machine.is_simulated else []  # CI runs all of them anyway.
+    endings += [*sample, f"--cards={len(machine.cards)}"]
     return {
         "demo": job(*demo, packages=("sklearn",), says="2 ranks, cuda, nccl"),
         "stage2": job(f"{_SCRIPTS}/sharded.py", "2", "{folder}"),
@@ -67,6 +70,7 @@ def _scripts(machine):
         "kill-ends-the-job": job(kill, launcher=_BUCKETRED_RUN, exit_code=1, says="Got PeerLost"),
         "exit": job(f"{_SCRIPTS}/exit.py", "--destroy"),
         "exit-without-destroy": job(f"{_SCRIPTS}/exit.py"),
+        "endings": Command(endings, 180, (BUILD, ALL_REDUCE), packages=frameworks),
     }
 
 

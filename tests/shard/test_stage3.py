@@ -135,14 +135,15 @@ def test_over_gloo_one_rank_may_evaluate_and_take_the_state_dict_while_others_wa
 
 
 @pytest.mark.ranks(2, device="cuda", backend="nccl", exact=True)
-def test_in_turns_a_rank_that_nobody_serves_raises_naming_the_fix_and_loses_nothing():
+def test_in_turns_a_forward_that_nobody_serves_raises_naming_the_fix_and_loses_nothing():
     with mock.patch.object(partitioner, "_PATIENCE", timedelta(seconds=0.2)):
         twins = sharded_chain(3)
     leaf = twins.module.layers[1]
-    for read in (lambda: twins.model(batch()), twins.model.state_dict, lambda: leaf(batch())):
+    for read in (lambda: twins.model(batch()), lambda: leaf(batch())):
         if world.rank() == 0:
             with torch.no_grad(), pytest.raises(bucketred.Error, match=r"model\.serving\(\)"):
                 read()
+            assert_same_state(twins)
         world.gather(None)
         twins.steps(1)
     with twins.model.gathered(), torch.no_grad():

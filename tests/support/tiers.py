@@ -112,6 +112,7 @@ LONG = [
     "frameworks/test_engine_steps.py::test_gradients_count_as_in_deepspeed",
     "frameworks/test_lightning.py",
     "shard/test_sharded_memory.py",
+    "shard/test_stage3_alone.py::test_a_job_ends",
     "shard/test_stage3_compile.py",
     "shard/test_stage3_files.py::test_what_one_rank_saves",
     "reducer/test_random_programs.py::*-c10d",

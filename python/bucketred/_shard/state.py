@@ -36,7 +36,11 @@ class Unsharder(NamedTuple):
             "largest_unit_bytes": max(self.unit_bytes, default=0),
             **self.cache.counts(),
             "waited_turns": _C.ordered_waits(self.group.native) if self.is_ordered else 0,
+            "lone_gathers": self.count_lone_gathers(),
         }
+
+    def count_lone_gathers(self) -> int:
+        return _C.lone_gathers(self.group.native) if self.is_ordered else 0
 
 
 class ShardState(Listener):

@@ -41,7 +41,7 @@ def arguments(folder, stage):
     config = {  # As a dict, which needs no parser of Hjson.
         **dict.fromkeys([*batch, "gradient_clipping"], "auto"),
         "bf16": {"enabled": "auto"},
-        "zero_optimization": {"stage": stage},
+        "zero_optimization": {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True},
     }
     return transformers.TrainingArguments(
         folder,
@@ -61,19 +61,26 @@ def arguments(folder, stage):
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder")
-    parser.add_argument("--stage", type=int, default=0)
-    args, module = parser.parse_args(), llama()
+def train(folder, stage):
+    """Returns the trainer, and of plain training the model, its first weights and its norms."""
+    module = llama()
     tokens = torch.randint(VOCABULARY, (SAMPLES, 8))
     labels = tokens.index_fill(1, torch.tensor(0), -100)  # Nothing predicts the first.
     plain, start = copy.deepcopy(module), flat(module.parameters())
     expected = train_plainly(plain, tokens, labels)
 
     data = [{"input_ids": row, "labels": own} for row, own in zip(tokens, labels, strict=True)]
-    trainer = transformers.Trainer(module, arguments(args.folder, args.stage), train_dataset=data)
+    trainer = transformers.Trainer(module, arguments(folder, stage), train_dataset=data)
     trainer.train()
+    return trainer, plain, start, expected
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("--stage", type=int, default=0)
+    args = parser.parse_args()
+    trainer, plain, start, expected = train(args.folder, args.stage)
 
     model, device = trainer.model_wrapped, trainer.args.device
     require(device.type == "cuda" and "nccl" in dist.get_backend(), "it ran on a card, over NCCL")

@@ -42,7 +42,9 @@ from bucketred._util import forks
 T = TypeVar("T")
 Unit = list[nn.Parameter]
 
-_PATIENCE = timedelta(seconds=60)  # For a read on an ordered back end that no other rank serves.
+_PATIENCE = timedelta(seconds=60)  # For a forward on an ordered back end that no rank serves.
+# Until a reader takes itself for alone. The first rank often is, and is often late.
+_PATIENCE_OF_FIRST, _PATIENCE_OF_OTHERS = timedelta(seconds=1), timedelta(seconds=5)
 _PATIENCE_AT_EXIT = timedelta(seconds=5)
 _CALL = "bucketred.shard(...)"
 _MOVABLE = (torch.Tensor, nn.Parameter, sharded_param.ShardedParameter, sharded_param.ShardedTensor)
@@ -234,12 +236,14 @@ class Partitioner:
         elif is_ordered:
             own = _allocate(reducer, _C.Unit.with_shares, members, *place, offloads)
             wait = min(_PATIENCE, mesh.timeout / 2)
-            cache = _C.UnshardCache.ordered(members, own, cap, group.native, reducer.number, wait)
+            client = _connect_servers(reducer, own) if own and len(mesh.ranks) > 1 else None
+            wrapper = group.native, reducer.number
+            cache = _C.UnshardCache.ordered(members, own, cap, *wrapper, wait, client)
         else:
             own = _allocate(reducer, _C.Unit.with_shares, members, *place, offloads)
             axis = mesh.axis("weights")
             peers = Communicators(axis, host_is_in_background=True, abort_signal=signal)
-            _serve_until_all_are_done()
+            _at_exit(_C.finish_serving, _PATIENCE_AT_EXIT)
             cache = _C.UnshardCache.served(members, own, cap, peers)
         forks.never_destroy_in_child(cache)
         sizes = [sum(each.nbytes for each in its) for its in tensors]
@@ -308,10 +312,26 @@ def _allocate(reducer: Reducer, make: Callable[..., T], *arguments: Any) -> T:
     return made
 
 
+def _connect_servers(reducer: Reducer, units: list[_C.Unit]) -> _C.ShareClient:
+    """Collective. See [Note: reading alone]."""
+    mesh, address, problem = reducer.group.mesh, None, None
+    try:
+        with mesh.listening():
+            served = _C.ServedShares(units)
+        address = served.address
+    except RuntimeError as error:
+        problem = f"there is no port, thread or pinned memory to serve the weights from: {error}"
+    addresses = reducer.agree(_CALL, address, problem)
+    _at_exit(_C.serve_shares_at_exit)
+    patience = _PATIENCE_OF_OTHERS if mesh.rank else _PATIENCE_OF_FIRST
+    signal = reducer.group.abort_signal
+    return _C.ShareClient(served, addresses, mesh.rank, signal, patience, mesh.timeout)
+
+
 @functools.cache
-def _serve_until_all_are_done() -> None:
+def _at_exit(serve: Callable[..., None], *arguments: Any) -> None:
     """A script may well end with one rank saving the model."""
-    atexit.register(_C.finish_serving, _PATIENCE_AT_EXIT)
+    atexit.register(serve, *arguments)
 
 
 def _describe(tensor: torch.Tensor | None) -> str:

@@ -275,7 +275,7 @@ def assign(parameter: nn.Parameter, whole: torch.Tensor, span: range | None = No
 
 
 def copy_of(tensor: torch.Tensor, device: torch.device | str | None = None) -> torch.Tensor:
-    """Without gradients, so that on an ordered back end a rank that is alone gives up."""
+    """Without gradients, so that on an ordered back end a rank may be alone even in a step."""
     with torch.inference_mode(False), torch.no_grad():
         if quantised.is_wrapper(tensor):  # Its own `to` may keep its parts, or dequantise it.
             return map_wrapper(tensor, functools.partial(copy_of, device=device), device)

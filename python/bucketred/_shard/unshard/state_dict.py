@@ -6,8 +6,7 @@ model. The entries of whole parameters and buffers do so here too. That of a sha
 a `WholeCopy`, which is read again before it is used if the parameter has changed, and whose
 changes are written back to the slices.
 
-A `ShardedTensor` would not do. Safetensors takes an entry's address, and one rank may save a state
-dict when the others have stopped serving.
+A `ShardedTensor` would not do, since safetensors takes an entry's address.
 """
 
 import copy
@@ -48,7 +47,7 @@ class WholeCopy:
     @staticmethod
     @torch.inference_mode(False)
     def of(parameter: nn.Parameter, root: nn.Module | None) -> "WholeCopy":
-        """Tied weights share one. It always reads, since on NCCL that serves the other ranks."""
+        """Tied weights share one. It always reads, so that on NCCL the ranks read alike."""
         compat.before_setting_data(_check_new_data)
         whole = copies.get(id(parameter))
         if whole is None or not whole._is_reusable():

@@ -140,15 +140,18 @@ class EngineCheckpoints(DDP):
     ) -> dict[str, Any] | None:
         """Whole weights on rank 0's host, and None on the others.
 
-        The others read as well, and keep nothing. On NCCL that serves rank 0, and elsewhere rank 0
-        may call it alone, as some scripts do.
+        Rank 0 may call it alone, as some scripts do. On NCCL it is faster if the others read along,
+        so they do, for as long as rank 0 keeps up.
         """
         self._reducer.listener(ShardState).check_filled()
         state, copies = self.module.state_dict(keep_vars=True), {}
         unsharder, is_first = self._reducer.listener(ShardState).unsharder, self.global_rank == 0
         if not is_first and not (unsharder and unsharder.is_ordered):
             return None
+        lone_gathers = unsharder.count_lone_gathers() if unsharder else 0
         for key, value in list(state.items()):
+            if not is_first and unsharder and unsharder.count_lone_gathers() > lone_gathers:
+                break
             is_frozen = isinstance(value, torch.nn.Parameter) and not value.requires_grad
             if is_frozen and exclude_frozen_parameters:
                 del state[key]

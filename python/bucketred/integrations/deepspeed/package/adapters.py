@@ -44,7 +44,6 @@ def adapt() -> None:
     after_import("transformers.trainer", _allow_restarts)
     wrap_method("transformers.trainer:Trainer.create_optimizer", _create_optimizer)
     wrap_method("transformers.trainer:Trainer._load_optimizer_and_scheduler", _fit_schedule)
-    wrap_method("peft.peft_model:PeftModel.save_pretrained", _save_adapters_alone)
 
 
 def is_asked() -> bool:
@@ -217,10 +216,3 @@ def _fit_schedule(trainer: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Non
     stock(*args, **kwargs)
     if own is not None:
         scheduler.load_state_dict(schedules.fitted(scheduler.state_dict(), own, list(groups)))
-
-
-def _save_adapters_alone(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Given the values, PEFT still takes state dicts for their keys. It does so on rank 0 alone,
-    where on NCCL nobody would serve a copy."""
-    with contextlib.nullcontext() if kwargs.get("state_dict") is None else sharded_param.loading():
-        return stock(*args, **kwargs)
