@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <mutex>
+#include <thread>
 
 #include "core/error.h"
 #include "shard/unit.h"
@@ -91,6 +92,9 @@ class GatherBackend {
   virtual void before_read(size_t /*unit*/) {}
 
   HostBufferCache host_buffers;
+
+  // From before the first barrier of a write until after its second, the thread that is in it.
+  std::atomic<std::thread::id> writer;
 
  private:
   std::mutex mutex_;

@@ -36,7 +36,12 @@ class OrderedGatherBackend final : public GatherBackend {
   const Units& units() const override { return table_->units; }
 
   void run_locked(c10::function_ref<void()> action) override {
-    with_ordered_scheduler(*group_, [&](OrderedScheduler&) { action(); });
+    with_ordered_scheduler(*group_, [&](OrderedScheduler&) {
+      const std::thread::id thread = writer;
+      table_->is_being_written =
+          thread != std::thread::id() && thread != std::this_thread::get_id();
+      action();
+    });
   }
 
   Prefetch prefetch() const override { return Prefetch::beyond_cap; }

@@ -109,7 +109,7 @@ void OrderedScheduler::before_read(UnitTable& table, size_t unit) {
 
 // If not, the caller must negotiate. See [Note: reading alone].
 bool OrderedScheduler::is_alone(UnitTable& table) {
-  const bool is_in_step = current_pass() || autograd::Task::current() ||
+  const bool is_in_step = current_pass() || autograd::Task::current() || table.is_being_written ||
                           (awaits_backward_ && c10::GradMode::is_enabled());
   if (!table.client || is_in_step || serving_ > 0) return false;
   // A forward that has given up has left one posted.

@@ -42,6 +42,7 @@ class OrderedScheduler {
     const std::shared_ptr<ShareClient> client;  // It may be null.
     std::vector<PendingGather*> waiting;        // By unit: ordered, and not launched.
     std::atomic<bool> is_open = true;
+    bool is_being_written = false;  // By another thread than the one that reads.
   };
 
   OrderedScheduler(GroupState& group, ReduceScatterQueue& queue) : group_(group), queue_(queue) {}

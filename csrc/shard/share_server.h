@@ -20,7 +20,8 @@ namespace bucketred {
 // After a no it reads from the servers, and makes its offers without patience until it has been in
 // a negotiation again. So it waits once, and the ranks find together again if the others were late.
 //
-// No share is read while it is written: see [Note: writing shares].
+// No share is read so while it is written: the reader holds its group's lock, which keeps its rank
+// from the first barrier of [Note: writing shares], and beyond that barrier it negotiates.
 
 // What a server is asked, in a packet.
 struct ShareRequest {

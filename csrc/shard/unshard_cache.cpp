@@ -96,6 +96,7 @@ bool UnshardCache::start(size_t unit) {
 void UnshardCache::forget() {
   backend_->run_locked([&] {
     ++version_;
+    backend_->writer = std::thread::id();
     access_order_.note_end();
     current_.reset();
     drop_if([&](size_t unit) {
@@ -110,6 +111,7 @@ void UnshardCache::begin_writing() {
   is_writing_ = true;
   Scope::trim_log();
   forget();
+  backend_->writer = std::this_thread::get_id();
   synchronize(/*where_offloaded=*/true);  // The device may still be copying from a share.
 }
 
