@@ -139,11 +139,13 @@ def test_in_turns_a_forward_that_nobody_serves_raises_naming_the_fix_and_loses_n
     with mock.patch.object(partitioner, "_PATIENCE", timedelta(seconds=0.2)):
         twins = sharded_chain(3)
     leaf = twins.module.layers[1]
-    for read in (lambda: twins.model(batch()), lambda: leaf(batch())):
+    for _ in range(2):
         if world.rank() == 0:
             with torch.no_grad(), pytest.raises(bucketred.Error, match=r"model\.serving\(\)"):
-                read()
+                twins.model(batch())
             assert_same_state(twins)
+            with torch.no_grad():  # A layer without submodules only reads its weights.
+                torch.testing.assert_close(leaf(x := batch()), twins.plain.module.layers[1](x))
         world.gather(None)
         twins.steps(1)
     with twins.model.gathered(), torch.no_grad():
