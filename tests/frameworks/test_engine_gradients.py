@@ -79,7 +79,7 @@ def test_torch_still_compiles_code_that_reads_and_clears_other_gradients():
 def test_stage_0_has_the_whole_mean_in_16_bits_too():
     engine = start(0, gradient_accumulation_steps=1, **BF16)
     engine.backward(engine(batch(0)))
-    norm = nn.utils.get_total_norm([each.grad.float() for each in engine.parameters()])
+    norm = nn.utils.get_total_norm([each.grad.double() for each in engine.parameters()])
     engine.step()
     assert engine.get_global_grad_norm() == pytest.approx(norm.item())
 
@@ -190,6 +190,20 @@ def test_what_is_read_and_written_is_what_the_step_uses(stage):
         if stage > 1:
             with pytest.raises(bucketred.Error, match="came after the step"):
                 safe.safe_set_full_grad(module.small, pattern([5]))
+
+
+@on_two
+@pytest.mark.also_on_card
+def test_a_steps_gradient_stays_readable_unless_the_optimizer_has_written_to_it():
+    nesterov = {"lr": 0.1, "momentum": 0.5, "nesterov": True, "foreach": True}
+    for kind, options in [("AdamW", {}), ("SGD", nesterov)]:
+        optimizer = {"type": kind, "params": options}
+        engine = start(3, Linear(), optimizer=optimizer, gradient_clipping=0)
+        for _ in range(2):
+            engine.backward(engine(1.0))
+            engine.step()
+        expected = None if options else pattern(engine.module.large.shape)
+        torch.testing.assert_close(safe.safe_get_full_grad(engine.module.large), expected)
 
 
 @on_two

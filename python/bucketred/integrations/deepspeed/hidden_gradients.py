@@ -79,9 +79,9 @@ class _OtherOptimizers(Listener):
             is_ours = _is_hidden(gradient) and gradient._state == own._sharding
             if is_ours and parameter not in own._table.owned:
                 raise Error(
-                    f"{own._table.name_of(parameter)} is in the engine's model, so its gradient is "
-                    f"sharded, and this {type(optimizer).__name__} cannot train it. Pass both "
-                    "optimizers to initialize(), as a list."
+                    f"{reducer.tensors.name_of(parameter)} is in the engine's model, so its "
+                    f"gradient is sharded, and this {type(optimizer).__name__} cannot train it. "
+                    "Pass both optimizers to initialize(), as a list."
                 )
 
 

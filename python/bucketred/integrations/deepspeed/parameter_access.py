@@ -77,7 +77,8 @@ class ParameterAccess:
         Offloader.of(reducer).reload_whole_weights()
         self.reducer, self._parameter = reducer, parameter
         self._listener = listener = reducer.listener(EngineParameters)
-        self._shard, self._optimizer = listener.shards(reducer)[parameter], listener.optimizer()
+        self._shard = listener.shards(reducer)[parameter]
+        self._optimizer: Any = listener.optimizer()
         is_sharded = isinstance(self._optimizer, ShardedOptimizer)
         self._owned = self._optimizer._table.owned.get(parameter) if is_sharded else None
         self._call = f"{call}() for {reducer.tensors.name_of(parameter)}"
