@@ -61,6 +61,9 @@ class ShardState(Listener):
         self.awaits_engine = False  # It was sharded as it was made, and will be again.
         self._assembled_at: int | None = None  # The round count after `assemble_once`.
         self.gatherings: list[bool] = []  # For each open `gathered()`, whether it edits.
+        # Each parent, key and submodule that has been taken out inside those, perhaps on this rank
+        # alone. The ranks end an edit as if it were still there.
+        self.unloaded: list[tuple[torch.nn.Module, str, torch.nn.Module]] = []
         reducer.make_sharded_grad = functools.partial(ShardedGradient.of, state=weakref.proxy(self))
 
     def on_connect(self, reducer: Reducer) -> None:

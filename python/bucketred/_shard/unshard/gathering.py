@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from bucketred import _C
+from bucketred import _C, _compat
+from bucketred._compat.unshard import running_modules
 from bucketred._errors import Error
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard.state import ShardState
@@ -39,7 +40,12 @@ class GatheredParam:
             if edit and (whole := state_dict.copies.get(id(parameter))):
                 whole.refresh()  # The edit may resize the parameter, and so detach its entries.
             sharded_param.make_plain(parameter, sharded_param.copy_of(parameter))
-        self._checksum = None if edit else compare.checksum(parameter)
+        # A fused loss gathers the head in each forward and backward, where a checksum would read
+        # all of it and wait for the device.
+        self._fingerprint_of = (
+            _compat.version_of if self.storage and _is_model_running() else compare.checksum
+        )
+        self._fingerprint = None if edit else self._fingerprint_of(parameter)
         if self.storage:
             state_dict.gathered.add(id(parameter))
         if edit:
@@ -49,7 +55,7 @@ class GatheredParam:
         return _form_of(self.parameter) != _form_of(self._data)
 
     def is_edited(self) -> bool:
-        return self._has_new_form() or compare.checksum(self.parameter) != self._checksum
+        return self._has_new_form() or self._fingerprint_of(self.parameter) != self._fingerprint
 
     def is_only_rounded(self) -> bool:
         old = sharded_param.copy_of(self._data) if self.storage else self._backup
@@ -68,7 +74,7 @@ class GatheredParam:
 
     def end(self) -> None:
         parameter, values = self.parameter, self.parameter.detach()
-        if self._checksum is None:
+        if self._fingerprint is None:
             _edited[id(parameter)] -= 1
             if not _edited[id(parameter)]:
                 del _edited[id(parameter)]
@@ -81,6 +87,10 @@ class GatheredParam:
         elif not (self.stays_whole or self.is_stored):
             parameter.data = self._data
             parameter.data.copy_(self._backup)
+
+
+def _is_model_running() -> bool:
+    return _compat.is_backward_running() or next(running_modules(), None) is not None
 
 
 def _form_of(tensor: torch.Tensor) -> tuple[list[int], str, str]:
@@ -142,14 +152,15 @@ def gather(
     except Exception as error:
         if source is not None:
             problem = f"{error!r:.300} was raised inside {call}."
-            with contextlib.suppress(Error):
+            with contextlib.suppress(Error), _with_unloaded(state):
                 _commit(reducer, list(named.items()), params, source, call, problem)
         raise
     else:
         if source is not None:
-            old, found = set(named.values()), packed.with_parts(find())
-            new = [(name, parameter) for name, parameter in found.items() if parameter not in old]
-            _commit(reducer, [*named.items(), *new], params, source, call, None)
+            with _with_unloaded(state):
+                old, found = set(named.values()), packed.with_parts(find())
+                new = [(name, p) for name, p in found.items() if p not in old]
+                _commit(reducer, [*named.items(), *new], params, source, call, None)
         else:
             for each in params:
                 each.is_stored = not each.is_edited()
@@ -157,9 +168,20 @@ def gather(
                     on_change(each)
     finally:
         state.gatherings.pop()
+        if not state.gatherings:
+            state.unloaded.clear()
         with torch.inference_mode(False):
             for each in params:
                 each.end()
+
+
+@contextlib.contextmanager
+def _with_unloaded(state: ShardState) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for parent, key, child in state.unloaded:
+            stack.callback(setattr, parent, key, getattr(parent, key))
+            setattr(parent, key, child)
+        yield
 
 
 @torch.inference_mode(False)

@@ -7,7 +7,7 @@ its own objects. The small parts stay whole, and take rank 0's values as the red
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from bucketred._compat import quantised
 from bucketred._reducer import quantised_layers
 from bucketred._shard.unshard import sharded_param, state_dict
 from bucketred._shard.unshard.compare import form_of
-from bucketred._util.imports import after_import, rebind, wrap_method
+from bucketred._util.imports import after_import, rebind
 
 _ORDINARY = (torch.Tensor, nn.Parameter)
 _NEGLIGIBLE = 128  # A part stays whole if its parameter has this many times its bytes.
@@ -83,7 +83,6 @@ def prepare(module: nn.Module, apart: set[nn.Parameter]) -> set[nn.Parameter]:
     quantised_layers.adapt(module.modules())
     movable = set()
     for layer, parameter in _quantised_in(module):
-        _let_peft_compare_addresses()
         if quantised.is_wrapper(parameter):
             quantised.Conversion.install(layer).on_change = _refuse_conversion
             _let_torchao_save_entries()
@@ -117,19 +116,6 @@ def _keep_rewrapped_weights() -> None:
         return old if _C.sharded_storage(new) is storage and form_of(new) == form_of(old) else None
 
     nn.modules.module.register_module_parameter_registration_hook(keep)
-
-
-@functools.cache
-def _let_peft_compare_addresses() -> None:
-    """After a merge, it tells by their addresses whether the embeddings are still tied."""
-
-    def merge(tuner: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        sharded = [p for p in tuner.parameters() if type(p) is sharded_param.ShardedParameter]
-        ordinary = [p for p in sharded if not is_packed(p)]  # No kernel reads these in a merge.
-        with sharded_param.with_addresses(ordinary, id):
-            return stock(*args, **kwargs)
-
-    wrap_method("peft.tuners.tuners_utils:BaseTuner.merge_and_unload", merge)
 
 
 def _refuse_conversion(wrapper: torch.Tensor) -> None:

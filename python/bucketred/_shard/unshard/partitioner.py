@@ -29,6 +29,7 @@ from bucketred._shard.owned_param import OwnedParam
 from bucketred._shard.state import ShardState, Unsharder, states_by_cache
 from bucketred._shard.unshard import (
     hooks,
+    merging,
     meta_init,
     packed,
     scopes,
@@ -283,6 +284,7 @@ class Partitioner:
         writes.end_writing(reducer, {unsharder.cache}, _CALL)
         states_by_cache[unsharder.cache] = state
         hooks.install(reducer)
+        merging.adapt_peft()
         units = [
             scopes.ShardedUnit({p: self._members[p] for p in unit}, self._owners[unit[0]])
             for unit in self._units
