@@ -266,6 +266,8 @@ def _refuse(root, scratch):
     refused(r"embed.weight has shape \[7, 5\]", root / "stage 3", module=Model(width=9))
     refused("is one checkpoint, not a folder of them", root / "stage 3/global_step4")
     refused("frozen.weight and 1 more, which the checkpoint lacks", root / "stage 2 in bf16")
+    refused("not that of a LambdaLR", root / "stage 3", JOBS["stage 2"])
+    refused("not that of a WarmupDecayLR", root / "stage 2")
     refused("has the option betas", root / "SGD")
     refused(r"has \['exp_avg', 'step'\] for embed.weight, and this AdamW", root / "Lion")
     refused("this Lion keeps", root / "stage 3", JOBS["Lion"])

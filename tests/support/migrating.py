@@ -243,8 +243,8 @@ def fine_tune(root, stage, has_lora, is_theirs):
     config["zero_optimization"]["reduce_bucket_size"] = 1e5
     with _start_accelerate(is_theirs):
         saves = {"save_strategy": "steps", "save_steps": 2 if is_theirs else 4}
-        size = 4 // dist.get_world_size()
-        args = fine_tuning.arguments(str(root), size, deepspeed=config, **saves)
+        steps = {"gradient_accumulation_steps": 4 // dist.get_world_size()}
+        args = fine_tuning.arguments(str(root), deepspeed=config, **saves, **steps)
         trainer = fine_tuning.make(transformers.Trainer, model, args)
         trainer.train(resume_from_checkpoint=None if is_theirs else f"{root}/checkpoint-2")
         return start, _weights_of(trainer.model_wrapped, is_theirs)

@@ -32,7 +32,7 @@ from bucketred._shard.unshard.sharded_param import copy_of
 from bucketred._util import serialize
 from bucketred.integrations.deepspeed.client_state import pack, unpack
 from bucketred.integrations.deepspeed.config import Config
-from bucketred.integrations.deepspeed.schedules import fitted
+from bucketred.integrations.deepspeed.schedules import check_is_of, fitted
 
 _CLIENT_TYPES = [argparse.Namespace, types.SimpleNamespace, PosixPath]  # Of parsed arguments.
 # DeepSpeed leaves a script beside the tags. Checkpoints keep this one, so its import must last.
@@ -111,8 +111,14 @@ class EngineCheckpoints(DDP):
         optimizer = self._trained_by if load_optimizer_states and not load_module_only else None
         has_scheduler = self.lr_scheduler is not None
         schedules = has_scheduler and load_lr_scheduler_states and not load_module_only
-        check = functools.partial(_record_in, needs_schedule=schedules)
         is_deepspeeds = files.is_checkpoint(path)
+
+        def check(extra: Any) -> dict[str, Any]:
+            record = _record_in(extra, needs_schedule=schedules)
+            if schedules and is_deepspeeds:
+                check_is_of(self.lr_scheduler, record["lr_scheduler"])
+            return record
+
         # As in DeepSpeed, whose stage 3 has no other weights than the masters.
         has_masters = self._config.stage >= (3 if load_module_only else 1)
         options = {"strict": load_module_strict, "masters_of": has_masters and self._trained_by}

@@ -6,9 +6,12 @@ from typing import Any
 
 from torch import optim
 
+from bucketred._errors import Error
 from bucketred.integrations.deepspeed.config import BadConfig, Config
 
 Rates = float | list[float]
+# The state of a class has these or not, in every release.
+_TELLTALE_KEYS = ("last_batch_iteration", "last_epoch", "lr_lambdas")
 
 
 class _Schedule:
@@ -157,6 +160,16 @@ class Schedulers(list[Any]):
     def load_state_dict(self, states: list[Any]) -> None:
         for each, state in zip(self, states, strict=True):
             each.load_state_dict(state)
+
+
+def check_is_of(scheduler: Any, saved: Any) -> None:
+    """Torch's schedulers take the state of any other, and then begin anew in silence."""
+    own, keys = scheduler.state_dict(), saved if isinstance(saved, dict) else ()
+    if isinstance(own, dict) and any(key in own and key not in keys for key in _TELLTALE_KEYS):
+        raise Error(
+            f"The checkpoint's schedule is not that of a {type(scheduler).__name__}. Use the "
+            "scheduler that it had, or pass load_lr_scheduler_states=False to begin this one anew."
+        )
 
 
 def fitted(saved: Any, own: Any, groups: list[dict[str, Any]]) -> Any:
