@@ -107,6 +107,8 @@ def test_a_job_goes_on_to_deepspeeds_weights_at_any_stage_and_size(launcher, wri
 def test_a_trainer_resumes(launcher, tmp_path, has_lora, theirs, ours, ranks):
     start, expected = launcher.run(migrating.fine_tune, tmp_path, theirs, has_lora, True).results[0]
     assert list(tmp_path.glob("checkpoint-2/global_step2/*_optim_states.pt"))
+    if has_lora:  # DeepSpeed has dropped a group, which we keep.
+        assert len(torch.load(tmp_path / "checkpoint-2/scheduler.pt")["base_lrs"]) == 1
     run = launcher.run(migrating.fine_tune, tmp_path, ours, has_lora, False, ranks=ranks)
     assert_trained_alike(run.results[0][1], expected, start)
     assert (tmp_path / "checkpoint-4/global_step4/bucketred.json").exists()

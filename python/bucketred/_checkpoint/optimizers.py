@@ -156,7 +156,8 @@ class OptimizerState(abc.ABC):
             Group(parameters, group, owners.get(id(group), self._members[0]))
             for parameters, group in zip(self._groups, self.optimizer.param_groups, strict=True)
         ]
-        self._saved: Any = reader.optimizer_for(self.kind, groups)
+        saved: Any = reader.optimizer_for(self.kind, groups)
+        self._saved = saved
         self._check(self._saved, reader)
         known = {name for group in self._saved["groups"] for name in group["params"]}
         views = {name: self._weights.view_for(p, reader) for name, p in self._parameters.items()}

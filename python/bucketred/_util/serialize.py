@@ -131,7 +131,7 @@ def _children(value: Any, place: str) -> Iterator[tuple[str, Any]]:
 
 def allowed_globals() -> dict[str, Any]:
     """The plain data, and what has been allowed so far, by the names that pickles have for them."""
-    given = (*_plain_data(), *torch.serialization.get_safe_globals())
+    given: tuple[Any, ...] = (*_plain_data(), *torch.serialization.get_safe_globals())
     pairs = (x if type(x) is tuple else (x, f"{x.__module__}.{x.__qualname__}") for x in given)
     return {name: each for each, name in pairs}
 

@@ -43,7 +43,9 @@ class Translation:
         self._scaler = scaler.state if isinstance(scaler, pickles.Call) else wrapper
         if isinstance(inner, list):
             step = wrapper.get("base_optimizer_state_step")
-            theirs = [{"params": [number], "step": step} for number in range(len(inner))]
+            theirs: list[dict[str, Any]] = [
+                {"params": [number], "step": step} for number in range(len(inner))
+            ]
         else:
             theirs = inner["param_groups"]
         # DeepSpeed drops the groups that are empty.
