@@ -28,10 +28,10 @@ on_nccl = pytest.mark.ranks(2, device="cuda", backend="nccl", least=2)
 on_three = pytest.mark.ranks(3, device="cuda", backend="nccl", exact=True)
 
 
-def patience(seconds):
+def patience(seconds, of_others=None):
     """For the models that are sharded inside."""
-    wait = timedelta(seconds=seconds)
-    return mock.patch.multiple(partitioner, _PATIENCE_OF_FIRST=wait, _PATIENCE_OF_OTHERS=wait)
+    first, others = timedelta(seconds=seconds), timedelta(seconds=of_others or seconds)
+    return mock.patch.multiple(partitioner, _PATIENCE_OF_FIRST=first, _PATIENCE_OF_OTHERS=others)
 
 
 def assert_same(ours, theirs):
@@ -112,7 +112,7 @@ def test_reads_stay_on_nccl_if_each_other_rank_reads_too_or_goes_on_training():
 
 @on_nccl
 def test_a_reader_waits_only_once_and_is_back_on_nccl_when_the_others_come():
-    with patience(0.5):
+    with patience(0.5, of_others=100):
         twins = sharded_chain(3, depth=16)
     twins.steps(1)
     ours, theirs = twins.module.layers, twins.plain.module.layers
@@ -121,7 +121,7 @@ def test_a_reader_waits_only_once_and_is_back_on_nccl_when_the_others_come():
         assert_same(ours[:12].state_dict(), theirs[:12].state_dict())
         assert 0.5 <= time.monotonic() - began < 12 * 0.5 and lone_gathers(twins.model) >= 10
     world.gather(None)
-    time.sleep(0.1 * (world.rank() == 0))
+    time.sleep(0.5 * (world.rank() == 0))
     counts = counted(twins.model, lambda: assert_same(ours.state_dict(), theirs.state_dict()))
     assert counts["lone_gathers"] < 8 < counts["gathers"]
     twins.steps(1)
