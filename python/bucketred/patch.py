@@ -104,11 +104,9 @@ def _main() -> NoReturn:
     os.environ["_BUCKETRED_PATCH_PATH"] = os.pathsep.join(map(str, needed))
     os.environ["_BUCKETRED_PATCH_PYTHON"] = sys.executable
     os.environ["_BUCKETRED_PATCH_PID"] = str(os.getpid())
-    for name in (
-        signal.SIGPIPE,
-        signal.SIGXFSZ,
-    ):  # Or a shell would ignore them, as Python does.
-        signal.signal(name, signal.SIG_DFL)
+    # Python ignores these, and a shell would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)
     except OSError as error:

@@ -128,7 +128,8 @@ def _on_exit() -> None:
         _fail(f"the script has ended, and {_NO_ENGINE}")
     elif _traffic and _traffic.has_trained_alone:
         _fail(_NOT_AVERAGED)
-    elif may_report and os.environ.get("_BUCKETRED_PATCH_PID") == _OWNER:  # No shell's errand.
+    # A shell script's Pythons say nothing, since many only prepare data or merge weights.
+    elif may_report and os.environ.get("_BUCKETRED_PATCH_PID") == _OWNER:
         _say("the script built no DistributedDataParallel and no engine, so nothing was replaced.")
 
 
