@@ -12,7 +12,7 @@ import functools
 import inspect
 import io
 import pickle
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -100,12 +100,13 @@ def _pickled(value: Any) -> bytes:
 
 def _reduce(value: Any) -> Any:
     """With `weights_only`, torch fills no subclass of dict, but it does call a constructor."""
-    if isinstance(value, dict) and type(value) not in (dict, OrderedDict):
-        factory = [value.default_factory] if hasattr(type(value), "default_factory") else []
+    kind: Any = type(value)
+    if isinstance(value, dict) and kind not in (dict, OrderedDict):
+        factory = [value.default_factory] if isinstance(value, defaultdict) else []
         with contextlib.suppress(Exception):
-            made = type(value)(*factory, dict(value))
+            made = kind(*factory, dict(value))
             if made == value and getattr(made, "__dict__", {}) == getattr(value, "__dict__", {}):
-                return type(value), (*factory, dict(value))
+                return kind, (*factory, dict(value))
     return NotImplemented
 
 
