@@ -92,7 +92,8 @@ class Shell:
     def _check_patched(self, first=None, *words):
         """Other packages' commands have tests of their own."""
         if first == "deepspeed":
-            self._check_python(deepspeed._parser().parse_args(words).script)
+            if not (options := deepspeed._parser().parse_args(words)).module:
+                self._check_python(options.script)
         elif first == "torchrun":
             self._check_torchrun(*words)
         elif first not in ("accelerate", "bash", "axolotl", "llamafactory-cli", "swift", "trl"):
