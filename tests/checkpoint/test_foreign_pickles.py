@@ -3,7 +3,9 @@
 import argparse
 import collections
 import dataclasses
+import datetime
 import enum
+import functools
 import os
 import sys
 from pathlib import Path
@@ -16,6 +18,7 @@ import bucketred
 from bucketred._checkpoint.deepspeed import pickles
 from bucketred._checkpoint.deepspeed.reader import DeepSpeedReader
 from bucketred._util import serialize
+from bucketred.integrations.deepspeed import client_state
 
 both_formats = pytest.mark.parametrize("is_zip", [True, False])
 
@@ -32,6 +35,25 @@ class Settings:
 
 class Options(dict):
     pass
+
+
+class Ordered(collections.OrderedDict):
+    pass
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+class Log:
+    __module__ = "__main__"
+
+    def __init__(self, file):
+        self.file = file
+        Path(file).touch()
+
+
+class Table(dict):
+    __init__ = Log.__init__
 
 
 class Calls:
@@ -82,6 +104,7 @@ def test_data_comes_back_as_it_was(tmp_path, is_zip):
         "containers": [{1}, frozenset({2}), range(3), collections.deque([4], 2), b"\xff", 1j],
         "dicts": [collections.defaultdict(list, a=[1]), collections.Counter("aab"), Options(a=1)],
         "torch": [torch.float16, torch.device("cuda:1"), torch.Size([2]), np.float32(0.5)],
+        "more": [Ordered(b=1, a=2), Point(1, 2), datetime.datetime(2020, 1, 2), torch.nn.GELU],
         "objects": [Settings(Mode.FAST, torch.ones(())), argparse.Namespace(to=Path("/a"))],
     }
     loop = []
@@ -119,6 +142,27 @@ def test_no_code_is_run_and_nothing_is_imported(tmp_path, is_zip):
     data = (tmp_path / "file").read_bytes().replace(b"posix\ngetpid", b"this\ngetpids")
     (tmp_path / "file").write_bytes(data)
     assert pickles.load(tmp_path / "file").name == "this.getpids" and "this" not in sys.modules
+
+
+def test_a_client_state_of_ours_calls_no_constructor(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "Log", Log, raising=False)
+    marker, layer = str(tmp_path / "marker"), torch.nn.Linear(2, 3)
+    layer.bias.requires_grad = False
+    state = {
+        "calls": [Calls(kind, (marker,)) for kind in (Log, Table, Touches)],
+        "filled": [Log(marker), Table(marker), Touches(marker)],
+        "layer": layer,
+        "optimizer": functools.partial(torch.optim.SGD, lr=0.5),
+    }
+    os.remove(marker)
+    found = client_state.unpack(client_state.pack(state))
+    assert not os.path.exists(marker)
+    assert all(isinstance(each, pickles.Unread) for each in found["calls"])
+    assert [each.file for each in found["filled"]] == [marker] * 3
+    assert torch.equal(found["layer"](torch.ones(2)), layer(torch.ones(2)))
+    (group,) = found["optimizer"](found["layer"].parameters()).param_groups
+    kinds = [(type(p), p.requires_grad) for p in group["params"]]
+    assert group["lr"] == 0.5 and kinds == [(torch.nn.Parameter, True), (torch.nn.Parameter, False)]
 
 
 def test_an_object_in_the_client_state_does_not_stop_a_load(tmp_path):

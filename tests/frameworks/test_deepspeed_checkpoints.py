@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import bucketred
 from bucketred import export
+from bucketred._checkpoint.deepspeed import layout
 from bucketred._checkpoint.deepspeed.pickles import StoredTensor
 from bucketred.integrations.deepspeed.package import zero_to_fp32
 from support import migrating
@@ -174,7 +175,9 @@ def _use_the_flags(root, scratch, theirs):
         return export._read(scratch / "masters/tag", masters=True)
 
     name = "stage 2 in fp16"
-    engine, _ = load(name, 3, load_optimizer_states=False)
+    with mock.patch.object(layout, "flat_groups", wraps=layout.flat_groups) as lay_out:
+        engine, _ = load(name, 3, load_optimizer_states=False)
+    assert lay_out.call_count == 1  # Not once for each parameter.
     assert not engine.optimizer.state and engine.optimizer.cur_scale == 4
     assert engine.global_steps == SAVED_AT and engine.lr_scheduler.last_batch_iteration == 2
     torch.testing.assert_close(masters_of(engine), theirs[name]["masters"], rtol=0, atol=0)
@@ -199,6 +202,13 @@ def _use_the_flags(root, scratch, theirs):
     found, expected = dict(bucketred.full_state_dict(engine)), theirs["stage 3"]
     assert_trained_alike(found, expected["end"], expected["saved"])
     assert client == {"epoch": 4}
+
+    # A job that went back to DeepSpeed has saved there again.
+    if dist.get_rank() == 0:
+        for file in (root / "SGD").glob("*/*.pt"):
+            shutil.copy(file, folder / file.parent.name)
+    dist.barrier()
+    assert load("SGD", 2, folder)[1]["epoch"] == 3
 
     # Of the weights, the masters and the two moments, a rank reads only its share.
     engine, counts = JOBS[name].start(bucketred.initialize, Model(), 3), []
@@ -255,7 +265,7 @@ def _refuse(root, scratch):
         ("elastic, older files", f"{optim(1)} is truncated", optim(1), halve),
         ("stage 3", f"{optim(1)} is of another save", optim(1), lambda f: edit(f, step_on)),
         ("stage 1", "absmax cannot be divided", optim(0), lambda f: edit(f, add_scales)),
-        ("stage 1", "schedule holds a functools.partial", whole, lambda f: edit(f, add_code)),
+        ("stage 1", "schedule holds a builtins.print", whole, lambda f: edit(f, add_code)),
         ("stage 1", "model or pipeline", "mp_rank_01_model_states.pt", Path.touch),
         ("stage 1", "model or pipeline", "layer_00-model_states.pt", Path.touch),
         ("stage 1", "expert para", "layer_0_expert_0_mp_rank_00_model_states.pt", Path.touch),

@@ -40,6 +40,7 @@ _GENERATION = re.compile(r"generation-[0-9a-f]{16}")
 _DRAFT = re.compile(rf"\.{_GENERATION.pattern}\.json")
 _READS = 20  # Attempts at reading a checkpoint that other jobs keep replacing.
 _ABANDONED_SECONDS = 3600
+_TAIL_BYTES = 1 << 16
 _FILE = re.compile(r"__\d{1,9}_\d{1,9}\.distcp|__\d{1,9}\.index|\.metadata(\.tmp)?|bucketred\.json")
 _DEEPSPEEDS = re.compile(r"[^.].*[_-](model|optim)_states\.pt")
 
@@ -62,6 +63,7 @@ class Absent(Error, FileNotFoundError):
 class Manifest(NamedTuple):
     data: Path  # The generation's folder.
     files: Files
+    supersedes: Any = None  # What `digests_of_deepspeeds` said as it was saved.
 
     def verify(self, rank: int = 0, size: int = 1) -> None:
         """Checks the sizes of all files, and the contents of this rank's share of them."""
@@ -184,7 +186,7 @@ def read_manifest(root: Path) -> Manifest:
     are_files = isinstance(files, dict) and all(_is_file_entry(*each) for each in files.items())
     if not (is_named and are_files and INDEX in fields["files"]):
         raise Damaged(file, "is corrupt")
-    return Manifest(root / fields["generation"], fields["files"])
+    return Manifest(root / fields["generation"], fields["files"], fields.get("supersedes"))
 
 
 def _is_file_entry(name: str, entry: Any) -> bool:
@@ -228,6 +230,17 @@ def deepspeeds_in(root: Path) -> list[str]:
     """The names of the files that DeepSpeed has saved there."""
     entries = root.iterdir() if root.is_dir() else ()
     return sorted(entry.name for entry in entries if _DEEPSPEEDS.fullmatch(entry.name))
+
+
+def digests_of_deepspeeds(root: Path) -> dict[str, int]:
+    """They tell one save from another, also in a copy. Torch ends a file with its checksums."""
+    digests = {}
+    for name in deepspeeds_in(root):
+        # A save may be moving it aside.
+        with contextlib.suppress(FileNotFoundError), (root / name).open("rb") as stream:
+            stream.seek(max(stream.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+            digests[name] = zlib.crc32(stream.read())
+    return digests
 
 
 def _others_in(root: Path) -> list[str]:
@@ -278,6 +291,8 @@ def new_generation(root: Path) -> Iterator[Path]:
 def commit(data: Path, files: Files) -> None:
     """Sync the files before, and the root after. It fails if the save has been cancelled."""
     fields = {"format": _FORMAT, "format_version": FORMAT_VERSION, "generation": data.name}
+    if digests := digests_of_deepspeeds(data.parent):
+        fields["supersedes"] = digests
     text = json.dumps({**fields, "files": files}, indent=1).encode()
     if len(text) > limits.MANIFEST_BYTES or files[INDEX]["bytes"] > limits.INDEX_BYTES:
         raise Error(

@@ -174,7 +174,7 @@ def load_checked(
         part = ranks.run(lambda: optimizers.MastersAlone(masters_of, weights))
 
     def look(manifest: folder.Manifest | None) -> tuple[Source, Any]:
-        """A checkpoint without a manifest is DeepSpeed's."""
+        """Without a manifest, it reads DeepSpeed's files."""
         reader = (
             Reader(manifest, ranks.rank, ranks.labels, own_streams)
             if manifest

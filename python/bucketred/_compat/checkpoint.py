@@ -18,10 +18,10 @@ TENSOR_MAKERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor_v2": lambda *a: None if any(a[6:]) else (*a[:4], a[0].dtype),
     "torch._utils._rebuild_tensor_v3": lambda *a: None if any(a[7:]) else (*a[:4], a[6]),
 }
+# Those by which it makes a parameter. Their first arguments are the tensor and `requires_grad`.
+PARAMETER_MAKERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
 # Those by which it gives a tensor a class and attributes. These give the tensor without.
 TENSOR_WRAPPERS: dict[str, Callable[..., Any]] = {
-    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
     "torch._tensor._rebuild_from_type_v2": lambda make, _, arguments, __: make(*arguments),
 }
 

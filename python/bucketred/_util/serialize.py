@@ -39,7 +39,7 @@ def _plain_data() -> list[Any]:
 def encode(value: Any, what: str) -> bytes:
     """Refuses a value that `decode` would refuse."""
     try:
-        _load(data := dump(value, _reduce))
+        _load(data := _dump(value, _reduce))
     except Exception as error:
         raise Error(
             f"{what} could not be loaded again: {_reason(error)}. Use tensors, NumPy arrays, "
@@ -76,7 +76,7 @@ def pack(value: Any, tensors: list[torch.Tensor], place: str) -> bytes:
         return _tensor, (len(tensors) - 1, not each.is_cpu, each.is_leaf and each.requires_grad)
 
     try:
-        _unpack(data := dump(value, reduce), tensors)
+        _unpack(data := _dump(value, reduce), tensors)
     except Exception as error:
         if not isinstance(error, RecursionError):
             for inner_place, inner in _children(value, place):
@@ -142,9 +142,7 @@ def allowing(classes: list[Any]) -> AbstractContextManager[Any]:
     return torch.serialization.safe_globals([each for each in classes if each not in allowed])
 
 
-def dump(value: Any, reduce: Callable[[Any], Any]) -> bytes:
-    """What `torch.save` writes, with `reduce` as the pickler's `reducer_override`."""
-
+def _dump(value: Any, reduce: Callable[[Any], Any]) -> bytes:
     class Pickler(pickle.Pickler):
         def reducer_override(self, each: Any) -> Any:
             return reduce(each)

@@ -28,7 +28,14 @@ UNIVERSAL = (
 
 def is_checkpoint(root: Path) -> bool:
     """Whether DeepSpeed has written to the folder, and no save has replaced that since."""
-    return not (root / folder.MANIFEST).exists() and bool(folder.deepspeeds_in(root))
+    if not (names := folder.deepspeeds_in(root)) or not (root / folder.MANIFEST).exists():
+        return bool(names)
+    try:
+        old = folder.read_manifest(root).supersedes
+    except Error:  # Reading it as ours reports that.
+        return False
+    found = folder.digests_of_deepspeeds(root).items()
+    return not found <= (old if isinstance(old, dict) else {}).items()
 
 
 def set_aside(root: Path, extra: Any) -> None:
@@ -149,7 +156,7 @@ class Files:
 
 def _fingerprint(optimizer: dict[str, Any]) -> object:
     """The same on all ranks of one save. A save over an older one may have been cut short."""
-    inner = optimizer.get("base_optimizer_state") or optimizer["optimizer_state_dict"]
+    inner = optimizer.get("base_optimizer_state") or optimizer.get("optimizer_state_dict", [])
     states = inner["state"].values() if isinstance(inner, dict) else inner
     steps = {float(pickles.revive_all(each["step"], "step")) for each in states if "step" in each}
     return optimizer["partition_count"], steps

@@ -2,12 +2,17 @@
 
 `torch.load` cannot: with `weights_only` it refuses a whole file for one object of a class that it
 does not know, and it maps only files of the newer format. Here every such global becomes a `Call`
-that only notes what was asked of it. `revive` then makes the values whose classes are allowed.
+that only notes what was asked of it. `revive` then makes the values whose classes are allowed, and
+fills those that need no code of their own.
 """
 
 import codecs
 import dataclasses
+import datetime
+import decimal
 import enum
+import fractions
+import functools
 import inspect
 import io
 import math
@@ -15,11 +20,12 @@ import os
 import pickle
 import struct
 import sys
+import typing
 import zipfile
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, NoReturn
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO, NamedTuple, NoReturn, cast
 
 import torch
 
@@ -34,7 +40,39 @@ _ZIP_SIGNATURE = b"PK\x03\x04"
 # Protocol 2 uses the names of Python 2, and Python 3.13 has moved its paths.
 _MODULES = {"__builtin__": "builtins", "pathlib._local": "pathlib"}
 _BUILTINS = {"xrange": "range", "long": "int", "unicode": "str"}
-_MAKERS = {"_codecs.encode": codecs.encode, "builtins.bytearray": bytearray}
+_TIMES = datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone
+# What a file may call, beyond the plain data. None of these calls its arguments.
+_MAKERS = {
+    **{f"datetime.{kind.__name__}": kind for kind in _TIMES},
+    "_codecs.encode": codecs.encode,
+    "builtins.bytearray": bytearray,
+    "decimal.Decimal": decimal.Decimal,
+    "fractions.Fraction": fractions.Fraction,
+    "functools.partial": functools.partial,
+    "pathlib.PosixPath": Path,
+    "pathlib.PurePosixPath": PurePosixPath,
+    "torch.device": torch.device,
+}
+# Packages and modules, by the start of a name.
+_SCRIPT = "__main__.", "__mp_main__."
+_ONLY_SET_STATE = "torch.nn.modules.", "omegaconf.", "dataclasses."  # Their `__setstate__` may run.
+_OF_SETTINGS = "torch.nn.functional.", "torch._C._nn.", "torch.optim."
+_HINTS = Any, typing.Dict, typing.List  # noqa: UP006 (OmegaConf keeps them in its nodes)
+_BASES = defaultdict, OrderedDict, dict, tuple, object  # Of what is filled.
+_DICT_REDUCERS = [kind.__reduce__ for kind in (Counter, OrderedDict, defaultdict)]
+
+
+class _InMemory(NamedTuple):
+    """In the place of a file."""
+
+    name: str
+    data: bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+    def open(self, _: str) -> BinaryIO:
+        return io.BytesIO(self.data)
 
 
 class _Storage(NamedTuple):
@@ -51,11 +89,12 @@ class StoredTensor(NamedTuple):
     offset: int
     shape: torch.Size
     strides: tuple[int, ...]
+    requires_grad: bool | None = None  # Of a parameter.
 
     @property
     def identity(self) -> object:
         """The same for the names of a tied weight."""
-        return self.storage.key, *self[1:]
+        return self.storage.key, self.dtype, self.offset, self.shape, self.strides
 
     @property
     def span(self) -> int:
@@ -127,6 +166,11 @@ def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, dtype: Any
     return tensor
 
 
+def _as_parameter(tensor: Any, requires_grad: Any) -> Any:
+    is_stored = isinstance(tensor, StoredTensor)
+    return tensor._replace(requires_grad=bool(requires_grad)) if is_stored else tensor
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, stream: BinaryIO, file: Path) -> None:
         super().__init__(stream)
@@ -142,6 +186,8 @@ class _Unpickler(pickle.Unpickler):
             return dtype
         if parts_of := compat.TENSOR_MAKERS.get(path):
             return lambda *given: _tensor(*p) if (p := parts_of(*given)) else _call_of(path)()
+        if path in compat.PARAMETER_MAKERS:
+            return lambda tensor, trains, *_: _as_parameter(tensor, trains)
         if unwrap := compat.TENSOR_WRAPPERS.get(path):
             return lambda *given: unwrap(*given)
         known = {"collections.OrderedDict": OrderedDict, "torch.Size": torch.Size}
@@ -166,6 +212,10 @@ def load(file: Path) -> Any:
             if isinstance(error, OSError) and error.filename:
                 raise
             raise folder.Damaged(file, f"is truncated or corrupt ({error!s:.100})") from error
+
+
+def loads(data: bytes, what: str) -> Any:
+    return load(cast(Path, _InMemory(what, data)))
 
 
 def _load_zip(stream: BinaryIO, file: Path) -> Any:
@@ -239,7 +289,6 @@ def revive(value: Any, unread: set[str]) -> Any:
     def maker_of(call: Any) -> Any:
         if not allowed:
             allowed.update(_MAKERS | serialize.allowed_globals())
-            allowed.update({"torch.device": torch.device, "pathlib.PosixPath": Path})
         return allowed.get(call.name)
 
     def leave(name: str) -> Unread:
@@ -253,11 +302,13 @@ def revive(value: Any, unread: set[str]) -> Any:
 
     def make(each: Any) -> Any:
         if isinstance(each, StoredTensor):
-            return each.whole()
+            whole, trains = each.whole(), each.requires_grad
+            return whole if trains is None else torch.nn.Parameter(whole, trains)
         if isinstance(each, Call):
             return call(each)
         if isinstance(each, type) and issubclass(each, Call):
-            return maker_of(each) or leave(each.name)
+            found = imported(each.name)
+            return maker_of(each) or (found if _may_be_named(found) else leave(each.name))
         if type(each) in (tuple, set, frozenset):
             return type(each)(map(copy, each))
         if isinstance(each, list):
@@ -273,7 +324,7 @@ def revive(value: Any, unread: set[str]) -> Any:
     def call(each: Call) -> Any:
         try:
             if (maker := maker_of(each)) is None:
-                return without_code(each) if _is_data(each) else leave(each.name)
+                return without_code(each)
             arguments = copy(each.arguments)
             new = maker(*arguments) if each.is_called else maker.__new__(maker, *arguments)
             if each.state is not None and type(new) not in allowed.values():
@@ -285,18 +336,30 @@ def revive(value: Any, unread: set[str]) -> Any:
                 new[copy(key)] = copy(item)
             if each.state is not None:
                 _set_state(new, copy(each.state))
-        except (TypeError, ValueError, AttributeError, Error):  # A part of it may be unread.
+        except (OSError, folder.Damaged):
+            raise
+        except Exception:  # A part of it may be unread, or its class may have changed.
             return leave(each.name)
         return new
 
     def without_code(each: Call) -> Any:
-        if issubclass(kind := imported(each.name), enum.Enum):
+        """No constructor is called, since the file would choose its arguments."""
+        if not _is_data(kind := imported(each.name)):
+            return leave(each.name)
+        if issubclass(kind, enum.Enum):
             (member,) = (member for member in kind if (member.value,) == copy(each.arguments))
             return member
-        new = made[id(each)] = (dict if issubclass(kind, dict) else object).__new__(kind)
+        if each.is_called and kind.__reduce__ not in _DICT_REDUCERS:
+            return leave(each.name)
+        base: Any = next(filter(kind.__mro__.__contains__, _BASES))
+        arguments = copy(each.arguments)
+        new = made[id(each)] = base.__new__(kind, *[arguments] * (base is tuple))
+        if base is not tuple:
+            base.__init__(new, *arguments)
         for key, item in each.items:
-            dict.__setitem__(new, copy(key), copy(item))
-        _set_state(new, copy(each.state))
+            base.__setitem__(new, copy(key), copy(item))
+        if each.state is not None:
+            _set_state(new, copy(each.state))
         return new
 
     return copy(value)
@@ -308,13 +371,27 @@ def imported(name: str) -> Any:
     return getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
 
 
-def _is_data(call: Call) -> bool:
-    """Whether it is an enum's member, or a dataclass or a dict that can be made by filling it."""
-    if not isinstance(kind := imported(call.name), type):
+def _is_from(value: Any, places: tuple[str, ...]) -> bool:
+    return f"{getattr(value, '__module__', '')}.".startswith(places)
+
+
+def _is_data(kind: Any) -> bool:
+    """Whether it is an enum, or a class whose objects can be made by filling them."""
+    if not isinstance(kind, type):
         return False
-    has_code = call.is_called or hasattr(kind, "__setstate__") or hasattr(kind, "__del__")
-    is_filled = dataclasses.is_dataclass(kind) or issubclass(kind, dict)
-    return issubclass(kind, enum.Enum) or (is_filled and not has_code)
+    setter = getattr(kind, "__setstate__", None)
+    if hasattr(kind, "__del__") or (setter and not _is_from(setter, _ONLY_SET_STATE)):
+        return False
+    if issubclass(kind, tuple | enum.Enum):
+        return issubclass(kind, enum.Enum) or hasattr(kind, "_fields")
+    is_record = dataclasses.is_dataclass(kind) or issubclass(kind, dict)
+    return is_record or _is_from(kind, _SCRIPT + _ONLY_SET_STATE)
+
+
+def _may_be_named(found: Any) -> bool:
+    """Whether a class or function may be a value, such as an activation. It is not called."""
+    is_hint = any(found is hint for hint in _HINTS)
+    return is_hint or _is_data(found) or _is_from(found, _OF_SETTINGS)
 
 
 def _set_state(target: Any, state: Any) -> None:

@@ -12,7 +12,7 @@ import torch
 from bucketred._checkpoint import folder, schema
 from bucketred._checkpoint.deepspeed import layout, pickles
 from bucketred._checkpoint.deepspeed.files import Files
-from bucketred._checkpoint.deepspeed.layout import FlatGroup, Pieces
+from bucketred._checkpoint.deepspeed.layout import Pieces
 from bucketred._checkpoint.deepspeed.optimizer import Record, Translation
 from bucketred._checkpoint.deepspeed.pickles import StoredTensor
 from bucketred._checkpoint.schema import EXTRA, master_key, weight_key
@@ -49,6 +49,8 @@ class DeepSpeedReader(Source):
             first = files.model(0)
             groups = first.get("param_shapes") or []
             self._shapes = [{_name(n): torch.Size(s) for n, s in g.items()} for g in groups]
+            # Up to stage 2, the weights can be had without the optimizer's files. Views share it.
+            self._flats = functools.cache(lambda: layout.flat_groups(files, self._shapes))
             self._trained = {name: n for n, group in enumerate(self._shapes) for name in group}
             self._masters = {master_key(name): name for name in self._trained}
             ranks = files.partitions if files.is_stage_3 else first["dp_world_size"]
@@ -58,11 +60,6 @@ class DeepSpeedReader(Source):
                 self._rank, self._new_member = (rank, None) if rank < ranks else (0, rank)
                 for each in range(rank, ranks, size):
                     files.model(each), files.optimizer(each)
-
-    @functools.cached_property
-    def _flats(self) -> list[FlatGroup]:
-        """Up to stage 2, the weights can be had without the optimizer's files."""
-        return layout.flat_groups(self._files, self._shapes)
 
     def _list_weights(self) -> dict[str, Any]:
         """At stage 3, the state dict has an empty tensor in the place of each parameter."""
@@ -79,7 +76,7 @@ class DeepSpeedReader(Source):
             is_empty = is_tensor and not value.shape.numel()
             is_cut = self._files.is_stage_3 and is_tensor and name not in buffers
             if is_cut and source in self._trained:
-                pieces = self._flats[self._trained[source]].pieces(source)
+                pieces = self._flats()[self._trained[source]].pieces(source)
                 self._items[weight_key(source)] = dataclasses.replace(pieces, dtype=value.dtype)
             elif is_cut and is_empty and source in frozen:
                 self._items[weight_key(source)] = self._frozen_pieces(frozen[source])
@@ -113,7 +110,7 @@ class DeepSpeedReader(Source):
         if not (files.is_partitioned or files.model(0).get("optimizer")):
             return None
         with files.interpreting():
-            translation = Translation(files, self._flats, kind, groups)
+            translation = Translation(files, self._flats(), kind, groups)
         self._items.update(translation.items)
         return translation.contents
 
@@ -126,7 +123,7 @@ class DeepSpeedReader(Source):
             return self._items[key]
         with self._files.interpreting():
             if name := self._masters.get(key):
-                return self._flats[self._trained[name]].pieces(name)
+                return self._flats()[self._trained[name]].pieces(name)
             value = self._files.model(self._rank)["module"][self._in_module[key]]
         return Pieces.of(value) if isinstance(value, StoredTensor) else value
 
