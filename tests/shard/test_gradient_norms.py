@@ -14,6 +14,20 @@ from support.sharded import ShardedTwins, all_stages, assorted, sharded_chain
 
 on_two = pytest.mark.ranks(2, least=2)
 
+STATISTICS = [
+    lambda g: g.detach().double().norm(),
+    lambda g: g.flatten().norm(0),
+    lambda g: g.cpu().abs().norm(math.inf),
+    lambda g: (g.data**2).sum().sqrt(),
+    lambda g: torch.sum(g * g),
+    lambda g: (g.abs() * g / 2).mean(),
+    lambda g: g.abs().max(),
+    lambda g: g.min(),
+    lambda g: (g > 0).sum(),
+    lambda g: (g.isnan() | g.isinf()).any(),
+    lambda g: g.isfinite().all(),
+]
+
 
 def nonempty(model):
     return [each for each in model.parameters() if each.numel()]
@@ -37,6 +51,7 @@ def test_norms_and_torchs_clipping_are_those_of_the_whole_mean(stage):
             read += [torch.linalg.vector_norm(first.grad, keepdim=True, dtype=torch.float64)]
             read += [nn.utils.get_total_norm(gradients, order, foreach=foreach)]
             read += [nn.utils.clip_grad_norm_([outside, *rest], 0.1, order, foreach=foreach)]
+            read += [take(each) for each in gradients for take in STATISTICS if order == 2]
             first.grad.clamp_(-0.01, 0.01)
             read += [nn.utils.clip_grad_norm_(parameters, 0.01, order, foreach=foreach)]
             found.append([*read, outside.grad])
@@ -53,8 +68,10 @@ def test_the_norm_is_without_the_loss_scale_and_an_overflow_still_skips_the_step
     for order, bad in [(2, math.inf), (math.inf, math.nan), (2, 3.0)]:
         (slopes := torch.full_like(weight, 3.0))[-1, -1] = bad
         optimizer.scale_loss((weight.float() * slopes).sum()).backward()
-        norm = nn.utils.clip_grad_norm_([weight], 1.0, order)
-        assert norm.item() == pytest.approx(bad * math.sqrt(67 * 45), nan_ok=True)
+        assert weight.grad.isfinite().all() == (bad == 3)
+        norms = [weight.grad.float().norm(order), nn.utils.clip_grad_norm_([weight], 1.0, order)]
+        expected = [bad * math.sqrt(67 * 45)] * 2
+        assert list(map(float, norms)) == pytest.approx(expected, nan_ok=True)
         clipped = optimizer.clip_grad_norm_(math.inf)
         optimizer.step()
         assert optimizer.step_was_skipped == (bad != 3)
@@ -102,3 +119,8 @@ def test_a_norm_on_one_rank_raises_on_all_with_the_fix(stage):
     twins.zero_grad()
     with pytest.raises(bucketred.Error, match="has been cleared"):
         gradient.norm()
+    twins.run()
+    weight = twins.module.layers[0].weight
+    weight.grad = weight.grad.abs()
+    with pytest.raises(bucketred.Error, match="assigning a function of it"):
+        twins.optimizer.step()

@@ -333,7 +333,10 @@ def test_other_reads_of_a_gradient_raise_with_the_fix_and_change_nothing(stage):
     gradient = twins.module.layers[0].weight.grad
     for read in (
         lambda: gradient.norm(dim=0),
-        gradient.sum,
+        lambda: gradient.sum(0),
+        lambda: gradient / 2,
+        lambda: gradient.abs().mul_(2),
+        lambda: setattr(gradient, "data", gradient.double()),  # As casting its module does.
         gradient.clone,
         lambda: gradient.add_(torch.ones_like(twins.module.layers[0].weight)),
         lambda: torch.ones_like(twins.module.layers[0].weight).mul_(gradient),

@@ -13,6 +13,7 @@ from bucketred import _C
 from bucketred._errors import Error, MismatchError
 from bucketred._reducer.reducer import Reducer
 from bucketred._shard import norms
+from bucketred._shard.gradient_slices import Sliced, refuse
 
 _CALL = "the norm of .grad (all ranks take it, and one without a batch calls model.reduce() first)"
 
@@ -26,6 +27,7 @@ class GradientNorms:
         self._unscale = 1.0
         # By order. They are those of the slices as stored, and so outlast a change of the factor.
         self._known: dict[float, dict[_C.Shard, torch.Tensor]] = {}
+        self._sliced: set[_C.Shard] = set()  # Since the last `check_gradients`.
 
     def clear(self) -> None:
         self._known.clear()
@@ -39,6 +41,7 @@ class GradientNorms:
         if not shard.is_in_grad():
             raise Error("This gradient has been cleared, and its slices with it. Read .grad again.")
         if shard.whole is not None or order not in self._known:
+            self.check_gradients()
             reducer.connected().assemble()
         if order not in self._known:
             shards = [each for each in reducer.shards() if each.is_in_grad()]
@@ -47,6 +50,20 @@ class GradientNorms:
             self._known[order] |= self._measure(reducer, [shard], order)
         factor = abs(shard.factor) * self._unscale
         return self._known[order][shard] * (factor if order else bool(factor))
+
+    def slice_of(self, reducer: Reducer, shard: _C.Shard) -> torch.Tensor:
+        """A copy of what the norm is taken of, in fp32 at least. It is collective where that is."""
+        self.of(reducer, shard, 2.0)
+        self._sliced.add(shard)
+        own, factor = shard.gradient(), shard.factor * self._unscale
+        return own.to(torch.promote_types(own.dtype, torch.float32)) * factor
+
+    def check_gradients(self) -> None:
+        """Before a round, which would fail on a function of a gradient that has taken its place."""
+        shards, self._sliced = self._sliced, set()
+        if any(each.is_current() and isinstance(each.parameter.grad, Sliced) for each in shards):
+            self._sliced = shards
+            refuse("assigning a function of it to .grad")
 
     def _measure(
         self, reducer: Reducer, shards: list[_C.Shard], order: float

@@ -278,6 +278,7 @@ class ShardedOptimizer(optim.Optimizer, compat.StepsForGradScaler):
         return self._table.owned
 
     def _assemble(self) -> dict[nn.Parameter, OwnedParam]:
+        self._sharding.norms.check_gradients()
         self._reducer.connected().assemble()
         return self._refresh()
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -13,12 +13,15 @@ from bucketred._comm.agreement import Problem
 from bucketred._compat import optimizers as compat
 from bucketred._errors import Error
 from bucketred._shard import norms
+from bucketred._shard.gradient_slices import REDUCTIONS, Sliced, refuse
 
 if TYPE_CHECKING:
     from bucketred._shard.state import ShardState
 
 _SCALINGS = ("mul_", "div_")
 _CLAMPS = ("clamp_", "clamp_min_", "clamp_max_", "nan_to_num_")
+_TESTS = ("isnan", "isinf", "eq", "ne", "gt", "ge", "lt", "le")
+_READS = ("_to_copy", "view", "pow", "abs", *_TESTS, *REDUCTIONS)
 
 
 def nan_for(parameter: torch.Tensor) -> torch.Tensor:
@@ -53,6 +56,15 @@ class ShardedGradient(torch.Tensor):
         stored = super().dtype
         return torch.float32 if stored == torch.float16 else stored
 
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, ShardedGradient) or value._shard is not self._shard:
+            refuse("assigning its .data")
+
     def __repr__(self) -> str:  # type: ignore[override]
         held = f"{self._shard.start}:{self._shard.stop}"
         return f"ShardedGradient(shape={list(self.shape)}, elements on this rank={held})"
@@ -71,6 +83,8 @@ class ShardedGradient(torch.Tensor):
             return _norm(*args, **kwargs)
         if name == "_foreach_norm":
             return _foreach_norm(*args, **kwargs)
+        if _is_statistic(name, operands) and "out" not in kwargs:
+            return func(*map(_sliced, args), **kwargs)
         if not name.startswith("_foreach_"):
             _edit(name, target, operands, kwargs)
             return target
@@ -89,7 +103,7 @@ def _norm(
 ) -> torch.Tensor:
     """Collective."""
     if gradient.is_hidden or (dim and len(dim) < gradient.dim()):
-        _refuse("a norm of its rows or columns" if dim else "a norm")
+        refuse("a norm of its rows or columns" if dim else "a norm")
     state = gradient._state
     norm = state.norms.of(state.reducer, gradient._shard, float(ord))
     return norm.to((dtype or gradient.dtype).to_real()).view([1] * gradient.dim() * keepdim)
@@ -104,14 +118,19 @@ def _foreach_norm(gradients: list[torch.Tensor], ord: float = 2, dtype: Any = No
     ]
 
 
-def _refuse(operation: str) -> NoReturn:
-    raise Error(
-        f"This gradient is sharded: each rank holds a slice of it, so {operation} has no whole "
-        "tensor to work on. Every rank may take its norm(), or clip with torch's functions or "
-        "optimizer.clip_grad_norm_(max_norm). Only the optimizer that bucketred.shard() returned "
-        "can train the parameter: to use several, pass it a list of them. To move or cast the "
-        "model, call zero_grad(), and then do it again."
-    )
+def _is_statistic(name: str, operands: list[Any]) -> bool:
+    """Or the start of one. What a script might assign to `.grad`, as `.grad / 2`, is not."""
+    is_product = name == "mul" and isinstance(operands[0], ShardedGradient | Sliced)
+    return is_product or name in _READS
+
+
+def _sliced(value: Any) -> Any:
+    if not isinstance(value, ShardedGradient):
+        return value
+    if value.is_hidden:
+        refuse("reading it")
+    state = value._state
+    return Sliced.of(state.norms.slice_of(state.reducer, value._shard).to(value.dtype), value)
 
 
 def _is_number(value: object) -> bool:
@@ -135,7 +154,7 @@ def _edit(name: str, target: Any, operands: list[Any], options: dict[str, Any]) 
     """Does in place to this rank's slice what every rank asks for the whole."""
     values = [value for value in (*operands, *options.values()) if value is not None]
     if name not in ("zero_", *_SCALINGS, *_CLAMPS) or not all(map(_is_number, values)):
-        _refuse(name)
+        refuse(name)
     if not isinstance(target, ShardedGradient):
         getattr(target, name)(*operands, **options)
     elif name == "zero_" and target._state.has_engine:  # It decides what `zero_grad` drops.
