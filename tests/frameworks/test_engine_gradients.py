@@ -159,7 +159,8 @@ def test_what_is_read_and_written_is_what_the_step_uses(stage):
         assert safe.safe_get_full_fp32_param(module.frozen) is None
         weights = {name: pattern(p.shape) + 1e-4 for name, p in module.trained().items()}
         for name, p in module.trained().items():
-            assert_reads("fp32_param", p, pattern(p.shape))
+            for _ in range(1 + (world.rank() == 0 and kind == "fp32")):
+                assert_reads("fp32_param", p, pattern(p.shape))
             write("fp32_param", p, weights[name], number % 2)
             assert torch.equal(p.detach().clone(), weights[name].to(p.dtype))
         moments = dict.fromkeys(weights, 0)

@@ -99,6 +99,9 @@ def test_an_average_of_weights_may_be_kept_in_each_ranks_partitions():
     for mean, p in zip(expected.parameters(), plain.parameters(), strict=True):
         mean.data.lerp_(p.data, 0.25).mul_(2)
     bias = average.module.last.bias
+    bias.ds_tensor = bias.ds_tensor + 1
+    bias.ds_tensor *= 3
+    expected.last.bias.data.add_(1).mul_(3)
     bias.ds_tensor[:1].fill_(world.rank())
     expected.last.bias.data[:: bias.partition_numel()] = torch.arange(world.size())
     assert_has(average, expected)
@@ -110,6 +113,24 @@ def test_an_average_of_weights_may_be_kept_in_each_ranks_partitions():
         torch.testing.assert_close(torch.cat(parts).cpu(), padded)
     with pytest.raises(bucketred.MismatchError, match="ds_tensor"):
         (bias if world.rank() else average.module.first.bias).ds_tensor.zero_()
+
+
+@pytest.mark.ranks(2, device="cuda")
+def test_moving_each_partition_to_the_host_frees_the_card_until_they_are_moved_back():
+    def move(device):  # As ms-swift does around generation.
+        for p in engine.parameters():
+            p.ds_tensor.data = p.ds_tensor.data.to(device, non_blocking=True)
+        assert {p.ds_tensor.device for p in engine.parameters()} == {device}
+        return torch.cuda.memory_allocated()
+
+    engine, steady = (engine_of(Net().to(world.device())) for _ in range(2))
+    run_steps(engine, 1), run_steps(steady, 2)
+    first = engine.module.first.weight
+    part, on_host = first.ds_tensor.cpu(), move(torch.device("cpu"))
+    assert torch.equal(first.ds_tensor, part)
+    assert move(world.device()) - on_host >= 2 * part.nbytes
+    run_steps(engine, 1)
+    assert_has(engine, steady.module)
 
 
 @on_ranks

@@ -57,8 +57,11 @@ class Offloader(Listener):
 
     def reload(self, reducer: Reducer) -> None:
         self.are_gradients_away = False
-        _reload(self._weights)
         _reload(self._state)
+        self.reload_weights(reducer)
+
+    def reload_weights(self, reducer: Reducer) -> None:
+        _reload(self._weights)
         if self._shares and (unsharder := reducer.listener(ShardState).unsharder):
             with writes.writing(reducer, {unsharder.cache}, "reload_states()"):
                 _reload(self._shares)

@@ -190,11 +190,29 @@ class _Descriptor:
         return getattr(_marks[parameter], self._name)
 
 
+class _PartitionDescriptor(_Descriptor):
+    """What is assigned to `ds_tensor` becomes the parameter's values."""
+
+    def __get__(self, parameter: Any, kind: type) -> Any:
+        own = {} if parameter is None else vars(parameter)
+        return own[self._name] if self._name in own else super().__get__(parameter, kind)
+
+    def __set__(self, parameter: Any, value: Any) -> None:
+        if parameter in _marks and self._name not in vars(parameter):
+            _marks[parameter].ds_tensor.data = value
+        else:
+            vars(parameter)[self._name] = value
+
+    def __delete__(self, parameter: Any) -> None:
+        vars(parameter).pop(self._name, None)
+
+
 @functools.cache
 def _describe(kind: type) -> None:
     for name in vars(_Marks):
         if not name.startswith("_"):
-            setattr(kind, name, _Descriptor(name))
+            describe = _PartitionDescriptor if name == "ds_tensor" else _Descriptor
+            setattr(kind, name, describe(name))
 
 
 class Marker(Listener):

@@ -19,7 +19,8 @@ from bucketred._shard.masters import MasterOptimizer, is_narrow
 from bucketred._shard.offloading import Offloader
 from bucketred._shard.optimizer import ShardedOptimizer
 from bucketred._shard.state import ShardState
-from bucketred._shard.unshard import writes
+from bucketred._shard.unshard import sharded_param, writes
+from bucketred.integrations.deepspeed import partitions
 
 _LONGEST_WAIT = 1800.0  # In seconds.
 
@@ -79,9 +80,12 @@ class ParameterAccess:
         self._listener = listener = reducer.listener(EngineParameters)
         self._shard = listener.shards(reducer)[parameter]
         self._optimizer: Any = listener.optimizer()
-        is_sharded = isinstance(self._optimizer, ShardedOptimizer)
-        self._owned = self._optimizer._table.owned.get(parameter) if is_sharded else None
+        self._owned = None
+        if isinstance(self._optimizer, ShardedOptimizer):
+            self._owned = self._optimizer._table.owned.get(parameter)
         self._call = f"{call}() for {reducer.tensors.name_of(parameter)}"
+        if "_local_" in call:  # For the messages of a rank that is alone in it.
+            self._call += " (every rank has to call it)"
         self._dtype = torch.promote_types(parameter.dtype, torch.float32)
 
     # The gradient.
@@ -150,6 +154,8 @@ class ParameterAccess:
             master = self._optimizer.master_with_edits(parameter) if has_masters else None
             values = parameter.detach() if master is None else master
             return values.to(parameter.device, self._dtype, copy=True)
+        if not ((owned and owned.is_narrow) or _compat.is_backward_running()):
+            return sharded_param.copy_of(parameter).to(self._dtype)  # A rank may do that alone.
         has_master = self._meet(bool(owned and owned.is_narrow and owned.master is not None))[0]
         weights = self._join(shard.start, shard.weights())
         if not (owned and has_master):
@@ -218,23 +224,21 @@ class ParameterAccess:
 
     # Exchanges.
 
-    def join_parts(self, start: int, part: torch.Tensor) -> torch.Tensor:
+    def join_partitions(self, part: torch.Tensor) -> torch.Tensor:
         """Collective at every stage."""
         self._meet()
-        return self._sum(self._place(start, part))
+        return partitions.join_partitions(part.to(self._dtype), self._parameter, self.reducer)
 
     def _join(self, start: int, own: torch.Tensor | None) -> torch.Tensor:
         whole = self._place(start, own)
-        return self._sum(whole) if self._shard else whole
+        if self._shard:
+            dist.all_reduce(whole, group=self.reducer.process_group)
+        return whole
 
     def _place(self, start: int, own: torch.Tensor | None) -> torch.Tensor:
         whole = torch.zeros(self._parameter.shape, dtype=self._dtype, device=self._parameter.device)
         if own is not None:
             whole.view(-1)[start : start + own.numel()] = own.reshape(-1)
-        return whole
-
-    def _sum(self, whole: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(whole, group=self.reducer.process_group)
         return whole
 
     def _meet(self, *flags: bool) -> list[bool]:

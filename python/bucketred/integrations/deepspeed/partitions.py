@@ -4,11 +4,13 @@ DeepSpeed pads the flat tensor with zeros, and cuts it into equal parts. Scripts
 on two models being cut alike. Our slices are cut otherwise, so a partition is made from the whole.
 """
 
+import contextlib
 import copy
-import warnings
+import functools
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from bucketred import _compat
@@ -16,6 +18,7 @@ from bucketred._comm.mesh import Mesh
 from bucketred._compat import unshard as compat
 from bucketred._compat.optimizers import NO_TORCH_FUNCTION
 from bucketred._reducer.reducer import Reducer
+from bucketred._shard import offloading
 from bucketred._shard.unshard import sharded_param
 
 
@@ -30,31 +33,45 @@ def partition_of(whole: torch.Tensor, mesh: Mesh) -> torch.Tensor:
     return nn.functional.pad(own, (0, size - len(own)))
 
 
-def join_partitions(
-    part: torch.Tensor, like: torch.Tensor, reducer: Reducer, call: str
-) -> torch.Tensor:
-    """Collective. The whole has the shape and the device of `like`."""
-    reducer.connected().agree(call)
-    parts = part.new_empty(len(reducer.group.mesh.ranks), part.numel(), device=like.device)
-    parts[reducer.group.mesh.rank] = part.reshape(-1)
-    for rank, each in enumerate(parts):
-        reducer.broadcast(each, rank)
+def join_partitions(part: torch.Tensor, like: torch.Tensor, reducer: Reducer) -> torch.Tensor:
+    """Collective, once the ranks have met. The whole has the shape and the device of `like`."""
+    own = part.to(like.device).contiguous().view(-1)
+    parts = own.new_empty(len(reducer.group.mesh.ranks), len(own))
+    if len(own):
+        dist.all_gather(list(parts.view(torch.uint8)), own.view(torch.uint8), reducer.process_group)
     return parts.view(-1)[: like.numel()].view(like.shape)
 
 
 class Source(NamedTuple):
     parameter: nn.Parameter
     mesh: Mesh
-    reducer: Reducer  # A weak proxy. Only a write needs it.
+    reducer: Reducer  # A weak proxy. A read does without it.
+
+    def device(self) -> torch.device:
+        """Where the model's slices are."""
+        with contextlib.suppress(ReferenceError):
+            shares = offloading.weights_of(self.reducer)
+            if shares and all(each.is_cpu for each in shares):
+                return torch.device("cpu")
+        return self.parameter.device
 
     def read(self) -> torch.Tensor:
         return partition_of(sharded_param.copy_of(self.parameter), self.mesh)
 
     def write(self, part: torch.Tensor) -> None:
         """Collective."""
-        call = f"A write to the ds_tensor of {self.reducer.tensors.name_of(self.parameter)}"
+        name = self.reducer.tensors.name_of(self.parameter)
+        self.reducer.connected().agree(f"A write to the ds_tensor of {name}")
         with torch.no_grad():
-            self.parameter.copy_(join_partitions(part, self.parameter, self.reducer, call))
+            self.parameter.copy_(join_partitions(part, self.parameter, self.reducer))
+
+    def move(self, device: torch.device) -> None:
+        """Collective. All the model's slices go at once, since parameters share their memory."""
+        offloader = offloading.Offloader.of(self.reducer)
+        if device.type == "cpu":
+            offloader.offload_weights(self.reducer, pins=True)
+        else:
+            offloader.reload_weights(self.reducer)
 
 
 class Partition(torch.Tensor):
@@ -67,11 +84,14 @@ class Partition(torch.Tensor):
     _form: torch.Tensor  # On the meta device: where in the partition it lies.
 
     @staticmethod
-    def of(source: Source, form: torch.Tensor | None = None) -> "Partition":
-        if form is None:
-            size = partition_size(source.parameter.numel(), source.mesh)
-            form = torch.empty(size, dtype=source.parameter.dtype, device="meta")
-        made = compat.without_memory(Partition, form, source.parameter.device)
+    def of(source: Source) -> "Partition":
+        size = partition_size(source.parameter.numel(), source.mesh)
+        form = torch.empty(size, dtype=source.parameter.dtype, device="meta")
+        return Partition._at(source, source.device(), form)
+
+    @staticmethod
+    def _at(source: Source, device: torch.device, form: torch.Tensor) -> "Partition":
+        made = compat.without_memory(Partition, form, device)
         made._source, made._form = source, form
         return made
 
@@ -82,9 +102,9 @@ class Partition(torch.Tensor):
         if func.is_view and compat.is_composite(func):
             return compat.call_composite(func, args, kwargs)
         if func.is_view and isinstance(args[0], Partition):
-            source, forms = args[0]._source, func(args[0]._form, *args[1:], **kwargs)
-            are_many = isinstance(forms, list)
-            return [cls.of(source, each) for each in forms] if are_many else cls.of(source, forms)
+            view = functools.partial(cls._at, args[0]._source, args[0].device)
+            forms = func(args[0]._form, *args[1:], **kwargs)
+            return list(map(view, forms)) if isinstance(forms, list) else view(forms)
         return _run(func, args, kwargs)
 
     def _in(self, part: torch.Tensor) -> torch.Tensor:
@@ -92,7 +112,7 @@ class Partition(torch.Tensor):
         return part.view(form.dtype).as_strided(form.shape, form.stride(), form.storage_offset())
 
     def _values(self) -> torch.Tensor:
-        return self._in(self._source.read())
+        return self._in(self._source.read().to(self.device))
 
     @property
     def ds_numel(self) -> int:
@@ -104,13 +124,15 @@ class Partition(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if value.device != self.device:
-            warnings.warn(
-                "A ds_tensor stays on its parameter's device, so moving it frees no memory. Set "
-                "offload_param in the config.",
-                stacklevel=2,
-            )
-        self.copy_(value)
+        is_same = isinstance(value, Partition) and value._place() == self._place()
+        if not is_same:
+            self.copy_(value)
+        if value.device != self._source.device():
+            self._source.move(value.device)
+
+    def _place(self) -> tuple[Any, ...]:
+        parameter = self._source.parameter
+        return id(parameter), self.dtype, self.shape, self.stride(), self.storage_offset()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._values())
@@ -139,7 +161,7 @@ def _run(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(argument, Partition):
             return argument
         if (key := id(argument._source.parameter)) not in parts:
-            parts[key] = argument._source.read()
+            parts[key] = argument._source.read().to(argument.device)
         return argument._in(parts[key])
 
     result = operation(*map(values_of, args), **{k: values_of(v) for k, v in kwargs.items()})

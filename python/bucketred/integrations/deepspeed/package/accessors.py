@@ -47,11 +47,8 @@ def _set(call: str, setter: _Setter, param: nn.Parameter, value: Tensor, *key: s
     size = numel if is_full else partitions.partition_size(numel, mesh)
     if value.numel() != size:
         raise ValueError(f"{call}() takes {size} elements for this parameter, not {value.numel()}.")
-    whole = value.detach().to(param.device).reshape(-1)
-    if not is_full:
-        start = min(numel, mesh.rank * size)
-        whole = access.join_parts(start, whole[: numel - start])
-    setter(access, whole.view(param.shape), *key)
+    whole = value.detach().to(param.device) if is_full else access.join_partitions(value.detach())
+    setter(access, whole.reshape(param.shape), *key)
 
 
 def safe_get_full_grad(param: nn.Parameter) -> Tensor | None:
