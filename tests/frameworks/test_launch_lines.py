@@ -69,13 +69,17 @@ sys.stdout.write(json.dumps(facts) + "\\n")
 
 def test_a_shell_scripts_deepspeed_line_trains_and_one_line_tells_of_the_trained_model(tmp_path):
     (tmp_path / "train.py").write_text(LOOP)
-    (tmp_path / "fails.sh").write_text('[ "$RANK" = 0 ] && exec sleep 200; exit 7')
+    # As at a logout, which a job under nohup outlives.
+    fails = '[ "$RANK" = 0 ] && exec sleep 200; sleep 1; kill -HUP $PPID; exit 7'
+    (tmp_path / "fails.sh").write_text(fails)
     job = f"""
 unset OMP_NUM_THREADS
-export PYTHONPATH=.
-python -c pass
+export PYTHONPATH=. name=a folder=b
+python -c "import os; assert os.environ['name'] + os.environ['folder'] == 'ab'" || exit
+python -c "import os; assert 'commands/shell' not in os.environ['PATH']" || exit
+python -c "import os; assert os.system('python -c pass --deepspeed')" 2>no_engine || exit
 deepspeed --num_gpus 2 --master_port {free_port()} train.py --deepspeed --num_gpus 9 || exit
-deepspeed --include localhost:1,3 --no_python --no_local_rank sh fails.sh --deepspeed 2>failure
+nohup deepspeed -i localhost:1,3 --no_python --no_local_rank sh fails.sh --deepspeed 2>failure
 echo $? >status
 """
     result = run_shell(tmp_path, job)
@@ -88,6 +92,7 @@ echo $? >status
     assert from_us(result) == [f"{IN_USE} 2, no cast, 2 ranks. {clipping}"]
     assert (tmp_path / "status").read_text() == "7\n"
     assert "bucketred: " not in (tmp_path / "failure").read_text()
+    assert "no engine was made" in (tmp_path / "no_engine").read_text()
 
 
 def ranks_for(line, monkeypatch, tmp_path, visible="", cards=4):

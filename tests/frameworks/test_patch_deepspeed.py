@@ -4,11 +4,13 @@ import os
 import re
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
 
 import bucketred
+from bucketred.integrations.deepspeed.package import presence, zero
 from support.commands import path_with, python
 from support.engines import PEERS
 
@@ -60,6 +62,15 @@ def test_a_loop_is_taken_over_whether_or_not_deepspeed_is_installed(deepspeed, t
     assert ("CUDA_HOME" in result.stderr) == (deepspeed == "broken")
 
 
+def test_an_older_deepspeed_gets_our_names_in_the_modules_that_it_has(monkeypatch):
+    root, last = ModuleType("deepspeed"), ModuleType("utils")
+    root.zero, root.__path__ = ModuleType("zero"), []
+    monkeypatch.setitem(sys.modules, "deepspeed", root)
+    monkeypatch.setitem(sys.modules, "deepspeed.checkpoint.utils", last)
+    presence._overlay(root)
+    assert root.zero.Init is zero.Init and last.clone_tensors_for_torch_save
+
+
 def test_a_command_on_path_finds_deepspeed_before_torch_and_behind_a_symbolic_link(tmp_path):
     (tmp_path / "link").symlink_to(Path(bucketred.__file__).parents[1])
     (tmp_path / "tool").mkdir()  # As in the tool's own repository.
@@ -79,6 +90,7 @@ for line in ("from deepspeed.moe.layer import MoE", "from deepspeed.utils import
         print(error.name, "lacks" in str(error))
 assert importlib.util.find_spec("deepspeed.ops.deepspeed4science") is None
 assert importlib.util.find_spec("deepspeed.ops.adam") and not hasattr(deepspeed, "moe")
+assert open(deepspeed.__file__).read()
 assert inspect.stack() and pickle.whichmodule(object(), "x") == "__main__"
 print(deepspeed.__spec__.origin)
 """)

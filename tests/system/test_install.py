@@ -243,6 +243,14 @@ def test_the_wheel_has_every_module(site):
     assert modules_in(site) == modules_in(ROOT / "python")
 
 
+def test_the_wheel_has_the_patchs_commands_as_executable_files(site):
+    own = ROOT / "python/bucketred/_cli/commands"
+    with zipfile.ZipFile(*site.parent.glob("wheel/*.whl")) as wheel:
+        for path in (own / "deepspeed", *(own / "shell").iterdir()):
+            entry = wheel.getinfo(str(path.relative_to(ROOT / "python")))
+            assert wheel.read(entry) == path.read_bytes() and entry.external_attr >> 16 & 0o100
+
+
 def test_the_sdist_and_the_wheel_carry_the_licence(sdist, site):
     (info,) = site.glob("*.dist-info")
     assert "License-Expression: MIT" in (info / "METADATA").read_text().splitlines()

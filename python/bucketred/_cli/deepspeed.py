@@ -198,7 +198,10 @@ def _run(options: argparse.Namespace) -> int:
         logs = processes.DefaultLogsSpecs(folder)
         if options.enable_each_rank_log != "None":
             logs = processes.DefaultLogsSpecs(options.enable_each_rank_log, processes.Std.ALL)
+        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         ranks = processes.start_processes("deepspeed", program, arguments, environments, logs)
+        if is_under_nohup:  # Torch has put its handler there, which would end the job at logout.
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         try:
             result = ranks.wait(period=0.1)
         except SignalException as stop:

@@ -5,8 +5,8 @@ may even be another Python, which is older or has no bucketred.
 
 A run reports once, however many processes it has. Its first Python process leaves a token, an empty
 file, and only the process that manages to delete it may report: the first to build a wrapper, or
-else that first process when it exits. A shell script may start several runs. An engine deletes the
-token, and speaks for itself.
+else, when it exits, that first process or the first with a flag for DeepSpeed. A shell script may
+start several runs. An engine deletes the token, and speaks for itself.
 
 A run fails if its command asks for DeepSpeed and it makes no engine. So does each rank that has
 trained with a DeepSpeed config and no engine, or with nothing to average its gradients.
@@ -120,7 +120,7 @@ def _on_first_step(is_one_of_several: bool) -> None:
 
 
 def _on_exit() -> None:
-    may_report = str(os.getpid()) == _OWNER and _take_token()
+    may_report = str(os.getpid()) in (_OWNER, _ASKER) and _take_token()
     if hasattr(sys, "last_value") or _has_engine:  # A traceback says more.
         return
     if (may_report and _HAS_FLAG) or (_has_stepped and _patching.has_deepspeed_config()):
@@ -188,11 +188,12 @@ _finder.resolvers.append(_import_torch_first)
 if not (_presence := _load_alone("integrations.deepspeed.package.presence")).is_declined():
     _presence.install()
     if _has_deepspeed_flag():
-        os.environ["_BUCKETRED_PATCH_DEEPSPEED"] = "1"
+        os.environ.setdefault("_BUCKETRED_PATCH_DEEPSPEED", str(os.getpid()))
 if "_BUCKETRED_PATCH_TOKEN" not in os.environ:
     os.environ["_BUCKETRED_PATCH_TOKEN"] = _leave_token()
 _OWNER, _, _TOKEN = os.environ["_BUCKETRED_PATCH_TOKEN"].partition(":")
-_HAS_FLAG = "_BUCKETRED_PATCH_DEEPSPEED" in os.environ
+_ASKER = os.environ.get("_BUCKETRED_PATCH_DEEPSPEED")  # The first process with the flag.
+_HAS_FLAG = _ASKER is not None
 # `accelerate launch` sets it for a DeepSpeed YAML, with which scripts that train nothing run too.
 _HAS_YAML = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and not _presence.is_declined()
 atexit.register(_on_exit)

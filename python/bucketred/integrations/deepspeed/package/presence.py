@@ -9,6 +9,7 @@ as 3.8. So nothing heavy is imported until `deepspeed` itself is.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -113,8 +114,9 @@ def _execute_and_overlay(root: ModuleType, execute: Callable[[], None]) -> None:
 def _overlay(root: ModuleType) -> None:
     for path, values in _tables().REPLACED.items():
         name = f"{NAME}.{path}".strip(".")
-        # `deepspeed.zero` is only another name for a module.
-        vars(root.zero if path == "zero" else importlib.import_module(name)).update(values)
+        with contextlib.suppress(ImportError):  # An older release lacks some of the modules.
+            # `deepspeed.zero` is only another name for a module.
+            vars(root.zero if path == "zero" else importlib.import_module(name)).update(values)
 
 
 class _Loader:
@@ -125,6 +127,7 @@ class _Loader:
         global _is_synthetic
         names = _tables()
         _is_synthetic = True
+        vars(root).setdefault("__file__", os.path.join(os.path.dirname(__file__), "__init__.py"))
         vars(root)["__getattr__"] = functools.partial(_refuse, NAME)
         for path, values in (*names.SUPPLIED.items(), *names.REPLACED.items()):
             vars(functools.reduce(_child_of, filter(None, path.split(".")), root)).update(values)
