@@ -128,7 +128,8 @@ def test_moving_each_partition_to_the_host_frees_the_card_until_they_are_moved_b
     first = engine.module.first.weight
     part, on_host = first.ds_tensor.cpu(), move(torch.device("cpu"))
     assert torch.equal(first.ds_tensor, part)
-    assert move(world.device()) - on_host >= 2 * part.nbytes
+    assert (on_card := move(world.device())) - on_host >= 2 * part.nbytes
+    assert (move(torch.device("cpu")), move(world.device())) == (on_host, on_card)
     run_steps(engine, 1)
     assert_has(engine, steady.module)
 

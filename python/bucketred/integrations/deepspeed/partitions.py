@@ -152,18 +152,20 @@ class Partition(torch.Tensor):
         return array
 
 
+def _values_of(parts: dict[int, torch.Tensor], argument: Any) -> Any:
+    """As a closure it would be a cycle, which keeps `parts` on the device until a collection."""
+    if isinstance(argument, list):
+        return [_values_of(parts, each) for each in argument]
+    if not isinstance(argument, Partition):
+        return argument
+    if (key := id(argument._source.parameter)) not in parts:
+        parts[key] = argument._source.read().to(argument.device)
+    return argument._in(parts[key])
+
+
 def _run(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     parts: dict[int, torch.Tensor] = {}  # By the id of the parameter.
-
-    def values_of(argument: Any) -> Any:
-        if isinstance(argument, list):
-            return list(map(values_of, argument))
-        if not isinstance(argument, Partition):
-            return argument
-        if (key := id(argument._source.parameter)) not in parts:
-            parts[key] = argument._source.read().to(argument.device)
-        return argument._in(parts[key])
-
+    values_of = functools.partial(_values_of, parts)
     result = operation(*map(values_of, args), **{k: values_of(v) for k, v in kwargs.items()})
     compat.wait_if_collective(operation, result)
     places = compat.written_arguments(operation)
