@@ -1,12 +1,13 @@
 """The engine's lesser methods and `deepspeed.checkpointing`, against plain torch."""
 
+import contextlib
 import weakref
 
 import pytest
 import torch
 
 import bucketred
-from bucketred.integrations.deepspeed.package import checkpointing
+from bucketred.integrations.deepspeed.package import checkpointing, memory, names
 from support import world
 from support.engines import STAGES, Dials, Net, batch, config, dials_config, run_steps
 
@@ -112,3 +113,43 @@ def test_a_checkpoint_recomputes_and_leaves_no_parameter_without_its_gradient(on
     with pytest.raises(bucketred.Error, match="lacks model parallelism"):
         checkpointing.configure(object())
     checkpointing.configure(None)
+
+
+@pytest.mark.ranks(2, least=2)
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_subclass_that_reduces_by_hand_trains_as_the_usual_loop(stage):
+    class Engine(names.DeepSpeedEngine):
+        def __init__(self, **options):
+            super().__init__(None, **options)
+
+    usual = bucketred.initialize(model=Net().to(world.device()), config=config(stage))[0]
+    settings = names.DeepSpeedConfig(config(stage, gradient_clipping=0.5 if stage == 0 else 9))
+    engine = Engine(model=Net().to(world.device()), config_class=settings)
+    if stage:
+        engine.optimizer.clip_grad = 0.5
+        assert engine.optimizer.loss_scaler.cur_scale == 1
+    for number in range(6):
+        engine.enable_backward_allreduce = number > 1
+        with engine.coalesce_grad_reduction() if number > 3 else contextlib.nullcontext():
+            engine.backward(engine(batch(number)))
+        if number == 1 and stage < 2:
+            own = engine.module.last.bias.grad.clone()
+        engine.allreduce_gradients()
+        if number == 1 and stage == 0:
+            torch.distributed.all_reduce(own)
+            torch.testing.assert_close(engine.module.last.bias.grad, own / world.size())
+        engine.step()
+    run_steps(usual, 3)
+    torch.testing.assert_close(*map(bucketred.full_state_dict, (engine, usual)))
+    numbers = torch.cat(list(engine.deepspeed_io(range(12), 2, "eval")))
+    assert numbers.tolist() == list(range(world.rank(), 12, world.size()))
+    with pytest.raises(bucketred.Error, match="Call that yourself"):
+        engine.load_checkpoint("run", custom_load_fn=print)
+
+
+def test_the_estimate_of_memory_divides_what_the_stage_shards(capsys):
+    module = torch.nn.Linear(2**15, 2**15, bias=False, device="meta")
+    for estimate in (*memory.STAGE_2.values(), *memory.STAGE_3.values()):
+        estimate(module, num_gpus_per_node=2, num_nodes=2)
+    second, third = capsys.readouterr().out.splitlines()
+    assert "keeps 5.50 GB" in second and "keeps 4.00 GB" in third

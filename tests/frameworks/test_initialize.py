@@ -194,6 +194,8 @@ def test_fp16_casts_inputs_if_asked_and_ends_at_the_lowest_scale():
             engine.step()
     assert (engine.skipped_steps, optimizer.cur_scale, optimizer.overflow) == (2, 1, True)
     assert torch.equal(module.weight, before) and before.dtype == torch.float16
+    optimizer.loss_scaler.cur_scale = 4
+    assert engine.scale(torch.ones((), device=world.device())) == 4
 
 
 @on_two

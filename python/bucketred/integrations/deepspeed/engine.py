@@ -37,6 +37,15 @@ class _EpochCounter:
         self.epoch_count += 1
 
 
+class _Monitor:
+    """No log is written, and a config that enables one gets a warning that says so."""
+
+    enabled = False
+
+    def write_events(self, event_list: Any) -> None:
+        pass
+
+
 class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
     """A wrapper that also accumulates, scales, clips, steps and schedules.
 
@@ -45,6 +54,30 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
 
     training_dataloader: DataLoader[Any] | None
     offload_states, reload_states = offload_states.offload_states, offload_states.reload_states
+    enable_backward_allreduce = True
+
+    def __init__(
+        self,
+        args: Any,
+        model: torch.nn.Module,
+        optimizer: Any = None,
+        model_parameters: Any = None,
+        training_data: Any = None,
+        lr_scheduler: Any = None,
+        mpu: Any = None,
+        dist_init_required: bool | None = None,
+        collate_fn: Any = None,
+        config: Any = None,
+        config_class: Any = None,
+        mesh_device: Any = None,
+    ) -> None:
+        """For a script's subclass. It does what `initialize` does."""
+        from bucketred.integrations.deepspeed.entry import set_up  # That module imports this one.
+
+        if config_class is not None:
+            args, config = None, config_class._param_dict
+        given = args, model, optimizer, model_parameters, training_data, lr_scheduler
+        set_up(self, *given, collate_fn, config, None, mpu is not None or mesh_device is not None)
 
     def _start(
         self, config: Config, sizes: tuple[int, int, int], optimizer: Any, basic: Any
@@ -55,10 +88,10 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
         self.optimizer, self.lr_scheduler, self.training_dataloader = optimizer, None, None
         self.basic_optimizer = basic
         self.collate_fn: Any = None
-        self.tput_timer = _EpochCounter()
+        self.tput_timer, self.monitor = _EpochCounter(), _Monitor()
         self.global_rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.dp_world_size, self.is_compiled = self.world_size, False
-        self.data_parallel_group = self.process_group
+        self.data_parallel_group = self.seq_data_parallel_group = self.process_group
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
         self._first_micro_step = 0  # Of a step, modulo the number of micro-batches.
@@ -129,7 +162,7 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
         if loss.requires_grad:
             scaled = self.scale(divided)
             reduces = self._is_round_due() and self.require_backward_grad_sync
-            reduces = reduces and allreduce_gradients
+            reduces = reduces and allreduce_gradients and self.enable_backward_allreduce
             with self._restarting(), contextlib.nullcontext() if reduces else self.no_sync():
                 if reduces:
                     self.reducer.prepare_for_backward([scaled])
@@ -138,6 +171,27 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
             self._has_reduced = reduces
         self._claim_gradients()
         return divided
+
+    def allreduce_gradients(self, bucket_size: int | None = None) -> None:
+        """Collective. After the last micro-batch, it reduces what backward has not."""
+        self._check_trains("allreduce_gradients")
+        if self.is_gradient_accumulation_boundary():
+            with self._restarting():
+                self._reduce_rest()
+            self._claim_gradients()
+
+    def _reduce_rest(self) -> None:
+        has_synced = self._has_reduced or self._scale_group.other_backward is not None
+        if not has_synced or self._reducer.connected().group.native.is_accumulating():
+            self.reduce()
+        self._has_reduced = True
+
+    @contextlib.contextmanager
+    def coalesce_grad_reduction(self) -> Iterator[None]:
+        """Around all the backwards of a step."""
+        with self.no_sync():
+            yield
+        self.allreduce_gradients()
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times fp16's scale, for a `backward()` of its own."""
@@ -206,9 +260,7 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
 
     def _reduce_whole(self) -> list[torch.Tensor]:
         offloading.reload(reducer := self._reducer.connected())
-        has_synced = self._has_reduced or self._scale_group.other_backward is not None
-        if not has_synced or reducer.group.native.is_accumulating():
-            self.reduce()
+        self._reduce_rest()
         reducer.group.native.meet_for_step()  # Other ranks may have had more backwards.
         self._save_check.before_step()
         return [p.grad for p in parameters_of(self.optimizer) if p.grad is not None]
@@ -349,20 +401,22 @@ class DeepSpeedEngine(EngineCheckpoints, EngineSettings):
         self,
         dataset: Any,
         batch_size: int | None = None,
-        *,
+        route: str = "train",
+        pin_memory: bool = True,
         data_sampler: Any = None,
-        **options: Any,
+        collate_fn: Any = None,
+        num_local_io_workers: int | None = None,
     ) -> DataLoader[Any]:
-        """Each rank's share of the dataset, shuffled, in micro-batches."""
+        """Each rank's share of the dataset, in micro-batches. For training it is shuffled."""
         if data_sampler is None and not isinstance(dataset, IterableDataset):
-            data_sampler = DistributedSampler(dataset)
+            data_sampler = DistributedSampler(dataset, shuffle=route not in ("eval", "predict"))
         loader = DataLoader(
             dataset,
             batch_size or self._micro_batch,
             sampler=data_sampler,
-            collate_fn=options.get("collate_fn") or self.collate_fn,
-            num_workers=options.get("num_local_io_workers") or 0,
-            pin_memory=options.get("pin_memory", True) and self.device.type == "cuda",
+            collate_fn=collate_fn or self.collate_fn,
+            num_workers=num_local_io_workers or 0,
+            pin_memory=pin_memory and self.device.type == "cuda",
             drop_last=self.dataloader_drop_last(),
         )
         vars(loader)["data_sampler"] = data_sampler

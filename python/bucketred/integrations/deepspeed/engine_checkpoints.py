@@ -104,8 +104,15 @@ class EngineCheckpoints(DDP):
         load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
+        custom_load_fn: Any = None,
     ) -> tuple[str | None, dict[str, Any] | None]:
         """Collective. Returns the path and the client's state, or two Nones without a tag."""
+        if custom_load_fn is not None:
+            raise Error(
+                "load_checkpoint() reads each rank's slices in place, so it has no state dict for "
+                "a custom_load_fn. Call that yourself, with dst=engine.module and "
+                "src=get_fp32_state_dict_from_zero_checkpoint(load_dir)."
+            )
         if (path := _find(self, load_dir, None if tag is None else str(tag))) is None:
             return None, None
         optimizer = self._trained_by if load_optimizer_states and not load_module_only else None

@@ -1,6 +1,7 @@
 """The optimizers that `initialize` returns, and DeepSpeed's rules for their loss scale."""
 
 import math
+import types
 import warnings
 import weakref
 from collections.abc import Callable
@@ -41,6 +42,10 @@ class HysteresisScaler(Scaler):
     @property
     def cur_scale(self) -> float:
         return self.scale
+
+    @cur_scale.setter
+    def cur_scale(self, value: float) -> None:
+        self.scale = float(value)
 
     loss_scale = cur_scale
 
@@ -86,17 +91,41 @@ class DeepSpeedOptimizer:
 
     @property
     def loss_scaler(self) -> Any:
-        return self._scaler  # type: ignore[attr-defined]
+        if isinstance(scaler := self._scaler, HysteresisScaler):  # type: ignore[attr-defined]
+            return scaler
+        return types.SimpleNamespace(cur_scale=1.0, loss_scale=1.0, dynamic=False)
 
     @property
     def cur_scale(self) -> float:
-        return float(self.loss_scaler.scale)
+        return float(self.loss_scaler.cur_scale)
 
     loss_scale = cur_scale
 
     @property
     def dynamic_loss_scale(self) -> bool:
-        return isinstance(self.loss_scaler, HysteresisScaler) and self.loss_scaler.dynamic
+        return bool(self.loss_scaler.dynamic)
+
+    @property
+    def clip_grad(self) -> float:
+        return self._engine().gradient_clipping()
+
+    @clip_grad.setter
+    def clip_grad(self, max_norm: float) -> None:
+        self._engine()._max_norm = max_norm
+
+    @property
+    def dp_process_group(self) -> Any:
+        return self._engine().process_group
+
+    def get_lr(self) -> Any:
+        return self._engine().get_lr()[0]
+
+    def set_lr(self, lr: float) -> None:
+        for group in self._engine()._groups():
+            group["lr"] = lr
+
+    def empty_partition_cache(self) -> None:
+        self._engine().empty_partition_cache()
 
     def refresh_fp32_params(self) -> None:
         """The masters follow a change to the weights without being told."""
@@ -110,6 +139,11 @@ class DeepSpeedOptimizer:
     def reload_states(self, non_blocking: bool = False) -> None:
         if engine := self._owner():
             engine.reload_states(non_blocking)
+
+    def _engine(self) -> DeepSpeedEngine:
+        if (engine := self._owner()) is None:
+            raise AttributeError("This optimizer's engine is gone. Keep a reference to it.")
+        return engine
 
     def _engine_for_step(self, closure: object) -> DeepSpeedEngine:
         if (engine := self._owner()) is None or closure is not None:

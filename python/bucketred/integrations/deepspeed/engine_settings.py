@@ -11,6 +11,7 @@ from bucketred.integrations.deepspeed.config import Config
 
 class EngineSettings(DDP):
     mp_world_size, mpu, pipeline_parallelism = 1, None, False
+    sequence_parallel_size, has_moe_layers = 1, False
 
     optimizer: Any
     basic_optimizer: Any
@@ -45,6 +46,8 @@ class EngineSettings(DDP):
     def wall_clock_breakdown(self) -> bool:
         """It has no timers to read."""
         return False
+
+    memory_breakdown = flops_profiler_enabled = wall_clock_breakdown
 
     def autotp_size(self) -> int:
         return 0

@@ -66,6 +66,31 @@ def initialize(
         three may be None.
     """
     launch.init_distributed(distributed_port=distributed_port)
+    engine = DeepSpeedEngine.__new__(DeepSpeedEngine)
+    given = args, model, optimizer, model_parameters, training_data, lr_scheduler, collate_fn
+    splits_model = mpu is not None or mesh_param is not None
+    optimizer = set_up(engine, *given, config, config_params, splits_model)
+    return engine, optimizer, engine.training_dataloader, engine.lr_scheduler
+
+
+initialize.__module__ = "bucketred"
+
+
+def set_up(
+    engine: DeepSpeedEngine,
+    args: Any,
+    model: nn.Module | None,
+    optimizer: Any,
+    model_parameters: Any,
+    training_data: Any,
+    lr_scheduler: Any,
+    collate_fn: Any,
+    config: Any,
+    config_params: Any,
+    splits_model: bool,
+) -> Any:
+    """Constructs the engine in place, and returns the optimizer that it trains with."""
+    launch.init_distributed()
     assert dist.group.WORLD is not None
     while isinstance(model, DistributedDataParallel):
         model = model.module
@@ -76,7 +101,7 @@ def initialize(
     try:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is {model!r:.60}. Pass model=, as a torch.nn.Module.")
-        if mpu is not None or mesh_param is not None:
+        if splits_model:
             raise Error("bucketred lacks model parallelism. Leave out mpu and mesh_param.")
         weights.check(model)
         settings = Config(_one_source(config, config_params, args))
@@ -126,7 +151,7 @@ def initialize(
         optimizers.fuse_on(device, basic)
     # DeepSpeed gives buffers rank 0's values once, and then leaves each rank its own.
     options: dict[str, Any] = {"reduce_dtype": settings.reduce_dtype, "forward_sync_buffers": False}
-    engine, client, optimizer = DeepSpeedEngine.__new__(DeepSpeedEngine), optimizer, basic
+    client, optimizer = optimizer, basic
     if stage:
         stage3 = Stage3Options()
         if stage == 3:
@@ -164,10 +189,7 @@ def initialize(
     engine.client_optimizer = client
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
-    return engine, optimizer, engine.training_dataloader, engine.lr_scheduler
-
-
-initialize.__module__ = "bucketred"
+    return optimizer
 
 
 def _check_is_inside(optimizer: optim.Optimizer, module: nn.Module) -> None:

@@ -60,6 +60,7 @@ class _Marks:
     """Each public attribute is one of the parameter."""
 
     is_external_param = False
+    ds_secondary_tensor = None  # Only ZeRO++ has one.
 
     def __init__(self, parameter: nn.Parameter) -> None:
         self._reference = weakref.ref(parameter)

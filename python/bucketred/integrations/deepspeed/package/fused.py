@@ -56,6 +56,17 @@ class DeepSpeedCPULion(_Plain, algorithms.Lion):
         return optimizers.lion(model_params, **_options(order.split(), args, kwargs))
 
 
+class DeepSpeedCPUAdagrad(_Plain, optim.Adagrad):
+    """The config says where it runs."""
+
+    @staticmethod
+    def _make(model_params: Any, *args: Any, **kwargs: Any) -> optim.Optimizer:
+        order = "lr eps weight_decay amsgrad fp32_optimizer_states"
+        options = _options(order.split(), args, kwargs)
+        unused = ("amsgrad", "fp32_optimizer_states")
+        return optim.Adagrad(model_params, **{k: v for k, v in options.items() if k not in unused})
+
+
 def _options(order: list[str], args: Any, kwargs: Any) -> dict[str, Any]:
     if len(args) > len(order):
         raise TypeError(f"Too many arguments. After the parameters come only {', '.join(order)}.")

@@ -3,9 +3,12 @@ and frameworks call, then the tables of all, by the path of their module."""
 
 import argparse
 import contextlib
+import enum
 import logging
+import math
 import operator
 import os
+import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -29,11 +32,13 @@ from bucketred.integrations.deepspeed.package import (
     activation,
     announcement,
     checkpointing,
+    memory,
     zero,
     zero_to_fp32,
 )
 from bucketred.integrations.deepspeed.package.accelerator import Accelerator
 from bucketred.integrations.deepspeed.package.fused import (
+    DeepSpeedCPUAdagrad,
     DeepSpeedCPUAdam,
     DeepSpeedCPULion,
     FusedAdam,
@@ -49,10 +54,19 @@ def log_dist(message: str, ranks: list[int] | None = None, level: int = logging.
         logger.log(level, message)
 
 
+class ZeroStageEnum(enum.IntEnum):
+    disabled = 0
+    optimizer_states = 1
+    gradients = 2
+    weights = max_stage = 3
+
+
 class DeepSpeedConfig:
     def __init__(self, config: Any, *_: Any) -> None:
         checked, ranks = Config(config), dist.get_world_size() if dist.is_initialized() else 1
-        self.zero_optimization_stage = checked.stage
+        self._param_dict = checked.settings
+        self.zero_optimization_stage, self.zero_enabled = checked.stage, checked.stage > 0
+        self.zero_config = types.SimpleNamespace(**checked.settings["zero_optimization"])
         total, micro, steps = checked.batch_sizes(ranks, trains=False)
         self.train_batch_size, self.train_micro_batch_size_per_gpu = total, micro
         self.gradient_accumulation_steps = steps
@@ -127,6 +141,14 @@ def tp_model_init(model: nn.Module, tp_size: int, *args: Any, **kwargs: Any) -> 
     return model if tp_size == 1 else _refuse("tensor parallelism")
 
 
+def clip_grad_norm_(
+    parameters: Any, max_norm: float, norm_type: float = 2, mpu: None = None
+) -> torch.Tensor:
+    if mpu is not None:
+        _refuse("model parallelism")
+    return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+
 def no_op(*args: Any, **kwargs: Any) -> list[Any]:
     """DeepSpeed has to be told which modules ranks may call differently, and bucketred does not."""
     return []
@@ -172,6 +194,7 @@ _CHECKPOINTING = {
 }
 _LOGGING = {"logger": logger, "log_dist": log_dist}
 _ADAMS = {"FusedAdam": FusedAdam, "DeepSpeedCPUAdam": DeepSpeedCPUAdam}
+_ADAGRADS = {"DeepSpeedCPUAdagrad": DeepSpeedCPUAdagrad}
 _LIONS = {"FusedLion": FusedLion, "DeepSpeedCPULion": DeepSpeedCPULion}
 
 # These take the place of DeepSpeed's own, if it is installed.
@@ -192,6 +215,7 @@ REPLACED: dict[str, dict[str, Any]] = {
         **{name: getattr(dist, name) for name in _COLLECTIVES.split()},
     },
     **dict.fromkeys(("ops.adam", "ops.adam.fused_adam", "ops.adam.cpu_adam"), _ADAMS),
+    **dict.fromkeys(("ops.adagrad", "ops.adagrad.cpu_adagrad"), _ADAGRADS),
     **dict.fromkeys(("ops.lion", "ops.lion.fused_lion", "ops.lion.cpu_lion"), _LIONS),
     "utils": {
         **dict.fromkeys(_LEAVES.split(), no_op),
@@ -222,7 +246,9 @@ SUPPLIED: dict[str, dict[str, Any]] = {
     "git_version_info": {"version": VERSION},
     "accelerator": {"get_accelerator": Accelerator},
     **dict.fromkeys(("zero", "runtime.zero"), {**_MARKS, **_GENERATION}),
-    "runtime.zero.stage3": _GENERATION,
+    "runtime.zero.stage3": {**_GENERATION, **memory.STAGE_3},
+    **dict.fromkeys(("runtime.zero.stage_1_and_2", "runtime.zero.stage2"), memory.STAGE_2),
+    "runtime.zero.config": {"ZeroStageEnum": ZeroStageEnum},
     "runtime.zero.utils": _MARKS,
     "runtime.zero.offload_config": {
         "OffloadDeviceEnum": offload_states.OffloadDeviceEnum,
@@ -233,7 +259,11 @@ SUPPLIED: dict[str, dict[str, Any]] = {
         "zero_wrapper_for_fp_tensor_constructor": None,  # transformers swaps it, around `Init`.
     },
     "runtime.lr_schedules": {"VALID_LR_SCHEDULES": list(schedules.BY_NAME), **schedules.BY_NAME},
-    "runtime.utils": {"see_memory_usage": no_op},
+    "runtime.utils": {
+        "see_memory_usage": memory.see_memory_usage,
+        "clip_grad_norm_": clip_grad_norm_,
+        "get_global_norm": lambda norm_list: math.hypot(*norm_list),
+    },
     "runtime.base_optimizer": {"DeepSpeedOptimizer": DeepSpeedOptimizer},
     **dict.fromkeys(
         ("compression.helper", "utils.module_utils"),
