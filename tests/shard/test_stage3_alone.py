@@ -1,10 +1,13 @@
 """On NCCL, one rank may read sharded weights whatever the others are doing."""
 
+import contextlib
 import copy
 import ctypes
 import fcntl
 import gc
 import os
+import socket
+import struct
 import time
 from datetime import timedelta
 from unittest import mock
@@ -128,6 +131,27 @@ def test_a_reader_waits_only_once_and_is_back_on_nccl_when_the_others_come():
 
 
 @on_nccl
+def test_a_caller_without_the_models_number_gets_nothing_and_holds_nobody_up():
+    spy = mock.patch.object(bucketred._C, "ShareClient", wraps=bucketred._C.ShareClient)
+    with patience(0.01), spy as made:
+        twins = sharded_chain(3)
+    address, token = made.call_args.args[0].address
+    host, port = address.split()
+    with contextlib.ExitStack() as stack:
+        _silent, halting, stranger = (
+            stack.enter_context(socket.create_connection((host, int(port)), 20)) for _ in range(3)
+        )
+        halting.sendall(b"GET")
+        stranger.sendall(struct.pack("4Q", 0, token ^ 1, 0, 0))  # For the first unit.
+        assert stranger.recv(1) == b""
+        world.gather(None)
+        if world.rank() == 0:
+            assert_same(twins.module.state_dict(), twins.plain.module.state_dict())
+            assert lone_gathers(twins.model) > 0
+        world.gather(None)
+
+
+@on_nccl
 def test_slices_outlive_a_dropped_model_until_all_ranks_have_dropped_it():
     def has_soon(is_so):
         deadline = time.monotonic() + 20
@@ -193,4 +217,4 @@ def test_a_job_ends_well_with_a_save_on_rank_0_and_soon_after_a_failure(tmp_path
     pytest.importorskip("transformers")
     script = build.TESTS / "gpu_check" / "scripts" / "endings.py"
     done = commands.python_on_card("-m", "bucketred.patch", script, tmp_path)
-    assert done.returncode == 0 and "All 8 endings are right" in done.stdout, done.stderr
+    assert done.returncode == 0 and "All 11 endings are right" in done.stdout, done.stderr

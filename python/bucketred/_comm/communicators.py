@@ -22,6 +22,9 @@ _DRAIN_SECONDS = 30
 _FLUSH_SECONDS = 0.05  # NCCL's kernels end before its network thread has sent their last bytes.
 
 atexit.register(_C.Aborter.note_python_exits)
+# An abort that is slow cuts the process's exit short, so serving must come first. Finalizers run
+# from the newest, as C's handlers do: this follows every `_close_nccl`, so its handler leads.
+weakref.finalize(_C, _C.serve_shares_at_exit)
 
 
 class Communicators:

@@ -29,6 +29,7 @@ class Unsharder(NamedTuple):
     group: ReducerGroup
     is_ordered: bool  # Its backend needs all ranks to gather in one order.
     unit_bytes: list[int]
+    client: _C.ShareClient | None  # While it lives, ranks that exit stay to serve this one.
 
     def stats(self) -> dict[str, int]:
         return {

@@ -80,11 +80,13 @@ def sharded():
 
 def second_reads_late(rank, folder):
     global alive  # This model lasts to the end of the process.
+    if rank == 0:  # This runs after the handlers that sharding adds.
+        atexit.register((folder / "ready").touch)
     alive = model, _ = sharded()
-    if rank == 0:
-        return atexit.register((folder / "ready").touch)
+    if rank == 0:  # On its way out it aborts NCCL, which may take any time.
+        return is_simulated() and sys.modules["_simulated_card"].hold_aborts(True)
     wait_for(folder / "ready")
-    time.sleep(2)
+    time.sleep(LATE_SECONDS)
     weights = flat(model.state_dict().values())
     require(bool(weights.eq(-1.5).all()), "rank 1 has read the weights after rank 0's last line")
 
@@ -118,6 +120,16 @@ def second_ends(rank, folder, how, first_is_in):
         sys.exit(LOST)
 
 
+def second_misses_a_barrier(rank, folder):
+    global alive
+    alive = sharded()
+    if rank == 0:
+        try:
+            dist.barrier()
+        except RuntimeError:
+            sys.exit(LOST)
+
+
 # With the exit codes of the two ranks.
 ENDINGS = {
     **{
@@ -129,6 +141,9 @@ ENDINGS = {
     "second-raises": (functools.partial(second_ends, how="raise", first_is_in="wait"), [LOST, 1]),
     "second-fails": (functools.partial(second_ends, how=3, first_is_in="wait"), [LOST, 3]),
     "second-stops-early": (functools.partial(second_ends, how=0, first_is_in="step"), [LOST, 0]),
+    "gloo-second-reads-late": (second_reads_late, [0, 0]),
+    "gloo-first-dies": (first_dies, [-signal.SIGKILL, 0]),
+    "gloo-second-misses-a-barrier": (second_misses_a_barrier, [LOST, 0]),
 }
 
 
@@ -144,7 +159,8 @@ def run_rank(name, rank, folder, cards):
     os.environ["WORLD_SIZE"] = "2"
     signal.alarm(DEADLINE_SECONDS)
     torch.cuda.set_device(own["LOCAL_RANK"])
-    dist.init_process_group("nccl", f"file://{folder}/store", rank=rank, world_size=2)
+    backend = "gloo" if name.startswith("gloo") else "nccl"
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=2)
     ENDINGS[name][0](rank, folder)
 
 

@@ -6,6 +6,8 @@ import functools
 import hashlib
 import itertools
 import json
+import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -232,23 +234,25 @@ class Partitioner:
         place = mesh.rank, len(mesh.ranks)
         is_on_host = offloads or all(unit[0].is_cpu for unit in units)
         may_share = is_on_host and not is_ordered and group.uses_shared_memory(transport)
+        client = None
         if may_share and (memory := shared_memory.connect(transport, group.native, mesh, signal)):
             cache = _allocate(reducer, _C.UnshardCache.shared, members, *place, cap, memory)
         elif is_ordered:
             own = _allocate(reducer, _C.Unit.with_shares, members, *place, offloads)
             wait = min(_PATIENCE, mesh.timeout / 2)
-            client = _connect_servers(reducer, own) if own and len(mesh.ranks) > 1 else None
+            client = _connect_servers(reducer, own)
             wrapper = group.native, reducer.number
             cache = _C.UnshardCache.ordered(members, own, cap, *wrapper, wait, client)
         else:
             own = _allocate(reducer, _C.Unit.with_shares, members, *place, offloads)
             axis = mesh.axis("weights")
             peers = Communicators(axis, host_is_in_background=True, abort_signal=signal)
-            _at_exit(_C.finish_serving, _PATIENCE_AT_EXIT)
+            client = _connect_servers(reducer, own)
+            _say_goodbye_at_exit()
             cache = _C.UnshardCache.served(members, own, cap, peers)
         forks.never_destroy_in_child(cache)
         sizes = [sum(each.nbytes for each in its) for its in tensors]
-        reducer.listener(ShardState).unsharder = Unsharder(cache, group, is_ordered, sizes)
+        reducer.listener(ShardState).unsharder = Unsharder(cache, group, is_ordered, sizes, client)
 
     def fill(self, reducer: Reducer, syncs: bool, owned: Mapping[nn.Parameter, OwnedParam]) -> None:
         """Rank 0's values win if it `syncs`, or any rank has none."""
@@ -314,9 +318,12 @@ def _allocate(reducer: Reducer, make: Callable[..., T], *arguments: Any) -> T:
     return made
 
 
-def _connect_servers(reducer: Reducer, units: list[_C.Unit]) -> _C.ShareClient:
-    """Collective. See [Note: reading alone]."""
+def _connect_servers(reducer: Reducer, units: list[_C.Unit]) -> _C.ShareClient | None:
+    """Collective. See [Note: reading alone]. Gloo sends the slices itself, but does not tell a
+    server that a reader has died. There, these only keep a rank until the others have ended."""
     mesh, address, problem = reducer.group.mesh, None, None
+    if not units or len(mesh.ranks) == 1:
+        return None
     try:
         with mesh.listening():
             served = _C.ServedShares(units)
@@ -324,16 +331,27 @@ def _connect_servers(reducer: Reducer, units: list[_C.Unit]) -> _C.ShareClient:
     except RuntimeError as error:
         problem = f"there is no port, thread or pinned memory to serve the weights from: {error}"
     addresses = reducer.agree(_CALL, address, problem)
-    _at_exit(_C.serve_shares_at_exit)
+    _hang_up_at_exit(os.getpid())
     patience = _PATIENCE_OF_OTHERS if mesh.rank else _PATIENCE_OF_FIRST
     signal = reducer.group.abort_signal
     return _C.ShareClient(served, addresses, mesh.rank, signal, patience, mesh.timeout)
 
 
 @functools.cache
-def _at_exit(serve: Callable[..., None], *arguments: Any) -> None:
-    """A script may well end with one rank saving the model."""
-    atexit.register(serve, *arguments)
+def _hang_up_at_exit(process: int) -> None:
+    """A rank that waits for this one in a Gloo collective of the script's must get its error, since
+    this one stays until that has ended. Finalizers run after the script's own exit handlers."""
+
+    def hang_up() -> None:
+        for group in _compat.listed_groups() if os.getpid() == process else ():
+            _C.sever(group)
+
+    weakref.finalize(_C, hang_up)
+
+
+@functools.cache
+def _say_goodbye_at_exit() -> None:
+    atexit.register(_C.finish_serving, _PATIENCE_AT_EXIT)
 
 
 def _describe(tensor: torch.Tensor | None) -> str:
