@@ -72,10 +72,8 @@ def _save(path: Any, model: nn.Module, optimizer: Any, extra: Any, omit_frozen: 
     call = _Call("bucketred.save", path, model, optimizer, omit_frozen=bool(omit_frozen))
     ranks, weights, state, items = call.ranks, call.weights, call.state, Items()
     ranks.run(call.history.check_is_whole)
-    trained: set[str] = set()  # The parameters that any rank knows to have been trained.
-    if omit_frozen:
-        known = ranks.gather(lambda: weights.trained() + (state.stepped() if state else []))
-        trained.update(*known)
+    known = ranks.gather(lambda: weights.trained() + (state.stepped() if state else []))
+    trained = set[str]().union(*known)  # The parameters that any rank knows to have been trained.
 
     def describe() -> dict[str, str]:
         """Fills `items`. Returns the keys of tied weights, each with the key of its data."""

@@ -102,11 +102,12 @@ class Weights:
     def describe(self, items: Items, omit_frozen: bool, trained: set[str]) -> dict[str, Any]:
         """Adds the values to `items`, and returns their part of the contents."""
         self.sharding.check_filled()
-        stored, omitted, unshared = {}, [], []
+        stored, omitted, unshared, frozen = {}, [], [], []
         for name, value in self.values.items():
-            if omit_frozen and self.is_frozen(name) and self._names.get(id(value)) not in trained:
-                omitted.append(name)
-                continue
+            if self.is_frozen(name) and self._names.get(id(value)) not in trained:
+                (omitted if omit_frozen else frozen).append(name)
+                if omit_frozen:
+                    continue
             stored[name] = self._names.get(id(value), name)
             if stored[name] != name:
                 continue
@@ -118,7 +119,6 @@ class Weights:
                     _add(items, f"{name}.{key}", part, is_replica)
                 value = record_of(value)
             _add(items, name, value, is_replica)
-        frozen = [name for name in stored if self.is_frozen(name)]
         return {"weights": stored, "omitted": omitted, "unshared": unshared, "frozen": frozen}
 
     def is_frozen(self, name: str) -> bool:
