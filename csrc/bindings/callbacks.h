@@ -93,6 +93,7 @@ class PythonProcess final : public ProcessCallbacks {
 
   void raise(const Error& error) override {
     const py::gil_scoped_acquire gil;
+    PyErr_Clear();  // That of a tensor's class, which has become this error.
     set_python_error(error);
     throw py::error_already_set();
   }
@@ -101,6 +102,7 @@ class PythonProcess final : public ProcessCallbacks {
   template <typename Result>
   static Result ask(const char* function, const auto&... args) {
     const py::gil_scoped_acquire gil;
+    const py::error_scope pending;
     return py::cast<Result>(py::module_::import("bucketred._comm.foreign").attr(function)(args...));
   }
 };

@@ -206,3 +206,23 @@ def test_a_killed_rank_is_peer_lost_on_the_others(when):
         twins.model.reduce()
     with torch.no_grad():
         twins.model(batch())
+
+
+class Unreadable(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise Boom
+
+
+def test_a_gradient_whose_class_raises_as_it_is_packed_voids_only_that_step():
+    twins = trained_chain()
+
+    def spoil(parameter):
+        if world.is_last():
+            parameter.grad = torch.Tensor._make_subclass(Unreadable, parameter.grad)
+
+    model = bucketred.DDP(layer := torch.nn.Linear(4, 4, device=world.device()))
+    with layer.weight.register_post_accumulate_grad_hook(spoil):
+        with pytest.raises((Boom, bucketred.StepAborted)):
+            model(torch.ones(4, device=world.device())).sum().backward()
+    twins.steps(2)
