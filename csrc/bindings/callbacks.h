@@ -93,7 +93,6 @@ class PythonProcess final : public ProcessCallbacks {
 
   void raise(const Error& error) override {
     const py::gil_scoped_acquire gil;
-    PyErr_Clear();  // That of a tensor's class, which has become this error.
     set_python_error(error);
     throw py::error_already_set();
   }

@@ -222,7 +222,6 @@ def test_a_gradient_whose_class_raises_as_it_is_packed_voids_only_that_step():
             parameter.grad = torch.Tensor._make_subclass(Unreadable, parameter.grad)
 
     model = bucketred.DDP(layer := torch.nn.Linear(4, 4, device=world.device()))
-    with layer.weight.register_post_accumulate_grad_hook(spoil):
-        with pytest.raises((Boom, bucketred.StepAborted)):
-            model(torch.ones(4, device=world.device())).sum().backward()
+    with layer.weight.register_post_accumulate_grad_hook(spoil), fails_on_last_rank():
+        model(torch.ones(4, device=world.device())).sum().backward()
     twins.steps(2)
