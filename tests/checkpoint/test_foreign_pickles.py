@@ -148,7 +148,10 @@ def test_a_client_state_of_ours_calls_no_constructor(tmp_path, monkeypatch):
     monkeypatch.setattr(sys.modules["__main__"], "Log", Log, raising=False)
     marker, layer = str(tmp_path / "marker"), torch.nn.Linear(2, 3)
     layer.bias.requires_grad = False
+    recurrent = torch.nn.GRU(1, 1)
+    recurrent._all_weights = collections.defaultdict(functools.partial(Log, marker))
     state = {
+        "called as its state is set": recurrent,
         "calls": [Calls(kind, (marker,)) for kind in (Log, Table, Touches)],
         "filled": [Log(marker), Table(marker), Touches(marker)],
         "layer": layer,

@@ -285,6 +285,8 @@ def revive(value: Any, unread: set[str]) -> Any:
     """A copy with real tensors and objects. Adds the globals that are not allowed to `unread`."""
     allowed: dict[str, Any] = {}
     made: dict[int, Any] = {}
+    # Each is filled last, or a `__setstate__` that finds one among its attributes could call it.
+    partials: list[tuple[Any, Any]] = []
 
     def maker_of(call: Any) -> Any:
         if not allowed:
@@ -325,6 +327,11 @@ def revive(value: Any, unread: set[str]) -> Any:
         try:
             if (maker := maker_of(each)) is None:
                 return without_code(each)
+            if maker is functools.partial:
+                state, new = copy(each.state), functools.partial(Unread(each.name))
+                functools.partial(Unread).__setstate__(state)  # It raises if that is not valid.
+                partials.append((new, state))
+                return new
             arguments = copy(each.arguments)
             new = maker(*arguments) if each.is_called else maker.__new__(maker, *arguments)
             if each.state is not None and type(new) not in allowed.values():
@@ -362,7 +369,10 @@ def revive(value: Any, unread: set[str]) -> Any:
             _set_state(new, copy(each.state))
         return new
 
-    return copy(value)
+    revived = copy(value)
+    for new, state in partials:
+        new.__setstate__(state)
+    return revived
 
 
 def imported(name: str) -> Any:
