@@ -115,6 +115,7 @@ def test_data_comes_back_as_it_was(tmp_path, is_zip):
         )
     assert found == plain and repr(found) == repr(plain) and not unread and again[0] is again
     assert type(found["dicts"][2]) is Options
+    assert reread(Calls(getattr, (Mode, "FAST")), tmp_path / "file", is_zip) == (Mode.FAST, set())
     assert np.array_equal(state[1], np.random.get_state()[1])
 
 

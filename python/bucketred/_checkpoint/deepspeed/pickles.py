@@ -351,6 +351,9 @@ def revive(value: Any, unread: set[str]) -> Any:
 
     def without_code(each: Call) -> Any:
         """No constructor is called, since the file would choose its arguments."""
+        if each.name == "builtins.getattr":  # Early releases of Python 3.11 pickle an enum so.
+            owner, name = copy(each.arguments)
+            return owner[name] if isinstance(owner, enum.EnumMeta) else leave(each.name)
         if not _is_data(kind := imported(each.name)):
             return leave(each.name)
         if issubclass(kind, enum.Enum):
