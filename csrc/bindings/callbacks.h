@@ -97,11 +97,16 @@ class PythonProcess final : public ProcessCallbacks {
     throw py::error_already_set();
   }
 
+  std::exception_ptr take_exception() override {
+    const py::gil_scoped_acquire gil;
+    if (!PyErr_Occurred()) return std::current_exception();
+    return std::make_exception_ptr(py::error_already_set());
+  }
+
  private:
   template <typename Result>
   static Result ask(const char* function, const auto&... args) {
     const py::gil_scoped_acquire gil;
-    const py::error_scope pending;
     return py::cast<Result>(py::module_::import("bucketred._comm.foreign").attr(function)(args...));
   }
 };

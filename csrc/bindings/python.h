@@ -64,7 +64,6 @@ class WeakObject {
   template <typename Result = void>
   Result call(const char* method, const auto&... args) const {
     const py::gil_scoped_acquire gil;
-    const py::error_scope pending;  // Torch leaves one set when a tensor's class has raised.
     const py::object object = (*weak_)();
     const py::object result = object.is_none() ? object : object.attr(method)(args...);
     return result.is_none() ? Result() : result.cast<Result>();

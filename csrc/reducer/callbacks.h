@@ -79,6 +79,10 @@ class ProcessCallbacks {
   // Throws `error` in a form that autograd's engine hands to the user with its class intact.
   [[noreturn]] virtual void raise(const Error& error) = 0;
 
+  // The one being handled, for any thread to throw again. When a tensor's class raises, torch
+  // throws an empty one and leaves Python's set on this thread, where it fails the next callback.
+  virtual std::exception_ptr take_exception() = 0;
+
  protected:
   ~ProcessCallbacks() = default;
 };

@@ -232,7 +232,7 @@ void Round::fail(Failure failure) {
 
 // `error` is being handled. It is thrown again when the round is over.
 void Round::fail_with(const std::exception& error) {
-  own_error_ = std::current_exception();
+  own_error_ = group_.process.take_exception();
   const std::string text = error.what();
   fail({Failure::Cause::backward, text.substr(0, text.find('\n'))});
 }

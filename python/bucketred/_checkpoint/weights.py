@@ -102,7 +102,7 @@ class Weights:
     def describe(self, items: Items, omit_frozen: bool, trained: set[str]) -> dict[str, Any]:
         """Adds the values to `items`, and returns their part of the contents."""
         self.sharding.check_filled()
-        stored, omitted, unshared, frozen = {}, [], [], []
+        stored, unshared, omitted, frozen = {}, [], list[str](), list[str]()
         for name, value in self.values.items():
             if self.is_frozen(name) and self._names.get(id(value)) not in trained:
                 (omitted if omit_frozen else frozen).append(name)
