@@ -31,7 +31,8 @@ def test_a_listener_hears_each_part_of_a_step_in_order():
     SGD(model.parameters()).step()
     forward = ["forward_begin", "forward_end"]
     local = ["no_sync_change", *forward, "no_sync_change"]
-    assert calls == [*local, *forward, "roster_change", "round_end", "step_begin", "step_end"]
+    backward = ["scan", "scan", "roster_change", "round_end"]
+    assert calls == [*local, *forward, *backward, "step_begin", "step_end"]
 
     calls.clear()
     with pytest.raises(Boom):
