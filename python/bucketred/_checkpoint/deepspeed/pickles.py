@@ -329,7 +329,7 @@ def revive(value: Any, unread: set[str]) -> Any:
                 return without_code(each)
             if maker is functools.partial:
                 state, new = copy(each.state), functools.partial(Unread(each.name))
-                functools.partial(Unread).__setstate__(state)  # It raises if that is not valid.
+                _set_state(functools.partial(Unread), state)  # It raises if that is not valid.
                 partials.append((new, state))
                 return new
             arguments = copy(each.arguments)
