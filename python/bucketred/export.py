@@ -52,7 +52,7 @@ def _source(checkpoint: Path) -> Source:
 def _read(checkpoint: Path, masters: bool) -> dict[str, torch.Tensor]:
     """Starts again if a save replaces the checkpoint meanwhile."""
     if deepspeed.is_checkpoint(checkpoint):
-        return _tensors(_source(checkpoint), masters)
+        return _tensors(DeepSpeedReader(checkpoint), masters)
     tensors: dict[str, torch.Tensor] = {}
 
     def read() -> None:

@@ -204,7 +204,7 @@ class Translation:
         """What the optimizer's class adds to its state dict."""
         inner = self._inner if isinstance(self._inner, dict) else {"state": {}}
         extras = {
-            "loose": {key: value for key, value in inner["state"].items() if isinstance(key, str)},
+            "loose": compat.named_entries(inner["state"]),
             "custom": {key: inner[key] for key in inner.keys() - {"state", "param_groups"}},
         }
         return pickles.revive_all(extras, "optimizer")  # type: ignore[no-any-return]

@@ -73,7 +73,7 @@ def reload_states(engine: Any, non_blocking: bool = False) -> None:
 
 def get_state_devices(model: Any, state: str) -> set[torch.device]:
     """State that is made when it is needed counts as where it will be."""
-    kind, optimizer = OffloadStateTypeEnum(state), _optimizer_of(model)
+    kind, optimizer = OffloadStateTypeEnum(state), model._trained_by
     is_away = offloading.Offloader.of(model._reducer).are_gradients_away
     if is_away and kind in _GRADIENTS:
         return {torch.device("cpu")} if kind == OffloadStateTypeEnum.lp_grads else set()
@@ -84,20 +84,16 @@ def get_state_devices(model: Any, state: str) -> set[torch.device]:
     return {model.device}
 
 
-def _optimizer_of(engine: Any) -> Any:
-    return engine._reducer.listener(EngineParameters).optimizer()
-
-
 def _with_means(engine: Any) -> list[Any]:
     """A step may still claim what another loss has left. See [Note: what zero_grad drops]."""
-    if not engine._reducer.settings.stage or _optimizer_of(engine) is None:
+    if not engine._reducer.settings.stage or engine._trained_by is None:
         return []
     other = engine._scale_group.other_backward
     return [s for s in engine._reducer.shards() if s.is_in_grad()] + (other.own if other else [])
 
 
 def _tensors_of(engine: Any, kind: OffloadStateTypeEnum) -> list[torch.Tensor]:
-    optimizer = _optimizer_of(engine)
+    optimizer = engine._trained_by
     if kind == OffloadStateTypeEnum.lp_params:
         return offloading.weights_of(engine._reducer)
     if kind == OffloadStateTypeEnum.lp_grads:
