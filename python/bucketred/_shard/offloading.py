@@ -25,6 +25,7 @@ class Offloader(Listener):
         self._state: Any = WeakIdKeyDictionary()  # A load replaces these.
         self._weights: dict[torch.Tensor, torch.device] = {}
         self._shares: dict[torch.Tensor, torch.device] = {}
+        self._are_shares_on_host: bool | None = None  # Until they move.
 
     @staticmethod
     def of(reducer: Reducer) -> "Offloader":
@@ -36,12 +37,20 @@ class Offloader(Listener):
         parts = (part for each in tensors for part in _compat.inner_tensors(each) or [each])
         _offload(parts, self._state, pins)
 
+    def are_shares_on_host(self, reducer: Reducer) -> bool:
+        """At stage 3. Scripts ask for each parameter, and to find out takes time for each unit."""
+        if self._are_shares_on_host is None:
+            shares = weights_of(reducer)
+            self._are_shares_on_host = bool(shares) and all(each.is_cpu for each in shares)
+        return self._are_shares_on_host
+
     def offload_weights(self, reducer: Reducer, pins: bool) -> None:
         """At stage 3 it is collective, since other ranks may be reading this one's slices."""
         if not (unsharder := reducer.listener(ShardState).unsharder):
             _offload(weights_of(reducer), self._weights, pins)
         elif any(not each.is_cpu for each in weights_of(reducer)):
             with writes.writing(reducer, {unsharder.cache}, "offload_states()"):
+                self._are_shares_on_host = None
                 _offload(weights_of(reducer), self._shares, pins)
 
     def reload_whole_weights(self) -> None:
@@ -64,6 +73,7 @@ class Offloader(Listener):
         _reload(self._weights)
         if self._shares and (unsharder := reducer.listener(ShardState).unsharder):
             with writes.writing(reducer, {unsharder.cache}, "reload_states()"):
+                self._are_shares_on_host = None
                 _reload(self._shares)
 
 

@@ -50,8 +50,7 @@ class Source(NamedTuple):
     def device(self) -> torch.device:
         """Where the model's slices are."""
         with contextlib.suppress(ReferenceError):
-            shares = offloading.weights_of(self.reducer)
-            if shares and all(each.is_cpu for each in shares):
+            if offloading.Offloader.of(self.reducer).are_shares_on_host(self.reducer):
                 return torch.device("cpu")
         return self.parameter.device
 
